@@ -1,0 +1,1 @@
+"""Ways to start one worker per rank, and to call them all."""

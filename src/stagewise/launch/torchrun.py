@@ -1,0 +1,92 @@
+"""Each process of a job that torchrun or the like has started is one rank, and runs the user's script."""
+
+import contextlib
+import datetime
+import functools
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from stagewise import private
+from stagewise.errors import ConfigError, RankLost
+from stagewise.launch.base import Arguments, Launch, copies
+from stagewise.model import randomness
+from stagewise.model.front import Front
+from stagewise.options import Options
+from stagewise.runtime.worker import Worker
+from stagewise.transport.connect import connect
+from stagewise.transport.pulse import ALLOWANCE, Activity, Heart
+
+
+def job() -> tuple[int, int] | None:
+    """This process's number and the number of processes, if it is part of a job."""
+    if dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return None
+
+
+class Torchrun(Launch):
+    def __init__(self, front: Front, options: Options, devices: list[torch.device]) -> None:
+        super().__init__(options.ranks)
+        if (found := job()) is None:
+            raise ConfigError('launch="torchrun", but this process is not part of a job. Start it with torchrun.')
+        self._rank, size = found
+        if size != options.ranks:
+            raise ConfigError(f"ranks={options.ranks}, but the job has {size} processes. Leave ranks out.")
+        self._device = devices[self._rank]
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        (model,) = copies(front, options, [self._device])
+        self._store, activity = _pipeline_store(self._rank), Activity(options.timeout)
+        self._worker = Worker(connect(self._store, self._rank, size, self._device, activity), *model)
+        self._team = self._worker.team
+        self._heart = Heart(self._store.clone(), self._rank, activity)
+
+    def broadcast(self, value: Any) -> Any:
+        return self._guarded("broadcast", lambda: self._team.share("the batch", lambda: None if self._rank else value))[
+            0
+        ]
+
+    def _run(self, method: str, arguments: list[Arguments], bulk: bool = False) -> list[Any]:
+        with randomness.preserved([self._device]):
+            return [self._worker.call(method, *arguments[self._rank])]
+
+    def _gathered(self, results: list[Any]) -> list[Any]:
+        return self._team.share("gathering results", lambda: results[0], bulk=True)
+
+    def _scattered(self, make: Callable[[], list[Any]]) -> list[Any]:
+        parts = self._team.agree("dividing weights", lambda: [None] * self.ranks if self._rank else make())
+        if self._rank:
+            parts[self._rank] = self._team.receive(0)
+        for peer in range(1, self.ranks) if self._rank == 0 else ():
+            self._team.send(peer, parts[peer])
+        return parts
+
+    def _cause(self, error: RankLost) -> RankLost:
+        with contextlib.suppress(RuntimeError):  # the store may have gone with a process
+            return RankLost(*json.loads(self._store.compare_set("lost", "", json.dumps([error.rank, str(error)]))))
+        return error
+
+    def _release(self) -> None:
+        self._heart.stop()
+        self._team.transport.close()
+        del self._worker
+
+
+def _pipeline_store(rank: int) -> dist.Store:
+    """A corner of the job's store. The processes' nth pipelines meet in the same one."""
+    store = private.default_store() if dist.is_initialized() else _job_store()
+    store = dist.PrefixStore(f"stagewise/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    return dist.PrefixStore(str(store.add(f"pipelines/{rank}", 1)), store)
+
+
+@functools.cache  # process 0 may be its server, and must not stop while the others still use it
+def _job_store() -> dist.Store:
+    store, _, _ = next(dist.rendezvous("env://", timeout=datetime.timedelta(seconds=ALLOWANCE)))
+    return store

@@ -1,0 +1,66 @@
+"""What the planner and the executor need from a model, whatever form it was given in."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+
+from stagewise.errors import ConfigError
+from stagewise.model.scope import Call, Scope
+from stagewise.plan.plan import Plan
+from stagewise.plan.units import Unit
+
+
+class Lazy:
+    """A layer that `factory()` builds once, on the rank that is given it, so that no process holds the whole model."""
+
+    def __init__(self, factory: Callable[[], nn.Module]) -> None:
+        if isinstance(factory, nn.Module) or not callable(factory):
+            raise ConfigError(
+                f"Lazy takes a function that builds a layer, but got a {type(factory).__name__}. "
+                "Write sw.Lazy(lambda: MyLayer(...))."
+            )
+        self.factory = factory
+
+
+class Front(ABC):
+    root: nn.Module
+    """Gives the parameters and buffers the unsplit model's names."""
+    captured: Sequence[Any] = ()
+    """The modules and parameters that the factories of lazy layers refer to."""
+    has_outer_code = False
+    """Whether the model runs code of its own between units."""
+
+    @abstractmethod
+    def layers(self) -> dict[str, Any]:
+        """Each unit's module or function by name, in order, as far as that is known without a batch."""
+
+    @abstractmethod
+    def entry(self) -> Callable[..., Any]:
+        """What takes the batch's arguments."""
+
+    @abstractmethod
+    def link(self, units: Sequence[Unit]) -> list[Unit]:
+        """Complete the units with the values that they read from each other."""
+
+    @abstractmethod
+    def run_whole(self, call: Call, scope: Scope) -> Any:
+        """Run the unsplit model."""
+
+    @abstractmethod
+    def run_stage(
+        self, plan: Plan, stage: int, call: Callable[[], Call], received: dict[int, Any], scope: Scope
+    ) -> tuple[dict[int, Any], Any]:
+        """From what earlier stages sent, make what each later stage reads; the last stage makes the output."""
+
+    def layer(self, unit: str) -> Any:
+        return self.layers()[unit]
+
+    def lazy(self) -> dict[str, Lazy]:
+        """The layers that are still to be built."""
+        return {name: layer for name, layer in self.layers().items() if isinstance(layer, Lazy)}
+
+    def built(self, name: str, layer: Any) -> None:
+        """Take `layer` in place of the `Lazy` of that name."""
+        raise NotImplementedError

@@ -1,0 +1,60 @@
+"""The front end for a list of layers or an `nn.Sequential`: each layer is a unit."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+
+from stagewise import private
+from stagewise.errors import ConfigError
+from stagewise.model.front import Front, Lazy
+from stagewise.model.scope import Call, Scope
+from stagewise.plan.plan import Plan
+from stagewise.plan.units import Unit, Value
+
+
+class Layers(Front):
+    def __init__(self, layers: nn.Sequential | Sequence[Any] | nn.ModuleList) -> None:
+        if isinstance(layers, nn.Sequential):
+            self.root, self._layers = layers, dict(private.child_table(layers))
+        else:
+            self.root, self._layers = nn.Module(), {}
+            for position, layer in enumerate(layers):
+                self.built(str(position), layer)
+        if not self._layers:
+            raise ConfigError("The model has no layers. Give at least one for each rank.")
+        for name, layer in self._layers.items():
+            if isinstance(layer, type) or not (callable(layer) or isinstance(layer, Lazy)):
+                raise ConfigError(f"Layer {name} is {layer!r}. Each layer is a module, a function or an sw.Lazy.")
+
+    def built(self, name: str, layer: Any) -> None:
+        self._layers[name] = layer
+        if isinstance(layer, nn.Module | Lazy):  # a Lazy reserves its place in the order of parameters
+            self.root.add_module(name, layer if isinstance(layer, nn.Module) else None)
+
+    def layers(self) -> dict[str, Any]:
+        return self._layers
+
+    def entry(self) -> Callable[..., Any]:
+        return next(iter(self._layers.values()))
+
+    def link(self, units: Sequence[Unit]) -> list[Unit]:
+        chained = [dataclasses.replace(unit, reads=(Value(i), *unit.reads)) for i, unit in enumerate(units[1:])]
+        return [units[0], *chained]
+
+    def run_whole(self, call: Call, scope: Scope) -> Any:
+        return self._run(list(self._layers), call, scope)
+
+    def run_stage(
+        self, plan: Plan, stage: int, call: Callable[[], Call], received: dict[int, Any], scope: Scope
+    ) -> tuple[dict[int, Any], Any]:
+        names = [plan.units[position].name for position in plan.stages[stage]]
+        result = self._run(names, Call(received[stage - 1], {}) if stage else call(), scope)
+        return ({}, result) if stage == len(plan.stages) - 1 else ({stage + 1: (result,)}, None)
+
+    def _run(self, names: list[str], call: Call, scope: Scope) -> Any:
+        for name in names:
+            scope.draws.reseed(name)
+            call = Call((scope.run_unit(name, self._layers[name], call),), {})
+        return call.args[0]

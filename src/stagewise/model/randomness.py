@@ -1,0 +1,66 @@
+"""Random draws that depend on what is computed, and never on where or when."""
+
+import contextlib
+import hashlib
+import random
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+
+class Draws(NamedTuple):
+    """The randomness of one microbatch, or of building the model."""
+
+    key: tuple[int | str, ...]
+    device: torch.device
+    beyond_torch: bool = True
+    """Whether to seed Python's and NumPy's generators too, which takes ten times as long."""
+
+    def reseed(self, unit: int | str) -> None:
+        seed = int.from_bytes(hashlib.blake2b(repr((*self.key, unit)).encode(), digest_size=7).digest())
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(seed)
+        if self.beyond_torch:
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+
+
+def torch_state(device: torch.device) -> tuple[bytes, ...]:
+    return tuple(generator.get_state().numpy().tobytes() for generator in _generators(device))
+
+
+def set_torch_state(device: torch.device, state: tuple[bytes, ...]) -> None:
+    for generator, data in zip(_generators(device), state, strict=False):
+        generator.set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+
+
+def other_state() -> tuple[Any, ...]:
+    """The state of Python's and NumPy's global generators, in a form that compares with `==`."""
+    name, keys, *rest = np.random.get_state()
+    return random.getstate(), name, np.asarray(keys).tobytes(), *rest
+
+
+def set_other_state(state: tuple[Any, ...]) -> None:
+    python, name, keys, *rest = state
+    random.setstate(python)
+    np.random.set_state((name, np.frombuffer(keys, dtype=np.uint32), *rest))
+
+
+@contextlib.contextmanager
+def preserved(devices: list[torch.device]) -> Iterator[None]:
+    """Leave the caller's generators as they were."""
+    states, other = {device: torch_state(device) for device in set(devices)}, other_state()
+    try:
+        yield
+    finally:
+        for device, state in states.items():
+            set_torch_state(device, state)
+        set_other_state(other)
+
+
+def _generators(device: torch.device) -> list[torch.Generator]:
+    own = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+    return [torch.default_generator, *own]

@@ -1,0 +1,114 @@
+"""A pipeline's options, checked all at once before anything starts."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stagewise.errors import ConfigError, unknown
+from stagewise.plan.named import RECIPES
+from stagewise.plan.planner import Request
+from stagewise.plan.schedule import Schedule
+
+_CHOICES = {
+    "schedule": ("auto", *RECIPES),
+    "split": ("auto", "uniform", "parameters"),
+    "recompute": ("auto", "never", "always", "except_last"),
+    "launch": ("auto", "inline", "local", "torchrun"),
+    "data": ("batch", "first", "replica"),
+}
+_FUNCTIONS = {
+    "loss_fn": "lambda output, target: ...",
+    "loss_weight": "lambda target: target.numel()",
+    "optimizer": "lambda parameters: torch.optim.AdamW(parameters)",
+    "lr_scheduler": "lambda optimizer: StepLR(optimizer, 100)",
+    "param_groups": 'lambda name, parameter: {"weight_decay": 0.0}',
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    ranks: int
+    microbatches: int
+    schedule: str | Schedule
+    split: Any
+    loss_fn: Callable[[Any, Any], Tensor] | None
+    loss_weight: Callable[[Any], Any] | None
+    optimizer: Callable[[Any], torch.optim.Optimizer] | None
+    lr_scheduler: Callable[[torch.optim.Optimizer], Any] | None
+    param_groups: Callable[[str, Any], dict[str, Any] | None] | None
+    keep_eval: tuple[str, ...]
+    clip_norm: float | None
+    recompute: str
+    copy: bool
+    launch: str
+    data: str
+    seed: int
+    timeout: float
+
+    def __post_init__(self) -> None:
+        if mistakes := list(self._mistakes()):
+            raise ConfigError("\n".join(mistakes))
+
+    def request(self) -> Request:
+        split = self.split if isinstance(self.split, str) else tuple(self.split)
+        recompute = "never" if self.recompute == "auto" else self.recompute
+        return Request(self.ranks, self.microbatches, self.schedule, split, recompute)
+
+    def summary(self) -> dict[str, str]:
+        """What all processes of a job must agree on."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        del values["seed"], values["launch"]
+        return {name: "given" if name in _FUNCTIONS and value else repr(value) for name, value in values.items()}
+
+    def _mistakes(self) -> Iterator[str]:
+        for name in ("ranks", "microbatches"):
+            if not _is_count(value := getattr(self, name)):
+                yield f"{name}={value!r} is not a count. Give a whole number from 1 up."
+        for name in ("clip_norm", "timeout"):
+            value = getattr(self, name)
+            if not (isinstance(value, numbers.Real) and value > 0) and (value is not None or name == "timeout"):  # type: ignore[operator]
+                yield f"{name}={value!r} is not a positive number. Give one, or leave {name} out."
+        if not isinstance(self.seed, int):
+            yield f"seed={self.seed!r} is not a whole number. Give one, or leave seed out."
+        for name, choices in _CHOICES.items():
+            value = getattr(self, name)
+            if (
+                not isinstance(value, {"schedule": Schedule, "split": list | tuple}.get(name, ()))
+                and value not in choices
+            ):  # type: ignore[arg-type]
+                yield unknown(name, value, choices)
+        for name, sample in _FUNCTIONS.items():
+            if (value := getattr(self, name)) is not None and not callable(value):
+                yield f"{name} must be a function, but is a {type(value).__name__}. Write {name}={sample}."
+            if value is not None and name in ("lr_scheduler", "param_groups") and self.optimizer is None:
+                yield f"{name} needs an optimizer. Add optimizer={_FUNCTIONS['optimizer']}."
+        if isinstance(self.loss_fn, type):
+            yield f"loss_fn is the class {self.loss_fn.__name__}. Give an instance: {self.loss_fn.__name__}()."
+        yield from self._conflicts()
+
+    def _conflicts(self) -> Iterator[str]:
+        split, schedule = self.split, self.schedule
+        if isinstance(split, list | tuple) and not (all(map(_is_count, split)) or all(type(s) is str for s in split)):
+            yield f"split={split!r} is neither counts from 1 up, such as [3, 1], nor names of modules."
+        if isinstance(schedule, Schedule) and (schedule.ranks, schedule.microbatches) != (
+            self.ranks,
+            self.microbatches,
+        ):
+            yield (
+                f"The schedule is for {schedule.ranks} ranks and {schedule.microbatches} microbatches, but "
+                f"ranks={self.ranks} and microbatches={self.microbatches}. Leave those options out."
+            )
+        if not self.copy and self.launch == "local":
+            yield (
+                "copy=False trains in place, which worker processes cannot do. "
+                'Use launch="inline" or torchrun, or keep copy=True and call pipe.copy_to(model).'
+            )
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value > 0

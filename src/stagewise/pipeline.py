@@ -1,0 +1,222 @@
+"""The user's object."""
+
+import numbers
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from stagewise.errors import ConfigError, listing
+from stagewise.launch.base import Launch
+from stagewise.launch.devices import Device, default_ranks, devices_for
+from stagewise.launch.inline import Inline
+from stagewise.launch.local import Local
+from stagewise.launch.torchrun import Torchrun, job
+from stagewise.model.choose import front_for
+from stagewise.model.front import Front
+from stagewise.model.tensors import Tensors
+from stagewise.options import Options
+from stagewise.plan.plan import Plan
+from stagewise.plan.schedule import Schedule
+from stagewise.results import EvalResult, StepResult, Verification
+from stagewise.runtime import startup
+from stagewise.runtime.batch import Batch
+from stagewise.values.nested import map_tensors, tensors_in
+
+_LAUNCHES: dict[str, Callable[..., Launch]] = {"inline": Inline, "local": Local, "torchrun": Torchrun}
+
+
+class Pipeline:
+    """A model cut into stages on several ranks, which gives the unsplit model's results.
+
+    The pipeline trains its own copy, and `model` is left as it was. docs/api.md describes every option.
+    Under torchrun, every process makes the same calls in the same order; only reading `plan`, `lr` and
+    `transport` is free of that.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Sequence[Any],
+        *,
+        ranks: int | None = None,
+        microbatches: int | None = None,
+        example: Any = None,
+        schedule: str | Schedule = "auto",
+        split: str | Sequence[int] | Sequence[str] = "auto",
+        loss_fn: Callable[[Any, Any], Tensor] | None = None,
+        loss_weight: Callable[[Any], float | Tensor] | None = None,
+        optimizer: Callable[[Any], torch.optim.Optimizer] | None = None,
+        lr_scheduler: Callable[[torch.optim.Optimizer], Any] | None = None,
+        param_groups: Callable[[str, nn.Parameter], dict[str, Any] | None] | None = None,
+        keep_eval: str | Iterable[str] | None = None,
+        clip_norm: float | None = None,
+        recompute: str = "auto",
+        copy: bool = True,
+        device: Device | Sequence[Device] = "auto",
+        launch: str = "auto",
+        data: str = "batch",
+        seed: int | None = None,
+        timeout: float = 600,
+    ) -> None:
+        processes, own = job(), schedule if isinstance(schedule, Schedule) else None
+        if launch == "auto":
+            launch = "torchrun" if processes else "local"
+        if ranks is None:
+            ranks = processes[1] if processes and launch == "torchrun" else own.ranks if own else default_ranks(device)
+        if microbatches is None:
+            microbatches = own.microbatches if own else 4 * ranks if isinstance(ranks, int) and ranks > 0 else 1
+        self._options = options = Options(
+            ranks=ranks,
+            microbatches=microbatches,
+            schedule=schedule,
+            split=split,
+            loss_fn=loss_fn,
+            loss_weight=loss_weight,
+            optimizer=optimizer,
+            lr_scheduler=lr_scheduler,
+            param_groups=param_groups,
+            keep_eval=(keep_eval,) if isinstance(keep_eval, str) else tuple(keep_eval or ()),
+            clip_norm=clip_norm,
+            recompute=recompute,
+            copy=copy,
+            launch=launch,
+            data=data,
+            seed=int(torch.randint(2**62, (), device="cpu")) if seed is None else seed,
+            timeout=timeout,
+        )
+        devices, front = devices_for(device, ranks, own_process=launch == "torchrun"), front_for(model)
+        if launch != "torchrun":  # fail before processes start; in a job, the processes first compare their options
+            startup.check(front, options)
+        self._launch = _LAUNCHES[launch](front, options, devices)
+        self._finalizer = weakref.finalize(self, self._launch.close)
+        try:
+            self._start(front, example)
+        except BaseException:
+            self.close()
+            raise
+
+    def train_step(self, /, *args: Any, **kwargs: Any) -> StepResult:
+        """Forward, backward, clip, optimizer, scheduler, and clear the gradients. `target=` goes to `loss_fn`."""
+        return self._launch.call("train_step", self._batch(args, kwargs, training=True))
+
+    def forward_backward(self, /, *args: Any, **kwargs: Any) -> StepResult:
+        """Add the gradient of this batch's mean loss to what is pending, as `.backward()` does."""
+        return self._launch.call("forward_backward", self._batch(args, kwargs, training=True))
+
+    def optimizer_step(self) -> StepResult:
+        """Clip, optimizer, scheduler, and clear the gradients. The result's loss is the latest batch's."""
+        return self._launch.call("optimizer_step")
+
+    def zero_grad(self) -> None:
+        """Drop the pending gradients."""
+        self._launch.call("zero_grad")
+
+    def eval_step(self, /, *args: Any, **kwargs: Any) -> EvalResult:
+        """The loss in eval mode, without gradients."""
+        step = self._launch.call("eval_step", self._batch(args, kwargs))
+        result = EvalResult(step.loss)
+        result.metrics = step.metrics
+        return result
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The model's output for the whole batch, in eval mode, without gradients, on the inputs' device."""
+        (output,) = (o for own in self._launch.gather("infer", self._batch(args, kwargs, loss=False)) for o in own)
+        device = next((tensor.device for tensor in tensors_in((args, kwargs))), "cpu")
+        return map_tensors(lambda tensor: tensor.to(device), output)
+
+    def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
+        """Compare the loss and every gradient with the unsplit model's, and raise with the names that differ.
+
+        It changes nothing. Rank 0 needs the memory for the whole model and two sets of gradients.
+        """
+        return self._launch.call("verify", self._batch(args, kwargs))
+
+    @property
+    def plan(self) -> Plan:
+        """What was chosen and why. Print it."""
+        return self._launch.call("plan")
+
+    @property
+    def transport(self) -> str:
+        """What carries values between the ranks: "inline", "shared memory", "gloo" or "nccl"."""
+        return self._launch.call("transport")
+
+    @property
+    def lr(self) -> float:
+        """The learning rate. Setting it keeps the rates that `param_groups` gave in proportion."""
+        return self._launch.call("lr")
+
+    @lr.setter
+    def lr(self, rate: float) -> None:
+        if not isinstance(rate, numbers.Real) or not float(rate) >= 0:
+            raise ConfigError(f"lr={rate!r} is not a learning rate. Give a number, 0 or more.")
+        self._launch.call("set_lr", float(rate))
+
+    def on_ranks(self, fn: Callable[[nn.ModuleDict, Any], Any]) -> list[Any]:
+        """Call `fn(modules, optimizer)` on each rank, its modules under their original names; return the results."""
+        return self._launch.gather("on_ranks", fn)
+
+    def gradients(self) -> dict[str, Tensor]:
+        """The pending gradients on the CPU, named as in `named_parameters()`. A parameter without one is absent."""
+        found = {name: gradient for share in self._launch.gather("gradients") for name, gradient in share.items()}
+        return {name: found[name] for name in self._names if name in found}
+
+    def state_dict(self) -> dict[str, Any]:
+        """The whole model on the CPU, under the unsplit model's keys."""
+        return self._launch.call("contents").joined(self._launch.gather("state"))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Load the whole model, or nothing if a key or shape is wrong. Under torchrun, process 0's `state` counts."""
+        contents = self._launch.call("contents")
+        self._launch.scatter("load", lambda: contents.divided(state, self._options.ranks))
+
+    def copy_to(self, model: nn.Module | Sequence[Any]) -> None:
+        """Write the weights and buffers into a plain model of the same structure."""
+        state, root = self.state_dict(), model if isinstance(model, nn.Module) else front_for(model).root
+        shapes = [
+            {key: list(getattr(value, "shape", ())) for key, value in d.items()} for d in (state, root.state_dict())
+        ]
+        if wrong := [key for key in shapes[0] | shapes[1] if shapes[0].get(key) != shapes[1].get(key)]:
+            found = listing(
+                f"{key} ({shapes[1].get(key, 'absent')} for {shapes[0].get(key, 'absent')})" for key in wrong
+            )
+            raise ConfigError(f"The model differs from the pipeline's in {found}. Give one built in the same way.")
+        if any(tensor.is_meta for tensor in Tensors(root).values()):
+            raise ConfigError("The model is on the meta device, so it cannot take weights. Give one on a real device.")
+        root.load_state_dict(state)
+
+    def close(self) -> None:
+        """End the workers. That also happens on leaving `with`, at exit, and when this process dies."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start(self, front: Front, example: Any) -> None:
+        weights = dict(Tensors(front.root))
+        contents = self._launch.call("start")
+        self._names = list(contents.holders)
+        given = {contents.aliases[name]: tensor.detach() for name, tensor in weights.items()}
+        self._launch.scatter("load", lambda: contents.shared_out(given, self._options.ranks))
+        self._launch.call("complete")
+        if (example := self._first(example)) is not None:
+            self._launch.call("plan_with", example)
+
+    def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool = False, loss: bool = True) -> Batch:
+        if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+            raise ConfigError(
+                "torch.autocast around a call does not reach the ranks. Put it inside the model's forward."
+            )
+        if training and any(tensor.grad_fn is not None for tensor in tensors_in((args, kwargs))):
+            warnings.warn("No gradient flows from the pipeline back into its arguments; detach them.", stacklevel=3)
+        target = kwargs.pop("target", None) if loss and self._options.loss_fn is not None else None
+        return self._first(Batch(args, kwargs, target))
+
+    def _first(self, value: Any) -> Any:
+        return self._launch.broadcast(value) if self._options.data == "first" else value

@@ -1,0 +1,1 @@
+"""From units and their costs to one checked program per rank, with the standard library only."""

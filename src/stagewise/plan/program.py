@@ -1,0 +1,86 @@
+"""Lowering: from a schedule to one program per rank.
+
+NCCL has no tags, and a send may block until it is received. So every transfer gets a place in one
+order that all ranks share, the order in which the values come to exist, and each rank's program is its
+part of that order. The earliest instruction left can always run, so no rank waits for ever.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stagewise.plan.actions import Action, Edge, Orders, neighbours, placement_of
+from stagewise.plan.timeline import simulate
+
+
+class Transfer(NamedTuple):
+    """What one stage hands another for one microbatch: values if `target` is later, else their gradients."""
+
+    source: int
+    target: int
+    microbatch: int
+
+    def __repr__(self) -> str:
+        return f"{self.source}>{self.target}:{self.microbatch}"
+
+
+@dataclass(frozen=True, slots=True)
+class Compute:
+    """Run an action. It uses up the transfers in `takes`, which frees them, and makes those in `gives`."""
+
+    action: Action
+    takes: tuple[Transfer, ...]
+    gives: tuple[Transfer, ...]
+
+    def __repr__(self) -> str:
+        return repr(self.action)
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    transfer: Transfer
+    peer: int
+
+    def __repr__(self) -> str:
+        return f"send({self.transfer})"
+
+
+@dataclass(frozen=True, slots=True)
+class Receive:
+    transfer: Transfer
+    peer: int
+
+    def __repr__(self) -> str:
+        return f"receive({self.transfer})"
+
+
+Instruction = Compute | Send | Receive
+Program = list[Instruction]
+
+
+def lower(orders: Orders, edges: Sequence[Edge], seconds: Callable[[Action], float]) -> list[Program]:
+    """One program per rank. `seconds` must be positive; good estimates post receives at good moments."""
+    placement = placement_of(orders)
+    sources, readers = neighbours(edges, len(placement))
+
+    def compute(action: Action) -> Compute:
+        kind, stage, microbatch = action
+        if kind == "W":
+            return Compute(action, (), ())
+        before, after = (sources, readers) if kind == "F" else (readers, sources)
+        takes = tuple(Transfer(other, stage, microbatch) for other in before[stage])
+        return Compute(action, takes, tuple(Transfer(stage, other, microbatch) for other in after[stage]))
+
+    def events() -> Iterator[tuple[tuple[float, bool], int, Instruction]]:
+        for action, (start, end) in simulate(orders, edges, seconds).items():
+            rank, instruction = placement[action.stage], compute(action)
+            yield (start, True), rank, instruction
+            for transfer in instruction.gives:
+                if (peer := placement[transfer.target]) != rank:
+                    yield (end, False), rank, Send(transfer, peer)
+                    yield (end, False), peer, Receive(transfer, rank)
+
+    programs: list[Program] = [[] for _ in orders]
+    for _, rank, instruction in sorted(events(), key=lambda event: event[0]):
+        programs[rank].append(instruction)
+    return programs

@@ -1,0 +1,64 @@
+"""A schedule is data: each rank's actions in order.
+
+The invariant, for whoever adds one: every stage lives on one rank and runs, for every microbatch,
+one F and then either one BW, or one B and one W; and no rank waits in a circle. `Schedule` checks all
+of that. Transfers are no concern here: lowering finds a safe order for any valid schedule.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from stagewise.errors import ConfigError, listing
+from stagewise.plan.actions import KINDS, Action, chain, placement_of
+from stagewise.plan.timeline import simulate
+
+
+class Schedule:
+    """Each rank's `(kind, stage, microbatch)` actions in order, checked to be complete and free of deadlock."""
+
+    def __init__(self, orders: Iterable[Iterable[tuple[str, int, int]]]) -> None:
+        self.orders = [[_action(entry) for entry in order] for order in orders]
+        if not self.orders or not all(self.orders):
+            raise ConfigError("A schedule needs at least one rank, and at least one action on every rank.")
+        self.ranks = len(self.orders)
+        self.stages = 1 + max(action.stage for order in self.orders for action in order)
+        self.microbatches = 1 + max(action.microbatch for order in self.orders for action in order)
+        if faults := list(_faults(self)):
+            raise ConfigError(f"The schedule {' and '.join(faults)}.")
+        self.placement = placement_of(self.orders)
+        simulate(self.orders, chain(self.stages), lambda action: 1.0)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Schedule) and self.orders == other.orders
+
+    def __hash__(self) -> int:
+        return hash(tuple(map(tuple, self.orders)))
+
+    def __repr__(self) -> str:
+        return "\n".join(f"rank {rank}  {' '.join(map(repr, order))}" for rank, order in enumerate(self.orders))
+
+
+def _action(entry: object) -> Action:
+    match entry:
+        case (str(kind), int(stage), int(microbatch)) if kind in KINDS and stage >= 0 and microbatch >= 0:
+            return Action(kind, stage, microbatch)
+    raise ConfigError(f"{entry!r} is not an action. Give (kind, stage, microbatch), with a kind from {KINDS}.")
+
+
+def _faults(schedule: Schedule) -> Iterator[str]:
+    counts = Counter(action for order in schedule.orders for action in order)
+    if schedule.stages * schedule.microbatches > 100 * len(counts):
+        yield f"has only {len(counts)} actions for {schedule.stages} stages and {schedule.microbatches} microbatches"
+        return
+    wanted: Counter[Action] = Counter()
+    for stage in range(schedule.stages):
+        for microbatch in range(schedule.microbatches):
+            split = ("B", stage, microbatch) in counts or ("W", stage, microbatch) in counts
+            wanted.update(Action(kind, stage, microbatch) for kind in (("F", "B", "W") if split else ("F", "BW")))
+    if missing := wanted - counts:
+        yield f"misses {listing(missing)}"
+    if repeated := counts - wanted:
+        yield f"repeats the work of {listing(repeated)}"
+    homes = Counter(stage for order in schedule.orders for stage in {action.stage for action in order})
+    if spread := [stage for stage, ranks in homes.items() if ranks > 1]:
+        yield f"puts stage {listing(spread)} on several ranks"

@@ -1,0 +1,50 @@
+"""Time one unit's actions."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from stagewise.plan.units import Cost
+from stagewise.runtime.weight_gradients import WeightGradients
+from stagewise.values.nested import tensors_in
+
+_BUDGET = 0.02  # seconds of forwards, beyond the two repeats that every unit gets
+
+
+def clock(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def measure(prepare: Callable[[], Callable[[], Any]], layer: object, device: torch.device, microbatches: int) -> Cost:
+    """`prepare()` gives a forward with fresh inputs. The fastest repeat counts, as noise only ever adds."""
+
+    def once(deferral: WeightGradients) -> tuple[float, float, float]:
+        forward = prepare()
+        start = clock(device)
+        with deferral:
+            outputs = [tensor for tensor in tensors_in(forward()) if tensor.requires_grad]
+        forward_end = clock(device)
+        gradients = [torch.ones_like(output) for output in outputs]
+        backward_start = clock(device)
+        products = deferral.collect(lambda: torch.autograd.backward(outputs, gradients)) if outputs else []
+        backward_end = clock(device)
+        deferral.apply(products)
+        return forward_end - start, backward_end - backward_start, clock(device) - backward_end
+
+    whole, split = WeightGradients(()), WeightGradients(layer.modules() if isinstance(layer, nn.Module) else ())
+    warm_up = min(once(whole)[0], once(split)[0])
+    split.flush()
+    repeats = max(2, min(8, int(_BUDGET / max(warm_up, 1e-9))))
+    wholes, splits = zip(*[(once(whole), once(split)) for _ in range(repeats)], strict=True)
+    start = clock(device)
+    split.flush()
+    # Small products are joined, so that some repeats pay for others, and the rest is paid once in a step.
+    rest, waits = clock(device) - start, [w for _, _, w in splits]
+    joined = rest > max(waits) or max(waits) > 4 * min(waits)
+    weight = sum(waits) / repeats + rest / max(microbatches, repeats) if joined else min(waits)
+    return Cost(min(f for f, _, _ in wholes), min(b for _, b, _ in splits), weight, min(b for _, b, _ in wholes))

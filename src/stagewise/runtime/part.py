@@ -1,0 +1,79 @@
+"""One rank's part of the model, under the current plan."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from torch import nn
+
+from stagewise import private
+from stagewise.model.front import Front
+from stagewise.model.randomness import Draws
+from stagewise.model.tensors import Tensors
+from stagewise.options import Options
+from stagewise.parallel.holdings import Holders, Holdings
+from stagewise.parallel.team import Team
+from stagewise.plan.plan import Plan
+from stagewise.plan.program import Program
+from stagewise.runtime.optimizer import Optimization
+from stagewise.runtime.stage import Piece
+
+
+class Part:
+    def __init__(self, front: Front, options: Options, team: Team, plan: Plan, origins: Holders) -> None:
+        """`origins` names the ranks that have built tensors of their own; all others are still to be loaded."""
+        self.front, self.options, self.team = front, options, team
+        self.tensors = Tensors(front.root)
+        one_model = not options.copy and options.launch == "inline"
+        self.holdings = Holdings(self.tensors, team, in_place=not options.copy, one_model=one_model)
+        self.holdings.settle(self.holdings.under(plan) | origins)
+        self.optimization: Optimization | None = None
+        self.training_calls = 0
+        self.beyond_torch = True
+        self._modes: tuple[bool, list[tuple[nn.Module, bool]]] | None = None
+        self.adopt(plan)
+
+    def adopt(self, plan: Plan) -> None:
+        """Follow another plan from now on. Every rank must."""
+        optimization = self.optimization
+        self.holdings.move(self.holdings.under(plan), optimization.optimizer.state if optimization else {})
+        if optimization:
+            optimization.narrow(self.holdings.parameters)
+        self.plan = plan
+        stages = [stage for stage, rank in enumerate(plan.placement) if rank == self.team.rank]
+        self.pieces = [Piece(self.front, self.tensors, plan, stage) for stage in stages]
+        self.program = functools.lru_cache(32)(functools.partial(_program, plan, self.team.rank))
+
+    def tie(self, names: list[str], stage: int) -> None:
+        """Let a stage use more tensors."""
+        units, first = list(self.plan.units), self.plan.stages[stage].start
+        units[first] = dataclasses.replace(units[first], tensors=units[first].tensors | self.tensors.sizes(names))
+        self.adopt(dataclasses.replace(self.plan, units=tuple(units)))
+
+    def draws(self) -> Draws:
+        replica = 0
+        return Draws((self.options.seed, self.training_calls, replica), self.team.device, self.beyond_torch)
+
+    def set_mode(self, training: bool) -> None:
+        if self._modes and self._modes[0] == training and all(m.training == mode for m, mode in self._modes[1]):
+            return
+        self.front.root.train(training)
+        for name in self.options.keep_eval:
+            self.front.root.get_submodule(name).eval()
+        self._modes = training, [(module, module.training) for module in self.front.root.modules()]
+
+    def modules(self) -> nn.ModuleDict:
+        """This rank's modules, and what it holds outside them, under the unsplit model's names."""
+        view, paths = nn.ModuleDict(), dict(self.front.root.named_modules(remove_duplicate=False))
+        for position in (position for piece in self.pieces for position in self.plan.stages[piece.index]):
+            if (name := self.plan.units[position].name) in paths:
+                private.child_table(view)[name] = paths[name]
+        inside = {name for module in view.values() for name in self.tensors.within(module)}
+        for name in (name for name in self.holdings.held if name not in inside):
+            table: Any = private.parameter_table if name in self.tensors.parameters else private.buffer_table
+            table(view)[name] = self.tensors[name]
+        return view
+
+
+def _program(plan: Plan, rank: int, microbatches: int, backward: bool) -> Program:
+    return plan.programs(microbatches, backward)[rank]

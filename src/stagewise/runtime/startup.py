@@ -1,0 +1,104 @@
+"""From a model whose tensors are all absent to a part under a first plan, made without a batch."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from stagewise.errors import ConfigError, unknown
+from stagewise.model import blueprint
+from stagewise.model.front import Front, Lazy
+from stagewise.model.randomness import Draws
+from stagewise.model.scope import describe
+from stagewise.model.tensors import Tensors
+from stagewise.options import Options
+from stagewise.parallel.holdings import Holders
+from stagewise.parallel.team import Team
+from stagewise.plan.plan import Plan
+from stagewise.plan.planner import make_plan
+from stagewise.plan.units import Unit
+from stagewise.runtime.part import Part
+
+
+def start(front: Front, options: Options, team: Team) -> Part:
+    summary = options.summary() | {"units": ", ".join(front.layers())} | _shapes(Tensors(front.root))
+    summaries, seeds = zip(*team.share("start-up", lambda: (summary, options.seed)), strict=True)
+    team.same("the options or the model", list(summaries), "Give each the same.")
+    options = dataclasses.replace(options, seed=seeds[0])
+    plan, origins = first_plan(front, options), {}
+    if front.lazy():
+        origins = _build_lazy(front, plan, options.seed, team)
+        if options.split == "parameters":
+            plan = first_plan(front, options)
+        else:
+            plan = dataclasses.replace(plan, units=tuple(_outline(front)))
+    _check_names(front, options)
+    return Part(front, options, team, plan, origins)
+
+
+def check(front: Front, options: Options) -> None:
+    """Raise what `start` would, as far as that needs no rank."""
+    first_plan(front, options)
+    if not front.lazy():
+        _check_names(front, options)
+
+
+def first_plan(front: Front, options: Options) -> Plan:
+    return unmeasured_plan(_outline(front), options, "uniform" if front.lazy() else "parameters")
+
+
+def unmeasured_plan(units: list[Unit], options: Options, stopgap: str) -> Plan:
+    if options.split != "auto":
+        return make_plan(units, options.request())
+    plan = make_plan(units, dataclasses.replace(options.request(), split=stopgap))
+    return dataclasses.replace(plan, reason="For the time being: the first training batch will be planned with.")
+
+
+def _check_names(front: Front, options: Options) -> None:
+    names = [name for name, _ in front.root.named_modules(remove_duplicate=False)]
+    if wrong := [name for name in options.keep_eval if name not in names]:
+        raise ConfigError("\n".join(unknown("module in keep_eval:", name, filter(None, names)) for name in wrong))
+
+
+def _outline(front: Front) -> list[Unit]:
+    tensors = Tensors(front.root)
+    return front.link([Unit(name, tensors.sizes(tensors.within(layer))) for name, layer in front.layers().items()])
+
+
+def _shapes(tensors: Tensors) -> dict[str, str]:
+    return {name: f"{list(tensor.shape)} {tensor.dtype}" for name, tensor in tensors.items()}
+
+
+def _build_lazy(front: Front, plan: Plan, seed: int, team: Team) -> Holders:
+    """Each rank builds its lazy layers, and shows the others their modules, without the weights."""
+    lazy, eager = front.lazy(), Tensors(front.root)
+    ranks = plan.unit_ranks
+    first: dict[Lazy, str] = {}
+    for name, layer in lazy.items():
+        first.setdefault(layer, name)
+    # What a layer takes over from the rest of the model or from its factory's closure, every rank has already.
+    common = [*front.root.modules(), *eager.values(), *front.captured]
+    built: dict[str, Any] = {}
+
+    def build() -> Any:
+        for layer, name in first.items():
+            if ranks[name] == team.rank:
+                Draws((seed, "lazy"), team.device).reseed(name)
+                built[name] = layer.factory()
+                if not callable(built[name]):
+                    raise ConfigError(f"The factory of layer {name} returned {describe(built[name])}, not a layer.")
+                front.built(name, built[name])
+        return blueprint.for_peers(built, Tensors(front.root), common).parcel
+
+    layers = {}
+    for rank, parcel in enumerate(team.share("the building of lazy layers", build)):
+        copy = functools.partial(blueprint.Blueprint(parcel, common).build, blueprint.copier(team.device))
+        layers |= built if rank == team.rank else copy()
+    for name, layer in lazy.items():
+        front.built(name, layers[first[layer]])
+    tensors, given = Tensors(front.root), {id(tensor) for tensor in eager.values()}
+    origins: Holders = {}
+    for name in first.values():
+        for own in (own for own in tensors.within(layers[name]) if id(tensors[own]) not in given):
+            if origins.setdefault(own, (ranks[name],)) == (team.rank,):
+                tensors[own].data = tensors[own].data.to(team.device)
+    return origins

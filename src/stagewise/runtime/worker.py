@@ -1,0 +1,185 @@
+"""One rank's side of every call. Each launch does no more than start one of these per rank and call them all."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stagewise.errors import ConfigError, PipelineError, RankLost
+from stagewise.model.front import Front
+from stagewise.options import Options
+from stagewise.parallel import gradients
+from stagewise.parallel.team import Team, rank_error
+from stagewise.plan.plan import Plan
+from stagewise.results import StepResult, Verification
+from stagewise.runtime import batch as batches
+from stagewise.runtime import outputs, passes, startup, state
+from stagewise.runtime.batch import Batch
+from stagewise.runtime.optimizer import Optimization
+from stagewise.runtime.planning import Planning, batch_of
+from stagewise.runtime.verify import verify
+from stagewise.runtime.work import Goal, Work
+from stagewise.transport.base import Transport
+
+
+class Worker:
+    """A `PipelineError` from here is raised on all ranks alike, and they can go on; unless it is a `RankLost`."""
+
+    def __init__(self, transport: Transport, front: Front, options: Options) -> None:
+        self.team, self._front, self._options = Team(transport), front, options
+        self._last = StepResult(math.nan)
+        self._unjoinable: set[tuple[Any, ...]] = set()
+
+    def call(self, method: str, *args: Any) -> Any:
+        try:
+            with torch.inference_mode(False):
+                return getattr(self, method)(*args)
+        except PipelineError:
+            raise
+        except Exception as error:  # only this rank knows of it, so the ranks are out of step
+            raise rank_error(self.team.rank, method, error, RankLost) from error
+
+    def start(self) -> state.Contents:
+        with self.team.transport.activity.unhurried():
+            self._part = startup.start(self._front, self._options, self.team)
+        self._planning = Planning(self._part)
+        return self.contents()
+
+    def complete(self) -> None:
+        """Once the weights are loaded."""
+        part = self._part
+        if part.options.optimizer is not None:
+            with self.team.transport.activity.unhurried():
+                part.optimization = self.team.agree(
+                    "optimizer=", lambda: Optimization(part.options, part.tensors.parameters)
+                )
+            part.optimization.narrow(part.holdings.parameters)
+
+    def plan_with(self, example: Any) -> None:
+        microbatches = self._cut("planning", batch_of(example, self._front, self._options), training=True)
+        self._planning.prepare(microbatches, "gradients", example=True)
+
+    def train_step(self, batch: Batch) -> StepResult:
+        self._optimization("train_step")
+        self.forward_backward(batch, "train_step")
+        return self.optimizer_step()
+
+    def forward_backward(self, batch: Batch, call: str = "forward_backward") -> StepResult:
+        outcome = passes.run(self._part, self._work(call, batch, "gradients"))
+        for name, gradient in outcome.gradients.items():
+            gradients.accumulate(self._part.holdings.parameters[name], gradient)
+        self._part.training_calls += 1
+        self._last = StepResult(outcome.loss, metrics=outcome.metrics)
+        return self._last
+
+    def optimizer_step(self) -> StepResult:
+        optimization, holdings = self._optimization("optimizer_step"), self._part.holdings
+        owned = [tensor for name, tensor in holdings.owned().items() if name in holdings.parameters]
+        norm = math.sqrt(sum(self.team.share("the gradient norm", lambda: gradients.squared_norm(owned))))
+
+        def step() -> None:
+            if self._options.clip_norm is not None:
+                gradients.clip(holdings.parameters.values(), norm, self._options.clip_norm)
+            self._part.draws().reseed("optimizer")
+            optimization.step()
+            self.zero_grad()
+
+        self.team.share("the optimizer's step", step)
+        return StepResult(self._last.loss, norm, metrics=self._last.metrics)
+
+    def zero_grad(self) -> None:
+        gradients.take(self._part.holdings.parameters)
+
+    def eval_step(self, batch: Batch) -> StepResult:
+        outcome = passes.run(self._part, self._work("eval_step", batch, "loss"))
+        return StepResult(outcome.loss, metrics=outcome.metrics)
+
+    def infer(self, batch: Batch) -> list[Any]:
+        """The output, in a list on the rank that has it."""
+        part, key = self._part, (len(batch.args), *sorted(batch.kwargs))
+        microbatches = self._cut("pipe(...)", batch, training=False)
+        self._planning.prepare(microbatches, "output")
+        given = len(batches.sizes_for(batch, 1)) > 1
+        if not given:
+            sizes = batches.sizes_for(batch, 1 if key in self._unjoinable else self._options.microbatches)
+            microbatches = batches.cut_to(batch, outputs.uneven(sizes))
+        found = passes.run(part, Work("output", microbatches, [1.0] * len(microbatches), part.draws())).outputs
+        parts, joined = [found[index] for index in sorted(found)], []
+
+        def join() -> bool:
+            try:
+                joined.extend([outputs.join(parts, [microbatch.rows for microbatch in microbatches])] if parts else [])
+            except outputs.Unjoinable:
+                joined.extend([batches.Microbatches(parts)] if given else [])
+                return given
+            return True
+
+        if all(self.team.share("joining the outputs", join)):
+            return joined
+        self._unjoinable.add(key)
+        return self.infer(batch)
+
+    def verify(self, batch: Batch) -> Verification:
+        return verify(self._part, batch, self._work("verify", batch, "gradients"))
+
+    def plan(self) -> Plan:
+        return self._part.plan
+
+    def transport(self) -> str:
+        return self.team.transport.name
+
+    def lr(self) -> float:
+        return self._optimization("lr").lr
+
+    def set_lr(self, rate: float) -> None:
+        self._optimization("lr").lr = rate
+
+    def on_ranks(self, function: Callable[[Any, Any], Any]) -> Any:
+        optimization = self._part.optimization
+        return self.team.agree(
+            "on_ranks", lambda: function(self._part.modules(), optimization and optimization.optimizer)
+        )
+
+    def contents(self) -> state.Contents:
+        return self.team.agree("listing the model's state", lambda: state.contents(self._part))
+
+    def state(self) -> dict[str, Any]:
+        return self.team.agree("state_dict", lambda: state.share(self._part))
+
+    def load(self, values: dict[str, Any]) -> None:
+        with self.team.transport.activity.unhurried():
+            self.team.share("loading weights", lambda: state.load(self._part, values))
+
+    def gradients(self) -> dict[str, Tensor]:
+        owned = self._part.holdings.owned()
+        held = {name: parameter.grad for name, parameter in self._part.holdings.parameters.items() if name in owned}
+        return {name: state.on_cpu(gradient) for name, gradient in held.items() if gradient is not None}
+
+    def _optimization(self, call: str) -> Optimization:
+        if self._part.optimization is None:
+            raise ConfigError(
+                f"{call} needs an optimizer. Give the pipeline optimizer=lambda parameters: "
+                "torch.optim.AdamW(parameters), or use forward_backward for the gradients alone."
+            )
+        return self._part.optimization
+
+    def _cut(self, call: str, batch: Batch, training: bool) -> list[Batch]:
+        """Every call with a batch begins here, so that nothing runs unless all ranks have the same good one."""
+        options, cut = self._options, []
+
+        def prepare() -> dict[str, str]:
+            cut.extend(batches.cut(batch, options.microbatches))
+            if training and not isinstance(options.schedule, str) and len(cut) > options.microbatches:
+                raise ConfigError(f"The batch has {len(cut)} parts, but the schedule only {options.microbatches}.")
+            self._part.set_mode(training)
+            return batches.summary(batch) if options.launch == "torchrun" and options.data != "first" else {}
+
+        remedy = 'Pass each the whole batch, or use data="first" so that only process 0\'s counts.'
+        self.team.same("the batch", self.team.share(call, prepare), remedy)
+        return cut
+
+    def _work(self, call: str, batch: Batch, goal: Goal) -> Work:
+        microbatches = self._cut(call, batch, training=goal == "gradients")
+        return passes.weighed(self._part, microbatches, goal, self._planning.prepare(microbatches, goal))
