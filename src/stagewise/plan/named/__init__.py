@@ -1,0 +1,38 @@
+"""The schedules that have names, one module for each placement.
+
+In the timetables, `2F1` is stage 2's forward of microbatch 1, a dot is a wait, and every action takes one column.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from stagewise.plan.actions import Action
+from stagewise.plan.named.blocks import v_half, v_min
+from stagewise.plan.named.lines import gpipe, line, one_f_one_b, zb_h1, zb_h2
+from stagewise.plan.named.loops import breadth_first, interleaved, interleaved_zb, loop
+from stagewise.plan.named.steps import Placement
+from stagewise.plan.named.vees import dualpipe_v, v, zb_v
+
+__all__ = ["RECIPES", "Placement", "Recipe", "line", "loop", "v"]
+
+
+class Recipe(NamedTuple):
+    place: Callable[[int], Placement]
+    order: Callable[[Placement, int], list[list[Action]]]
+    anywhere: bool = False
+    """Whether `order` suits any placement, and not only that of `place`."""
+
+
+RECIPES = {
+    "gpipe": Recipe(line, gpipe, anywhere=True),
+    "1f1b": Recipe(line, one_f_one_b, anywhere=True),
+    "interleaved": Recipe(loop, interleaved),
+    "breadth_first": Recipe(loop, breadth_first),
+    "zb_h1": Recipe(line, zb_h1),
+    "zb_h2": Recipe(line, zb_h2),
+    "interleaved_zb": Recipe(loop, interleaved_zb),
+    "zb_v": Recipe(v, zb_v),
+    "v_half": Recipe(v, v_half),
+    "v_min": Recipe(v, v_min),
+    "dualpipe_v": Recipe(v, dualpipe_v),
+}
