@@ -80,7 +80,7 @@ class Options:
             if (
                 not isinstance(value, {"schedule": Schedule, "split": list | tuple}.get(name, ()))
                 and value not in choices
-            ):  # type: ignore[arg-type]
+            ):
                 yield unknown(name, value, choices)
         for name, sample in _FUNCTIONS.items():
             if (value := getattr(self, name)) is not None and not callable(value):

@@ -96,6 +96,6 @@ def copying() -> Iterator[None]:
         yield
     except Exception as error:
         raise ConfigError(
-            f"The model, a function among the options or an argument cannot be copied: {type(error).__name__}: {error}. "
+            f"The model, a function in the options or an argument cannot be copied: {type(error).__name__}: {error}. "
             "Each must be something that cloudpickle can pickle, so keep files, locks and connections out of them."
         ) from error

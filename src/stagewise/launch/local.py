@@ -95,8 +95,8 @@ class Local(Launch):
                 raise self._death(rank) from None
         while len(self._replies) < self.ranks:
             self._listen(TICK)
-        for warning in self._warnings:  # only now, as a filter may turn one into an error
-            warnings.warn_explicit(*warning, registry=self._warned)
+        for message, category, file, line in self._warnings:  # only now, as a filter may turn one into an error
+            warnings.warn_explicit(message, category, file, line, registry=self._warned)
         for _, reply in sorted(self._replies.items()):
             if reply.note == "error":
                 raise unpack(reply)[0]

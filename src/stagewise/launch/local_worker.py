@@ -102,7 +102,7 @@ def main(descriptor: int, parent_id: int) -> None:
     threading.Thread(target=_die_with, args=(parent_id,), daemon=True).start()
     parent = _Parent(descriptor)
     sys.stdout, sys.stderr = _Forwarded(parent, "stdout"), _Forwarded(parent, "stderr")
-    warnings.showwarning = lambda message, *where: parent.tell("warning", [str(message), *where[:3]])  # type: ignore[assignment]
+    warnings.showwarning = lambda message, *where: parent.tell("warning", [str(message), *where[:3]])
     warnings.simplefilter("default")  # the parent's filters decide
     with contextlib.suppress(ConnectionError):
         _serve(parent)

@@ -46,7 +46,7 @@ def other_state() -> tuple[Any, ...]:
 def set_other_state(state: tuple[Any, ...]) -> None:
     python, name, keys, *rest = state
     random.setstate(python)
-    np.random.set_state((name, np.frombuffer(keys, dtype=np.uint32), *rest))
+    np.random.set_state((name, np.frombuffer(keys, dtype=np.uint32), rest[0], rest[1], rest[2]))
 
 
 @contextlib.contextmanager

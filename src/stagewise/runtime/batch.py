@@ -78,7 +78,7 @@ def sizes_for(batch: Batch, count: int) -> list[int | None]:
             return [*sizes]
     if parts is not None and parts > total:
         raise ConfigError(
-            f"{listing(given)} has {parts} parts, but {listing(rows)} has only {total} rows. Give all in sw.Microbatches."
+            f"{listing(given)} has {parts} parts, but {listing(rows)} has only {total} rows. Give all cut."
         )
     count = parts or min(count, total)
     return [total // count + (i < total % count) for i in range(count)]
@@ -106,15 +106,15 @@ def summary(batch: Batch) -> dict[str, str]:
     """Enough of a batch to notice, cheaply, that two processes have different ones."""
 
     def brief(tensor: Tensor) -> str:
-        sample = tensor.detach().reshape(-1)[:: tensor.numel() // 1021 + 1] if tensor.layout == torch.strided else None
-        data = b"" if sample is None else sample.clone(memory_format=torch.contiguous_format).cpu().view(torch.uint8)
-        return f"shape {list(tensor.shape)} with checksum {zlib.crc32(data.numpy() if len(data) else b''):08x}"  # type: ignore[union-attr]
+        if tensor.layout != torch.strided or not tensor.numel():
+            return f"shape {list(tensor.shape)}"
+        sample = tensor.detach().reshape(-1)[:: tensor.numel() // 1021 + 1].clone(memory_format=torch.contiguous_format)
+        return f"shape {list(tensor.shape)}, checksum {zlib.crc32(sample.cpu().view(torch.uint8).numpy().data):08x}"
 
-    inner = {
-        name: getattr(leaf, "parts", leaf) if isinstance(leaf, Microbatches) else _unwrapped(leaf)
-        for name, leaf in batch.leaves().items()
-    }
-    return {name: ", ".join(map(brief, tensors_in(value))) or "no tensor" for name, value in inner.items()}
+    def tensors(leaf: Any) -> list[Tensor]:
+        return tensors_in(leaf.parts if isinstance(leaf, Microbatches) else _unwrapped(leaf))
+
+    return {name: "; ".join(map(brief, tensors(leaf))) or "no tensor" for name, leaf in batch.leaves().items()}
 
 
 def _unwrapped(leaf: Any) -> Any:

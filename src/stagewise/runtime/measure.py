@@ -1,23 +1,42 @@
 """Time one unit's actions."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from stagewise.plan.units import Cost
 from stagewise.runtime.weight_gradients import WeightGradients
-from stagewise.values.nested import tensors_in
+from stagewise.values.nested import leaves, tensors_in
 
 _BUDGET = 0.02  # seconds of forwards, beyond the two repeats that every unit gets
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 
 
 def clock(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
+
+
+def likeness(layer: object, arguments: Any) -> Hashable:
+    """Equal for calls that do the same work, as a transformer's blocks do. None where that cannot be told."""
+    if not isinstance(layer, nn.Module) or next(layer.parameters(), None) is None:
+        return None
+
+    def brief(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.shape, value.dtype, value.requires_grad
+        return value if isinstance(value, int | float | str) else id(value) if callable(value) else type(value)
+
+    parts = [(type(module), *(brief(leaf) for _, leaf in leaves(_settings(module)))) for module in layer.modules()]
+    return *parts, *map(brief, layer.parameters()), *(brief(leaf) for _, leaf in leaves(arguments))
+
+
+def _settings(module: nn.Module) -> list[Any]:
+    return [value for name, value in vars(module).items() if name not in _BOOKKEEPING]
 
 
 def measure(prepare: Callable[[], Callable[[], Any]], layer: object, device: torch.device, microbatches: int) -> Cost:

@@ -27,7 +27,8 @@ class Optimization:
             absent.guard(parameter, name)
         _check(self.optimizer, parameters)
         self._members = [list(group["params"]) for group in self.optimizer.param_groups]
-        rates, default = [group.get("lr") for group in self.optimizer.param_groups], self.optimizer.defaults.get("lr")
+        rates: list[Any] = [group.get("lr") for group in self.optimizer.param_groups]
+        default = self.optimizer.defaults.get("lr")
         self._main = rates.index(default) if default in rates else 0
         self._ratios = [float(rate / rates[self._main]) if rates[self._main] else 1.0 for rate in rates]
         self.scheduler = options.lr_scheduler(self.optimizer) if options.lr_scheduler else None

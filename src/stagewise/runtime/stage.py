@@ -96,7 +96,7 @@ class Stage:
             roots: list[Any] = [root for reader, exit in kept.exits.items() for root in exit.roots(gradients[reader])]
             if kept.loss is not None and kept.loss.requires_grad:
                 roots.append((kept.loss, torch.full_like(kept.loss, self._work.weights[microbatch])))
-            run = functools.partial(torch.autograd.backward, *zip(*roots, strict=True))
+            run = functools.partial(torch.autograd.backward, [r[0] for r in roots], [r[1] for r in roots])
             products = self._products[microbatch] = self._weight_gradients.collect(run) if roots else []
         answers = {source: entrance.answer() for source, entrance in kept.entrances.items()}
         if self._untouched:

@@ -89,7 +89,7 @@ def _build_lazy(front: Front, plan: Plan, seed: int, team: Team) -> Holders:
                 front.built(name, built[name])
         return blueprint.for_peers(built, Tensors(front.root), common).parcel
 
-    layers = {}
+    layers: dict[str, Any] = {}
     for rank, parcel in enumerate(team.share("the building of lazy layers", build)):
         copy = functools.partial(blueprint.Blueprint(parcel, common).build, blueprint.copier(team.device))
         layers |= built if rank == team.rank else copy()

@@ -7,7 +7,7 @@ here. What a unit borrows is also the record of what it uses, through a closure 
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -24,11 +24,13 @@ from stagewise.options import Options
 from stagewise.plan.units import Cost, Unit, total
 from stagewise.runtime.batch import Batch, own_copy
 from stagewise.runtime.loss import has_own_loss, loss_of
-from stagewise.runtime.measure import clock, measure
+from stagewise.runtime.measure import clock, likeness, measure
 from stagewise.runtime.snapshot import Snapshot, same
 from stagewise.runtime.weighing import LossWatcher, Rule
 from stagewise.runtime.work import Goal
 from stagewise.values.nested import tensors_in
+
+_ALIKE = 3  # how many of a set of like units are timed; they all get the best time, so that noise cannot part them
 
 
 class Facts(NamedTuple):
@@ -55,6 +57,8 @@ class Survey(Scope):
         self._walked: set[Any] = set()
         self._beyond_torch = False
         self._since = 0.0
+        self._timings: dict[Hashable, list[Cost]] = {}
+        self._charges: list[tuple[int, list[Cost]]] = []
 
     def run(self, microbatch: Batch, goal: Goal, with_loss: bool) -> Facts:
         """Without `with_loss`, the loss is looked at only if the microbatch allows."""
@@ -67,12 +71,13 @@ class Survey(Scope):
             if with_loss or target is not None or (self._options.loss_fn is None and has_own_loss(output)):
                 rule = watcher.rule(self._loss(output, target))
             self._close_unit()
-        return Facts(self._front.link(self._kept_together(self._units)), rule, self._beyond_torch)
+        units = self._costed() if self._measuring else self._units
+        return Facts(self._front.link(self._kept_together(units)), rule, self._beyond_torch)
 
     def run_unit(self, name: str, layer: Callable[..., Any], call: Call) -> Any:
         if self._units:
             self._close_unit()
-        self._units.append(Unit(name, cost=Cost() if self._measuring else None))
+        self._units.append(Unit(name))
         self.unit = name
         for used in self._tensors.within(layer):
             self.supply(used)
@@ -100,7 +105,10 @@ class Survey(Scope):
         name = self.unit
         self._charge_elapsed()
         if self._measuring:
-            self._charge(self._measure(layer, call))
+            timings = self._timings.setdefault(likeness(layer, call) or object(), [])
+            if len(timings) < _ALIKE:
+                timings.append(self._measure(layer, call))
+            self._charges.append((len(self._units) - 1, timings))
         self.unit, before = name, randomness.other_state()
         result = run()
         self._beyond_torch |= randomness.other_state() != before
@@ -129,15 +137,18 @@ class Survey(Scope):
             for name in self._borrowed.keys() & self._tensors.parameters.keys():
                 self._tensors[name].grad = None
 
-    def _charge(self, cost: Cost) -> None:
-        if self._units and (so_far := self._units[-1].cost):
-            self._units[-1] = dataclasses.replace(self._units[-1], cost=total([so_far, cost]))
+    def _costed(self) -> list[Unit]:
+        costs: list[list[Cost]] = [[] for _ in self._units]
+        for position, timings in self._charges:
+            costs[position].append(Cost(*map(min, zip(*timings, strict=True))))
+        return [dataclasses.replace(unit, cost=total(own)) for unit, own in zip(self._units, costs, strict=True)]
 
     def _charge_elapsed(self) -> None:
         """Code between units is timed just once, and its backward is taken to last twice as long."""
         now = clock(self.draws.device)
-        if self._front.has_outer_code:
-            self._charge(Cost(now - self._since, 2 * (now - self._since), 0.0, 2 * (now - self._since)))
+        if self._front.has_outer_code and self._units:
+            forward = now - self._since
+            self._charges.append((len(self._units) - 1, [Cost(forward, 2 * forward, 0.0, 2 * forward)]))
         self._since = now
 
     def _close_unit(self) -> None:

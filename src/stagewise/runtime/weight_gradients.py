@@ -159,7 +159,7 @@ class _Linear(_Deferring):
         return F.linear(input, weight, bias).detach()  # as a view, it could not be changed in place
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradient is None:
             return (None,) * 5
         (input, weight), needs = context.saved_tensors, context.needs_input_grad
@@ -195,7 +195,7 @@ class _Convolution(_Deferring):
         return torch.convolution(input, weight, bias, *_geometry(module)).detach()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradient is None:
             return (None,) * 5
         (input, weight), needs, module = context.saved_tensors, context.needs_input_grad, context.module
@@ -234,7 +234,7 @@ class _Embedding(_Deferring):
         return F.embedding(input, weight).detach()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradient is None:
             return (None,) * 5
         (input, weight), padding = context.saved_tensors, context.module.padding_idx

@@ -1,0 +1,1 @@
+"""Programs for the terminal. They use the public API only."""

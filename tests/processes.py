@@ -1,0 +1,59 @@
+"""Run scripts in real processes, on loopback and with a timeout."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+TESTS = Path(__file__).parent
+
+
+def environment(**variables):
+    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return os.environ | {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"} | variables
+
+
+def write(folder, source):
+    script = folder / "script.py"
+    script.write_text(textwrap.dedent(source))
+    return script
+
+
+def run(command, timeout=150, cwd=None, **variables):
+    """The output of a command that must succeed."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": cwd}
+    with subprocess.Popen([str(word) for word in command], env=environment(**variables), **options) as process:
+        try:
+            output, _ = process.communicate(timeout=timeout)
+        except BaseException:
+            process.terminate()  # torchrun then ends its workers
+            raise
+    assert process.returncode == 0, output
+    return output
+
+
+def python(script, *arguments, **options):
+    return run([sys.executable, script, *arguments], **options)
+
+
+def torchrun(script, processes, *arguments, **options):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    return run([sys.executable, *launcher, "--nproc-per-node", processes, script, *arguments], **options)
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
+    return bool(state) and not state.startswith("Z")
+
+
+def assert_ended(pids, seconds=10):
+    deadline = time.monotonic() + seconds
+    while (left := [pid for pid in pids if is_running(pid)]) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    for pid in left:
+        os.kill(pid, signal.SIGKILL)
+    assert not left

@@ -1,0 +1,93 @@
+"""If a new torch changes one of the private names, the test of that name says so."""
+
+import datetime
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from stagewise import private
+
+
+class Recorder(TorchFunctionMode):
+    calls = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.calls += 1
+        return function(*args, **(kwargs or {}))
+
+
+def test_version():
+    tensor = torch.zeros(3)
+    tensor[1:].add_(1)
+    assert private.version(tensor) == 1
+
+
+def test_accumulating():
+    x, seen = torch.ones((), requires_grad=True), []
+    (y := 2 * x).register_hook(lambda _: seen.append(private.accumulating()))
+    torch.autograd.grad(y, x, retain_graph=True)
+    y.backward()
+    assert seen == [False, True]
+
+
+def test_gradient_hooks():
+    x = torch.ones((), requires_grad=True)
+    assert private.gradient_hooks(x) == ([], [])
+    x.register_hook(print), x.register_post_accumulate_grad_hook(repr)
+    assert private.gradient_hooks(x) == ([print], [repr])
+
+
+def test_tables():
+    norm = nn.BatchNorm1d(2)
+    assert list(private.parameter_table(norm)) == ["weight", "bias"]
+    assert private.buffer_table(norm)["running_mean"] is norm.running_mean
+    assert private.child_table(nn.Sequential(norm, norm)) == {"0": norm, "1": norm}
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_has_hooks(kind):
+    module = nn.Tanh()
+    assert not private.has_hooks(module)
+    getattr(module, f"register_{kind}_hook")(print)
+    assert private.has_hooks(module)
+
+
+@pytest.mark.parametrize("context", [private.plain_tensors, private.no_modes])
+def test_modes_rest(context):
+    with Recorder() as recorder:
+        with context():
+            torch.ones(())
+        torch.ones(())
+    assert recorder.calls == 1
+
+
+def test_no_saved_tensor_hooks():
+    x, saved = torch.ones((), requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, print):
+        with private.no_saved_tensor_hooks():
+            x.sin()
+        x.sin()
+    assert len(saved) == 1
+
+
+def test_transforming():
+    seen = [private.transforming()]
+    torch.vmap(lambda x: (seen.append(private.transforming()), x)[1])(torch.ones(2))
+    assert seen == [False, True]
+
+
+def test_default_store(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        assert private.default_store().add("count", 2) == 2
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a build of torch with NCCL")
+def test_nccl_options():
+    assert private.nccl_options(datetime.timedelta(days=1))._timeout == datetime.timedelta(days=1)
