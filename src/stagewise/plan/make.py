@@ -42,14 +42,14 @@ def _searched(ranks: int, microbatches: int, costs: Sequence[float], latency: fl
     fastest, best = math.inf, list[list[Action]]()
     effort = thorough(2 * ranks, microbatches)
     # V nearly always wins, unless transfers are slow, so the others get less of the effort.
-    shares = [(v, 1), (line, 2), (loop, 4)] if most > 1 and ranks > 1 else [(line, 1)]
+    shares = [(v, 1), (line, 2), (loop, 8)] if most > 1 and ranks > 1 else [(line, 1)]
     for place, share in shares:
         placement = place(ranks)
         stages, part = len(placement), ranks / len(placement)
         forward, backward, weight = (part * cost for cost in costs)
         cost = Cost(forward, backward, weight, backward + weight)
         problem = Problem(placement, microbatches, [cost] * stages, latency, [part] * stages, [limit] * ranks)
-        if problem.bound() * ROUNDING < fastest:
+        if effort >= share and problem.bound() * ROUNDING < fastest:
             makespan, orders = solve(problem, effort // share)
             if makespan < fastest:
                 fastest, best = makespan, orders

@@ -19,13 +19,13 @@ from stagewise.plan.units import Cost
 
 __all__ = ["QUICK", "ROUNDING", "Problem", "peaks", "search", "solve", "thorough"]
 
-QUICK = 8
+QUICK = 9
 """The effort for comparing many partitions."""
 
 
 def thorough(stages: int, microbatches: int) -> int:
     """The effort for a schedule that will be run: a few seconds' worth at most, up to some 100,000 actions."""
-    return max(4, min(400, 200_000 // (stages * microbatches)))
+    return max(6, min(400, 200_000 // (stages * microbatches)))
 
 
 def search(
@@ -64,17 +64,18 @@ def solve(problem: Problem, effort: int) -> tuple[float, list[list[Action]]]:
 
 def _race(problem: Problem, walks: list[Walk], entrants: Iterable[Orders], effort: int) -> Walk:
     goal, before = problem.bound() * ROUNDING, len(walks)
-    for orders in itertools.islice(entrants, max(2, effort // 4)):
+    for orders in itertools.islice(entrants, max(1, effort // 3)):
         if walks and walks[-1].best.makespan <= goal:
             return walks[-1]
         walks.append(Walk(problem, orders))
     if len(walks) == before:
         return walks[0]
-    rounds = 1 + math.ceil(math.log2(len(walks)))
-    for _ in range(rounds):
-        for walk in walks * max(1, effort // (rounds * len(walks))):
+    effort -= len(walks) - before
+    for rounds in range(1 + math.ceil(math.log2(len(walks))), 0, -1):
+        for walk in walks * math.ceil(effort / (rounds * len(walks))):
             if walk.best.makespan <= goal:
                 return walk
             walk.step()
+            effort -= 1
         walks = sorted(walks, key=lambda walk: walk.best.makespan)[: (len(walks) + 1) // 2]
     return walks[0]

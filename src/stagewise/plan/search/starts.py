@@ -5,18 +5,20 @@ from collections.abc import Iterator, Sequence
 from stagewise.plan.actions import Action, Orders
 from stagewise.plan.named import RECIPES
 from stagewise.plan.named.steps import in_slot_order
-from stagewise.plan.search.problem import Problem, peaks
+from stagewise.plan.search.problem import ROUNDING, Problem, peaks
+
+_PROMISING = ("zb_v", "interleaved_zb", "zb_h1")
 
 
 def starts(problem: Problem) -> Iterator[Orders]:
     """The most promising first, since a search of little effort takes only a few."""
     offsets = _offsets(problem)
     shortest = _shortest_period(problem, offsets)
-    yield from _named(problem, ("zb_v", "interleaved_zb", "zb_h1"))
+    yield from _named(problem, _PROMISING)
     yield _periodic(problem, offsets, shortest)
     if shortest < (unhurried := max(problem.loads())):
         yield _periodic(problem, offsets, unhurried)
-    yield from _named(problem, ("v_half", "zb_h2", "1f1b", "dualpipe_v", "interleaved", "v_min", "breadth_first"))
+    yield from _named(problem, [name for name in RECIPES if name not in _PROMISING])
 
 
 def _named(problem: Problem, names: Sequence[str]) -> Iterator[Orders]:
@@ -46,6 +48,7 @@ def _shortest_period(problem: Problem, offsets: dict[tuple[str, int], float]) ->
     low, high = 0.0, 2 * lives[0] or 1.0  # one microbatch at a time always fits
     for _ in range(16):
         period = (low + high) / 2
+        # The small term keeps a near tie, which rounding could order either way, on the safe side.
         counts = (min(problem.microbatches, 1 + int(life / period + 1e-6)) for life in lives)
         held = problem.by_rank([count * size for count, size in zip(counts, problem.sizes, strict=True)])
         low, high = (low, period) if problem.admits(held) else (period, high)
@@ -69,14 +72,14 @@ def fusings(problem: Problem, orders: Orders) -> Iterator[Orders]:
     ranks, and costs most for the last microbatches, whose Ws could fill the cool-down.
     """
     count, ranks = problem.microbatches, len(problem.limits)
-    cheaper = [cost.B + cost.W > cost.BW * (1 + 1e-9) for cost in problem.costs]
+    cheaper = [cost.B + cost.W > cost.BW * ROUNDING for cost in problem.costs]
     if not any(cheaper):
         return
     loads, busiest = problem.by_rank([cost.F + cost.B + cost.W for cost in problem.costs]), max(problem.loads())
     busy = [loads[rank] >= busiest for rank in problem.placement]
     everywhere = [True] * len(busy)
     orders, seen = _split(orders, everywhere), set()
-    for last in (ranks - 1, 0, count, ranks, 1, 2 * ranks):
+    for last in (ranks - 1, 0, count, ranks, 1, 2 * ranks):  # how many microbatches stay split
         for chosen in (busy, everywhere):
             fused = [max(0, count - last) * wanted for wanted in chosen]
             counts = tuple(n * cheap for n, cheap in zip((count, *fused[1:]), cheaper, strict=True))

@@ -14,6 +14,7 @@ place, so that the rest of the old order always remains a valid way to finish.
 """
 
 import heapq
+import itertools
 import math
 import random
 from collections import deque
@@ -23,8 +24,6 @@ from stagewise.plan.actions import Orders
 from stagewise.plan.named.steps import HOLDS, need
 from stagewise.plan.search.problem import ROUNDING, Problem
 
-_REACH = 32  # how many actions one may overtake
-
 
 class Graph:
     """A schedule's actions, by number, with what each waits for in one direction of time."""
@@ -32,11 +31,11 @@ class Graph:
     def __init__(self, problem: Problem, ranks: list[int], seconds: list[float], takes: list[float]) -> None:
         self.limits = [limit * ROUNDING for limit in problem.limits]
         self.ranks, self.seconds, self.takes = ranks, seconds, takes
-        self.followers: list[list[tuple[int, float]]] = [[] for _ in ranks]
+        self.followers: list[tuple[tuple[int, float], ...]] = [()] * len(ranks)
         self.needs = [0] * len(ranks)
 
     def link(self, first: int, second: int, delay: float) -> None:
-        self.followers[first].append((second, delay))
+        self.followers[first] += ((second, delay),)
         self.needs[second] += 1
 
 
@@ -57,19 +56,22 @@ class Walk:
     def __init__(self, problem: Problem, orders: Orders) -> None:
         self.actions = [action for order in orders for action in order]
         self.graphs = _graphs(problem, orders)
-        self.random = random.Random(0)
+        self.random, self.sweeps = random.Random(0), 0
+        self.reach = 16 + 2 * len(problem.placement)
         self.typical = sum(self.graphs[0].seconds) / len(self.actions)
         numbers, zeros = iter(range(len(self.actions))), [0.0] * len(self.actions)
         untimed = Run(0.0, True, [[next(numbers) for _ in order][::-1] for order in orders], zeros, zeros)
         self.best = self.current = _sweep(self.graphs[0], untimed, zeros, 0.0, reach=0)
 
     def step(self) -> None:
-        """Sweep once. Some chance, and leave to get a little worse, keep the walk from being stuck."""
+        """Sweep once. After the first few, noise in the urgencies keeps the walk from being stuck."""
         run, chance = self.current, self.random.random
-        noise = 2 * self.typical * chance()
-        urgency = [arrival + noise * chance() for arrival in run.arrivals]
-        target = run.makespan + self.typical * self.random.uniform(-1, 0.5)
-        run = _sweep(self.graphs[not run.backwards], run, urgency, target, _REACH)
+        noise = self.typical * min(2, self.sweeps // 4 / 2) * chance()
+        urgency = [arrival + noise * chance() for arrival in run.arrivals] if noise else run.arrivals
+        # A high target lets much change, and a low one keeps the slack that a gain needs. Deeper pipelines gain more.
+        gain = self.random.uniform(-0.5, 1 + len(run.orders) / 8) if self.sweeps else 0.0
+        run = _sweep(self.graphs[not run.backwards], run, urgency, run.makespan - gain * self.typical, self.reach)
+        self.sweeps += 1
         if run.makespan < self.best.makespan:
             self.best = run
         if run.makespan <= self.best.makespan + self.typical / 2:
@@ -104,7 +106,10 @@ def _graphs(problem: Problem, orders: Orders) -> tuple[Graph, Graph]:
 
 
 def _sweep(graph: Graph, old: Run, urgency: list[float], target: float, reach: int) -> Run:
-    """Run the old schedule in the other direction, letting urgent actions overtake and any action fill a wait."""
+    """Run the old schedule in the other direction, letting urgent actions overtake and any action fill a wait.
+
+    `urgency` ranks the actions that could start, and `reach` is how many of its rank's one may overtake.
+    """
     ranks, seconds, takes = graph.ranks, graph.seconds, graph.takes
     needs, room, arrivals, ends = graph.needs[:], graph.limits[:], [0.0] * len(ranks), [0.0] * len(ranks)
     queues = [deque(reversed(order)) for order in old.orders]
@@ -118,26 +123,27 @@ def _sweep(graph: Graph, old: Run, urgency: list[float], target: float, reach: i
         queue = queues[rank]
         head = queue[0]
         chosen, bar = (None, -math.inf) if needs[head] or arrivals[head] > now else (head, urgency[head])
-        rivals = [action for action in unblocked[rank] if urgency[action] > bar and arrivals[action] <= now]
+        left = tightest = room[rank]
+        rivals = [a for a in unblocked[rank] if urgency[a] > bar and arrivals[a] <= now and takes[a] <= left]
         if not rivals:
             return chosen
-        wait, unseen = max(0.0, arrivals[head] - now), len(rivals)
+        wait = max(0.0, arrivals[head] - now)
         # Of the actions overtaken: their time, the longest path through them, and the room that they leave.
         passed = longest = 0.0
-        left = tightest = room[rank]
-        for action, _ in zip(queue, range(reach), strict=False):
+        for action in itertools.islice(queue, reach):
             if action in rivals:
                 allowed = max(target - now, wait + longest, wait + passed + remaining[action])
-                if urgency[action] > bar and takes[action] <= tightest and seconds[action] + longest <= allowed:
+                if urgency[action] > bar and seconds[action] + longest <= allowed:
                     chosen, bar = action, urgency[action]
-                if not (unseen := unseen - 1):
-                    break
+                rivals.remove(action)
             passed += seconds[action]
             left -= takes[action]
             if passed + onward[action] > longest:
                 longest = passed + onward[action]
             if left < tightest:
-                tightest = left
+                tightest, rivals = left, [a for a in rivals if takes[a] <= left]
+            if not rivals:
+                break
         return chosen
 
     events = [(0.0, rank) for rank in range(len(queues))]
