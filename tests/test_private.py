@@ -1,12 +1,16 @@
 """If a new torch changes one of the private names, the test of that name says so."""
 
 import datetime
+import pickle
+import weakref
 
+import cloudpickle
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 from stagewise import private
 
@@ -91,3 +95,56 @@ def test_default_store(monkeypatch):
 @pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a build of torch with NCCL")
 def test_nccl_options():
     assert private.nccl_options(datetime.timedelta(days=1))._timeout == datetime.timedelta(days=1)
+
+
+def test_forward_hooks_and_the_call():
+    module = nn.Tanh()
+    module.register_forward_hook(hook := lambda *call: 2 * call[-1])
+    assert [list(table.values()) for table in private.forward_hooks(module)] == [[], [hook]]
+    inner = private.call_of(module)
+    vars(module)[private.CALL] = lambda x: inner(x) + 1
+    assert module(torch.tensor(100.0)) == 3
+
+
+def test_base_and_become():
+    x, other = torch.ones(4, requires_grad=True), torch.zeros(1)
+    view = x[:2]
+    assert private.base(view) is x and private.base(x) is x
+    reference = weakref.ref(other)
+    private.become(other, 3 * x)
+    reference().sum().backward()
+    assert x.grad.tolist() == [3] * 4
+
+
+def test_where_a_forward_is():
+    def look(x):
+        seen.append((private.in_custom_function(), private.checkpoint_region() is not None))
+        return x.sin()
+
+    seen, x = [], torch.ones((), requires_grad=True)
+    with torch.no_grad():
+        look(x)
+    checkpoint(look, x, use_reentrant=True), checkpoint(look, x, use_reentrant=False)
+    assert seen == [(False, False), (True, False), (False, True)]
+
+
+def test_innermost_mode():
+    with Recorder(), Recorder() as inner:
+        assert private.innermost_mode() is inner
+
+
+def test_exported_programs():
+    class Model(nn.Module):
+        def forward(self, x, *, a, b):
+            return {"sum": x + a + b}
+
+    x = torch.ones(2)
+    program = torch.export.export(Model(), (x,), {"a": x + 1, "b": x + 2})
+    inputs, outputs = private.portable_specs(program)
+    assert private.flatten_call(inputs, ("x",), {"b": "b", "a": "a"}) == ["x", "a", "b"]
+    assert private.flatten_call(inputs, ("x",), {"a": "a"}) is None
+    assert private.unflatten(outputs, ["y"]) == {"sum": "y"}
+    assert private.argument_names(torch.ops.aten.dropout.default) == ["input", "p", "train"]
+    guard = pickle.loads(cloudpickle.dumps(private.bare_guard(next(program.module().children()))))
+    with pytest.raises(AssertionError):
+        guard(torch.ones(3), x, x)

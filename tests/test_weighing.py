@@ -93,3 +93,18 @@ def test_a_batch_without_a_label_makes_no_nan():
     with pipeline(language_model(), loss_fn=token_loss) as pipe:
         assert pipe.forward_backward(tokens(4, 3), target=torch.full((4, 3), -100)).loss == 0
         assert pipe.gradients() == {}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_the_same_losses_within_a_modules_forward(name):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = plain(language_model())
+
+        def forward(self, ids, labels):
+            return {"loss": LOSSES[name][0](self.layers(ids), labels)}
+
+    model, x, y = Model(), tokens(9, 7), padded(LOSSES[name][1])
+    with pipeline(model, "zb_v", loss_fn=None, microbatches=4) as pipe:
+        assert_matches(pipe, model, model(x, y)["loss"], x, labels=y)

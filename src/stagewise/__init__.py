@@ -2,13 +2,17 @@
 
 from stagewise.errors import ConfigError, PipelineError, RankError
 from stagewise.model.front import Lazy
-from stagewise.model.scope import add_loss, log_metric
+from stagewise.model.graph import Graph
+from stagewise.model.marker import cut
+from stagewise.model.scope import add_loss, log_metric, pop, stash
 from stagewise.pipeline import Pipeline
+from stagewise.plan.make import make_schedule
 from stagewise.plan.schedule import Schedule
 from stagewise.runtime.batch import Microbatches, Whole
 
 __all__ = [
     "ConfigError",
+    "Graph",
     "Lazy",
     "Microbatches",
     "Pipeline",
@@ -17,5 +21,9 @@ __all__ = [
     "Schedule",
     "Whole",
     "add_loss",
+    "cut",
     "log_metric",
+    "make_schedule",
+    "pop",
+    "stash",
 ]

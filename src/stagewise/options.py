@@ -18,6 +18,7 @@ _CHOICES = {
     "schedule": ("auto", *RECIPES),
     "split": ("auto", "uniform", "parameters"),
     "recompute": ("auto", "never", "always", "except_last"),
+    "batch_norm": ("microbatch", "deferred"),
     "launch": ("auto", "inline", "local", "torchrun"),
     "data": ("batch", "first", "replica"),
 }
@@ -44,6 +45,7 @@ class Options:
     keep_eval: tuple[str, ...]
     clip_norm: float | None
     recompute: str
+    batch_norm: str
     copy: bool
     launch: str
     data: str

@@ -1,6 +1,7 @@
 """The user's object."""
 
 import numbers
+import os
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,14 +10,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from stagewise.checkpoint.weights import survey_files
 from stagewise.errors import ConfigError, listing
 from stagewise.launch.base import Launch
 from stagewise.launch.devices import Device, default_ranks, devices_for
 from stagewise.launch.inline import Inline
 from stagewise.launch.local import Local
 from stagewise.launch.torchrun import Torchrun, job
-from stagewise.model.choose import front_for
-from stagewise.model.front import Front
+from stagewise.model.choose import check_tensors, front_for
 from stagewise.model.tensors import Tensors
 from stagewise.options import Options
 from stagewise.plan.plan import Plan
@@ -39,7 +40,7 @@ class Pipeline:
 
     def __init__(
         self,
-        model: nn.Module | Sequence[Any],
+        model: nn.Module | Sequence[Any] | torch.export.ExportedProgram,
         *,
         ranks: int | None = None,
         microbatches: int | None = None,
@@ -54,18 +55,32 @@ class Pipeline:
         keep_eval: str | Iterable[str] | None = None,
         clip_norm: float | None = None,
         recompute: str = "auto",
+        batch_norm: str = "microbatch",
         copy: bool = True,
         device: Device | Sequence[Device] = "auto",
         launch: str = "auto",
         data: str = "batch",
+        weights: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         timeout: float = 600,
     ) -> None:
+        front = front_for(model, split, copy)
+        check_tensors(Tensors(front.root), from_file=weights is not None)
+        if weights is not None and (not copy or front.lazy()):
+            raise ConfigError("weights= fills a copy of a model on the meta device. Leave out copy=False and sw.Lazy.")
+        path = None if weights is None else os.path.abspath(os.path.expanduser(weights))
+        stored, rebuilt = (set(), {}) if path is None else survey_files(path, front.root)
         processes, own = job(), schedule if isinstance(schedule, Schedule) else None
         if launch == "auto":
             launch = "torchrun" if processes else "local"
         if ranks is None:
-            ranks = processes[1] if processes and launch == "torchrun" else own.ranks if own else default_ranks(device)
+            ranks = (
+                processes[1]
+                if processes and launch == "torchrun"
+                else own.ranks
+                if own
+                else front.ranks() or default_ranks(device)
+            )
         if microbatches is None:
             microbatches = own.microbatches if own else 4 * ranks if isinstance(ranks, int) and ranks > 0 else 1
         self._options = options = Options(
@@ -81,19 +96,21 @@ class Pipeline:
             keep_eval=(keep_eval,) if isinstance(keep_eval, str) else tuple(keep_eval or ()),
             clip_norm=clip_norm,
             recompute=recompute,
+            batch_norm=batch_norm,
             copy=copy,
             launch=launch,
             data=data,
             seed=int(torch.randint(2**62, (), device="cpu")) if seed is None else seed,
             timeout=timeout,
         )
-        devices, front = devices_for(device, ranks, own_process=launch == "torchrun"), front_for(model)
+        devices = devices_for(device, ranks, own_process=launch == "torchrun")
         if launch != "torchrun":  # fail before processes start; in a job, the processes first compare their options
             startup.check(front, options)
         self._launch = _LAUNCHES[launch](front, options, devices)
         self._finalizer = weakref.finalize(self, self._launch.close)
         try:
-            self._start(front, example)
+            given = {name: tensor for name, tensor in Tensors(front.root).items() if name not in stored} | rebuilt
+            self._start(given, (path, stored) if path else None, example)
         except BaseException:
             self.close()
             raise
@@ -124,8 +141,11 @@ class Pipeline:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The model's output for the whole batch, in eval mode, without gradients, on the inputs' device."""
         (output,) = (o for own in self._launch.gather("infer", self._batch(args, kwargs, loss=False)) for o in own)
-        device = next((tensor.device for tensor in tensors_in((args, kwargs))), "cpu")
-        return map_tensors(lambda tensor: tensor.to(device), output)
+        return _beside(output, (args, kwargs))
+
+    def generate(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The model's own `generate`, with its arguments. Each rank keeps the cache of its own layers."""
+        return _beside(self._launch.call("generate", self._batch(args, kwargs, loss=False)), (args, kwargs))
 
     def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
         """Compare the loss and every gradient with the unsplit model's, and raise with the names that differ.
@@ -188,6 +208,10 @@ class Pipeline:
             raise ConfigError("The model is on the meta device, so it cannot take weights. Give one on a real device.")
         root.load_state_dict(state)
 
+    def save_pretrained(self, path: str | os.PathLike[str]) -> None:
+        """Write a folder that `from_pretrained` loads; for a PEFT model, the adapter's."""
+        self._launch.call("save_pretrained", os.path.abspath(os.path.expanduser(path)))
+
     def close(self) -> None:
         """End the workers. That also happens on leaving `with`, at exit, and when this process dies."""
         self._finalizer()
@@ -198,12 +222,13 @@ class Pipeline:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start(self, front: Front, example: Any) -> None:
-        weights = dict(Tensors(front.root))
+    def _start(self, weights: dict[str, Tensor], source: tuple[str, set[str]] | None, example: Any) -> None:
         contents = self._launch.call("start")
         self._names = list(contents.holders)
         given = {contents.aliases[name]: tensor.detach() for name, tensor in weights.items()}
         self._launch.scatter("load", lambda: contents.shared_out(given, self._options.ranks))
+        if source:
+            self._launch.call("read_weights", source)
         self._launch.call("complete")
         if (example := self._first(example)) is not None:
             self._launch.call("plan_with", example)
@@ -220,3 +245,8 @@ class Pipeline:
 
     def _first(self, value: Any) -> Any:
         return self._launch.broadcast(value) if self._options.data == "first" else value
+
+
+def _beside(output: Any, inputs: Any) -> Any:
+    device = next((tensor.device for tensor in tensors_in(inputs)), "cpu")
+    return map_tensors(lambda tensor: tensor.to(device), output)

@@ -2,11 +2,13 @@
 
 import contextlib
 import datetime
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.utils._pytree as pytree
 from torch import Tensor, nn
 
 
@@ -91,3 +93,70 @@ def has_hooks(module: nn.Module) -> bool:
     """Whether calling the module runs more than its `forward`."""
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     return any(tables)
+
+
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The tables of the hooks that run before the module's forward, and of those that run after."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+CALL = "_compiled_call_impl"
+"""An instance attribute that, if set, a module runs when it is called."""
+
+
+def call_of(module: nn.Module) -> Callable[..., Any]:
+    """What calling the module runs now, hooks included."""
+    return module._compiled_call_impl or module._call_impl
+
+
+def base(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def become(tensor: Tensor, other: Tensor) -> None:
+    """Give an object the data and history of `other`, which is used up. `torch.utils.swap_tensors` bars weak references."""
+    torch._C._swap_tensor_impl(tensor, other)
+    tensor.__class__ = type(other)
+
+
+def in_custom_function() -> bool:
+    """Whether the forward of a `torch.autograd.Function` is running."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def checkpoint_region() -> object | None:
+    """An object that stands for the innermost running checkpoint with `use_reentrant=False`."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks[0] if hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint" else None
+
+
+def innermost_mode() -> object | None:
+    return torch.overrides._get_current_function_mode()
+
+
+def argument_names(operator: object) -> list[str]:
+    """The names of a torch operator's arguments; none for anything else."""
+    return [argument.name for argument in getattr(getattr(operator, "_schema", None), "arguments", ())]
+
+
+def portable_specs(program: torch.export.ExportedProgram) -> tuple[Any, Any]:
+    """An exported program's arguments and result, each with its leaves replaced by their numbers."""
+    inputs, outputs = program.call_spec.in_spec, program.call_spec.out_spec
+    return tuple(spec.unflatten(range(spec.num_leaves)) for spec in (inputs, outputs))  # type: ignore[return-value]
+
+
+def flatten_call(numbered: Any, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:
+    """The leaves of a call in the program's order, or None if it has another structure."""
+    ordered = {key: kwargs[key] for key in numbered[1] if key in kwargs} | kwargs
+    flat, spec = pytree.tree_flatten((args, ordered))
+    return flat if spec == pytree.tree_structure(numbered) else None
+
+
+def unflatten(numbered: Any, flat: Any) -> Any:
+    return pytree.tree_map(lambda number: flat[number], numbered)
+
+
+def bare_guard(guard: nn.Module) -> Callable[..., None]:
+    """The function that checks an exported program's inputs, without dynamo's wrapper, which cannot be pickled."""
+    return inspect.getclosurevars(guard.forward).nonlocals.get("func", guard.forward)

@@ -80,13 +80,15 @@ def reachable(start: Any) -> Iterator[Any]:
                 left += gc.get_referents(item)
 
 
-def _captured(function: types.FunctionType) -> list[Any]:
-    def names(code: types.CodeType) -> Iterator[str]:
-        yield from code.co_names
-        for constant in code.co_consts:
-            yield from names(constant) if isinstance(constant, types.CodeType) else ()
+def names_in(code: types.CodeType) -> Iterator[str]:
+    """The globals and attributes that code, or a function within it, refers to."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        yield from names_in(constant) if isinstance(constant, types.CodeType) else ()
 
-    used = [function.__globals__[name] for name in names(function.__code__) if name in function.__globals__]
+
+def _captured(function: types.FunctionType) -> list[Any]:
+    used = [function.__globals__[name] for name in names_in(function.__code__) if name in function.__globals__]
     defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     return [*used, *defaults, *gc.get_referents(*function.__closure__ or ())]
 

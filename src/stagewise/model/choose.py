@@ -8,20 +8,36 @@ from torch import nn
 from stagewise import private
 from stagewise.errors import ConfigError, listing
 from stagewise.model import blueprint
+from stagewise.model.exported import Exported
 from stagewise.model.front import Front
+from stagewise.model.graph import Graph, Nodes
 from stagewise.model.layers import Layers
+from stagewise.model.module.front import AnyModule
 from stagewise.model.tensors import Tensors
 
 
-def front_for(model: Any) -> Front:
-    if isinstance(model, list | tuple | nn.ModuleList) or _is_plain_sequential(model):
+def front_for(model: Any, split: Any = "auto", copy: bool = True) -> Front:
+    named = [name for name in split if isinstance(name, str)] if isinstance(split, list | tuple) else []
+    front: Front
+    if isinstance(model, Graph):
+        front = Nodes(model, copy)
+    elif isinstance(model, torch.export.ExportedProgram):
+        front = Exported(model, named)
+    elif _is_list(model) or (_is_plain_sequential(model) and not any("." in name for name in named)):
         front = Layers(model)
+    elif isinstance(model, nn.Module):
+        front = AnyModule(model, named)
     else:
-        raise ConfigError(f"The model is a {type(model).__name__}. Give a list of layers, or an nn.Sequential.")
+        raise ConfigError(f"The model is a {type(model).__name__}. Give a module, a list of layers or an sw.Graph.")
     found = (item for layer in front.lazy().values() for item in blueprint.reachable(layer.factory))
     front.captured = list({id(item): item for item in found if isinstance(item, nn.Module | nn.Parameter)}.values())
-    _check(Tensors(front.root))
     return front
+
+
+def _is_list(model: Any) -> bool:
+    return isinstance(model, list | tuple) or (
+        isinstance(model, nn.ModuleList) and type(model).forward is nn.Module.forward
+    )
 
 
 def _is_plain_sequential(model: Any) -> bool:
@@ -30,14 +46,14 @@ def _is_plain_sequential(model: Any) -> bool:
     return plain and "forward" not in vars(model) and not private.has_hooks(model)
 
 
-def _check(tensors: Tensors) -> None:
+def check_tensors(tensors: Tensors, from_file: bool) -> None:
     if unshaped := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
         raise ConfigError(f"These tensors have no shape yet: {listing(unshaped)}. Run the model once on a batch first.")
-    if empty := [name for name, tensor in tensors.items() if tensor.is_meta]:
-        raise ConfigError(f"These tensors are on the meta device: {listing(empty)}. Build such layers in sw.Lazy.")
+    if empty := [name for name, tensor in tensors.items() if tensor.is_meta and not from_file]:
+        raise ConfigError(f"These tensors are on the meta device: {listing(empty)}. Give weights=, or use sw.Lazy.")
     addresses: dict[tuple[torch.device, int], str] = {}
     for name, parameter in tensors.parameters.items():
-        if type(parameter) is nn.Parameter and parameter.layout == torch.strided and parameter.numel():
+        if type(parameter) is nn.Parameter and parameter.layout == torch.strided and parameter.data_ptr():
             other = addresses.setdefault((parameter.device, parameter.data_ptr()), name)
             if other != name and (parameter.requires_grad or tensors[other].requires_grad):
                 raise ConfigError(

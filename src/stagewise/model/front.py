@@ -9,7 +9,10 @@ from torch import nn
 from stagewise.errors import ConfigError
 from stagewise.model.scope import Call, Scope
 from stagewise.plan.plan import Plan
-from stagewise.plan.units import Unit
+from stagewise.plan.units import Unit, Value
+
+STASH = "stash "
+"""Begins the name of a `Value` that was stashed."""
 
 
 class Lazy:
@@ -24,13 +27,20 @@ class Lazy:
         self.factory = factory
 
 
+def check_layer(name: str, layer: Any) -> None:
+    if isinstance(layer, type) or not (callable(layer) or isinstance(layer, Lazy)):
+        raise ConfigError(f"Layer {name} is {layer!r}. Each layer is a module, a function or an sw.Lazy.")
+
+
 class Front(ABC):
     root: nn.Module
     """Gives the parameters and buffers the unsplit model's names."""
     captured: Sequence[Any] = ()
     """The modules and parameters that the factories of lazy layers refer to."""
+    wanted: frozenset[str] = frozenset()
+    """The places where units store tensors that a later stage has turned out to need."""
     has_outer_code = False
-    """Whether the model runs code of its own between units."""
+    """Whether the model runs code of its own between units, so that only a batch shows their order."""
 
     @abstractmethod
     def layers(self) -> dict[str, Any]:
@@ -57,6 +67,13 @@ class Front(ABC):
     def layer(self, unit: str) -> Any:
         return self.layers()[unit]
 
+    def ranks(self) -> int | None:
+        """How many ranks the model itself calls for."""
+        return None
+
+    def check_mode(self, training: bool) -> None:  # noqa: B027
+        """Refuse a mode that the model cannot be put into."""
+
     def lazy(self) -> dict[str, Lazy]:
         """The layers that are still to be built."""
         return {name: layer for name, layer in self.layers().items() if isinstance(layer, Lazy)}
@@ -64,3 +81,27 @@ class Front(ABC):
     def built(self, name: str, layer: Any) -> None:
         """Take `layer` in place of the `Lazy` of that name."""
         raise NotImplementedError
+
+    @staticmethod
+    def arrived(plan: Plan, stage: int, received: dict[int, Any], scope: Scope) -> dict[Value, Any]:
+        """The values that `leaving` sent here. Stashed ones go into the scope."""
+        values = {}
+        for source, items in received.items():
+            for value, item in zip(plan.crossings[source, stage], items, strict=True):
+                if value.name.startswith(STASH):
+                    scope.stashed |= item
+                else:
+                    values[value] = item
+        return values
+
+    @staticmethod
+    def leaving(plan: Plan, stage: int, fetch: Callable[[Value], Any], scope: Scope) -> dict[int, Any]:
+        """What goes to each later stage."""
+
+        def item(value: Value) -> Any:
+            name = value.name.removeprefix(STASH)
+            return fetch(value) if name == value.name else {name: scope.stashed[name]} if name in scope.stashed else {}
+
+        return {
+            reader: tuple(map(item, values)) for (source, reader), values in plan.crossings.items() if source == stage
+        }

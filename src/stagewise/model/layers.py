@@ -8,7 +8,7 @@ from torch import nn
 
 from stagewise import private
 from stagewise.errors import ConfigError
-from stagewise.model.front import Front, Lazy
+from stagewise.model.front import Front, Lazy, check_layer
 from stagewise.model.scope import Call, Scope
 from stagewise.plan.plan import Plan
 from stagewise.plan.units import Unit, Value
@@ -25,8 +25,7 @@ class Layers(Front):
         if not self._layers:
             raise ConfigError("The model has no layers. Give at least one for each rank.")
         for name, layer in self._layers.items():
-            if isinstance(layer, type) or not (callable(layer) or isinstance(layer, Lazy)):
-                raise ConfigError(f"Layer {name} is {layer!r}. Each layer is a module, a function or an sw.Lazy.")
+            check_layer(name, layer)
 
     def built(self, name: str, layer: Any) -> None:
         self._layers[name] = layer
@@ -50,8 +49,9 @@ class Layers(Front):
         self, plan: Plan, stage: int, call: Callable[[], Call], received: dict[int, Any], scope: Scope
     ) -> tuple[dict[int, Any], Any]:
         names = [plan.units[position].name for position in plan.stages[stage]]
-        result = self._run(names, Call(received[stage - 1], {}) if stage else call(), scope)
-        return ({}, result) if stage == len(plan.stages) - 1 else ({stage + 1: (result,)}, None)
+        values = self.arrived(plan, stage, received, scope)
+        result = self._run(names, Call(tuple(values.values()), {}) if stage else call(), scope)
+        return self.leaving(plan, stage, lambda value: result, scope), result
 
     def _run(self, names: list[str], call: Call, scope: Scope) -> Any:
         for name in names:

@@ -4,10 +4,17 @@ import contextvars
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
+import torch
 from torch import Tensor
 
-from stagewise.errors import ConfigError
+from stagewise import private
+from stagewise.errors import ConfigError, listing
 from stagewise.model.randomness import Draws
+from stagewise.values.nested import map_tensors
+
+with torch.inference_mode(False):
+    ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+    """Given to a custom function so that its results have a history, though it has no real input."""
 
 
 class Call(NamedTuple):
@@ -19,13 +26,23 @@ class Missing(BaseException):
     """The model used a parameter or buffer that this rank does not hold. No `except Exception` may swallow that."""
 
 
+class Withheld(Missing):
+    """The model used a tensor that an earlier stage's unit stored somewhere, and that was not sent."""
+
+
 class Scope:
-    def __init__(self, draws: Draws) -> None:
-        self.draws = draws
+    watches = False
+    """Whether every unit must go through `run_unit`, even in the unsplit model."""
+
+    def __init__(self, draws: Draws, returns_output: bool = False) -> None:
+        self.draws, self.returns_output = draws, returns_output
         self.losses: list[Tensor] = []
         self.metrics: list[tuple[str, Tensor | float]] = []
+        self.stashed: dict[str, Any] = {}
         self.unit = ""
         """The unit that is running, for error messages."""
+        self.muted = False
+        """Whether the code that runs now has run on an earlier stage too, and has reported there."""
 
     def __enter__(self) -> Self:
         self._token = _current.set(self)
@@ -34,10 +51,10 @@ class Scope:
     def __exit__(self, *_: object) -> None:
         _current.reset(self._token)
 
-    def run_unit(self, name: str, layer: Callable[..., Any], call: Call) -> Any:
-        """Front ends run every unit through here, so that planning can watch."""
+    def run_unit(self, name: str, layer: Callable[..., Any], call: Call, run: Callable[..., Any] | None = None) -> Any:
+        """Front ends run every unit through here, so that planning can watch. `run` does so in place of `layer`."""
         self.unit = name
-        result = layer(*call.args, **call.kwargs)
+        result = (run or layer)(*call.args, **call.kwargs)
         self.unit = ""
         return result
 
@@ -45,25 +62,66 @@ class Scope:
         """Called when the model uses an absent tensor: give it its data, or raise."""
         raise Missing(name)
 
+    def keep_together(self, since: str | None, why: str) -> None:
+        """Tell planning that the next unit must share a stage with the unit named, or with the one before it."""
+
+    def mark(self) -> None:
+        """Tell planning that the user wants a stage to begin at the next unit."""
+
+    def stash(self, name: str, value: Any) -> None:
+        if name in self.stashed:
+            raise ConfigError(f"{name!r} is stashed twice with no pop between. Give each value a name of its own.")
+        self.stashed[name] = value
+
+    def pop(self, name: str) -> Any:
+        if name not in self.stashed:
+            raise ConfigError(
+                f"{f'Unit {self.unit}' if self.unit else 'The model'} pops {name!r}, but what is stashed for it is: "
+                f"{listing(map(repr, self.stashed)) or 'nothing'}. Stash it in an earlier layer, and pop it once, in "
+                "every batch alike."
+            )
+        return self.stashed.pop(name)
+
 
 _current: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("stagewise.scope", default=None)
 current = _current.get
+_outside: contextvars.ContextVar[dict[str, Any]] = contextvars.ContextVar("stagewise.stashed")
 
 
 def add_loss(loss: Tensor) -> None:
     """Add a scalar to this microbatch's loss, from any stage. Outside a pipeline this does nothing."""
     if not isinstance(loss, Tensor) or loss.ndim:
         raise ConfigError(f"add_loss takes a scalar tensor, but got {describe(loss)}. Reduce it, with .mean() say.")
-    if scope := current():
-        scope.losses.append(loss)
+    if (scope := current()) and not scope.muted:
+        with private.no_modes():
+            scope.losses.append(loss.clone())
 
 
 def log_metric(name: str, value: Tensor | float) -> None:
     """Report a figure; the step's `.metrics[name]` is its mean. Outside a pipeline this does nothing."""
     if isinstance(value, Tensor) and value.numel() != 1:
         raise ConfigError(f"log_metric({name!r}) takes one number, but got {describe(value)}. Reduce it first.")
+    if (scope := current()) and not scope.muted:
+        with private.no_modes():
+            scope.metrics.append((name, value.detach().clone() if isinstance(value, Tensor) else float(value)))
+
+
+def stash(name: str, value: Any) -> None:
+    """Keep a value, as it is now, for a later layer to `pop`. It works in the unsplit model too."""
+    value = map_tensors(torch.clone, value)  # a layer between could change it in place, but only within one stage
     if scope := current():
-        scope.metrics.append((name, value.detach().clone() if isinstance(value, Tensor) else float(value)))
+        scope.stash(name, value)
+    else:
+        _outside.set(_outside.get({}) | {name: value})
+
+
+def pop(name: str) -> Any:
+    """Take the value that an earlier layer gave to `stash`. It comes straight from that layer's rank."""
+    if scope := current():
+        return scope.pop(name)
+    if name not in _outside.get({}):
+        raise ConfigError(f"Nothing is stashed as {name!r}. Stash it in an earlier layer, and pop it once.")
+    return _outside.get().pop(name)
 
 
 def describe(value: object) -> str:

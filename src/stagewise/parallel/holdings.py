@@ -26,9 +26,10 @@ class Holdings:
         """The parameters that this rank holds."""
 
     def under(self, plan: Plan) -> Holders:
-        """The holders that the plan calls for. Rank 0 keeps what no stage uses."""
+        """The holders that the plan calls for. What no stage uses stays where it is."""
         ranks = {name: sorted({plan.placement[stage] for stage in plan.users.get(name, ())}) for name in self.tensors}
-        return {name: tuple(found[:1] if self.one_model else found) or (0,) for name, found in ranks.items()}
+        limit = 1 if self.one_model else None
+        return {name: tuple(found[:limit]) or self.holders.get(name, (0,))[:1] for name, found in ranks.items()}
 
     def settle(self, holders: Holders) -> None:
         """Record the holders, and let go of what this rank is no longer to hold."""

@@ -41,11 +41,14 @@ class Plan:
         return list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(self.split, initial=0))))
 
     @functools.cached_property
+    def unit_stages(self) -> dict[str, int]:
+        """The stage of each unit, by name."""
+        return {self.units[position].name: stage for stage, own in enumerate(self.stages) for position in own}
+
+    @functools.cached_property
     def unit_ranks(self) -> dict[str, int]:
         """The rank of each unit, by name."""
-        return {
-            self.units[i].name: rank for stage, rank in zip(self.stages, self.placement, strict=True) for i in stage
-        }
+        return {name: self.placement[stage] for name, stage in self.unit_stages.items()}
 
     @functools.cached_property
     def crossings(self) -> dict[Edge, tuple[Value, ...]]:

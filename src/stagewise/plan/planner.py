@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stagewise.errors import ConfigError, unknown
-from stagewise.plan.named import RECIPES, line
+from stagewise.plan.named import RECIPES
 from stagewise.plan.partition import Cuts, best_cuts, even_cuts
 from stagewise.plan.plan import Plan
 from stagewise.plan.schedule import Schedule
@@ -31,6 +31,8 @@ def make_plan(units: Sequence[Unit], request: Request) -> Plan:
     if any(unit.rank is not None for unit in units):
         return _placed_by_hand(units, request)
     choices = _choices(request)
+    if request.split == "auto" and (marks := tuple(unit.name for unit in units[1:] if unit.marked)):
+        request = dataclasses.replace(request, split=marks)
     if not isinstance(request.split, str):
         cuts = _given_cuts(units, request.split)
         schedule, placement = _matching(choices, len(cuts) + 1, request)
@@ -125,7 +127,7 @@ def _matching(
 def _too_few(units: Sequence[Unit], pieces: int, stages: int, request: Request) -> ConfigError:
     joined = next((f" No stage can begin at {unit.name}: {unit.joined}" for unit in units[1:] if unit.joined), "")
     has = f"can be cut into only {pieces}." if joined else f"has only {len(units)} units."
-    other = ' or schedule="1f1b", which has one stage per rank' if request.ranks <= pieces else ", or smaller layers"
+    other = ' or schedule="1f1b", which has one stage per rank' if request.ranks <= pieces else ", or smaller units"
     return ConfigError(
         f"{_described(request)} needs {stages} stages, but the model {has} Use fewer ranks{other}.{joined}"
     )
@@ -147,8 +149,7 @@ def _placed_by_hand(units: Sequence[Unit], request: Request) -> Plan:
             f"Place at least one node on each of ranks 0 to {request.ranks - 1}, and none elsewhere."
         )
     for schedule, wanted in _choices(request):
-        # A schedule for a line of stages has the same timetable wherever they are placed.
-        if placement == wanted or (isinstance(schedule, str) and RECIPES[schedule].place is line):
+        if placement == wanted or (isinstance(schedule, str) and RECIPES[schedule].anywhere):
             return _plan(units, request, schedule, placement, cuts, "The nodes are placed by hand.")
     raise ConfigError(
         f"The graph's stages are placed on ranks {list(placement)}, but {_described(request)} "

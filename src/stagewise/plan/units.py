@@ -34,6 +34,8 @@ class Unit:
     cost: Cost | None = None
     joined: str = ""
     """Why no stage may begin here, if none may."""
+    marked: bool = False
+    """Whether `sw.cut()` stands before it."""
     rank: int | None = None
     """Where the user placed it."""
 

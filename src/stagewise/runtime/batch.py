@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stagewise.errors import ConfigError, listing
+from stagewise.model import blueprint
 from stagewise.model.scope import Call
 from stagewise.values.nested import leaves, map_leaves, map_tensors, tensors_in
 
@@ -40,7 +41,11 @@ class Batch(NamedTuple):
         return {path: leaf for name, value in roots.items() for path, leaf in leaves(value, name)}
 
     def call(self, device: torch.device) -> Call:
-        return Call(*own_copy((self.args, self.kwargs), device))
+        """The arguments for one forward, which it may change as it likes."""
+        given = self.args, self.kwargs
+        if all(isinstance(value, Tensor | int | float | str | None) for value in (*self.args, *self.kwargs.values())):
+            return Call(*own_copy(given, device))
+        return Call(*own_copy(blueprint.for_arguments(given, ())(), device))
 
 
 def own_copy(value: Any, device: torch.device) -> Any:

@@ -8,6 +8,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from stagewise import private
 from stagewise.errors import ConfigError
+from stagewise.model.scope import ANCHOR
 from stagewise.values.parcel import Parcel, pack, unpack
 
 _Extent = tuple[int, int, tuple[int, ...], tuple[int, ...]]  # which storage, offset, shape, stride
@@ -55,7 +56,7 @@ class Entrance:
         wanted = [tensor for tensor, differentiable in zip(tensors, note.differentiable, strict=True) if differentiable]
         self._gradients: list[Tensor | None] = [None] * len(wanted)
         if wanted:
-            _Enter.apply(_ANCHOR, wanted, self._gradients)
+            _Enter.apply(ANCHOR, wanted, self._gradients)
         self._watched = [(tensors[i], private.version(tensors[i]), extent) for i, extent in note.aliases]
         self._value = [unpack(parcel._replace(tensors=tensors))]
 
@@ -93,10 +94,6 @@ class _Enter(torch.autograd.Function):
         for i, (old, new) in enumerate(zip(context.found, gradients, strict=True)):
             context.found[i] = new if old is None else old if new is None else old + new
         return None, None, None
-
-
-with torch.inference_mode(False):
-    _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
 
 def storage_of(tensor: Tensor) -> int:

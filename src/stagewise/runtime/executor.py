@@ -8,7 +8,7 @@ end, nobody waits for a message that never comes, and none is left over for the 
 from collections.abc import Sequence
 
 from stagewise.errors import PipelineError
-from stagewise.model.scope import Missing
+from stagewise.model.scope import Missing, Scope, Withheld
 from stagewise.parallel.team import Team
 from stagewise.plan.actions import Action
 from stagewise.plan.program import Compute, Instruction, Send, Transfer
@@ -20,7 +20,14 @@ _FAILED = Parcel(b"", (), "a failed step")
 
 
 class Unplanned(PipelineError):
-    """A stage used a tensor that planning did not see it use. The arguments are its name, the stage and the unit."""
+    """A stage used a tensor that planning did not see it use.
+
+    The arguments are its name, or the place where a unit stored it; whether it was stored; the stage; and the unit.
+    """
+
+    @classmethod
+    def of(cls, missing: Missing, stage: int, scope: Scope | None) -> "Unplanned":
+        return cls(missing.args[0], isinstance(missing, Withheld), stage, scope.unit if scope else "")
 
 
 class Executor:
@@ -68,7 +75,7 @@ class Executor:
         try:
             return _act(stage, action, inputs)
         except Missing as missing:
-            self._failure = Unplanned(missing.args[0], action.stage, stage.scope.unit if stage.scope else "")
+            self._failure = Unplanned.of(missing, action.stage, stage.scope)
         except Exception as error:
             unit = f", unit {stage.scope.unit}" if stage.scope and stage.scope.unit else ""
             shapes = [list(tensor.shape) for parcel in inputs.values() for tensor in parcel.tensors]

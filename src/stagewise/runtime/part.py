@@ -29,6 +29,7 @@ class Part:
         self.holdings.settle(self.holdings.under(plan) | origins)
         self.optimization: Optimization | None = None
         self.training_calls = 0
+        self.built_lazily = bool(origins)
         self.beyond_torch = True
         self._modes: tuple[bool, list[tuple[nn.Module, bool]]] | None = None
         self.adopt(plan)
@@ -55,6 +56,7 @@ class Part:
         return Draws((self.options.seed, self.training_calls, replica), self.team.device, self.beyond_torch)
 
     def set_mode(self, training: bool) -> None:
+        self.front.check_mode(training)
         if self._modes and self._modes[0] == training and all(m.training == mode for m, mode in self._modes[1]):
             return
         self.front.root.train(training)
@@ -66,7 +68,7 @@ class Part:
         """This rank's modules, and what it holds outside them, under the unsplit model's names."""
         view, paths = nn.ModuleDict(), dict(self.front.root.named_modules(remove_duplicate=False))
         for position in (position for piece in self.pieces for position in self.plan.stages[piece.index]):
-            if (name := self.plan.units[position].name) in paths:
+            if (name := self.plan.units[position].name.partition("#")[0]) in paths:
                 private.child_table(view)[name] = paths[name]
         inside = {name for module in view.values() for name in self.tensors.within(module)}
         for name in (name for name in self.holdings.held if name not in inside):

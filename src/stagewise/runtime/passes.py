@@ -2,19 +2,23 @@
 
 import dataclasses
 import warnings
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from stagewise.errors import ConfigError, PipelineError, listing
 from stagewise.parallel import gradients
 from stagewise.runtime import counting, weighing
+from stagewise.runtime.attributes import Attributes
 from stagewise.runtime.batch import Batch
 from stagewise.runtime.executor import Executor, Unplanned
 from stagewise.runtime.part import Part
 from stagewise.runtime.snapshot import Snapshot
 from stagewise.runtime.stage import Stage
 from stagewise.runtime.work import Findings, Goal, Work, combined
+
+T = TypeVar("T")
 
 
 class Outcome(NamedTuple):
@@ -40,9 +44,14 @@ def weighed(part: Part, microbatches: list[Batch], goal: Goal, rule: weighing.Ru
 
 def run(part: Part, work: Work, keep_buffers: bool = True) -> Outcome:
     """If it fails, or unless `keep_buffers`, the model is left as it was."""
+    return supplying(part, lambda: _attempt(part, work, keep_buffers))
+
+
+def supplying(part: Part, attempt: Callable[[], T]) -> T:
+    """Try again for as long as the attempt finds something that a stage needs and can be given."""
     while True:
         try:
-            return _attempt(part, work, keep_buffers)
+            return attempt()
         except Unplanned as unplanned:
             _supply(part, *unplanned.args)
 
@@ -50,7 +59,10 @@ def run(part: Part, work: Work, keep_buffers: bool = True) -> Outcome:
 def _attempt(part: Part, work: Work, keep_buffers: bool) -> Outcome:
     team, holdings, training = part.team, part.holdings, work.goal == "gradients"
     program, findings = part.program(len(work.microbatches), training), Findings()
-    stages = {piece.index: Stage(piece, work, findings, part.options.loss_fn) for piece in part.pieces}
+    # A list's stages have their own modules, and so need no views of their own unless they recompute.
+    apart = part.front.has_outer_code or (training and part.plan.recompute != "never")
+    attributes = Attributes(part.front.root.modules() if apart else ())
+    stages = {piece.index: Stage(piece, work, findings, attributes, part.options) for piece in part.pieces}
     executor = Executor(team, stages)
     before, pending = Snapshot(part.tensors, holdings.held), gradients.take(holdings.parameters)
     if holdings.one_model:  # no rank may add to a gradient before its holder has set the old one aside
@@ -65,7 +77,11 @@ def _attempt(part: Part, work: Work, keep_buffers: bool) -> Outcome:
         with torch.set_grad_enabled(training), holdings.guarded():
             executor.run(program)
         loss, metrics = combined(team.share("the step", finish))
+        if keep_buffers:
+            attributes.commit({piece.index: piece.modules for piece in part.pieces})
         _check_shared_buffers(part, before)
+        for stage in stages.values():
+            stage.statistics.commit(before, part.tensors)
         if training:
             gradients.sum_ties(holdings, team)
         succeeded = True
@@ -94,8 +110,15 @@ def _check_shared_buffers(part: Part, before: Snapshot) -> None:
         part.team.share("the check of shared buffers", check)
 
 
-def _supply(part: Part, name: str, stage: int, unit: str) -> None:
-    """A branch that planning did not see wants a tensor. Tie it, and the rest of its unit, to that stage."""
+def _supply(part: Part, name: str, stored: bool, stage: int, unit: str) -> None:
+    """A stored tensor is sent from now on. A weight is tied to the stage, with the rest of its unit."""
+    if stored:
+        if not any(part.team.share("sending more", lambda: name not in part.front.wanted)):
+            raise ConfigError(
+                f"Stage {stage} uses what an earlier forward of another stage left in {name}. Return it instead."
+            )
+        part.front.wanted |= {name}
+        return
     if stage in part.plan.users.get(name, ()):
         raise PipelineError(f"Stage {stage} is planned to use {name}, and yet found it absent.")
     names = list(dict.fromkeys([name, *part.tensors.within(part.front.layer(unit) if unit else None)]))

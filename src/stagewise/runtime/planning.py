@@ -8,16 +8,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from stagewise.errors import ConfigError, PipelineError
-from stagewise.model import blueprint
 from stagewise.model.front import Front
 from stagewise.options import Options
 from stagewise.parallel.team import rank_error
 from stagewise.plan.plan import Plan
 from stagewise.plan.planner import make_plan
 from stagewise.runtime.batch import Batch
+from stagewise.runtime.hidden_state import HiddenState
+from stagewise.runtime.loans import Borrow, on_first_rank, throwaway_copy
 from stagewise.runtime.part import Part
 from stagewise.runtime.startup import unmeasured_plan
-from stagewise.runtime.survey import Facts, Survey
+from stagewise.runtime.survey import Around, Facts, Survey
 from stagewise.runtime.weighing import Rule
 from stagewise.runtime.work import Goal
 
@@ -48,36 +49,33 @@ class Planning:
         return self._rules.get(key, Rule("rows"))
 
     def _survey(self, sample: Batch, count: int, goal: Goal, example: bool, deeper: bool) -> tuple[Facts, Plan | None]:
-        part, team = self._part, self._part.team
+        part, with_loss = self._part, goal != "output" and not example
         measuring = deeper and goal == "gradients" and part.options.split == "auto" and self._depth < _DEPTH["example"]
 
-        def borrow(name: str) -> Tensor:
-            if (holder := part.holdings.holders[name][0]) == team.rank:
-                return part.tensors[name].detach().clone()
-            team.send(holder, name)
-            return team.receive(holder)
+        def lead(borrow: Borrow) -> tuple[Facts, Plan | None]:
+            def again(around: Around) -> list[Tensor]:
+                repeat = Survey(front, options, part.draws(), borrow, measuring=False)
+                repeat.around = around
+                repeat.run(sample, goal, with_loss)
+                return repeat.results
 
-        def lead() -> tuple[Facts, Plan | None]:
-            survey = None
+            front, options = throwaway_copy(part)
+            _check_arguments(front, sample)
+            survey, hidden = (
+                Survey(front, options, part.draws(), borrow, measuring),
+                HiddenState(front, options.loss_fn),
+            )
+            survey.around, survey.rehearsing = hidden.noting, hidden.unchanged
             try:
-                front, options = throwaway_copy(part)
-                _check_arguments(front, sample)
-                survey = Survey(front, options, part.draws(), borrow, measuring)
-                facts = survey.run(sample, goal, with_loss=goal != "output" and not example)
-                return facts._replace(units=[]), self._choose(facts, count, measuring) if deeper else None
+                facts = survey.run(sample, goal, with_loss)
             except PipelineError:
                 raise
             except Exception as error:
-                raise self._blame(error, survey.unit if survey else "") from error
-            finally:
-                for peer in range(1, team.ranks):
-                    team.send(peer, None)
+                raise self._blame(error, survey.unit) from error
+            facts = facts._replace(units=front.link(hidden.judge(facts.units, survey.results, again)))
+            return facts._replace(units=[]), self._choose(facts, count, measuring) if deeper else None
 
-        def lend() -> None:
-            while (name := team.receive(0)) is not None:
-                team.send(0, part.tensors[name].detach())
-
-        return team.share("planning", lead if team.rank == 0 else lend)[0]  # type: ignore[return-value]
+        return on_first_rank(part, "planning", lead)
 
     def _choose(self, facts: Facts, microbatches: int, measured: bool) -> Plan:
         options, old = self._part.options, self._part.plan
@@ -85,11 +83,13 @@ class Planning:
         if measured:
             plan = make_plan(facts.units, dataclasses.replace(options.request(), microbatches=microbatches))
             plan = dataclasses.replace(plan, microbatches=options.microbatches)
-        elif same_units and not any(facts.units[stage.start].joined for stage in old.stages):
+        elif (
+            same_units and self._depth >= _DEPTH["example"] and not any(facts.units[s.start].joined for s in old.stages)
+        ):
             units = [dataclasses.replace(new, cost=unit.cost) for new, unit in zip(facts.units, old.units, strict=True)]
             plan = dataclasses.replace(old, units=tuple(units))
         else:
-            plan = unmeasured_plan(facts.units, options, "parameters")
+            plan = unmeasured_plan(facts.units, options, "uniform" if self._part.built_lazily else "parameters")
         weighing = "" if options.loss_weight or not facts.rule else str(facts.rule)
         return dataclasses.replace(plan, remarks=tuple(filter(None, [weighing])))
 
@@ -99,12 +99,6 @@ class Planning:
         rank = plan.placement[-1] if unit == "loss_fn" else plan.unit_ranks.get(unit, 0)
         where = f"unit {unit}" if unit in plan.unit_ranks else unit or "the model"
         return rank_error(rank, f"{where}, during planning's pass over the model on rank 0", error)
-
-
-def throwaway_copy(part: Part) -> tuple[Front, Options]:
-    """The whole model with every tensor absent, and options whose functions refer to that copy."""
-    drawn = blueprint.for_this_process((part.front, part.options), part.tensors, part.front.root.modules())
-    return drawn.build(blueprint.copier(part.team.device))
 
 
 def batch_of(example: Any, front: Front, options: Options) -> Batch:

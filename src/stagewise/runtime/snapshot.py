@@ -1,39 +1,34 @@
-"""Put back what a forward changed, for recomputation and for abandoned steps."""
+"""Put back the buffers that a forward changed, for recomputation and for abandoned steps."""
 
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from stagewise.model import absent
 from stagewise.model.tensors import Tensors
 
 
 class Snapshot:
-    """The buffers among `names`, and the numbers and tensors among the attributes of `modules`."""
+    """The buffers among `names`."""
 
-    def __init__(self, tensors: Tensors, names: Iterable[str], modules: Iterable[nn.Module] = ()) -> None:
+    def __init__(self, tensors: Tensors, names: Iterable[str]) -> None:
         self._tensors = tensors
         buffers = {name: tensors[name] for name in names if name not in tensors.parameters}
         self._buffers = {
             name: (buffer, buffer.detach().clone() if _is_writable(buffer) else None)
             for name, buffer in buffers.items()
         }
-        self._attributes = [
-            (state, {key: value for key, value in state.items() if type(value) in (int, float, Tensor)})
-            for state in map(vars, modules)
-        ]
 
-    def restore(self) -> None:
-        for name, (buffer, data) in self._buffers.items():
+    def restore(self, names: Iterable[str] | None = None) -> None:
+        for name in self._buffers.keys() & (self._buffers if names is None else names):
+            buffer, data = self._buffers[name]
             for table, key in self._tensors.places[name]:
                 table[key] = buffer
             if data is not None and buffer.shape == data.shape:
                 buffer.data.copy_(data)  # unseen by autograd, for which other microbatches have saved the buffer
             elif data is not None:
                 buffer.data = data.clone()
-        for state, values in self._attributes:
-            state.update(values)
 
     def changed(self, name: str) -> bool:
         (buffer, data), now = self._buffers[name], self._tensors[name]

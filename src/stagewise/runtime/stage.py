@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +11,11 @@ from torch import Tensor, nn
 from stagewise.model.front import Front
 from stagewise.model.scope import Scope
 from stagewise.model.tensors import Tensors
+from stagewise.options import Options
 from stagewise.plan.plan import Plan
+from stagewise.runtime.attributes import Attributes, Writes
 from stagewise.runtime.batch import own_copy
+from stagewise.runtime.batch_norm import DeferredStatistics
 from stagewise.runtime.boundary import Entrance, Exit, storage_of
 from stagewise.runtime.loss import loss_of
 from stagewise.runtime.snapshot import Snapshot
@@ -40,6 +42,7 @@ class _Recipe:
 
     inputs: Parcels
     state: Snapshot
+    writes: Writes
 
 
 class Piece:
@@ -55,15 +58,16 @@ class Piece:
         self.splits = any(action[:2] == ("W", index) for action in orders[plan.placement[index]])
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(self.tensors, self.names, self.modules)
+        return Snapshot(self.tensors, self.names)
 
 
 class Stage:
-    def __init__(
-        self, piece: Piece, work: Work, findings: Findings, loss_fn: Callable[[Any, Any], Tensor] | None
-    ) -> None:
-        self._piece, self._work, self._findings, self._loss_fn = piece, work, findings, loss_fn
-        self._weight_gradients = WeightGradients(piece.modules if piece.splits and work.goal == "gradients" else ())
+    def __init__(self, piece: Piece, work: Work, findings: Findings, attributes: Attributes, options: Options) -> None:
+        self._piece, self._work, self._findings, self._attributes = piece, work, findings, attributes
+        self._loss_fn, training = options.loss_fn, work.goal == "gradients"
+        self._weight_gradients = WeightGradients(piece.modules if piece.splits and training else ())
+        deferred = training and options.batch_norm == "deferred"
+        self.statistics = DeferredStatistics(piece.front.root.modules() if deferred else ())
         self._kept: dict[int, _Graph | _Recipe] = {}
         self._products: dict[int, list[Product]] = {}
         parameters = [piece.tensors.parameters.get(name) for name in piece.names]
@@ -71,12 +75,11 @@ class Stage:
         self.scope: Scope | None = None
 
     def forward(self, microbatch: int, inputs: Parcels) -> Parcels:
-        work, weight = self._work, self._work.weights[microbatch]
-        again = work.goal == "gradients" and self._piece.plan.recomputes(microbatch, len(work.microbatches))
-        recipe = (
-            _Recipe({source: _cloned(p) for source, p in inputs.items()}, self._piece.snapshot()) if again else None
-        )
-        graph, scope = self._run(microbatch, inputs)
+        piece, work, weight, recipe = self._piece, self._work, self._work.weights[microbatch], None
+        with self._attributes.forward(piece.index) as writes, self.statistics.gathering():
+            if work.goal == "gradients" and piece.plan.recomputes(microbatch, len(work.microbatches)):
+                recipe = _Recipe({source: _cloned(p) for source, p in inputs.items()}, piece.snapshot(), writes)
+            graph, scope = self._run(microbatch, inputs)
         if work.goal == "gradients":
             self._kept[microbatch] = recipe or graph
         if weight:
@@ -88,7 +91,9 @@ class Stage:
     def backward(self, microbatch: int, gradients: Parcels) -> Parcels:
         """The input gradients. The weight gradients that were put off wait for `weight_gradients`."""
         kept = self._kept.pop(microbatch)
+        writes = kept.writes if isinstance(kept, _Recipe) else self._attributes.writes[self._piece.index]
         with contextlib.ExitStack() as stack:
+            stack.enter_context(self._attributes.looking_back(writes))
             if isinstance(kept, _Recipe):
                 stack.callback(self._piece.snapshot().restore)
                 kept.state.restore()
@@ -118,7 +123,7 @@ class Stage:
         batch, draws = work.microbatches[microbatch], work.draws_of(microbatch)
         entrances = {source: Entrance(parcel) for source, parcel in inputs.items()}
         received = {source: entrance.release() for source, entrance in entrances.items()}
-        self.scope = scope = Scope(draws)
+        self.scope = scope = Scope(draws, returns_output=work.goal == "output")
         with scope, self._weight_gradients, work.around(piece.index, microbatch):
             call = functools.partial(batch.call, draws.device)
             values, output = piece.front.run_stage(piece.plan, piece.index, call, received, scope)

@@ -1,11 +1,12 @@
 """From a model whose tensors are all absent to a part under a first plan, made without a batch."""
 
+import contextlib
 import dataclasses
 import functools
 from typing import Any
 
 from stagewise.errors import ConfigError, unknown
-from stagewise.model import blueprint
+from stagewise.model import blueprint, huggingface
 from stagewise.model.front import Front, Lazy
 from stagewise.model.randomness import Draws
 from stagewise.model.scope import describe
@@ -20,6 +21,7 @@ from stagewise.runtime.part import Part
 
 
 def start(front: Front, options: Options, team: Team) -> Part:
+    huggingface.register(front.root)
     summary = options.summary() | {"units": ", ".join(front.layers())} | _shapes(Tensors(front.root))
     summaries, seeds = zip(*team.share("start-up", lambda: (summary, options.seed)), strict=True)
     team.same("the options or the model", list(summaries), "Give each the same.")
@@ -43,11 +45,17 @@ def check(front: Front, options: Options) -> None:
 
 
 def first_plan(front: Front, options: Options) -> Plan:
-    return unmeasured_plan(_outline(front), options, "uniform" if front.lazy() else "parameters")
+    units = _outline(front)
+    if not front.has_outer_code:
+        return unmeasured_plan(units, options, "uniform" if front.lazy() else "parameters")
+    # Only a batch shows the units' order and number, so a split that does not fit them yet may do so then.
+    with contextlib.suppress(ConfigError):
+        return unmeasured_plan(units, options, "parameters")
+    return unmeasured_plan(units, dataclasses.replace(options, split="auto", schedule="auto"), "parameters")
 
 
 def unmeasured_plan(units: list[Unit], options: Options, stopgap: str) -> Plan:
-    if options.split != "auto":
+    if options.split != "auto" or any(unit.marked or unit.rank is not None for unit in units):
         return make_plan(units, options.request())
     plan = make_plan(units, dataclasses.replace(options.request(), split=stopgap))
     return dataclasses.replace(plan, reason="For the time being: the first training batch will be planned with.")

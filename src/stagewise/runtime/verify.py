@@ -16,9 +16,9 @@ from stagewise.model.tensors import Tensors
 from stagewise.results import Verification
 from stagewise.runtime import outputs, passes
 from stagewise.runtime.batch import Batch, cut, own_copy
+from stagewise.runtime.loans import throwaway_copy
 from stagewise.runtime.loss import loss_of
 from stagewise.runtime.part import Part
-from stagewise.runtime.planning import throwaway_copy
 from stagewise.runtime.snapshot import Snapshot
 from stagewise.runtime.work import Work
 

@@ -23,9 +23,22 @@ from stagewise.values.nested import tensors_in
 
 _IGNORE = -100
 _SIGNATURES = {function: inspect.signature(function) for function in (F.cross_entropy, F.nll_loss)}
-_COPIES = frozenset(("to", "long", "int", "type", "cpu", "cuda", "clone", "contiguous", "detach"))
+_COPIES = frozenset(("to", "long", "int", "type", "cpu", "cuda", "clone", "contiguous", "detach", "alias"))
 _MOVES = frozenset(
-    ("view", "reshape", "flatten", "ravel", "squeeze", "unsqueeze", "transpose", "permute", "t", "__getitem__", "pad")
+    (
+        "view",
+        "reshape",
+        "flatten",
+        "ravel",
+        "squeeze",
+        "unsqueeze",
+        "transpose",
+        "permute",
+        "t",
+        "__getitem__",
+        "slice",
+        "pad",
+    )
 )
 _FIRST = 2**40  # labels are numbered from here, beyond any value that pads them
 
@@ -133,7 +146,7 @@ class LossWatcher(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        result, name = function(*args, **kwargs), getattr(function, "__name__", "")
+        result, name = function(*args, **kwargs), getattr(function, "__name__", "").partition(".")[0]
         if not isinstance(result, Tensor) or not args or not isinstance(args[0], Tensor):
             return result
         if term := term_of(function, args, kwargs):
@@ -148,13 +161,15 @@ class LossWatcher(TorchFunctionMode):
         return result
 
     def rule(self, loss: Tensor) -> Rule:
-        if self._reductions.get(loss) == "sum":
+        with private.plain_tensors():
+            reduction = self._reductions.get(loss) or self._reductions.get(private.base(loss))  # outer code has views
+        if reduction == "sum":
             return Rule("nothing")
         means = [rule for mean, rule in self._rules if mean]
         rules = means or [rule for _, rule in self._rules]
         if rules and rules[0] and all(rule and _alike(rule, rules[0]) for rule in rules):
             return rules[0]
-        return Rule("counted" if means else "rows" if loss in self._reductions else "unknown")
+        return Rule("counted" if means else "rows" if reduction else "unknown")
 
     def _twin(self, tensor: Tensor) -> tuple[str, Tensor] | None:
         entry = self._twins.get(tensor)

@@ -9,14 +9,17 @@ from torch import Tensor
 
 from stagewise.errors import ConfigError, PipelineError, RankLost
 from stagewise.model.front import Front
+from stagewise.model.randomness import Draws
+from stagewise.model.scope import Call
 from stagewise.options import Options
 from stagewise.parallel import gradients
 from stagewise.parallel.team import Team, rank_error
 from stagewise.plan.plan import Plan
 from stagewise.results import StepResult, Verification
 from stagewise.runtime import batch as batches
-from stagewise.runtime import outputs, passes, startup, state
+from stagewise.runtime import files, outputs, passes, startup, state
 from stagewise.runtime.batch import Batch
+from stagewise.runtime.generation import generate
 from stagewise.runtime.optimizer import Optimization
 from stagewise.runtime.planning import Planning, batch_of
 from stagewise.runtime.verify import verify
@@ -30,6 +33,7 @@ class Worker:
     def __init__(self, transport: Transport, front: Front, options: Options) -> None:
         self.team, self._front, self._options = Team(transport), front, options
         self._last = StepResult(math.nan)
+        self._generations = 0
         self._unjoinable: set[tuple[Any, ...]] = set()
 
     def call(self, method: str, *args: Any) -> Any:
@@ -124,6 +128,30 @@ class Worker:
     def verify(self, batch: Batch) -> Verification:
         return verify(self._part, batch, self._work("verify", batch, "gradients"))
 
+    def generate(self, batch: Batch) -> Any:
+        part, device = self._part, self.team.device
+        self._join("generate", batch, lambda: None, training=False)
+        self._generations += 1
+        draws = Draws((*part.draws().key, "generate", self._generations), device)
+        kwargs = dict(batch.kwargs)
+        # A streamer is not copied, and where the ranks share one caller, only the first feeds it.
+        streamer = {"streamer": kwargs.pop("streamer")} if "streamer" in kwargs else {}
+        streamer = streamer if self.team.rank == 0 or self._options.launch == "torchrun" else {}
+
+        def attempt() -> Any:
+            call = Batch(batch.args, kwargs).call(device)
+            return generate(part, Call(call.args, call.kwargs | streamer), draws)
+
+        return passes.supplying(part, attempt)
+
+    def read_weights(self, source: tuple[str, set[str]]) -> None:
+        with self.team.transport.activity.unhurried():
+            self.team.share("reading weights", lambda: files.read(self._part, *source))
+
+    def save_pretrained(self, path: str) -> None:
+        with self.team.transport.activity.unhurried():
+            files.save_pretrained(self._part, path)
+
     def plan(self) -> Plan:
         return self._part.plan
 
@@ -165,19 +193,28 @@ class Worker:
             )
         return self._part.optimization
 
-    def _cut(self, call: str, batch: Batch, training: bool) -> list[Batch]:
+    def _join(self, call: str, batch: Batch, prepare: Callable[[], None], training: bool) -> None:
         """Every call with a batch begins here, so that nothing runs unless all ranks have the same good one."""
+
+        def summary() -> dict[str, str]:
+            prepare()
+            self._part.set_mode(training)
+            return (
+                batches.summary(batch) if self._options.launch == "torchrun" and self._options.data != "first" else {}
+            )
+
+        remedy = 'Pass each the whole batch, or use data="first" so that only process 0\'s counts.'
+        self.team.same("the batch", self.team.share(call, summary), remedy)
+
+    def _cut(self, call: str, batch: Batch, training: bool) -> list[Batch]:
         options, cut = self._options, []
 
-        def prepare() -> dict[str, str]:
+        def prepare() -> None:
             cut.extend(batches.cut(batch, options.microbatches))
             if training and not isinstance(options.schedule, str) and len(cut) > options.microbatches:
                 raise ConfigError(f"The batch has {len(cut)} parts, but the schedule only {options.microbatches}.")
-            self._part.set_mode(training)
-            return batches.summary(batch) if options.launch == "torchrun" and options.data != "first" else {}
 
-        remedy = 'Pass each the whole batch, or use data="first" so that only process 0\'s counts.'
-        self.team.same("the batch", self.team.share(call, prepare), remedy)
+        self._join(call, batch, prepare, training)
         return cut
 
     def _work(self, call: str, batch: Batch, goal: Goal) -> Work:

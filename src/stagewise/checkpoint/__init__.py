@@ -1,0 +1,1 @@
+"""Weights on disk. Each rank reads and writes only its own part."""

@@ -1,0 +1,158 @@
+"""Read a model's weights from a safetensors file, or from a Hugging Face folder, sharded or not."""
+
+import copy
+import json
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stagewise.errors import ConfigError, listing
+from stagewise.model import huggingface, randomness
+from stagewise.model.huggingface import Conversion
+from stagewise.model.tensors import Tensors
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_INDEX_BYTES = 256 * 2**20
+
+
+def library() -> Any:
+    try:
+        import safetensors.torch
+    except ImportError:
+        raise ConfigError(
+            "Reading or writing weights needs safetensors. Install Stagewise with its extra hf."
+        ) from None
+    return safetensors
+
+
+class WeightFiles:
+    """Checks from the files' headers alone that they fit the model, and have every saved tensor among `needed`."""
+
+    def __init__(self, path: str, root: nn.Module, needed: Collection[str]) -> None:
+        self._tensors, self._files, shapes = Tensors(root), {}, {}
+        for file in _files(Path(path)):
+            with _open(file) as stored:
+                for key in stored.keys():  # noqa: SIM118
+                    self._files[key], shapes[key] = file, stored.get_slice(key).get_shape()
+        state, pretrained = root.state_dict(keep_vars=True), huggingface.is_pretrained(root)
+        if pretrained:
+            conversions = huggingface.conversions(root, self._files, state)
+        else:
+            conversions = [Conversion([key], lambda read, key=key: {key: read(key)}) for key in self._files]  # type: ignore[misc]
+        self._conversions: list[tuple[Conversion, set[str]]] = []
+        extra, misshapen = [], []
+        for conversion in conversions:
+            try:
+                made = conversion.convert(lambda key: torch.empty(shapes[key], device="meta"))
+            except Exception:
+                misshapen += conversion.keys
+                continue
+            known = {key: self._tensors.names[key] for key in made if key in self._tensors.names}
+            extra += [
+                key for key in made if key not in known and not (pretrained and huggingface.is_obsolete(root, key))
+            ]
+            wrong = {key: self._tensors[name].shape for key, name in known.items()}
+            misshapen += [
+                f"{key} ({list(made[key].shape)} for {list(s)})" for key, s in wrong.items() if made[key].shape != s
+            ]
+            self._conversions.append((conversion, set(known.values())))
+        self.names = {name for _, names in self._conversions for name in names}
+        """The tensors that the files have."""
+        saved = dict.fromkeys(self._tensors.names[key] for key in state if key in self._tensors.names)
+        missing = [name for name in saved if name not in self.names and name in needed]
+        faults = {"missing": missing, "not in the model": extra, "of another shape": misshapen}
+        if found := [f"{what}: {listing(keys, 30)}" for what, keys in faults.items() if keys]:
+            advice = f"The weights in {path} do not fit the model. Build it from the configuration that they were saved with."
+            raise ConfigError("\n  ".join([advice, *found]))
+
+    def read(self, wanted: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        """One at a time. A tied tensor that is stored twice comes twice."""
+        for conversion, names in self._conversions:
+            if not names.isdisjoint(wanted):
+                for key, tensor in conversion.convert(self._read).items():
+                    if (name := self._tensors.names.get(key)) in wanted:
+                        yield str(name), tensor.contiguous()
+
+    def _read(self, key: str) -> Tensor:
+        with _open(self._files[key]) as stored:  # for each tensor anew, or all that was read would stay mapped
+            return stored.get_tensor(key).clone()
+
+
+def survey_files(path: str, root: nn.Module) -> tuple[set[str], dict[str, Tensor]]:
+    """The tensors to read from the files, and those that had to be rebuilt.
+
+    In a model on the meta device, what the user has made for real, such as a new head, need not be in the files.
+    """
+    tensors = Tensors(root)
+    stored = WeightFiles(path, root, [name for name, tensor in tensors.items() if tensor.is_meta] or tensors).names
+    return stored, _rebuilt_buffers(root, stored)
+
+
+def _rebuilt_buffers(root: nn.Module, stored: Collection[str]) -> dict[str, Tensor]:
+    """The buffers on the meta device that no file has, as the modules' own initialisers make them."""
+    names = [name for name, tensor in Tensors(root).items() if tensor.is_meta and name not in stored]
+    strays = [
+        f"{prefix}.{key}".lstrip(".")
+        for prefix, module in root.named_modules()
+        for key, value in vars(module).items()
+        if isinstance(value, Tensor) and value.is_meta and value.grad_fn is None
+    ]
+    # What an initialiser leaves alone keeps its filling, and so differs between the two.
+    first, second = (_initialized(root, names, filling) for filling in (0, 1)) if names else ({}, {})
+    if lost := strays + [name for name in names if first[name].is_meta or not torch.equal(first[name], second[name])]:
+        raise ConfigError(
+            f"These tensors are on the meta device and in no file, so their values are unknown: {listing(lost)}. "
+            'Make them with device="cpu", save them with the weights, or fill them in reset_parameters().'
+        )
+    return first
+
+
+def _initialized(root: nn.Module, names: list[str], filling: int) -> dict[str, Tensor]:
+    hollow = {id(t): type(t)(t.detach().to("meta")) for t in root.parameters()}
+    model = copy.deepcopy(root, hollow)
+    tensors = Tensors(model)
+    for name in names:
+        for table, key in tensors.places[name]:
+            table[key] = torch.full_like(tensors[name], filling, device="cpu")
+    with torch.no_grad(), randomness.preserved([torch.device("cpu")]):
+        torch.default_generator.manual_seed(0)
+        for module in model.modules():
+            if hasattr(module, "reset_parameters") and any(not b.is_meta for b in module.buffers(recurse=False)):
+                module.reset_parameters()  # type: ignore[operator]
+        huggingface.initialize(model)
+    return {name: tensors[name] for name in names}
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.exists():
+        raise ConfigError(f"weights={str(path)!r} does not exist. Give a safetensors file or a model's folder.")
+    if path.is_dir():
+        found = [path / name for name in (SINGLE, INDEX) if (path / name).exists()]
+        found = found or [file for file in path.iterdir() if file.name.lower().endswith(".safetensors")]
+        if not found or (len(found) > 1 and found[0].name != SINGLE):
+            raise ConfigError(
+                f"{path} has neither {SINGLE} nor {INDEX}. Save the model as safetensors, or name the file."
+            )
+        path = found[0]
+    if path.suffix.lower() != ".json":
+        return [path]
+    try:
+        if path.stat().st_size > _INDEX_BYTES:
+            raise ValueError(f"it is larger than {_INDEX_BYTES // 2**20} MiB")
+        names = set(json.loads(path.read_bytes())["weight_map"].values())
+        return [path.parent / name for name in sorted(names)]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ConfigError(
+            f"{path} is not an index with a weight_map: {error}. Save or download the model again."
+        ) from None
+
+
+def _open(file: Path) -> Any:
+    safetensors = library()
+    try:
+        return safetensors.safe_open(file, "pt")
+    except (safetensors.SafetensorError, OSError) as error:
+        raise ConfigError(f"{file} cannot be read as safetensors: {error}. Save or download it again.") from None

@@ -1,0 +1,58 @@
+"""`batch_norm="deferred"`: normalise each microbatch by itself, but update the running statistics once, from all."""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stagewise import private
+from stagewise.model import scope
+from stagewise.model.tensors import Tensors
+from stagewise.runtime.snapshot import Snapshot
+
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+class DeferredStatistics:
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._norms = [m for m in modules if isinstance(m, _NORMS) and m.training and m.track_running_stats]
+        # By layer and by which call of a forward it is: each microbatch's count, mean and variance.
+        self._seen: dict[tuple[Any, int], list[tuple[int, Tensor, Tensor]]] = {}
+
+    @contextlib.contextmanager
+    def gathering(self) -> Iterator[None]:
+        """Around a microbatch's forward, but not around its recomputation."""
+        calls: Counter[nn.Module] = Counter()
+        saved = [(norm, vars(norm).get("forward")) for norm in self._norms]
+        for norm in self._norms:
+            vars(norm)["forward"] = functools.partial(self._forward, norm, norm.forward, calls)
+        try:
+            yield
+        finally:
+            for norm, previous in saved:
+                vars(norm).pop("forward") if previous is None else vars(norm).update(forward=previous)
+
+    def commit(self, before: Snapshot, tensors: Tensors) -> None:
+        """Replace the microbatches' updates with the one that the whole batch would have made."""
+        before.restore(name for norm, _ in self._seen for name in tensors.within(norm))
+        for (norm, _), parts in self._seen.items():
+            count = sum(size for size, _, _ in parts)
+            mean = sum(size * own for size, own, _ in parts) / count
+            squares = sum(size * (variance + (own - mean) ** 2) for size, own, variance in parts)
+            norm.num_batches_tracked += 1
+            factor = 1 / float(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
+            for running, new in ((norm.running_mean, mean), (norm.running_var, squares / (count - 1))):
+                running.copy_((1 - factor) * running + factor * new)
+
+    def _forward(self, norm: nn.Module, forward: Any, calls: Counter[nn.Module], input: Tensor) -> Tensor:
+        if not ((running := scope.current()) and running.muted):
+            with private.no_modes(), torch.no_grad():
+                wide = input.to(torch.promote_types(input.dtype, torch.float32))
+                variance, mean = torch.var_mean(wide, [0, *range(2, input.ndim)], correction=0)
+                self._seen.setdefault((norm, calls[norm]), []).append((input.numel() // len(mean), mean, variance))
+            calls[norm] += 1
+        return forward(input)

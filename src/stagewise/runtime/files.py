@@ -1,0 +1,75 @@
+"""A rank's side of reading weights from files and of `save_pretrained`."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+
+from stagewise.checkpoint import pretrained
+from stagewise.checkpoint.weights import WeightFiles
+from stagewise.errors import ConfigError
+from stagewise.model import huggingface
+from stagewise.model.scope import Scope
+from stagewise.model.tensors import Tensors
+from stagewise.runtime import state
+from stagewise.runtime.loans import Borrow, Loans, on_first_rank, throwaway_copy
+from stagewise.runtime.part import Part
+
+
+def read(part: Part, path: str, names: set[str]) -> None:
+    """Read those of `names` that this rank holds."""
+    seen = set()
+    for name, tensor in WeightFiles(path, part.front.root, names).read(names.intersection(part.holdings.held)):
+        if name in seen and not torch.equal(part.tensors[name], tensor.to(part.tensors[name])):
+            raise ConfigError(f"The model ties {name} to another weight, but in {path} the two differ. Untie them.")
+        part.holdings.store(name, tensor)
+        seen.add(name)
+
+
+def save_pretrained(part: Part, path: str) -> None:
+    team, root, folder = part.team, part.front.root, Path(path)
+    if not (huggingface.is_pretrained(root) or huggingface.is_peft(root)):
+        raise ConfigError(
+            f"save_pretrained is for transformers and PEFT, not a {type(root).__name__}. Use state_dict()."
+        )
+
+    def prepare() -> str:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            return tempfile.mkdtemp(prefix=".saving-", dir=folder)
+        except OSError as error:
+            raise ConfigError(f"Cannot save to {path}: {error}. Give a folder that can be written to.") from None
+
+    scratch = Path(team.share("save_pretrained", lambda: "" if team.rank else prepare())[0])
+    try:
+        (_write_adapter if huggingface.is_peft(root) else _write_model)(part, scratch)
+        team.share("save_pretrained", lambda: None if team.rank else pretrained.publish(scratch, folder))
+    finally:
+        if team.rank == 0:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _write_model(part: Part, scratch: Path) -> None:
+    def write() -> pretrained.Shards:
+        keys, owned = huggingface.saved_keys(part.front.root, state.contents(part).names), part.holdings.owned()
+        return pretrained.write_shards(scratch, part.team.rank, {k: owned[n] for k, n in keys.items() if n in owned})
+
+    def describe() -> None:
+        pretrained.write_index(scratch, shards)
+        huggingface.save_configuration(part.front.root, str(scratch))
+
+    shards = {name: sizes for own in part.team.share("writing shards", write) for name, sizes in own.items()}
+    part.team.share("writing the index", lambda: None if part.team.rank else describe())
+
+
+def _write_adapter(part: Part, scratch: Path) -> None:
+    """PEFT decides what belongs to an adapter, and rank 0 borrows just what it touches."""
+
+    def write(borrow: Borrow) -> None:
+        root = throwaway_copy(part)[0].root
+        with Scope(part.draws()) as scope, torch.no_grad():
+            scope.supply = Loans(Tensors(root), borrow, part.team.device).take  # type: ignore[method-assign]
+            root.save_pretrained(str(scratch), state_dict=root.state_dict(keep_vars=True))  # type: ignore[operator]
+
+    on_first_rank(part, "writing the adapter", write)

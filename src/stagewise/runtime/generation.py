@@ -1,0 +1,127 @@
+"""Text generation: every rank runs the model's own `generate`, and they pass each forward round between them.
+
+Within a forward, one rank at a time computes and the others replay its journal. So each rank's cache has real
+tensors for its own layers and stand-ins of the right length for the rest, and all end with the same logits,
+from which they make the same choice.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from stagewise import private
+from stagewise.errors import ConfigError, PipelineError, RankLost
+from stagewise.model import randomness
+from stagewise.model.module.front import AnyModule
+from stagewise.model.module.run import Handover, Run
+from stagewise.model.randomness import Draws
+from stagewise.model.scope import Call, Missing, Scope
+from stagewise.runtime.executor import Unplanned
+from stagewise.runtime.part import Part
+from stagewise.values.nested import tensors_in
+
+_TOPIC = "generate"
+
+
+class _Agreed(BaseException):
+    """Carries an error that all ranks know of out through the model's code."""
+
+
+def generate(part: Part, call: Call, draws: Draws) -> Any:
+    front = part.front
+    if not isinstance(front, AnyModule) or not hasattr(front.root, "generate"):
+        raise ConfigError("generate needs a model that has a generate method, as transformers' language models do.")
+    return _Relay(part, front, draws).generate(call)
+
+
+class _Relay:
+    def __init__(self, part: Part, front: AnyModule, draws: Draws) -> None:
+        self._part, self._front, self._team = part, front, part.team
+        self._scope, self._rounds = Scope(draws), itertools.count()
+        self._run: Run | None = None
+        self._leader = 0
+
+    def generate(self, call: Call) -> Any:
+        if self._part.holdings.one_model:
+            raise ConfigError('generate needs a model for each rank. Use copy=True with launch="inline".')
+        modules, failure, output = list(self._front.root.modules()), None, None
+        saved = [vars(module).get(private.CALL) for module in modules]
+        inner = {id(module) for block in self._front.blocks for module in block.modules[1:]}
+        for module in (module for module in modules if id(module) not in inner):
+            vars(module)[private.CALL] = functools.partial(self._round, module, private.call_of(module))
+        try:
+            self._scope.draws.reseed("start")
+            with self._scope, torch.no_grad(), self._part.holdings.guarded():
+                output = self._front.root.generate(*call.args, **call.kwargs)  # type: ignore[operator]
+        except _Agreed as agreed:
+            raise agreed.args[0] from None
+        except Missing as missing:
+            failure = Unplanned.of(missing, self._part.pieces[0].index, self._scope)
+        except Exception as error:
+            failure = self._team.blame(error, _TOPIC)
+        finally:
+            for module, previous in zip(modules, saved, strict=True):
+                vars(module).pop(private.CALL, None) if previous is None else vars(module).update(
+                    {private.CALL: previous}
+                )
+        return self._finish(output, failure)
+
+    def _finish(self, output: Any, failure: PipelineError | None) -> Any:
+        """A rank that has failed meets the others here, at whichever handover they have come to."""
+
+        def tokens() -> Any:
+            if failure:
+                raise failure
+            return [tensor.tolist() for tensor in tensors_in(getattr(output, "sequences", output))[:1]]
+
+        if any(other != tokens() for other in self._team.share(_TOPIC, tokens)):
+            raise ConfigError("The ranks chose different tokens. To sample, give all ranks the same kind of device.")
+        if (cache := getattr(output, "past_key_values", None)) is not None:  # no rank has all of it
+            return type(output)(**{key: value for key, value in output.items() if value is not cache})
+        return output
+
+    def _round(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """One outermost call of the model or of a part of it, such as its encoder."""
+        if self._run:
+            return forward(*args, **kwargs)
+        self._run = run = self._front.start(self._scope, self._arrive, caching=True)
+        try:
+            self._leader = self._part.plan.placement[0]
+            if self._leader != self._team.rank:
+                self._hand_over(None)
+            output = run.call(self._front.blocks, module, Call(args, kwargs))
+            if self._leader == self._team.rank:
+                self._hand_over((self._leader, run.give("", self._front.wanted)))
+        finally:
+            self._run = None
+            run.close()
+        self._scope.draws.reseed(next(self._rounds))
+        return output
+
+    def _arrive(self, unit: str) -> None:
+        assert self._run is not None
+        ranks = self._part.plan.unit_ranks
+        rank = ranks.get(unit, ranks.get(unit.partition("#")[0], self._leader))
+        if self._leader == self._team.rank != rank:
+            self._hand_over((rank, self._run.give(unit, self._front.wanted)))
+        if self._leader != self._team.rank:
+            self._hand_over(None)
+
+    def _hand_over(self, given: tuple[int, Handover] | None) -> None:
+        """The leader tells all what it has done, and who leads next."""
+        assert self._run is not None
+        try:
+            with randomness.preserved([self._team.device]):  # inline ranks share the generators
+                news = self._team.share(_TOPIC, lambda: given)[self._leader]
+            if not isinstance(news, tuple):
+                raise RankLost(self._leader, f"Rank {self._leader} ended its generation before rank {self._team.rank}.")
+        except PipelineError as error:
+            raise _Agreed(error) from None
+        self._team.transport.activity.begin(_TOPIC)
+        self._leader = news[0]
+        if given is None:
+            self._run.take(news[1])

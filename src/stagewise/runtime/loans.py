@@ -1,0 +1,82 @@
+"""Rank 0 works on a throwaway copy of the whole model, borrowing each tensor from its holder as it is used."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from stagewise import private
+from stagewise.model import absent, blueprint
+from stagewise.model.front import Front
+from stagewise.model.tensors import Tensors
+from stagewise.options import Options
+from stagewise.runtime.part import Part
+from stagewise.runtime.snapshot import same
+
+T = TypeVar("T")
+Borrow = Callable[[str], Tensor]
+
+
+def on_first_rank(part: Part, topic: str, work: Callable[[Borrow], T]) -> T:
+    """Run `work` on rank 0 while the others lend, and give all its result."""
+    team = part.team
+
+    def borrow(name: str) -> Tensor:
+        if (holder := part.holdings.holders[name][0]) == team.rank:
+            return part.tensors[name].detach().clone()
+        team.send(holder, name)
+        return team.receive(holder)
+
+    def lead() -> Any:
+        try:
+            return work(borrow)
+        finally:
+            for peer in range(1, team.ranks):
+                team.send(peer, None)
+
+    def lend() -> None:
+        while (name := team.receive(0)) is not None:
+            team.send(0, part.tensors[name].detach())
+
+    with team.transport.activity.unhurried():
+        return team.share(topic, lead if team.rank == 0 else lend)[0]  # type: ignore[return-value]
+
+
+def throwaway_copy(part: Part) -> tuple[Front, Options]:
+    """The whole model with every tensor absent, and options whose functions refer to that copy."""
+    drawn = blueprint.for_this_process((part.front, part.options), part.tensors, part.front.root.modules())
+    return drawn.build(blueprint.copier(part.team.device))
+
+
+class Loans:
+    """What a copy has borrowed. A buffer that the model changes is kept, since its holder has the old value."""
+
+    def __init__(self, tensors: Tensors, borrow: Borrow, device: torch.device) -> None:
+        self.tensors, self._borrow, self._device = tensors, borrow, device
+        self._buffers = {name: tensor for name, tensor in tensors.items() if name not in tensors.parameters}
+        self.open: dict[str, Tensor | None] = {}
+        """Each buffer with its value at the time."""
+        self.written: set[str] = set()
+
+    def take(self, name: str) -> None:
+        with private.plain_tensors():
+            if absent.is_absent(tensor := self.tensors[name]):
+                absent.unguard(tensor) if name in self.written else absent.fill(tensor, self._borrow(name))
+            if name not in self.open:
+                self.open[name] = None if name in self.tensors.parameters else tensor.detach().clone()
+
+    def settle(self) -> list[str]:
+        """Give everything up, and say what was used."""
+        replaced = [name for name, buffer in self._buffers.items() if self.tensors[name] is not buffer]
+        used = list(dict.fromkeys([*self.open, *replaced]))
+        with private.plain_tensors():
+            for name in used:
+                tensor, first = self.tensors[name], self.open.get(name)
+                if name in replaced or (first is not None and not first.is_sparse and not same(tensor, first)):
+                    self.written.add(name)
+                    self._buffers[name] = tensor
+                if tensor is not None:
+                    absent.guard(tensor, name) if name in self.written else absent.empty(tensor, name, self._device)
+        self.open.clear()
+        return used

@@ -1,0 +1,148 @@
+"""The Python state that a model's code can reach: its attributes, and the globals and closures of its functions."""
+
+import functools
+import operator
+import sys
+import sysconfig
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from stagewise import private
+from stagewise.model import blueprint
+from stagewise.values import mutable
+
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_UNSET = object()
+_MOST = 20_000  # objects to look at
+_SMALL = 4096  # elements of a plain tensor whose value is watched
+
+
+class Variable(NamedTuple):
+    label: str
+    owner: int
+    """The id of the store or tensor."""
+    read: Callable[[], list[Any]]
+    write: Callable[[list[Any]], Any]
+    attribute: bool
+    """Whether it belongs to the model's modules, and so to each copy separately."""
+
+
+def differ(a: list[Any], b: list[Any]) -> bool:
+    pairs = zip(a, b, strict=False)
+    return len(a) != len(b) or any(
+        x is not y and not (type(x) in (int, float, complex, str) and repr(x) == repr(y)) for x, y in pairs
+    )
+
+
+def variables(root: nn.Module, functions: Iterable[Any]) -> list[Variable]:
+    names = {id(module): name or "the model" for name, module in root.named_modules()}
+    classes = {cls for module in root.modules() for cls in type(module).__mro__}
+    homes = {cls.__module__ for cls in classes if cls.__module__.partition(".")[0] not in ("torch", "builtins")}
+    hooks = [hook for module in root.modules() for table in private.forward_hooks(module) for hook in table.values()]
+    found: dict[Any, Variable] = {}
+    seen: dict[int, Any] = {}
+    code: list[tuple[str, Any]] = [("an object in the model", item) for item in (*classes, *functions, *hooks)]
+    for attribute, left in ((True, [(names[id(m)], m) for m in root.modules()]), (False, code)):
+        while left and len(seen) < _MOST + len(names):
+            label, item = left.pop()
+            if attribute and isinstance(item, type | types.FunctionType | types.MethodType | functools.partial):
+                code.append((label, item))
+            elif id(item) not in seen and not isinstance(item, int | float | str | None):
+                seen[id(item)] = item
+                for key, variable, inner in _inspect(names.get(id(item), label), item, homes, attribute):
+                    if variable:
+                        found.setdefault(key, variable)
+                    left += inner
+    return list(found.values())
+
+
+def _inspect(
+    label: str, item: Any, homes: set[str], attribute: bool
+) -> Iterator[tuple[Any, Variable | None, list[Any]]]:
+    """The variables that an object has, each with what it leads on to."""
+
+    def named(label: str, owner: Any, name: str, get: Any, put: Any) -> tuple[Any, Variable, list[Any]]:
+        def write(value: list[Any]) -> None:
+            if value[0] is not _UNSET:
+                put(owner, name, value[0])
+
+        variable = Variable(label, id(owner), lambda: [get(owner, name, _UNSET)], write, attribute)
+        return (id(owner), name), variable, [(label, variable.read()[0])]
+
+    if isinstance(item, types.FunctionType):
+        if _is_own(item.__module__, homes):
+            used = set(blueprint.names_in(item.__code__))
+            spaces = [item.__globals__.get(name) for name in used]
+            spaces = [vars(m) for m in spaces if isinstance(m, types.ModuleType) and _is_own(m.__name__, ())]
+            for space in (item.__globals__, *spaces):
+                for name in used & space.keys():
+                    yield named(f"the global {name}", space, name, dict.get, operator.setitem)
+            for name, cell in zip(item.__code__.co_freevars, item.__closure__ or (), strict=True):
+                yield named(f"the variable {name}", cell, "cell_contents", _cell_value, setattr)
+        yield None, None, [(label, getattr(item, "__wrapped__", None))]
+    elif isinstance(item, type):
+        for name in [*vars(item)] if _is_own(item.__module__, homes) else ():
+            yield named(f"{item.__name__}.{name}", item, name, lambda cls, key, _: vars(cls).get(key), setattr)
+    elif isinstance(item, Tensor):
+        if type(item) is Tensor and item.numel() <= _SMALL and not (item.is_sparse or item.requires_grad):
+            read = functools.partial(_numbers, item)
+            yield id(item), Variable(label, id(item), read, functools.partial(_set_numbers, item), attribute), []
+    elif isinstance(item, types.MethodType | staticmethod | classmethod | property | functools.partial):
+        parts = ("__func__", "__self__", "fget", "func", "args", "keywords")
+        yield None, None, [(label, getattr(item, part, None)) for part in parts]
+    elif (
+        attribute
+        or isinstance(item, tuple | dict | list | set)
+        or _is_own(type(item).__module__, homes)
+        or type(item) is types.SimpleNamespace
+    ):
+        inner = [(f"{label}.{key}" if isinstance(key, str) else label, value) for key, value in mutable.items(item)]
+        store = mutable.store_of(item)
+        label = f"an attribute of {label}" if isinstance(item, nn.Module) else label
+        yield id(store), None if store is None else _of_store(label, store, attribute), inner
+
+
+def _of_store(label: str, store: Any, attribute: bool) -> Variable:
+    if not isinstance(store, dict):
+        return Variable(label, id(store), lambda: list(store), functools.partial(mutable.assign, store), attribute)
+
+    def read() -> list[Any]:
+        return [part for pair in dict.items(store) if pair[0] not in mutable.INTERCEPTIONS for part in pair]
+
+    def write(flat: list[Any]) -> None:
+        kept = {key: store[key] for key in mutable.INTERCEPTIONS if key in store}
+        mutable.assign(store, dict(zip(flat[::2], flat[1::2], strict=True)) | kept)
+
+    return Variable(label, id(store), read, write, attribute)
+
+
+def _cell_value(cell: Any, name: str, default: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return default
+
+
+def _numbers(tensor: Tensor) -> list[Any]:
+    with private.plain_tensors():
+        return tensor.flatten().tolist()
+
+
+def _set_numbers(tensor: Tensor, value: list[Any]) -> None:
+    with private.plain_tensors():
+        tensor.data = tensor.new_tensor(value).view(tensor.shape)
+
+
+@functools.lru_cache(1024)
+def _is_library(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    top = module.partition(".")[0]
+    return top in sys.stdlib_module_names or top == "stagewise" or bool(file and file.startswith(_LIBRARIES))
+
+
+def _is_own(module: str | None, homes: Iterable[str]) -> bool:
+    """The user's code, or that which defines the model. Other libraries' state is their own affair."""
+    return module is not None and not module.startswith("stagewise.") and (module in homes or not _is_library(module))
