@@ -92,13 +92,13 @@ def test_from_a_sharded_folder_to_a_folder(tmp_path, name):
     with torch.device("meta"):
         empty = build(name)
     with piped(empty, "auto", microbatches=1, weights=tmp_path / "base", optimizer=sgd) as pipe:
-        torch.testing.assert_close(pipe(**inputs).logits, model(**inputs).logits)
+        torch.testing.assert_close(pipe(**inputs).logits, torch.no_grad()(model)(**inputs).logits)
         pipe.train_step(**inputs)
         pipe.save_pretrained(tmp_path / "tuned")
         loaded, report = auto(model.config).from_pretrained(tmp_path / "tuned", output_loading_info=True)
         assert not any(report.values())
         assert_same(pipe.state_dict(), loaded.state_dict(), exact=True)
-        torch.testing.assert_close(pipe(**inputs).logits, loaded(**inputs).logits)
+        torch.testing.assert_close(pipe(**inputs).logits, torch.no_grad()(loaded)(**inputs).logits)
     assert not torch.equal(loaded.lm_head.weight, model.lm_head.weight)
     assert (tmp_path / "tuned" / "notes.txt").exists() and not list((tmp_path / "tuned").glob(".*"))
 
@@ -138,7 +138,7 @@ def test_each_stage_keeps_its_own_cache():
         output = pipe.generate(
             **prompts(), max_new_tokens=5, min_new_tokens=5, return_dict_in_generate=True, output_scores=True
         )
-        assert pipe.on_ranks(lambda *_: None) == [None] * 3 and not pipe._launch._workers[0]._front.wanted
+        assert not any(worker._front.wanted for worker in pipe._launch._workers)  # no cache was sent
     assert lengths == [6] * 12 + [1] * 48  # each rank sees each layer's hook
     assert (len(output.scores), output.past_key_values) == (5, None)
 

@@ -115,7 +115,10 @@ def base(tensor: Tensor) -> Tensor:
 
 
 def become(tensor: Tensor, other: Tensor) -> None:
-    """Give an object the data and history of `other`, which is used up. `torch.utils.swap_tensors` bars weak references."""
+    """Give an object the data and history of `other`, which is used up.
+
+    `torch.utils.swap_tensors` would do, but it refuses a tensor to which there is a weak reference.
+    """
     torch._C._swap_tensor_impl(tensor, other)
     tensor.__class__ = type(other)
 
@@ -143,7 +146,7 @@ def argument_names(operator: object) -> list[str]:
 def portable_specs(program: torch.export.ExportedProgram) -> tuple[Any, Any]:
     """An exported program's arguments and result, each with its leaves replaced by their numbers."""
     inputs, outputs = program.call_spec.in_spec, program.call_spec.out_spec
-    return tuple(spec.unflatten(range(spec.num_leaves)) for spec in (inputs, outputs))  # type: ignore[return-value]
+    return tuple(spec.unflatten(range(spec.num_leaves)) for spec in (inputs, outputs))
 
 
 def flatten_call(numbered: Any, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:
@@ -160,3 +163,8 @@ def unflatten(numbered: Any, flat: Any) -> Any:
 def bare_guard(guard: nn.Module) -> Callable[..., None]:
     """The function that checks an exported program's inputs, without dynamo's wrapper, which cannot be pickled."""
     return inspect.getclosurevars(guard.forward).nonlocals.get("func", guard.forward)
+
+
+def own_connection(store: dist.Store) -> dist.Store:
+    """The same store on a new connection, which a long wait on the old one does not hold up."""
+    return store.clone()  # type: ignore[attr-defined]

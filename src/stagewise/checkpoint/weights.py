@@ -65,7 +65,7 @@ class WeightFiles:
         missing = [name for name in saved if name not in self.names and name in needed]
         faults = {"missing": missing, "not in the model": extra, "of another shape": misshapen}
         if found := [f"{what}: {listing(keys, 30)}" for what, keys in faults.items() if keys]:
-            advice = f"The weights in {path} do not fit the model. Build it from the configuration that they were saved with."
+            advice = f"The weights in {path} do not fit the model. Build it as it was when they were saved."
             raise ConfigError("\n  ".join([advice, *found]))
 
     def read(self, wanted: Collection[str]) -> Iterator[tuple[str, Tensor]]:

@@ -46,7 +46,7 @@ class Torchrun(Launch):
         self._store, activity = _pipeline_store(self._rank), Activity(options.timeout)
         self._worker = Worker(connect(self._store, self._rank, size, self._device, activity), *model)
         self._team = self._worker.team
-        self._heart = Heart(self._store.clone(), self._rank, activity)
+        self._heart = Heart(private.own_connection(self._store), self._rank, activity)
 
     def broadcast(self, value: Any) -> Any:
         return self._guarded("broadcast", lambda: self._team.share("the batch", lambda: None if self._rank else value))[

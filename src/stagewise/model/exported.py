@@ -89,7 +89,7 @@ class Exported(Nodes):
         nodes = list(module.graph.nodes)
         root, inputs = _tree(program, module), [node for node in nodes if node.op == "placeholder"]
         home = next((tensor.device for tensor in root.parameters()), torch.device("cpu"))
-        handles = {node: graph.input() for node in inputs}
+        handles: dict[fx.Node, Any] = {node: graph.input() for node in inputs}
         groups, self._marked = _groups([node for node in nodes if node.op == "call_function"], list(named))
         for name, group in groups.items():
             own = set(group)
@@ -98,7 +98,7 @@ class Exported(Nodes):
             segment = _Segment(root, [node.name for node in used], group, results, home)
             made = graph._append(name, segment, Call(tuple(handles[node] for node in used), {}), None)
             handles |= {node: made[key] for key, node in results.items()}
-        graph.output(_thawed(fx.node.map_arg(nodes[-1].args[0], handles.__getitem__)))
+        graph.output(_thawed(fx.node.map_arg(nodes[-1].args[0], lambda node: handles[node])))
         super().__init__(graph, copy=True)
         self.root, self._spec = root, private.portable_specs(program)
         self._shapes = {node.name: _shape(node.meta.get("val"), program) for node in inputs}
@@ -256,4 +256,4 @@ def _shape(example: Any, program: torch.export.ExportedProgram) -> list[tuple[fl
 def _in_train_mode(node: fx.Node) -> bool:
     names = private.argument_names(node.target)
     given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
-    return any(given.get(flag) for flag in _FLAGS) and given.get("p") != 0
+    return any(given.get(flag) for flag in _FLAGS) and bool(given.get("p") != 0)

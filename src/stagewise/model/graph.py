@@ -76,7 +76,7 @@ class Graph(nn.Module):
         outputs: int | None = None,
         **kwargs: Any,
     ) -> Any:
-        """Add a node that calls `layer`: a module, a function or an `sw.Lazy`. Nodes may stand anywhere in the arguments.
+        """Add a node that calls `layer`: a module, a function or an `sw.Lazy`. Its arguments may hold nodes.
 
         `name`, by default the node's position, prefixes its parameters. `rank` places it by hand; once any node
         is placed, one without a rank stays with the node before. `outputs=n` returns n nodes, one for each result.

@@ -32,6 +32,8 @@ class Plan:
     schedule: str | Schedule
     microbatches: int
     recompute: str
+    tuned: Schedule | None = None
+    """An order fitted to the measured costs. It replaces `schedule` for batches with as many microbatches."""
     reason: str = ""
     remarks: tuple[str, ...] = ()
 
@@ -82,6 +84,8 @@ class Plan:
         if not backward:
             orders = RECIPES["gpipe"].order(self.placement, microbatches)
             return [[action for action in order if action.kind == "F"] for order in orders]
+        if self.tuned and self.tuned.microbatches == microbatches:
+            return self.tuned.orders
         if isinstance(self.schedule, Schedule):
             return [[action for action in order if action.microbatch < microbatches] for order in self.schedule.orders]
         return RECIPES[self.schedule].order(self.placement, microbatches)
@@ -98,6 +102,12 @@ class Plan:
         orders = self.orders(self.microbatches)
         return makespan(simulate(orders, list(self.crossings), self._seconds, TRANSFER_SECONDS))
 
+    def stage_costs(self) -> list[Cost]:
+        """As the engine would see them, for the search."""
+        return [
+            Cost(*(self._seconds(Action(kind, stage, 0)) for kind in Cost._fields)) for stage in range(len(self.split))
+        ]
+
     def _seconds(self, action: Action) -> float:
         cost = self._costs[action.stage]
         again = action.kind[0] == "B" and self.recomputes(action.microbatch, self.microbatches)
@@ -105,6 +115,7 @@ class Plan:
 
     def __repr__(self) -> str:
         name = "own schedule" if isinstance(self.schedule, Schedule) else self.schedule
+        name += ", reordered to fit the costs," if self.tuned else ""
         measured = all(unit.cost for unit in self.units)
         rows = [("stage", "rank", "units", "parameters", "ms/microbatch" if measured else "")]
         for stage, positions in enumerate(self.stages):

@@ -10,6 +10,7 @@ from stagewise.plan.named import RECIPES
 from stagewise.plan.partition import Cuts, best_cuts, even_cuts
 from stagewise.plan.plan import Plan
 from stagewise.plan.schedule import Schedule
+from stagewise.plan.tuning import tuned
 from stagewise.plan.units import Unit, parameters
 
 _SEARCH_ACTIONS = 150_000  # how many actions the search may simulate for one schedule
@@ -65,18 +66,22 @@ def _plan(
         if units[cut].joined:
             raise ConfigError(f"A stage cannot begin at {units[cut].name}: {units[cut].joined}")
     split = tuple(end - start for start, end in itertools.pairwise((0, *cuts, len(units))))
-    return Plan(tuple(units), split, tuple(placement), schedule, request.microbatches, request.recompute, why)
+    return Plan(tuple(units), split, tuple(placement), schedule, request.microbatches, request.recompute, reason=why)
 
 
 def _searched(
     units: Sequence[Unit], request: Request, schedule: str | Schedule, placement: Sequence[int], allowed: Sequence[int]
 ) -> Plan:
-    def plan(cuts: Cuts) -> Plan:
-        return _plan(units, request, schedule, placement, cuts, "")
+    tried: dict[Cuts, Plan] = {}
+
+    def seconds(cuts: Cuts) -> float:
+        tried[cuts] = _plan(units, request, schedule, placement, cuts, "")
+        return tried[cuts].step_seconds()
 
     start = even_cuts([unit.cost.F + unit.cost.BW if unit.cost else 1.0 for unit in units], allowed, len(placement))
     tries = _SEARCH_ACTIONS // (3 * len(placement) * request.microbatches + len(units))
-    return plan(best_cuts(start, allowed, lambda cuts: plan(cuts).step_seconds(), tries))
+    best = best_cuts(start, allowed, seconds, max(tries, 1))
+    return tuned(tried[best], tried.values()) if request.schedule == "auto" else tried[best]
 
 
 def _fastest(plans: list[Plan]) -> Plan:

@@ -9,7 +9,7 @@ from torch import nn
 from stagewise import private
 from stagewise.errors import PipelineError
 from stagewise.model import blueprint, randomness
-from stagewise.model.module.run import prepares_weight
+from stagewise.model.module.blocks import prepares_weight
 from stagewise.model.scope import Call, Scope
 from stagewise.plan.units import Cost, total
 from stagewise.runtime.attributes import stores_of

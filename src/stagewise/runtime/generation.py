@@ -48,7 +48,8 @@ class _Relay:
     def generate(self, call: Call) -> Any:
         if self._part.holdings.one_model:
             raise ConfigError('generate needs a model for each rank. Use copy=True with launch="inline".')
-        modules, failure, output = list(self._front.root.modules()), None, None
+        failure: PipelineError | None = None
+        modules, output = list(self._front.root.modules()), None
         saved = [vars(module).get(private.CALL) for module in modules]
         inner = {id(module) for block in self._front.blocks for module in block.modules[1:]}
         for module in (module for module in modules if id(module) not in inner):

@@ -1,7 +1,7 @@
 """Time one unit's actions."""
 
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ def clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def likeness(layer: object, arguments: Any) -> Hashable:
+def likeness(layer: object, arguments: Any) -> tuple[Any, ...] | None:
     """Equal for calls that do the same work, as a transformer's blocks do. None where that cannot be told."""
     if not isinstance(layer, nn.Module) or next(layer.parameters(), None) is None:
         return None

@@ -54,7 +54,7 @@ class Piece:
         layers = [front.layer(plan.units[position].name) for position in plan.stages[index]]
         self.modules = list({m: None for layer in layers if isinstance(layer, nn.Module) for m in layer.modules()})
         self.names = [name for name, stages in plan.users.items() if index in stages]
-        orders = plan.orders(plan.microbatches)
+        orders = plan.orders(plan.tuned.microbatches if plan.tuned else plan.microbatches)
         self.splits = any(action[:2] == ("W", index) for action in orders[plan.placement[index]])
 
     def snapshot(self) -> Snapshot:

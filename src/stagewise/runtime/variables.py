@@ -75,8 +75,8 @@ def _inspect(
     if isinstance(item, types.FunctionType):
         if _is_own(item.__module__, homes):
             used = set(blueprint.names_in(item.__code__))
-            spaces = [item.__globals__.get(name) for name in used]
-            spaces = [vars(m) for m in spaces if isinstance(m, types.ModuleType) and _is_own(m.__name__, ())]
+            values = [item.__globals__.get(name) for name in used]
+            spaces = [vars(m) for m in values if isinstance(m, types.ModuleType) and _is_own(m.__name__, ())]
             for space in (item.__globals__, *spaces):
                 for name in used & space.keys():
                     yield named(f"the global {name}", space, name, dict.get, operator.setitem)

@@ -30,11 +30,11 @@ _BREADTH = 2000  # the items of a larger store, such as a vocabulary, are not lo
 def store_of(value: Any) -> Any:
     if isinstance(value, _STORES):
         return value
-    return getattr(value, "__dict__", None) if _is_plain(type(value)) else None
+    return getattr(value, "__dict__", None) if _is_plain(value.__class__) else None
 
 
 @functools.lru_cache(1024)
-def _is_plain(cls: type) -> bool:
+def _is_plain(cls: Any) -> bool:
     """Whether instances hold the user's data, as loggers, functions and tensors do not."""
     if issubclass(cls, types.SimpleNamespace) or cls.__module__ in ("argparse", "collections"):
         return True
@@ -57,7 +57,7 @@ def walk(roots: Iterable[tuple[Hashable, Any]]) -> dict[int, tuple[Path, Any]]:
 
 
 def items(value: Any) -> Iterable[tuple[Any, Any]]:
-    store = value if isinstance(value, tuple) else store_of(value)
+    store: Any = value if isinstance(value, tuple) else store_of(value)
     if store is None or isinstance(store, set) or len(store) > _BREADTH:
         return ()
     if isinstance(value, nn.Module):
@@ -79,8 +79,9 @@ def assign(store: Any, new: Any) -> None:
     """Give the store that content."""
     if isinstance(store, dict):
         patch(store, difference(content(store), new))
-        for key in new if isinstance(store, OrderedDict) else ():  # hooks run in order
-            store.move_to_end(key)
+        if isinstance(store, OrderedDict):  # hooks run in order
+            for key in new:
+                store.move_to_end(key)
     else:
         store.clear()
         store.update(new) if isinstance(store, set) else store.extend(new)

@@ -9,7 +9,8 @@ from torch import nn
 
 from stagewise.errors import ConfigError
 from stagewise.model.front import Front
-from stagewise.model.module.run import Block, Handover, Run
+from stagewise.model.module.blocks import Block
+from stagewise.model.module.run import Handover, Run
 from stagewise.model.module.units import find_units
 from stagewise.model.scope import Call, Scope
 from stagewise.model.tensors import Tensors

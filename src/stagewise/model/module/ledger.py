@@ -101,9 +101,9 @@ class Ledger:
         found = {}
         for record in list(self._by_number.values()):
             handed = record.handed()
-            if handed is not None and not isinstance(handed, StandIn):
-                if not record.place or wanted is None or record.place in wanted:
-                    found[record.number] = handed if record.real is None else record.real
+            needed = not record.place or wanted is None or record.place in wanted
+            if needed and handed is not None and not isinstance(handed, StandIn):
+                found[record.number] = handed if record.real is None else record.real
         return found
 
     def graft(self, received: dict[int, Tensor], anchor: Tensor) -> None:

@@ -19,6 +19,7 @@ from stagewise import private
 from stagewise.errors import ConfigError, PipelineError
 from stagewise.model import randomness
 from stagewise.model.module import journal
+from stagewise.model.module.blocks import Block, HookKey, calls_through
 from stagewise.model.module.journal import Codec, Entry
 from stagewise.model.module.ledger import Ledger
 from stagewise.model.module.stand_in import QUERIES, StandIn
@@ -28,17 +29,6 @@ from stagewise.values.nested import children, map_tensors, rebuilt, tensors_in
 
 _ESCAPES = (Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__)
 _RETURNED = "the end of forward"
-
-
-class Block(NamedTuple):
-    """A module that is a unit, or several if it is called again."""
-
-    names: list[str]
-    modules: list[nn.Module]
-    """It and its descendants."""
-
-    def unit(self, call: int) -> str:
-        return self.names[call] if call < len(self.names) else f"{self.names[0]}#{call + 1}"
 
 
 class Handover(NamedTuple):
@@ -99,7 +89,7 @@ class Run(TorchFunctionMode):
         """Run `forward`, in which the blocks are called."""
         self._draws = randomness.torch_state(self._scope.draws.device), randomness.other_state()
         self._note_local(call)
-        with self._intercepting(blocks), self:
+        with calls_through(blocks, self._call_unit), self:
             output = forward(*call.args, **call.kwargs)
         self.catch_up(_RETURNED)
         with private.plain_tensors():
@@ -157,30 +147,13 @@ class Run(TorchFunctionMode):
 
     # Units
 
-    @contextlib.contextmanager
-    def _intercepting(self, blocks: Sequence[Block]) -> Iterator[None]:
-        """Through instance attributes, so that no class changes. Outer code may call `forward` directly."""
-        saved = []
-        for block in blocks:
-            module = block.modules[0]
-            for key, inner in ((private.CALL, private.call_of(module)), ("forward", module.forward)):
-                saved.append((vars(module), key, vars(module).get(key)))
-                interception: Any = functools.partial(self._call_unit, block, inner)
-                interception.__wrapped__ = inner  # for `inspect.signature`
-                vars(module)[key] = interception
-        try:
-            yield
-        finally:
-            for attributes, key, previous in saved:
-                attributes.pop(key) if previous is None else attributes.update({key: previous})
-
     def _call_unit(self, block: Block, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._inside:
             return inner(*args, **kwargs)
         name = block.unit(self._calls[id(block)])
         self._calls[id(block)] += 1
         self._latest = name
-        roots: dict[Hashable, Any] = {**dict(enumerate(args)), **kwargs, "sw.stash": self._scope.stashed}
+        roots: dict[Hashable, Any] = dict([*enumerate(args), *kwargs.items(), ("sw.stash", self._scope.stashed)])
         roots |= {(i,): module for i, module in enumerate(block.modules)}
         with self._within(True):
             while not self._to_replay:
@@ -189,12 +162,9 @@ class Run(TorchFunctionMode):
                 if not self._resume:
                     return self._run_unit(name, block, inner, Call(args, kwargs), roots)
             while (entry := self._to_replay[0]).hook and entry.name == name:
-                index, when, position = entry.hook
                 given = self._replay(name, roots)
                 with self._within(False):
-                    [*private.forward_hooks(block.modules[index])[when].values()][position](
-                        block.modules[index], *given
-                    )
+                    block.fire(entry.hook, given)
             return self._replay(name, roots)
 
     def _run_unit(
@@ -209,36 +179,19 @@ class Run(TorchFunctionMode):
             )
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            with self._journalling_hooks(name, block, inputs):
+            with block.hooks_through(functools.partial(self._fire, name, inputs)):
                 return inner(*args, **kwargs)
 
         return self._record(name, inputs, lambda: self._scope.run_unit(name, block.modules[0], real, run), unit=True)
 
-    @contextlib.contextmanager
-    def _journalling_hooks(self, name: str, block: Block, inputs: dict[int, Any]) -> Iterator[None]:
+    def _fire(self, name: str, inputs: dict[int, Any], key: HookKey, hook: Any, module: nn.Module, *given: Any) -> Any:
         """A forward hook is how outer code sees into a unit, so it runs as outer code, on later stages too."""
-
-        def fire(key: tuple[int, int, int], hook: Callable[..., Any], module: nn.Module, *given: Any) -> Any:
-            with private.plain_tensors():
-                given = self._hand(given, inputs)
-                self._log(Entry(name, self._codec.write(given, inputs), hook=key), other_draws=True)
-            with self._within(False):
-                result = hook(module, *given)
-            return self._real_within_tuples(result)
-
-        saved = []
-        for index, module in enumerate(block.modules):
-            for when, table in enumerate(private.forward_hooks(module)):
-                for position, (handle, hook) in enumerate(table.items() if table else ()):
-                    if not prepares_weight(hook):
-                        saved.append((table, handle, hook))
-                        table[handle] = functools.partial(fire, (index, when, position), hook)
-        try:
-            yield
-        finally:
-            for table, handle, hook in saved:
-                if handle in table:
-                    table[handle] = hook
+        with private.plain_tensors():
+            given = self._hand(given, inputs)
+            self._log(Entry(name, self._codec.write(given, inputs), hook=key), other_draws=True)
+        with self._within(False):
+            result = hook(module, *given)
+        return self._real_within_tuples(result)
 
     @contextlib.contextmanager
     def _within(self, unit: bool) -> Iterator[None]:
@@ -351,11 +304,6 @@ class Run(TorchFunctionMode):
         for key, item in children(value) or () if isinstance(value, list | dict) else ():
             value[key] = self._hand(item, inputs)
         return value
-
-
-def prepares_weight(hook: object) -> bool:
-    """Whether it is one of torch's own, for weight norm or pruning, which concern their module alone."""
-    return type(hook).__module__.startswith("torch.nn.utils")
 
 
 def _place(path: mutable.Path) -> str:

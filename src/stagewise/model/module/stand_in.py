@@ -30,7 +30,7 @@ class StandIn(Tensor):
         made.__class__, made.place = cls, place
         return made
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<a tensor of shape {list(self.shape)} that an earlier stage computed>"
 
     @classmethod

@@ -1,0 +1,71 @@
+"""Step in where a model's blocks are called, and where hooks fire within them.
+
+Only attributes of these instances are set, for the length of one forward. No class is changed.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from stagewise import private
+
+HookKey = tuple[int, int, int]
+"""Which of a block's modules, before or after its forward, and which of those hooks."""
+
+
+class Block(NamedTuple):
+    """A module that is a unit, or several if it is called again."""
+
+    names: list[str]
+    modules: list[nn.Module]
+    """It and its descendants."""
+
+    def unit(self, call: int) -> str:
+        return self.names[call] if call < len(self.names) else f"{self.names[0]}#{call + 1}"
+
+    def fire(self, key: HookKey, given: Sequence[Any]) -> None:
+        index, when, position = key
+        [*private.forward_hooks(self.modules[index])[when].values()][position](self.modules[index], *given)
+
+    @contextlib.contextmanager
+    def hooks_through(self, fire: Callable[..., Any]) -> Iterator[None]:
+        """Call `fire(key, hook, module, ...)` in place of each forward hook."""
+        saved = []
+        for index, module in enumerate(self.modules):
+            for when, table in enumerate(private.forward_hooks(module)):
+                for position, (handle, hook) in enumerate(table.items() if table else ()):
+                    if not prepares_weight(hook):
+                        saved.append((table, handle, hook))
+                        table[handle] = functools.partial(fire, (index, when, position), hook)
+        try:
+            yield
+        finally:
+            for table, handle, hook in saved:
+                if handle in table:
+                    table[handle] = hook
+
+
+@contextlib.contextmanager
+def calls_through(blocks: Sequence[Block], call: Callable[..., Any]) -> Iterator[None]:
+    """Call `call(block, inner, ...)` in place of each block, also where outer code calls its `forward` directly."""
+    saved = []
+    for block in blocks:
+        module = block.modules[0]
+        for key, inner in ((private.CALL, private.call_of(module)), ("forward", module.forward)):
+            saved.append((vars(module), key, vars(module).get(key)))
+            interception: Any = functools.partial(call, block, inner)
+            interception.__wrapped__ = inner  # for `inspect.signature`
+            vars(module)[key] = interception
+    try:
+        yield
+    finally:
+        for attributes, key, previous in saved:
+            attributes.pop(key) if previous is None else attributes.update({key: previous})
+
+
+def prepares_weight(hook: object) -> bool:
+    """Whether it is one of torch's own, for weight norm or pruning, which concern their module alone."""
+    return type(hook).__module__.startswith("torch.nn.utils")
