@@ -195,5 +195,7 @@ def test_what_does_not_fit_an_exported_program():
             pipe.forward_backward(ids, labels=ids)
         with pytest.raises(sw.ConfigError, match="as they were given"):
             pipe.forward_backward(ids, ids)
+    with pytest.raises(sw.ConfigError, match="needs the modules"):
+        pipeline(program, batch_norm="deferred")
     with pytest.raises(sw.ConfigError, match="Did you mean 'head'"):
         pipeline(program, split=["heat"])

@@ -68,6 +68,8 @@ class Pipeline:
         check_tensors(Tensors(front.root), from_file=weights is not None)
         if weights is not None and (not copy or front.lazy()):
             raise ConfigError("weights= fills a copy of a model on the meta device. Leave out copy=False and sw.Lazy.")
+        if batch_norm == "deferred" and isinstance(model, torch.export.ExportedProgram):
+            raise ConfigError('batch_norm="deferred" needs the modules, which export removes. Give the model itself.')
         path = None if weights is None else os.path.abspath(os.path.expanduser(weights))
         stored, rebuilt = (set(), {}) if path is None else survey_files(path, front.root)
         processes, own = job(), schedule if isinstance(schedule, Schedule) else None

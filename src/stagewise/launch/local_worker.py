@@ -43,18 +43,25 @@ class Settings(NamedTuple):
             torch.is_deterministic_algorithms_warn_only_enabled(),
         )
         cudnn = torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark
-        numerics = torch.get_default_dtype(), torch.backends.cuda.matmul.fp32_precision, deterministic, cudnn
+        numerics = torch.get_default_dtype(), _matmul_precision(), deterministic, cudnn
         return cls(rank, ranks, device, port, threads, timeout, *numerics)
 
     def apply(self) -> None:
         torch.set_num_threads(self.threads)
         torch.set_default_dtype(self.dtype)
-        torch.backends.cuda.matmul.fp32_precision = self.matmul_precision
+        torch.set_float32_matmul_precision(self.matmul_precision)
         torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = self.cudnn
         if self.deterministic[0]:
             torch.use_deterministic_algorithms(True, warn_only=self.deterministic[1])
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
+
+
+def _matmul_precision() -> str:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # it was set for each backend separately
+        return "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
 
 
 class _Parent:

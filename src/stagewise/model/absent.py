@@ -6,6 +6,7 @@ device, takes no memory, and objects when its data is used. It is filled and emp
 every reference to it, from a closure or an optimizer, stays good.
 """
 
+import ctypes
 import functools
 import math
 from collections.abc import Callable
@@ -81,6 +82,12 @@ def empty(tensor: Tensor, name: str, device: torch.device) -> None:
     if tensor.layout == torch.strided:  # a sparse tensor cannot take dense data, and is small
         fill(tensor, placeholder(tensor.shape, tensor.dtype, device))
     guard(tensor, name)
+
+
+def return_memory() -> None:
+    """glibc keeps what was freed in the middle of its heap, so a process would seem to hold weights that it gave up."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 @functools.cache

@@ -50,7 +50,9 @@ class _Segment:
             _Operation(node.name, _target(node), self._portable((node.args, node.kwargs))) for node in nodes
         ]
         self.output = self._portable(output)
-        self.weights = [leaf.name for _, leaf in leaves((self.operations, self.output)) if isinstance(leaf, _Weight)]
+        self.weight_names = [
+            leaf.name for _, leaf in leaves((self.operations, self.output)) if isinstance(leaf, _Weight)
+        ]
 
     def _portable(self, value: Any) -> Any:
         def convert(node: fx.Node) -> Any:

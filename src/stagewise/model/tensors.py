@@ -43,9 +43,11 @@ class Tensors(Mapping[str, Tensor]):
         return len(self.places)
 
     def within(self, layer: object) -> list[str]:
-        """The tensors of a module and its descendants. A function has none, unless it lists them as `weights`."""
+        """The tensors of a module and its descendants. A function has none, unless it lists them as `weight_names`."""
         if not isinstance(layer, nn.Module):
-            return list(dict.fromkeys(self.names[name] for name in getattr(layer, "weights", ()) if name in self.names))
+            return list(
+                dict.fromkeys(self.names[name] for name in getattr(layer, "weight_names", ()) if name in self.names)
+            )
         modules = layer.modules()
         return list({name: None for module in modules for name in self._of_module.get(id(module), ())})
 

@@ -71,6 +71,7 @@ class Holdings:
             if team.rank not in holders[name]:
                 state.pop(tensor, None)
                 self._release(name)
+                absent.return_memory()
         self.settle(holders)
 
     @contextlib.contextmanager

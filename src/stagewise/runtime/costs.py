@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from stagewise import private
 from stagewise.errors import PipelineError
@@ -68,6 +69,7 @@ class Costs:
             stack.callback(buffers.restore)
             stack.callback(attributes.revert)
             stack.enter_context(randomness.preserved([device]))
+            _share_gradients([tensors[name] for name in self._loans.open.keys() & tensors.parameters.keys()])
             try:
                 arguments = blueprint.for_arguments((call, survey.stashed), [*self._root.modules(), *tensors.values()])
                 return measure(prepare, layer, device, self._microbatches)
@@ -78,3 +80,13 @@ class Costs:
             finally:
                 for name in self._loans.open.keys() & tensors.parameters.keys():
                     tensors[name].grad = None
+
+
+def _share_gradients(parameters: list[Tensor]) -> None:
+    """Rehearsed gradients are thrown away, so they may all be added into the same memory."""
+    trained = [parameter for parameter in parameters if parameter.requires_grad and parameter.is_contiguous()]
+    scratch: dict[torch.dtype, Tensor] = {}
+    for parameter in sorted(trained, key=Tensor.numel, reverse=True):
+        if parameter.dtype not in scratch:
+            scratch[parameter.dtype] = torch.zeros_like(parameter).flatten()
+        parameter.grad = scratch[parameter.dtype][: parameter.numel()].view(parameter.shape)

@@ -14,6 +14,8 @@ from stagewise.options import Options
 from stagewise.runtime.part import Part
 from stagewise.runtime.snapshot import same
 
+_LARGE = 2**20  # elements
+
 T = TypeVar("T")
 Borrow = Callable[[str], Tensor]
 
@@ -79,4 +81,6 @@ class Loans:
                 if tensor is not None:
                     absent.guard(tensor, name) if name in self.written else absent.empty(tensor, name, self._device)
         self.open.clear()
+        if sum(self.tensors.sizes(used).values()) > _LARGE:
+            absent.return_memory()
         return used

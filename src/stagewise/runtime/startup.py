@@ -5,6 +5,9 @@ import dataclasses
 import functools
 from typing import Any
 
+import torch
+from torch.autograd.graph import get_gradient_edge
+
 from stagewise.errors import ConfigError, unknown
 from stagewise.model import blueprint, huggingface
 from stagewise.model.front import Front, Lazy
@@ -22,6 +25,7 @@ from stagewise.runtime.part import Part
 
 def start(front: Front, options: Options, team: Team) -> Part:
     huggingface.register(front.root)
+    _warm_up()
     summary = options.summary() | {"units": ", ".join(front.layers())} | _shapes(Tensors(front.root))
     summaries, seeds = zip(*team.share("start-up", lambda: (summary, options.seed)), strict=True)
     team.same("the options or the model", list(summaries), "Give each the same.")
@@ -65,6 +69,12 @@ def _check_names(front: Front, options: Options) -> None:
     names = [name for name, _ in front.root.named_modules(remove_duplicate=False)]
     if wrong := [name for name in options.keep_eval if name not in names]:
         raise ConfigError("\n".join(unknown("module in keep_eval:", name, filter(None, names)) for name in wrong))
+
+
+def _warm_up() -> None:
+    """The first backward imports much of torch, which must not count against an action's timeout."""
+    result = torch.ones((), device="cpu", requires_grad=True).sin()
+    torch.autograd.backward([get_gradient_edge(result)], [torch.ones_like(result)])
 
 
 def _outline(front: Front) -> list[Unit]:

@@ -154,9 +154,9 @@ class Survey(Scope):
 
     def _close_unit(self) -> None:
         self._charge_outer()
-        self._units[-1] = dataclasses.replace(self._units[-1], tensors=self._loans.tensors.sizes(self._loans.settle()))
         while self._saved:
             self._saved.pop().clear()
+        self._units[-1] = dataclasses.replace(self._units[-1], tensors=self._loans.tensors.sizes(self._loans.settle()))
 
     def _forgetting(self) -> contextlib.AbstractContextManager[Any]:
         """Build the graph, which tells what needs gradients, but keep a unit's activations only while it runs."""
