@@ -150,6 +150,7 @@ OUTER = {
     "python values": lambda net, x: through(net, x, lambda b, x: b(x) * net.gain.sum().item() * len(x.tolist()[0])),
     "several results": lambda net, x: through(net, x, lambda b, x: torch.cat(b(x).sort(1).values.chunk(2, 1)[::-1], 1)),
     "in place": in_place,
+    "a tensor in a slice": lambda net, x: through(net, x, lambda b, x: b(x[:, : net.gain.ceil().sum().long()])),
     "filled in place": filled_in_place,
     "a custom function": lambda net, x: through(net, x, lambda block, x: Reverse.apply(block(x), True)),
     "a custom identity": lambda net, x: through(net, x, lambda block, x: Reverse.apply(block(x), False)),
@@ -183,6 +184,15 @@ def test_outer_code(name, schedule, ranks, options):
             assert_matches(pipe, reference, F.mse_loss(reference(x.clone()), y), x, target=y)
         torch.testing.assert_close(pipe(x), reference(x.clone()))
     assert not any(key in vars(module) for module in model.modules() for key in ("forward", "_compiled_call_impl"))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_what_units_stored_in_inference_does_not_trouble_planning():
+    model, (x, y) = Net(through, lambda: nn.utils.weight_norm(nn.Linear(6, 6))), rows()
+    with pipeline(model, "zb_v", split="auto") as pipe:
+        torch.testing.assert_close(pipe(x), model(x))
+        assert_matches(pipe, model, F.mse_loss(model(x), y), x, target=y)
+        assert pipe.verify(x, target=y).gradients == 18
 
 
 def test_only_what_is_still_needed_crosses(monkeypatch):

@@ -49,6 +49,7 @@ class Options:
     copy: bool
     launch: str
     data: str
+    from_files: bool
     seed: int
     timeout: float
 

@@ -102,6 +102,7 @@ class Pipeline:
             copy=copy,
             launch=launch,
             data=data,
+            from_files=weights is not None,
             seed=int(torch.randint(2**62, (), device="cpu")) if seed is None else seed,
             timeout=timeout,
         )

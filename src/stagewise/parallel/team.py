@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from stagewise.errors import ConfigError, PipelineError, RankError, RankLost
+from stagewise.model.scope import Missing
 from stagewise.transport.base import Transport
 from stagewise.values.parcel import Parcel, pack, unpack
 
@@ -55,7 +56,7 @@ class Team:
             parcel = pack([None, work()])
         except RankLost:
             raise
-        except Exception as error:
+        except (Exception, Missing) as error:
             parcel, cause = pack([self.blame(error, topic), None]), error
         finally:
             activity.end()

@@ -25,6 +25,8 @@ class Request:
     schedule: str | Schedule = "auto"
     split: str | tuple[int, ...] | tuple[str, ...] = "auto"
     recompute: str = "never"
+    reserve: int = 0
+    """Parameters' worth of room that `split="parameters"` leaves free in the first stage."""
 
 
 def make_plan(units: Sequence[Unit], request: Request) -> Plan:
@@ -45,6 +47,7 @@ def make_plan(units: Sequence[Unit], request: Request) -> Plan:
     if request.split == "auto":
         return _fastest([_searched(units, request, *choice, allowed) for choice in fitting])
     weights = [1 if request.split == "uniform" else parameters([unit]) + 1 for unit in units]
+    weights[0] += request.reserve
     schedule, placement = fitting[0]
     reason = f"The split evens out the stages' {'units' if request.split == 'uniform' else 'parameters'}."
     return _plan(units, request, schedule, placement, even_cuts(weights, allowed, len(placement)), reason)

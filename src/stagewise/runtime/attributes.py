@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from stagewise import private
+from stagewise.model.module.stand_in import StandIn
 from stagewise.values import mutable
 
 Writes = dict[int, Any]
@@ -50,8 +51,13 @@ class Attributes:
     def commit(self, modules: dict[int, list[nn.Module]]) -> None:
         """A module keeps what its own stage wrote; all else, what the latest stage wrote, which saw the most."""
         for stage in sorted(self.writes):
-            self._watch.apply(self.writes[stage])
+            self._watch.apply({at: new for at, new in self.writes[stage].items() if not _has_stand_in(new)})
         for stage in sorted(self.writes)[:-1]:
             if writes := self.writes[stage]:
                 own = set(map(id, stores_of(modules[stage])))
                 self._watch.apply({at: new for at, new in writes.items() if id(self._watch.stores[at]) in own})
+
+
+def _has_stand_in(content: Any) -> bool:
+    """Such content is the echo of another stage's unit, and of no use once the pass is over."""
+    return any(isinstance(item, StandIn) for item in (content.values() if isinstance(content, dict) else content))

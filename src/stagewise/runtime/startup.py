@@ -19,7 +19,7 @@ from stagewise.parallel.holdings import Holders
 from stagewise.parallel.team import Team
 from stagewise.plan.plan import Plan
 from stagewise.plan.planner import make_plan
-from stagewise.plan.units import Unit
+from stagewise.plan.units import Unit, parameters
 from stagewise.runtime.part import Part
 
 
@@ -61,7 +61,9 @@ def first_plan(front: Front, options: Options) -> Plan:
 def unmeasured_plan(units: list[Unit], options: Options, stopgap: str) -> Plan:
     if options.split != "auto" or any(unit.marked or unit.rank is not None for unit in units):
         return make_plan(units, options.request())
-    plan = make_plan(units, dataclasses.replace(options.request(), split=stopgap))
+    # Where no process can hold the model, rank 0 needs room for the unit that it borrows to plan.
+    reserve = max(parameters([unit]) for unit in units) if options.from_files else 0
+    plan = make_plan(units, dataclasses.replace(options.request(), split=stopgap, reserve=reserve))
     return dataclasses.replace(plan, reason="For the time being: the first training batch will be planned with.")
 
 

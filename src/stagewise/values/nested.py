@@ -1,4 +1,4 @@
-"""Walk the tuples, lists and mappings of a value. Everything else is a leaf."""
+"""Walk the tuples, lists, mappings and slices of a value. Everything else is a leaf."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -11,11 +11,15 @@ def children(value: Any) -> list[tuple[Any, Any]] | None:
     """The keys and items of a container, or None for a leaf."""
     if isinstance(value, list | tuple):
         return list(enumerate(value))
+    if isinstance(value, slice):  # its bounds may be tensors
+        return list(enumerate((value.start, value.stop, value.step)))
     return list(value.items()) if isinstance(value, Mapping) else None
 
 
 def rebuilt(container: Any, items: list[Any]) -> Any:
     """A container of the same type and keys, with other items."""
+    if isinstance(container, slice):
+        return slice(*items)
     if isinstance(container, tuple):
         return type(container)(*items) if hasattr(container, "_fields") else type(container)(items)
     if not isinstance(container, list | MutableMapping):
