@@ -133,10 +133,15 @@ class Run(TorchFunctionMode):
         return self._record(name, inputs, lambda: function(*real[0], **real[1]), unit=False)  # type: ignore[arg-type]
 
     def _check_followed(self, tensors: list[Tensor]) -> None:
-        """A tensor with a history came from somewhere, and a later stage would lose its gradient."""
+        """A tensor with a history came from somewhere, and a later stage would lose its gradient.
+
+        An empty one has none to lose; some versions of torch's checkpoint use one.
+        """
         for tensor in tensors:
-            if tensor.grad_fn and not (
-                self._is_derived(tensor) or tensor in self._local or isinstance(tensor, StandIn)
+            if (
+                tensor.grad_fn
+                and tensor.numel()
+                and not (self._is_derived(tensor) or tensor in self._local or isinstance(tensor, StandIn))
             ):
                 raise _unfollowed(self._latest)
 
