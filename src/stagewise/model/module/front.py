@@ -68,7 +68,9 @@ class AnyModule(Front):
             if id(module) not in called and index.isdigit() and near:
                 before = [pair for pair in near if pair[0] < int(index)]
                 neighbour = max(before)[1] if before else min(near)[1]
-                sizes = self._tensors.sizes(self._tensors.within(module))
+                # The outer code that followed the neighbour may now follow this block.
+                outer = units[neighbour].tensors.keys() - self._tensors.within(self.layer(units[neighbour].name))
+                sizes = self._tensors.sizes([*self._tensors.within(module), *sorted(outer)])
                 skipped = Unit(name, sizes, cost=units[neighbour].cost, joined=units[neighbour].joined)
                 units.insert(neighbour + bool(before), skipped)
         return [dataclasses.replace(unit, reads=(Value(i - 1),) if i else ()) for i, unit in enumerate(units)]
