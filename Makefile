@@ -11,7 +11,7 @@ demo: $(DEMO)/ready
 	$(DEMO)/bin/python -m stagewise.cli.demo
 
 test: $(DEV)/ready
-	$(DEV)/bin/python -m pytest -n 2 $(ARGS)
+	$(DEV)/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(DEV)/ready
 	$(DEV)/bin/ruff check .

@@ -9,7 +9,7 @@ from torch import nn
 import stagewise as sw
 from stagewise.cli.gpt import Block, next_character_loss
 
-WIDTH, BLOCKS, VOCABULARY, TOKENS, MICROBATCHES, WARM_UP, ROUNDS = 256, 7, 2048, 128, 4, 5, 40
+WIDTH, BLOCKS, VOCABULARY, TOKENS, MICROBATCHES, WARM_UP, ROUNDS = 256, 7, 2048, 128, 4, 5, 60
 
 
 class GPT(nn.Module):
@@ -43,5 +43,7 @@ with sw.Pipeline(layers, **options) as listed, sw.Pipeline(model, **options) as 
             start = time.perf_counter()
             pipe.train_step(text[:, :-1], target=text[:, 1:])
             own.append(time.perf_counter() - start)
-as_list, as_module = (statistics.median(own[WARM_UP:]) for own in times.values())
-print(f"list {1e3 * as_list:.1f} ms, module {1e3 * as_module:.1f} ms: {as_module / as_list:.3f} times as long")
+as_list, as_module = (own[WARM_UP:] for own in times.values())
+ratio = statistics.median(b / a for a, b in zip(as_list, as_module, strict=True))
+print(f"list {1e3 * statistics.median(as_list):.1f} ms, module {1e3 * statistics.median(as_module):.1f} ms")
+print(f"the module's step over the list's just before it, median: {ratio:.3f}")

@@ -22,7 +22,7 @@ def stores_of(modules: Iterable[nn.Module]) -> list[Any]:
     """The modules' attributes, what those lead to, and their tables of buffers and of forward hooks."""
     modules = list(modules)
     tables = [table for module in modules for table in (*private.forward_hooks(module), private.buffer_table(module))]
-    return [*mutable.stores_in(mutable.walk(enumerate(modules))), *tables]
+    return [*mutable.stores_in(mutable.walk(enumerate(filter(mutable.may_write, modules)))), *tables]
 
 
 class Attributes:
@@ -40,13 +40,14 @@ class Attributes:
             self.writes[stage] = self._watch.revert()
 
     @contextlib.contextmanager
-    def looking_back(self, writes: Writes) -> Iterator[None]:
-        """For backward, whose own writes are those of a recomputation, and are dropped."""
+    def looking_back(self, writes: Writes, recomputing: bool) -> Iterator[None]:
+        """For backward. What a recomputation writes is dropped."""
         self._watch.apply(writes)
         try:
             yield
         finally:
-            self._watch.revert()
+            if writes or recomputing:
+                self._watch.revert()
 
     def commit(self, modules: dict[int, list[nn.Module]]) -> None:
         """A module keeps what its own stage wrote; all else, what the latest stage wrote, which saw the most."""

@@ -102,7 +102,11 @@ class HiddenState:
                 change.variable.write(change.value)
 
     def _journalled(self, layer: Any, call: Call) -> set[int]:
-        modules = layer.modules() if isinstance(layer, nn.Module) and self._front.has_outer_code else ()
+        modules = (
+            filter(mutable.may_write, layer.modules())
+            if isinstance(layer, nn.Module) and self._front.has_outer_code
+            else ()
+        )
         found = mutable.walk(enumerate([*call.args, *call.kwargs.values(), *modules]))
         return {*found, *map(id, mutable.stores_in(found))}
 

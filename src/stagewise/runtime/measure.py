@@ -12,6 +12,7 @@ from stagewise.runtime.weight_gradients import WeightGradients
 from stagewise.values.nested import leaves, tensors_in
 
 _BUDGET = 0.02  # seconds of forwards, beyond the two repeats that every unit gets
+_DEFERRAL = 100e-6  # seconds that putting off one layer's product may cost
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 
 
@@ -66,4 +67,7 @@ def measure(prepare: Callable[[], Callable[[], Any]], layer: object, device: tor
     rest, waits = clock(device) - start, [w for _, _, w in splits]
     joined = rest > max(waits) or max(waits) > 4 * min(waits)
     weight = sum(waits) / repeats + rest / max(microbatches, repeats) if joined else min(waits)
-    return Cost(min(f for f, _, _ in wholes), min(b for _, b, _ in splits), weight, min(b for _, b, _ in wholes))
+    forward, first, both = min(f for f, _, _ in wholes), min(b for _, b, _ in splits), min(b for _, b, _ in wholes)
+    # Splitting adds no arithmetic. If it seems to, that is noise, and would put the planner off it.
+    scale = min(1.0, (both + _DEFERRAL * len(split)) / max(first + weight, 1e-9))
+    return Cost(forward, scale * first, scale * weight, both)

@@ -93,7 +93,7 @@ class Stage:
         kept = self._kept.pop(microbatch)
         writes = kept.writes if isinstance(kept, _Recipe) else self._attributes.writes[self._piece.index]
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._attributes.looking_back(writes))
+            stack.enter_context(self._attributes.looking_back(writes, isinstance(kept, _Recipe)))
             if isinstance(kept, _Recipe):
                 stack.callback(self._piece.snapshot().restore)
                 kept.state.restore()

@@ -58,7 +58,7 @@ class Survey(Scope):
         self._stashers: dict[str, int] = {}
         self._saved: list[list[Tensor]] = []
         self._walked: set[Any] = set()
-        self._beyond_torch, self._marked = front.has_outer_code, False  # every stage must draw alike in outer code
+        self._beyond_torch = self._marked = False
         self._joins: list[tuple[range, str]] = []
         self._since = 0.0
         self.around: Around = lambda *_: contextlib.nullcontext()

@@ -45,6 +45,9 @@ class WeightGradients:
         self.queue: list[Product] | None = None
         self._waiting: dict[int, list[Product]] = {}
 
+    def __len__(self) -> int:
+        return len(self._overrides)
+
     def __enter__(self) -> Self:
         for attributes, forward in self._overrides:
             attributes["forward"] = forward

@@ -5,11 +5,12 @@ one level deep, which is enough, since every nested store is watched too.
 """
 
 import functools
+import itertools
 import operator
 import sys
 import types
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -52,7 +53,7 @@ def walk(roots: Iterable[tuple[Hashable, Any]]) -> dict[int, tuple[Path, Any]]:
         if isinstance(value, Tensor) or store_of(value) is not None:
             found[id(value)] = path, value
         if len(path) < _DEPTH:
-            left += (((*path, key), item) for key, item in items(value) if type(item) not in _ATOMS)  # type: ignore[misc]
+            left += [((*path, key), item) for key, item in items(value) if type(item) not in _ATOMS]  # type: ignore[misc]
     return found
 
 
@@ -112,18 +113,19 @@ class Watch:
     def __init__(self, stores: Iterable[Any]) -> None:
         self.stores = list(stores)
         self.before = [content(store) for store in self.stores]
+        self._sizes = list(map(len, self.stores))
+        self._views = [view for store in self.stores if store for view in _views(store)]
+        self._items = list(itertools.chain.from_iterable(self._views))
 
-    def changed(self) -> Iterator[int]:
-        """The positions of the stores that differ now."""
-        for position, (store, old) in enumerate(zip(self.stores, self.before, strict=True)):
-            if len(store) != len(old) or (
-                old
-                and (
-                    any(map(operator.is_not, store, old))
-                    or (type(old) is dict and any(map(operator.is_not, store.values(), old.values())))
-                )
-            ):
-                yield position
+    def changed(self) -> list[int]:
+        """The positions of the stores that differ now. Mostly none does, which one sweep in C shows."""
+        if self._sizes == list(map(len, self.stores)) and _identical(self._views, self._items):
+            return []
+        return [
+            position
+            for position, (store, old) in enumerate(zip(self.stores, self.before, strict=True))
+            if len(store) != len(old) or not _identical(_views(store), itertools.chain.from_iterable(_views(old)))
+        ]
 
     def revert(self) -> dict[int, Any]:
         """Undo the changes, and return the content that they had led to."""
@@ -136,5 +138,18 @@ class Watch:
             assign(self.stores[position], new)
 
 
+def _views(store: Any) -> tuple[Iterable[Any], ...]:
+    return (store, store.values()) if isinstance(store, dict) else (store,)
+
+
+def _identical(views: Iterable[Iterable[Any]], items: Iterable[Any]) -> bool:
+    return all(map(operator.is_, itertools.chain.from_iterable(views), items))
+
+
 def stores_in(found: dict[int, tuple[Path, Any]]) -> list[Any]:
     return [store_of(value) for _, value in found.values() if not isinstance(value, Tensor)]
+
+
+def may_write(module: nn.Module) -> bool:
+    """Torch's own layers, which are most of any model, keep nothing in attributes, so watching them is a waste."""
+    return not type(module).__module__.startswith("torch.nn.modules.")

@@ -5,12 +5,13 @@ Only attributes of these instances are set, for the length of one forward. No cl
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from stagewise import private
+from stagewise.values import mutable
 
 HookKey = tuple[int, int, int]
 """Which of a block's modules, before or after its forward, and which of those hooks."""
@@ -22,6 +23,13 @@ class Block(NamedTuple):
     names: list[str]
     modules: list[nn.Module]
     """It and its descendants."""
+    writers: dict[Hashable, nn.Module]
+    """Those whose attributes are journalled, each under a key that no argument has."""
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "Block":
+        modules = list(module.modules())
+        return cls([], modules, {(i,): part for i, part in enumerate(modules) if mutable.may_write(part)})
 
     def unit(self, call: int) -> str:
         return self.names[call] if call < len(self.names) else f"{self.names[0]}#{call + 1}"

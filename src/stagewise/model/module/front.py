@@ -31,13 +31,13 @@ class AnyModule(Front):
             raise ConfigError(f"The model, a {type(root).__name__}, has no submodules to cut between. Give it some.")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("blocks", "_tensors", "_modules")}
+        return {key: value for key, value in vars(self).items() if key not in ("blocks", "_tensors", "_common")}
 
     @functools.cached_property
     def blocks(self) -> list[Block]:
         found: dict[int, Block] = {}
         for name, module in self._layers.items():
-            found.setdefault(id(module), Block([], list(module.modules()))).names.append(name)
+            found.setdefault(id(module), Block.of(module)).names.append(name)
         return list(found.values())
 
     @functools.cached_property
@@ -45,8 +45,8 @@ class AnyModule(Front):
         return Tensors(self.root)
 
     @functools.cached_property
-    def _modules(self) -> dict[Hashable, Any]:
-        return dict(enumerate(self.root.modules()))
+    def _common(self) -> dict[Hashable, Any]:
+        return dict([*enumerate(self.root.modules()), *self._tensors.parameters.items()])
 
     def layers(self) -> dict[str, Any]:
         return self._layers
@@ -76,11 +76,12 @@ class AnyModule(Front):
         return [dataclasses.replace(unit, reads=(Value(i - 1),) if i else ()) for i, unit in enumerate(units)]
 
     def start(self, scope: Scope, arrive: Callable[[str], None], caching: bool = False) -> Run:
-        weights = {name: tensor for name, tensor in self._tensors.items() if tensor is not None}
-        return Run(scope, self._modules | weights, arrive, caching)
+        tensors = self._tensors  # a module may have replaced a buffer
+        buffers = {name: tensors[name] for name in tensors.places.keys() - tensors.parameters.keys()}
+        return Run(scope, self._common | {k: v for k, v in buffers.items() if v is not None}, arrive, caching)
 
     def run_whole(self, call: Call, scope: Scope) -> Any:
-        scope.draws.reseed("forward")
+        scope.draws._replace(beyond_torch=True).reseed("forward")  # every stage must draw alike in outer code
         if not scope.watches:
             return self.root(*call.args, **call.kwargs)
 
@@ -104,7 +105,7 @@ class AnyModule(Front):
             if plan.unit_stages.get(unit, stage) > stage:
                 raise _Leave(run.give(unit, wanted))
 
-        scope.draws.reseed("forward")
+        scope.draws._replace(beyond_torch=True).reseed("forward")  # every stage must draw alike in outer code
         run = self.start(scope, arrive)
         if earlier:
             run.take(earlier)

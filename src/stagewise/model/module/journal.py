@@ -35,7 +35,7 @@ class Codec:
 
     def __init__(self, ledger: Ledger, common: dict[Hashable, Any]) -> None:
         self._ledger, self._common = ledger, common
-        self.keys = {id(value): key for key, value in common.items()}
+        self.keys = dict(zip(map(id, common.values()), common, strict=True))
 
     def write(self, value: Any, inputs: dict[int, tuple[mutable.Path, Any]], place: str = "") -> Text:
         """`inputs` is what the call was given, which its replay is given as well."""

@@ -87,7 +87,7 @@ class Run(TorchFunctionMode):
 
     def call(self, blocks: Sequence[Block], forward: Callable[..., Any], call: Call) -> Any:
         """Run `forward`, in which the blocks are called."""
-        self._draws = randomness.torch_state(self._scope.draws.device), randomness.other_state()
+        self._draws = self._generators(other=True)
         self._note_local(call)
         with calls_through(blocks, self._call_unit), self:
             output = forward(*call.args, **call.kwargs)
@@ -159,7 +159,7 @@ class Run(TorchFunctionMode):
         self._calls[id(block)] += 1
         self._latest = name
         roots: dict[Hashable, Any] = dict([*enumerate(args), *kwargs.items(), ("sw.stash", self._scope.stashed)])
-        roots |= {(i,): module for i, module in enumerate(block.modules)}
+        roots |= block.writers
         with self._within(True):
             while not self._to_replay:
                 self.catch_up(name)
@@ -253,10 +253,16 @@ class Run(TorchFunctionMode):
     def _log(self, entry: Entry, other_draws: bool) -> None:
         """Skipped work would leave the generators elsewhere, so their state is part of the journal."""
         old = self._draws
-        new = randomness.torch_state(self._scope.draws.device), randomness.other_state() if other_draws else old[1]
+        new = self._generators(other_draws)
         draws = tuple(None if a == b else a for a, b in zip(new, old, strict=True))
         self._written.append(entry._replace(draws=draws))  # type: ignore[arg-type]
         self._draws, self._region = new, private.checkpoint_region()
+
+    def _generators(self, other: bool) -> tuple[Any, Any]:
+        draws = self._scope.draws
+        return randomness.torch_state(
+            draws.device
+        ), randomness.other_state() if other and draws.beyond_torch else self._draws[1]
 
     def _replay(self, name: str, roots: dict[Hashable, Any]) -> Any:
         if not self._to_replay or self._to_replay[0].name != name:

@@ -1,5 +1,6 @@
 """What the model's outer code is handed, on a later stage, for a tensor that an earlier stage computed."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +27,7 @@ class StandIn(Tensor):
 
     @classmethod
     def of(cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str, place: str) -> "StandIn":
-        made: Any = placeholder(shape, dtype, device).detach()
+        made: Any = _template(shape, dtype, device).detach()
         made.__class__, made.place = cls, place
         return made
 
@@ -45,6 +46,9 @@ class StandIn(Tensor):
             shape[args[1]] = args[2].numel()
             return cls.of(tuple(shape), used.dtype, used.device, used.place)
         raise _objection(used.place)
+
+
+_template = functools.lru_cache(64)(placeholder)  # nothing is ever written to a stand-in
 
 
 def arm(withheld: list[StandIn], anchor: Tensor) -> None:
