@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch.distributed as dist
 
@@ -31,6 +31,7 @@ class Activity:
     def __init__(self, timeout: float) -> None:
         self.timeout, self.allowance = timeout, max(timeout, ALLOWANCE)
         self.limit = timeout
+        self.limit_changed: Callable[[], None] = lambda: None
         self._task: tuple[object, float, int] | None = None
 
     def begin(self, task: object) -> None:
@@ -42,10 +43,12 @@ class Activity:
     @contextlib.contextmanager
     def unhurried(self) -> Iterator[None]:
         before, self.limit = self.limit, self.allowance
+        self.limit_changed()
         try:
             yield
         finally:
             self.limit = before
+            self.limit_changed()
 
     def overdue(self) -> str:
         """A report with the rank's Python stack if it has overstayed, else nothing."""
@@ -57,23 +60,27 @@ class Activity:
 
 
 class Heart:
-    """Publishes a rank's state at intervals."""
+    """Publishes a rank's state at intervals, and at once when its limit changes."""
 
     def __init__(self, store: dist.Store, rank: int, activity: Activity) -> None:
-        self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._beat, args=(store, rank, activity), daemon=True)
+        self._store, self._key, self._activity = store, f"pulse/{rank}", activity
+        self._counts, self._lock, self._stopped = itertools.count(), threading.Lock(), threading.Event()
+        activity.limit_changed = self._publish  # or a rank that stops just after planning keeps planning's allowance
+        self._thread = threading.Thread(target=self._beat, daemon=True)
         self._thread.start()
-
-    def _beat(self, store: dist.Store, rank: int, activity: Activity) -> None:
-        with contextlib.suppress(RuntimeError):  # the store ends with the job
-            for count in itertools.count():
-                store.set(f"pulse/{rank}", json.dumps([count, activity.limit, activity.overdue()]))
-                if self._stopped.wait(_interval(activity.timeout)):
-                    return
 
     def stop(self) -> None:
         self._stopped.set()
         self._thread.join(1.0)
+
+    def _beat(self) -> None:
+        self._publish()
+        while not self._stopped.wait(_interval(self._activity.timeout)):
+            self._publish()
+
+    def _publish(self) -> None:
+        with self._lock, contextlib.suppress(RuntimeError):  # the store ends with the job
+            self._store.set(self._key, json.dumps([next(self._counts), self._activity.limit, self._activity.overdue()]))
 
 
 class Monitor:
