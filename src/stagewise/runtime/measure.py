@@ -11,7 +11,7 @@ from stagewise.plan.units import Cost
 from stagewise.runtime.weight_gradients import WeightGradients
 from stagewise.values.nested import leaves, tensors_in
 
-_BUDGET = 0.02  # seconds of forwards, beyond the two repeats that every unit gets
+_BUDGET = 0.04  # seconds of forwards, beyond the two repeats that every unit gets
 _DEFERRAL = 100e-6  # seconds that putting off one layer's product may cost
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 
