@@ -45,6 +45,11 @@ def torchrun(script, processes, *arguments, **options):
     return run([sys.executable, *launcher, "--nproc-per-node", processes, script, *arguments], **options)
 
 
+def job(script, processes, *arguments, **options):
+    """As `torchrun`, in a fraction of the time. `script` may be "-m"."""
+    return python(TESTS / "forked_job.py", processes, script, *arguments, **options)
+
+
 def is_running(pid):
     state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
     return bool(state) and not state.startswith("Z")

@@ -1,12 +1,12 @@
 import pytest
-from processes import TESTS, torchrun, write
+from processes import TESTS, job, torchrun, write
 
 
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize(("ranks", "schedules"), [(2, ["auto", "gpipe", "zb_v"]), (4, ["1f1b", "zb_v"])])
 @pytest.mark.parametrize(("setting", "transport"), [("auto", "shared memory"), ("gloo", "gloo")])
 def test_every_hard_case(ranks, schedules, setting, transport):
-    output = torchrun(TESTS / "all_cases.py", ranks, "cpu", *schedules, timeout=380, STAGEWISE_TRANSPORT=setting)
+    output = job(TESTS / "all_cases.py", ranks, "cpu", *schedules, timeout=380, STAGEWISE_TRANSPORT=setting)
     assert output.count(f"finished on {transport}") == ranks
 
 

@@ -1,35 +1,60 @@
-"""Pipeline parallelism for PyTorch, with the unsplit model's results."""
+"""Pipeline parallelism for PyTorch, with the unsplit model's results.
 
-from stagewise.errors import ConfigError, PipelineError, RankError
-from stagewise.estimate.hardware import Hardware
-from stagewise.estimate.make import make_plan
-from stagewise.model.front import Lazy
-from stagewise.model.graph import Graph
-from stagewise.model.marker import cut
-from stagewise.model.scope import add_loss, log_metric, pop, stash
-from stagewise.pipeline import Pipeline
-from stagewise.plan.make import make_schedule
-from stagewise.plan.plan import Plan
-from stagewise.plan.schedule import Schedule
-from stagewise.runtime.batch import Microbatches, Whole
+Names are imported when they are first used, so that the command's help and its launcher do not wait for torch.
+"""
 
-__all__ = [
-    "ConfigError",
-    "Graph",
-    "Hardware",
-    "Lazy",
-    "Microbatches",
-    "Pipeline",
-    "PipelineError",
-    "Plan",
-    "RankError",
-    "Schedule",
-    "Whole",
-    "add_loss",
-    "cut",
-    "log_metric",
-    "make_plan",
-    "make_schedule",
-    "pop",
-    "stash",
-]
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from stagewise.errors import ConfigError as ConfigError
+    from stagewise.errors import PipelineError as PipelineError
+    from stagewise.errors import RankError as RankError
+    from stagewise.estimate.hardware import Hardware as Hardware
+    from stagewise.estimate.make import make_plan as make_plan
+    from stagewise.model.front import Lazy as Lazy
+    from stagewise.model.graph import Graph as Graph
+    from stagewise.model.marker import cut as cut
+    from stagewise.model.scope import add_loss as add_loss
+    from stagewise.model.scope import log_metric as log_metric
+    from stagewise.model.scope import pop as pop
+    from stagewise.model.scope import stash as stash
+    from stagewise.pipeline import Pipeline as Pipeline
+    from stagewise.plan.make import make_schedule as make_schedule
+    from stagewise.plan.plan import Plan as Plan
+    from stagewise.plan.schedule import Schedule as Schedule
+    from stagewise.runtime.batch import Microbatches as Microbatches
+    from stagewise.runtime.batch import Whole as Whole
+
+_HOMES = {
+    "ConfigError": "errors",
+    "Graph": "model.graph",
+    "Hardware": "estimate.hardware",
+    "Lazy": "model.front",
+    "Microbatches": "runtime.batch",
+    "Pipeline": "pipeline",
+    "PipelineError": "errors",
+    "Plan": "plan.plan",
+    "RankError": "errors",
+    "Schedule": "plan.schedule",
+    "Whole": "runtime.batch",
+    "add_loss": "model.scope",
+    "cut": "model.marker",
+    "log_metric": "model.scope",
+    "make_plan": "estimate.make",
+    "make_schedule": "plan.make",
+    "pop": "model.scope",
+    "stash": "model.scope",
+}
+__all__ = list(_HOMES)
+
+if not TYPE_CHECKING:  # or type checkers would accept any name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'stagewise' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"stagewise.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})

@@ -64,6 +64,11 @@ class Options:
         if mistakes := list(self._mistakes()):
             raise ConfigError("\n".join(mistakes))
 
+    @property
+    def workers(self) -> int:
+        """How many there are in all."""
+        return self.ranks
+
     def request(self) -> Request:
         split = self.split if isinstance(self.split, str) else tuple(self.split)
         count = self.microbatches if isinstance(self.microbatches, int) else 4 * self.ranks

@@ -19,18 +19,18 @@ Arguments = tuple[Any, ...]
 
 
 class Launch(ABC):
-    def __init__(self, ranks: int) -> None:
-        self.ranks = ranks
+    def __init__(self, workers: int) -> None:
+        self.workers = workers
         self._ended: Exception | None = None
         self._saver: int | None = None
 
     def call(self, method: str, *args: Any) -> Any:
         """Call a method that gives the same result on every worker."""
-        return self._guarded(method, lambda: self._run(method, [args] * self.ranks))[0]
+        return self._guarded(method, lambda: self._run(method, [args] * self.workers))[0]
 
     def gather(self, method: str, *args: Any) -> list[Any]:
         """Call a method, and get every worker's result."""
-        return self._guarded(method, lambda: self._gathered(self._run(method, [args] * self.ranks, bulk=True)))
+        return self._guarded(method, lambda: self._gathered(self._run(method, [args] * self.workers, bulk=True)))
 
     def scatter(self, method: str, make: Callable[[], list[Any]]) -> None:
         """Call a method with an argument for each worker. Of several calling processes, only the first makes them."""

@@ -14,7 +14,7 @@ from stagewise.transport.inline import Turns
 
 class Inline(Launch):
     def __init__(self, front: Front, options: Options, devices: list[torch.device]) -> None:
-        super().__init__(options.ranks)
+        super().__init__(options.workers)
         self._devices, self._turns = devices, Turns(devices, options.timeout)
         models = copies(front, options, devices)
         self._workers = [Worker(t, *model) for t, model in zip(self._turns.transports, models, strict=True)]

@@ -49,7 +49,7 @@ _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": 
 
 class Local(Launch):
     def __init__(self, front: Front, options: Options, devices: list[torch.device]) -> None:
-        super().__init__(options.ranks)
+        super().__init__(options.workers)
         forced_transport()
         with copying():
             model = blueprint.for_workers((front, options), Tensors(front.root)).parcel
@@ -66,11 +66,11 @@ class Local(Launch):
         self._files = contextlib.ExitStack()
         self._files.callback(os.close, bulletin := nameless_file())
         inherited, store = _meeting_place(self._files)
-        self._monitor = Monitor(InFile(bulletin, self.ranks), options.timeout)
+        self._monitor = Monitor(InFile(bulletin, self.workers), options.timeout)
         self._deadline: float | None = time.monotonic() + Activity(options.timeout).allowance
-        threads = max(1, min(cores() // self.ranks, torch.get_num_threads()))
+        threads = max(1, min(cores() // self.workers, torch.get_num_threads()))
         settings = [
-            Settings.here(rank, self.ranks, d, store, threads, options.timeout) for rank, d in enumerate(devices)
+            Settings.here(rank, self.workers, d, store, threads, options.timeout) for rank, d in enumerate(devices)
         ]
         try:
             for _ in devices:
@@ -117,14 +117,14 @@ class Local(Launch):
         except ConnectionError:
             while True:  # until the link that has closed shows itself
                 self._listen(TICK)
-        while len(self._replies) < self.ranks:
+        while len(self._replies) < self.workers:
             self._listen(TICK)
         for message, category, file, line in self._warnings:  # only now, as a filter may turn one into an error
             warnings.warn_explicit(message, category, file, line, registry=self._warned)
         for _, reply in sorted(self._replies.items()):
             if reply.note == "error":
                 raise unpack(reply)[0]
-        return [unpack(self._replies[rank])[0] for rank in range(self.ranks)]
+        return [unpack(self._replies[rank])[0] for rank in range(self.workers)]
 
     def _listen(self, seconds: float) -> None:
         poll, ranks = select.poll(), {link.fileno(): rank for rank, link in enumerate(self._links)}
@@ -140,7 +140,7 @@ class Local(Launch):
             self._checked = time.monotonic()
             self._monitor.check()
             if self._deadline and self._checked > self._deadline:
-                late = min(set(range(self.ranks)) - self._replies.keys())
+                late = min(set(range(self.workers)) - self._replies.keys())
                 raise RankLost(late, f"Rank {late} did not finish starting.")
 
     def _take(self, rank: int, message: Parcel) -> None:

@@ -34,7 +34,7 @@ def job() -> tuple[int, int] | None:
 
 class Torchrun(Launch):
     def __init__(self, front: Front, options: Options, devices: list[torch.device]) -> None:
-        super().__init__(options.ranks)
+        super().__init__(options.workers)
         if (found := job()) is None:
             raise ConfigError('launch="torchrun", but this process is not part of a job. Start it with torchrun.')
         self._rank, size = found
@@ -63,10 +63,10 @@ class Torchrun(Launch):
         return self._team.share("gathering results", lambda: results[0], bulk=True)
 
     def _scattered(self, make: Callable[[], list[Any]]) -> list[Any]:
-        parts = self._team.agree("dividing weights", lambda: [None] * self.ranks if self._rank else make())
+        parts = self._team.agree("dividing weights", lambda: [None] * self.workers if self._rank else make())
         if self._rank:
             parts[self._rank] = self._team.receive(0)
-        for peer in range(1, self.ranks) if self._rank == 0 else ():
+        for peer in range(1, self.workers) if self._rank == 0 else ():
             self._team.send(peer, parts[peer])
         return parts
 
