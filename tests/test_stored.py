@@ -100,7 +100,7 @@ def test_a_file_as_an_editor_saves_it(mark, encoding, tmp_path):
     [
         ("format", GONE, 'other JSON, without "format": "stagewise plan"'),
         ("format", [], "other JSON"),
-        ("version", 2, "version 2, and this Stagewise reads 1. Upgrade"),
+        ("version", 3, "version 3, and this Stagewise reads 2. Upgrade"),
         ("version", "1", 'version is "1", but must be a whole number'),
         ("version", float("nan"), "version is NaN"),
         ("split", GONE, "split is missing"),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stagewise.errors import ConfigError, unknown
+from stagewise.plan.grid import Grid
 from stagewise.plan.named import RECIPES
 from stagewise.plan.partition import Cuts, counts_of, cuts_of, even_cuts
 from stagewise.plan.plan import Plan
@@ -31,6 +32,7 @@ class Request:
     """Parameters' worth of room that `split="parameters"` leaves free in the first stage."""
     lean: bool = False
     """Whether spreading must not add to the weights of the fullest rank."""
+    grid: Grid = Grid()  # noqa: RUF009
 
 
 def layouts(units: Sequence[Unit], request: Request) -> list[Plan]:
@@ -81,7 +83,8 @@ def _plan(units: Sequence[Unit], request: Request, choice: _Choice, cuts: Cuts, 
     schedule, placement = choice
     recompute = ("never" if request.recompute == "auto" else request.recompute,) * len(placement)
     split = counts_of(cuts, len(units))
-    return Plan(tuple(units), split, tuple(placement), schedule, request.microbatches, recompute, reason=why)
+    count, grid = request.microbatches, request.grid
+    return Plan(tuple(units), split, tuple(placement), schedule, count, recompute, reason=why, grid=grid)
 
 
 def _given_cuts(units: Sequence[Unit], split: Sequence[int] | Sequence[str]) -> Cuts:

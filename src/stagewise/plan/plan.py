@@ -4,11 +4,12 @@ import bisect
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
 from stagewise.plan.actions import Action, Edge, Orders
 from stagewise.plan.check import check
 from stagewise.plan.forecast import Forecast
+from stagewise.plan.grid import Grid
 from stagewise.plan.machine import Machine
 from stagewise.plan.named import RECIPES
 from stagewise.plan.pictures import Pictured
@@ -19,6 +20,7 @@ from stagewise.plan.schedule import Schedule
 from stagewise.plan.step import Step
 from stagewise.plan.stored import Stored
 from stagewise.plan.stored.faults import faults
+from stagewise.plan.stored.values import SECOND
 from stagewise.plan.units import Unit, Value
 
 
@@ -26,7 +28,7 @@ from stagewise.plan.units import Unit, Value
 class Plan(Stored, Pictured):
     """What was chosen and why. Print it to see."""
 
-    _kind = "plan"
+    _kind, _newest = "plan", 2
     units: tuple[Unit, ...]
     split: tuple[int, ...]
     """How many units each stage has."""
@@ -42,6 +44,7 @@ class Plan(Stored, Pictured):
     """None until the units' costs are known."""
     reason: str = ""
     remarks: tuple[str, ...] = ()
+    grid: Grid = field(default=Grid(), metadata=SECOND)
 
     def __post_init__(self) -> None:
         if self.tuned is not None:  # so that equal orders compare equal, whatever sequences they came in
@@ -139,7 +142,7 @@ class Plan(Stored, Pictured):
 
     def __getstate__(self) -> dict[str, object]:
         """Without what is cached."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {own.name: getattr(self, own.name) for own in fields(self)}
 
 
 @functools.lru_cache(16)  # the planner asks again for every partition

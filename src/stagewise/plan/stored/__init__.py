@@ -7,9 +7,8 @@ from typing import Any, ClassVar, Self
 
 from stagewise.errors import ConfigError
 from stagewise.plan.stored.files import PathLike, path_of, read
-from stagewise.plan.stored.values import plain, shown, typed
+from stagewise.plan.stored.values import plain, shown, typed, version_of
 
-VERSION = 1
 MOST_BYTES = 32 * 2**20
 
 _USES = {"stagewise plan": "sw.Plan.load and plan=", "stagewise schedule": "sw.Schedule.load and schedule="}
@@ -19,11 +18,13 @@ class Stored:
     """A dataclass that goes to and from JSON."""
 
     _kind: ClassVar[str]
+    _newest: ClassVar[int] = 1
+    """The latest version of its format."""
 
     def to_json(self) -> str:
         """Text from which `from_json` makes an equal object."""
         fields = sorted(plain(self).items(), key=lambda pair: pair[0] == "units")  # the bulk goes last
-        text = _laid_out({"format": f"stagewise {self._kind}", "version": VERSION, **dict(fields)}) + "\n"
+        text = _laid_out({"format": f"stagewise {self._kind}", "version": version_of(self), **dict(fields)}) + "\n"
         try:
             self._parse(text)  # now is a better time to find out than when it is needed
         except ConfigError as error:
@@ -62,7 +63,7 @@ class Stored:
 
     @classmethod
     def _parse(cls, text: str | bytes) -> Self:
-        found: Self = typed(cls, _body(_decoded(text), f"stagewise {cls._kind}"))
+        found: Self = typed(cls, _body(_decoded(text), f"stagewise {cls._kind}", cls._newest))
         for fault in found._faults():
             raise ConfigError(fault)
         return found
@@ -100,7 +101,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _body(document: Any, wanted: str) -> dict[str, Any]:
+def _body(document: Any, wanted: str, newest: int) -> dict[str, Any]:
     kind = document.pop("format", None) if isinstance(document, dict) else None
     if kind != wanted:
         if isinstance(kind, str) and kind in _USES:
@@ -109,8 +110,8 @@ def _body(document: Any, wanted: str) -> dict[str, Any]:
     version = document.pop("version", None)
     if type(version) not in (int, float) or not version >= 1 or version % 1:
         raise ConfigError(f"version is {shown(version)}, but must be a whole number from 1 up.")
-    if version > VERSION:
-        raise ConfigError(f"It has version {shown(version)}, and this Stagewise reads {VERSION}. Upgrade Stagewise.")
+    if version > newest:
+        raise ConfigError(f"It has version {shown(version)}, and this Stagewise reads {newest}. Upgrade Stagewise.")
     return document
 
 

@@ -17,6 +17,8 @@ from stagewise.errors import ConfigError, unknown
 from stagewise.plan.actions import Action
 
 MOST_ACTIONS = 1_000_000
+SECOND = {"version": 2}
+"""Marks a dataclass's field that version 1 lacks. It is left out while it has its default."""
 
 _ACTION = re.compile(r"(\d{1,9})(F|BW|B|W)(\d{1,9})", re.ASCII)
 _ORDERS = (Sequence[Action], list[Action], tuple[Action, ...])
@@ -35,12 +37,23 @@ _FORMS: dict[type, str] = {
 def plain(value: Any) -> Any:
     """A record becomes an object, and a rank's order becomes a line of text."""
     if _is_record(kind := value.__class__):
-        return {name: plain(getattr(value, name)) for name in _fields(kind)}
+        unused = {own.name for own in _later(value) if getattr(value, own.name) == own.default}
+        return {name: plain(getattr(value, name)) for name in _fields(kind) if name not in unused}
+    if isinstance(value, frozenset):
+        return sorted(value)
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return " ".join(map(repr, value)) if value and isinstance(value[0], Action) else list(map(plain, value))
     return value
+
+
+def version_of(value: Any) -> int:
+    """The lowest that can hold a dataclass and those in it, so that a reader is refused only what it cannot know."""
+    if not dataclasses.is_dataclass(value):
+        return 1
+    used = (own.metadata["version"] for own in _later(value) if getattr(value, own.name) != own.default)
+    return max(1, *used, *(version_of(getattr(value, own.name)) for own in dataclasses.fields(value)))
 
 
 def typed(hint: Any, data: Any, place: str = "") -> Any:
@@ -60,7 +73,7 @@ def typed(hint: Any, data: Any, place: str = "") -> Any:
         if inner[0] in _ORDERS and sum(_words(line) for line in data if isinstance(line, str)) > MOST_ACTIONS:
             raise ConfigError(f"{place} has more than {MOST_ACTIONS:,} actions, which is the limit.")
         items = [typed(inner[0], item, f"{place}[{index}]") for index, item in enumerate(data)]
-        return items if kind is list else tuple(items)
+        return kind(items) if kind in (list, frozenset) else tuple(items)
     return data if data is None else kind(data)
 
 
@@ -68,6 +81,10 @@ def shown(data: Any) -> str:
     """A value from a file, short and harmless enough for a message."""
     text = _FORMS[type(data)] if isinstance(data, list | dict) else json.dumps(data)
     return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def _later(record: Any) -> list[dataclasses.Field[Any]]:
+    return [own for own in dataclasses.fields(record) if own.metadata] if dataclasses.is_dataclass(record) else []
 
 
 def _is_record(kind: Any) -> bool:
@@ -85,7 +102,8 @@ def _fields(record: type) -> dict[str, tuple[Any, bool]]:
 def _form(hint: Any) -> type:
     """The type of JSON value that stands for it."""
     kind = typing.get_origin(hint) or hint
-    return str if hint in _ORDERS else dict if _is_record(hint) else list if kind in (tuple, Sequence) else kind
+    listed = kind in (tuple, frozenset, Sequence)
+    return str if hint in _ORDERS else dict if _is_record(hint) else list if listed else kind
 
 
 def _suits(form: type, data: Any) -> bool:
