@@ -1,0 +1,86 @@
+"""The originals' import paths. An adapter lists them in a table, because a file for each would be mostly folders."""
+
+import importlib
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+from types import ModuleType
+from typing import Any, NoReturn
+
+ORIGINALS = ("deepspeed", "fairscale", "pippy", "colossalai")
+
+Names = Mapping[str, Any] | Iterable[Any]
+
+
+def mirror(package: str, table: Mapping[str, Names], *, native: str, original: str | None = None) -> None:
+    """Give the adapter `package` a module for each dotted path of `table`, and make it refuse all other names.
+
+    A path holds a list of classes and functions, or a mapping from names to anything. `native` is a sentence on what
+    to use in place of what is not covered.
+    """
+    limits = _Limits(package, original or package.rpartition(".")[2], native)
+    limits.guard(sys.modules[package])
+    for path, names in table.items():
+        module = sys.modules[package]
+        for part in path.split("."):
+            module = _child(module, part, limits)
+        vars(module).update(names if isinstance(names, Mapping) else {each.__name__: each for each in names})
+    sys.meta_path.append(limits)
+
+
+def _child(parent: ModuleType, part: str, limits: "_Limits") -> ModuleType:
+    name = f"{parent.__name__}.{part}"
+    if name not in sys.modules:
+        sys.modules[name] = module_from_spec(ModuleSpec(name, None, is_package=True))
+    child = sys.modules[name]
+    vars(child).setdefault("__path__", [])  # or `from child import unknown` would not ask the finders
+    limits.guard(child)
+    setattr(parent, part, child)
+    return child
+
+
+@dataclass(frozen=True)
+class _Limits(MetaPathFinder):
+    """The last finder to be asked, so whatever reaches it from within the adapter is not covered."""
+
+    package: str
+    original: str
+    native: str
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> None:
+        if name.startswith(f"{self.package}."):
+            # Under the adapter's own name, `from ... import` would replace this error with a bare one.
+            raise ModuleNotFoundError(self._refusal(name), name=self._spelled(name))
+
+    def guard(self, module: ModuleType) -> None:
+        def refuse(name: str) -> NoReturn:
+            raise AttributeError(self._refusal(f"{module.__name__}.{name}"))
+
+        vars(module).setdefault("__getattr__", refuse)
+
+    def _spelled(self, name: str) -> str:
+        return self.original + name.removeprefix(self.package)
+
+    def _refusal(self, name: str) -> str:
+        return f"{self._spelled(name)} is not covered by Stagewise's adapter for {self.original}. {self.native}"
+
+
+class Aliases(MetaPathFinder, Loader):
+    """Resolves `X.a.b` to the very module `stagewise.compat.X.a.b`."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name.partition(".")[0] not in ORIGINALS:
+            return None
+        if name not in ORIGINALS:
+            _adapter(name)  # raises unless it is covered
+        return ModuleSpec(name, self, is_package=True)
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = _adapter(module.__name__)
+
+
+def _adapter(name: str) -> ModuleType:
+    return importlib.import_module(f"stagewise.compat.{name}")

@@ -1,0 +1,24 @@
+"""`install()` puts this folder on PYTHONPATH, so that every Python started afterwards installs the adapters too."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+
+def _run_hidden_one() -> None:
+    """Run the `sitecustomize` that Python would have found without this one."""
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
+    if spec and spec.loader:
+        module = sys.modules["sitecustomize"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
+try:
+    _run_hidden_one()
+finally:
+    if importlib.util.find_spec("stagewise"):  # an interpreter of another environment is left alone
+        from stagewise.compat import install
+
+        install()
