@@ -5,6 +5,7 @@ import itertools
 
 from stagewise.errors import ConfigError
 from stagewise.plan.amounts import show_bytes
+from stagewise.plan.grid import SHARDS
 from stagewise.plan.layouts import Request
 from stagewise.plan.plan import Plan
 
@@ -43,9 +44,12 @@ def shortage(plan: Plan, request: Request) -> ConfigError:
     uses = {**memory._asdict(), "optimizer state": memory.optimizer, "optimizer": 0}
     parts = ", ".join(f"{show_bytes(size)} for {use}" for use, size in uses.items() if size)
     lasting = memory.weights + memory.gradients + memory.optimizer
+    further = dict(itertools.pairwise((None, *SHARDS))).get(plan.grid.shard)
     remedies = {
         f"memory_limit={memory.total} or more": True,
         "more ranks": plan.ranks < len(plan.units),
+        "more replicas": bool(plan.grid.shard),
+        f"shard={further!r}": plan.grid.replicas > 1 and bool(further),
         "more microbatches or a smaller batch": lasting < limit,
         'recompute="auto"': request.recompute != "auto" and lasting < limit,
         'schedule="auto"': request.schedule != "auto",

@@ -1,16 +1,17 @@
 """How long a plan's step will take, and how much memory, from its units' costs and footprints."""
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from stagewise.plan.actions import Action, ranks_of
 from stagewise.plan.machine import Machine
+from stagewise.plan.replicas import Replicas
+from stagewise.plan.room import Room
 from stagewise.plan.step import Memory, Span, Step
-from stagewise.plan.timeline import makespan, simulate
-from stagewise.plan.units import LARGE, Cost, Footprint, Size, tensors_of, total
+from stagewise.plan.timeline import simulate
+from stagewise.plan.units import LARGE, Cost, Size, tensors_of, total
 
 if TYPE_CHECKING:
     from stagewise.plan.plan import Plan
@@ -28,39 +29,6 @@ class Score(NamedTuple):
     """Of a step; infinite if there is an excess."""
 
 
-class Room(NamedTuple):
-    """A stage's bytes for one microbatch."""
-
-    received: int
-    saved: int
-    deferred: int
-    waiting: int
-    whole: int
-    """The most during an F or a BW."""
-    split: int
-    """The most during a B, in which what is deferred grows as what was saved shrinks."""
-
-    @classmethod
-    def of(cls, footprints: Sequence[Footprint], received: int, unsaved: int) -> "Room":
-        """`unsaved` is input that an earlier stage's unit has counted as saved, and this stage has a copy of."""
-        saved = list(itertools.accumulate((own.saved for own in footprints), initial=unsaved))[1:]
-        deferred = list(itertools.accumulate((own.deferred for own in reversed(footprints)), initial=0))[::-1]
-        peaks = [before + own.scratch for before, own in zip(saved, footprints, strict=True)]
-        rises = [max(own.scratch, own.deferred - own.saved + own.result) for own in footprints]
-        split = max(deferred[0], *map(sum, zip(saved, rises, deferred[1:], strict=True)))
-        waiting = sum(own.waiting for own in footprints)
-        # The gradient that came in is held until the action ends.
-        return cls(received, saved[-1], deferred[0], waiting, max(peaks), split + footprints[-1].result)
-
-    def kept(self, way: str, last: bool = False) -> int:
-        """From F until B."""
-        return {"never": self.saved, "offload": 0}.get("never" if last and way == "except_last" else way, self.received)
-
-    def besides(self, way: str) -> int:
-        """During an action: another microbatch's activations on their way in or out, or the input's second copy."""
-        return {"never": 0, "offload": self.saved}.get(way, self.received)
-
-
 class Forecast:
     def __init__(self, plan: "Plan") -> None:
         self._plan = plan
@@ -74,7 +42,8 @@ class Forecast:
             if len({*plan.stage_ranks[source], *plan.stage_ranks[reader]}) > 1:
                 self._outgoing[source] += size
                 self._incoming[reader] += size
-        self._work = [total(plan.units[i].cost or _UNMEASURED for i in stage) for stage in plan.stages]
+        self._work = [total(plan.slice_units[i].cost or _UNMEASURED for i in stage) for stage in plan.stages]
+        self._replicas = Replicas(plan, self._machine)
         self.cost, self._peak = functools.cache(self._cost), functools.cache(self._activations)
 
     # Time
@@ -91,42 +60,49 @@ class Forecast:
         """A stage's actions as the engine would see them. Each end of a transfer is charged with half of it."""
         machine = self._machine
         forward, backward, weight, both = (seconds / machine.speeds[rank] for seconds in self._work[stage])
-        passing = machine.action_seconds + (self._incoming[stage] + self._outgoing[stage]) / machine.link / 2
+        fetching, scattering = self._replicas.fetching(stage), self._replicas.scattering(stage)
+        passing = machine.action_seconds + fetching + (self._incoming[stage] + self._outgoing[stage]) / machine.link / 2
         before = after = 0.0
         if way == "offload" and machine.host_link:  # the copies run beside the work, and only their excess counts
             copying = self.rooms[stage].saved / machine.host_link
             before = after = max(0.0, copying - forward)
         elif way in ("always", "except_last"):
-            before = forward + machine.action_seconds
+            before = forward + machine.action_seconds + fetching
         before += passing
-        return Cost(forward + passing + after, backward + before, weight + machine.action_seconds / 4, both + before)
+        weight += machine.action_seconds / 4
+        return Cost(forward + passing + after, backward + before, weight + scattering, both + before + scattering)
 
     @functools.cached_property
     def updates(self) -> list[float]:
         """Each rank's seconds after the last action. A tie's gradients go to its first holder, and its weights back."""
-        update, seconds = self._machine.update, [0.0] * self._plan.ranks
-        for name, size in self._sizes.items():
-            if size.trained:
-                first, *others = self._plan.holders[name]
-                stepping = update.tensor_seconds + update.byte_seconds * size.bytes
-                seconds[first] += stepping / self._machine.speeds[first]
-                for rank in (first,) * len(others) + tuple(others):
-                    seconds[rank] += 2 * self._machine.latency + size.bytes / self._machine.link
+        machine, update, seconds = self._machine, self._machine.update, []
+        for rank, speed in enumerate(machine.speeds):
+            stepping = sum(update.tensor_seconds + update.byte_seconds * size for size in self._replicas.updated(rank))
+            seconds.append(stepping / speed + self._replicas.publishing(rank))
+        for name, (first, *others) in self._plan.holders.items():
+            for rank in [first] * len(others) + others if self._sizes[name].trained else ():
+                seconds[rank] += 2 * machine.latency + self._sizes[name].bytes / machine.link
         return seconds
 
     @functools.cached_property
     def _timeline(self) -> dict[Action, tuple[float, float]]:
         return simulate(self._orders, list(self._plan.crossings), self.seconds, self._machine.latency)
 
+    @functools.cached_property
+    def _reductions(self) -> list[tuple[float, float]]:
+        """When each rank sums its gradients with the other replicas, while others may still be at work."""
+        ends = [self._timeline[order[-1]][1] for order in self._orders]
+        return [(end, end + self._replicas.reducing(rank)) for rank, end in enumerate(ends)]
+
     @property
     def step_seconds(self) -> float:
-        return self._machine.step_seconds + makespan(self._timeline) + max(self.updates)
+        return self._machine.step_seconds + max(end for _, end in self._reductions) + max(self.updates)
 
     # Memory
 
     @functools.cached_property
     def rooms(self) -> list[Room]:
-        units, rooms = self._plan.units, []
+        units, rooms = self._plan.slice_units, []
         for stage, received in zip(self._plan.stages, self._received, strict=True):
             footprints = [units[position].footprint for position in stage]
             rooms.append(Room.of(footprints, received, received if footprints[0].saved else 0))
@@ -134,13 +110,13 @@ class Forecast:
 
     @functools.cached_property
     def _sizes(self) -> dict[str, Size]:
-        return tensors_of(self._plan.units)
+        return tensors_of(self._plan.slice_units)
 
     @functools.cached_property
     def _fleeting(self) -> list[int]:
         """The bytes of each stage's gradients that autograd makes in its first BW. Others may keep their memory."""
         found = [0] * len(self._plan.split)
-        for name, (stage, *others) in self._plan.users.items():
+        for name, (stage, *others) in () if self._replicas.shards_gradients else self._plan.users.items():
             size = self._sizes[name]
             found[stage] += size.bytes if size.trained and size.bytes < LARGE and not others else 0
         return found
@@ -149,25 +125,20 @@ class Forecast:
     def lasting(self) -> list[Memory]:
         """What each rank holds whatever it does, and as `activations` the optimizer's workspace."""
         plan, update = self._plan, self._machine.update
-        held: list[list[Size]] = [[] for _ in range(plan.ranks)]
-        updated: list[list[int]] = [[0] for _ in range(plan.ranks)]
-        for name, size in self._sizes.items():
-            updated[plan.holders[name][0]].append(size.bytes * size.trained)
-            for rank in plan.holders[name]:
-                held[rank].append(size)
+        updated = [self._replicas.updated(rank) or [0] for rank in range(plan.ranks)]
         messages = [0] * plan.ranks
         for stage, ranks in enumerate(plan.stage_ranks):
             for rank in ranks:
                 messages[rank] += _UNDER_WAY * (self._incoming[stage] + self._outgoing[stage])
         return [
             Memory(
-                weights=sum(size.bytes for size in sizes),
-                gradients=sum(size.bytes for size in sizes if size.trained),
+                weights=self._replicas.weights(rank),
+                gradients=self._replicas.gradients(rank),
                 optimizer=round(update.state * sum(own)),
                 activations=round(update.scratch * (sum if update.together else max)(own)),
                 messages=passing,
             )
-            for sizes, own, passing in zip(held, updated, messages, strict=True)
+            for rank, (own, passing) in enumerate(zip(updated, messages, strict=True))
         ]
 
     def memory(self, rank: int, ways: Sequence[str]) -> Memory:
@@ -210,10 +181,10 @@ class Forecast:
 
     def step(self) -> Step:
         first = self._machine.step_seconds
-        end = first + makespan(self._timeline)
-        spans = [
-            [Span(action, first + self._timeline[action][0], first + self._timeline[action][1]) for action in order]
-            + [Span(None, end, end + update)]
-            for order, update in zip(self._orders, self.updates, strict=True)
-        ]
+        last = first + max(end for _, end in self._reductions)
+        spans = []
+        for order, (start, end), update in zip(self._orders, self._reductions, self.updates, strict=True):
+            own = [Span(a, first + self._timeline[a][0], first + self._timeline[a][1]) for a in order]
+            reduction = [Span(None, first + start, first + end)] if end > start else []
+            spans.append([*own, *reduction, Span(None, last, last + update)])
         return Step(spans, self.memories)

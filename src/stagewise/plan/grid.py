@@ -4,6 +4,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+SECOND = {"version": 2}
+"""Marks a field that came with grids, in version 2 of the stored format. It is not written while it has its default."""
+
+SHARDS = ("optimizer", "gradients", "parameters")
+PRECISIONS = ("bf16", "fp16")
+
 
 @dataclass(frozen=True)
 class Grid:

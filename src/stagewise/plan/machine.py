@@ -1,7 +1,9 @@
 """What the planner knows of the ranks, and of the work that belongs to no unit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from stagewise.plan.grid import SECOND
 
 
 class Update(NamedTuple):
@@ -37,3 +39,7 @@ class Machine:
     update: Update = Update()  # noqa: RUF009
     assumed: str = ""
     """The hardware that the figures were estimated for. Empty if they were measured."""
+    replica_link: float = field(default=0.0, metadata=SECOND)
+    """Bytes a second between a rank's replicas; 0 for `link`."""
+    slice_link: float = field(default=0.0, metadata=SECOND)
+    """The same between its slices."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields
 from stagewise.plan.actions import Action, Edge, Orders
 from stagewise.plan.check import check
 from stagewise.plan.forecast import Forecast
-from stagewise.plan.grid import Grid
+from stagewise.plan.grid import SECOND, Grid, owners
 from stagewise.plan.machine import Machine
 from stagewise.plan.named import RECIPES
 from stagewise.plan.pictures import Pictured
@@ -17,11 +17,11 @@ from stagewise.plan.pictures.contents import of_plan
 from stagewise.plan.pictures.sheet import Sheet
 from stagewise.plan.program import Program, lower
 from stagewise.plan.schedule import Schedule
+from stagewise.plan.slices import one_slice
 from stagewise.plan.step import Step
 from stagewise.plan.stored import Stored
 from stagewise.plan.stored.faults import faults
-from stagewise.plan.stored.values import SECOND
-from stagewise.plan.units import Unit, Value
+from stagewise.plan.units import Unit, Value, tensors_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -112,6 +112,18 @@ class Plan(Stored, Pictured):
         """The ranks that need each parameter and buffer. The first updates it."""
         ranks = functools.cache(lambda stages: tuple({r: None for stage in stages for r in self.stage_ranks[stage]}))
         return {name: ranks(stages) for name, stages in self.users.items()}
+
+    @functools.cached_property
+    def slice_units(self) -> Sequence[Unit]:
+        """The units with the sizes, costs and footprints that they have in one slice."""
+        return one_slice(self.units, self.grid, self.machine)
+
+    @functools.cached_property
+    def owners(self) -> dict[str, int]:
+        """The replica that owns each parameter. Frozen ones have an owner only if the weights are sharded."""
+        sizes, every = tensors_of(self.slice_units), self.grid.shard == "parameters"
+        owned = {name: size.bytes for name, size in sizes.items() if size.trained or (every and size.parameters)}
+        return owners(owned, self.holders, self.grid.replicas)
 
     def recomputes(self, stage: int, microbatch: int, microbatches: int) -> bool:
         way = self.recompute[stage]

@@ -41,7 +41,7 @@ def best_plan(variants: Mapping[int, Sequence[Unit]], request: Request, machine:
             search.partition(_MOST // 4 // len(searches), math.inf)
     searches.sort(key=lambda search: (search.score, search.best.microbatches))
     for search in searches[:2] if request.schedule == "auto" else ():
-        search.reorder()
+        search.reorder(min(other.score.seconds for other in searches))
     winner = min(searches, key=lambda search: search.score)
     if winner.score.excess:
         raise shortage(winner.best, request)
@@ -55,6 +55,7 @@ class _Search:
     def __init__(self, units: Sequence[Unit], request: Request, machine: Machine) -> None:
         self._request, self._free = request, cuts_are_free(units, request)
         self._layouts = [dataclasses.replace(plan, machine=machine) for plan in layouts(units, request)]
+        units = self._layouts[0].slice_units
         self._cutter = Cutter(units, machine, self._fitted)
         step = sum(unit.cost.F + unit.cost.BW for unit in units if unit.cost) * request.microbatches / request.ranks
         self.budget = max(_FEWEST, min(_MOST, int(_ACTIONS_A_SECOND * step)))
@@ -73,20 +74,21 @@ class _Search:
             self.by_schedule[layout.schedule] = plan
             self._consider(plan, self.score, _GAIN)
 
-    def reorder(self) -> None:
+    def reorder(self, rival: float) -> None:
+        """`rival` is the shortest step with any count so far."""
         plans = _distinct([self.best, *self.by_schedule.values(), *self._cutter.evenest(_PROMISING)])
-        self._tune(plans, _GAIN)
+        self._tune(plans, _GAIN, rival)
         if self._free and self.best.forecast.step_seconds > _SPREAD_STEP:
             ends = (spread for plan in plans[:_PROMISING] for spread in with_an_end_spread(plan))
             room = _weights(self.best) if self._request.lean else math.inf
             plans = _distinct([*with_heaviest_spread(self._layouts[0]), *ends])
-            self._tune([plan for plan in plans if _weights(plan) <= room], _SPREAD_GAIN)
+            self._tune([plan for plan in plans if _weights(plan) <= room], _SPREAD_GAIN, rival)
 
-    def _tune(self, plans: list[Plan], gain: float) -> None:
+    def _tune(self, plans: list[Plan], gain: float, rival: float) -> None:
         """The most hopeful first, for as long as the budget lasts."""
         before, left = self.score, self.budget
         for least, plan in sorted(((hope(p), p) for p in map(self._fitted, plans)), key=lambda pair: pair[0]):
-            if least > self.score.seconds:
+            if least > min(rival, self.score.seconds):
                 break
             self._consider(plan, before, gain)
             effort = min(max(QUICK, left // _actions(plan) // 8), 3 * QUICK)

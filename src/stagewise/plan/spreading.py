@@ -27,7 +27,7 @@ _LIGHT = 0.1  # of the heavy piece; a smaller rest of the model joins its stage
 
 def with_heaviest_spread(plan: Plan) -> Iterator[Plan]:
     """New partitions around a piece that outweighs several others, as an output layer may."""
-    units, ranks = plan.units, plan.ranks
+    units, ranks = plan.slice_units, plan.ranks
     seconds = [unit.cost.F + unit.cost.BW if unit.cost else 0.0 for unit in units]
     if ranks < 2 or len(heavy := _heaviest(units, seconds)) in (0, len(units)):
         return

@@ -8,7 +8,7 @@ from stagewise.plan.actions import Action
 
 class Span(NamedTuple):
     action: Action | None
-    """None for the update: summing ties, clipping and the optimizer's step."""
+    """None for the update: summing over replicas and ties, clipping and the optimizer's step."""
     start: float
     end: float
 

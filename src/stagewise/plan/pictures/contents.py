@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from stagewise.plan.actions import Edge, Orders, chain
 from stagewise.plan.amounts import show_bytes
+from stagewise.plan.grid import Grid
 from stagewise.plan.pictures.sheet import Sheet, show_number, show_seconds
 from stagewise.plan.search import peaks
 from stagewise.plan.step import Span, Step
@@ -18,6 +19,11 @@ if TYPE_CHECKING:
 ESTIMATED = "Estimated"
 
 _WAYS = {"always": "recomputed", "except_last": "recomputed but for the last microbatch", "offload": "offloaded"}
+_SHARDED = {
+    "optimizer": "optimizer state",
+    "gradients": "optimizer state and gradients",
+    "parameters": "optimizer state, gradients and weights",
+}
 
 
 def of_schedule(schedule: "Schedule", name: str = "A schedule") -> Sheet:
@@ -34,7 +40,8 @@ def of_plan(plan: "Plan", measured: Step | None = None) -> Sheet:
     limits, assumed = (plan.machine.limits, plan.machine.assumed) if plan.machine else ((), "")
     known = {"Measured": measured, ESTIMATED if assumed else "Predicted": plan.predicted}
     steps = {caption: step for caption, step in known.items() if step}
-    facts = [f"The plan's times and memory are estimates for {assumed}, not measurements."] if assumed else []
+    facts = list(_grid(plan.grid, plan.ranks))
+    facts += [f"The plan's times and memory are estimates for {assumed}, not measurements."] if assumed else []
     facts += [_summary(caption, step, limits) for caption, step in steps.items()]
     if measured and plan.predicted and plan.predicted.seconds:
         facts.append(f"The measured step took {measured.seconds / plan.predicted.seconds:.0%} of the time expected.")
@@ -64,6 +71,17 @@ def _title(name: str, ranks: int, microbatches: int) -> str:
     return f"{name} on {_counted(ranks, 'rank')}, {_counted(microbatches, 'microbatch')}"
 
 
+def _grid(grid: Grid, ranks: int) -> Iterator[str]:
+    if (each := grid.replicas * grid.slices) > 1:
+        counts = {"rank": ranks, "replica": grid.replicas, "tensor-parallel slice": grid.slices}
+        product = " x ".join(_counted(count, noun) for noun, count in counts.items() if count > 1 or noun == "rank")
+        yield f"{ranks * each:,} workers: {product}. A rank's figures are those of its fullest worker."
+    if grid.shard and grid.replicas > 1:
+        yield f"The replicas shard the {_SHARDED[grid.shard]}."
+    if grid.precision:
+        yield f"Mixed precision: {grid.precision}."
+
+
 def _counted(count: float, noun: str) -> str:
     return f"{count:g} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
 
@@ -85,7 +103,7 @@ def _table(plan: "Plan", stages: list[list[int]], steps: list[Step]) -> list[lis
         return [" / ".join(figures)] if steps else []
 
     def rows(rank: int) -> Iterator[list[str]]:
-        held = parameters(plan.units[position] for stage in stages[rank] for position in plan.stages[stage])
+        held = parameters(plan.slice_units[position] for stage in stages[rank] for position in plan.stages[stage])
         busy = each([_milliseconds(step.spans[rank]) for step in steps])
         memory = each([show_bytes(step.memory[rank].total) for step in steps])
         first = [str(rank), f"{held:,}", *busy, *memory]

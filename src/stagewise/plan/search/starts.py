@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from stagewise.plan.actions import Action, Orders
 from stagewise.plan.named import RECIPES
-from stagewise.plan.search.problem import ROUNDING, Problem, peaks
+from stagewise.plan.search.problem import Problem, peaks
 
 _PROMISING = ("zb_v", "interleaved_zb", "zb_h1")
+_WORTH = 1.001  # a BW that saves less is not worth a second race
 
 
 def starts(problem: Problem) -> Iterator[Orders]:
@@ -79,7 +80,7 @@ def fusings(problem: Problem, orders: Orders) -> Iterator[Orders]:
     ranks, and costs most for the last microbatches, whose Ws could fill the cool-down.
     """
     count, ranks = problem.microbatches, len(problem.limits)
-    cheaper = [cost.B + cost.W > cost.BW * ROUNDING for cost in problem.costs]
+    cheaper = [cost.B + cost.W > cost.BW * _WORTH for cost in problem.costs]
     if not any(cheaper):
         return
     loads, busiest = problem.by_rank([cost.F + cost.B + cost.W for cost in problem.costs]), max(problem.loads())

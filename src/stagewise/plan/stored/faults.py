@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from stagewise.errors import listing, unknown
 from stagewise.plan.actions import Orders, ranks_of
+from stagewise.plan.grid import PRECISIONS, SHARDS, Grid
 from stagewise.plan.named import RECIPES
 from stagewise.plan.schedule import gaps
 from stagewise.plan.step import Step
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from stagewise.plan.plan import Plan
 
 _WAYS = ("never", "always", "except_last", "offload")
+_MOST_WORKERS = 2**16  # for each rank
 
 
 def faults(plan: "Plan") -> Iterator[str]:
@@ -25,6 +27,7 @@ def faults(plan: "Plan") -> Iterator[str]:
     if plan.tuned is not None:
         yield from _tuned(plan, plan.tuned)
     yield from _machine(plan)
+    yield from _grid(plan.grid)
     yield from _times(plan.predicted or plan.forecast.step())  # simulating also finds a deadlock
 
 
@@ -91,6 +94,15 @@ def _machine(plan: "Plan") -> Iterator[str]:
                 yield f"machine.{name} is [{listing(each)}], but needs a number above 0 for each of {plan.ranks} ranks."
         if not machine.link:
             yield "machine.link is 0, but must be more."
+
+
+def _grid(grid: Grid) -> Iterator[str]:
+    for name, count in {"replicas": grid.replicas, "slices": grid.slices}.items():
+        if not 1 <= count <= _MOST_WORKERS:
+            yield f"grid.{name} is {count}, but must be from 1 to {_MOST_WORKERS:,}."
+    for name, word, known in ("shard", grid.shard, SHARDS), ("precision", grid.precision, PRECISIONS):
+        if word is not None and word not in known:
+            yield unknown(f"grid.{name}", word[:60], known)
 
 
 def _times(step: Step) -> Iterator[str]:

@@ -17,8 +17,6 @@ from stagewise.errors import ConfigError, unknown
 from stagewise.plan.actions import Action
 
 MOST_ACTIONS = 1_000_000
-SECOND = {"version": 2}
-"""Marks a dataclass's field that version 1 lacks. It is left out while it has its default."""
 
 _ACTION = re.compile(r"(\d{1,9})(F|BW|B|W)(\d{1,9})", re.ASCII)
 _ORDERS = (Sequence[Action], list[Action], tuple[Action, ...])
@@ -84,6 +82,7 @@ def shown(data: Any) -> str:
 
 
 def _later(record: Any) -> list[dataclasses.Field[Any]]:
+    """The fields that version 1 lacks."""
     return [own for own in dataclasses.fields(record) if own.metadata] if dataclasses.is_dataclass(record) else []
 
 
