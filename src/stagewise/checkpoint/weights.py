@@ -10,6 +10,7 @@ import safetensors
 import torch
 from torch import Tensor, nn
 
+from stagewise.checkpoint import adapters
 from stagewise.errors import ConfigError, listing
 from stagewise.model import huggingface, randomness
 from stagewise.model.huggingface import Conversion
@@ -28,9 +29,15 @@ class WeightFiles:
             with _open(file) as stored:
                 for key in stored.keys():  # noqa: SIM118
                     self._files[key], shapes[key] = file, stored.get_slice(key).get_shape()
-        state, pretrained = root.state_dict(keep_vars=True), huggingface.is_pretrained(root)
-        if pretrained:
-            conversions = huggingface.conversions(root, self._files, state)
+        state, base = root.state_dict(keep_vars=True), adapters.unwrapped(root)
+        self._targets = {key: {name} for key, name in self._tensors.names.items()}
+        """The tensors that a stored one goes to."""
+        base_names = adapters.base_names(root, list(self._tensors.names))
+        for key, name in self._tensors.names.items():
+            self._targets.setdefault(base_names[key], set()).add(name)
+        if pretrained := huggingface.is_pretrained(base):
+            known = state | {base_names[key]: value for key, value in state.items() if key in base_names}
+            conversions = huggingface.conversions(base, self._files, known)
         else:
             conversions = [Conversion([key], lambda read, key=key: {key: read(key)}) for key in self._files]  # type: ignore[misc]
         self._conversions: list[tuple[Conversion, set[str]]] = []
@@ -41,15 +48,15 @@ class WeightFiles:
             except Exception:
                 misshapen += conversion.keys
                 continue
-            known = {key: self._tensors.names[key] for key in made if key in self._tensors.names}
             extra += [
-                key for key in made if key not in known and not (pretrained and huggingface.is_obsolete(root, key))
+                k for k in made if k not in self._targets and not (pretrained and huggingface.is_obsolete(base, k))
             ]
-            wrong = {key: self._tensors[name].shape for key, name in known.items()}
+            filled = {name: key for key in made for name in self._targets.get(key, ())}
+            wrong = {key: self._tensors[name].shape for name, key in filled.items()}
             misshapen += [
                 f"{key} ({list(made[key].shape)} for {list(s)})" for key, s in wrong.items() if made[key].shape != s
             ]
-            self._conversions.append((conversion, set(known.values())))
+            self._conversions.append((conversion, set(filled)))
         self.names = {name for _, names in self._conversions for name in names}
         """The tensors that the files have."""
         saved = dict.fromkeys(self._tensors.names[key] for key in state if key in self._tensors.names)
@@ -64,8 +71,8 @@ class WeightFiles:
         for conversion, names in self._conversions:
             if not names.isdisjoint(wanted):
                 for key, tensor in conversion.convert(self._read).items():
-                    if (name := self._tensors.names.get(key)) in wanted:
-                        yield str(name), tensor.contiguous()
+                    for count, name in enumerate(self._targets.get(key, set()).intersection(wanted)):
+                        yield name, (tensor.clone() if count else tensor).contiguous()
 
     def _read(self, key: str) -> Tensor:
         with _open(self._files[key]) as stored:  # for each tensor anew, or all that was read would stay mapped
@@ -77,9 +84,20 @@ def survey_files(path: str, root: nn.Module) -> tuple[set[str], dict[str, Tensor
 
     In a model on the meta device, what the user has made for real, such as a new head, need not be in the files.
     """
-    tensors = Tensors(root)
-    stored = WeightFiles(path, root, [name for name, tensor in tensors.items() if tensor.is_meta] or tensors).names
-    return stored, _rebuilt_buffers(root, stored)
+    tensors, unmade = Tensors(root), adapters.unmade(root)
+    hollow = {name for name, tensor in tensors.items() if tensor.is_meta}
+    stored = WeightFiles(path, root, (hollow or set(tensors)) - unmade).names
+    stored -= {name for name in stored if hollow and name not in hollow and adapters.is_copy(name)}
+    return stored, _rebuilt_buffers(root, stored | unmade) | _new_adapters(root, unmade - stored)
+
+
+def _new_adapters(root: nn.Module, names: set[str]) -> dict[str, Tensor]:
+    if not names:
+        return {}
+    model = _hollow_copy(root)
+    with randomness.preserved([torch.device("cpu")]):
+        adapters.make(model)
+    return {name: tensor for name, tensor in Tensors(model).items() if name in names}
 
 
 def _rebuilt_buffers(root: nn.Module, stored: Collection[str]) -> dict[str, Tensor]:
@@ -102,8 +120,7 @@ def _rebuilt_buffers(root: nn.Module, stored: Collection[str]) -> dict[str, Tens
 
 
 def _initialized(root: nn.Module, names: list[str], filling: int) -> dict[str, Tensor]:
-    hollow = {id(t): type(t)(t.detach().to("meta")) for t in root.parameters()}
-    model = copy.deepcopy(root, hollow)
+    model = _hollow_copy(root)
     tensors = Tensors(model)
     for name in names:
         for table, key in tensors.places[name]:
@@ -115,6 +132,10 @@ def _initialized(root: nn.Module, names: list[str], filling: int) -> dict[str, T
                 module.reset_parameters()  # type: ignore[operator]
         huggingface.initialize(model)
     return {name: tensors[name] for name in names}
+
+
+def _hollow_copy(root: nn.Module) -> nn.Module:
+    return copy.deepcopy(root, {id(t): type(t)(t.detach().to("meta")) for t in root.parameters()})
 
 
 def _files(path: Path) -> list[Path]:
