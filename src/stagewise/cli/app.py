@@ -1,0 +1,46 @@
+"""The `stagewise` command. A subcommand imports torch only once it runs, so that help comes at once."""
+
+import sys
+import time
+import warnings
+from typing import Annotated
+
+import typer
+
+from stagewise.cli import generate, plan, schedule, train
+from stagewise.cli.terminal import complain, is_first, warn
+from stagewise.errors import PipelineError
+
+_PATIENCE = 20  # seconds
+
+app = typer.Typer(
+    help="Train and run a PyTorch model that is cut into stages across processes and devices.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
+app.command("train")(train.command)
+app.command("generate")(generate.command)
+app.command("plan")(plan.command)
+app.command("schedule")(schedule.command)
+
+
+@app.command()
+def demo(steps: Annotated[int, typer.Option(min=1)] = 60) -> None:
+    """Train a small GPT across worker processes, check its gradients, and measure the speed-up."""
+    from stagewise.cli import demo
+
+    demo.main(steps)
+
+
+def main() -> None:
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = warn  # type: ignore[assignment]
+            app(prog_name="stagewise")
+    except (PipelineError, OSError) as error:
+        if not is_first():  # as a rule process 0 fails likewise and says why, and then the launcher ends this one
+            time.sleep(_PATIENCE)
+        complain(f"Error: {error}")
+        sys.exit(1)

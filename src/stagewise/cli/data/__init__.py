@@ -1,0 +1,1 @@
+"""From a user's file to batches, never holding it whole: lines, then records, examples, rows of tokens and batches."""

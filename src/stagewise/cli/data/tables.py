@@ -1,0 +1,94 @@
+"""The records of CSV and Parquet."""
+
+import csv
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from stagewise.cli.data.fields import Fields
+from stagewise.cli.data.file import LIMIT, File, Record
+from stagewise.cli.extras import require
+from stagewise.errors import ConfigError
+
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\0"  # in a table of one column, a comma is part of the text
+_TITLE_LINES = 10
+
+
+class _Header(NamedTuple):
+    line: int
+    names: list[str]
+    dialect: dict[str, Any]
+
+
+def csv_records(file: File, fields: Fields) -> Iterator[Record]:
+    csv.field_size_limit(LIMIT)
+    header = _header(file, fields)
+    reader = csv.reader(itertools.islice(file.lines(), header.line, None), strict=True, **header.dialect)
+    width, place = len(header.names), f"line {header.line + 1}"
+    try:
+        for cells in reader:
+            if "".join(cells).strip():
+                if len(cells) < width or "".join(cells[width:]).strip():
+                    remedy = "Give each a cell, and put quotes round text that has the separator or a line break."
+                    raise file.broken(place, f"the row has {len(cells)} cells for {width} columns. {remedy}")
+                yield Record(place, dict(zip(header.names, cells, strict=False)))
+            place = f"line {header.line + reader.line_num + 1}"
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise file.too_long(place) from None
+        remedy = "Close each quoted cell, and double the quotes within it."
+        raise file.broken(place, f"this is not valid CSV: a quote is left open or stray ({error}). {remedy}") from None
+
+
+def _header(file: File, fields: Fields) -> _Header:
+    """The first line that names the fields wanted, below titles at most. That tells the separator with certainty."""
+    filled = ((number, line) for number, line in enumerate(file.lines(), start=1) if line.strip(f' "\n{_SEPARATORS}'))
+    above: list[_Header] = []
+    for number, line in itertools.islice(filled, _TITLE_LINES):
+        readings = sorted((_reading(number, line, mark) for mark in _SEPARATORS), key=lambda own: -len(own.names))
+        for header in readings:
+            wanted = fields.among(header.names)
+            if wanted and all(_filled(title) < max(_filled(header), 2) for title in above):
+                if twice := [name for name in wanted if header.names.count(name) > 1]:
+                    raise file.broken(f"line {number}", f"two columns are named {twice[0]!r}. Rename one.")
+                return header
+        above.append(readings[0])
+    if not above:
+        raise file.empty()
+    raise file.broken(f"line {above[0].line}", fields.missing(above[0].names))
+
+
+def _reading(number: int, line: str, separator: str) -> _Header:
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    dialect = {"delimiter": separator if len(cells) > 1 else _NO_SEPARATOR, "skipinitialspace": f"{separator} " in line}
+    names = [cell.strip() for cell in cells]
+    while names and not names[-1]:
+        names.pop()
+    return _Header(number, names, dialect)
+
+
+def _filled(header: _Header) -> int:
+    return sum(map(bool, header.names))
+
+
+def parquet_records(file: File, fields: Fields) -> Iterator[Record]:
+    require("pyarrow", "Reading Parquet")
+    import pyarrow.parquet
+
+    try:
+        with (
+            file.path.open("rb") as raw,
+            pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False) as table,
+        ):
+            names = table.schema_arrow.names
+            if not table.metadata.num_rows:
+                raise file.empty()
+            if not (wanted := fields.among(names)):
+                raise file.broken("row 1", fields.missing(names))
+            columns = [name for name in names if name in wanted or name == "tools"]
+            batches = table.iter_batches(batch_size=32, columns=columns, use_threads=False)
+            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
+                yield Record(f"row {number}", row)
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        raise ConfigError(f"Cannot read {file.path} as Parquet: {str(error).strip()} Save or copy it again.") from None

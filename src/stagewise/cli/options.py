@@ -1,0 +1,77 @@
+"""The options that several commands share."""
+
+import enum
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from stagewise.cli.terminal import in_job
+
+DATA, PIPELINE = "Data", "Pipeline"
+
+
+class Precisions(enum.StrEnum):
+    fp32 = "fp32"
+    bf16 = "bf16"
+    fp16 = "fp16"
+
+
+class Shards(enum.StrEnum):
+    optimizer = "optimizer"
+    gradients = "gradients"
+    parameters = "parameters"
+
+
+def count(help: str, default: str | bool = True, panel: str | None = None, least: int = 1) -> Any:
+    return Option(min=least, metavar="N", help=help, show_default=default, rich_help_panel=panel)
+
+
+def _choice(help: str, default: str | bool = True) -> Any:
+    return Option(help=help, show_default=default, case_sensitive=False, rich_help_panel=PIPELINE)
+
+
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="A causal language model: its name on Hugging Face, or a folder.")
+]
+MaxLength = Annotated[int | None, count("Tokens in a row.", "1024, or the model's limit", least=2)]
+Lora = Annotated[bool, Option("--lora", help="Train a LoRA adapter on every linear layer, and not the model.")]
+LoraRank = Annotated[int | None, count("The adapter's rank. It implies --lora.", "16")]
+Ranks = Annotated[int | None, count("Depth of the pipeline.", "the job's processes, else the GPUs, else 2", PIPELINE)]
+Replicas = Annotated[int, count("Pipelines that share each batch.", panel=PIPELINE)]
+TensorParallel = Annotated[int, count("Devices that share each layer.", panel=PIPELINE)]
+Microbatches = Annotated[int | None, count("Slices of a replica's batch.", "4 for each rank", PIPELINE)]
+Shard = Annotated[Shards | None, _choice("What the replicas divide among themselves.")]
+Precision = Annotated[Precisions | None, _choice("Of the arithmetic.", "bf16 on GPUs that have it, else fp32")]
+Schedule = Annotated[str, Option(metavar="NAME", help="Such as 1f1b or zb_v.", rich_help_panel=PIPELINE)]
+MemoryLimit = Annotated[
+    str | None,
+    Option(metavar="SIZE", help="For each device, as in 80GiB.", show_default="its memory", rich_help_panel=PIPELINE),
+]
+
+
+def layout(
+    ranks: int | None,
+    replicas: int,
+    tensor_parallel: int,
+    shard: Shards | None,
+    microbatches: int | None,
+    schedule: str,
+    memory_limit: str | None,
+) -> dict[str, Any]:
+    """As `sw.Pipeline` and `sw.make_plan` take them."""
+    given = {
+        "ranks": ranks,
+        "replicas": replicas if replicas > 1 else None,
+        "tensor_parallel": tensor_parallel if tensor_parallel > 1 else None,
+        "shard": shard and shard.value,
+        "microbatches": microbatches,
+        "schedule": schedule.lower(),
+        "memory_limit": memory_limit,
+    }
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def launch_for(layout: dict[str, Any]) -> str:
+    """A pipeline of one worker needs no second process."""
+    alone = layout.get("ranks") == 1 and not layout.keys() & {"replicas", "tensor_parallel"}
+    return "inline" if alone and not in_job() else "auto"

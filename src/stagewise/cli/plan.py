@@ -1,0 +1,72 @@
+"""`stagewise plan`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import stagewise as sw
+from stagewise.cli import options
+from stagewise.cli.source import Source
+from stagewise.cli.terminal import say
+from stagewise.cli.tuning.recipe import LORA_RANK, ROWS
+
+
+def command(
+    name: options.Model,
+    ranks: Annotated[int, options.count("Depth of the pipeline.", panel=options.PIPELINE)] = 2,
+    memory_limit: options.MemoryLimit = None,
+    output: Annotated[Path | None, Option(metavar="FILE", help="Also save it, as .html, .svg or .json.")] = None,
+    hardware: Annotated[str, Option(metavar="NAME", help="The GPU: A100-40GB, A100, H100 or H200.")] = "H100",
+    link: Annotated[
+        float | None, Option(min=0.001, metavar="GB/S", help="Between two GPUs.", show_default="NVLink's")
+    ] = None,
+    batch_size: Annotated[int | None, options.count("Rows in a step.", "one for each microbatch, at least 8")] = None,
+    max_length: options.MaxLength = None,
+    lora: options.Lora = False,
+    lora_rank: options.LoraRank = None,
+    replicas: options.Replicas = 1,
+    shard: options.Shard = None,
+    tensor_parallel: options.TensorParallel = 1,
+    microbatches: options.Microbatches = None,
+    schedule: options.Schedule = "auto",
+    precision: options.Precision = None,
+) -> None:
+    """Will training fit, and how fast will it be? An estimate, from the model's configuration alone."""
+    if output and output.suffix.lower() not in (".html", ".svg", ".json"):
+        raise sw.ConfigError(f"Cannot tell in which form to save {output}. End its name with .html, .svg or .json.")
+    source = Source(name)
+    import torch
+
+    from stagewise.cli import model
+    from stagewise.cli.tuning import arithmetic
+
+    device = sw.Hardware.named(hardware)
+    device = dataclasses.replace(device, link=1e9 * link) if link else device
+    config, kind = model.configuration(source), precision.value if precision else "bf16"
+    rows = batch_size or max(ROWS, replicas * (microbatches or 4 * ranks))
+    ids = torch.zeros(rows, model.row_length(config, max_length), dtype=torch.long)
+    empty = model.empty_model(source, config, torch.float32, lora_rank or (LORA_RANK if lora else None))
+    plan = sw.make_plan(
+        empty,
+        {"input_ids": ids, "labels": ids, "use_cache": False},
+        hardware=device,
+        optimizer=arithmetic.adamw(1.0),
+        **arithmetic.precision(kind),
+        **options.layout(ranks, replicas, tensor_parallel, shard, microbatches, schedule, memory_limit),
+    )
+    assert plan.predicted is not None
+    answer = (
+        f"It fits on {ranks * replicas * tensor_parallel} x {device.name}, at an estimated "
+        f"{ids.numel() / plan.predicted.seconds:,.0f} tokens a second, if links carry {device.link / 1e9:g} GB/s."
+    )
+    subject = (
+        f"{name}: {model.described(empty)}, with AdamW and "
+        f"--batch-size {rows} --max-length {ids.shape[1]} --precision {kind}."
+    )
+    plan = dataclasses.replace(plan, remarks=(*plan.remarks, subject, answer))
+    say(plan)
+    if output:
+        plan.save(output)
+        say(f"Saved to {output}")

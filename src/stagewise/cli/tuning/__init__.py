@@ -1,0 +1,1 @@
+"""What `stagewise train` does with a model and its data."""
