@@ -14,26 +14,19 @@ import subprocess
 import sys
 import tempfile
 import time
-import warnings
-from typing import Any
 
 import torch
 
-from stagewise.errors import PipelineError, RankLost
-from stagewise.launch.base import Arguments, Launch, copying
-from stagewise.launch.local_worker import Settings
-from stagewise.model import blueprint
+from stagewise.errors import RankLost
+from stagewise.launch.remote import KEEP_MEMORY, Remote, on_loopback, threads_each
+from stagewise.launch.serving import Settings
 from stagewise.model.front import Front
-from stagewise.model.tensors import Tensors
 from stagewise.options import Options
-from stagewise.runtime.batch import Batch
-from stagewise.transport.bulletin import InFile
-from stagewise.transport.connect import forced_transport
+from stagewise.transport.bulletin import Bulletin, InFile
 from stagewise.transport.link import Board, Link
-from stagewise.transport.pulse import TICK, Activity, Monitor
+from stagewise.transport.pulse import TICK
 from stagewise.transport.segment import nameless_file
-from stagewise.transport.shared import cores
-from stagewise.values.parcel import Parcel, pack, unpack
+from stagewise.values.parcel import Parcel
 
 _BOOTSTRAP = """
 import json, sys
@@ -43,49 +36,30 @@ main(*map(int, sys.argv[2:]))
 """
 _JOB_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
-# Or glibc returns a step's activations to the system, and each page costs a fault in the next step.
-_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
-
-class Local(Launch):
+class Local(Remote):
     def __init__(self, front: Front, options: Options, devices: list[torch.device]) -> None:
-        super().__init__(options.workers)
-        forced_transport()
-        with copying():
-            model = blueprint.for_workers((front, options), Tensors(front.root)).parcel
-        self._recipe = model, options, devices
-        self.restart()
+        self._devices = devices
+        super().__init__(front, options)
 
-    def restart(self) -> None:
-        (model, options, devices), self._ended = self._recipe, None
-        self._owner = os.getpid()
+    def _open(self) -> tuple[Bulletin, list[Settings]]:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._links: list[Link] = []
         self._board = Board(self._links)
-        self._warned: dict[Any, Any] = {}
-        self._files = contextlib.ExitStack()
-        self._files.callback(os.close, bulletin := nameless_file())
-        inherited, store = _meeting_place(self._files)
-        self._monitor = Monitor(InFile(bulletin, self.workers), options.timeout)
-        self._deadline: float | None = time.monotonic() + Activity(options.timeout).allowance
-        threads = max(1, min(cores() // self.workers, torch.get_num_threads()))
-        settings = [
-            Settings.here(rank, self.workers, d, store, threads, options.timeout) for rank, d in enumerate(devices)
+        self._held.callback(os.close, bulletin := nameless_file())
+        inherited, store = _meeting_place(self._held)
+        self._held.callback(self._end_processes)
+        threads = threads_each(self.workers)
+        for _ in self._devices:
+            self._spawn(threads, [bulletin, inherited])
+        return InFile(bulletin, self.workers), [
+            Settings.here(rank, self.workers, device, store, threads, self._timeout)
+            for rank, device in enumerate(self._devices)
         ]
-        try:
-            for _ in devices:
-                self._spawn(threads, [bulletin, inherited])
-            self._guarded("start-up", lambda: self._run("", [(own, model) for own in settings], bulk=True))
-        except BaseException:
-            self.close()
-            raise
-        self._deadline = None
 
     def _spawn(self, threads: int, files: list[int]) -> None:
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
         environment = {name: value for name, value in os.environ.items() if name not in _JOB_VARIABLES}
-        environment |= {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-        environment = _KEEP_MEMORY | environment
+        environment = KEEP_MEMORY | environment | on_loopback() | {"OMP_NUM_THREADS": str(threads)}
         ours, theirs = socket.socketpair()
         self._links.append(Link(ours, torch.device("cpu")))
         path = json.dumps([os.fspath(entry) for entry in sys.path])
@@ -102,31 +76,18 @@ class Local(Launch):
             )
         self._processes.append(process)
 
-    def _run(self, method: str, arguments: list[Arguments], bulk: bool = False) -> list[Any]:
-        with copying():
-            packed = {key: pack([method, args, bulk], True) for key, args in {id(a): a for a in arguments}.items()}
-        self._replies: dict[int, Parcel] = {}
-        self._warnings: list[tuple[Any, ...]] = []
-        self._checked = time.monotonic()
+    def _send(self, requests: list[Parcel], bulk: bool, batch: bool) -> None:
         try:
-            if arguments[0] and isinstance(arguments[0][0], Batch):  # each rank reads just the part that it needs
-                self._board.show(packed[id(arguments[0])])
+            if batch:  # each rank reads just the part that it needs
+                self._board.show(requests[0])
             else:
-                for link, args in zip(self._links, arguments, strict=True):
-                    link.send(packed[id(args)], bulk, lambda: self._listen(0.001))
+                for link, request in zip(self._links, requests, strict=True):
+                    link.send(request, bulk, lambda: self._listen(0.001))
         except ConnectionError:
             while True:  # until the link that has closed shows itself
                 self._listen(TICK)
-        while len(self._replies) < self.workers:
-            self._listen(TICK)
-        for message, category, file, line in self._warnings:  # only now, as a filter may turn one into an error
-            warnings.warn_explicit(message, category, file, line, registry=self._warned)
-        for _, reply in sorted(self._replies.items()):
-            if reply.note == "error":
-                raise unpack(reply)[0]
-        return [unpack(self._replies[rank])[0] for rank in range(self.workers)]
 
-    def _listen(self, seconds: float) -> None:
+    def _receive(self, seconds: float) -> None:
         poll, ranks = select.poll(), {link.fileno(): rank for rank, link in enumerate(self._links)}
         for descriptor in ranks:
             poll.register(descriptor, select.POLLIN)
@@ -136,24 +97,6 @@ class Local(Launch):
             except ConnectionError:
                 raise self._death(ranks[descriptor]) from None
             self._take(ranks[descriptor], message)
-        if time.monotonic() - self._checked > TICK:
-            self._checked = time.monotonic()
-            self._monitor.check()
-            if self._deadline and self._checked > self._deadline:
-                late = min(set(range(self.workers)) - self._replies.keys())
-                raise RankLost(late, f"Rank {late} did not finish starting.")
-
-    def _take(self, rank: int, message: Parcel) -> None:
-        match message.note:
-            case "stdout" | "stderr":
-                print(*unpack(message), end="", file=getattr(sys, str(message.note)), flush=True)
-            case "warning":
-                self._warnings.append(tuple(unpack(message)[0]))
-            case "lost":
-                error: PipelineError = unpack(message)[0]
-                raise error
-            case _:
-                self._replies[rank] = message
 
     def _cause(self, error: RankLost) -> RankLost:
         dead = [rank for rank, process in enumerate(self._processes) if process.poll() is not None]
@@ -167,9 +110,7 @@ class Local(Launch):
         hint = " The system does that when memory runs out." if code == -signal.SIGKILL else ""
         return RankLost(rank, f"Rank {rank} has gone: its process {how}.{hint}")
 
-    def _release(self) -> None:
-        if os.getpid() != self._owner:  # a forked copy, such as a data loader's worker
-            return
+    def _end_processes(self) -> None:
         for link in self._links:
             with contextlib.suppress(OSError):
                 link.connection.shutdown(socket.SHUT_RDWR)  # reaches the worker even if a fork holds the socket too
@@ -180,7 +121,6 @@ class Local(Launch):
                 process.wait(max(deadline - time.monotonic(), 0.0))
             process.kill()
             process.wait()
-        self._files.close()
         del self._board
 
 
