@@ -106,7 +106,7 @@ class Run:
 
     def _obstacle(self) -> str:
         obstacles = {
-            "only local workers can be": self._options.launch != "local",
+            "only local workers and Ray actors can be": self._options.launch not in ("local", "ray"),
             "there is no checkpoint of this run": self._path not in self._used,
             "data is an iterator, which cannot go back": self._data.once,
             "it has been told to end": bool(self._callers.received),
