@@ -8,6 +8,8 @@ them, and cuts are barred only if the result differs.
 
 import contextlib
 import dataclasses
+import itertools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -33,10 +35,34 @@ class _Change(NamedTuple):
     outer: bool
 
 
+class _Reader:
+    """All variables are read around every unit, and a deep model has thousands, which seldom change.
+
+    One glance at all modules' attributes, without a loop in Python, tells whether their last reading still holds.
+    A reading that holds stays the same list, and so need not be compared again.
+    """
+
+    def __init__(self, root: nn.Module, watched: list[Variable]) -> None:
+        self._stores, self._variables = [vars(module) for module in root.modules()], watched
+        owners = set(map(id, self._stores))
+        self._others = [at for at, variable in enumerate(watched) if variable.owner not in owners]
+        self._seen: list[Any] = []
+        self._values: list[list[Any]] = [[] for _ in watched]
+
+    def read(self) -> list[list[Any]]:
+        stores, join = self._stores, itertools.chain.from_iterable
+        before, self._seen = self._seen, [*map(len, stores), *join(stores), *join(map(dict.values, stores))]
+        for at in self._others if _identical(before, self._seen) else range(len(self._variables)):
+            if not _identical(value := self._variables[at].read(), self._values[at]):
+                self._values[at] = value
+        return list(self._values)
+
+
 class HiddenState:
     def __init__(self, front: Front, loss_fn: Any) -> None:
         self._front = front
         self._variables = variables(front.root, [*front.layers().values(), loss_fn])
+        self._read = _Reader(front.root, self._variables).read
         self._initial = self._read()
         self._known = list(self._initial)
         self._changes: list[_Change] = []
@@ -118,18 +144,19 @@ class HiddenState:
     def _note(self, journalled: set[int] | None) -> None:
         """None for outer code, which every stage runs for itself."""
         for at, (variable, value) in enumerate(zip(self._variables, self._read(), strict=True)):
-            if differ(value, self._known[at]):
+            if value is not self._known[at] and differ(value, self._known[at]):
                 self._known[at] = value
                 crosses = journalled is None or variable.owner in journalled
                 self._changes.append(_Change(self._position, variable, value, crosses, outer=journalled is None))
 
-    def _read(self) -> list[list[Any]]:
-        return [variable.read() for variable in self._variables]
-
     def _write(self, values: list[list[Any]], skip: set[int] | tuple[()] = ()) -> None:
-        for variable, value in zip(self._variables, values, strict=True):
-            if variable.owner not in skip and differ(variable.read(), value):
+        for variable, now, value in zip(self._variables, self._read(), values, strict=True):
+            if now is not value and variable.owner not in skip and differ(now, value):
                 variable.write(value)
+
+
+def _identical(a: list[Any], b: list[Any]) -> bool:
+    return len(a) == len(b) and all(map(operator.is_, a, b))
 
 
 def _agree(expected: list[Tensor], again: Callable[[Around], list[Tensor]], around: Around) -> bool:
