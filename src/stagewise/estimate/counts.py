@@ -15,7 +15,7 @@ from stagewise.estimate.operations import Counting, Tally
 from stagewise.model.scope import Call, Scope
 from stagewise.plan.units import Cost, Footprint, Unit, total
 from stagewise.runtime.loans import Loans
-from stagewise.runtime.measure import ROUGH, likeness
+from stagewise.runtime.measure import likeness
 from stagewise.runtime.meter import Meter, bytes_in, storages_in
 from stagewise.runtime.surveying.costs import Costs
 from stagewise.runtime.weight_gradients import WeightGradients, joined
@@ -38,7 +38,7 @@ class Counts(Costs):
     def __init__(
         self, root: nn.Module, loans: Loans, microbatches: int, counting: Counting, kernels: Kernels, device: Hardware
     ) -> None:
-        super().__init__(root, loans, microbatches, ROUGH)
+        super().__init__(root, loans, microbatches)
         self._counting, self._kernels, self._device = counting, kernels, device
         self._rehearsed: dict[Hashable, tuple[_Actions, Footprint] | None] = {}
         self._actions: dict[int, list[_Actions]] = defaultdict(list)
@@ -50,7 +50,7 @@ class Counts(Costs):
         with private.no_modes(), private.no_saved_tensor_hooks():
             if (key := likeness(layer, call) or object()) not in self._rehearsed:
                 self._rehearsed[key] = None
-                with self._rehearsal(layer, call, survey) as prepare:
+                with self.rehearsal(layer, call, survey) as prepare:
                     self._rehearsed[key] = self._count(prepare()(), layer)
         self._latest, footprint = self._rehearsed[key] or (None, Footprint())
         self.footprints.add(position, footprint)
@@ -98,7 +98,7 @@ class Counts(Costs):
             products = deferral.collect(lambda: private.backward(roots, gradients), split=True) if roots else []
         second, _ = self._counting.take()
         deferred = storages_in([(product.input, product.gradient) for product in products])
-        waiting = sum(bytes_in((p.input, p.gradient)) * (min(self._microbatches, joined(p)) - 1) for p in products)
+        waiting = sum(bytes_in((p.input, p.gradient)) * (min(self.microbatches, joined(p)) - 1) for p in products)
         footprint = Footprint(0, sum(own.nbytes() for own in deferred.values()), meter.peak - saved, waiting=waiting)
         deferral.apply(products)
         deferral.flush()

@@ -19,15 +19,17 @@ from stagewise.model.scope import Call, Scope
 from stagewise.plan.units import Cost, Footprint, Unit, total
 from stagewise.runtime.attributes import stores_of
 from stagewise.runtime.loans import Loans
-from stagewise.runtime.measure import Effort, Pace, Prepare, Timed, likeness, passing_memory, time_actions
+from stagewise.runtime.measure import ROUGH, Effort, Pace, Prepare, Timed, likeness, passing_memory, time_actions
 from stagewise.runtime.meter import bytes_in, storages_in
 from stagewise.runtime.snapshot import Snapshot
 from stagewise.values import mutable
 
 
 class Costs:
-    def __init__(self, root: nn.Module, loans: Loans, microbatches: int, effort: Effort) -> None:
-        self._root, self._loans, self._microbatches, self._effort = root, loans, microbatches, effort
+    """By timing. A subclass may find them in another way, with the same `rehearsal` and `footprints`."""
+
+    def __init__(self, root: nn.Module, loans: Loans, microbatches: int, effort: Effort = ROUGH) -> None:
+        self._root, self._loans, self.microbatches, self._effort = root, loans, microbatches, effort
         self._known: dict[Hashable, tuple[Timed, Footprint]] = {}
         self._charges: dict[int, list[Timed]] = defaultdict(list)
         self._outer: dict[int, float] = defaultdict(float)
@@ -39,8 +41,8 @@ class Costs:
         with private.no_modes(), private.no_saved_tensor_hooks():  # the survey's instruments would be timed along
             if (key := likeness(layer, call) or object()) not in self._known:
                 self._known[key] = Timed(Cost()), Footprint()
-                with self._rehearsal(layer, call, survey) as prepare:
-                    count, device = self._microbatches, survey.draws.device
+                with self.rehearsal(layer, call, survey) as prepare:
+                    count, device = self.microbatches, survey.draws.device
                     timed = time_actions(prepare(), layer, device, count, self._effort, self._pace)
                     self._known[key] = timed, passing_memory(prepare(), layer, count)
         self._charges[position].append(self._known[key][0])
@@ -60,7 +62,8 @@ class Costs:
         return found
 
     @contextlib.contextmanager
-    def _rehearsal(self, layer: Callable[..., Any], call: Call, survey: Scope) -> Iterator[Callable[[], Prepare]]:
+    def rehearsal(self, layer: Callable[..., Any], call: Call, survey: Scope) -> Iterator[Callable[[], Prepare]]:
+        """Within this the layer may run any number of times, and leaves no trace. If it fails, the block just ends."""
         tensors, device = self._loans.tensors, survey.draws.device
         modules = list(layer.modules()) if isinstance(layer, nn.Module) else []
         attributes = mutable.Watch(stores_of(modules))
