@@ -15,6 +15,7 @@ import pytest
 from plans import MIB, made, slower, spread
 
 import stagewise as sw
+from stagewise.plan.grid import Grid
 from stagewise.plan.pictures.sheet import shares
 from stagewise.plan.profile import Profile
 from stagewise.plan.step import Memory, Span, Step
@@ -102,6 +103,15 @@ def test_recomputed_offloaded_and_spread_stages_are_marked():
     for words in words_in_every_form(plan):
         assert "(recomputed)" in words and "(offloaded)" in words
         assert re.findall(r"head \(spread: (\d) of 4 microbatches\)", words) == list(map(str, counts))
+
+
+def test_the_grid_is_stated_and_a_rank_shows_one_slice():
+    plan = dataclasses.replace(made(), grid=Grid(4, "optimizer", 2, frozenset({"head.weight"}), "bf16"))
+    for words in words_in_every_form(plan):
+        assert "16 workers: 2 ranks x 4 replicas x 2 tensor-parallel slices." in words
+        assert "The replicas shard the optimizer state. Mixed precision: bf16." in words
+    assert "2,621,440" in str(plan) and "workers" not in str(made())
+    assert json.loads(profiled(plan).to_json())["traceEvents"]
 
 
 def test_before_the_first_batch_there_are_no_times():

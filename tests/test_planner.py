@@ -6,7 +6,9 @@ import random
 import pytest
 
 import stagewise as sw
+from stagewise.plan import planner
 from stagewise.plan.amounts import read_bytes, show_bytes
+from stagewise.plan.grid import Grid, owners
 from stagewise.plan.layouts import Request
 from stagewise.plan.machine import Machine, Update
 from stagewise.plan.named import RECIPES
@@ -20,7 +22,7 @@ MIB = 2**20
 def chain(milliseconds, weights=MIB, saved=8 * MIB):
     footprint = Footprint(saved, saved // 2, saved // 4, saved // 16)
     return [
-        Unit(str(i), {f"{i}.w": Size(1, weights, True)}, (Value(i - 1),) if i else (), cost, footprint)
+        Unit(str(i), {f"{i}.w": Size(weights // 4, weights, True)}, (Value(i - 1),) if i else (), cost, footprint)
         for i, cost in enumerate(Cost(t / 1e3, t / 1e3, 0.7 * t / 1e3, 1.7 * t / 1e3) for t in milliseconds)
     ]
 
@@ -146,7 +148,7 @@ def test_what_bars_spreading(bar):
     units[4] = dataclasses.replace(units[4], stateful=bar == "state")
     request = {"split": {"split": (4, 1)}, "schedule": {"schedule": "zb_v"}, "lean": {"lean": True}}.get(bar, {})
     if bar == "lean":
-        units[4] = dataclasses.replace(units[4], tensors={"4.w": Size(1, 512 * MIB, True)})
+        units[4] = dataclasses.replace(units[4], tensors={"4.w": Size(128 * MIB, 512 * MIB, True)})
     plan = plan_for(units, machine(link=1e8 if bar == "slow link" else 1e10), **request)
     assert plan.holders["4.w"] == (plan.placement[-1],)
 
@@ -160,6 +162,98 @@ def test_microbatches_weigh_the_bubble_against_what_each_costs():
     assert counts_for(2, 64) == [2, 4, 8, 16, 32, 64] and counts_for(4, 3) == [3] and counts_for(3, 10) == [3, 6, 10]
     assert chosen(fixed=20) == 2 < chosen(fixed=0.2) < chosen(fixed=0)
     assert chosen(fixed=20, limit=50 * MIB) == 8
+
+
+def test_a_large_plan_is_reordered_for_the_best_count_only(monkeypatch):
+    simulated, tuned = [], planner.tuned
+    monkeypatch.setattr(planner, "_MOST", 3000)
+    monkeypatch.setattr(planner, "tuned", lambda plan, effort: simulated.append(plan) or tuned(plan, effort))
+    variants = {count: chain([1600 / count, 3300 / count] * 3) for count in (15, 16)}
+    best_plan(variants, Request(2, 8), machine())
+    assert len({plan.microbatches for plan in simulated}) == 1
+
+
+def test_owners_are_even_on_each_rank_whatever_the_order():
+    rng = random.Random(0)
+    sizes = {f"w{i}": rng.choice([1, 8, 30, 100]) for i in range(90)}
+    holders = {name: (0, 2) if i < 6 else (i % 3,) for i, name in enumerate(sizes)}
+    found = owners(sizes, holders, 4)
+    assert found == owners(dict(reversed(sizes.items())), holders, 4)
+    for rank in range(3):
+        loads = [sum(sizes[n] for n in sizes if found[n] == replica and rank in holders[n]) for replica in range(4)]
+        assert max(loads) - min(loads) <= 30
+    assert set(owners(sizes, holders, 1).values()) == {0} and owners({}, {}, 3) == {}
+
+
+def on_grid(grid, units=None, split=(32, 32), **links):
+    """By default, a rank has 32 weights of 1 MiB."""
+    on = machine(latency=0.0, update=Update(byte_seconds=1e-3 / MIB, state=2.0), **links)
+    return best_plan({4: units or chain([1] * 64)}, Request(2, 4, "1f1b", split, grid=grid), on)
+
+
+@pytest.mark.parametrize(
+    ("grid", "weights", "gradients", "state"),
+    [
+        (Grid(4), 32, 32, 64),
+        (Grid(1, "parameters"), 32, 32, 64),
+        (Grid(4, "optimizer"), 32, 32, 16),
+        (Grid(5, "optimizer"), 32, 32, 14),  # no parameter is divided
+        (Grid(4, "gradients"), 32, 8 + 2 + 1, 16),  # its own, a sixteenth, and the tensor that goes beyond that
+        (Grid(4, "parameters"), 8 + 1, 8 + 2 + 1, 16),
+        (Grid(precision="bf16"), 32 + 16, 32, 64),
+        (Grid(4, "parameters", precision="bf16"), 8 + 1.5, 8 + 2 + 1, 16),
+    ],
+)
+def test_what_each_replica_keeps(grid, weights, gradients, state):
+    for memory in on_grid(grid).predicted.memory:
+        assert memory[:3] == (weights * MIB, gradients * MIB, state * MIB)
+
+
+def test_frozen_weights_are_sharded_only_with_the_parameters():
+    units = [dataclasses.replace(u, tensors={u.name: Size(MIB // 4, MIB, False)}) for u in chain([1] * 64)]
+    kept = [on_grid(Grid(4, shard), units).predicted.memory[0][:3] for shard in ("gradients", "parameters")]
+    assert kept == [(32 * MIB, 0, 0), (9 * MIB, 0, 0)]
+
+
+def test_what_the_replicas_traffic_takes():
+    def step(shard, replicas=4):
+        return on_grid(Grid(replicas, shard), replica_link=1e3 * MIB).predicted
+
+    alone, one_way, update = step(None, 1).seconds, 24e-3, 32e-3  # three replicas each send 8 MiB to the fourth
+    assert step(None).seconds == pytest.approx(alone + 2 * one_way)
+    assert step("optimizer").seconds == pytest.approx(alone + 2 * one_way - 0.75 * update)
+    # Five backwards lie on the longest path, and as many forwards.
+    assert step("gradients").seconds == pytest.approx(alone + (5 + 1) * one_way - 0.75 * update)
+    assert step("parameters").seconds == pytest.approx(alone + 5 * one_way + 10 * 32 * 3e-3 - 0.75 * update)
+    first, last = step(None).spans
+    assert last[-2].action is None and last[-2].start < first[-3].end, "it reduces while the first rank works"
+
+
+def test_slices_divide_what_is_sliced_and_sum_each_pairs_result():
+    names = [f"{layer}.weight" for layer in ("attention.q", "attention.k", "attention.out", "mlp.up", "mlp.down")]
+    tensors = {name: Size(3 * MIB, 12 * MIB, True) for name in names} | {"other": Size(5 * MIB, 20 * MIB, True)}
+    units = chain([1, 16, 1], saved=40 * MIB)
+    units[1] = dataclasses.replace(units[1], tensors=tensors)
+    plan = on_grid(Grid(slices=3, sliced=frozenset(names)), units, (2, 1), slice_link=1e3 * MIB)
+    before, block, after = plan.slice_units
+    assert (before, after) == (units[0], units[2]) and plan.units == tuple(units)
+    summing = 2 * (2 * 2 / 3 * 2.5e-3)  # two pairs, and results of 2.5 MiB; half of the work is left
+    assert block.cost == pytest.approx((8e-3 + summing, 8e-3 + summing, 5.6e-3, 13.6e-3 + summing))
+    assert (block.footprint.saved, block.footprint.result) == ((20 + 20 / 2) * MIB, 2.5 * MIB)
+    assert plan.predicted.memory[0][:3] == (41 * MIB, 41 * MIB, 82 * MIB)
+
+
+def test_the_partition_follows_the_slices_costs():
+    units = chain([40, 40, 10, 10, 10, 10])
+    grid = Grid(slices=4, sliced=frozenset({"0.w", "1.w"}))
+    assert [on_grid(given, units, "auto").split for given in (Grid(), grid)] == [(2, 4), (3, 3)]
+
+
+def test_sharding_is_named_as_a_remedy_and_is_one():
+    units, on = chain([1] * 4, weights=400 * MIB), machine(2, 2800 * MIB)
+    with pytest.raises(sw.ConfigError, match="What would help: .*shard='optimizer'"):
+        plan_for(units, on, grid=Grid(4))
+    assert max(peaks(plan_for(units, on, grid=Grid(4, "optimizer")))) <= 2800 * MIB
 
 
 @pytest.mark.parametrize(

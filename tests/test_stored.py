@@ -15,12 +15,14 @@ from plans import made, spread
 
 import stagewise as sw
 from stagewise.plan import stored
+from stagewise.plan.grid import Grid
 from stagewise.plan.machine import Machine
 from stagewise.plan.stored import values as stored_values
 from stagewise.plan.units import Cost, Footprint
 
 DATA = Path(__file__).with_name("data")
 PLAN, SCHEDULE = (DATA / "plan_1.json").read_text(), (DATA / "schedule_1.json").read_text()
+GRID_PLAN = (DATA / "plan_2.json").read_text()
 GONE = object()
 
 
@@ -49,6 +51,7 @@ PLANS = {
     "unmeasured": dataclasses.replace(made(), machine=None),
     "described": made(assumed="H100", limits=(80e9, 80e9), link=10**11),
     "odd names": made(names=['"\\\n', "\u5c42 \U0001f600", "\ud800", "0F0"]),
+    "grid": dataclasses.replace(made(slice_link=1e11), grid=Grid(3, "gradients", 2, frozenset({"head.weight"}))),
     "one rank": made(ranks=1, microbatches=1),
 }
 
@@ -70,6 +73,22 @@ def test_files_of_format_1_still_load_and_run():
     assert (plan.units[2].cost, plan.units[2].footprint) == (Cost(4e-3, 4e-3, 4e-3, 8e-3), Footprint(96, 96, 144, 48))
     assert (plan.machine.limits, plan.machine.update.state) == ((2**30, 2**30), 2.0)
     assert check(mlp(3), *rows(), "auto", None, plan=plan).stage_ranks == [(0,), (1,), (1, 0)]
+
+
+def test_only_a_plan_with_a_grid_is_of_format_2():
+    for plan in (sw.Plan.from_json(PLAN), made()):
+        written, first = json.loads(plan.to_json()), json.loads(PLAN)
+        assert (written["version"], written.keys(), written["machine"].keys()) == (
+            1,
+            first.keys(),
+            first["machine"].keys(),
+        )
+    assert json.loads(made(replica_link=1e9).to_json())["version"] == 2
+    plan = sw.Plan.from_json(GRID_PLAN)
+    assert plan.grid == Grid(2, "optimizer", 2, frozenset({"0.0.weight", "1.0.weight"}), "bf16")
+    assert (plan.machine.replica_link, plan.machine.slice_link) == (4e10, 3.6e11) and plan.to_json() == GRID_PLAN
+    with pytest.raises(sw.ConfigError, match="version 2, and this Stagewise reads 1"):
+        sw.Schedule.from_json(edited("version", 2, SCHEDULE))
 
 
 def test_absent_fields_take_their_defaults():
@@ -147,6 +166,11 @@ def test_a_file_as_an_editor_saves_it(mark, encoding, tmp_path):
         ("machine.speeds", [1, 1e-320], "would never end"),
         ("units.0.cost.F", 1e18, r"leave .* no time, in a step of 4e\+18 seconds"),
         ("machine.limits", [0, 1], "machine.limits is"),
+        ("grid", {"replicas": 0}, "grid.replicas is 0, but must be from 1 to 65,536"),
+        ("grid", {"slices": 2**40}, "grid.slices is 1099511627776"),
+        ("grid", {"shard": "gradient"}, "Unknown grid.shard 'gradient'. Did you mean 'gradients'"),
+        ("grid", {"precision": "fp8"}, "Unknown grid.precision 'fp8'"),
+        ("grid", {"sliced": [[]]}, r"grid.sliced\[0\] is a list, but must be text"),
         ("machine.link", 0, "machine.link is 0"),
     ],
     ids=lambda value: str(value)[:20] if value is not GONE else "gone",
@@ -165,10 +189,10 @@ def places(data, path=""):
 
 def test_any_one_edit_is_refused_or_leaves_a_plan_that_works():
     refused = 0
-    for path in places(json.loads(PLAN)):
+    for path in places(json.loads(GRID_PLAN)):
         for value in (GONE, None, 0, 2**63, "", [], {}):
             try:
-                plan = sw.Plan.from_json(edited(path, value))
+                plan = sw.Plan.from_json(edited(path, value, GRID_PLAN))
             except sw.ConfigError:
                 refused += 1
             else:

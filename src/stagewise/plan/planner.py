@@ -5,6 +5,7 @@ then a stage is spread if that helps. Work is counted in simulated actions, so t
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -41,7 +42,8 @@ def best_plan(variants: Mapping[int, Sequence[Unit]], request: Request, machine:
             search.partition(_MOST // 4 // len(searches), math.inf)
     searches.sort(key=lambda search: (search.score, search.best.microbatches))
     for search in searches[:2] if request.schedule == "auto" else ():
-        search.reorder(min(other.score.seconds for other in searches))
+        if sum(other.spent for other in searches) <= _MOST // 2:  # there is room for as much again
+            search.reorder(min(other.score.seconds for other in searches))
     winner = min(searches, key=lambda search: search.score)
     if winner.score.excess:
         raise shortage(winner.best, request)
@@ -61,6 +63,8 @@ class _Search:
         self.budget = max(_FEWEST, min(_MOST, int(_ACTIONS_A_SECOND * step)))
         self.best = self._fitted(self._layouts[0])
         self.by_schedule: dict[object, Plan] = {}
+        self.spent = 0
+        """The actions that the searches for orders have simulated."""
 
     @property
     def score(self) -> Score:
@@ -80,8 +84,9 @@ class _Search:
         self._tune(plans, _GAIN, rival)
         if self._free and self.best.forecast.step_seconds > _SPREAD_STEP:
             ends = (spread for plan in plans[:_PROMISING] for spread in with_an_end_spread(plan))
+            affordable = max(0, _MOST - self.spent) // (4 * _actions(self.best))  # each takes about four simulations
             room = _weights(self.best) if self._request.lean else math.inf
-            plans = _distinct([*with_heaviest_spread(self._layouts[0]), *ends])
+            plans = _distinct([*with_heaviest_spread(self._layouts[0]), *itertools.islice(ends, affordable)])
             self._tune([plan for plan in plans if _weights(plan) <= room], _SPREAD_GAIN, rival)
 
     def _tune(self, plans: list[Plan], gain: float, rival: float) -> None:
@@ -93,6 +98,7 @@ class _Search:
             self._consider(plan, before, gain)
             effort = min(max(QUICK, left // _actions(plan) // 8), 3 * QUICK)
             if (left := left - effort * _actions(plan)) >= 0:
+                self.spent += effort * _actions(plan)
                 self._consider(tuned(plan, effort), before, gain)
 
     def _consider(self, plan: Plan, before: Score, gain: float) -> None:
