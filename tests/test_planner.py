@@ -251,7 +251,7 @@ def test_the_partition_follows_the_slices_costs():
 
 def test_sharding_is_named_as_a_remedy_and_is_one():
     units, on = chain([1] * 4, weights=400 * MIB), machine(2, 2800 * MIB)
-    with pytest.raises(sw.ConfigError, match="What would help: .*shard='optimizer'"):
+    with pytest.raises(sw.ConfigError, match=r"What would help: .*shard='optimizer'"):
         plan_for(units, on, grid=Grid(4))
     assert max(peaks(plan_for(units, on, grid=Grid(4, "optimizer")))) <= 2800 * MIB
 

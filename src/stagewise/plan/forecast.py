@@ -147,24 +147,19 @@ class Forecast:
         return self.lasting[rank]._replace(activations=max(self._peak(rank, own), self.lasting[rank].activations))
 
     def _activations(self, rank: int, ways: tuple[tuple[int, str], ...]) -> int:
-        rooms, last, peak = self.rooms, self._plan.microbatches - 1, 0
-        firsts = {action.stage: action for action in reversed(self._orders[rank]) if action.kind[0] == "B"}
-        late = {action: self._fleeting[stage] for stage, action in firsts.items() if action.kind == "BW"}
-        held = sum(rooms[stage].waiting for stage, _ in ways) - sum(late.values())
-        sizes = {
-            stage: (rooms[stage].kept(way), rooms[stage].kept(way, last=True), rooms[stage].besides(way))
-            for stage, way in ways
-        }
-        for action in self._orders[rank]:
-            kind, stage, microbatch = action
-            room, held = rooms[stage], held + late.get(action, 0)
-            if kind == "W":
-                held -= room.deferred
-                continue
-            kept = sizes[stage][microbatch == last]
-            held -= 0 if kind == "F" else kept
-            peak = max(peak, held + sizes[stage][2] + (room.split if kind == "B" else room.whole))
-            held += kept if kind == "F" else room.deferred if kind == "B" else 0
+        order, last = self._orders[rank], self._plan.microbatches - 1
+        usual = {stage: self.rooms[stage].effects(way) for stage, way in ways}
+        final = {stage: self.rooms[stage].effects(way, last=True) for stage, way in ways}
+        firsts = (next(a for a in order if a.stage == stage and a.kind[0] == "B") for stage in usual)
+        late = {order.index(first): self._fleeting[first.stage] for first in firsts if first.kind == "BW"}
+        held, peak = sum(self.rooms[stage].waiting for stage in usual) - sum(late.values()), 0
+        for position, (kind, stage, microbatch) in enumerate(order):  # much of a large plan's search is spent here
+            if position in late:
+                held += late[position]
+            during, after = (final if microbatch == last else usual)[stage][kind]
+            if held + during > peak:
+                peak = held + during
+            held += after
         return peak
 
     @functools.cached_property

@@ -33,10 +33,12 @@ _NEAR, _TRIFLE = 1.08, 2**22  # times the best step, and bytes
 def best_plan(variants: Mapping[int, Sequence[Unit]], request: Request, machine: Machine) -> Plan:
     """`variants` has the measured units for each count of microbatches that may be chosen."""
     # The most microbatches first: they usually win, and so rule out the others.
-    counts = sorted(variants, reverse=True)
-    searches = [_Search(variants[n], dataclasses.replace(request, microbatches=n), machine) for n in counts]
-    for search in searches:
-        search.partition(search.budget // len(searches), min(other.score.seconds for other in searches))
+    searches: list[_Search] = []
+    for count in sorted(variants, reverse=True):
+        searches.append(search := _Search(variants[count], dataclasses.replace(request, microbatches=count), machine))
+        search.partition(search.budget // len(variants), rival := min(other.score.seconds for other in searches))
+        if search.score.seconds > _NEAR * rival:  # with still fewer, the waits only grow
+            break
     if all(search.score.excess for search in searches):  # look harder before refusing
         for search in searches:
             search.partition(_MOST // 4 // len(searches), math.inf)

@@ -35,6 +35,14 @@ class Room(NamedTuple):
         """From F until B."""
         return {"never": self.saved, "offload": 0}.get("never" if last and way == "except_last" else way, self.received)
 
-    def besides(self, way: str) -> int:
-        """During an action: another microbatch's activations on their way in or out, or the input's second copy."""
-        return {"never": 0, "offload": self.saved}.get(way, self.received)
+    def effects(self, way: str, last: bool = False) -> dict[str, tuple[int, int]]:
+        """What each kind of action adds to its rank's bytes: at the most while it runs, and from then on."""
+        kept = self.kept(way, last)
+        # Another microbatch's activations on their way in or out, or the input's second copy.
+        besides = {"never": 0, "offload": self.saved}.get(way, self.received)
+        return {
+            "F": (besides + self.whole, kept),
+            "BW": (besides + self.whole - kept, -kept),
+            "B": (besides + self.split - kept, self.deferred - kept),
+            "W": (0, -self.deferred),
+        }
