@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from stagewise.cli import generate, plan, schedule, train
+from stagewise.cli import generate, launch, plan, schedule, train
 from stagewise.cli.terminal import complain, is_first, warn
 from stagewise.errors import PipelineError
 
@@ -24,6 +24,7 @@ app.command("train")(train.command)
 app.command("generate")(generate.command)
 app.command("plan")(plan.command)
 app.command("schedule")(schedule.command)
+app.command("launch", context_settings=launch.SETTINGS)(launch.command)
 
 
 @app.command()

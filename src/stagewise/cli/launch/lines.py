@@ -1,0 +1,24 @@
+"""The launcher's small text files."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from stagewise.errors import ConfigError
+
+_LIMIT = 2**20  # characters
+
+
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Stripped, and without those that are blank or comments."""
+    try:
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:  # a comment may be in any encoding
+            text = file.read(_LIMIT + 1)
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}. Check its name and permissions.") from None
+    if len(text) > _LIMIT:
+        raise ConfigError(f"{path} is longer than {_LIMIT:,} characters. Check that it is the right file.")
+    if "\0" in text:
+        raise ConfigError(f"{path} is not UTF-8 text; it may be UTF-16. Save it as UTF-8.")
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if line and not line.startswith("#"):
+            yield number, line
