@@ -5,12 +5,14 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import module_from_spec
 from types import ModuleType
 from typing import Any, NoReturn
 
 ORIGINALS = ("deepspeed", "fairscale", "pippy", "colossalai")
+_HELPERS = {"rpc_test_utils": "colossalai.rpc_test_utils"}
+"""Top-level modules that programs take from an original's tests. A file of the user's comes first."""
 
 Names = Mapping[str, Any] | Iterable[Any]
 
@@ -72,6 +74,8 @@ class Aliases(MetaPathFinder, Loader):
     """Resolves `X.a.b` to the very module `stagewise.compat.X.a.b`."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name in _HELPERS and not PathFinder.find_spec(name):
+            return ModuleSpec(name, self)
         if name.partition(".")[0] not in ORIGINALS:
             return None
         if name not in ORIGINALS:
@@ -83,4 +87,4 @@ class Aliases(MetaPathFinder, Loader):
 
 
 def _adapter(name: str) -> ModuleType:
-    return importlib.import_module(f"stagewise.compat.{name}")
+    return importlib.import_module(f"stagewise.compat.{_HELPERS.get(name, name)}")
