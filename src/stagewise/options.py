@@ -1,9 +1,10 @@
 """A pipeline's options, checked all at once before anything starts."""
 
+import contextlib
 import dataclasses
 import numbers
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from stagewise.errors import ConfigError, unknown
 from stagewise.plan.amounts import read_bytes, show_bytes
+from stagewise.plan.grid import Grid
 from stagewise.plan.layouts import Request
 from stagewise.plan.named import RECIPES
 from stagewise.plan.plan import Plan
@@ -22,9 +24,12 @@ _CHOICES = {
     "split": ("auto", "uniform", "parameters"),
     "recompute": ("auto", "never", "always", "except_last", "offload"),
     "batch_norm": ("microbatch", "deferred"),
-    "launch": ("auto", "inline", "local", "torchrun"),
-    "data": ("batch", "first", "replica"),
+    "launch": ("auto", "inline", "local", "torchrun", "ray"),
+    "data": ("batch", "first", "replica", "ends"),
+    "shard": ("optimizer", "gradients", "parameters"),
+    "precision": ("bf16", "fp16"),
 }
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _FUNCTIONS = {
     "loss_fn": "lambda output, target: ...",
     "loss_weight": "lambda target: target.numel()",
@@ -32,6 +37,24 @@ _FUNCTIONS = {
     "lr_scheduler": "lambda optimizer: StepLR(optimizer, 100)",
     "param_groups": 'lambda name, parameter: {"weight_decay": 0.0}',
 }
+
+
+@dataclass(frozen=True)
+class LossScale:
+    """For fp16. It halves after `hysteresis` overflows, and doubles after `window` steps without one."""
+
+    initial: float = 2.0**16
+    window: int = 2000
+    hysteresis: int = 1
+    minimum: float = 1.0
+    dynamic: bool = True
+    consecutive: bool = False
+    """Whether only overflows in a row count towards `hysteresis`, and not all since it last doubled."""
+
+    def __post_init__(self) -> None:
+        sizes = all(isinstance(size, int | float) and 0 < size < float("inf") for size in (self.initial, self.minimum))
+        if not (sizes and _is_count(self.window) and _is_count(self.hysteresis)):
+            raise ConfigError(f"{self} is no loss scale. Give positive numbers, whole ones for window and hysteresis.")
 
 
 @dataclass(frozen=True)
@@ -59,6 +82,16 @@ class Options:
     cuda_graphs: bool
     seed: int
     timeout: float
+    replicas: int = 1
+    shard: str | None = None
+    tensor_parallel: int = 1
+    tensor_plan: Mapping[str, Any] | None = None
+    precision: str | None = None
+    loss_scale: LossScale | None = None
+    processes: tuple[int, ...] | None = None
+    survey: bool = True
+    sliced: frozenset[str] = frozenset()
+    """The parameters that tensor parallelism divides, once the model is known."""
 
     def __post_init__(self) -> None:
         if mistakes := list(self._mistakes()):
@@ -67,14 +100,35 @@ class Options:
     @property
     def workers(self) -> int:
         """How many there are in all."""
-        return self.ranks
+        return self.ranks * self.replicas * self.tensor_parallel
+
+    @property
+    def own_shares(self) -> bool:
+        """Whether each replica passes its own part of the batch."""
+        return self.launch == "torchrun" and self.data in ("replica", "ends")
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.precision == "fp16" or self.loss_scale is not None
+
+    @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        return _DTYPES.get(self.precision or "")
+
+    def autocast(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+        if self.precision is None:
+            return contextlib.nullcontext()
+        return torch.autocast(device.type, self.autocast_dtype, cache_enabled=False)
+
+    def grid(self) -> Grid:
+        shard = self.shard if self.replicas != 1 else None
+        return Grid(self.replicas, shard, self.tensor_parallel, self.sliced, self.precision)
 
     def request(self) -> Request:
         split = self.split if isinstance(self.split, str) else tuple(self.split)
         count = self.microbatches if isinstance(self.microbatches, int) else 4 * self.ranks
-        return Request(
-            self.ranks, count, self.schedule, split, self.recompute, lean=self.from_files and not self.memory_limit
-        )
+        lean = self.from_files and not self.memory_limit
+        return Request(self.ranks, count, self.schedule, split, self.recompute, lean=lean, grid=self.grid())
 
     def limits(self) -> tuple[int, ...] | None:
         """Each rank's `memory_limit` in bytes, with 0 for one that cannot be read."""
@@ -87,13 +141,13 @@ class Options:
     def summary(self) -> dict[str, str]:
         """What all processes of a job must agree on."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        del values["seed"], values["launch"]
+        del values["seed"], values["launch"], values["sliced"]
         values["plan"] = self.plan and f"checksum {zlib.crc32(self.plan.to_json().encode()):08x}"
         return {name: "given" if name in _FUNCTIONS and value else repr(value) for name, value in values.items()}
 
     def _mistakes(self) -> Iterator[str]:
-        if not _is_count(self.ranks):
-            yield f"ranks={self.ranks!r} is not a count. Give a whole number from 1 up."
+        if wrong := [name for name in ("replicas", "tensor_parallel", "ranks") if not _is_count(getattr(self, name))]:
+            yield from (f"{n}={getattr(self, n)!r} is not a count. Give a whole number from 1 up." for n in wrong)
         elif (limits := self.limits()) is not None and (len(limits) != self.ranks or not all(limits)):
             yield (
                 f"memory_limit={self.memory_limit!r} is not an amount of memory. Give bytes, text such as "
@@ -107,7 +161,7 @@ class Options:
             value = getattr(self, name)
             if not (isinstance(value, numbers.Real) and value > 0) and (value is not None or name == "timeout"):  # type: ignore[operator]
                 yield f"{name}={value!r} is not a positive number. Give one, or leave {name} out."
-        for name in ("compile", "cuda_graphs"):
+        for name in ("compile", "cuda_graphs", "survey"):
             if not isinstance(value := getattr(self, name), bool):
                 yield f"{name}={value!r} is neither True nor False. Give one of those."
         if not isinstance(self.seed, int):
@@ -117,6 +171,7 @@ class Options:
             if (
                 not isinstance(value, {"schedule": Schedule, "split": list | tuple}.get(name, ()))
                 and value not in choices
+                and (value is not None or name not in ("shard", "precision"))
             ):
                 yield unknown(name, value, choices)
         for name, sample in _FUNCTIONS.items():
@@ -127,6 +182,7 @@ class Options:
         if isinstance(self.loss_fn, type):
             yield f"loss_fn is the class {self.loss_fn.__name__}. Give an instance: {self.loss_fn.__name__}()."
         yield from self._conflicts()
+        yield from self._grid_conflicts()
 
     def _against(self, plan: Plan) -> Iterator[str]:
         if (plan.ranks, plan.microbatches) != (self.ranks, self.microbatches):
@@ -157,11 +213,28 @@ class Options:
                 f"The schedule is for {schedule.ranks} ranks and {schedule.microbatches} microbatches, but "
                 f"ranks={self.ranks} and microbatches={self.microbatches}. Leave those options out."
             )
-        if not self.copy and self.launch == "local":
+        if not self.survey and (self.microbatches == "auto" or self.memory_limit or self.tensor_parallel != 1):
+            yield 'microbatches="auto", memory_limit and tensor_parallel need the survey. Leave out survey=False.'
+        if not self.copy and self.launch in ("local", "ray"):
             yield (
                 "copy=False trains in place, which worker processes cannot do. "
                 'Use launch="inline" or torchrun, or keep copy=True and call pipe.copy_to(model).'
             )
+
+    def _grid_conflicts(self) -> Iterator[str]:
+        if self.tensor_plan is not None and not (
+            isinstance(self.tensor_plan, Mapping) and all(isinstance(key, str) for key in self.tensor_plan)
+        ):
+            yield f'tensor_plan={self.tensor_plan!r} is not a dict of names and styles, such as {{"up": "colwise"}}.'
+        if self.loss_scale is not None and not isinstance(self.loss_scale, LossScale):
+            yield f"loss_scale={self.loss_scale!r} is not an sw.LossScale. Write sw.LossScale(initial=...)."
+        if self.processes is not None and self.launch != "torchrun":
+            yield "processes= chooses among those of a job. Start the script with torchrun, or leave it out."
+        if not self.copy and (self.tensor_parallel != 1 or self.grid().shard == "parameters"):
+            option = "tensor_parallel" if self.tensor_parallel != 1 else 'shard="parameters"'
+            yield f"{option} would take weights out of the caller's model, which copy=False trains. Keep copy=True."
+        elif not self.copy and self.launch == "inline" and self.replicas != 1:
+            yield "With copy=False, inline replicas would all be the same model. Keep copy=True, or use torchrun."
 
 
 def _is_count(value: object) -> bool:

@@ -1,5 +1,8 @@
 """The user's object."""
 
+import collections
+import functools
+import itertools
 import numbers
 import os
 import warnings
@@ -10,6 +13,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from stagewise.checkpoint.folders import absolute
 from stagewise.checkpoint.weights import survey_files
@@ -17,14 +21,14 @@ from stagewise.errors import ConfigError, listing
 from stagewise.fit.reports import EvalReport, FitResult, StepReport
 from stagewise.fit.run import Run
 from stagewise.fit.settings import Settings
-from stagewise.launch.base import Launch
-from stagewise.launch.devices import Device, default_ranks, devices_for
-from stagewise.launch.inline import Inline
-from stagewise.launch.local import Local
-from stagewise.launch.torchrun import Torchrun, job
+from stagewise.launch import choose
+from stagewise.launch.devices import Device
+from stagewise.launch.mesh import mesh_of
+from stagewise.launch.torchrun import job
 from stagewise.model.choose import check_tensors, front_for
 from stagewise.model.tensors import Tensors
-from stagewise.options import Options
+from stagewise.options import LossScale, Options
+from stagewise.paused import PausedStep
 from stagewise.plan.plan import Plan
 from stagewise.plan.profile import Profile
 from stagewise.plan.schedule import Schedule
@@ -34,15 +38,13 @@ from stagewise.runtime.batch import Batch
 from stagewise.runtime.checkpoints import Request
 from stagewise.values.nested import map_tensors, tensors_in
 
-_LAUNCHES: dict[str, Callable[..., Launch]] = {"inline": Inline, "local": Local, "torchrun": Torchrun}
-
 
 class Pipeline:
     """A model cut into stages on several ranks, which gives the unsplit model's results.
 
     The pipeline trains its own copy, and `model` is left as it was. docs/api.md describes every option.
-    Under torchrun, every process makes the same calls in the same order; only reading `plan`, `lr`, `steps` and
-    `transport` is free of that.
+    Under torchrun, every process makes the same calls in the same order; only reading a property other than
+    `mesh` is free of that.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class Pipeline:
         ranks: int | None = None,
         microbatches: int | str | None = None,
         example: Any = None,
+        survey: bool = True,
         plan: Plan | str | os.PathLike[str] | None = None,
         schedule: str | Schedule = "auto",
         split: str | Sequence[int] | Sequence[str] = "auto",
@@ -65,6 +68,13 @@ class Pipeline:
         recompute: str = "auto",
         memory_limit: float | str | Sequence[float | str] | None = None,
         batch_norm: str = "microbatch",
+        precision: str | None = None,
+        loss_scale: LossScale | None = None,
+        replicas: int = 1,
+        shard: str | None = None,
+        tensor_parallel: int = 1,
+        tensor_plan: Mapping[str, Any] | None = None,
+        processes: Iterable[int] | None = None,
         copy: bool = True,
         device: Device | Sequence[Device] = "auto",
         launch: str = "auto",
@@ -84,16 +94,12 @@ class Pipeline:
             raise ConfigError('batch_norm="deferred" needs the modules, which export removes. Give the model itself.')
         path = None if weights is None else os.path.abspath(os.path.expanduser(weights))
         stored, rebuilt = (set(), {}) if path is None else survey_files(path, front.root)
-        processes, own = job(), plan or (schedule if isinstance(schedule, Schedule) else None)
-        if launch == "auto":
-            launch = "torchrun" if processes else "local"
+        own = plan or (schedule if isinstance(schedule, Schedule) else None)
+        processes = None if processes is None else tuple(processes)
+        launch = ("torchrun" if job() else "local") if launch == "auto" else launch
         if ranks is None:
-            ranks = (
-                processes[1]
-                if processes and launch == "torchrun"
-                else own.ranks
-                if own
-                else front.ranks() or default_ranks(device)
+            ranks = choose.ranks(
+                launch, device, processes, own.ranks if own else front.ranks(), replicas, tensor_parallel
             )
         if microbatches is None or (own and microbatches == "auto"):
             microbatches = own.microbatches if own else 4 * ranks if isinstance(ranks, int) and ranks > 0 else 1
@@ -121,12 +127,20 @@ class Pipeline:
             cuda_graphs=cuda_graphs,
             seed=int(torch.randint(2**62, (), device="cpu")) if seed is None else seed,
             timeout=timeout,
+            replicas=replicas,
+            shard=shard,
+            tensor_parallel=tensor_parallel,
+            tensor_plan=tensor_plan,
+            precision=precision,
+            loss_scale=loss_scale,
+            processes=processes,
+            survey=survey,
         )
-        devices = devices_for(device, ranks, own_process=launch == "torchrun")
         if launch != "torchrun":  # fail before processes start; in a job, the processes first compare their options
             startup.check(front, options)
-        self._launch = _LAUNCHES[launch](front, options, devices)
+        self._launch = choose.launch(front, options, device)
         self._finalizer = weakref.finalize(self, self._launch.finish)
+        self._pauses, self._dropped = itertools.count(), list[int]()
         self._example, self._fit_folders = example, set[Path]()
         try:
             given = {name: tensor for name, tensor in Tensors(front.root).items() if name not in stored} | rebuilt
@@ -142,6 +156,25 @@ class Pipeline:
     def forward_backward(self, /, *args: Any, **kwargs: Any) -> StepResult:
         """Add the gradient of this batch's mean loss to what is pending, as `.backward()` does."""
         return self._launch.call("forward_backward", self._batch(args, kwargs, training=True))
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> PausedStep:
+        """Run a training batch's forwards and pause, for a loss that needs the whole batch's output."""
+        options, launch, key = self._options, self._launch, next(self._pauses)
+        if options.scales_loss:
+            raise ConfigError(
+                'forward() cannot scale a loss that it does not see. Use precision="bf16", or train_step.'
+            )
+        dropped, self._dropped[:] = self._dropped[:], []
+        call = "forward", self._batch(args, kwargs, training=True, loss=False), key, dropped
+        found = [launch.call(*call)] if options.own_shares and options.data == "ends" else launch.gather(*call)
+        made = sorted((output for _, own in found for output in own), key=lambda output: output.replica)
+        share = found[launch.caller % len(found)][0] if options.own_shares else 1.0
+        made = [output for output in made if not options.own_shares or output.replica == self.replica]
+        step = PausedStep(
+            made, _device_of((args, kwargs, made)), share, functools.partial(launch.call, "backward", key)
+        )
+        weakref.finalize(step, self._dropped.append, key)
+        return step
 
     def optimizer_step(self) -> StepResult:
         """Clip, optimizer, scheduler, and clear the gradients. The result's loss is the latest batch's."""
@@ -160,8 +193,8 @@ class Pipeline:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The model's output for the whole batch, in eval mode, without gradients, on the inputs' device."""
-        (output,) = (o for own in self._launch.gather("infer", self._batch(args, kwargs, loss=False)) for o in own)
-        return _beside(output, (args, kwargs))
+        found = collections.ChainMap(*self._launch.gather("infer", self._batch(args, kwargs, loss=False)))
+        return _beside(found.get(self.replica if self._options.own_shares else 0), (args, kwargs))
 
     def generate(self, /, *args: Any, **kwargs: Any) -> Any:
         """The model's own `generate`, with its arguments. Each rank keeps the cache of its own layers."""
@@ -192,6 +225,25 @@ class Pipeline:
         return self._launch.call("transport")
 
     @property
+    def replica(self) -> int:
+        """Under torchrun, the replica that this process is part of. Else 0."""
+        return self._launch.caller // self._options.tensor_parallel % self._options.replicas
+
+    @functools.cached_property
+    def mesh(self) -> DeviceMesh:
+        """The workers, in the dimensions "pp", "dp" and "tp". It has process groups if they are a whole torchrun job."""
+        return mesh_of(self._launch, self._options)
+
+    @property
+    def loss_scale(self) -> float:
+        """What the loss is multiplied by for backward: 1 unless `precision="fp16"`."""
+        return self._launch.call("loss_scale")
+
+    @loss_scale.setter
+    def loss_scale(self, scale: float) -> None:
+        self._launch.call("set_loss_scale", float(LossScale(scale).initial))
+
+    @property
     def lr(self) -> float:
         """The learning rate. Setting it keeps the rates that `param_groups` gave in proportion."""
         return self._launch.call("lr")
@@ -218,7 +270,7 @@ class Pipeline:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load the whole model, or nothing if a key or shape is wrong. Under torchrun, process 0's `state` counts."""
         contents = self._launch.call("contents")
-        self._launch.scatter("load", lambda: contents.divided(state, self._options.ranks))
+        self._launch.scatter("load", lambda: contents.divided(state, self._options.workers))
 
     def copy_to(self, model: nn.Module | Sequence[Any]) -> None:
         """Write the weights and buffers into a plain model of the same structure."""
@@ -305,9 +357,9 @@ class Pipeline:
         self, weights: dict[str, Tensor], source: tuple[str, set[str]] | None, example: Any, saved: Path | None = None
     ) -> None:
         contents = self._launch.call("start")
-        self._names = list(contents.holders)
+        self._names = list(contents.takers)
         given = {contents.aliases[name]: tensor.detach() for name, tensor in weights.items()}
-        self._launch.scatter("load", lambda: contents.shared_out(given, self._options.ranks))
+        self._launch.scatter("load", lambda: contents.shared_out(given, self._options.workers))
         if source:
             self._launch.call("read_weights", source)
         if saved:
@@ -319,7 +371,7 @@ class Pipeline:
     def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool = False, loss: bool = True) -> Batch:
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
             raise ConfigError(
-                "torch.autocast around a call does not reach the ranks. Put it inside the model's forward."
+                "torch.autocast around a call does not reach the ranks. Give precision=, or put it inside the model."
             )
         if training and any(tensor.grad_fn is not None for tensor in tensors_in((args, kwargs))):
             warnings.warn("No gradient flows from the pipeline back into its arguments; detach them.", stacklevel=3)
@@ -331,5 +383,8 @@ class Pipeline:
 
 
 def _beside(output: Any, inputs: Any) -> Any:
-    device = next((tensor.device for tensor in tensors_in(inputs)), "cpu")
-    return map_tensors(lambda tensor: tensor.to(device), output)
+    return map_tensors(lambda tensor: tensor.to(_device_of(inputs)), output)
+
+
+def _device_of(value: Any) -> torch.device:
+    return next((tensor.device for tensor in tensors_in(value)), torch.device("cpu"))

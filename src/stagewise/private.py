@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.utils._pytree as pytree
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _ENGINE: Any = torch.autograd.Variable._execution_engine
@@ -77,6 +78,23 @@ def child_table(module: nn.Module) -> dict[str, Any]:
 def plain_tensors() -> Any:
     """A context in which neither tensor subclasses nor modes intercept operations."""
     return torch._C.DisableTorchFunction()
+
+
+def gloo_options(address: str, timeout: datetime.timedelta) -> Any:
+    """For a group that listens at this address, and not at the one that the host's name resolves to."""
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname=address)], timeout
+    return options
+
+
+def persistent_buffers(module: nn.Module) -> list[str]:
+    """The names of the module's own buffers that a state dict has."""
+    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+
+
+def mesh_without_groups(device_type: str, grid: Tensor, names: tuple[str, ...], rank: int) -> DeviceMesh:
+    """A mesh that tells the layout, where there is no process group for it."""
+    return DeviceMesh(device_type, grid, mesh_dim_names=names, _init_backend=False, _rank=rank)
 
 
 def default_store() -> dist.Store:

@@ -77,7 +77,8 @@ def make_plan(
 def _options(**given: Any) -> Options:
     """The others have no bearing on an estimate, and need only be valid."""
     rest = {"keep_eval": (), "batch_norm": "microbatch", "copy": True, "launch": "inline", "data": "batch"}
-    values: dict[str, Any] = {own.name: False if own.type is bool else None for own in dataclasses.fields(Options)}
+    required = [own for own in dataclasses.fields(Options) if own.default is dataclasses.MISSING]
+    values: dict[str, Any] = {own.name: False if own.type is bool else None for own in required}
     values.update(rest, seed=0, timeout=1, **given)
     return Options(**values)
 

@@ -19,6 +19,9 @@ Arguments = tuple[Any, ...]
 
 
 class Launch(ABC):
+    caller = 0
+    """The worker that this process is, if it is one."""
+
     def __init__(self, workers: int) -> None:
         self.workers = workers
         self._ended: Exception | None = None

@@ -13,7 +13,7 @@ Device = str | torch.device
 def devices_for(device: Device | Sequence[Device], ranks: int, own_process: bool) -> list[torch.device]:
     """`own_process`: each rank is a process of a job, and only its own entry matters."""
     if isinstance(device, list | tuple) and len(device) != ranks:
-        raise ConfigError(f"device lists {len(device)} devices, but ranks={ranks}. Give one for each rank.")
+        raise ConfigError(f"device lists {len(device)} devices, but there are {ranks} workers. Give one for each.")
     wanted = device if isinstance(device, list | tuple) else [device] * ranks
     return [
         _device(name, int(os.environ.get("LOCAL_RANK", rank)) if own_process else rank)
@@ -21,10 +21,11 @@ def devices_for(device: Device | Sequence[Device], ranks: int, own_process: bool
     ]
 
 
-def default_ranks(device: Device | Sequence[Device]) -> int:
+def count(device: Device | Sequence[Device]) -> int:
+    """How many devices there are to fill, or 0 for the CPU."""
     if isinstance(device, list | tuple):
         return len(device)
-    return (torch.cuda.device_count() if str(device) != "cpu" else 0) or 2
+    return torch.cuda.device_count() if str(device) != "cpu" else 0
 
 
 def _device(name: object, position: int) -> torch.device:

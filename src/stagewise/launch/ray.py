@@ -14,7 +14,7 @@ from stagewise.launch.devices import Device
 from stagewise.launch.ray_cluster import cluster, library, users_cluster
 from stagewise.launch.ray_meeting import AtPort, InFolder
 from stagewise.launch.ray_placement import Place
-from stagewise.launch.ray_worker import StagewiseWorker, Crate
+from stagewise.launch.ray_worker import Crate, StagewiseWorker
 from stagewise.launch.remote import KEEP_MEMORY, Remote, late, on_loopback, threads_each
 from stagewise.launch.serving import Settings
 from stagewise.model.front import Front
@@ -27,12 +27,12 @@ from stagewise.values.parcel import Parcel
 _INLINE = 100_000  # bytes, beyond which Ray would put a batch into its object store once for each actor
 
 
-def default_ranks(device: Device | Sequence[Device]) -> int:
-    """The cluster's GPUs, else 2."""
+def count(device: Device | Sequence[Device]) -> int:
+    """How many devices there are to fill, or 0 for the CPU."""
     if str(device) not in ("auto", "cuda") or not users_cluster():
-        return devices.default_ranks(device)
+        return devices.count(device)
     with cluster():
-        return int(library().cluster_resources().get("GPU", 0)) or 2
+        return int(library().cluster_resources().get("GPU", 0))
 
 
 class Ray(Remote):

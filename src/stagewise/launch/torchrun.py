@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import hashlib
 import json
 import os
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from stagewise import private
-from stagewise.errors import ConfigError, RankLost
+from stagewise.errors import ConfigError, RankError, RankLost
 from stagewise.launch.base import Arguments, Launch, copies
 from stagewise.model import randomness
 from stagewise.model.front import Front
@@ -37,37 +38,44 @@ class Torchrun(Launch):
         super().__init__(options.workers)
         if (found := job()) is None:
             raise ConfigError('launch="torchrun", but this process is not part of a job. Start it with torchrun.')
-        self._rank, size = found
-        if size != options.ranks:
-            raise ConfigError(f"ranks={options.ranks}, but the job has {size} processes. Leave ranks out.")
+        self.processes, size = _processes(options, *found), options.workers
+        self.caller = self._rank = self.processes.index(found[0])
         self._device = devices[self._rank]
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
         (model,) = copies(front, options, [self._device])
-        self._store, activity = _pipeline_store(self._rank), Activity(options.timeout)
+        self._store, activity = _pipeline_store(self.processes, self._rank), Activity(options.timeout)
         monitor = Monitor(InStore(self._store, size), options.timeout)
-        self._worker = Worker(connect(self._store, monitor, self._rank, size, self._device, activity), *model)
+        self._transport = connect(self._store, monitor, self._rank, size, self._device, activity)
+        self._worker = Worker(self._transport, *model)
         self._team = self._worker.team
         self._heart = Heart(InStore(private.own_connection(self._store), size), self._rank, activity)
 
     def broadcast(self, value: Any) -> Any:
-        return self._guarded("broadcast", lambda: self._team.share("the batch", lambda: None if self._rank else value))[
-            0
-        ]
+        return self._guarded("broadcast", lambda: self._team.lead("the batch", lambda: value))
+
+    def _guarded(self, method: str, action: Callable[[], Any]) -> Any:
+        try:
+            return super()._guarded(method, action)
+        except RankError as error:
+            if (number := self.processes[error.rank]) == error.rank:
+                raise
+            note = f"Here ranks count through processes={list(self.processes)}: this is process {number} of the job."
+            raise type(error)(number, f"{error}\n{note}") from error.__cause__
 
     def _run(self, method: str, arguments: list[Arguments], bulk: bool = False) -> list[Any]:
         with randomness.preserved([self._device]):
             return [self._worker.call(method, *arguments[self._rank])]
 
     def _gathered(self, results: list[Any]) -> list[Any]:
-        return self._team.share("gathering results", lambda: results[0], bulk=True)
+        return self._team.everyone("gathering results", lambda: results[0], bulk=True)
 
     def _scattered(self, make: Callable[[], list[Any]]) -> list[Any]:
         parts = self._team.agree("dividing weights", lambda: [None] * self.workers if self._rank else make())
         if self._rank:
-            parts[self._rank] = self._team.receive(0)
+            parts[self._rank] = self._team.job.take(0)
         for peer in range(1, self.workers) if self._rank == 0 else ():
-            self._team.send(peer, parts[peer])
+            self._team.job.give(peer, parts[peer])
         return parts
 
     def _cause(self, error: RankLost) -> RankLost:
@@ -77,14 +85,39 @@ class Torchrun(Launch):
 
     def _release(self) -> None:
         self._heart.stop()
-        self._team.transport.close()
+        self._transport.close()
         del self._worker
 
 
-def _pipeline_store(rank: int) -> dist.Store:
+def make_default_group() -> None:
+    """For what PyTorch builds on it, such as a mesh. Every process of the job must call this."""
+    if not dist.is_initialized() and (found := job()):
+        store = dist.PrefixStore(f"stagewise/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/default", _job_store())
+        dist.init_process_group(store=store, rank=found[0], world_size=found[1])
+
+
+def _processes(options: Options, own: int, size: int) -> tuple[int, ...]:
+    processes = tuple(range(size)) if options.processes is None else options.processes
+    if own not in processes or len(set(processes) & set(range(size))) != len(processes):
+        raise ConfigError(
+            f"processes={list(processes)} must name some of the job's {size} processes, each once, and only those "
+            f"make the pipeline. This is process {own}."
+        )
+    if len(processes) != options.workers:
+        sides = f" x replicas={options.replicas} x tensor_parallel={options.tensor_parallel}"
+        raise ConfigError(
+            f"ranks={options.ranks}{sides * (options.workers > options.ranks)}, but the "
+            f"{'job' if options.processes is None else 'pipeline'} has {len(processes)} processes. Leave ranks out"
+            + (", and start a multiple of the others." if options.workers > options.ranks else ".")
+        )
+    return processes
+
+
+def _pipeline_store(processes: tuple[int, ...], rank: int) -> dist.Store:
     """A corner of the job's store. The processes' nth pipelines meet in the same one."""
     store = private.default_store() if dist.is_initialized() else _job_store()
     store = dist.PrefixStore(f"stagewise/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store = dist.PrefixStore(hashlib.blake2b(repr(processes).encode(), digest_size=8).hexdigest(), store)
     return dist.PrefixStore(str(store.add(f"pipelines/{rank}", 1)), store)
 
 

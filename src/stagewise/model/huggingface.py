@@ -19,6 +19,13 @@ def is_peft(module: nn.Module) -> bool:
     return library is not None and isinstance(module, library.PeftModel)
 
 
+def without_cache(output: Any) -> Any:
+    """Of which no worker has all."""
+    if (cache := getattr(output, "past_key_values", None)) is None:
+        return output
+    return type(output)(**{key: value for key, value in output.items() if value is not cache})
+
+
 def register(root: nn.Module) -> None:
     """A model's constructor notes, for the whole process, which outputs it can collect; a copy skips that.
 

@@ -1,1 +1,1 @@
-"""What ranks do together besides passing microbatches on: agreeing, moving weights, summing ties, clipping."""
+"""What workers do together besides passing microbatches on: agreeing, moving weights, ties, replicas, slices."""

@@ -1,13 +1,15 @@
-"""Which ranks hold each parameter and buffer, and how they move when the plan changes."""
+"""Which workers hold each parameter and buffer, and how they move when the plan changes."""
 
 import contextlib
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any
 
 from torch import Tensor
 
 from stagewise.model import absent
 from stagewise.model.tensors import Tensors
+from stagewise.parallel.axis import Axis
+from stagewise.parallel.slices import Slices
 from stagewise.parallel.team import Team
 from stagewise.plan.plan import Plan
 
@@ -18,39 +20,73 @@ Holders = dict[str, tuple[int, ...]]
 class Holdings:
     """`in_place`: the tensors are the caller's, so none is ever emptied. `one_model`: all ranks have the same ones."""
 
-    def __init__(self, tensors: Tensors, team: Team, in_place: bool, one_model: bool) -> None:
-        self.tensors, self._team, self.in_place, self.one_model = tensors, team, in_place, one_model
+    def __init__(
+        self, tensors: Tensors, team: Team, slices: Slices, shard: str | None, in_place: bool, one_model: bool
+    ) -> None:
+        self.tensors, self._team, self.slices = tensors, team, slices
+        self.shard = shard if team.replicas > 1 else None
+        self.in_place, self.one_model = in_place, one_model
         self.holders: Holders = {}
+        self.owners: dict[str, int] = {}
+        """The replica that owns each parameter."""
         self.held: list[str] = []
+        """The tensors whose data this worker keeps."""
         self.parameters: dict[str, Tensor] = {}
-        """The parameters that this rank holds."""
+        """The parameters of this rank, though it may have to borrow them from another replica."""
         self.updated: dict[str, Tensor] = {}
-        """Those that it speaks for."""
+        """Those that this worker's optimizer has."""
         self.ties: list[tuple[Tensor, int, tuple[int, ...]]] = []
-        """Those that others hold too, each with its first holder and the rest."""
+        """Those that this replica updates and other ranks hold too, each with its first holder and the rest."""
 
     def under(self, plan: Plan) -> Holders:
         """The holders that the plan calls for. What no stage uses stays where it is."""
         limit = 1 if self.one_model else None
         return {name: plan.holders.get(name, ())[:limit] or self.holders.get(name, (0,))[:1] for name in self.tensors}
 
-    def settle(self, holders: Holders) -> None:
-        """Record the holders, and let go of what this rank is no longer to hold."""
-        self.holders = holders
-        self.held = [name for name, ranks in holders.items() if self._team.rank in ranks]
-        self.parameters = {name: self.tensors[name] for name in self.held if name in self.tensors.parameters}
-        self.updated = {name: own for name, own in self.parameters.items() if holders[name][0] == self._team.rank}
-        self.ties = [(own, holders[n][0], holders[n][1:]) for n, own in self.parameters.items() if holders[n][1:]]
+    def owners_under(self, plan: Plan) -> dict[str, int]:
+        chosen = plan.owners if self._team.replicas > 1 else {}
+        return {name: chosen.get(name, 0) for name in self.tensors.parameters}
+
+    def settle(self, holders: Holders, owners: dict[str, int]) -> None:
+        """Record who has what, and let go of what this worker is no longer to hold."""
+        team, self.holders, self.owners = self._team, holders, owners
+        ours = {name: self._keepers(name, owners) for name, ranks in holders.items() if team.rank in ranks}
+        self.held = [name for name, keepers in ours.items() if team.replica in keepers]
+        self.parameters = {name: self.tensors[name] for name in ours if name in self.tensors.parameters}
+        own = {name: parameter for name, parameter in self.parameters.items() if ours[name][0] == team.replica}
+        self.updated = {name: parameter for name, parameter in own.items() if holders[name][0] == team.rank}
+        self.ties = [(parameter, holders[n][0], holders[n][1:]) for n, parameter in own.items() if holders[n][1:]]
         for name in holders.keys() - self.held:
             self._release(name)
 
+    def source(self, name: str) -> int:
+        """The replica that speaks for a tensor."""
+        return self.owners.get(name, 0) if self.shard else 0
+
+    def is_lent(self, name: str) -> bool:
+        """Whether only the owner keeps it."""
+        return self.shard == "parameters" and name in self.owners
+
     def owned(self) -> dict[str, Tensor]:
-        """The tensors that this rank speaks for."""
-        return {name: self.tensors[name] for name in self.held if self.holders[name][0] == self._team.rank}
+        """The tensors that this rank and replica speak for. `Slices.whole` gives each to one slice."""
+        here = self._team.rank, self._team.replica
+        return {name: self.tensors[name] for name in self.held if (self.holders[name][0], self.source(name)) == here}
+
+    def counted(self) -> list[Tensor]:
+        """This worker's part of the model, in which each element of each parameter is counted once."""
+        if self._team.workers == self._team.ranks:
+            return list(self.updated.values())
+        own = self.owned().keys() & (self.slices.cuts if self._team.slice else self.updated)
+        return [parameter for name, parameter in self.updated.items() if name in own]
+
+    def present(self, names: Iterable[str]) -> list[tuple[str, Tensor]]:
+        """The data of those that have any here."""
+        found = ((name, self.tensors[name]) for name in names)
+        return [(name, tensor.data) for name, tensor in found if tensor is not None and not absent.is_absent(tensor)]
 
     def store(self, name: str, data: Tensor) -> None:
-        """Give a tensor new data, which becomes this rank's own."""
-        tensor = self.tensors[name]
+        """Give a tensor new data, which becomes this worker's own. Of a whole one, it takes its slice."""
+        tensor, data = self.tensors[name], self.slices.own(name, data)
         if (
             absent.is_absent(tensor)
             or (tensor.device, tensor.shape) != (self._team.device, data.shape)
@@ -60,31 +96,16 @@ class Holdings:
         else:
             tensor.data.copy_(data)
 
-    def move(self, holders: Holders, state: MutableMapping[Tensor, Any]) -> None:
-        """Bring each tensor to its new holders; its gradient and its entry in the optimizer's `state` to the first."""
-        team = self._team
-        for name in self._balanced(holders):
-            tensor, source = self.tensors[name], self.holders[name][0]
-            first, newcomers = holders[name][0], [rank for rank in holders[name] if rank not in self.holders[name]]
-            for target in dict.fromkeys([*newcomers, first] if first != source else newcomers):
-                if team.rank == source:
-                    grad = tensor.grad if target == first or self.in_place else None
-                    team.send(
-                        target,
-                        [tensor.data, tensor.requires_grad, grad, state.get(tensor) if target == first else None],
-                    )
-                elif team.rank == target:
-                    data, requires_grad, grad, entry = team.receive(source)
-                    self.store(name, data)
-                    tensor.requires_grad_(requires_grad).grad = grad
-                    state.update({} if entry is None else {tensor: entry})
-            if team.rank != first:
-                state.pop(tensor, None)
-                tensor.grad = tensor.grad if self.in_place else None
-            if team.rank not in holders[name]:
-                self._release(name)
-                absent.return_memory()
-        self.settle(holders)
+    def move(self, plan: Plan, state: MutableMapping[Tensor, Any]) -> None:
+        """Bring each tensor to its new holders, with its gradient and its entry in the optimizer's `state`."""
+        team, holders, owners = self._team, self.under(plan), self.owners_under(plan)
+        before = {name: self._keepers(name, self.owners) for name in holders}
+        kept = {name: ranks for name, ranks in self.holders.items() if team.replica in before[name]}
+        self._move(team.transport, kept, holders, state)
+        ours = {name: before[name] for name, ranks in holders.items() if team.rank in ranks}
+        after = {name: self._keepers(name, owners) for name in ours}
+        self._move(team.across_replicas, ours if self.shard else {}, after, state)
+        self.settle(holders, owners)
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
@@ -98,23 +119,51 @@ class Holdings:
             for name in stale:
                 absent.unguard(self.tensors[name])
 
+    def _keepers(self, name: str, owners: dict[str, int]) -> tuple[int, ...]:
+        """Among the replicas, what holders are among the ranks. Unless it is sharded, each keeps one of its own."""
+        if not self.shard or name not in owners:
+            return (self._team.replica,)
+        others = () if self.shard == "parameters" else range(self._team.replicas)
+        return owners[name], *(other for other in others if other != owners[name])
+
+    def _move(self, axis: Axis, before: Holders, after: Holders, state: MutableMapping[Tensor, Any]) -> None:
+        for name in self._balanced(axis.ranks, before, after):
+            tensor, source = self.tensors[name], before[name][0]
+            first, newcomers = after[name][0], [member for member in after[name] if member not in before[name]]
+            for target in dict.fromkeys([*newcomers, first] if first != source else newcomers):
+                if axis.rank == source:
+                    grad = tensor.grad if target == first or self.in_place else None
+                    entry = state.get(tensor) if target == first else None
+                    axis.give(target, [tensor.data, tensor.requires_grad, grad, entry])
+                elif axis.rank == target:
+                    data, requires_grad, grad, entry = axis.take(source)
+                    self.store(name, data)
+                    tensor.requires_grad_(requires_grad).grad = grad
+                    state.update({} if entry is None else {tensor: entry})
+            if axis.rank != first:
+                state.pop(tensor, None)
+                tensor.grad = tensor.grad if self.in_place and axis is self._team.transport else None
+            if axis.rank not in after[name]:
+                self._release(name)
+                absent.return_memory()
+
     def _release(self, name: str) -> None:
         if not self.in_place:
             absent.empty(self.tensors[name], name, self._team.device)
         elif not self.one_model:
             self.tensors[name].grad = None
 
-    def _balanced(self, holders: Holders) -> Iterator[str]:
-        """The tensors that move, always for the emptiest rank next, so that none holds old and new at once."""
-        loads = [0] * self._team.ranks
+    def _balanced(self, members: int, before: Holders, after: Holders) -> Iterator[str]:
+        """The tensors that move, always for the emptiest member next, so that none holds old and new at once."""
+        loads = [0] * members
+        sizes = {name: self.tensors[name].numel() if name in self.tensors.parameters else 0 for name in before}
         queues: dict[int, list[str]] = {}
-        for name, ranks in self.holders.items():
-            for rank in ranks:
-                loads[rank] += self.tensors[name].numel() if name in self.tensors.parameters else 0
-            if ranks != holders[name]:
-                queues.setdefault(holders[name][0], []).append(name)
-        while waiting := [rank for rank in queues if queues[rank]]:
+        for name in before:
+            for member in before[name]:
+                loads[member] += sizes[name]
+        for name in (name for name in before if before[name] != after[name]):
+            queues.setdefault(after[name][0], []).append(name)
+        while waiting := [member for member in queues if queues[member]]:
             yield (name := queues[min(waiting, key=loads.__getitem__)].pop())
-            size = self.tensors[name].numel() if name in self.tensors.parameters else 0
-            for rank in range(self._team.ranks):
-                loads[rank] += size * ((rank in holders[name]) - (rank in self.holders[name]))
+            for member in range(members):
+                loads[member] += sizes[name] * ((member in after[name]) - (member in before[name]))

@@ -11,6 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from stagewise.errors import PipelineError, RankLost
+from stagewise.parallel import replicas
+from stagewise.parallel.buckets import deliver
 from stagewise.parallel.gradients import accumulate
 from stagewise.parallel.holdings import Holdings
 from stagewise.parallel.team import Team
@@ -32,7 +34,7 @@ def sum_gradients(holdings: Holdings, team: Team) -> None:
 
 @contextlib.contextmanager
 def refreshed(holdings: Holdings, team: Team, frozen_too: bool = False) -> Iterator[None]:
-    """Around what may change the first holders' weights, and fails on all ranks or on none."""
+    """Around what may change the weights where they are updated, and fails on all workers or on none."""
     try:
         yield
     except RankLost:
@@ -50,6 +52,17 @@ def _refresh(holdings: Holdings, team: Team, frozen_too: bool) -> None:
                 _send(team, other, parameter.detach() if frozen_too or parameter.requires_grad else None)
             elif team.rank == other:
                 _receive(team, first, parameter.detach(), Tensor.copy_, parameter.detach().copy_)
+    if frozen_too:
+        align(holdings, team, list(holdings.parameters))
+    elif holdings.shard:
+        replicas.spread(holdings, team, [name for name, own in holdings.parameters.items() if own.requires_grad])
+
+
+def align(holdings: Holdings, team: Team, names: list[str]) -> None:
+    """Make those tensors the same in all replicas, and in all slices unless they are sliced."""
+    replicas.spread(holdings, team, names)
+    axis, whole = team.across_slices, [] if team.slice else [name for name in names if name not in holdings.slices.cuts]
+    deliver(axis, "spreading weights", dict.fromkeys(axis.partners, holdings.present(whole)), holdings.store)
 
 
 def _add_gradient(team: Team, parameter: Tensor, source: int, target: int) -> None:

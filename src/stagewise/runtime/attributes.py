@@ -28,6 +28,7 @@ def stores_of(modules: Iterable[nn.Module]) -> list[Any]:
 class Attributes:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._watch = mutable.Watch(stores_of(modules))
+        self._committed = False
         self.writes: dict[int, Writes] = {}
         """By stage. Each is replaced, never changed, so that an old one can be gone back to."""
 
@@ -52,8 +53,15 @@ class Attributes:
             if writes or recomputing:
                 self._watch.revert()
 
+    def renew(self) -> None:
+        """For backwards that come in a later call: from now on, the modules are put back to how they are now."""
+        self._watch = mutable.Watch(self._watch.stores)
+        self._committed = True
+
     def commit(self, modules: dict[int, list[nn.Module]]) -> None:
         """A module keeps what its own stage wrote; all else, what the latest stage wrote, which saw the most."""
+        if self._committed:
+            return
         for stage in sorted(self.writes):
             self._watch.apply({at: new for at, new in self.writes[stage].items() if not _has_stand_in(new)})
         for stage in sorted(self.writes)[:-1]:

@@ -20,7 +20,9 @@ class Backup:
             optimizer, scheduler = part.optimization.optimizer, part.optimization.scheduler
             stores += [vars(optimizer), optimizer.state, *optimizer.state.values(), *optimizer.param_groups]
             stores += [] if scheduler is None else [vars(scheduler)]
-            tensors += [own for own in parameters.values() if own.requires_grad]
+            tensors += [
+                parameters[name] for name, _ in part.holdings.present(parameters) if parameters[name].requires_grad
+            ]
             tensors += tensors_in(list(optimizer.state.values()))
         self._part, self._calls = part, part.training_calls
         self._watch, self._buffers = mutable.Watch(stores), Snapshot(part.tensors, part.holdings.held)

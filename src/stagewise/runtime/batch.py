@@ -99,8 +99,33 @@ def sizes_for(batch: Batch, count: int) -> list[int | None]:
         raise ConfigError(
             f"{listing(given)} has {parts} parts, but {listing(rows)} has only {total} rows. Give all cut."
         )
-    count = parts or min(count, total)
+    return [*even(total, parts or min(count, total))]
+
+
+def even(total: int, count: int) -> list[int]:
     return [total // count + (i < total % count) for i in range(count)]
+
+
+def share_of(batch: Batch, replica: int, replicas: int) -> Batch | None:
+    """A replica's rows, or its parts of what is cut already. None if there are too few for it to get any."""
+    sizes: list[Any] = sizes_for(batch, 1)
+    given = None in sizes or any(isinstance(leaf, Microbatches) for leaf in batch.leaves().values())
+    counts = even(len(sizes) if given else sizes[0], replicas)
+    start, stop = sum(counts[:replica]), sum(counts[: replica + 1])
+
+    def narrowed(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor) and leaf.ndim:
+            return leaf[sum(sizes[:start]) : sum(sizes[:stop])] if given else leaf[start:stop]
+        return Microbatches(leaf.parts[start:stop]) if isinstance(leaf, Microbatches) else leaf
+
+    return Batch(*map_leaves(narrowed, batch[:3])) if start < stop else None
+
+
+def is_empty(batch: Batch) -> bool:
+    found = batch.leaves().values()
+    sizes = [len(leaf) for leaf in found if isinstance(leaf, Tensor) and leaf.ndim]
+    sizes += [len(leaf.parts) for leaf in found if isinstance(leaf, Microbatches)]
+    return not found or (bool(sizes) and not any(sizes))
 
 
 def cut_to(batch: Batch, sizes: list[Any]) -> list[Batch]:

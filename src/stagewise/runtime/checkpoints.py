@@ -22,6 +22,9 @@ from stagewise.runtime.part import Part
 from stagewise.runtime.saved_model import SavedModel
 from stagewise.runtime.state import on_cpu
 
+_BY_TENSOR = ("model", "gradients", "requires_grad", "optimizer_state")
+"""The sections whose entries slices divide among them."""
+
 
 class Request(NamedTuple):
     path: Path
@@ -42,7 +45,7 @@ class Checkpoints:
         self._writing: Writing | None = None
 
     def save(self, request: Request) -> None:
-        team = self._team
+        part, team = self._part, self._team
         self.wait()
 
         def survey() -> tuple[Any, ...]:
@@ -54,11 +57,16 @@ class Checkpoints:
             with saving_to(request.path):
                 return folders.begin(request.path)
 
-        summaries, claims, groups = map(list, zip(*team.share("save", survey), strict=True))
+        summaries, claims, groups = map(list, zip(*team.everyone("save", survey), strict=True))
         team.same("the checkpoint", summaries, "Give each the same.")
-        state, tensors = team.agree("collecting state", lambda: self._collect(request, claims, groups))
-        folder = team.share("starting a checkpoint", lambda: request.path if team.rank else begin())[0]
-        self._writing = Writing(folder, team.rank, team.ranks, request.keep)
+        own = team.agree(
+            "collecting state", lambda: self._model.sections(claims) | saved_optimizer.sections(part, groups)
+        )
+        with team.activity.unhurried():
+            own |= {key: part.holdings.slices.whole(own[key]) for key in _BY_TENSOR if key in own}
+        state, tensors = team.agree("collecting state", lambda: self._encode(request, own))
+        folder = team.lead("starting a checkpoint", begin)
+        self._writing = Writing(folder, team.worker, team.workers, request.keep)
         self._writing.start(state, tensors)
         if not request.background:
             self.wait()
@@ -95,16 +103,15 @@ class Checkpoints:
                 saved_optimizer.load(part, checkpoint)
                 self._resume(training)
 
-        summaries = team.share("load", lambda: {"path": str(path), "model_only": str(bool(model_only))})
+        summaries = team.everyone("load", lambda: {"path": str(path), "model_only": str(bool(model_only))})
         team.same("the checkpoint", summaries, "Give each the same.")
-        folder = team.share("finding a checkpoint", lambda: path if team.rank else folders.latest(path))[0]
+        folder = team.lead("finding a checkpoint", lambda: folders.latest(path))
         checkpoint, training, caller = team.agree("checking a checkpoint", check)
         team.share("loading a checkpoint", take)
         return caller
 
-    def _collect(self, request: Request, claims: list[Any], groups: list[Any]) -> tuple[Sections, dict[str, Tensor]]:
-        sections = self._model.sections(claims) | saved_optimizer.sections(self._part, groups)
-        if self._team.rank == 0:
+    def _encode(self, request: Request, sections: Sections) -> tuple[Sections, dict[str, Tensor]]:
+        if self._team.worker == 0:
             sections |= {"training": self._training(), "caller": request.caller}
         encoder = Encoder()
         state = {
@@ -117,7 +124,8 @@ class Checkpoints:
         part = self._part
         counts = {"steps": part.steps, "training_calls": part.training_calls, "generations": part.generations}
         draws = {"seed": part.options.seed, "microbatches": part.microbatches}
-        return counts | draws | {"loss": part.last.loss, "metrics": part.last.metrics}
+        scale = {"loss_scale": part.scaler.state()} if part.scaler else {}
+        return counts | draws | scale | {"loss": part.last.loss, "metrics": part.last.metrics}
 
     def _resume(self, saved: dict[str, Any]) -> None:
         part = self._part
@@ -130,8 +138,10 @@ class Checkpoints:
         if part.options.microbatches == "auto" and part.training_calls and not part.plan.predicted:
             # Random draws depend on the count, so planning must not choose another.
             part.options = dataclasses.replace(part.options, microbatches=saved["microbatches"])
+        if part.scaler and "loss_scale" in saved:
+            part.scaler.resume(saved["loss_scale"])
         part.last = StepResult(saved["loss"], metrics=saved["metrics"])
 
     def _progress(self, task: str) -> functools.partial[None]:
         """Starts the task's `timeout` again."""
-        return functools.partial(self._team.transport.activity.begin, task)
+        return functools.partial(self._team.activity.begin, task)

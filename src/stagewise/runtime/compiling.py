@@ -138,7 +138,7 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def _run_replacing(run: Forward, functions: dict[int, Any], call: Any, received: Any, scope: Scope) -> Any:
     def run_unit(name: str, layer: Any, call: Call, run: Any = None) -> Any:
-        return Scope.run_unit(scope, name, layer, call, functions.get(id(layer), run))
+        return type(scope).run_unit(scope, name, layer, call, functions.get(id(layer), run))
 
     vars(scope)["run_unit"] = run_unit
     try:

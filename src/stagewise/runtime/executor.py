@@ -8,18 +8,21 @@ upstream, which no mark would reach for a while, stop when they hear the alarm.
 
 from collections.abc import Sequence
 
-from stagewise.errors import PipelineError
+from stagewise.errors import PipelineError, RankLost
 from stagewise.model.scope import Missing, Scope, Withheld
+from stagewise.parallel.slices import Deserted
 from stagewise.parallel.team import Team
 from stagewise.plan.program import Compute, Instruction, Send, Transfer
 from stagewise.plan.step import Span
 from stagewise.runtime.measure import clock
 from stagewise.runtime.stage import Parcels, Stage
+from stagewise.runtime.work import Work
 from stagewise.transport.base import Pending
 from stagewise.values.parcel import Parcel
 
 _MARK = "a failed step"
 _FAILED = Parcel(b"", (), _MARK)
+_NOTHING = Parcel(b"", ())
 
 
 class Unplanned(PipelineError):
@@ -36,12 +39,12 @@ class Unplanned(PipelineError):
 class Executor:
     """Runs a rank's program. It keeps its state between calls of `run`, so a program may be run in pieces.
 
-    Given `spans`, it adds each action to them, and waits for the device to time it.
+    If the work has `spans`, it adds each action to them, and waits for the device to time it.
     """
 
-    def __init__(self, team: Team, stages: dict[int, Stage], spans: list[Span] | None = None) -> None:
-        self._team, self._stages, self._spans = team, stages, spans
-        self._activity = team.transport.activity
+    def __init__(self, team: Team, stages: dict[int, Stage], work: Work) -> None:
+        self._team, self._stages, self._spans = team, stages, work.spans
+        self._activity, self._custody, self._own = team.activity, work.custody, len(work.microbatches)
         self._made: dict[Transfer, Parcel] = {}
         self._posted: dict[Transfer, Pending] = {}
         self._abandoned = False
@@ -58,11 +61,11 @@ class Executor:
                 self._posted[instruction.transfer] = transport.receive(instruction.peer)
         transport.flush()
 
-    def finish(self) -> bool:
+    def finish(self, complete: bool) -> bool:
         """Raise this rank's own failure, if it had one. False if it gave up for another's."""
         if self._failure:
             raise self._failure
-        for stage in () if self._abandoned else self._stages.values():
+        for stage in self._stages.values() if complete and not self._abandoned else ():
             stage.finish()
         return not self._abandoned
 
@@ -75,6 +78,8 @@ class Executor:
         if self._activity.alarm == self._activity.round:
             self._abandoned = True
         outputs = None if self._abandoned else self._attempt(instruction, inputs)
+        if self._custody:
+            self._custody.settle()
         for transfer in instruction.gives:
             made[transfer] = _FAILED if outputs is None else outputs[transfer.target]
 
@@ -87,6 +92,10 @@ class Executor:
             start, outputs = clock(self._team.device), self._act(stage, instruction, inputs)
             self._spans.append(Span(instruction.action, start, clock(self._team.device)))
             return outputs
+        except RankLost:
+            raise
+        except Deserted:
+            pass  # the other slice says why
         except Missing as missing:
             self._failure = Unplanned.of(missing, instruction.action.stage, stage.scope)
         except Exception as error:
@@ -101,6 +110,10 @@ class Executor:
 
     def _act(self, stage: Stage, instruction: Compute, inputs: Parcels) -> Parcels:
         kind, _, microbatch = instruction.action
+        if microbatch >= self._own:  # only other replicas have it
+            if instruction.last:
+                stage.flush()
+            return {transfer.target: _NOTHING for transfer in instruction.gives}
         if upcoming := instruction.next_backward:
             self._stages[upcoming.stage].expect_backward(upcoming.microbatch)
         if kind == "F":

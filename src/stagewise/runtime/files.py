@@ -21,9 +21,10 @@ def read(part: Part, path: str, names: set[str]) -> None:
     """Read those of `names` that this rank holds."""
     seen = set()
     for name, tensor in WeightFiles(path, part.front.root, names).read(names.intersection(part.holdings.held)):
-        if name in seen and not torch.equal(part.tensors[name], tensor.to(part.tensors[name])):
+        own = part.holdings.slices.own(name, tensor)
+        if name in seen and not torch.equal(part.tensors[name], own.to(part.tensors[name])):
             raise ConfigError(f"The model ties {name} to another weight, but in {path} the two differ. Untie them.")
-        part.holdings.store(name, tensor)
+        part.holdings.store(name, own)
         seen.add(name)
 
 
@@ -41,26 +42,27 @@ def save_pretrained(part: Part, path: str) -> None:
         except OSError as error:
             raise ConfigError(f"Cannot save to {path}: {error}. Give a folder that can be written to.") from None
 
-    scratch = Path(team.share("save_pretrained", lambda: "" if team.rank else prepare())[0])
+    scratch = Path(team.lead("save_pretrained", prepare))
     try:
         (_write_adapter if huggingface.is_peft(root) else _write_model)(part, scratch)
-        team.share("save_pretrained", lambda: None if team.rank else pretrained.publish(scratch, folder))
+        team.lead("save_pretrained", lambda: pretrained.publish(scratch, folder))
     finally:
-        if team.rank == 0:
+        if team.worker == 0:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _write_model(part: Part, scratch: Path) -> None:
     def write() -> pretrained.Shards:
-        keys, owned = huggingface.saved_keys(part.front.root, state.contents(part).names), part.holdings.owned()
-        return pretrained.write_shards(scratch, part.team.rank, {k: owned[n] for k, n in keys.items() if n in owned})
+        keys = huggingface.saved_keys(part.front.root, state.contents(part).names)
+        return pretrained.write_shards(scratch, part.team.worker, {k: owned[n] for k, n in keys.items() if n in owned})
 
     def describe() -> None:
         pretrained.write_index(scratch, shards)
         huggingface.save_configuration(part.front.root, str(scratch))
 
-    shards = {name: sizes for own in part.team.share("writing shards", write) for name, sizes in own.items()}
-    part.team.share("writing the index", lambda: None if part.team.rank else describe())
+    owned = part.holdings.slices.whole(part.holdings.owned())
+    shards = {name: sizes for own in part.team.everyone("writing shards", write) for name, sizes in own.items()}
+    part.team.lead("writing the index", describe)
 
 
 def _write_adapter(part: Part, scratch: Path) -> None:

@@ -15,12 +15,13 @@ from torch import nn
 
 from stagewise import private
 from stagewise.errors import ConfigError, PipelineError, RankLost
-from stagewise.model import randomness
+from stagewise.model import huggingface, randomness
 from stagewise.model.module.front import AnyModule
 from stagewise.model.module.run import Handover, Run
 from stagewise.model.overrides import Overrides
 from stagewise.model.randomness import Draws
 from stagewise.model.scope import Call, Missing, Scope
+from stagewise.parallel import replicas
 from stagewise.runtime.executor import Unplanned
 from stagewise.runtime.part import Part
 from stagewise.values.nested import tensors_in
@@ -36,7 +37,11 @@ def generate(part: Part, call: Call, draws: Draws) -> Any:
     front = part.front
     if not isinstance(front, AnyModule) or not hasattr(front.root, "generate"):
         raise ConfigError("generate needs a model that has a generate method, as transformers' language models do.")
-    return _Relay(part, front, draws).generate(call)
+    relay = _Relay(part, front, draws)
+    with replicas.gathered(part.holdings, part.team):
+        if part.team.replicas == 1:
+            return relay.generate(call)
+        return part.team.agree(_TOPIC, lambda: relay.generate(call))  # each may take its own number of turns
 
 
 class _Relay:
@@ -55,7 +60,8 @@ class _Relay:
         rounds = Overrides((m, private.CALL, functools.partial(self._round, m, private.call_of(m))) for m in outer)
         try:
             self._scope.draws.reseed("start")
-            with rounds, self._scope, torch.no_grad(), self._part.holdings.guarded():
+            autocast = self._part.options.autocast(self._team.device)
+            with rounds, self._scope, torch.no_grad(), self._part.holdings.guarded(), autocast:
                 output = self._front.root.generate(*call.args, **call.kwargs)  # type: ignore[operator]
         except _Agreed as agreed:
             raise agreed.args[0] from None
@@ -73,11 +79,9 @@ class _Relay:
                 raise failure
             return [tensor.tolist() for tensor in tensors_in(getattr(output, "sequences", output))[:1]]
 
-        if any(other != tokens() for other in self._team.share(_TOPIC, tokens)):
+        if any(other != tokens() for other in self._team.share(_TOPIC, tokens, apart=True)):
             raise ConfigError("The ranks chose different tokens. To sample, give all ranks the same kind of device.")
-        if (cache := getattr(output, "past_key_values", None)) is not None:  # no rank has all of it
-            return type(output)(**{key: value for key, value in output.items() if value is not cache})
-        return output
+        return huggingface.without_cache(output)
 
     def _round(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """One outermost call of the model or of a part of it, such as its encoder."""
@@ -111,12 +115,13 @@ class _Relay:
         assert self._run is not None
         try:
             with randomness.preserved([self._team.device]):  # inline ranks share the generators
-                news = self._team.share(_TOPIC, lambda: given)[self._leader]
+                news = self._team.share(_TOPIC, lambda: given, apart=True)[self._leader]
             if not isinstance(news, tuple):
-                raise RankLost(self._leader, f"Rank {self._leader} ended its generation before rank {self._team.rank}.")
+                leader = self._team.transport.members[self._leader]
+                raise RankLost(leader, f"Rank {leader} ended its generation before rank {self._team.worker}.")
         except PipelineError as error:
             raise _Agreed(error) from None
-        self._team.transport.activity.begin(_TOPIC)
+        self._team.activity.begin(_TOPIC)
         self._leader = news[0]
         if given is None:
             self._run.take(news[1])

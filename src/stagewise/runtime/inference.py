@@ -1,12 +1,16 @@
 """The model's output for a whole batch."""
 
+import itertools
 from typing import Any
 
+from stagewise.model import huggingface
 from stagewise.model.exported import Exported
-from stagewise.runtime import outputs, passes
-from stagewise.runtime.batch import Batch, Microbatches, cut_to, sizes_for
+from stagewise.runtime import outputs, passes, slice_checks
+from stagewise.runtime.batch import Batch, Microbatches, cut_to, even, sizes_for
+from stagewise.runtime.intake import Portion
 from stagewise.runtime.part import Part
 from stagewise.runtime.work import Work
+from stagewise.values.parcel import pack
 
 
 class Inference:
@@ -14,27 +18,50 @@ class Inference:
         self._part = part
         self._unjoinable: set[tuple[Any, ...]] = set()
 
-    def run(self, batch: Batch) -> list[Any]:
-        """The output, in a list on the rank that has it."""
-        part, key = self._part, (len(batch.args), *sorted(batch.kwargs))
-        given, sizes = (
-            len(sizes_for(batch, 1)) > 1,
-            sizes_for(batch, 1 if key in self._unjoinable else part.microbatches),
-        )
-        fixed = given or (isinstance(part.front, Exported) and part.front.static)
-        microbatches = cut_to(batch, sizes if fixed else outputs.uneven(sizes))
-        found = passes.run(part, Work("output", microbatches, [1.0] * len(microbatches), part.draws())).outputs
-        parts, joined = [found[index] for index in sorted(found)], []
+    def run(self, portion: Portion) -> dict[int, Any]:
+        """The output, from one worker, under the replica that it is for: 0 unless each passed its own batch."""
+        part, team = self._part, self._part.team
+        cut, given = self._cut(portion)
+        if part.options.own_shares:
+            counts = [count for (count,) in team.across_replicas.exchange("counting", pack([len(cut)]))]
+            own = cut
+        else:
+            counts = even(len(cut), team.replicas)
+            own = cut[sum(counts[: team.replica]) :][: counts[team.replica]]
+        work = Work("output", own, [1.0] * len(own), part.draws(), tuple(counts), team.replica)
+        found, joined = passes.run(part, work).outputs, {}
+        parts = [found[index] for index in sorted(found)]
 
         def join() -> bool:
             try:
-                joined.extend([outputs.join(parts, [microbatch.rows for microbatch in microbatches])] if parts else [])
+                joined.update({team.replica: outputs.join(parts, [own.rows for own in cut])} if parts else {})
             except outputs.Unjoinable:
-                joined.extend([Microbatches(parts)] if given else [])
+                joined.update({team.replica: Microbatches(parts)} if given else {})
                 return given
             return True
 
-        if all(part.team.share("joining the outputs", join)):
+        if team.slices > 1:
+            parts = list(map(huggingface.without_cache, parts))
+            team.agree("comparing outputs", lambda: slice_checks.check_whole(part, parts))
+        parts = [] if team.slice else parts if part.options.own_shares else self._collected(parts)
+        if all(team.everyone("joining the outputs", join)):
             return joined
-        self._unjoinable.add(key)
-        return self.run(batch)
+        self._unjoinable.add(portion.form)
+        return self.run(portion)
+
+    def _cut(self, portion: Portion) -> tuple[list[Batch], bool]:
+        """The microbatches, and whether the user has cut them."""
+        part, apart = self._part, self._part.options.own_shares
+        if apart and portion.batch is None:
+            return [], False
+        count = 1 if portion.form in self._unjoinable else part.microbatches * (1 if apart else part.team.replicas)
+        given, sizes = len(sizes_for(portion.given, 1)) > 1, sizes_for(portion.given, count)
+        fixed = given or (isinstance(part.front, Exported) and part.front.static)
+        return cut_to(portion.given, sizes if fixed else outputs.uneven(sizes)), given
+
+    def _collected(self, parts: list[Any]) -> list[Any]:
+        """All replicas' outputs, with the first."""
+        axis = self._part.team.across_replicas
+        if axis.rank:
+            axis.give(0, parts)
+        return [] if axis.rank else [*parts, *itertools.chain(*map(axis.take, range(1, axis.ranks)))]

@@ -21,34 +21,44 @@ Borrow = Callable[[str], Tensor]
 
 
 def on_first_rank(part: Part, topic: str, work: Callable[[Borrow], T]) -> T:
-    """Run `work` on rank 0 while the others lend, and give all its result."""
-    team = part.team
+    """Run `work` on the first worker while the others lend, and give all its result."""
+    team, holdings, job = part.team, part.holdings, part.team.job
+
+    def piece(name: str, slice_: int) -> Tensor:
+        if not (holder := team.number(holdings.holders[name][0], holdings.source(name), slice_)):
+            return part.tensors[name].detach().clone()
+        job.give(holder, name)
+        return job.take(holder)
 
     def borrow(name: str) -> Tensor:
-        if (holder := part.holdings.holders[name][0]) == team.rank:
-            return part.tensors[name].detach().clone()
-        team.send(holder, name)
-        return team.receive(holder)
+        if name not in holdings.slices.cuts:
+            return piece(name, 0)
+        return torch.cat([piece(name, slice_) for slice_ in range(team.slices)], holdings.slices.cuts[name])
 
     def lead() -> Any:
         try:
             return work(borrow)
         finally:
-            for peer in range(1, team.ranks):
-                team.send(peer, None)
+            for peer in range(1, team.workers):
+                job.give(peer, None)
 
     def lend() -> None:
-        while (name := team.receive(0)) is not None:
-            team.send(0, part.tensors[name].detach())
+        while (name := job.take(0)) is not None:
+            job.give(0, part.tensors[name].detach())
 
-    with team.transport.activity.unhurried():
-        return team.share(topic, lead if team.rank == 0 else lend)[0]  # type: ignore[return-value]
+    with team.activity.unhurried():
+        return team.everyone(topic, lend if team.worker else lead)[0]  # type: ignore[return-value]
 
 
 def throwaway_copy(part: Part) -> tuple[Front, Options]:
-    """The whole model with every tensor absent, and options whose functions refer to that copy."""
+    """The unsliced model with every tensor absent, and options whose functions refer to that copy."""
     drawn = blueprint.for_this_process((part.front, part.options), part.tensors, part.front.root.modules())
-    return drawn.build(blueprint.copier(part.team.device))
+    front, options = drawn.build(blueprint.copier(part.team.device))
+    tensors = Tensors(front.root)
+    for name, shape in part.holdings.slices.shapes.items():
+        absent.fill(tensors[name], absent.placeholder(shape, tensors[name].dtype, "cpu"))
+        absent.guard(tensors[name], name)
+    return front, options
 
 
 class Loans:

@@ -52,14 +52,14 @@ class Offload:
         self._copies: weakref.WeakValueDictionary[int, _Copy] = weakref.WeakValueDictionary()
 
     def saving(self) -> contextlib.AbstractContextManager[Any]:
-        return torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
+        return torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack)
 
     def fetch(self) -> None:
         """Begin to bring all back, what backward needs first going first."""
         for copy in reversed(list(self._copies.values())):
             copy.fetch(self._device)
 
-    def _pack(self, tensor: Tensor) -> _Saved:
+    def pack(self, tensor: Tensor) -> _Saved:
         with private.plain_tensors():
             alias, version, address = tensor.detach(), private.version(tensor), storage_of(tensor)
             special = not address or address in self._weights or tensor.is_conj() or tensor.is_neg()
@@ -73,7 +73,7 @@ class Offload:
             alias.data = tensor.new_empty(0)
             return _Saved(copy, alias, version, (tensor.storage_offset(), tensor.shape, tensor.stride()))
 
-    def _unpack(self, saved: _Saved) -> Tensor:
+    def unpack(self, saved: _Saved) -> Tensor:
         if private.version(saved.tensor) != saved.version:  # with hooks, autograd does not check that itself
             raise RuntimeError("A tensor that backward needs has been modified by an in-place operation.")
         if saved.copy is None:

@@ -10,19 +10,24 @@ from torch import nn
 
 from stagewise import private
 from stagewise.errors import listing
+from stagewise.model import slicing
 from stagewise.model.front import Front
 from stagewise.model.randomness import Draws
 from stagewise.model.tensors import Tensors
-from stagewise.options import Options
+from stagewise.options import LossScale, Options
 from stagewise.parallel.holdings import Holders, Holdings
+from stagewise.parallel.sliced_layers import SlicedLayers
+from stagewise.parallel.slices import Slices
 from stagewise.parallel.team import Team
 from stagewise.plan.plan import Plan
 from stagewise.plan.program import Program
+from stagewise.plan.units import Size
 from stagewise.results import StepResult
 from stagewise.runtime import compiling
 from stagewise.runtime.attributes import Attributes
 from stagewise.runtime.compiling import Compiler
 from stagewise.runtime.graphs.keeper import Keeper
+from stagewise.runtime.loss_scale import Scaler
 from stagewise.runtime.optimizer import Optimization
 from stagewise.runtime.spares import Spares
 from stagewise.runtime.stage import Piece, Stage
@@ -35,15 +40,20 @@ class Part:
         self.front, self.options, self.team = front, options, team
         self.tensors = Tensors(front.root)
         one_model = not options.copy and options.launch == "inline"
-        self.holdings = Holdings(self.tensors, team, in_place=not options.copy, one_model=one_model)
-        self.holdings.settle(self.holdings.under(plan) | origins)
+        arguments = front.root, options.tensor_plan, team.slices
+        styles, slices = slicing.styles(*arguments), Slices(team, self.tensors, slicing.cuts(*arguments))
+        self.sliced_layers = SlicedLayers(front.root, styles, slices, team.slice, team.slices)
+        self.holdings = Holdings(self.tensors, team, slices, options.shard, not options.copy, one_model)
+        plan = dataclasses.replace(plan, grid=options.grid())
+        self.holdings.settle(self.holdings.under(plan) | origins, self.holdings.owners_under(plan))
+        self.scaler = Scaler(options.loss_scale or LossScale()) if options.scales_loss else None
         self.optimization: Optimization | None = None
         self.steps = self.training_calls = self.generations = 0
         self.last = StepResult(math.nan)
         self.built_lazily = bool(origins)
         self.beyond_torch = True
         self._modes: tuple[bool, list[tuple[nn.Module, bool]]] | None = None
-        self._compiler = Compiler(options, team.transport.activity) if options.compile else None
+        self._compiler = Compiler(options, team.activity) if options.compile else None
         self.graphs: Keeper | None = None
         self.adopt(plan)
 
@@ -55,17 +65,18 @@ class Part:
     def adopt(self, plan: Plan) -> None:
         """Follow another plan from now on. Every rank must."""
         optimization = self.optimization
-        self.holdings.move(self.holdings.under(plan), optimization.optimizer.state if optimization else {})
+        plan = plan if plan.grid == self.options.grid() else dataclasses.replace(plan, grid=self.options.grid())
+        self.holdings.move(plan, optimization.optimizer.state if optimization else {})
         if optimization:
             optimization.narrow(self.holdings.updated)
-        self.plan = plan
+        self.plan, self.slices_agree = plan, False
         self.shared_buffers = {
             name: f"stages {listing(users)}" if len(users) > 1 else f"ranks {listing(plan.holders[name])}"
             for name, users in plan.users.items()
             if name not in self.tensors.parameters and max(len(users), len(plan.holders[name])) > 1
         }
         stages = [stage for stage, ranks in enumerate(plan.stage_ranks) if self.team.rank in ranks]
-        self.spares = Spares()
+        self.spares = Spares(keeping=self.team.replicas == 1)
         self.pieces = [Piece(self.front, self.tensors, plan, stage, self.spares) for stage in stages]
         self.program = functools.lru_cache(32)(functools.partial(_program, plan, self.team.rank))
         if self._compiler:
@@ -89,11 +100,14 @@ class Part:
     def tie(self, names: list[str], stage: int) -> None:
         """Let a stage use more tensors."""
         units, first = list(self.plan.units), self.plan.stages[stage].start
-        units[first] = dataclasses.replace(units[first], tensors=units[first].tensors | self.tensors.sizes(names))
+        sizes = self.tensors.sizes(names)
+        for name in sizes.keys() & self.holdings.slices.cuts:  # a plan knows the whole parameters
+            sizes[name] = Size(*(amount * self.team.slices for amount in sizes[name][:2]), sizes[name][2])
+        units[first] = dataclasses.replace(units[first], tensors=units[first].tensors | sizes)
         self.adopt(dataclasses.replace(self.plan, units=tuple(units)))
 
-    def draws(self) -> Draws:
-        replica = 0
+    def draws(self, replica: int | None = None) -> Draws:
+        replica = self.team.replica if replica is None else replica
         return Draws((self.options.seed, self.training_calls, replica), self.team.device, self.beyond_torch)
 
     def set_mode(self, training: bool) -> None:
@@ -112,7 +126,7 @@ class Part:
             if (name := self.plan.units[position].name.partition("#")[0]) in paths:
                 private.child_table(view)[name] = paths[name]
         inside = {name for module in view.values() for name in self.tensors.within(module)}
-        for name in (name for name in self.holdings.held if name not in inside):
+        for name in (name for name in [*self.holdings.held, *self.holdings.parameters] if name not in inside):
             table: Any = private.parameter_table if name in self.tensors.parameters else private.buffer_table
             table(view)[name] = self.tensors[name]
         return view

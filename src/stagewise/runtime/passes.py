@@ -8,15 +8,16 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from stagewise.errors import ConfigError, PipelineError, listing
-from stagewise.parallel import gradients, ties
-from stagewise.runtime import counting, weighing
+from stagewise.parallel import gradients, replicas, ties
+from stagewise.plan.program import Program
+from stagewise.runtime import buffers, slice_checks
 from stagewise.runtime.attributes import Attributes
-from stagewise.runtime.batch import Batch
 from stagewise.runtime.executor import Executor, Unplanned
 from stagewise.runtime.graphs.stage import Misfit
+from stagewise.runtime.lockstep import custody_for
 from stagewise.runtime.part import Part
 from stagewise.runtime.snapshot import Snapshot
-from stagewise.runtime.work import Findings, Goal, Work, combined
+from stagewise.runtime.work import Findings, Work, combined
 
 T = TypeVar("T")
 
@@ -27,19 +28,7 @@ class Outcome(NamedTuple):
     outputs: dict[int, Any]
     """By microbatch, on the rank of the last stage."""
     gradients: dict[str, torch.Tensor]
-    """This batch's, ties summed. The parameters' own `.grad` is as it was."""
-
-
-def weighed(part: Part, microbatches: list[Batch], goal: Goal, rule: weighing.Rule) -> Work:
-    """The work of computing the loss, with each microbatch's weight found."""
-    loss_weight = part.options.loss_weight
-    work = Work(goal, microbatches, [1.0] * len(microbatches), part.draws())
-    if loss_weight is not None:  # the user's function may fail, on one rank or all
-        weights = part.team.share("loss_weight", lambda: weighing.weights(rule, microbatches, loss_weight))[0]
-        return dataclasses.replace(work, weights=weights)
-    if rule.over == "counted":
-        return _counted(part, work)
-    return dataclasses.replace(work, weights=weighing.weights(rule, microbatches, None))
+    """This batch's, summed over ties and replicas. The parameters' own `.grad` is as it was."""
 
 
 def run(part: Part, work: Work, keep_buffers: bool = True) -> Outcome:
@@ -58,62 +47,72 @@ def supplying(part: Part, attempt: Callable[[], T]) -> T:
             pass  # those graphs are gone
 
 
+class Pass:
+    """A rank's stages for one batch. Their forwards and backwards may be run by one program, or by several."""
+
+    def __init__(self, part: Part, work: Work) -> None:
+        self._part, self.findings, training = part, Findings(), work.goal == "gradients"
+        self.scale = part.scaler.scale if part.scaler and training else 1.0
+        work = dataclasses.replace(work, weights=[weight * self.scale for weight in work.weights])
+        self.work = dataclasses.replace(work, custody=work.custody or custody_for(part, training))
+        # A list's stages have their own modules, and so need no views of their own unless they recompute.
+        apart = part.front.has_outer_code or (training and bool({"always", "except_last"} & {*part.plan.recompute}))
+        self.attributes = Attributes(part.front.root.modules() if apart else ())
+        self.stages = {p.index: part.stage(p, self.work, self.findings, self.attributes) for p in part.pieces}
+
+    def run(self, program: Program, backward: bool, keep_buffers: bool = True) -> Outcome:
+        """With `backward`, it is the program that finishes the pass."""
+        team, holdings = self._part.team, self._part.holdings
+        executor = Executor(team, self.stages, self.work)
+        before, pending = Snapshot(holdings.tensors, holdings.held), gradients.take(holdings.parameters)
+        if holdings.one_model:  # no rank may add to a gradient before its holder has set the old one aside
+            team.share("the step", lambda: None)
+        succeeded = False
+        try:
+            with torch.set_grad_enabled(self.work.goal == "gradients"), holdings.guarded():
+                executor.run(program)
+            if backward:  # most ranks get here while earlier stages still work
+                replicas.sum_gradients(holdings, team)
+            loss, metrics = self.conclude(lambda: executor.finish(complete=backward), before, keep_buffers)
+            if backward:
+                ties.sum_gradients(holdings, team)
+                slice_checks.finish_gradients(self._part)
+            succeeded = True
+        finally:
+            found = gradients.take(holdings.parameters)
+            for name, gradient in pending.items():
+                holdings.parameters[name].grad = gradient
+            if not (succeeded and keep_buffers):
+                before.restore()
+        for gradient in found.values() if self.scale != 1.0 else ():
+            gradient.div_(self.scale)
+        return Outcome(loss, metrics, self.findings.outputs, found)
+
+    def conclude(self, finish: Callable[[], bool], before: Snapshot, keep: bool) -> tuple[float, dict[str, float]]:
+        """Raise any worker's failure, or else keep what the forwards have changed, and give the batch's figures."""
+        part, team = self._part, self._part.team
+        reports = team.everyone("the step", lambda: self.findings.report() if finish() else None)
+        if None in reports:
+            raise PipelineError("The slices did not all call the same sliced layers. Let them take the same branches.")
+        loss, metrics = combined(reports[:: team.slices])  # type: ignore[arg-type]
+        if keep:
+            self.attributes.commit({piece.index: piece.modules for piece in part.pieces})
+        buffers.check_shared(part, before)
+        for stage in self.stages.values():
+            stage.statistics.commit(before, part.tensors, team.across_replicas)
+        if keep and team.replicas > 1 and self.work.goal == "gradients":
+            buffers.reconcile(part, before, {name for own in self.stages.values() for name in own.statistics.pooled})
+        return loss / self.scale, metrics
+
+
 def _attempt(part: Part, work: Work, keep_buffers: bool) -> Outcome:
-    team, holdings, training = part.team, part.holdings, work.goal == "gradients"
-    program, findings = part.program(len(work.microbatches), training), Findings()
-    # A list's stages have their own modules, and so need no views of their own unless they recompute.
-    apart = part.front.has_outer_code or (training and bool({"always", "except_last"} & {*part.plan.recompute}))
-    attributes = Attributes(part.front.root.modules() if apart else ())
-    stages = {piece.index: part.stage(piece, work, findings, attributes) for piece in part.pieces}
+    training, own = work.goal == "gradients", Pass(part, work)
     if graphs := training and part.graphs:
-        stages = graphs.wrap(stages, work, findings)
-    executor = Executor(team, stages, work.spans)
-    before, pending = Snapshot(part.tensors, holdings.held), gradients.take(holdings.parameters)
-    if holdings.one_model:  # no rank may add to a gradient before its holder has set the old one aside
-        team.share("the step", lambda: None)
-
-    def finish() -> Any:
-        return findings.report() if executor.finish() else None
-
-    succeeded = False
-    try:
-        with torch.set_grad_enabled(training), holdings.guarded():
-            executor.run(program)
-        reports = team.share("the step", finish)
-        assert None not in reports, "A rank gives up only if another has failed."
-        loss, metrics = combined(reports)
-        if keep_buffers:
-            attributes.commit({piece.index: piece.modules for piece in part.pieces})
-        _check_shared_buffers(part, before)
-        for stage in stages.values():
-            stage.statistics.commit(before, part.tensors)
-        if training:
-            ties.sum_gradients(holdings, team)
-        succeeded = True
-    finally:
-        found = gradients.take(holdings.parameters)
-        for name, gradient in pending.items():
-            holdings.parameters[name].grad = gradient
-        if not (succeeded and keep_buffers):
-            before.restore()
+        own.stages = graphs.wrap(own.stages, own.work, own.findings)
+    outcome = own.run(part.program(work.count, training), training, keep_buffers)
     if graphs:
-        part.remark("cuda_graphs", graphs.remarks(after=lambda: graphs.capture(stages, work.draws)))
-    return Outcome(loss, metrics, findings.outputs, found)
-
-
-def _check_shared_buffers(part: Part, before: Snapshot) -> None:
-    """Planning keeps the users of a changing buffer together, but it may not have seen this one change."""
-
-    def check() -> None:
-        if changed := [name for name in shared if name in part.holdings.held and before.changed(name)]:
-            raise ConfigError(
-                f"The buffer {changed[0]} changes during forward, and {shared[changed[0]]} all use it, "
-                "so they would see it at different times than the unsplit model. Give a split that keeps its users "
-                "in one stage."
-            )
-
-    if shared := part.shared_buffers:
-        part.team.share("the check of shared buffers", check)
+        part.remark("cuda_graphs", graphs.remarks(after=lambda: graphs.capture(own.stages, work.draws)))
+    return outcome
 
 
 def _supply(part: Part, name: str, stored: bool, stage: int, unit: str) -> None:
@@ -128,30 +127,11 @@ def _supply(part: Part, name: str, stored: bool, stage: int, unit: str) -> None:
     if stage in part.plan.users.get(name, ()):
         raise PipelineError(f"Stage {stage} is planned to use {name}, and yet found it absent.")
     names = list(dict.fromkeys([name, *part.tensors.within(part.front.layer(unit) if unit else None)]))
-    if part.team.rank == 0:
+    if part.team.worker == 0:
         warnings.warn(
             f"Stage {stage} uses {listing(names, 3)} on a branch that planning did not see, so it now holds a copy. "
             "An example= that takes this branch would be planned better.",
             stacklevel=1,
         )
-    with part.team.transport.activity.unhurried():
+    with part.team.activity.unhurried():
         part.tie(names, stage)
-
-
-def _counted(part: Part, work: Work) -> Work:
-    own: counting.Counts = {}
-    if part.options.compile:
-        part.remark("compile", ["a loss whose labels are counted runs the model eagerly. Give loss_weight=."])
-
-    def count(stage: int, microbatch: int) -> counting.Counter:
-        own[stage, microbatch] = []
-        return counting.Counter(own[stage, microbatch])
-
-    def rescale(stage: int, microbatch: int) -> counting.Rescaler:
-        earlier = sum(len(counts[before, microbatch]) for before in range(stage))
-        return counting.Rescaler(counting.factors(totals[earlier:], weights[microbatch]))
-
-    run(part, dataclasses.replace(work, goal="loss", around=count), keep_buffers=False)
-    counts = {key: sizes for found in part.team.share("counting labels", lambda: own) for key, sizes in found.items()}
-    weights, totals = counting.balance(counts, [microbatch.rows for microbatch in work.microbatches])
-    return dataclasses.replace(work, weights=weights, around=rescale)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -16,19 +16,22 @@ from stagewise.plan.plan import Plan
 from stagewise.plan.planner import best_plan
 from stagewise.plan.scaling import counts_for, scaled
 from stagewise.plan.units import Unit
+from stagewise.runtime import passes
 from stagewise.runtime.batch import Batch, cut, sizes_for
 from stagewise.runtime.compiling import compiles
 from stagewise.runtime.example import check_arguments
+from stagewise.runtime.intake import Portion
 from stagewise.runtime.loans import Borrow, Loans, on_first_rank, throwaway_copy
 from stagewise.runtime.measure import CAREFUL, ROUGH, Effort
 from stagewise.runtime.part import Part
+from stagewise.runtime.slice_checks import Sketch, check_output, sketches
 from stagewise.runtime.startup import unmeasured_plan
 from stagewise.runtime.surveying import calibration
 from stagewise.runtime.surveying.costs import Costs
 from stagewise.runtime.surveying.hidden_state import HiddenState
 from stagewise.runtime.surveying.survey import Around, Facts, Survey
 from stagewise.runtime.weighing import Rule
-from stagewise.runtime.work import Goal
+from stagewise.runtime.work import Goal, Work
 
 _DEPTH = {"output": 1, "loss": 2, "example": 3, "gradients": 4}
 """How much of the model a survey for each purpose sees."""
@@ -43,20 +46,50 @@ class Planning:
         self._depth = 0
         self._rules: dict[tuple[Any, ...], Rule] = {}
 
-    def prepare(self, batch: Batch, microbatches: list[Batch], goal: Goal, example: bool = False) -> Rule:
-        """Survey the model if this call asks more of it than any before, and say how the loss is weighted."""
-        key = len(batch.args), batch.target is None, *sorted(batch.kwargs)
+    def prepare(self, portion: Portion, goal: Goal, example: bool = False) -> Rule:
+        """Survey the model if this call asks more of it than any before, and say how the loss is weighted.
+
+        An `example` need not have what the loss takes.
+        """
+        part, key = self._part, portion.form
+        if not part.options.survey:
+            return Rule("unknown")
         deeper = _DEPTH["example" if example else goal] > self._depth
-        if deeper or (goal != "output" and key not in self._rules):
-            with self._part.team.transport.activity.unhurried():
+        if deeper or (goal != "output" and not example and key not in self._rules):
+            with part.team.activity.unhurried():
+                batch, microbatches = self._sample(portion)
                 facts, plan = self._survey(batch, microbatches, goal, example, deeper)
+                if plan:
+                    part.beyond_torch = facts.beyond_torch
+                    part.adopt(plan)
+                    if part.team.slices > 1:
+                        self._check_slices(_largest(microbatches) if microbatches else None)
+                    self._depth = _DEPTH["example" if example and not facts.rule else goal]
                 if facts.rule:
                     self._rules[key] = facts.rule
-                if plan:
-                    self._part.beyond_torch = facts.beyond_torch
-                    self._depth = _DEPTH["example" if example and not facts.rule else goal]
-                    self._part.adopt(plan)
         return self._rules.get(key, Rule("rows"))
+
+    def _sample(self, portion: Portion) -> tuple[Batch, list[Batch]]:
+        """The first replica's share, or another's if that has no rows."""
+        axis, donor = self._part.team.across_replicas, next(i for i, count in enumerate(portion.counts) if count)
+        own: Any = portion.batch, portion.microbatches
+        if donor and axis.rank == donor:
+            axis.give(0, own)
+        return axis.take(donor) if donor and not axis.rank else own
+
+    def _check_slices(self, sample: Batch | None) -> None:
+        """Compare the sliced model's output with the unsplit one's, on the first replica."""
+        part, team = self._part, self._part.team
+        own = [] if team.replica or sample is None else [sample]
+        work = Work("output", own, [1.0], part.draws(), (1, *[0] * (team.replicas - 1)), team.replica)
+
+        def unsplit(borrow: Borrow) -> Sequence[Sketch]:
+            (front, options), draws = throwaway_copy(part), work.draws_of(0)
+            survey = Survey(front, options, draws, Loans(Tensors(front.root), borrow, draws.device))
+            return survey.run(own[0], "output", False).output
+
+        expected, found = on_first_rank(part, "planning", unsplit), passes.run(part, work, keep_buffers=False).outputs
+        team.share("planning", lambda: check_output(part, list(expected), sketches(found[0])) if found else None)
 
     def _survey(
         self, batch: Batch, microbatches: list[Batch], goal: Goal, example: bool, deeper: bool
@@ -81,7 +114,9 @@ class Planning:
                 facts = look(_largest(microbatches), len(microbatches))
                 plan = self._kept(facts.units, goal) if deeper else None
             weighing = "" if part.options.loss_weight or not facts.rule else str(facts.rule)
-            return facts._replace(units=[]), plan and dataclasses.replace(plan, remarks=(weighing,) if weighing else ())
+            return facts._replace(units=[], output=()), plan and dataclasses.replace(
+                plan, remarks=(weighing,) if weighing else ()
+            )
 
         return on_first_rank(part, "planning", lead)
 
@@ -123,7 +158,9 @@ class Planning:
         plan = self._part.plan
         rank = plan.placement[-1] if unit == "loss_fn" else plan.unit_ranks.get(unit, 0)
         where = f"unit {unit}" if unit in plan.unit_ranks else unit or "the model"
-        return rank_error(rank, f"{where}, during planning's pass over the model on rank 0", error)
+        return rank_error(
+            self._part.team.number(rank, 0, 0), f"{where}, during planning's pass over the model on rank 0", error
+        )
 
 
 def variants_of(

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stagewise import private
+from stagewise.model import absent
 from stagewise.parallel.gradients import accumulate
 from stagewise.runtime.spares import Spares
 
@@ -36,8 +37,9 @@ class Layer(ABC):
         bias: Any = self._table.get("bias")
         self.weight, self.bias = weight, bias
         self._plain = (
-            type(weight) is nn.Parameter
-            and (bias is None or (type(bias) is nn.Parameter and bias.shape == weight.shape[:1]))
+            weight is not None
+            and absent.true_class(weight) is nn.Parameter
+            and (bias is None or (absent.true_class(bias) is nn.Parameter and bias.shape == weight.shape[:1]))
             and ("bias" in self._table) == self.biased
             and weight.is_floating_point()
             and weight.layout == torch.strided
@@ -45,6 +47,8 @@ class Layer(ABC):
         )
         self._device = weight.device.type if self._plain else ""
         self.bytes = weight.numel() * weight.dtype.itemsize if self._plain else 0
+        self.keeps_cast = False
+        self._cast: Tensor | None = None
         self.waiting: list[Product] = []
         self.rows = 0
         """Of the products that wait to be joined."""
@@ -63,24 +67,38 @@ class Layer(ABC):
             and weight.requires_grad
             and torch.is_grad_enabled()
             and self.takes(input)
-            and not (input.is_nested or private.transforming() or torch.is_autocast_enabled(self._device))
+            and not (input.is_nested or private.transforming())
             and input.layout is torch.strided
             and not (torch.compiler.is_compiling() or private.has_gradient_hooks(weight))
             and (bias is None or not private.has_gradient_hooks(bias))
         ):
-            return _apply(input, weight, bias, self)
+            if torch.is_autocast_enabled(self._device) and input.is_floating_point() and input.itemsize < 8:
+                input = input.to(torch.get_autocast_dtype(self._device))
+            if input.dtype == weight.dtype or not input.is_floating_point() or self._autocasts():
+                return _apply(input, weight, bias, self)
         return type(self.module).forward(self.module, input)
+
+    def cast(self, weight: Tensor, input: Tensor) -> Tensor:
+        """The weight as autocast has it. Autograd would keep such a copy for every microbatch."""
+        if weight.dtype == input.dtype or not input.is_floating_point():
+            return weight
+        cast = self._cast if self._cast is not None and self._cast.dtype == input.dtype else weight.to(input.dtype)
+        self._cast = cast if self.keeps_cast else None
+        return cast
+
+    def _autocasts(self) -> bool:
+        return torch.is_autocast_enabled(self._device) and self.weight.dtype == torch.float32
 
     def add(self, input: Tensor, gradient: Tensor, spares: Spares) -> None:
         weight = self.weight
         if weight.grad is None:
             weight.grad = self.first(input, gradient, spares)
         elif weight.grad.is_sparse:
-            accumulate(weight, self.product(weight, input, gradient))
+            accumulate(weight, self.product(weight, input, gradient).to(weight.dtype))
         else:
             self.further(input, gradient)
         if self.bias is not None and self.bias.requires_grad:
-            accumulate(self.bias, _of_bias(gradient))
+            accumulate(self.bias, _of_bias(gradient).to(self.bias.dtype))
 
     def first(self, input: Tensor, gradient: Tensor, spares: Spares) -> Tensor:
         return spares.like(self.weight).copy_(self.product(self.weight, input, gradient))
@@ -108,14 +126,14 @@ class _Deferring(torch.autograd.Function):
         context.set_materialize_grads(False)
         context.save_for_backward(input, weight)
         context.layer = layer
-        return layer.compute(input, weight, bias)
+        return layer.compute(input, layer.cast(weight, input), bias)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradient is None:
             return None, None, None, None
         (input, weight), layer, needs = context.saved_tensors, context.layer, context.needs_input_grad
-        of_input, input, gradient = layer.backward(input, weight, gradient, needs[0])
+        of_input, input, gradient = layer.backward(input, layer.cast(weight, input), gradient, needs[0])
         versions = private.version(input), private.version(gradient)
         if layer.take(Product(layer, input, gradient, versions)):
             return of_input, None, None, None
@@ -153,10 +171,15 @@ class _Linear(Layer):
         return gradient.t().mm(input)
 
     def first(self, input: Tensor, gradient: Tensor, spares: Spares) -> Tensor:
+        if input.dtype != self.weight.dtype:
+            return super().first(input, gradient, spares)
         return torch.mm(gradient.t(), input, out=spares.like(self.weight))
 
     def further(self, input: Tensor, gradient: Tensor) -> None:
-        self.weight.grad.addmm_(gradient.t(), input)
+        if input.dtype != self.weight.dtype:
+            super().further(input, gradient)
+        else:
+            self.weight.grad.addmm_(gradient.t(), input)
 
 
 class _Convolution(Layer):
@@ -175,7 +198,7 @@ class _Convolution(Layer):
         return self._gradient(0, weight, input, gradient) if wanted else None, input, gradient
 
     def product(self, weight: Tensor, input: Tensor, gradient: Tensor) -> Tensor:
-        return self._gradient(1, weight, input, gradient)
+        return self._gradient(1, weight.to(input.dtype), input, gradient)
 
     def _gradient(self, which: int, weight: Tensor, input: Tensor, gradient: Tensor) -> Tensor:
         mask = [which == 0, which == 1, False]
@@ -201,11 +224,12 @@ class _Embedding(Layer):
         return self._device == "cpu"  # on a GPU, `index_add_` is not repeatable
 
     def compute(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        self._padding = self.module.padding_idx  # a slice's differs, but only during forward
         return F.embedding(input, weight).detach()
 
     def backward(self, input: Tensor, weight: Tensor, gradient: Tensor, wanted: bool) -> tuple[Any, Tensor, Tensor]:
         indices, rows = input.reshape(-1), gradient.reshape(input.numel(), weight.shape[1])
-        if (padding := self.module.padding_idx) is None:
+        if (padding := self._padding) is None:
             return None, indices, rows
         used = indices != padding % len(weight)
         return None, indices[used], rows[used]

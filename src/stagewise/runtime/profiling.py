@@ -45,7 +45,7 @@ def profile(part: Part, prepare: Callable[[], Work]) -> Step:
         end = clock(team.device)
         own = [Span(action, first - start, last - start) for action, first, last in spans], end - start
         ranks = team.share("profile", lambda: own)
-        drained = max(actions[-1].end for actions, _ in ranks if actions)
+        drained = max((actions[-1].end for actions, _ in ranks if actions), default=0.0)
         return [[*actions, Span(None, min(drained, end), end)] for actions, end in ranks]
 
     backup = team.agree("profile", lambda: Backup(part, weights=True, gradients=False))
@@ -61,4 +61,4 @@ def profile(part: Part, prepare: Callable[[], Work]) -> Step:
         memory = team.share("profile", lambda: Memory(weights, found, state, passing - found))
     finally:
         backup.restore()
-    return Step(steps[_TIMED // 2], memory)
+    return team.lead("profile", lambda: Step(steps[_TIMED // 2], memory))

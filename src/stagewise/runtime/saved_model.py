@@ -36,12 +36,14 @@ class SavedModel:
         part, owned = self._part, self._part.holdings.owned()
         if gone := [name for name, tensor in owned.items() if tensor is None]:
             raise ConfigError(f"Nothing was saved: the buffer {gone[0]} has become None. Leave an empty tensor in it.")
-        speakers = {path: rank for rank, paths in enumerate(claims) for path in paths}
-        own = [path for path in self._modules if speakers.get(path, part.plan.placement[-1]) == part.team.rank]
-        parameters = part.holdings.updated
+        team = part.team
+        speakers = {path: rank for rank in range(team.ranks) for path in claims[team.number(rank, 0, 0)]}
+        last = part.plan.placement[-1]
+        own = [path for path in self._modules if team.number(speakers.get(path, last), 0, 0) == team.worker]
+        parameters = {name: tensor for name, tensor in part.holdings.updated.items() if name in owned}
         return {
-            "outline": {} if part.team.rank else self._outline,
-            "ties": {} if part.team.rank else self._ties,
+            "outline": {} if team.worker else self._outline,
+            "ties": {} if team.worker else self._ties,
             "model": owned,
             "gradients": {name: tensor.grad for name, tensor in parameters.items() if tensor.grad is not None},
             "requires_grad": {
@@ -89,16 +91,18 @@ class SavedModel:
         for name, parameter in self._with_gradients().items():
             parameter.grad = None
             if checkpoint.has("gradients", name):
-                gradients.accumulate(parameter, checkpoint.read("gradients", name).to(parameter.device))
+                gradient = self._part.holdings.slices.own(name, checkpoint.read("gradients", name))
+                gradients.accumulate(parameter, gradient.to(parameter.device))
 
     def _with_gradients(self) -> dict[str, Tensor]:
         """A tie's gradient is with its first holder, unless the parameters are the caller's own."""
         holdings = self._part.holdings
-        return holdings.parameters if holdings.in_place else holdings.updated
+        return holdings.parameters if holdings.in_place and not holdings.shard else holdings.updated
 
     def _describe(self, name: str, tensor: Tensor) -> dict[str, Any]:
         kind = "parameter" if name in self._part.tensors.parameters else "buffer"
-        return {"kind": kind, "dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape)}
+        shape = self._part.holdings.slices.shapes.get(name, tensor.shape)
+        return {"kind": kind, "dtype": dtype_name(tensor.dtype), "shape": list(shape)}
 
     def _new_buffers(self, path: str) -> Iterator[tuple[str, dict[str, Any]]]:
         """Those that a module has made since it was built, and that so have no holders."""

@@ -36,8 +36,8 @@ def sections(part: Part, views: list[list[Group]]) -> Sections:
     if part.optimization is None:
         return {}
     optimizer, scheduler = part.optimization.optimizer, part.optimization.scheduler
-    state = {name: optimizer.state[p] for name, p in part.holdings.updated.items() if p in optimizer.state}
-    if part.team.rank:
+    state = {name: optimizer.state[p] for name, p in part.holdings.owned().items() if p in optimizer.state}
+    if part.team.worker:
         return {"optimizer_state": state}
     if scheduler is not None and not hasattr(scheduler, "load_state_dict"):
         raise ConfigError(f"Nothing was saved: give the scheduler {_kind(scheduler)} state_dict and load_state_dict.")
@@ -76,7 +76,7 @@ def load(part: Part, checkpoint: Checkpoint) -> None:
         group.update({key: _beside(group.get(key), item) for key, item in saved["settings"].items()})
         for name, parameter in zip(own.parameters, group["params"], strict=True):
             if (state := checkpoint.read("optimizer_state", name)) is not None:
-                optimizer.state[parameter] = _placed(state, parameter, group)
+                optimizer.state[parameter] = _placed(part.holdings.slices.own(name, state), parameter, group)
 
 
 def _joined(part: Part, index: int, views: list[list[Group]]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ is asked for again. For an output layer, that takes as long as computing its gra
 keeps freed blocks itself.
 """
 
+import math
 import mmap
 import weakref
 
@@ -15,7 +16,8 @@ _LARGE = 2**19  # bytes
 
 
 class Spares:
-    def __init__(self) -> None:
+    def __init__(self, keeping: bool = True) -> None:
+        self._least = _LARGE if keeping else math.inf
         self._blocks: dict[int, tuple[mmap.mmap, weakref.ref[memoryview]]] = {}
 
     @property
@@ -25,7 +27,9 @@ class Spares:
     def like(self, weight: Tensor) -> Tensor:
         """A new tensor for the weight's gradient: in last step's memory, unless anything at all still uses that."""
         block, lent = self._blocks.get(id(weight), (None, None))
-        if not (weight.is_cpu and weight.nbytes >= _LARGE and weight.is_contiguous()) or (lent and lent() is not None):
+        if not (weight.is_cpu and weight.nbytes >= self._least and weight.is_contiguous()) or (
+            lent and lent() is not None
+        ):
             return torch.empty_like(weight)
         if block is None or len(block) != weight.nbytes:
             block = mmap.mmap(-1, weight.nbytes, flags=mmap.MAP_PRIVATE)

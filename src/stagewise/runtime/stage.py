@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from stagewise import private
+from stagewise.model import huggingface
 from stagewise.model.front import Front
 from stagewise.model.scope import Scope
 from stagewise.model.tensors import Tensors
@@ -18,6 +19,7 @@ from stagewise.runtime.attributes import Attributes, Writes
 from stagewise.runtime.batch import own_copy
 from stagewise.runtime.batch_norm import DeferredStatistics
 from stagewise.runtime.boundary import Entrance, Exit, storage_of
+from stagewise.runtime.custody import Custody
 from stagewise.runtime.loss import loss_of
 from stagewise.runtime.offload import Offload
 from stagewise.runtime.products import Product
@@ -29,6 +31,9 @@ from stagewise.values.parcel import Parcel
 
 Parcels = dict[int, Parcel]
 """By the stage at the other end."""
+
+_CALLER = -1
+"""In place of a stage, for the output of a step that pauses."""
 
 
 class _Graph(NamedTuple):
@@ -73,12 +78,19 @@ class Stage:
         self._piece, self._work, self._findings, self._attributes = piece, work, findings, attributes
         self._loss_fn, self._training = options.loss_fn, work.goal == "gradients"
         self._way = piece.plan.recompute[piece.index] if self._training else "never"
+        self._custody, self._autocast = (
+            work.custody or Custody(),
+            functools.partial(options.autocast, work.draws.device),
+        )
         self._weight_gradients = WeightGradients(piece.modules if self._training else (), piece.spares)
+        if work.custody:
+            self._weight_gradients.added = work.custody.added
+        self._weight_gradients.keep_casts(not (options.cuda_graphs or self._custody.moves_weights))
         deferred = self._training and options.batch_norm == "deferred"
         self.statistics = DeferredStatistics(piece.front.root.modules() if deferred else ())
-        self._bare = not (deferred or attributes or work.around or self._way != "never")
+        self._bare = not (deferred or attributes or work.around or work.custody or self._way != "never")
         # A captured microbatch stands for all, and its Python costs nothing.
-        self._whole = piece.whole(len(work.microbatches)) if self._training and not options.cuda_graphs else set()
+        self._whole = piece.whole(work.count) if self._training and not options.cuda_graphs else set()
         self._kept: dict[int, _Graph | _Recipe] = {}
         self._offloads: dict[int, Offload] = {}
         self._products: dict[int, list[Product]] = {}
@@ -95,7 +107,7 @@ class Stage:
         else:
             with self._attributes.forward(self._piece.index) as writes, self.statistics.gathering():
                 recipe = self._recipe(microbatch, inputs, writes)
-                with self._around(microbatch), self._offloading(microbatch):
+                with self._around(microbatch), self._custody.saving(self._offload(microbatch)):
                     graph, scope = self._run(microbatch, inputs)
         if self._training:
             self._kept[microbatch] = recipe or graph
@@ -104,7 +116,10 @@ class Stage:
         if graph.loss is not None:
             # A copy, since torch's elementwise losses return their mean in a storage as large as their input.
             self._findings.losses.append((weight, graph.loss.detach().clone()))
-        return {reader: exit.release() for reader, exit in graph.exits.items()}
+        made = {reader: exit.release() for reader, exit in graph.exits.items()}
+        if _CALLER in made:
+            self._findings.outputs[microbatch] = made.pop(_CALLER)
+        return made
 
     def expect_backward(self, microbatch: int) -> None:
         if microbatch in self._offloads:
@@ -113,6 +128,9 @@ class Stage:
     def backward(self, microbatch: int, gradients: Parcels, split: bool) -> Parcels:
         """The input gradients. The weight gradients that were put off wait for `weight_gradients`."""
         kept = self._kept.pop(microbatch)
+        if self._piece.last and self._work.answers is not None:
+            answer, device = self._work.answers.pop(microbatch), self._work.draws.device
+            gradients = {_CALLER: answer._replace(tensors=[t.to(device, copy=True) for t in answer.tensors])}
         if self._bare:
             return self._backward(microbatch, kept, gradients, split)  # type: ignore[arg-type]
         self.expect_backward(microbatch)
@@ -122,8 +140,9 @@ class Stage:
             if isinstance(kept, _Recipe):
                 stack.callback(self._piece.snapshot().restore)
                 kept.state.restore()
-                with self._around(microbatch):
+                with self._around(microbatch), self._custody.saving(None):
                     kept, _ = self._run(microbatch, kept.inputs)
+            stack.enter_context(self._custody.in_backward(self._work.draws_of(microbatch)))
             return self._backward(microbatch, kept, gradients, split)
 
     def weight_gradients(self, microbatch: int, last: bool) -> None:
@@ -142,10 +161,12 @@ class Stage:
         batch, draws = work.microbatches[microbatch], work.draws_of(microbatch)
         entrances = {source: Entrance(parcel) for source, parcel in inputs.items()}
         received = {source: entrance.release() for source, entrance in entrances.items()}
-        self.scope = scope = Scope(draws, work.goal == "output")
-        with scope, self._weight_gradients.stepping_in(microbatch not in self._whole):
+        self.scope = scope = self._custody.scope(draws, work.goal == "output" or work.answers is not None)
+        with scope, self._weight_gradients.stepping_in(microbatch not in self._whole), self._autocast():
             values, output = piece.run(functools.partial(batch.call, draws.device), received, scope)
-            if piece.last and scope.returns_output:
+            if piece.last and work.answers is not None:
+                values = {_CALLER: huggingface.without_cache(output)}
+            elif piece.last and scope.returns_output:
                 self._findings.outputs[microbatch] = output
             elif piece.last:
                 draws.reseed("loss")
@@ -182,15 +203,16 @@ class Stage:
         return _Recipe(copies, piece.snapshot(), writes)
 
     def _around(self, microbatch: int) -> contextlib.AbstractContextManager[Any]:
-        return self._work.around(self._piece.index, microbatch) if self._work.around else contextlib.nullcontext()
+        work = self._work
+        return work.around(self._piece.index, work.first + microbatch) if work.around else contextlib.nullcontext()
 
-    def _offloading(self, microbatch: int) -> contextlib.AbstractContextManager[Any]:
+    def _offload(self, microbatch: int) -> Offload | None:
         if self._way != "offload":
-            return contextlib.nullcontext()
+            return None
         tensors = (self._piece.tensors[name] for name in self._piece.names)
         weights = {storage_of(tensor) for tensor in tensors if tensor is not None}
         self._offloads[microbatch] = Offload(self._work.draws.device, weights)
-        return self._offloads[microbatch].saving()
+        return self._offloads[microbatch]
 
     def _unshare(self, products: list[Product], seeds: list[Tensor], answers: Parcels) -> None:
         """Autograd may take a view of a gradient as a parameter's first `.grad`, and later adds to it in place."""

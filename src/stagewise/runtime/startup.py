@@ -9,7 +9,8 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from stagewise.errors import ConfigError, unknown
-from stagewise.model import blueprint, huggingface
+from stagewise.model import blueprint, huggingface, slicing
+from stagewise.model.exported import Exported
 from stagewise.model.front import Front, Lazy
 from stagewise.model.randomness import Draws
 from stagewise.model.scope import describe
@@ -28,7 +29,7 @@ def start(front: Front, options: Options, team: Team) -> Part:
     huggingface.register(front.root)
     _warm_up()
     summary = options.summary() | {"units": ", ".join(front.layers())} | _shapes(Tensors(front.root))
-    summaries, seeds = zip(*team.share("start-up", lambda: (summary, options.seed)), strict=True)
+    summaries, seeds = zip(*team.everyone("start-up", lambda: (summary, options.seed)), strict=True)
     team.same("the options or the model", list(summaries), "Give each the same.")
     options = dataclasses.replace(options, seed=seeds[0])
     plan, origins = first_plan(front, options), {}
@@ -39,6 +40,7 @@ def start(front: Front, options: Options, team: Team) -> Part:
         else:
             plan = dataclasses.replace(plan, units=tuple(_outline(front)))
     _check_names(front, options)
+    options = dataclasses.replace(options, sliced=_sliced(front, options))
     return Part(front, options, team, plan, origins)
 
 
@@ -47,10 +49,13 @@ def check(front: Front, options: Options) -> None:
     first_plan(front, options)
     if not front.lazy():
         _check_names(front, options)
+        _sliced(front, options)
 
 
 def first_plan(front: Front, options: Options) -> Plan:
     units = _outline(front)
+    if front.has_outer_code and not options.survey:
+        raise ConfigError("Only the survey shows the units of a model with its own forward. Leave out survey=False.")
     if options.plan:
         sizes = None if front.lazy() else (tensors := Tensors(front.root)).sizes(tensors)
         check_outline(options.plan, [unit.name for unit in units], sizes, ordered=not front.has_outer_code)
@@ -69,6 +74,8 @@ def unmeasured_plan(units: list[Unit], options: Options, stopgap: str) -> Plan:
     # Where no process can hold the model, rank 0 needs room for the unit that it borrows to plan.
     reserve = max(parameters([unit]) for unit in units) if options.from_files else 0
     plan = layouts(units, dataclasses.replace(options.request(), split=stopgap, reserve=reserve))[0]
+    if not options.survey:
+        return plan
     return dataclasses.replace(plan, reason="For the time being: the first training batch will be planned with.")
 
 
@@ -76,6 +83,12 @@ def _check_names(front: Front, options: Options) -> None:
     names = [name for name, _ in front.root.named_modules(remove_duplicate=False)]
     if wrong := [name for name in options.keep_eval if name not in names]:
         raise ConfigError("\n".join(unknown("module in keep_eval:", name, filter(None, names)) for name in wrong))
+
+
+def _sliced(front: Front, options: Options) -> frozenset[str]:
+    if options.tensor_parallel > 1 and isinstance(front, Exported):
+        raise ConfigError("tensor_parallel slices modules, which export removes. Give the model itself.")
+    return frozenset(slicing.cuts(front.root, options.tensor_plan, options.tensor_parallel))
 
 
 def _warm_up() -> None:

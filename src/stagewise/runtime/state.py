@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stagewise.errors import ConfigError, listing
 from stagewise.model import absent
-from stagewise.parallel.holdings import Holders
+from stagewise.parallel import ties
 from stagewise.runtime.part import Part
 
 _EXTRA = "_extra_state"
@@ -20,7 +20,8 @@ class Contents(NamedTuple):
     names: dict[str, str | None]
     """For each key, its tensor's first name; None for other state."""
     shapes: dict[str, tuple[int, ...]]
-    holders: Holders
+    takers: dict[str, list[int]]
+    """The workers to give each tensor to. They pass it on to other replicas."""
     aliases: dict[str, str]
     """Every name of each parameter and buffer, to its first."""
 
@@ -29,7 +30,7 @@ class Contents(NamedTuple):
         listed = {key: merged[name or key] for key, name in self.names.items() if (name or key) in merged}
         return listed | {key: value for key, value in merged.items() if key not in self.aliases}
 
-    def divided(self, state: Mapping[str, Any], ranks: int) -> list[dict[str, Any]]:
+    def divided(self, state: Mapping[str, Any], workers: int) -> list[dict[str, Any]]:
         """Each rank's share of a state dict, once all of it has been found to fit."""
         shapes = {key: self.shapes[name] for key, name in self.names.items() if name and key in state}
         faults = {
@@ -43,36 +44,49 @@ class Contents(NamedTuple):
         }
         if found := [f"{what}: {listing(keys)}" for what, keys in faults.items() if keys]:
             raise ConfigError("\n  ".join(["The state dict does not fit the model, so nothing was loaded.", *found]))
-        return self.shared_out({name or key: state[key] for key, name in self.names.items()}, ranks)
+        return self.shared_out({name or key: state[key] for key, name in self.names.items()}, workers)
 
-    def shared_out(self, values: Mapping[str, Any], ranks: int) -> list[dict[str, Any]]:
-        return [
-            {name: value for name, value in values.items() if rank in self.holders.get(name, (rank,))}
-            for rank in range(ranks)
-        ]
+    def shared_out(self, values: Mapping[str, Any], workers: int) -> list[dict[str, Any]]:
+        shares: list[dict[str, Any]] = [{} for _ in range(workers)]
+        for name, value in values.items():
+            for worker in self.takers.get(name, range(workers)):
+                shares[worker][name] = value
+        return shares
 
 
 def contents(part: Part) -> Contents:
     first = {id(tensor): name for name, tensor in part.tensors.items() if tensor is not None}
     names = {key: first.get(id(value)) for key, value in part.front.root.state_dict(keep_vars=True).items()}
-    shapes = {name: tuple(part.tensors[name].shape) for name in first.values()}
-    return Contents(names, shapes, part.holdings.holders, part.tensors.names)
+    team, holdings = part.team, part.holdings
+    shapes = {name: tuple(holdings.slices.shapes.get(name, part.tensors[name].shape)) for name in first.values()}
+    takers = {
+        name: [team.number(rank, holdings.source(name), slice_) for rank in ranks for slice_ in range(team.slices)]
+        for name, ranks in holdings.holders.items()
+    }
+    return Contents(names, shapes, takers, part.tensors.names)
 
 
 def share(part: Part) -> dict[str, Any]:
-    """Copies, on the CPU, of what this rank speaks for."""
-    owned, found = part.holdings.owned(), {}
+    """Copies, on the CPU, of what this worker speaks for."""
+    owned, found, team = part.holdings.slices.whole(part.holdings.owned()), {}, part.team
     state = part.front.root.state_dict(keep_vars=True)
     ranks = part.plan.unit_ranks
     for key, name in contents(part).names.items():
         if name in owned:
             found[name] = on_cpu(owned[name])
-        elif name is None and part.team.rank == next((r for unit, r in ranks.items() if key.startswith(f"{unit}.")), 0):
-            found[key] = on_cpu(state[key]) if isinstance(state[key], Tensor) else copy.deepcopy(state[key])
+        elif name is None:
+            rank = next((rank for unit, rank in ranks.items() if key.startswith(f"{unit}.")), 0)
+            if team.worker == team.number(rank, 0, 0):
+                found[key] = on_cpu(state[key]) if isinstance(state[key], Tensor) else copy.deepcopy(state[key])
     return found
 
 
 def load(part: Part, values: dict[str, Any]) -> None:
+    part.team.share("loading weights", lambda: _take(part, values))
+    ties.align(part.holdings, part.team, part.holdings.held)
+
+
+def _take(part: Part, values: dict[str, Any]) -> None:
     for name, value in values.items():
         path, _, key = name.rpartition(".")
         if name in part.tensors:

@@ -28,11 +28,14 @@ def mend(part: Part) -> None:
         part.optimization.torn = None
 
 
-def update(part: Part) -> float:
-    """Clip, step the optimizer and the scheduler, and clear the gradients. Returns their norm before clipping."""
+def update(part: Part) -> tuple[float, bool]:
+    """Clip, step the optimizer and the scheduler, and clear the gradients.
+
+    Returns their norm before clipping, and whether the step was skipped for an overflow.
+    """
     optimization, backup = part.optimization, None
     assert optimization is not None
-    if not optimization.proven and all(part.team.share("the optimizer's step", lambda: _has_room(part))):
+    if not optimization.proven and all(part.team.everyone("the optimizer's step", lambda: _has_room(part))):
         backup = part.team.agree("the optimizer's step", lambda: Backup(part, True, part.options.clip_norm is not None))
     try:
         norm = step(part)
@@ -43,8 +46,11 @@ def update(part: Part) -> float:
             gradients.take(part.holdings.parameters)
             optimization.torn = RankError(error.rank, str(error))
         raise
-    optimization.proven = True
-    return norm
+    skipped = _overflows(part, norm)
+    optimization.proven |= not skipped
+    if part.scaler:
+        part.scaler.note(skipped)
+    return norm, skipped
 
 
 def step(part: Part, scheduling: bool = True) -> float:
@@ -53,21 +59,26 @@ def step(part: Part, scheduling: bool = True) -> float:
     assert optimization is not None
 
     def squared_norm() -> float:
-        return gradients.squared_norm(holdings.updated.values())
+        return gradients.squared_norm(holdings.counted())
 
     def own_step() -> float:
-        own = squared_norm() if limit is None else squares[team.rank]
-        if limit is not None:
-            gradients.clip(holdings.parameters.values(), math.sqrt(sum(squares)), limit)
-        part.draws().reseed("optimizer")
-        optimization.step() if scheduling else optimization.optimizer.step()
+        own, norm = squares[team.worker] if squares else squared_norm(), math.sqrt(sum(squares))
+        if not _overflows(part, norm):
+            if limit is not None:
+                gradients.clip(holdings.parameters.values(), norm, limit)
+            part.draws(replica=0).reseed("optimizer")
+            optimization.step() if scheduling else optimization.optimizer.step()
         gradients.take(holdings.parameters)
         return own
 
     # Unless the norm is needed first, no rank waits for the others to find theirs.
-    squares = [] if limit is None else team.share("the gradient norm", squared_norm)
+    squares = [] if limit is None and not part.scaler else team.everyone("the gradient norm", squared_norm)
     with ties.refreshed(holdings, team):
-        return math.sqrt(sum(team.share("the optimizer's step", own_step)))
+        return math.sqrt(sum(team.everyone("the optimizer's step", own_step)))
+
+
+def _overflows(part: Part, norm: float) -> bool:
+    return part.scaler is not None and not math.isfinite(norm)
 
 
 def _has_room(part: Part) -> bool:

@@ -1,9 +1,10 @@
 """Compare the pipeline with the unsplit model, which rank 0 puts together and runs under plain autograd."""
 
 import contextlib
+import dataclasses
+import functools
 import math
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,52 +15,70 @@ from stagewise.model import absent
 from stagewise.model.front import Front
 from stagewise.model.scope import Scope
 from stagewise.model.tensors import Tensors
+from stagewise.options import Options
 from stagewise.results import Verification
 from stagewise.runtime import outputs, passes
 from stagewise.runtime.batch import Batch, cut, own_copy
+from stagewise.runtime.intake import Portion
 from stagewise.runtime.loans import throwaway_copy
 from stagewise.runtime.loss import loss_of
 from stagewise.runtime.part import Part
 from stagewise.runtime.snapshot import Snapshot
 from stagewise.runtime.work import Work
+from stagewise.values.nested import map_tensors
 
 
-def verify(part: Part, batch: Batch, work: Work) -> Verification:
-    team = part.team
+def verify(part: Part, portion: Portion, work: Work) -> Verification:
+    team, job = part.team, part.team.job
     outcome = passes.run(part, work, keep_buffers=False)
-    owned = {name: (tensor.detach(), outcome.gradients.get(name)) for name, tensor in part.holdings.owned().items()}
-    with team.transport.activity.unhurried():
-        if team.rank:
-            team.send(0, owned)
+    own = {name: (tensor.detach(), outcome.gradients.get(name)) for name, tensor in part.holdings.owned().items()}
+    with team.activity.unhurried():
+        found = part.holdings.slices.whole(own)
+        microbatches = [] if team.rank or team.slice else list(work.microbatches)
+        if team.worker:
+            job.give(0, (found, microbatches))
         else:
-            owned = {name: (data.clone(), gradient) for name, (data, gradient) in owned.items()}
-            for peer in range(1, team.ranks):
-                owned |= team.receive(peer)
-        return team.share("verify", lambda: None if team.rank else _compare(part, batch, work, outcome.loss, owned))[0]  # type: ignore[return-value]
+            found = {name: (data.clone(), gradient) for name, (data, gradient) in found.items()}
+            for tensors, more in map(job.take, range(1, team.workers)):
+                found |= tensors
+                microbatches += more
+        whole = dataclasses.replace(work, microbatches=microbatches, weights=work.all_weights)
+        draws = [part.draws(replica) for replica in range(team.replicas)]
+        places = [own._replace(key=(*own.key, i)) for own, n in zip(draws, work.counts, strict=True) for i in range(n)]
+        vars(whole)["draws_of"] = places.__getitem__
+        batch = None if part.options.own_shares and team.replicas > 1 else portion.given
+        found = map_tensors(lambda tensor: tensor.to(team.device), found)
+        return team.lead("verify", lambda: _compare(part, batch, whole, outcome.loss, found))
 
 
-def _compare(part: Part, batch: Batch, work: Work, loss: float, found: dict[str, Any]) -> Verification:
+def _compare(part: Part, batch: Batch | None, work: Work, loss: float, found: dict[str, Any]) -> Verification:
     front, options = throwaway_copy(part)
     tensors = Tensors(front.root)
     for name, (data, _) in found.items():
         absent.fill(tensors[name], data)
-    oracle, before = _Oracle(front, options.loss_fn, work), Snapshot(tensors, tensors)
+    oracle, before = (
+        _Oracle(front, options, work, part.scaler.scale if part.scaler else 1.0),
+        Snapshot(tensors, tensors),
+    )
     expected = oracle.loop()
-    tolerance = max((_tolerance(tensor.dtype) for tensor in tensors.parameters.values()), default=1e-4)
+    dtypes = {tensor.dtype for tensor in tensors.parameters.values()} | {options.autocast_dtype or torch.float64}
+    tolerance = max(map(_tolerance, dtypes)) if tensors.parameters else 1e-4
     errors = _errors({name: (found[name][1], parameter.grad) for name, parameter in tensors.parameters.items()})
     faults = [f"{name} ({error:.1e})" for name, error in errors.items() if not error <= tolerance]
     if not _close(loss, expected, tolerance):
         faults.insert(0, f"the loss ({loss:.8g} for {expected:.8g})")
     if faults:
         raise PipelineError(f"The pipeline differs from the unsplit model in: {listing(faults, 40)}.")
-    if len(work.microbatches) > 1 and not any(before.changed(name) for name in tensors.keys() - tensors.parameters):
+    stateful = any(before.changed(name) for name in tensors.keys() - tensors.parameters)
+    if batch is not None and len(work.microbatches) > 1 and not stateful:
         oracle.check_weights(batch, tolerance)
     return Verification(loss, len(errors), max(errors.values(), default=0.0))
 
 
 class _Oracle:
-    def __init__(self, front: Front, loss_fn: Callable[[Any, Any], Tensor] | None, work: Work) -> None:
-        self._front, self._loss_fn, self._work = front, loss_fn, work
+    def __init__(self, front: Front, options: Options, work: Work, scale: float) -> None:
+        self._front, self._loss_fn, self._work, self._scale = front, options.loss_fn, work, scale
+        self._autocast = functools.partial(options.autocast, work.draws.device)
         self._main = 0.0  # the loss without what `add_loss` added
 
     def loop(self) -> float:
@@ -71,9 +90,11 @@ class _Oracle:
             if weight:
                 loss = weight * sum(added, main)
                 if loss.requires_grad:
-                    loss.backward()
+                    (self._scale * loss).backward()
                 total += loss.item()
                 self._main += weight * main.item()
+        for parameter in self._front.root.parameters():
+            parameter.grad = None if parameter.grad is None else parameter.grad / self._scale
         return total
 
     @torch.no_grad()
@@ -91,7 +112,8 @@ class _Oracle:
             output = outputs.join(parts, [microbatch.rows for microbatch in self._work.microbatches])
         except outputs.Unjoinable:
             return
-        loss = loss_of(output, own_copy(whole[0].target, self._work.draws.device), self._loss_fn).item()
+        with self._autocast():
+            loss = loss_of(output, own_copy(whole[0].target, self._work.draws.device), self._loss_fn).item()
         if not _close(self._main, loss, tolerance):
             raise PipelineError(self._disagreement(loss))
 
@@ -102,12 +124,12 @@ class _Oracle:
         )
 
     def _output(self, microbatch: Batch, index: int) -> tuple[Any, Scope]:
-        with Scope(self._work.draws_of(index)) as scope:
+        with Scope(self._work.draws_of(index)) as scope, self._autocast():
             return self._front.run_whole(microbatch.call(scope.draws.device), scope), scope
 
     def _losses(self, microbatch: Batch, index: int) -> tuple[Tensor, list[Tensor]]:
         output, scope = self._output(microbatch, index)
-        with scope:
+        with scope, self._autocast():
             scope.draws.reseed("loss")
             return loss_of(output, own_copy(microbatch.target, scope.draws.device), self._loss_fn), scope.losses
 

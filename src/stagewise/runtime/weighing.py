@@ -88,19 +88,38 @@ class Rule:
         }.get(self.over, "")
 
 
-def weights(rule: Rule, microbatches: list[Batch], loss_weight: Callable[[Any], Any] | None) -> list[float]:
-    """The factor of each microbatch's loss."""
+class Size(NamedTuple):
+    """Of one microbatch."""
+
+    rows: int
+    counted: float | None = None
+    """Its valid labels, or what `loss_weight` says."""
+    padded: bool = False
+    """Whether it has labels that are ignored."""
+
+
+def sizes(rule: Rule, microbatches: list[Batch], loss_weight: Callable[[Any], Any] | None) -> list[Size]:
     if loss_weight is not None:
-        return shares([_checked(loss_weight(_target(microbatch))) for microbatch in microbatches])
-    if rule.over == "nothing":
-        return [1.0] * len(microbatches)
-    sizes = _label_counts(rule, microbatches) if rule.over in ("labels", "unknown") else None
-    return shares(sizes or [microbatch.rows for microbatch in microbatches])
+        return [Size(own.rows, _checked(loss_weight(_target(own)))) for own in microbatches]
+    found = _labels(rule, microbatches) if rule.over in ("labels", "unknown") else []
+    if not found:
+        return [Size(own.rows) for own in microbatches]
+    counts = zip(microbatches, _label_counts(rule, found), found, strict=True)
+    return [Size(own.rows, count, count < labels.numel()) for own, count, labels in counts]
 
 
-def shares(sizes: list[Any]) -> list[float]:
-    total = sum(sizes)
-    return [size / total if total else 0.0 for size in sizes]
+def weights(rule: Rule, found: list[Size], given: bool) -> list[float]:
+    """The factor of each microbatch's loss. `given`: by `loss_weight`."""
+    if rule.over == "nothing" and not given:
+        return [1.0] * len(found)
+    counted = [size.counted for size in found]
+    by_labels = None not in counted and (given or rule.over == "labels" or any(size.padded for size in found))
+    return shares(counted if by_labels else [size.rows for size in found])
+
+
+def shares(amounts: list[Any]) -> list[float]:
+    total = sum(amounts)
+    return [amount / total if total else 0.0 for amount in amounts]
 
 
 def _target(microbatch: Batch) -> Any:
@@ -113,15 +132,14 @@ def _checked(weight: Any) -> float:
     return float(weight)
 
 
-def _label_counts(rule: Rule, microbatches: list[Batch]) -> list[float] | None:
-    if rule.over == "unknown":
-        found = [_target(microbatch) for microbatch in microbatches]
-        if not all(_are_labels(labels) for labels in found) or not any((labels == _IGNORE).any() for labels in found):
-            return None
-    else:
-        found = [microbatch.at(rule.path) for microbatch in microbatches]
-        if not all(_are_labels(labels) for labels in found):
-            raise ConfigError(f"The loss took its labels from {rule.path}, but this batch has no such integer tensor.")
+def _labels(rule: Rule, microbatches: list[Batch]) -> list[Tensor]:
+    found = [_target(own) if rule.over == "unknown" else own.at(rule.path) for own in microbatches]
+    if rule.over != "unknown" and not all(map(_are_labels, found)):
+        raise ConfigError(f"The loss took its labels from {rule.path}, but this batch has no such integer tensor.")
+    return found if all(map(_are_labels, found)) else []
+
+
+def _label_counts(rule: Rule, found: list[Tensor]) -> list[float]:
     if rule.classes is None and len({labels.shape for labels in found}) == 1:
         joined = torch.stack(found)
         return ((joined[..., 1:] if rule.shifted else joined) != rule.ignore).reshape(len(found), -1).sum(1).tolist()

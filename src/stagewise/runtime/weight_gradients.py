@@ -57,6 +57,13 @@ class WeightGradients(Overrides):
         self._spares = spares or Spares()
         self._queue: list[Product] | None = None
         self._split = False
+        self.added: Callable[[Tensor], None] | None = None
+        """Told of each parameter whose gradient a product has been added to."""
+
+    def keep_casts(self, keep: bool) -> None:
+        """Whether a weight's copy for autocast may serve all microbatches."""
+        for layer in self._layers:
+            layer.keeps_cast = keep
 
     def stepping_in(self, everywhere: bool) -> Overrides:
         """The context for a forward. Any backward may follow, but unless `everywhere`, it can put less off."""
@@ -115,7 +122,9 @@ class WeightGradients(Overrides):
                 f"The input or gradient of {layer.module} was changed in place during backward, before its weight "
                 "gradient was computed. Let that code work on a clone."
             )
-        with torch.no_grad():
+        with torch.no_grad(), private.plain_tensors():  # a borrowed weight may be gone, and only its shape is needed
             if len(group) > 1:
                 input, gradient = torch.cat([p.input for p in group]), torch.cat([p.gradient for p in group])
             layer.add(input, gradient, self._spares)
+        if self.added:
+            self.added(layer.weight)

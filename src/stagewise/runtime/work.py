@@ -11,6 +11,8 @@ from torch import Tensor
 from stagewise.model.randomness import Draws
 from stagewise.plan.step import Span
 from stagewise.runtime.batch import Batch
+from stagewise.runtime.custody import Custody
+from stagewise.values.parcel import Parcel
 
 Goal = Literal["output", "loss", "gradients"]
 
@@ -19,13 +21,32 @@ Goal = Literal["output", "loss", "gradients"]
 class Work:
     goal: Goal
     microbatches: list[Batch]
+    """This replica's."""
     weights: list[float]
     """The factor of each microbatch's loss."""
     draws: Draws
+    counts: tuple[int, ...] = ()
+    """How many microbatches each replica has, if there are several."""
+    replica: int = 0
+    all_weights: list[float] = field(default_factory=list)
+    """Those of all replicas' microbatches."""
     around: Callable[[int, int], contextlib.AbstractContextManager[Any]] | None = None
-    """The context in which to run a stage's forward of a microbatch."""
+    """The context in which to run a stage's forward of a microbatch, which is numbered through all replicas."""
+    custody: Custody | None = None
+    answers: dict[int, Parcel] | None = None
+    """For a step that pauses: the gradients of each microbatch's output, once the caller has given them."""
     spans: list[Span] | None = None
     """Where to record the actions' times."""
+
+    @property
+    def count(self) -> int:
+        """All replicas run the program for the most microbatches that any has, and skip those that they lack."""
+        return max(self.counts, default=len(self.microbatches))
+
+    @property
+    def first(self) -> int:
+        """The number of this replica's first microbatch among all."""
+        return sum(self.counts[: self.replica])
 
     def draws_of(self, microbatch: int) -> Draws:
         key, device, beyond_torch = self.draws

@@ -12,36 +12,45 @@ from stagewise.model.front import Front
 from stagewise.model.randomness import Draws
 from stagewise.model.scope import Call
 from stagewise.options import Options
-from stagewise.parallel import gradients, ties
+from stagewise.parallel import gradients, replicas, ties
 from stagewise.parallel.team import Team, rank_error
 from stagewise.plan.plan import Plan
 from stagewise.plan.profile import Profile
 from stagewise.results import StepResult, Verification
-from stagewise.runtime import batch as batches
-from stagewise.runtime import files, passes, startup, state
+from stagewise.runtime import files, intake, passes, startup, state
 from stagewise.runtime.backup import Backup
 from stagewise.runtime.batch import Batch
 from stagewise.runtime.checkpoints import Checkpoints, Request
 from stagewise.runtime.example import batch_of
 from stagewise.runtime.generation import generate
 from stagewise.runtime.inference import Inference
+from stagewise.runtime.intake import Portion
 from stagewise.runtime.optimizer import Optimization
+from stagewise.runtime.pauses import Output, Pauses
 from stagewise.runtime.planning import Planning
 from stagewise.runtime.profiling import profile
+from stagewise.runtime.slice_checks import check_optimizer
 from stagewise.runtime.update import check_whole, mend, update
 from stagewise.runtime.verify import verify
+from stagewise.runtime.weighing import Rule
+from stagewise.runtime.weighted import weighed
 from stagewise.runtime.work import Goal, Work
 from stagewise.transport.base import Transport
+from stagewise.values.parcel import Parcel
 
 
 class Worker:
     """A `PipelineError` from here is raised on all ranks alike, and they can go on; unless it is a `RankLost`."""
 
     def __init__(self, transport: Transport, front: Front, options: Options) -> None:
-        self.team, self._front, self._options = Team(transport), front, options
+        self.team, self._front, self._options = (
+            Team(transport, options.replicas, options.tensor_parallel),
+            front,
+            options,
+        )
 
     def call(self, method: str, *args: Any) -> Any:
-        activity = self.team.transport.activity
+        activity = self.team.activity
         try:
             activity.call = method
             with torch.inference_mode(False):
@@ -49,30 +58,32 @@ class Worker:
         except PipelineError:
             raise
         except Exception as error:  # only this rank knows of it, so the ranks are out of step
-            raise rank_error(self.team.rank, method, error, RankLost) from error
+            raise rank_error(self.team.worker, method, error, RankLost) from error
         finally:
             activity.call = ""
 
     def start(self) -> state.Contents:
-        with self.team.transport.activity.unhurried():
+        with self.team.activity.unhurried():
             self._part = startup.start(self._front, self._options, self.team)
         self._planning, self._inference = Planning(self._part), Inference(self._part)
-        self._checkpoints = Checkpoints(self._part)
+        self._checkpoints, self._pauses = Checkpoints(self._part), Pauses(self._part)
         return self.contents()
 
     def complete(self) -> None:
         """Once the weights are loaded."""
         part = self._part
         if part.options.optimizer is not None:
-            with self.team.transport.activity.unhurried():
+            with self.team.activity.unhurried():
                 part.optimization = self.team.agree(
                     "optimizer=", lambda: Optimization(part.options, part.tensors.parameters)
                 )
+                if (factory := part.options.optimizer) and self.team.slices > 1:
+                    kind = type(part.optimization.optimizer).__name__
+                    self.team.lead("optimizer=", lambda: check_optimizer(factory, kind))
             part.optimization.narrow(part.holdings.updated)
 
     def plan_with(self, example: Any) -> None:
-        batch = self.reading(example)
-        self._planning.prepare(batch, self._cut("planning", batch, training=True), "gradients", example=True)
+        self._prepared("planning", self.reading(example), "gradients", example=True)
 
     def train_step(self, batch: Batch) -> StepResult:
         part, optimization = self._part, self._optimization("train_step")
@@ -80,7 +91,7 @@ class Worker:
         work = self._work("train_step", batch, "gradients")
         plan = part.plan  # a pass may yet move tensors, after which there is no going back
         before = None if optimization.proven else Backup(part, weights=False, gradients=True)
-        self._accumulate(work)
+        self._train(work)
         try:
             return self._update()
         except RankError:
@@ -88,8 +99,19 @@ class Worker:
             raise
 
     def forward_backward(self, batch: Batch) -> StepResult:
-        self._accumulate(self._work("forward_backward", batch, "gradients"))
+        self._train(self._work("forward_backward", batch, "gradients"))
         return self._part.last
+
+    def forward(self, batch: Batch, key: int, dropped: list[int]) -> tuple[float, list[Output]]:
+        """The replica's share of all rows, and the outputs that this worker has."""
+        portion, _ = self._prepared("forward", batch, "gradients", example=True)
+        work = weighed(self._part, portion, "gradients", Rule("rows"), by_rows=True)
+        made = self._pauses.forward(key, work, dropped)
+        self._part.training_calls += 1
+        return sum(work.weights), made
+
+    def backward(self, key: int, answers: dict[int, list[Parcel]]) -> None:
+        self._accumulate(self._pauses.backward(key, answers))
 
     def optimizer_step(self) -> StepResult:
         self._optimization("optimizer_step")
@@ -104,12 +126,12 @@ class Worker:
         outcome = passes.run(self._part, self._work("eval_step", batch, "loss"))
         return StepResult(outcome.loss, metrics=outcome.metrics)
 
-    def infer(self, batch: Batch) -> list[Any]:
-        self._planning.prepare(batch, self._cut("pipe(...)", batch, training=False), "output")
-        return self._inference.run(batch)
+    def infer(self, batch: Batch) -> dict[int, Any]:
+        return self._inference.run(self._prepared("pipe(...)", batch, "output")[0])
 
     def verify(self, batch: Batch) -> Verification:
-        return verify(self._part, batch, self._work("verify", batch, "gradients"))
+        portion, rule = self._prepared("verify", batch, "gradients")
+        return verify(self._part, portion, weighed(self._part, portion, "gradients", rule))
 
     def profile(self, batch: Batch) -> Profile:
         measured = profile(self._part, lambda: self._work("profile", batch, "gradients"))
@@ -117,13 +139,13 @@ class Worker:
 
     def generate(self, batch: Batch) -> Any:
         part, device = self._part, self.team.device
-        self._join("generate", batch, lambda: None, training=False)
+        batch = intake.take(part, "generate", batch, training=False, cut=False).given
         part.generations += 1
-        draws = Draws((*part.draws().key, "generate", part.generations), device)
+        draws = Draws((*part.draws(None if self._options.own_shares else 0).key, "generate", part.generations), device)
         kwargs = dict(batch.kwargs)
         # A streamer is not copied, and where the ranks share one caller, only the first feeds it.
         streamer = {"streamer": kwargs.pop("streamer")} if "streamer" in kwargs else {}
-        streamer = streamer if self.team.rank == 0 or self._options.launch == "torchrun" else {}
+        streamer = streamer if self.team.worker == 0 or self._options.launch == "torchrun" else {}
 
         def attempt() -> Any:
             call = Batch(batch.args, kwargs).call(device)
@@ -132,11 +154,11 @@ class Worker:
         return passes.supplying(part, attempt)
 
     def read_weights(self, source: tuple[str, set[str]]) -> None:
-        with self.team.transport.activity.unhurried():
+        with self.team.activity.unhurried():
             self.team.share("reading weights", lambda: files.read(self._part, *source))
 
     def save_pretrained(self, path: str) -> None:
-        with self.team.transport.activity.unhurried():
+        with self.team.activity.unhurried():
             files.save_pretrained(self._part, path)
 
     def save(self, request: Request) -> None:
@@ -152,7 +174,7 @@ class Worker:
         return found
 
     def share(self, topic: str, value: Any) -> list[Any]:
-        return self.team.share(topic, lambda: value)
+        return self.team.everyone(topic, lambda: value)
 
     def reading(self, example: Any) -> Batch:
         return batch_of(example, self._front, takes_target=self._options.loss_fn is not None)
@@ -166,17 +188,31 @@ class Worker:
     def transport(self) -> str:
         return self.team.transport.name
 
+    def device_type(self) -> str:
+        return self.team.device.type
+
     def lr(self) -> float:
         return self._optimization("lr").lr
 
+    def loss_scale(self) -> float:
+        return self._part.scaler.scale if self._part.scaler else 1.0
+
+    def set_loss_scale(self, scale: float) -> None:
+        if self._part.scaler is None:
+            raise ConfigError('The pipeline does not scale its loss. Give it precision="fp16" or loss_scale=.')
+        self._part.scaler.scale = self.team.lead("setting loss_scale", lambda: scale)
+
     def set_lr(self, rate: float) -> None:
-        self.team.same("the learning rate", self.team.share("setting lr", lambda: {"lr": repr(rate)}), "Set the same.")
+        self.team.same(
+            "the learning rate", self.team.everyone("setting lr", lambda: {"lr": repr(rate)}), "Set the same."
+        )
         self._optimization("lr").lr = rate
 
     def on_ranks(self, function: Callable[[Any, Any], Any]) -> Any:
         optimization = self._part.optimization
         optimizer = optimization.optimizer if optimization else None
-        with ties.refreshed(self._part.holdings, self.team, frozen_too=True):  # the function may change weights
+        holdings = self._part.holdings  # the function may change weights
+        with ties.refreshed(holdings, self.team, frozen_too=True), replicas.gathered(holdings, self.team):
             return self.team.agree("on_ranks", lambda: function(self._part.modules(), optimizer))
 
     def contents(self) -> state.Contents:
@@ -186,26 +222,29 @@ class Worker:
         return self.team.agree("state_dict", lambda: state.share(self._part))
 
     def load(self, values: dict[str, Any]) -> None:
-        with self.team.transport.activity.unhurried():
-            self.team.share("loading weights", lambda: state.load(self._part, values))
+        with self.team.activity.unhurried():
+            state.load(self._part, values)
         mend(self._part)
 
     def gradients(self) -> dict[str, Tensor]:
         owned = self._part.holdings.owned()
         held = {name: parameter.grad for name, parameter in self._part.holdings.parameters.items() if name in owned}
-        return {name: state.on_cpu(gradient) for name, gradient in held.items() if gradient is not None}
+        whole = self._part.holdings.slices.whole(held)
+        return {name: state.on_cpu(gradient) for name, gradient in whole.items() if gradient is not None}
 
-    def _accumulate(self, work: Work) -> None:
-        outcome = passes.run(self._part, work)
+    def _accumulate(self, outcome: passes.Outcome) -> None:
         for name, gradient in outcome.gradients.items():
             gradients.accumulate(self._part.holdings.parameters[name], gradient)
+
+    def _train(self, work: Work) -> None:
+        self._accumulate(outcome := passes.run(self._part, work))
         self._part.training_calls += 1
         self._part.last = StepResult(outcome.loss, metrics=outcome.metrics)
 
     def _update(self) -> StepResult:
-        norm, last = update(self._part), self._part.last
+        (norm, skipped), last = update(self._part), self._part.last
         self._part.steps += 1
-        return StepResult(last.loss, norm, metrics=last.metrics)
+        return StepResult(last.loss, norm, skipped, last.metrics)
 
     def _optimization(self, call: str) -> Optimization:
         if self._part.optimization is None:
@@ -215,33 +254,13 @@ class Worker:
             )
         return self._part.optimization
 
-    def _join(self, call: str, batch: Batch, prepare: Callable[[], None], training: bool) -> None:
-        """Every call with a batch begins here, so that nothing runs unless all ranks have the same good one."""
-
-        def summary() -> dict[str, str]:
-            prepare()
-            self._part.set_mode(training)
-            return (
-                batches.summary(batch) if self._options.launch == "torchrun" and self._options.data != "first" else {}
-            )
-
-        remedy = 'Pass each the whole batch, or use data="first" so that only process 0\'s counts.'
-        self.team.same("the batch", self.team.share(call, summary), remedy)
-
-    def _cut(self, call: str, batch: Batch, training: bool) -> list[Batch]:
-        schedule, cut = self._part.plan.schedule, []
-
-        def prepare() -> None:
-            cut.extend(batches.cut(batch, self._part.microbatches))
-            if training and not isinstance(schedule, str) and len(cut) > schedule.microbatches:
-                raise ConfigError(f"The batch has {len(cut)} parts, but the schedule only {schedule.microbatches}.")
-
-        self._join(call, batch, prepare, training)
-        return cut
+    def _prepared(self, call: str, batch: Batch, goal: Goal, example: bool = False) -> tuple[Portion, Rule]:
+        portion = intake.take(self._part, call, batch, training=goal == "gradients")
+        count, rule = self._part.microbatches, self._planning.prepare(portion, goal, example)
+        if count != self._part.microbatches:  # planning has just chosen it
+            portion = intake.take(self._part, call, batch, training=goal == "gradients")
+        return portion, rule
 
     def _work(self, call: str, batch: Batch, goal: Goal) -> Work:
-        microbatches = self._cut(call, batch, training=goal == "gradients")
-        count, rule = self._part.microbatches, self._planning.prepare(batch, microbatches, goal)
-        if count != self._part.microbatches:  # planning has just chosen it
-            microbatches = batches.cut(batch, self._part.microbatches)
-        return passes.weighed(self._part, microbatches, goal, rule)
+        portion, rule = self._prepared(call, batch, goal)
+        return weighed(self._part, portion, goal, rule)

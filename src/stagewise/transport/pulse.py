@@ -49,6 +49,16 @@ class Activity:
     def end(self) -> None:
         self._task = None
 
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """For others, in the middle of a task. That is no fault of this rank's, so the task's time starts again."""
+        task, self._task = self._task, None
+        try:
+            yield
+        finally:
+            if task:
+                self.begin(task[0])
+
     def raise_alarm(self) -> None:
         self.alarm = self.round
         self.changed()

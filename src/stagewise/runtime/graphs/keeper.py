@@ -135,7 +135,7 @@ class Keeper:
 
     @contextlib.contextmanager
     def _between_steps(self) -> Iterator[None]:
-        activity, parameters = self._team.transport.activity, self._holdings.tensors.parameters
+        activity, parameters = self._team.activity, self._holdings.tensors.parameters
         with contextlib.ExitStack() as stack:
             stack.enter_context(activity.unhurried())
             stack.callback(activity.end)
@@ -159,6 +159,9 @@ class Keeper:
         obstacles = {
             "a slot would keep the activations that are to be recomputed or offloaded": (
                 piece.plan.recompute[piece.index] != "never"
+            ),
+            "slices, or replicas that shard gradients, meet within an action": (
+                self._team.slices > 1 or self._holdings.shard in ("gradients", "parameters")
             ),
             "a replay would skip hooks": hooks or private.has_global_hooks(),
             "batch statistics are deferred": (

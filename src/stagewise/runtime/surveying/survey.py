@@ -7,7 +7,7 @@ otherwise. Passes on meta or fake tensors would need no weights, but fail on man
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,7 @@ from stagewise.runtime.batch import Batch, own_copy
 from stagewise.runtime.loans import Loans
 from stagewise.runtime.loss import has_own_loss, loss_of
 from stagewise.runtime.measure import clock
+from stagewise.runtime.slice_checks import Sketch, sketches
 from stagewise.runtime.surveying.costs import Costs
 from stagewise.runtime.weighing import LossWatcher, Rule
 from stagewise.runtime.work import Goal
@@ -38,6 +39,7 @@ class Facts(NamedTuple):
     rule: Rule | None
     beyond_torch: bool
     """Whether the model draws from Python's or NumPy's generator."""
+    output: Sequence[Sketch] = ()
 
 
 Around = Callable[[int, Any, Call], contextlib.AbstractContextManager[Any]]
@@ -70,7 +72,8 @@ class Survey(Scope):
         device, rule = self.draws.device, None
         call, target = microbatch.call(device), own_copy(microbatch.target, device)
         watcher = LossWatcher(Batch(*call, target).leaves() if self.follows_labels else {})
-        with self, torch.set_grad_enabled(goal == "gradients"), self._forgetting(), watcher:
+        autocast = self._options.autocast(device)
+        with self, torch.set_grad_enabled(goal == "gradients"), self._forgetting(), watcher, autocast:
             output = self._front.run_whole(call, self)
             if not self._units:
                 raise ConfigError("The model's forward calls none of its submodules, so there is nowhere to cut it.")
@@ -80,12 +83,13 @@ class Survey(Scope):
             self._close_unit()
         with private.plain_tensors():
             self.results = [tensor.detach() for tensor in tensors_in((self.losses, output))]
+            sketched = sketches(output) if self._options.tensor_parallel > 1 and self.follows_labels else ()
         self._walked.clear()
         units = self._costs.applied(self._units) if self._costs else self._units
         units = [dataclasses.replace(u, stateful=not self._loans.written.isdisjoint(u.tensors)) for u in units]
         for positions, why in [*self._joins, *self._shared_buffers()]:
             units = joined(units, positions, why)
-        return Facts(units, rule, self._beyond_torch)
+        return Facts(units, rule, self._beyond_torch, sketched)
 
     def run_unit(self, name: str, layer: Callable[..., Any], call: Call, run: Callable[..., Any] | None = None) -> Any:
         if self._units:

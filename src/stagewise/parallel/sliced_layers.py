@@ -1,0 +1,83 @@
+"""What a sliced layer does around its own call.
+
+colwise    all slices take the same input and give their part of the features; the input's gradient is summed
+rowwise    each takes its part of the features and gives a term of the output, which is summed
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stagewise import private
+from stagewise.errors import ConfigError
+from stagewise.model.slicing import Styles
+from stagewise.parallel.slices import Slices
+
+Step = Callable[[Tensor], Tensor]
+
+
+class _Crossing(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, forward: Step, backward: Step) -> Tensor:
+        context.step = backward
+        return forward(tensor)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return context.step(gradient), None, None
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+class SlicedLayers:
+    """The change is made to these modules for good, but a copy of one does not have it."""
+
+    def __init__(self, root: nn.Module, styles: Styles, slices: Slices, position: int, count: int) -> None:
+        self._slices, self._position, self._count = slices, position, count
+        ways = {"colwise": self._columns, "rowwise": self._rows, "embedding": self._embedding}
+        self.summed: set[int] = set()
+        """The ids of whole parameters that meet sliced activations, so that each slice finds a term of the gradient."""
+        for name, style in styles.items():
+            module = root.get_submodule(name)
+            if way := ways.get(style.partition("_")[0]):
+                vars(module)[private.CALL] = functools.partial(way, name, module, private.call_of(module), "_" in style)
+            else:
+                self.summed |= set(map(id, module.parameters()))
+
+    def _columns(self, name: str, module: nn.Module, call: Step, gathers: bool, input: Tensor) -> Tensor:
+        output = call(_Crossing.apply(input, _same, self._slices.sum))
+        return _Crossing.apply(output, self._slices.join, self._own) if gathers else output
+
+    def _rows(self, name: str, module: Any, call: Step, splits: bool, input: Tensor) -> Tensor:
+        input = _Crossing.apply(input, self._own, self._slices.join) if splits else input
+        if input.shape[-1] != module.weight.shape[1]:
+            raise ConfigError(
+                f"{name} is rowwise, so each slice takes {module.weight.shape[1]} features, but it got "
+                f'{input.shape[-1]}. Make the layer before it "colwise", or this one "rowwise_split_input".'
+            )
+        table = private.parameter_table(module)
+        bias, table["bias"] = table["bias"], None  # it is added once, to the sum
+        try:
+            output = _Crossing.apply(call(input), self._slices.sum, _same)
+        finally:
+            table["bias"] = bias
+        return output if bias is None else output + bias.to(output.dtype)
+
+    def _embedding(self, name: str, module: Any, call: Step, _: bool, input: Tensor) -> Tensor:
+        rows, padding = len(module.weight), module.padding_idx
+        # An index beyond the whole table is left to the nearest slice, which objects to it.
+        ours = input.div(rows, rounding_mode="floor").clamp(0, self._count - 1) == self._position
+        module.padding_idx = padding % rows if padding is not None and padding // rows == self._position else None
+        try:
+            output = call((input - self._position * rows) * ours)
+        finally:
+            module.padding_idx = padding
+        return _Crossing.apply(output * ours.unsqueeze(-1), self._slices.sum, _same)
+
+    def _own(self, tensor: Tensor) -> Tensor:
+        return tensor.chunk(self._count, -1)[self._position].contiguous()

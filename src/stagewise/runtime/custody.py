@@ -1,0 +1,69 @@
+"""For weights that do not stay in place between a forward and its backward.
+
+Autograd keeps the weights that a forward used, or views of them. Here it keeps only which part of which
+parameter that was, and backward reads it from whatever that parameter has by then.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stagewise import private
+from stagewise.model.randomness import Draws
+from stagewise.model.scope import Scope
+from stagewise.runtime.boundary import storage_of
+from stagewise.runtime.offload import Offload
+
+
+class _View(NamedTuple):
+    name: str
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+
+
+class Custody:
+    """This one does nothing."""
+
+    moves_weights = False
+
+    def __init__(self) -> None:
+        self._changing: dict[int, str] = {}
+        """The parameters that may have other data by backward, by their present storage."""
+
+    def scope(self, draws: Draws, returns_output: bool) -> Scope:
+        return Scope(draws, returns_output)
+
+    def saving(self, offload: Offload | None) -> contextlib.AbstractContextManager[Any]:
+        """Around a forward."""
+        return offload.saving() if offload else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def in_backward(self, draws: Draws) -> Iterator[None]:
+        yield
+
+    def added(self, parameter: Tensor) -> None:
+        """The parameter's gradient has grown."""
+
+    def settle(self) -> None:
+        """After every action, whether it ran or not."""
+
+    def _data(self, name: str) -> Tensor:
+        raise NotImplementedError
+
+    def _saving_views(self, offload: Offload | None) -> contextlib.AbstractContextManager[Any]:
+        others = offload or Offload(torch.device("meta"), ())  # which leaves all where it is
+
+        def pack(tensor: Tensor) -> Any:
+            with private.plain_tensors():
+                if name := self._changing.get(storage_of(tensor)):
+                    return _View(name, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+            return others.pack(tensor)
+
+        def unpack(saved: Any) -> Tensor:
+            return self._data(saved.name).as_strided(*saved[1:]) if isinstance(saved, _View) else others.unpack(saved)
+
+        return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

@@ -1,0 +1,76 @@
+"""A rank's side of a step that pauses between its forwards and its backwards."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from stagewise.errors import ConfigError
+from stagewise.plan.plan import Plan
+from stagewise.plan.program import Compute, Program
+from stagewise.runtime import passes
+from stagewise.runtime.part import Part
+from stagewise.runtime.work import Work
+from stagewise.values.parcel import Parcel
+
+
+class Output(NamedTuple):
+    """One microbatch's."""
+
+    replica: int
+    rows: int
+    parcel: Parcel
+    """Its note begins with which of the tensors need gradients."""
+
+
+class Pauses:
+    def __init__(self, part: Part) -> None:
+        self._part = part
+        self._open: dict[int, tuple[passes.Pass, list[Any], Program]] = {}
+        self._halves = functools.lru_cache(8)(self._split)
+        self._pieces: list[Any] = []
+
+    def forward(self, key: int, work: Work, dropped: Iterable[int]) -> list[Output]:
+        part = self._part
+        for old in dropped:
+            self._open.pop(old, None)
+
+        def attempt() -> dict[int, Any]:
+            if self._pieces is not part.pieces:  # the plan has changed
+                self._pieces = part.pieces
+                self._halves.cache_clear()
+            own, (forwards, backwards) = (
+                passes.Pass(part, dataclasses.replace(work, answers={})),
+                self._halves(work.count),
+            )
+            found = own.run(forwards, backward=False).outputs
+            self._open[key] = own, part.pieces, backwards
+            return found
+
+        found = passes.supplying(part, attempt)
+        made = [Output(work.replica, work.microbatches[i].rows, found.pop(i)) for i in sorted(found)]
+        return [] if part.team.slice else made
+
+    def backward(self, key: int, answers: dict[int, list[Parcel]]) -> passes.Outcome:
+        """`answers` are the gradients of the outputs, by replica."""
+        part = self._part
+        own, pieces, program = self._open.pop(key)
+
+        def check() -> None:
+            if pieces is not part.pieces:
+                raise ConfigError("The plan has changed since this step's forward. Call forward again.")
+
+        part.team.share("backward", check)
+        assert own.work.answers is not None
+        own.work.answers.update(enumerate(answers.get(part.team.replica, ())))
+        own.attributes.renew()
+        return own.run(program, backward=True)
+
+    def _split(self, microbatches: int) -> tuple[Program, Program]:
+        """No forward waits for a backward, so each half keeps the order that needs no buffering."""
+        plan: Plan = dataclasses.replace(self._part.plan, schedule="gpipe", tuned=None)
+        halves: tuple[Program, Program] = [], []
+        for step in plan.programs(microbatches)[self._part.team.rank]:
+            forward = step.action.kind == "F" if isinstance(step, Compute) else step.transfer[0] < step.transfer[1]
+            halves[not forward].append(step)
+        return halves

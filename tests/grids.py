@@ -1,0 +1,91 @@
+"""Cases for replicas and slices. Each takes `make(model, **options)`, so it runs inline and in real processes."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from cases import language_model, token_loss, tokens
+from oracle import assert_matches, assert_same, plain
+
+SHARDS = [None, "optimizer", "gradients", "parameters"]
+
+
+def adam(parameters):
+    return torch.optim.AdamW(parameters, lr=0.01, eps=1e-3)
+
+
+def padded(count, length=5):
+    """The first rows have far fewer labels than the last."""
+    x, y = tokens(count, length), tokens(count, length)
+    y[: count // 2, 1:] = -100
+    return x, y
+
+
+def step_plain(model, optimizer, loss, clip=0.05):
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
+    optimizer.step()
+    optimizer.zero_grad()
+    return norm.item()
+
+
+def tied_and_clipped(make):
+    """Uneven shares and padding, and then a batch that leaves replicas without rows."""
+    model = plain(layers := language_model(tied=True))
+    optimizer = adam(model.parameters())
+    with make(layers, loss_fn=token_loss, optimizer=adam, clip_norm=0.05, microbatches=3) as pipe:
+        for count in (11, 1, 4):
+            x, y = padded(count)
+            assert_matches(pipe, model, token_loss(model(x), y), x, target=y)
+            assert pipe.optimizer_step().grad_norm == pytest.approx(
+                step_plain(model, optimizer, token_loss(model(x), y))
+            )
+            assert_same(pipe.state_dict(), model.state_dict())
+        assert pipe.eval_step(x, target=y) == pytest.approx(token_loss(model(x), y).item())
+        torch.testing.assert_close(pipe(x), model(x))
+        pipe.verify(x, target=y)
+
+
+def llama(tied=True, **sizes):
+    import transformers as hf
+
+    sizes = {"vocab_size": 12, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 4} | sizes
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.3, "pad_token_id": 7}
+    return hf.LlamaForCausalLM(hf.LlamaConfig(**heads | sizes, tie_word_embeddings=tied, attention_bias=True)).float()
+
+
+def assert_near(got, expected, tolerance=2e-5):
+    """For float32, in which transformers computes its norms and loss whatever the model's dtype."""
+    assert list(got) == list(expected)
+    floor = 1e-2 * max(value.norm() for value in expected.values())
+    for name, value in expected.items():
+        assert (got[name] - value).norm() <= tolerance * max(value.norm(), floor), name
+
+
+def gradients_match(pipe, model, **batch):
+    loss = model(**batch).loss
+    assert pipe.forward_backward(**batch).loss == pytest.approx(loss.item(), rel=1e-5)
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    assert_near(pipe.gradients(), dict(zip(trained, torch.autograd.grad(loss, list(trained.values())), strict=True)))
+
+
+def small_llama(make):
+    model = llama()
+    optimizer, first = adam(model.parameters()), copy.deepcopy(model)
+    with make(model, loss_fn=None, optimizer=adam, clip_norm=0.05, microbatches=2) as pipe:
+        for count in (7, 1):
+            x, y = padded(count)
+            gradients_match(pipe, model, input_ids=x, labels=y)
+            norm = step_plain(model, optimizer, model(input_ids=x, labels=y).loss)
+            assert pipe.optimizer_step().grad_norm == pytest.approx(norm, rel=1e-4)
+        assert_near(pipe.state_dict(), model.state_dict())
+        assert not torch.equal(first.lm_head.weight, model.lm_head.weight)
+        x = tokens(3, 4)
+        torch.testing.assert_close(pipe(x).logits, model.eval()(x).logits, atol=1e-4, rtol=1e-4)
+        words = {"attention_mask": torch.ones_like(x), "max_new_tokens": 3, "do_sample": False}
+        assert torch.equal(pipe.generate(x, **words), model.generate(x, **words))
+
+
+def mse(model, x, y):
+    return F.mse_loss(model(x), y)

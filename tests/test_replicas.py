@@ -1,0 +1,250 @@
+"""Replicas and `shard`, inline, where a wrong order of messages fails at once."""
+
+import copy
+import functools
+
+import grids
+import pytest
+import torch
+import torch.nn.functional as F
+from cases import CASES, language_model, token_loss
+from grids import SHARDS, adam, llama, mse, padded
+from oracle import SCHEDULES, assert_matches, assert_same, dense, mlp, pipeline, plain, rows, sgd
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import stagewise as sw
+from stagewise.model import absent
+
+sharded = pytest.mark.parametrize("shard", SHARDS)
+doubled = functools.partial(pipeline, replicas=2)
+
+# The others have a reference that depends on how the batch is cut.
+WHOLE_BATCH = [name for name in CASES if not any(word in name for word in ("norm", "dropout", "penalt", "failed", "alone"))]
+
+
+@pytest.mark.parametrize(("schedule", "shard"), [(s, SHARDS[i % 4]) for i, s in enumerate(SCHEDULES)])
+def test_every_schedule_with_a_tie_and_clipping(schedule, shard):
+    grids.tied_and_clipped(functools.partial(doubled, schedule=schedule, shard=shard))
+
+
+@pytest.mark.parametrize(
+    ("shard", "recompute"), zip(SHARDS, ["always", "offload", "except_last", "always"], strict=True)
+)
+def test_three_replicas_under_zero_bubble(shard, recompute):
+    grids.tied_and_clipped(functools.partial(pipeline, schedule="zb_v", replicas=3, shard=shard, recompute=recompute))
+
+
+@pytest.mark.parametrize("name", WHOLE_BATCH)
+@pytest.mark.parametrize("shard", [None, "parameters"])
+def test_hard_cases(name, shard):
+    CASES[name](functools.partial(doubled, schedule="zb_v", shard=shard))
+
+
+@pytest.mark.parametrize("shard", [None, "parameters"])
+def test_an_unmodified_model(shard):
+    grids.small_llama(functools.partial(doubled, schedule="zb_h1", shard=shard))
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.common, self.rare, self.never = dense(), dense(), dense()
+
+    def forward(self, value):
+        x, flags = value
+        x = checkpoint(self.common, x, use_reentrant=False)
+        return (torch.where(flags[:, None], self.rare(x), x) if flags.any() else x), flags
+
+
+@sharded
+def test_a_parameter_that_only_one_replica_used(shard):
+    model, (x, y), flags = nn.Sequential(*(Branching() for _ in range(4))), rows(), torch.arange(8) == 6
+
+    def loss_fn(output, target):
+        return F.mse_loss(output[0], target)
+
+    with doubled(model, "zb_v", shard=shard, loss_fn=loss_fn, microbatches=2) as pipe:
+        assert_matches(pipe, model, loss_fn(model((x, flags)), y), (x, flags), target=y)
+
+
+class Picky(nn.Linear):
+    def forward(self, x):
+        if self.picky and (x.abs() > 100).any():
+            raise ArithmeticError("too large")
+        return super().forward(x)
+
+
+@sharded
+def test_a_failure_in_one_replica_abandons_the_step_in_all(shard):
+    model, (x, y) = nn.Sequential(*(Picky(6, 6) for _ in range(4))), rows()
+    for position, layer in enumerate(model):
+        layer.picky = position == 3
+    with doubled(model, shard=shard, optimizer=sgd, microbatches=2) as pipe:
+        pipe.forward_backward(x, target=y)
+        pending = pipe.gradients()
+        with pytest.raises(sw.RankError, match="too large") as caught:
+            pipe.train_step(x * torch.tensor([1.0] * 7 + [1e6])[:, None], target=y)
+        assert caught.value.rank == 3
+        assert_same(pipe.gradients(), pending, exact=True)
+        assert_matches(pipe, model, mse(model, x, y), x, target=y)
+
+
+@sharded
+def test_each_replica_keeps_only_its_shard(shard):
+    model, (x, y) = plain(mlp()), rows(512)
+    whole = sum(parameter.numel() for parameter in model.parameters()) // 2
+    peaks = {}
+
+    def note(module, args):
+        present = [parameter for parameter in module.root[0].parameters() if not absent.is_absent(parameter)]
+        own = peaks.setdefault(id(module), [0, 0])
+        own[0] = max(own[0], sum(parameter.numel() for parameter in present))
+        own[1] = max(own[1], sum(p.numel() for p in module.root[0].parameters() if p.grad is not None))
+
+    model[3].root = [model]
+    model[3].register_forward_pre_hook(note)
+    with doubled(model, shard=shard, optimizer=adam, survey=False, microbatches=4) as pipe:
+        pipe.train_step(x, target=y)
+        states = pipe.on_ranks(lambda _, optimizer: sum(own["exp_avg"].numel() for own in optimizer.state.values()))
+    assert states == [whole // 2 if shard else whole] * 4
+    for weights, gradients in peaks.values():
+        assert weights <= whole * 3 // 4 if shard == "parameters" else weights == whole
+        assert gradients == (whole // 2 if shard in ("gradients", "parameters") else whole)
+
+
+@pytest.mark.parametrize("shard", SHARDS[1:])
+def test_an_optimizer_that_needs_whole_parameters(shard):
+    model, (x, y) = plain(layers := [nn.Linear(6, 6, bias=False) for _ in range(4)]), rows()
+    optimizer = torch.optim.Adafactor(model.parameters())
+    with doubled(layers, shard=shard, optimizer=torch.optim.Adafactor) as pipe:
+        for _ in range(2):
+            pipe.train_step(x, target=y)
+            grids.step_plain(model, optimizer, mse(model, x, y), clip=1e9)
+        assert_same(pipe.state_dict(), model.state_dict())
+
+
+@sharded
+def test_state_and_gradients_move_when_the_plan_changes(shard):
+    model, (x, y) = plain(layers := mlp()), rows()
+    optimizer = sgd(model.parameters())
+    with doubled(layers, "auto", shard=shard, optimizer=sgd) as pipe:
+        for _ in range(2):
+            pipe.train_step(x, target=y)
+            grids.step_plain(model, optimizer, mse(model, x, y), clip=1e9)
+            pipe.forward_backward(x, target=y)
+            mse(model, x, y).backward()
+            for worker in pipe._launch._workers:
+                worker._planning._depth = 0
+        pipe.optimizer_step()
+        optimizer.step()
+        assert_same(pipe.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("momentum", [0.3, None])
+@pytest.mark.parametrize("mode", ["microbatch", "deferred"])
+def test_batch_statistics_are_those_of_all_replicas(mode, momentum):
+    model, (x, y) = nn.Sequential(nn.BatchNorm1d(6, momentum=momentum), *mlp(3)), rows(12)
+    with doubled(model, batch_norm=mode, microbatches=2) as pipe:
+        for _ in range(2):
+            pipe.forward_backward(x, target=y)
+            for part in x.chunk(4 if mode == "microbatch" else 1):
+                model(part)
+        assert_same(pipe.state_dict(), model.state_dict())
+        first, second = pipe.on_ranks(lambda modules, _: [*modules.buffers()])[:2]
+        assert all(map(torch.equal, first, second))
+
+
+class Summing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, x):
+        self.total += x.detach().sum()
+        return x
+
+
+def test_another_changing_buffer_is_warned_of():
+    x, y = rows()
+    with doubled([Summing(), *mlp(3)]) as pipe, pytest.warns(UserWarning, match="change 0.total differently"):
+        pipe.forward_backward(x, target=y)
+
+
+def test_replicas_draw_differently_and_verify_knows_how():
+    x, y = rows(1)
+    layers = [dense(), nn.Dropout(0.5), dense(), dense()]
+    with doubled(layers, microbatches=1, seed=3, shard="parameters") as pipe:
+        first, second = pipe.forward(x.expand(2, 6)).outputs
+        assert not torch.equal(first, second)
+        assert pipe.verify(x.expand(4, 6), target=y.expand(4, 6)).gradients == 6
+
+
+def test_what_on_ranks_changes_is_the_same_in_all_replicas():
+    def scramble(modules, _):
+        for parameter in modules.parameters():
+            parameter.data.add_(id(parameter) % 997 / 997)
+
+    model, (x, y) = plain(mlp(4)), rows()
+    for shard in SHARDS:
+        with doubled(model, shard=shard) as pipe:
+            pipe.on_ranks(scramble)
+            pipe.copy_to(changed := copy.deepcopy(model))
+            assert_matches(pipe, changed, mse(changed, x, y), x, target=y)
+
+
+def test_a_checkpoint_moves_between_all_layouts(tmp_path):
+    model, batches = llama(), [dict(zip(("input_ids", "labels"), padded(6), strict=True)) for _ in range(7)]
+    layouts = [
+        {"replicas": 2, "shard": "parameters"},
+        {"tensor_parallel": 2},
+        {"ranks": 1, "replicas": 3, "shard": "optimizer"},
+        {"ranks": 1, "replicas": 2, "tensor_parallel": 2, "shard": "gradients"},
+        {"replicas": 2},
+        {"ranks": 3},
+    ]
+    optimizer, fresh = adam(model.parameters()), copy.deepcopy(model)
+    for position, layout in enumerate(layouts):
+        with pipeline(fresh, loss_fn=None, optimizer=adam, microbatches=1, **layout) as pipe:
+            if position:
+                pipe.load(tmp_path)
+            pipe.train_step(**batches[position])
+            grids.step_plain(model, optimizer, model(**batches[position]).loss, clip=1e9)
+            grids.assert_near(pipe.state_dict(), model.state_dict(), 1e-4)
+            pipe.forward_backward(**batches[-1])
+            model(**batches[-1]).loss.backward()
+            pipe.save(tmp_path)
+
+
+def test_lazy_layers_and_labels_that_are_counted():
+    def loss_fn(logits, labels):
+        return token_loss(logits, labels.masked_fill(labels > 6, -100))
+
+    layers, (x, y) = language_model(), padded(7)
+    with doubled([*layers[:3], sw.Lazy(dense), layers[-1]], shard="parameters", loss_fn=loss_fn) as pipe:
+        pipe.copy_to(model := plain([*layers[:4], layers[-1]]))
+        assert_matches(pipe, model, loss_fn(model(x), y), x, target=y)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"replicas": 0}, "replicas=0 is not a count"),
+        ({"replicas": 2, "shard": "zero3"}, "Unknown shard 'zero3'"),
+        ({"replicas": 2, "copy": False}, "inline replicas"),
+        ({"replicas": 2, "shard": "parameters", "copy": False}, 'shard="parameters" would take weights'),
+        ({"processes": [0, 1]}, "processes= chooses among those of a job"),
+        ({"precision": "fp8"}, "Unknown precision"),
+    ],
+)
+def test_refusals(options, message):
+    with pytest.raises(sw.ConfigError, match=message):
+        pipeline(mlp(), **options)
+
+
+def test_the_mesh_tells_the_layout():
+    with pipeline(mlp(), replicas=3) as pipe:
+        assert (pipe.mesh.mesh_dim_names, pipe.mesh.mesh[..., 0].tolist()) == (
+            ("pp", "dp", "tp"),
+            [[0, 1, 2], [3, 4, 5]],
+        )

@@ -1,0 +1,173 @@
+"""Tensor parallelism, inline."""
+
+import copy
+import functools
+
+import grids
+import peft
+import pytest
+import torch
+import transformers as hf
+from grids import adam, assert_near, gradients_match, llama, mse, padded
+from oracle import SCHEDULES, assert_matches, assert_same, pipeline, rows
+from torch import nn
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+import stagewise as sw
+
+PLAN = {"*.up": "colwise", "*.down": "rowwise"}
+sliced = functools.partial(pipeline, tensor_parallel=2)
+
+
+class Block(nn.Module):
+    def __init__(self, between=None, hidden=12):
+        super().__init__()
+        self.up, self.between, self.down = nn.Linear(6, hidden), between or nn.Tanh(), nn.Linear(hidden, 6)
+        self.drop = nn.Dropout(0.0)
+
+    def forward(self, x):
+        return x + self.drop(self.down(self.between(self.up(x))))
+
+
+def blocks(between=lambda: None, count=4, **sizes):
+    return nn.Sequential(*(Block(between(), **sizes) for _ in range(count)))
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_every_schedule(schedule):
+    model, (x, y) = blocks(), rows()
+    with sliced(model, schedule, tensor_plan=PLAN) as pipe:
+        assert_matches(pipe, model, mse(model, x, y), x, target=y)
+        assert {*pipe.on_ranks(lambda own, _: next(iter(own.values())).up.weight.shape)} == {(6, 6)}
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        {"*.up": "colwise_gather_output", "*.down": "rowwise_split_input"},
+        {"*.up": ColwiseParallel(), "*.down": RowwiseParallel()},
+        {"0.up": ColwiseParallel(output_layouts=Replicate()), "1.down": RowwiseParallel(input_layouts=Replicate())},
+    ],
+)
+def test_styles_on_three_slices_with_large_sums(plan):
+    model, (x, y) = blocks(count=2), rows(11000)
+    with pipeline(model, tensor_parallel=3, tensor_plan=plan, microbatches=1, recompute="always") as pipe:
+        assert_matches(pipe, model, mse(model, x, y), x, target=y)
+
+
+@pytest.mark.parametrize("options", [{}, {"replicas": 2, "shard": "parameters", "schedule": "zb_v"}])
+def test_a_llama_uses_its_own_plan(options):
+    grids.small_llama(functools.partial(sliced, **options))
+
+
+def qwen():
+    sizes = {"vocab_size": 12, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "head_dim": 4}
+    return hf.Qwen3ForCausalLM(hf.Qwen3Config(**sizes, num_attention_heads=4, num_key_value_heads=2)).float()
+
+
+def lora():
+    adapter = peft.LoraConfig(r=2, target_modules=["q_proj", "o_proj"], init_lora_weights=False)
+    return peft.get_peft_model(llama(), adapter).float()
+
+
+@pytest.mark.parametrize("build", [qwen, lora])
+def test_other_models(build):
+    model, (x, y) = build(), padded(4)
+    with sliced(model, loss_fn=None, microbatches=2) as pipe:
+        gradients_match(pipe, model, input_ids=x, labels=y)
+
+
+def test_weights_are_read_and_saved_whole(tmp_path):
+    model, (x, y) = llama(), padded(4)
+    model.save_pretrained(tmp_path / "before")
+    with torch.device("meta"):
+        empty = hf.AutoModelForCausalLM.from_config(model.config, dtype=torch.float32)
+    with sliced(empty, loss_fn=None, weights=tmp_path / "before", replicas=2, shard="parameters") as pipe:
+        gradients_match(pipe, model, input_ids=x, labels=y)
+        pipe.save_pretrained(tmp_path / "after")
+    assert_near(hf.LlamaForCausalLM.from_pretrained(tmp_path / "after").state_dict(), model.state_dict(), 0)
+
+
+def test_dropout_outside_the_sliced_part_draws_as_without_slices():
+    model, (x, y) = blocks(), rows()
+    for block in model:
+        block.drop.p = 0.5
+    with sliced(model, tensor_plan=PLAN, seed=1) as pipe, pipeline(model, seed=1) as whole:
+        pipe.verify(x, target=y)
+        for own in (pipe, whole):
+            own.forward_backward(x, target=y)
+        assert_same(pipe.gradients(), whole.gradients())
+
+
+@pytest.mark.parametrize(
+    ("between", "message"),
+    [
+        (lambda: nn.Dropout(0.3), "not the unsplit model's"),
+        (lambda: nn.Softmax(-1), "not the unsplit model's"),
+        (nn.PReLU, r"different gradients for 0\.between\.weight"),
+    ],
+)
+def test_a_plan_that_would_be_wrong_is_refused_every_time(between, message):
+    x, y = rows()
+    with sliced(blocks(between), tensor_plan=PLAN) as pipe:
+        for _ in range(2):
+            with pytest.raises(sw.ConfigError, match=message):
+                pipe.forward_backward(x, target=y)
+        assert not pipe.gradients()
+
+
+def test_a_whole_parameter_between_sliced_layers():
+    model, (x, y) = blocks(nn.PReLU), rows()
+    with sliced(model, tensor_plan=PLAN | {"*.between": "replicated_with_grad_allreduce"}) as pipe:
+        assert_matches(pipe, model, mse(model, x, y), x, target=y)
+
+
+@pytest.mark.parametrize("shard", [None, "parameters"])
+def test_a_failure_in_one_slice_reaches_all(shard):
+    model, (x, y) = llama(), padded(4)
+    with sliced(model, loss_fn=None, replicas=2, shard=shard, microbatches=2) as pipe:
+        gradients_match(pipe, model, input_ids=x, labels=y)
+        pipe.zero_grad()
+        with pytest.raises(sw.RankError, match="index out of range") as caught:
+            pipe.forward_backward(input_ids=x.index_fill(0, torch.tensor(3), 12), labels=y)
+        assert caught.value.rank == 3
+        gradients_match(pipe, model, input_ids=x, labels=y)
+
+
+def test_a_sliced_output_is_refused():
+    model = llama(attn_implementation="eager")
+    with sliced(model, loss_fn=None) as pipe, pytest.raises(sw.ConfigError, match="divided among"):
+        pipe(padded(2)[0], output_attentions=True)
+
+
+def tied_otherwise():
+    model = blocks(hidden=6)
+    model[1].down.weight = model[0].up.weight
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "message"),
+    [
+        (lambda: blocks(hidden=7), {"tensor_plan": PLAN}, r"0\.up has 7 features, which 2 slices cannot share"),
+        (lambda: llama(num_key_value_heads=1), {}, r"model\.layers\.0\.self_attn\.k_proj has 1 heads"),
+        (blocks, {}, "needs a plan"),
+        (blocks, {"tensor_plan": {"*.upp": "colwise"}}, r"Unknown module in tensor_plan: '\*\.upp'"),
+        (blocks, {"tensor_plan": {"*.up": "columns"}}, "Unknown tensor-parallel style for 0.up"),
+        (blocks, {"tensor_plan": {"*.between": "colwise"}}, "0.between is a Tanh"),
+        (tied_otherwise, {"tensor_plan": PLAN}, "0.up.weight and 1.down.weight are one parameter"),
+        (blocks, {"tensor_plan": PLAN, "optimizer": torch.optim.Adafactor}, "Adafactor looks at a whole parameter"),
+        (blocks, {"tensor_plan": PLAN, "copy": False}, "Keep copy=True"),
+    ],
+)
+def test_refusals_at_set_up(build, options, message):
+    with pytest.raises(sw.ConfigError, match=message):
+        sliced(build(), **options)
+
+
+def test_lazy_layers_are_sliced_once_built():
+    x, y = rows()
+    with sliced([sw.Lazy(Block) for _ in range(4)], tensor_plan=PLAN, optimizer=adam) as pipe:
+        pipe.copy_to(model := copy.deepcopy(blocks()))
+        assert_matches(pipe, model, mse(model, x, y), x, target=y)
