@@ -27,7 +27,7 @@ import stagewise as sw
         ({"launch": "torchrun"}, "Start it with torchrun"),
         ({"device": "gpu"}, "Unknown device 'gpu'"),
         ({"device": "cuda:99"}, "torch finds"),
-        ({"device": ["cpu"]}, "1 devices, but ranks=2"),
+        ({"device": ["cpu"]}, "1 devices, but there are 2 workers"),
         ({"keep_eval": ["3.00"]}, "Did you mean '3.0'"),
         ({"ranks": 0, "clip_norm": -1, "recompute": True}, "(?s)ranks=0.*clip_norm=-1.*recompute True"),
         ({"microbatches": 2.5}, "whole number"),

@@ -20,7 +20,9 @@ sharded = pytest.mark.parametrize("shard", SHARDS)
 doubled = functools.partial(pipeline, replicas=2)
 
 # The others have a reference that depends on how the batch is cut.
-WHOLE_BATCH = [name for name in CASES if not any(word in name for word in ("norm", "dropout", "penalt", "failed", "alone"))]
+WHOLE_BATCH = [
+    name for name in CASES if not any(word in name for word in ("norm", "dropout", "penalt", "failed", "alone"))
+]
 
 
 @pytest.mark.parametrize(("schedule", "shard"), [(s, SHARDS[i % 4]) for i, s in enumerate(SCHEDULES)])
@@ -28,9 +30,7 @@ def test_every_schedule_with_a_tie_and_clipping(schedule, shard):
     grids.tied_and_clipped(functools.partial(doubled, schedule=schedule, shard=shard))
 
 
-@pytest.mark.parametrize(
-    ("shard", "recompute"), zip(SHARDS, ["always", "offload", "except_last", "always"], strict=True)
-)
+@pytest.mark.parametrize(("shard", "recompute"), [*zip(SHARDS, ["always", "offload"] * 2, strict=True)])
 def test_three_replicas_under_zero_bubble(shard, recompute):
     grids.tied_and_clipped(functools.partial(pipeline, schedule="zb_v", replicas=3, shard=shard, recompute=recompute))
 

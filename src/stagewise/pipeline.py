@@ -231,7 +231,7 @@ class Pipeline:
 
     @functools.cached_property
     def mesh(self) -> DeviceMesh:
-        """The workers, in the dimensions "pp", "dp" and "tp". It has process groups if they are a whole torchrun job."""
+        """The workers, in the dimensions "pp", "dp" and "tp". Only that of a whole job has process groups."""
         return mesh_of(self._launch, self._options)
 
     @property

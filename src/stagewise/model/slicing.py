@@ -36,7 +36,7 @@ def styles(root: nn.Module, tensor_plan: Mapping[str, Any] | None, slices: int) 
     """The model's own plan, if it has one, with `tensor_plan` laid over it."""
     if slices == 1:
         return {}
-    modules, found = dict(root.named_modules()), {}
+    modules, found = dict(root.named_modules()), Styles()
     for patterns, given in ((_own_plan(modules), False), (tensor_plan or {}, True)):
         for pattern, style in patterns.items():
             expression = re.compile(re.escape(pattern).replace(r"\*", "[^.]*"))
@@ -75,7 +75,7 @@ def cuts(root: nn.Module, tensor_plan: Mapping[str, Any] | None, slices: int) ->
 
 def _own_plan(modules: dict[str, nn.Module]) -> dict[str, str]:
     """That of the outermost transformers models, which includes those of the models within them."""
-    plan, outer = {}, list[str]()
+    plan, outer = dict[str, str](), list[str]()
     for name, module in modules.items():
         if huggingface.is_pretrained(module) and not name.startswith(tuple(outer)):
             outer.append(prefix := f"{name}." if name else "")

@@ -19,8 +19,8 @@ from stagewise.runtime.part import Part
 
 def read(part: Part, path: str, names: set[str]) -> None:
     """Read those of `names` that this rank holds."""
-    seen = set()
-    for name, tensor in WeightFiles(path, part.front.root, names).read(names.intersection(part.holdings.held)):
+    seen, unsliced = set(), throwaway_copy(part)[0] if part.holdings.slices.cuts else part.front
+    for name, tensor in WeightFiles(path, unsliced.root, names).read(names.intersection(part.holdings.held)):
         own = part.holdings.slices.own(name, tensor)
         if name in seen and not torch.equal(part.tensors[name], own.to(part.tensors[name])):
             raise ConfigError(f"The model ties {name} to another weight, but in {path} the two differ. Untie them.")

@@ -102,7 +102,8 @@ class Part:
         units, first = list(self.plan.units), self.plan.stages[stage].start
         sizes = self.tensors.sizes(names)
         for name in sizes.keys() & self.holdings.slices.cuts:  # a plan knows the whole parameters
-            sizes[name] = Size(*(amount * self.team.slices for amount in sizes[name][:2]), sizes[name][2])
+            parameters, size, trained = sizes[name]
+            sizes[name] = Size(parameters * self.team.slices, size * self.team.slices, trained)
         units[first] = dataclasses.replace(units[first], tensors=units[first].tensors | sizes)
         self.adopt(dataclasses.replace(self.plan, units=tuple(units)))
 

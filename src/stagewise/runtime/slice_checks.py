@@ -84,7 +84,7 @@ def check_optimizer(factory: Callable[[Any], torch.optim.Optimizer], kind: str) 
             for piece, optimizer, own in zip(pieces, optimizers, gradient.chunk(count, dimension), strict=True):
                 piece.grad = own.clone().contiguous()
                 optimizer.step()
-        return torch.cat(pieces, dimension).detach() - start
+        return torch.cat([*pieces], dimension).detach() - start
 
     whole = trained(1, 0)
     if not all((trained(2, dimension) - whole).norm() <= 1e-3 * whole.norm() + 1e-6 for dimension in (0, 1)):

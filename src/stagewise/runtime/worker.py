@@ -72,12 +72,12 @@ class Worker:
     def complete(self) -> None:
         """Once the weights are loaded."""
         part = self._part
-        if part.options.optimizer is not None:
+        if (factory := part.options.optimizer) is not None:
             with self.team.activity.unhurried():
                 part.optimization = self.team.agree(
                     "optimizer=", lambda: Optimization(part.options, part.tensors.parameters)
                 )
-                if (factory := part.options.optimizer) and self.team.slices > 1:
+                if self.team.slices > 1:
                     kind = type(part.optimization.optimizer).__name__
                     self.team.lead("optimizer=", lambda: check_optimizer(factory, kind))
             part.optimization.narrow(part.holdings.updated)
