@@ -19,12 +19,12 @@ with torch.device("meta"):
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
 
 batch = tokenizer(
-    [line for line in topics["truth"].splitlines() if len(line) > 30][:6], padding=True, return_tensors="pt"
+    [line for line in topics["truth"].splitlines() if len(line) > 30][:2], padding=True, return_tensors="pt"
 )
 batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
 
 with sw.Pipeline(model, weights=folder, microbatches=2, optimizer=lambda p: torch.optim.AdamW(p, lr=1e-4)) as pipe:
-    for _ in range(4):
+    for _ in range(3):
         print(f"loss {pipe.train_step(**batch).loss:.3f}")
     print(pipe.plan)
     print(tokenizer.decode(pipe.generate(**tokenizer("Any object can", return_tensors="pt"), max_new_tokens=8)[0]))

@@ -1,11 +1,32 @@
+import functools
+import runpy
+import sys
+
 import pytest
+import torch
 from processes import TESTS, python
+
+import stagewise as sw
+
+EXAMPLES = TESTS.parent / "examples"
+
+
+def assert_the_loss_falls(output):
+    losses = [float(line.split()[1]) for line in output.splitlines() if line.startswith("loss ")]
+    assert losses[-1] < 0.8 * losses[0]
+
+
+def test_an_example_as_a_script():
+    assert_the_loss_falls(python(EXAMPLES / "vision.py"))
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("name", ["graph", "vision", pytest.param("finetune", marks=pytest.mark.download)])
-def test_the_loss_falls(name, tmp_path):
-    output = python(TESTS.parent / "examples" / f"{name}.py", tmp_path / "tuned", timeout=380)
-    losses = [float(line.split()[1]) for line in output.splitlines() if line.startswith("loss ")]
-    assert losses[-1] < 0.8 * losses[0]
+@pytest.mark.parametrize("name", ["graph", pytest.param("finetune", marks=pytest.mark.download)])
+def test_an_example_with_its_ranks_in_this_process(name, tmp_path, monkeypatch, capsys):
+    """Each worker process would take longer to import its libraries than the example takes to run."""
+    torch.set_default_dtype(torch.float32)
+    monkeypatch.setattr(sw, "Pipeline", functools.partial(sw.Pipeline, launch="inline"))
+    monkeypatch.setattr(sys, "argv", [name, str(tmp_path / "tuned")])
+    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    assert_the_loss_falls(capsys.readouterr().out)
     assert (tmp_path / "tuned" / "config.json").exists() == (name == "finetune")

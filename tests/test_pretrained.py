@@ -1,4 +1,4 @@
-"""Real checkpoints, read by worker processes into a model on the meta device."""
+"""Real checkpoints, read into a model on the meta device; one of them by worker processes."""
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ def text(length):
 
 
 def images(length):
-    return {"pixel_values": torch.randn(4, 3, 16 * length, 16 * length), "labels": torch.randint(1000, (4,))}
+    return {"pixel_values": torch.randn(4, 3, 8 * length, 8 * length), "labels": torch.randint(1000, (4,))}
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,8 @@ def test_it_follows_the_plain_model_and_loads_again(tmp_path, name, kind, batch,
     with torch.device("meta"):
         empty = kind.from_config(model.config)
     optimizer = sgd(model.parameters())
-    with sw.Pipeline(empty, weights=folder, microbatches=2, optimizer=sgd, split="parameters", device="cpu") as pipe:
+    options = {"split": "parameters", "schedule": "1f1b", "launch": "local" if "t5" in name else "inline"}
+    with sw.Pipeline(empty, weights=folder, microbatches=2, optimizer=sgd, device="cpu", **options) as pipe:
         for length in (6, 7, 6):
             inputs = batch(length)
             loss = sum(
