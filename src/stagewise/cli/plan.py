@@ -19,9 +19,6 @@ def command(
     memory_limit: options.MemoryLimit = None,
     output: Annotated[Path | None, Option(metavar="FILE", help="Also save it, as .html, .svg or .json.")] = None,
     hardware: Annotated[str, Option(metavar="NAME", help="The GPU: A100-40GB, A100, H100 or H200.")] = "H100",
-    link: Annotated[
-        float | None, Option(min=0.001, metavar="GB/S", help="Between two GPUs.", show_default="NVLink's")
-    ] = None,
     batch_size: Annotated[int | None, options.count("Rows in a step.", "one for each microbatch, at least 8")] = None,
     max_length: options.MaxLength = None,
     lora: options.Lora = False,
@@ -43,7 +40,6 @@ def command(
     from stagewise.cli.tuning import arithmetic
 
     device = sw.Hardware.named(hardware)
-    device = dataclasses.replace(device, link=1e9 * link) if link else device
     config, kind = model.configuration(source), precision.value if precision else "bf16"
     rows = batch_size or max(ROWS, replicas * (microbatches or 4 * ranks))
     ids = torch.zeros(rows, model.row_length(config, max_length), dtype=torch.long)
@@ -59,7 +55,7 @@ def command(
     assert plan.predicted is not None
     answer = (
         f"It fits on {ranks * replicas * tensor_parallel} x {device.name}, at an estimated "
-        f"{ids.numel() / plan.predicted.seconds:,.0f} tokens a second, if links carry {device.link / 1e9:g} GB/s."
+        f"{ids.numel() / plan.predicted.seconds:,.0f} tokens a second."
     )
     subject = (
         f"{name}: {model.described(empty)}, with AdamW and "

@@ -4,8 +4,9 @@ import json
 from typing import Any, NamedTuple
 
 from stagewise.cli.data.fields import Fields
-from stagewise.errors import listing
+from stagewise.errors import listing, unknown
 
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _KINDS = {dict: "an object", list: "a list", str: "text", bool: "true or false", int: "a number", float: "a number"}
 
 
@@ -69,10 +70,12 @@ def _message(number: int, given: Any) -> dict[str, Any]:
     if "role" not in message or not message.keys() & {"content", "tool_calls"}:
         found = listing(map(repr, message)) or "none"
         raise Fault(f"message {number} needs the fields 'role' and 'content', but the fields found are {found}.")
+    if (role := _text("role", message["role"]).strip().lower()) not in _ROLES:  # a template may drop it in silence
+        raise Fault(f"message {number}: {unknown('role', role[:60], _ROLES)}")
     content = message.get("content", "")
     if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
         content = "".join(_text("text", part["text"]) for part in content)
-    return message | {"role": _text("role", message["role"]).strip().lower(), "content": _text("content", content)}
+    return message | {"role": role, "content": _text("content", content)}
 
 
 def _decoded(name: str, value: Any) -> Any:

@@ -30,8 +30,10 @@ def csv_records(file: File, fields: Fields) -> Iterator[Record]:
         for cells in reader:
             if "".join(cells).strip():
                 if len(cells) < width or "".join(cells[width:]).strip():
-                    remedy = "Give each a cell, and put quotes round text that has the separator or a line break."
-                    raise file.broken(place, f"the row has {len(cells)} cells for {width} columns. {remedy}")
+                    remedy = (
+                        "Give each column a cell, and put quotes round text that has the separator or a line break."
+                    )
+                    raise file.broken(place, f"the header has {width} columns, but this row {len(cells)}. {remedy}")
                 yield Record(place, dict(zip(header.names, cells, strict=False)))
             place = f"line {header.line + reader.line_num + 1}"
     except csv.Error as error:
