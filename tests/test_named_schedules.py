@@ -157,3 +157,11 @@ def test_a_named_schedule_may_reach_its_limits():
 def test_wrong_arguments_are_explained(arguments, message):
     with pytest.raises(ConfigError, match=message):
         make_schedule(**{"name": "auto", "ranks": 4, "microbatches": 8, **arguments})
+
+
+@pytest.mark.parametrize("name", ["interleaved", "interleaved_zb", "breadth_first"])
+def test_loops_of_any_number_of_laps(name):
+    for ranks, microbatches, laps in [(1, 3, 3), (2, 1, 1), (2, 5, 3), (3, 7, 4), (4, 3, 3)]:
+        assert list(make_schedule(name, ranks, microbatches, laps=laps).placement) == [*range(ranks)] * laps
+    with pytest.raises(ConfigError, match="zb_v does not go round the ranks"):
+        make_schedule("zb_v", 2, 4, laps=3)

@@ -21,17 +21,26 @@ def make_schedule(
     latency: float = 0,
     max_activations: float | None = None,
     max_stages_per_rank: int = 2,
+    laps: int | None = None,
 ) -> Schedule:
     """The schedule of that name, or for `"auto"` the fastest that a search finds.
 
     `costs` are the times of one microbatch's F, B and W on one rank, and `latency` is that of a
     transfer between ranks. `max_activations` is the most microbatches whose activations a rank may
     hold; for `"auto"` it defaults to `ranks`, as under 1F1B. Where a rank has two stages, each
-    takes half the time and holds half as much.
+    takes half the time and holds half as much. `laps` gives `interleaved`, `interleaved_zb` and
+    `breadth_first` that many stages on each rank, in place of two.
     """
     counts = {"ranks": ranks, "microbatches": microbatches, "max_stages_per_rank": max_stages_per_rank}
+    counts |= {} if laps is None else {"laps": laps}
     if faults := list(_faults(name, counts, costs, latency, max_activations)):
         raise ConfigError(" ".join(faults))
+    if laps is not None:
+        if name == "auto" or RECIPES[name].place is not loop:
+            looped = ", ".join(other for other, recipe in RECIPES.items() if recipe.place is loop)
+            raise ConfigError(f"{name} does not go round the ranks in laps. Leave laps out, or choose from: {looped}.")
+        recipe = RECIPES[name]._replace(place=lambda ranks: loop(ranks, laps))
+        return Schedule(_named(name, recipe, ranks, microbatches, max_activations, laps))
     if name == "auto":
         limit = ranks if max_activations is None else max_activations
         return Schedule(_searched(ranks, microbatches, costs, latency, limit, max_stages_per_rank))

@@ -1,4 +1,4 @@
-"""Schedules in which a microbatch goes twice round the ranks."""
+"""Schedules in which a microbatch goes round the ranks several times: twice, unless the placement says otherwise."""
 
 from collections.abc import Iterator
 
@@ -6,8 +6,8 @@ from stagewise.plan.actions import Action
 from stagewise.plan.named.steps import Placement, Step, numbered
 
 
-def loop(ranks: int) -> Placement:
-    return (*range(ranks), *range(ranks))
+def loop(ranks: int, laps: int = 2) -> Placement:
+    return tuple(range(ranks)) * laps
 
 
 def breadth_first(placement: Placement, microbatches: int) -> list[list[Action]]:
@@ -16,11 +16,12 @@ def breadth_first(placement: Placement, microbatches: int) -> list[list[Action]]
     rank 0  0F0 0F1 0F2 2F0 2F1 2F2 .   .    2BW0 2BW1 2BW2 0BW0 0BW1 0BW2
     rank 1  .   1F0 1F1 1F2 3F0 3F1 3F2 3BW0 3BW1 3BW2 1BW0 1BW1 1BW2 .
     """
-    ranks = len(placement) // 2
+    ranks = max(placement) + 1
 
     def steps(rank: int) -> Iterator[Step]:
-        for step in ("F", rank), ("F", ranks + rank), ("BW", ranks + rank), ("BW", rank):
-            yield from [step] * microbatches
+        own = range(rank, len(placement), ranks)
+        yield from (("F", stage) for stage in _turns([microbatches], own))
+        yield from (("BW", stage) for stage in _turns([microbatches], own[::-1]))
 
     return [numbered(steps(rank), microbatches) for rank in range(ranks)]
 
@@ -31,12 +32,13 @@ def interleaved(placement: Placement, microbatches: int) -> list[list[Action]]:
     rank 0  0F0 0F1 2F0 2F1 0F2  2BW0 0F3  2BW1 2F2  0BW0 2F3  0BW1 .    2BW2 .    2BW3 0BW2 0BW3
     rank 1  .   1F0 1F1 3F0 3BW0 3F1  3BW1 1F2  1BW0 1F3  1BW1 3F2  3BW2 3F3  3BW3 1BW2 1BW3 .
     """
-    ranks = len(placement) // 2
+    ranks = max(placement) + 1
     groups = _groups(ranks, microbatches)
 
     def steps(rank: int) -> Iterator[Step]:
-        forwards, backwards = _turns(groups, rank, ranks + rank), _turns(groups, ranks + rank, rank)
-        ahead = groups[0] + 2 * (ranks - 1 - rank)
+        own = range(rank, len(placement), ranks)
+        forwards, backwards = _turns(groups, own), _turns(groups, own[::-1])
+        ahead = groups[0] * (len(own) - 1) + 2 * (ranks - 1 - rank)
         yield from (("F", stage) for stage in forwards[:ahead])
         for k, stage in enumerate(backwards):
             if ahead + k < len(forwards):
@@ -52,12 +54,13 @@ def interleaved_zb(placement: Placement, microbatches: int) -> list[list[Action]
     rank 0  0F0 0F1 0F2 2F0 2F1 .   2B0 2W0 2F2 2B1 2W1 2B2 2W2 0B0 0W0 0B1 0W1 0B2 0W2
     rank 1  .   1F0 1F1 1F2 3F0 3B0 3F1 3B1 3W0 3F2 3B2 3W1 1B0 3W2 1B1 1W0 1B2 1W1 1W2
     """
-    ranks = len(placement) // 2
+    ranks = max(placement) + 1
     groups = _groups(ranks, microbatches)
 
     def steps(rank: int) -> Iterator[Step]:
-        forwards, backwards = _turns(groups, rank, ranks + rank), _turns(groups, ranks + rank, rank)
-        ahead = groups[0] + ranks - 1 - rank
+        own = range(rank, len(placement), ranks)
+        forwards, backwards = _turns(groups, own), _turns(groups, own[::-1])
+        ahead = groups[0] * (len(own) - 1) + ranks - 1 - rank
         yield from (("F", stage) for stage in forwards[:ahead])
         for k in range(len(backwards) + rank):
             if ahead + k < len(forwards):
@@ -76,6 +79,6 @@ def _groups(ranks: int, microbatches: int) -> list[int]:
     return [(microbatches + group) // count for group in reversed(range(count))]
 
 
-def _turns(groups: list[int], first: int, second: int) -> list[int]:
-    """The stage of each step, when each group passes one stage and then the other."""
-    return [stage for size in groups for stage in (first, second) for _ in range(size)]
+def _turns(groups: list[int], stages: range) -> list[int]:
+    """The stage of each step, when each group passes the stages in turn."""
+    return [stage for size in groups for stage in stages for _ in range(size)]
