@@ -1,12 +1,12 @@
-"""Plan a Llama of 70 billion parameters for 32 H100s, without its weights and without a GPU.
+"""SIMULATE the training of a Llama of 70 billion parameters on H100s, without its weights and without a GPU.
 
-python benchmarks/large_plan.py [--rows 256] [--length 4096] [--microbatches auto]
+python benchmarks/large_plan.py [32] [64] [1024] [--length 4096] [--save FOLDER]
 """
 
 import argparse
-import dataclasses
 import resource
 import time
+from pathlib import Path
 
 import torch
 import transformers
@@ -23,35 +23,42 @@ LLAMA = {
     "max_position_embeddings": 8192,
     "use_cache": False,
 }
-RANKS = 32
-NETWORK = 0.8 * 400e9 / 8  # 32 GPUs are four machines, and a plan takes every link to be the slowest
+MIXED = {"ranks": 8, "tensor_parallel": 8, "precision": "bf16"}
+JOBS = {  # by GPUs: the weights' dtype, the rows of a step, and the options
+    32: (torch.bfloat16, 256, {"ranks": 32, "memory_limit": "80GiB"}),
+    64: (torch.float32, 256, MIXED),
+    1024: (torch.float32, 1024, MIXED | {"replicas": 16, "shard": "optimizer"}),
+}
+
+
+def planned(gpus, length):
+    dtype, rows, options = JOBS[gpus]
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA)).to(dtype)
+    tokens = torch.zeros(rows, length, dtype=torch.long)
+    example, start = {"input_ids": tokens, "labels": tokens}, time.process_time()
+    plan = sw.make_plan(model, example, hardware="H100", microbatches="auto", optimizer=torch.optim.AdamW, **options)
+    seconds, step = time.process_time() - start, plan.predicted
+    print(plan)
+    print(f"{model.num_parameters() / 1e9:.1f} billion parameters, {tokens.numel():,} tokens a step, {gpus:,} GPUs")
+    print(f"Simulated: {step.seconds:.1f} s a step, {tokens.numel() / step.seconds:,.0f} tokens a second", end=", ")
+    print(f"at most {max(memory.total for memory in step.memory) / 2**30:.1f} GiB on a GPU")
+    print(f"Planned in {seconds:.1f} s of CPU and {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GiB")
+    return plan
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rows", type=int, default=256)
+    parser.add_argument("gpus", nargs="*", type=int, default=list(JOBS))
     parser.add_argument("--length", type=int, default=4096)
-    parser.add_argument("--microbatches", type=lambda text: text if text == "auto" else int(text), default="auto")
+    parser.add_argument("--save", type=Path, help="a folder for each plan's page")
     arguments = parser.parse_args()
-    with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA)).to(torch.bfloat16)
-    tokens = torch.zeros(arguments.rows, arguments.length, dtype=torch.long)
-    start = time.perf_counter()
-    plan = sw.make_plan(
-        model,
-        {"input_ids": tokens, "labels": tokens},
-        ranks=RANKS,
-        hardware=dataclasses.replace(sw.Hardware.named("H100"), link=NETWORK),
-        microbatches=arguments.microbatches,
-        optimizer=torch.optim.AdamW,
-        memory_limit="80GiB",
-    )
-    seconds, step = time.perf_counter() - start, plan.forecast.step_seconds
-    print(plan)
-    print(f"{model.num_parameters() / 1e9:.1f} billion parameters, {tokens.numel():,} tokens a step")
-    print(f"Estimated: {step:.1f} s a step, {tokens.numel() / step:,.0f} tokens a second", end=", ")
-    print(f"at most {max(memory.total for memory in plan.predicted.memory) / 2**30:.1f} GiB on a rank")
-    print(f"Planned in {seconds:.1f} s and {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GiB")
+    if not set(arguments.gpus) <= JOBS.keys():
+        parser.error(f"there are jobs for {list(JOBS)} GPUs")
+    for gpus in arguments.gpus:
+        plan = planned(gpus, arguments.length)
+        if arguments.save:
+            plan.save(arguments.save / f"plan-{gpus}.html")
 
 
 if __name__ == "__main__":

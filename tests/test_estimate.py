@@ -214,6 +214,61 @@ def test_a_memory_limit_brings_recomputation():
     assert (free.recompute, tight.recompute) == (("never",) * 2, ("always",) * 2)
 
 
+TENSOR_PLAN = {"blocks.*.mlp.0": "colwise", "blocks.*.mlp.2": "rowwise"}
+
+
+def kept(modules, optimizer):
+    state = [own for entry in optimizer.state.values() for own in entry.values() if own.ndim]
+    return sum(own.nbytes for own in state)
+
+
+@pytest.mark.parametrize("grid", [{"shard": "gradients"}, {"shard": "optimizer", "tensor_parallel": 2}])
+def test_the_optimizers_state_is_that_of_a_real_grids_fullest_worker(grid):
+    model, batch = Transformer(depth=2), tokens(12, 4)
+    grid = grid | {"replicas": 2, "tensor_plan": TENSOR_PLAN, "optimizer": torch.optim.Adam}
+    plan = estimate(on_meta(model), batch, schedule="1f1b", **grid)
+    assert len(plan.grid.sliced) == 6 * (plan.grid.slices > 1)
+    assert plan.units[1].footprint.result == 3 * 4 * 16 * 8, "a microbatch of one replica, from the whole block"
+    with sw.Pipeline(model, plan=plan, launch="inline", device="cpu", **grid) as pipe:
+        assert pipe.train_step(batch).loss == pytest.approx(model(batch).item())
+        real = torch.tensor(pipe.on_ranks(kept)).view(2, -1).amax(1)
+    assert [memory.optimizer for memory in plan.predicted.memory] == real.tolist()
+
+
+@pytest.mark.parametrize(
+    ("replicas", "slices", "per_host", "links"),
+    [
+        (1, 1, 2, (9, 0, 0)),
+        (1, 1, 1, (1, 0, 0)),
+        (2, 2, 9, (9, 9, 9)),
+        (2, 2, 4, (1, 9, 9)),
+        (2, 2, 6, (1, 1, 9)),
+        (2, 2, 3, (1, 1, 1)),
+    ],
+)
+def test_each_kind_of_traffic_takes_the_network_only_if_it_leaves_a_host(replicas, slices, per_host, links):
+    device = dataclasses.replace(ARITHMETIC, link=9, network=1, devices_per_host=per_host)
+    grid = {"replicas": replicas, "tensor_parallel": slices, "tensor_plan": {"0": "colwise_gather_output"}}
+    machine = estimate([nn.Linear(6, 6), torch.tanh], rows()[0], hardware=device, schedule="1f1b", **grid).machine
+    assert (machine.link, machine.replica_link, machine.slice_link) == links
+
+
+def test_mixed_precision_has_narrow_products_and_one_copy_of_the_weights():
+    def block(precision, length=1024, frozen=False):
+        model.blocks[0].requires_grad_(not frozen)
+        plan = estimate(model, tokens(2, length), hardware=device, precision=precision, schedule="1f1b")
+        return plan.units[1], sum(memory.weights for memory in plan.predicted.memory)
+
+    device = dataclasses.replace(ARITHMETIC, flops=10, float32_flops=1)
+    with torch.device("meta"):
+        model = Transformer(1024, depth=1).float()
+    (wide, weights), (mixed, with_copies) = block(None), block("bf16")
+    assert mixed.cost == pytest.approx([seconds / 10 for seconds in wide.cost])
+    assert with_copies == 1.5 * weights
+    assert mixed.footprint.saved == 4 * block("bf16", 256)[0].footprint.saved < 0.6 * wide.footprint.saved
+    assert block("bf16", 8, frozen=True)[0].footprint.saved > 2 * 12 * 1024**2, "autograd keeps a frozen layer's copy"
+
+
 def test_a_faster_rank_gets_more():
     devices = [ARITHMETIC, dataclasses.replace(ARITHMETIC, name="quick", flops=3)]
     plan = estimate(mlp(8), rows(32), loss_fn=F.mse_loss, hardware=devices, microbatches=16, schedule="1f1b")
@@ -259,7 +314,11 @@ def test_a_fault_in_the_model_names_the_unit():
 
 @pytest.mark.parametrize(
     "options",
-    [{"ranks": 0}, {"microbatches": 0}, {"schedule": "zb"}, {"split": [1, 1]}, {"memory_limit": "a lot"}, {"ranks": 9}],
+    [
+        *({"ranks": 0}, {"microbatches": 0}, {"schedule": "zb"}, {"split": [1, 1]}, {"memory_limit": "a lot"}),
+        *({"ranks": 9}, {"replicas": 0}, {"shard": "all"}, {"precision": "fp8"}, {"tensor_parallel": 2}),
+        {"tensor_parallel": 4, "tensor_plan": {"0.0": "colwise"}},
+    ],
 )
 def test_mistakes_are_reported_as_by_a_pipeline(options):
     with pytest.raises(sw.ConfigError) as expected:
@@ -275,4 +334,6 @@ def test_mistakes_in_the_hardware():
             estimate(mlp(), rows()[0], hardware=hardware)
     with pytest.raises(sw.ConfigError, match=r"(?s)memory='much'.*flops=0.*link=nan.*overhead=-1"):
         sw.Hardware("mine", memory="much", flops=0, bandwidth=1, link=float("nan"), overhead=-1)
+    with pytest.raises(sw.ConfigError, match=r"(?s)devices_per_host=0.*network=0"):
+        dataclasses.replace(ARITHMETIC, network=0, devices_per_host=0)
     assert sw.Hardware.named("h100") == sw.Hardware.named("H100")

@@ -223,8 +223,9 @@ def test_what_the_replicas_traffic_takes():
     assert step(None).seconds == pytest.approx(alone + 2 * one_way)
     assert step("optimizer").seconds == pytest.approx(alone + 2 * one_way - 0.75 * update)
     # Five backwards lie on the longest path, and as many forwards.
-    assert step("gradients").seconds == pytest.approx(alone + (5 + 1) * one_way - 0.75 * update)
-    assert step("parameters").seconds == pytest.approx(alone + 5 * one_way + 10 * 32 * 3e-3 - 0.75 * update)
+    lots, units = 16 * 3e-3, 32 * 3e-3  # a lot has two weights with two owners, and a unit has one
+    assert step("gradients").seconds == pytest.approx(alone + 5 * lots + one_way - 0.75 * update)
+    assert step("parameters").seconds == pytest.approx(alone + 5 * lots + 10 * units - 0.75 * update)
     first, last = step(None).spans
     assert last[-2].action is None and last[-2].start < first[-3].end, "it reduces while the first rank works"
 
@@ -237,8 +238,8 @@ def test_slices_divide_what_is_sliced_and_sum_each_pairs_result():
     plan = on_grid(Grid(slices=3, sliced=frozenset(names)), units, (2, 1), slice_link=1e3 * MIB)
     before, block, after = plan.slice_units
     assert (before, after) == (units[0], units[2]) and plan.units == tuple(units)
-    summing = 2 * (2 * 2 / 3 * 2.5e-3)  # two pairs, and results of 2.5 MiB; half of the work is left
-    assert block.cost == pytest.approx((8e-3 + summing, 8e-3 + summing, 5.6e-3, 13.6e-3 + summing))
+    rows, columns = (count * 2 * 2 / 3 * 2.5e-3 for count in (2, 3))  # results have 2.5 MiB; half of the work is left
+    assert block.cost == pytest.approx((8e-3 + rows, 8e-3 + columns, 5.6e-3, 13.6e-3 + columns))
     assert (block.footprint.saved, block.footprint.result) == ((20 + 20 / 2) * MIB, 2.5 * MIB)
     assert plan.predicted.memory[0][:3] == (41 * MIB, 41 * MIB, 82 * MIB)
 

@@ -15,7 +15,7 @@ from stagewise.estimate.operations import Counting, Tally
 from stagewise.model.scope import Call, Scope
 from stagewise.plan.units import Cost, Footprint, Unit, total
 from stagewise.runtime.loans import Loans
-from stagewise.runtime.measure import likeness
+from stagewise.runtime.measure import Prepare, likeness
 from stagewise.runtime.meter import Meter, bytes_in, storages_in
 from stagewise.runtime.surveying.costs import Costs
 from stagewise.runtime.weight_gradients import WeightGradients, joined
@@ -51,7 +51,7 @@ class Counts(Costs):
             if (key := likeness(layer, call) or object()) not in self._rehearsed:
                 self._rehearsed[key] = None
                 with self.rehearsal(layer, call, survey) as prepare:
-                    self._rehearsed[key] = self._count(prepare()(), layer)
+                    self._rehearsed[key] = self._count(prepare(), layer)
         self._latest, footprint = self._rehearsed[key] or (None, Footprint())
         self.footprints.add(position, footprint)
         self._counting.take()
@@ -83,9 +83,14 @@ class Counts(Costs):
         forward, differentiable = self._counting.take()
         return _Actions(forward, differentiable + differentiable, Tally())
 
-    def _count(self, forward: Callable[[], Any], layer: object) -> tuple[_Actions, Footprint]:
+    def _count(self, prepare: Prepare, layer: object) -> tuple[_Actions, Footprint]:
         modules = layer.modules() if isinstance(layer, nn.Module) else ()
         deferral = WeightGradients(m for m in modules if not isinstance(m, nn.Embedding))  # a GPU does those in B
+        if torch.is_autocast_enabled("cpu"):  # the weights are cast once in a step, and not for each microbatch
+            deferral.keep_casts(True)
+            with self._kernels, deferral:
+                prepare()()
+        forward = prepare()
         self._counting.take()
         with Meter() as meter, self._kernels:
             with deferral:

@@ -45,7 +45,9 @@ class Kernels(TorchFunctionMode):
         is_causal: bool = False,
         **_: Any,
     ) -> Tensor:
-        if attn_mask is not None and attn_mask.dtype == torch.bool:  # the kernels take a mask that they can add
+        if torch.is_autocast_enabled("cpu") and query.dtype != torch.float64:  # which sees no custom function
+            query, key, value = (tensor.to(torch.get_autocast_dtype("cpu")) for tensor in (query, key, value))
+        if attn_mask is not None and attn_mask.dtype != query.dtype:  # the kernels take a mask that they can add
             attn_mask = attn_mask.to(query.dtype)
         # A weight that is used here and nowhere else must be borrowed, which a custom function would not bring about.
         given = [None if tensor is None else tensor.view_as(tensor) for tensor in (query, key, value, attn_mask)]

@@ -1,16 +1,16 @@
 """Plans without ranks."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from stagewise.estimate.hardware import Hardware, described, hardware_for
+from stagewise.estimate.hardware import Hardware, described, hardware_for, link_within
 from stagewise.estimate.survey import Estimation, with_lazy_built
 from stagewise.estimate.update import update_on
-from stagewise.model import randomness
+from stagewise.model import randomness, slicing
 from stagewise.model.choose import check_tensors, front_for
 from stagewise.model.tensors import Tensors
 from stagewise.options import Options
@@ -20,7 +20,7 @@ from stagewise.plan.plan import Plan
 from stagewise.plan.planner import best_plan
 from stagewise.plan.schedule import Schedule
 from stagewise.runtime import startup
-from stagewise.runtime.batch import cut
+from stagewise.runtime.batch import cut, share_of
 from stagewise.runtime.example import batch_of, check_arguments
 from stagewise.runtime.planning import variants_of
 
@@ -40,6 +40,11 @@ def make_plan(
     optimizer: Callable[[Any], torch.optim.Optimizer] | None = None,
     recompute: str = "auto",
     memory_limit: float | str | Sequence[float | str] | None = None,
+    replicas: int = 1,
+    shard: str | None = None,
+    tensor_parallel: int = 1,
+    tensor_plan: Mapping[str, Any] | None = None,
+    precision: str | None = None,
 ) -> Plan:
     """The plan for training `model` on batches like `example`, on hardware that need not be here.
 
@@ -61,12 +66,19 @@ def make_plan(
         optimizer=optimizer,
         recompute=recompute,
         memory_limit=memory_limit,
+        replicas=replicas,
+        shard=shard,
+        tensor_parallel=tensor_parallel,
+        tensor_plan=tensor_plan,
+        precision=precision,
     )
     devices = hardware_for(hardware, ranks)
     startup.check(front, options)
     front, options = with_lazy_built(front, options)
+    options = dataclasses.replace(options, sliced=frozenset(slicing.cuts(front.root, tensor_plan, tensor_parallel)))
     batch = batch_of(example, front, takes_target=loss_fn is not None)
     check_arguments(front, batch)
+    batch = share_of(batch, 0, replicas) or batch  # the first replica has the most
     estimation, parts = Estimation(front, options, devices), cut(batch, options.request().microbatches)
     facts, variants = variants_of(estimation.look, batch, parts, options)
     trained = [parameter for parameter in Tensors(front.root).parameters.values() if parameter.requires_grad]
@@ -87,11 +99,14 @@ def _machine(devices: list[Hardware], speeds: tuple[float, ...], options: Option
     cpu = torch.device("cpu")
     with torch.inference_mode(False), cpu, randomness.preserved([cpu]):
         update = update_on(devices[0], options.optimizer, trained)
+    workers, slices = options.workers, options.tensor_parallel
     return Machine(
         speeds,
         options.limits() or tuple(read_bytes(device.memory) or 0 for device in devices),
-        link=min(device.link for device in devices),
+        link=link_within(devices, workers, span=workers),
         host_link=min(device.host_link for device in devices),
         update=update,
         assumed=described(devices),
+        replica_link=link_within(devices, workers, span=options.replicas * slices) if options.replicas > 1 else 0.0,
+        slice_link=link_within(devices, workers, span=slices) if slices > 1 else 0.0,
     )

@@ -60,7 +60,7 @@ class Forecast:
         """A stage's actions as the engine would see them. Each end of a transfer is charged with half of it."""
         machine = self._machine
         forward, backward, weight, both = (seconds / machine.speeds[rank] for seconds in self._work[stage])
-        fetching, scattering = self._replicas.fetching(stage), self._replicas.scattering(stage)
+        fetching, scattering = self._replicas.fetching(stage), self._replicas.scattering(stage, rank)
         passing = machine.action_seconds + fetching + (self._incoming[stage] + self._outgoing[stage]) / machine.link / 2
         before = after = 0.0
         if way == "offload" and machine.host_link:  # the copies run beside the work, and only their excess counts

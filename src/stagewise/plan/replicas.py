@@ -28,7 +28,7 @@ class Replicas:
     # Bytes
 
     def weights(self, rank: int) -> int:
-        """With the unit that has been fetched, or else with the 16-bit copies, for which all parameters count."""
+        """With the unit that has been fetched, or else with the 16-bit copies, for which all trained ones count."""
         plan, held = self._plan, self._held[rank]
         whole, copied = self._bytes(held), held
         if self._shard == "parameters":
@@ -36,7 +36,8 @@ class Replicas:
             copied = max((self._parameters(unit.tensors) for unit in units), key=self._bytes)
             others = self._bytes(self._parameters(held)) - self._owned(self._parameters(held))
             whole -= max(0, others - self._bytes(copied))
-        wide = (size.parameters for size in map(self._sizes.__getitem__, copied) if size.bytes > 2 * size.parameters)
+        sizes = map(self._sizes.__getitem__, self._trained(copied))
+        wide = (size.parameters for size in sizes if size.bytes == 4 * size.parameters)
         return whole + (2 * sum(wide) if plan.grid.precision else 0)
 
     def gradients(self, rank: int) -> int:
@@ -61,11 +62,16 @@ class Replicas:
             return 0.0
         return sum(self._passing(self._parameters(self._plan.units[i].tensors)) for i in self._plan.stages[stage])
 
-    def scattering(self, stage: int) -> float:
-        """The gradients to their owners, whenever they have been computed."""
+    def scattering(self, stage: int, rank: int) -> float:
+        """The gradients to their owners, in lots, whenever they are computed. Only a lot's owners work at once."""
         if not self.shards_gradients:
             return 0.0
-        return self._passing(self._trained(tensors_of(self._plan.units[i] for i in self._plan.stages[stage])))
+        enough, lots = self._bytes(self._trained(self._held[rank])) / GATHERED, [list[str]()]
+        for name in reversed(self._trained(tensors_of(self._plan.units[i] for i in self._plan.stages[stage]))):
+            if self._bytes(lots[-1]) >= enough:
+                lots.append([])
+            lots[-1].append(name)
+        return sum(map(self._passing, lots))
 
     def reducing(self, rank: int) -> float:
         """The gradients, once the rank's last action is done. Unless they are sharded, all get the sums back."""
@@ -78,11 +84,11 @@ class Replicas:
         return self._passing(self._trained(self._held[rank])) if self._shard in ("optimizer", "gradients") else 0.0
 
     def _passing(self, names: list[str]) -> float:
-        """Between their owners and all others. The owner with the most takes the longest."""
+        """Between their owners and all others. They meet in turns, and the owner with the most sets the pace."""
         if not names:
             return 0.0
-        most = self._owned(names) if self._shard else self._bytes(names) / self._count
-        return self._machine.latency + (self._count - 1) * most / (self._machine.replica_link or self._machine.link)
+        machine = self._machine
+        return (self._count - 1) * (machine.latency + self._owned(names) / (machine.replica_link or machine.link))
 
     def _owned(self, names: Iterable[str]) -> int:
         shares: Counter[int] = Counter()

@@ -26,7 +26,8 @@ def _sliced(unit: Unit, given: int, grid: Grid, machine: Machine | None) -> Unit
         return unit
     share = sum(size.parameters for size in cut.values()) / sum(size.parameters for size in unit.tensors.values())
     part = 1 - share + share / grid.slices
-    pairs = len({tuple(name.split(".")[:-2]) for name in cut})  # the layers of a pair have one parent
+    layers = {tuple(name.split(".")[:-1]) for name in cut}
+    pairs = len({path[:-1] for path in layers})  # those with one parent are a row layer and its column layers
 
     def smaller(amount: int, activations: int) -> int:
         whole = min(amount, activations * pairs * max(given, unit.footprint.result))
@@ -36,7 +37,8 @@ def _sliced(unit: Unit, given: int, grid: Grid, machine: Machine | None) -> Unit
     footprint = Footprint(
         smaller(saved, _SAVED), smaller(deferred, _PASSING), smaller(scratch, _PASSING), result, waiting
     )
-    forward, backward = (pairs * _summing(size, grid.slices, machine) for size in (result, given))
+    forward = pairs * _summing(result, grid.slices, machine)
+    backward = max(pairs, len(layers) - pairs) * _summing(given, grid.slices, machine)
     extra = Cost(forward, backward, 0.0, backward)
     cost = unit.cost and Cost(*(part * own + more for own, more in zip(unit.cost, extra, strict=True)))
     sizes = {name: Size(s.parameters // grid.slices, s.bytes // grid.slices, s.trained) for name, s in cut.items()}

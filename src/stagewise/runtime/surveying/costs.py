@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import statistics
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -16,11 +16,12 @@ from stagewise.errors import PipelineError
 from stagewise.model import blueprint, randomness
 from stagewise.model.module.blocks import prepares_weight
 from stagewise.model.scope import Call, Scope
-from stagewise.plan.units import Cost, Footprint, Unit, total
+from stagewise.plan.units import LARGE, Cost, Footprint, Unit, total
 from stagewise.runtime.attributes import stores_of
 from stagewise.runtime.loans import Loans
 from stagewise.runtime.measure import ROUGH, Effort, Pace, Prepare, Timed, likeness, passing_memory, time_actions
 from stagewise.runtime.meter import bytes_in, storages_in
+from stagewise.runtime.products import KINDS
 from stagewise.runtime.snapshot import Snapshot
 from stagewise.values import mutable
 
@@ -34,7 +35,7 @@ class Costs:
         self._charges: dict[int, list[Timed]] = defaultdict(list)
         self._outer: dict[int, float] = defaultdict(float)
         self._pace = Pace()
-        self.footprints = Footprints()
+        self.footprints = Footprints(root)
 
     def charge(self, position: int, layer: Callable[..., Any], call: Call, survey: Scope) -> None:
         """Charge a unit with a call, which is rehearsed on copies of its arguments unless one like it has been."""
@@ -96,7 +97,9 @@ class Costs:
 class Footprints:
     """Put together from what rehearsals find, and from what the units save in one pass through them all."""
 
-    def __init__(self) -> None:
+    def __init__(self, root: nn.Module) -> None:
+        layers = (m for m in root.modules() if type(m).forward in KINDS and not isinstance(m, nn.Embedding))
+        self._casting = {id(private.parameter_table(layer).get("weight")) for layer in layers}
         self._found: dict[int, Footprint] = defaultdict(Footprint)
         self._counted: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -112,12 +115,25 @@ class Footprints:
         self.add(position, Footprint(result=bytes_in(result)))
 
     def saved(self, position: int, tensors: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
-        known = storages_in(weights).keys() | self._counted.keys()
+        known = storages_in([*weights, *self._casts(tensors, weights)]).keys() | self._counted.keys()
         fresh = {key: storage for key, storage in storages_in(tensors).items() if key not in known}
         self._counted.update(fresh)
         sizes = [storage.nbytes() for storage in fresh.values()]
         # Outer code is not rehearsed. Its largest tensor has a gradient coming in and one going out.
         self.add(position, Footprint(saved=sum(sizes), scratch=2 * max(sizes, default=0)))
+
+    def _casts(self, tensors: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
+        """Autocast's copies of those weights of which a stage keeps one for all microbatches, and not one for each."""
+        with private.plain_tensors():
+            shared = (w for w in weights if id(w) in self._casting and w.requires_grad and w.dtype == torch.float32)
+            wanted = Counter(tuple(sorted(weight.shape)) for weight in shared if weight.nbytes >= LARGE)
+            found: dict[int, Tensor] = {}
+            for tensor in (t for t in tensors if wanted and t.itemsize == 2 and storages_in(t)):
+                # An activation of the same shape may be taken in the copy's place, and has as many bytes.
+                if wanted[shape := tuple(sorted(tensor.shape))] and (key := id(tensor.untyped_storage())) not in found:
+                    wanted[shape] -= 1
+                    found[key] = tensor
+        return list(found.values())
 
 
 @contextlib.contextmanager
