@@ -1,0 +1,52 @@
+"""A traced model in stages."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import fx, nn
+
+import stagewise as sw
+from stagewise.compat.pipelining import partition, ties
+from stagewise.compat.pipelining.inputs import Inputs
+from stagewise.compat.pipelining.stage import PipeInfo, TracedStage
+
+
+class Pipe(nn.Module):
+    """A parameter that several stages use is the model's own in the first of them, and a replica in each other."""
+
+    def __init__(self, split_gm: fx.GraphModule, routes: list[partition.Route], inputs: Inputs) -> None:
+        super().__init__()
+        self.split_gm, self.num_stages = split_gm, len(routes)
+        modules = dict(enumerate(split_gm.children()))
+        self._info = PipeInfo(routes, inputs, [ties.replicate(places, modules) for places in partition.ties(split_gm)])
+        self.replicated_params = [{f"submod_{stage}": name for stage, name in tie.places} for tie in self._info.ties]
+
+    def forward(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Run all stages in this process. The result is a flat tuple, even of one output."""
+        values = self._info.inputs.bind(args, kwargs)
+        with ties.Shared(self._info.ties, dict(enumerate(self.split_gm.children()))).as_one():
+            return self.split_gm(*[values.get(name) for name in self._info.routes[0].arrives])
+
+    def get_stage_module(self, stage_idx: int) -> nn.Module:
+        if not 0 <= stage_idx < self.num_stages:
+            raise sw.ConfigError(f"There is no stage {stage_idx}. Give a number from 0 to {self.num_stages - 1}.")
+        return self.split_gm.get_submodule(f"submod_{stage_idx}")
+
+    def info(self) -> PipeInfo:
+        """What `build_stage` needs. It does not keep the other stages' weights alive."""
+        return self._info
+
+    def build_stage(
+        self, stage_index: int, device: torch.device | str, group: dist.ProcessGroup | None = None
+    ) -> TracedStage:
+        return TracedStage(self.get_stage_module(stage_index), stage_index, self._info, device, group)
+
+    def print_readable(self) -> None:
+        self.split_gm.print_readable()
+
+    def __str__(self) -> str:
+        return str(self.split_gm)
+
+    def __repr__(self) -> str:
+        return repr(self.split_gm)

@@ -1,0 +1,56 @@
+"""A stage that the user has made, as one layer of a pipeline.
+
+A pipeline shows each layer to the other ranks, and sets its mode. These programs expect neither: a stage's module
+need not be picklable, runs in its own process only, and keeps the mode that it was given.
+"""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+
+class Resident(nn.Module):
+    """Other ranks get a stand-in, which has the tensors and none of the code."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        self._evaluations = 0
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _StandIn, (), vars(_outline(self))
+
+    def vary_draws(self) -> None:
+        """A pipeline's draws move on only with training, but here dropout may be active without gradients too."""
+        if not torch.is_grad_enabled():
+            self._evaluations += 1
+            seed = torch.initial_seed() + self._evaluations
+            torch.default_generator.manual_seed(seed)
+            if torch.cuda.is_initialized():
+                torch.cuda.manual_seed(seed)
+
+
+def weighted(loss: Tensor, factor: int) -> Tensor:
+    """A pipeline takes the mean of the losses, which their count turns into the sum. A double makes that exact."""
+    return loss.reshape(()) if factor == 1 else loss.reshape(()).double() * factor
+
+
+class _StandIn(nn.Module):
+    def forward(self, *_: Any) -> Tensor:
+        return torch.zeros(())
+
+
+def _outline(module: nn.Module) -> nn.Module:
+    outline = nn.Module()
+    for name, parameter in module.named_parameters(recurse=False):
+        outline.register_parameter(name, parameter)
+    for name, buffer in module.named_buffers(recurse=False):
+        outline.register_buffer(name, buffer)
+    for name, child in module.named_children():
+        outline.add_module(name, _outline(child))
+    return outline

@@ -1,0 +1,35 @@
+"""PiPPy's stages."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from stagewise.compat.pipelining import Pipe
+from stagewise.compat.pipelining.stage import Stage, TracedStage
+
+
+class PipelineStage(TracedStage):
+    def __init__(
+        self, pipe: Pipe, stage_index: int, device: torch.device | str | int, group: dist.ProcessGroup | None = None
+    ) -> None:
+        super().__init__(pipe.get_stage_module(stage_index), stage_index, pipe.info(), device, group)
+
+
+class ManualPipelineStage(Stage):
+    """Shapes may change with every microbatch, so the examples are not needed."""
+
+    def __init__(
+        self,
+        submodule: nn.Module,
+        stage_index: int,
+        num_stages: int,
+        device: torch.device | str | int,
+        num_microbatches: int,
+        input_args: Any,
+        output_args: Any = None,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        super().__init__(submodule.to(device), stage_index, num_stages, device, group)
+        self.chunks = num_microbatches

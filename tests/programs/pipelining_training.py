@@ -1,0 +1,172 @@
+"""A program for PyTorch's pipelining, on two pipelines of two processes, compared with the plain model."""
+
+import copy
+import threading
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+from stagewise.compat.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe, SplitPoint, build_stage, pipeline
+from stagewise.compat.pipelining.schedules import get_schedule_class
+
+torch.set_default_dtype(torch.float64)
+torch.manual_seed(0)
+dist.init_process_group("gloo")
+mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
+group, (rank, replica) = mesh.get_group("pp"), mesh.get_coordinate()
+PLACES = {
+    "GPipe": [rank],
+    "1F1B": [rank],
+    "Interleaved1F1B": [rank, rank + 2, rank + 4],
+    "LoopedBFS": [rank],
+    "InterleavedZeroBubble": [rank, rank + 2],
+    "ZBVZeroBubble": [rank, 3 - rank],
+    "DualPipeV": [rank, 3 - rank],
+}
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(6, 6)
+
+    def forward(self, x, shift=0.0):
+        return self.linear(x).tanh() + shift
+
+
+def batch():
+    """Each replica has its own."""
+    return torch.randn(2, 2, 8, 6)[replica]
+
+
+def stage_of(module, index=rank, count=2):
+    return PipelineStage(module, index, count, "cpu", group=group)
+
+
+def step(call, own, count, x, y, **kwargs):
+    return call(*[x] if 0 in own else [], target=y if count - 1 in own else None, **kwargs)
+
+
+def assert_same_gradients(module, plain):
+    for name, parameter in module.named_parameters():
+        assert_close(parameter.grad, plain.get_parameter(name).grad)
+
+
+def by_hand(name, own):
+    """Each process passes a keyword of its own, and gradients add up over two steps."""
+    count, kind = 2 * len(own), get_schedule_class(name)
+    plain, shifts = [Block() for _ in range(count)], torch.randn(2, 8, 6)
+    stages = [stage_of(copy.deepcopy(plain[index]), index, count) for index in own]
+    schedule = kind(stages[0] if name in ("GPipe", "1F1B") else stages, 4, loss_fn=F.mse_loss)
+    for call in (schedule.step, schedule.eval, schedule.step):
+        (x, y), losses = batch(), []
+        expected = x
+        for index, block in enumerate(plain):
+            expected = block(expected, shifts[rank if index in own else 1 - rank])
+        if call == schedule.step:
+            F.mse_loss(expected, y).backward()
+        output = step(call, own, count, x, y, losses=losses, shift=shifts[rank])
+        assert_close(output, expected if count - 1 in own else None)
+        assert_close(losses, list(map(F.mse_loss, expected.chunk(4), y.chunk(4))) if count - 1 in own else [])
+        for stage in stages:
+            assert_same_gradients(stage.submod, plain[stage.stage_index])
+
+
+def tied(name, own):
+    """One weight in three stages, of which a process may have two. Only the first is trained, and all follow it."""
+    model = nn.Sequential(*(Block() for _ in range(4)))
+    model[1].linear.weight = model[3].linear.weight = model[0].linear.weight
+    plain = copy.deepcopy(model)
+    pipe = pipeline(model, (batch()[0][:2],), split_spec=dict.fromkeys("012", SplitPoint.END))
+    stages = [pipe.build_stage(index, "cpu", group) for index in own]
+    schedule = get_schedule_class(name)(stages, 4, loss_fn=F.mse_loss, scale_grads=False)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (model, plain)]
+    for _ in range(3):
+        x, y = batch()
+        (4 * F.mse_loss(plain(x), y)).backward()
+        step(schedule.step, own, 4, x, y)
+        for stage in stages:
+            assert_same_gradients(stage.submod, plain)
+        for optimizer in optimizers:
+            optimizer.step()
+        pipe.zero_grad()
+        plain.zero_grad()
+
+
+def with_ddp():
+    model = nn.Sequential(Block(), Block())
+    plain, (x, y) = copy.deepcopy(model), torch.randn(2, 2, 8, 6)
+    pipe = pipeline(model, (x[0, :2],), split_spec={"1": SplitPoint.BEGINNING})
+    wrapped = DistributedDataParallel(pipe.get_stage_module(rank), process_group=mesh.get_group("dp"))
+    schedule = Schedule1F1B(build_stage(wrapped, rank, pipe.info(), "cpu", group), 4, F.mse_loss)
+    for _ in range(2):
+        step(schedule.step, [rank], 2, x[replica], y[replica])
+        F.mse_loss(plain(x), y).backward()
+        assert_same_gradients(wrapped.module, plain)
+    with pytest.raises(ValueError, match=r'has FSDP .*shard="parameters"'):
+        ScheduleGPipe(stage_of(fully_shard(Block(), mesh=mesh["dp"])), 4).step(x)
+
+
+def left_as_it_is():
+    """The modes, the generator, and a module that cannot be pickled and runs once for each microbatch."""
+    module, x, calls = nn.Sequential(nn.BatchNorm1d(6).eval(), nn.Dropout()), torch.randn(64, 6), []
+    module.lock = threading.Lock()
+    module.register_forward_hook(lambda *_: calls.append(1))
+    stage, state = stage_of(module), torch.get_rng_state()
+    outputs = [ScheduleGPipe(stage, 2, loss).step(x, target=x) for loss in (F.mse_loss, F.mse_loss, None, None)]
+    assert [own.training for own in module] == [False, True] and not module[0].num_batches_tracked
+    assert torch.equal(state, torch.get_rng_state()) and len(calls) == 8
+    assert rank == 0 or len({output.sum().item() for output in outputs}) == 4
+
+
+def under_autocast():
+    plain, x = nn.Sequential(Block(), Block()).float(), torch.randn(8, 6).float()
+    module = copy.deepcopy(plain[rank])
+    schedule = ScheduleGPipe(stage_of(module), 1, lambda output, _, power: output.float().pow(power).sum())
+    with torch.autocast("cpu"):
+        schedule.step(x, loss_kwargs={"power": 2}, return_outputs=False)
+        plain(x).float().pow(2).sum().backward()
+    assert_same_gradients(module, plain[rank])
+
+
+def mistakes():
+    schedule, x = ScheduleGPipe(stage_of(Block()), 4, F.mse_loss), torch.randn(8, 6)
+    with pytest.raises(ValueError, match="cannot be cut into 4 microbatches"):
+        step(schedule.step, [rank], 2, x[:3], x)
+    with pytest.raises(Exception, match=r"failed in .*mat1 and mat2"):
+        step(schedule.step, [rank], 2, x[:, :5], x)
+    assert (step(schedule.step, [rank], 2, x, x) is None) == (rank == 0)
+    with pytest.raises(RuntimeError, match="Call eval"), torch.no_grad():
+        schedule.step()
+    with pytest.raises(ValueError, match="1 microbatches for 2 stages"):
+        Schedule1F1B(stage_of(Block()), 1)
+    with pytest.raises(ValueError, match="runs 4 stages"):
+        get_schedule_class("ZBVZeroBubble")([stage_of(Block(), index, 4) for index in (rank, rank + 2)], 4)
+    with pytest.raises(ValueError, match=r"stagewise\.Schedule"):
+        get_schedule_class("PipelineScheduleSingle")(stage_of(Block()), 4)
+    embedding, head = nn.Embedding(9, 6), nn.Linear(6, 9)
+    head.weight = embedding.weight
+    with pytest.warns(UserWarning, match="weight of stage 0 and weight of stage 1 have the same values"):
+        ScheduleGPipe(stage_of([embedding, head][rank]), 2).step(torch.arange(4))
+
+
+warnings.filterwarnings("error", ".*same values")
+for name, own in PLACES.items():
+    by_hand(name, own)
+for name in ("InterleavedZeroBubble", "ZBVZeroBubble"):
+    tied(name, PLACES[name])
+with_ddp()
+left_as_it_is()
+under_autocast()
+mistakes()
+dist.barrier()
+dist.destroy_process_group()
+print(f"rank {rank} matches")
