@@ -1,0 +1,106 @@
+"""ColossalAI's adapter."""
+
+import argparse
+import itertools
+import sys
+
+import pytest
+import torch
+from processes import TESTS, python
+from torch import fx, nn
+from torch.fx.passes.shape_prop import ShapeProp
+from torch.testing import assert_close
+
+from stagewise.compat import colossalai
+from stagewise.compat.colossalai import ColoTracer, split_with_split_nodes_pass
+
+
+def traced(model, **examples):
+    return fx.GraphModule(model, ColoTracer().trace(model, meta_args={k: v.to("meta") for k, v in examples.items()}))
+
+
+def parts(split_pass, widths, count, shapes=False):
+    """The layers in each partition."""
+    model = nn.Sequential(*(nn.Linear(a, b, bias=False) for a, b in itertools.pairwise(widths)))
+    module = traced(model, input=(x := torch.randn(50, widths[0])))
+    if shapes:
+        ShapeProp(module).propagate(x)
+    assert split_pass(module, count) is module
+    top, modules = split_with_split_nodes_pass(module)
+    assert modules == [top, *top.children()]
+    assert_close(top(x), model(x))
+    return ["".join(name for name, _ in part.named_children()) for part in modules[1:]]
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(3, 3), nn.Linear(3, 3)
+
+    def forward(self, x, twice=False):
+        early = self.a(x)
+        rows, width = early.shape
+        x = self.b(early + torch.ones(rows, width)) if early.dim() == 2 and rows > 1 else early
+        return 2 * x if twice else x, early
+
+
+def test_a_program_matches_the_plain_model():
+    program = TESTS / "programs/colossalai_training.py"
+    assert "match" in python("-m", "stagewise.compat", program, "--device", "cpu", "--chunk", 3, "--use_checkpoint")
+
+
+def test_passes():
+    assert parts(colossalai.balanced_split_pass, [2] * 7, 3) == ["01", "23", "45"]
+    assert parts(colossalai.balanced_split_pass, [1, 1, 1, 1, 1, 99], 3) == ["0", "123", "4"]
+    assert parts(colossalai.uniform_split_pass, [9, 1, 1, 1, 1, 1], 2) == ["01", "234"]
+    assert parts(colossalai.avgnode_split_pass, [2] * 8, 3) == ["01", "23", "456"]
+    assert parts(colossalai.balanced_split_pass_v2, [9, 1, 1, 1, 1, 1], 2) == ["0", "1234"]
+    assert parts(colossalai.balanced_split_pass_v2, [1, 1, 1, 9, 1, 1], 2, shapes=True) == ["012", "34"]
+    with pytest.raises(ValueError, match="too few nodes"):
+        parts(colossalai.balanced_split_pass, [2, 2], 9)
+
+
+@pytest.mark.parametrize("merge_output", [False, True])
+def test_branches_on_shapes_and_early_outputs(merge_output):
+    model, x = Branching(), torch.randn(4, 3)
+    top, _ = split_with_split_nodes_pass(colossalai.balanced_split_pass(traced(model, x=x), 2), merge_output)
+    assert_close(top(x[:2]), model(x[:2]))
+    assert_close(top.submod_1(model.a(x)), model(x) if merge_output else model(x)[0])
+    with pytest.raises(ValueError, match=r"Tracing fixed a bool\(\) in the model as True"):
+        top(x[:1])
+
+
+def test_the_tracer_s_arguments():
+    model, x = Branching(), torch.randn(4, 3)
+    graph = ColoTracer().trace(model, {"twice": True}, {"x": x.to("meta")})
+    assert_close(fx.GraphModule(model, graph)(x), model(x, True))
+    with pytest.raises(KeyError, match="no argument y"):
+        traced(model, y=x)
+    with pytest.raises(AssertionError, match="x is misplaced"):
+        ColoTracer().trace(model, meta_args={"x": x})
+    with pytest.raises(fx.proxy.TraceError, match="meta_args do not settle"):
+        traced(model)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "opt", "llama"])
+def test_language_models_are_traced(family):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(family, **sizes, bos_token_id=0, eos_token_id=0)
+    model, tokens = transformers.AutoModelForCausalLM.from_config(config).eval(), torch.randint(20, (4, 5))
+    top, _ = split_with_split_nodes_pass(colossalai.balanced_split_pass(traced(model, input_ids=tokens), 2))
+    assert_close(top(tokens[:2])["logits"], model(tokens[:2]).logits)
+
+
+def test_helpers(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["program"])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    args, seen = colossalai.parse_args(), []
+    assert (args.world_size, args.num_microbatches, args.device, args.master_port) == (2, 2, "cuda", "29020")
+    with pytest.warns(UserWarning, match="no GPU"):
+        colossalai.rpc_run(args, seen.append)
+    assert [own.device for own in seen] == ["cpu"]
+    with pytest.raises(AssertionError, match="cannot fill 3 workers"):
+        colossalai.rpc_run(argparse.Namespace(world_size=3, num_microbatches=2), print)
+    with pytest.raises(AssertionError, match="must be a multiple of stage_num=2"):
+        colossalai.OneFOneBPipelineEngine(print, 2, 3, "cpu", chunk=2)
