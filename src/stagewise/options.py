@@ -11,16 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagewise.errors import ConfigError, unknown
+from stagewise.errors import ConfigError, listing, unknown
 from stagewise.plan.amounts import read_bytes, show_bytes
 from stagewise.plan.grid import Grid
 from stagewise.plan.layouts import Request
-from stagewise.plan.named import RECIPES
+from stagewise.plan.named import NAMED
 from stagewise.plan.plan import Plan
 from stagewise.plan.schedule import Schedule
+from stagewise.plan.streams import ASYNCHRONOUS, STASHING
 
 _CHOICES = {
-    "schedule": ("auto", *RECIPES),
+    "schedule": ("auto", *NAMED),
     "split": ("auto", "uniform", "parameters"),
     "recompute": ("auto", "never", "always", "except_last", "offload"),
     "batch_norm": ("microbatch", "deferred"),
@@ -90,6 +91,7 @@ class Options:
     loss_scale: LossScale | None = None
     processes: tuple[int, ...] | None = None
     survey: bool = True
+    update_every: int | None = None
     sliced: frozenset[str] = frozenset()
     """The parameters that tensor parallelism divides, once the model is known."""
 
@@ -106,6 +108,12 @@ class Options:
     def own_shares(self) -> bool:
         """Whether each replica passes its own part of the batch."""
         return self.launch == "torchrun" and self.data in ("replica", "ends")
+
+    @property
+    def asynchronous(self) -> str:
+        """The schedule's name, if it is."""
+        schedule = self.plan.schedule if self.plan else self.schedule
+        return schedule.asynchronous if isinstance(schedule, Schedule) else schedule if schedule in ASYNCHRONOUS else ""
 
     @property
     def scales_loss(self) -> bool:
@@ -128,7 +136,9 @@ class Options:
         split = self.split if isinstance(self.split, str) else tuple(self.split)
         count = self.microbatches if isinstance(self.microbatches, int) else 4 * self.ranks
         lean = self.from_files and not self.memory_limit
-        return Request(self.ranks, count, self.schedule, split, self.recompute, lean=lean, grid=self.grid())
+        schedule = self.asynchronous or self.schedule
+        recompute = "never" if self.recompute == "auto" and self.asynchronous not in ("", *STASHING) else self.recompute
+        return Request(self.ranks, count, schedule, split, recompute, 0, lean, self.grid(), self.update_every)
 
     def limits(self) -> tuple[int, ...] | None:
         """Each rank's `memory_limit` in bytes, with 0 for one that cannot be read."""
@@ -183,6 +193,7 @@ class Options:
             yield f"loss_fn is the class {self.loss_fn.__name__}. Give an instance: {self.loss_fn.__name__}()."
         yield from self._conflicts()
         yield from self._grid_conflicts()
+        yield from self._stream_conflicts()
 
     def _against(self, plan: Plan) -> Iterator[str]:
         if (plan.ranks, plan.microbatches) != (self.ranks, self.microbatches):
@@ -235,6 +246,27 @@ class Options:
             yield f"{option} would take weights out of the caller's model, which copy=False trains. Keep copy=True."
         elif not self.copy and self.launch == "inline" and self.replicas != 1:
             yield "With copy=False, inline replicas would all be the same model. Keep copy=True, or use torchrun."
+
+    def _stream_conflicts(self) -> Iterator[str]:
+        name, every = self.asynchronous, self.update_every
+        if every is not None and not (_is_count(every) and name and not self.plan):
+            yield f"update_every={every!r} takes a count of microbatches, and schedule= one of {listing(ASYNCHRONOUS)}."
+        elif every and name == "pipedream_2bw" and _is_count(self.ranks) and every < self.ranks - 1:
+            yield f"pipedream_2bw keeps two versions, which takes update_every={self.ranks - 1} or more on these ranks."
+        refused = {
+            "clip_norm, as there is no moment at which all gradients exist": self.clip_norm is not None,
+            "shard, as each rank needs its own versions and optimizer state": self.grid().shard is not None,
+            "tensor_parallel": self.tensor_parallel != 1,
+            "cuda_graphs, whose weights must stay in place": self.cuda_graphs,
+            'microbatches="auto", as their number decides the result': self.microbatches == "auto",
+            f"recompute={self.recompute!r}, as the weights have changed by then": (
+                name not in STASHING and self.recompute in ("always", "except_last")
+            ),
+        }
+        for what in (what for what, given in refused.items() if given and name):
+            yield f"The asynchronous schedule {name} does not go with {what}. Leave that out, or use another schedule."
+        if name and self.optimizer is None:
+            yield f"{name} updates the weights as it goes. Add optimizer={_FUNCTIONS['optimizer']}."
 
 
 def _is_count(value: object) -> bool:

@@ -1,6 +1,7 @@
 """The user's object."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import numbers
@@ -17,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from stagewise.checkpoint.folders import absolute
 from stagewise.checkpoint.weights import survey_files
-from stagewise.errors import ConfigError, listing
+from stagewise.errors import ConfigError, RankLost, listing
 from stagewise.fit.reports import EvalReport, FitResult, StepReport
 from stagewise.fit.run import Run
 from stagewise.fit.settings import Settings
@@ -57,6 +58,7 @@ class Pipeline:
         survey: bool = True,
         plan: Plan | str | os.PathLike[str] | None = None,
         schedule: str | Schedule = "auto",
+        update_every: int | None = None,
         split: str | Sequence[int] | Sequence[str] = "auto",
         loss_fn: Callable[[Any, Any], Tensor] | None = None,
         loss_weight: Callable[[Any], float | Tensor] | None = None,
@@ -135,6 +137,7 @@ class Pipeline:
             loss_scale=loss_scale,
             processes=processes,
             survey=survey,
+            update_every=update_every,
         )
         if launch != "torchrun":  # fail before processes start; in a job, the processes first compare their options
             startup.check(front, options)
@@ -146,7 +149,7 @@ class Pipeline:
             given = {name: tensor for name, tensor in Tensors(front.root).items() if name not in stored} | rebuilt
             self._start(given, (path, stored) if path else None, example)
         except BaseException:
-            self.close()
+            self._finalizer()
             raise
 
     def train_step(self, /, *args: Any, **kwargs: Any) -> StepResult:
@@ -183,6 +186,10 @@ class Pipeline:
     def zero_grad(self) -> None:
         """Drop the pending gradients."""
         self._launch.call("zero_grad")
+
+    def drain(self) -> None:
+        """Under an asynchronous schedule, run the backwards and updates that are still to come."""
+        self._launch.call("drain")
 
     def eval_step(self, /, *args: Any, **kwargs: Any) -> EvalResult:
         """The loss in eval mode, without gradients."""
@@ -337,13 +344,18 @@ class Pipeline:
 
     def close(self) -> None:
         """End the workers. That also happens on leaving `with`, at exit, and when this process dies."""
-        self._finalizer()
+        try:
+            if self._options.asynchronous and self._finalizer.alive:
+                with contextlib.suppress(RankLost, ConfigError):  # it has ended already
+                    self.drain()
+        finally:
+            self._finalizer()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._finalizer() if kind else self.close()  # after an exception, other processes may not come to drain
 
     def _restart(self, checkpoint: Path) -> None:
         try:

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 KINDS = ("F", "B", "W", "BW")
 
+Weights = int | str | None
+"""Which an action runs on: a version, the prediction for "F" or "B", or else the live ones."""
+
 Edge = tuple[int, int]
 """A stage, and a later one that reads a value of it."""
 

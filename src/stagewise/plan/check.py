@@ -8,8 +8,8 @@ branches and each instruction names its peer, so one play-through speaks for eve
 from collections.abc import Sequence
 
 from stagewise.errors import PipelineError, listing
-from stagewise.plan.actions import Edge
-from stagewise.plan.program import Compute, Program, Receive, Send, Transfer
+from stagewise.plan.actions import Edge, Weights
+from stagewise.plan.program import Change, Compute, Program, Receive, Send, Transfer
 
 
 class ProgramError(PipelineError):
@@ -18,28 +18,40 @@ class ProgramError(PipelineError):
 
 def check(programs: Sequence[Program], edges: Sequence[Edge], stages: int, microbatches: int, backward: bool) -> None:
     """Raise `ProgramError` unless the programs run every stage on every microbatch and leave nothing over."""
-    play = _Play(programs, edges)
-    play.to_the_end()
+    checker = Checker(len(programs), edges, forgets=False)
+    checker.play(programs)
     parts = "FBW" if backward else "F"
     wanted = {(part, stage, i) for part in parts for stage in range(stages) for i in range(microbatches)}
-    if wrong := wanted ^ play.done.keys():
+    if wrong := wanted ^ checker.done.keys():
         raise ProgramError(f"Work is missing or surplus: {listing(f'{s}{part}{i}' for part, s, i in sorted(wrong))}.")
-    for rank, held in enumerate(play.held):
-        if held:
-            raise ProgramError(f"Rank {rank} ends with {listing(sorted(held))} left over.")
+    checker.finish()
 
 
-class _Play:
-    def __init__(self, programs: Sequence[Program], edges: Sequence[Edge]) -> None:
-        self.left = [list(reversed(program)) for program in programs]
-        self.held: list[set[Transfer]] = [set() for _ in programs]
+class Checker:
+    """It may play one window of a stream after another, and then `forgets` each microbatch after its backward."""
+
+    def __init__(self, ranks: int, edges: Sequence[Edge], forgets: bool = True) -> None:
+        self.left: list[Program] = []
+        self.forgets = forgets
+        self.held: list[set[Transfer]] = [set() for _ in range(ranks)]
+        self.updates = [0] * ranks
+        self.copies: list[set[Weights]] = [set() for _ in range(ranks)]
+        self.most_copies = [0] * ranks
         self.done: dict[tuple[str, int, int], int] = {}
         self.linked: dict[int, set[int]] = {}
         for source, reader in edges:
             self.linked.setdefault(source, set()).add(reader)
             self.linked.setdefault(reader, set()).add(source)
 
-    def to_the_end(self) -> None:
+    def finish(self) -> None:
+        for rank, held in enumerate(self.held):
+            if held:
+                raise ProgramError(f"Rank {rank} ends with {listing(sorted(held))} left over.")
+        if self.forgets and self.done:
+            raise ProgramError(f"Backwards are missing for {listing(f'{s}F{i}' for _, s, i in sorted(self.done))}.")
+
+    def play(self, programs: Sequence[Program]) -> None:
+        self.left = [list(reversed(program)) for program in programs]
         awake = list(range(len(self.left)))
         while awake:
             awake += self.step(awake.pop())
@@ -51,8 +63,8 @@ class _Play:
         if not self.left[rank]:
             return []
         instruction = self.left[rank][-1]
-        if isinstance(instruction, Compute):
-            self.compute(rank, instruction)
+        if isinstance(instruction, Compute | Change):
+            self.compute(rank, instruction) if isinstance(instruction, Compute) else self.change(rank, instruction)
             self.left[rank].pop()
             return [rank]
         sender, receiver = (rank, instruction.peer) if isinstance(instruction, Send) else (instruction.peer, rank)
@@ -83,6 +95,22 @@ class _Play:
             raise ProgramError(f"{instruction} does not take and give what the model's edges call for.")
         self.use(rank, takes, instruction)
         self.held[rank] |= gives
+        if instruction.weights not in (None, self.updates[rank], *self.copies[rank]):
+            raise ProgramError(f"Rank {rank} lacks the weights {instruction.weights!r} at {instruction}.")
+        for part in "FBW" if self.forgets and kind[-1] == "W" else ():
+            del self.done[part, stage, microbatch]
+
+    def change(self, rank: int, instruction: Change) -> None:
+        (kind, _, number), copies = instruction.action, self.copies[rank]
+        weights: Weights = kind[1:] or number
+        if (kind == "S" and number != self.updates[rank]) or (
+            kind[0] in "SPR" and (weights in copies) != (kind[0] == "R")
+        ):
+            raise ProgramError(f"Rank {rank} has the copies [{listing(copies)}] at {instruction}.")
+        self.updates[rank] += kind == "U"
+        if kind[0] in "SPR":
+            copies ^= {weights}
+        self.most_copies[rank] = max(self.most_copies[rank], len(copies))
 
     def use(self, rank: int, transfers: set[Transfer], instruction: object) -> None:
         if absent := transfers - self.held[rank]:

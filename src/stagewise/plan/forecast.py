@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from stagewise.plan.actions import Action, ranks_of
+from stagewise.plan.actions import KINDS, Action, ranks_of
 from stagewise.plan.machine import Machine
 from stagewise.plan.replicas import Replicas
 from stagewise.plan.room import Room
@@ -34,6 +34,11 @@ class Forecast:
         self._plan = plan
         self._machine = plan.machine or Machine((1.0,) * plan.ranks, (0,) * plan.ranks)
         self._orders = plan.orders(plan.microbatches)
+        self._timed = self._orders
+        if stream := plan.stream:  # a step in the midst of training, with as many microbatches under way as ever
+            start = stream.every * (plan.ranks + 1)
+            self._timed = stream.window(start, start + plan.microbatches)
+            self._orders = plan.orders(max(plan.microbatches, plan.ranks))
         self._spread = ranks_of(self._orders) if any(len(ranks) > 1 for ranks in plan.stage_ranks) else {}
         self._received, self._incoming, self._outgoing = ([0] * len(plan.split) for _ in range(3))
         for (source, reader), values in plan.crossings.items():
@@ -51,6 +56,9 @@ class Forecast:
     def seconds(self, action: Action) -> float:
         kind, stage, microbatch = action
         plan = self._plan
+        if kind not in KINDS:  # a copy takes about a third as long as an update
+            update = self.updates[stage]
+            return {"U": update + self._replicas.reducing(stage), "S": update / 3, "P": update / 2}.get(kind[0], 0.0)
         way = plan.recompute[stage]
         if way == "except_last" and not plan.recomputes(stage, microbatch, plan.microbatches):
             way = "never"
@@ -86,17 +94,25 @@ class Forecast:
 
     @functools.cached_property
     def _timeline(self) -> dict[Action, tuple[float, float]]:
-        return simulate(self._orders, list(self._plan.crossings), self.seconds, self._machine.latency)
+        plan = self._plan
+        return simulate(self._timed, list(plan.crossings), self.seconds, self._machine.latency, bool(plan.stream))
 
     @functools.cached_property
     def _reductions(self) -> list[tuple[float, float]]:
         """When each rank sums its gradients with the other replicas, while others may still be at work."""
-        ends = [self._timeline[order[-1]][1] for order in self._orders]
-        return [(end, end + self._replicas.reducing(rank)) for rank, end in enumerate(ends)]
+        ends = [self._timeline[order[-1]][1] for order in self._timed]
+        return [
+            (end, end + (0 if self._plan.stream else self._replicas.reducing(rank))) for rank, end in enumerate(ends)
+        ]
 
     @property
     def step_seconds(self) -> float:
-        return self._machine.step_seconds + max(end for _, end in self._reductions) + max(self.updates)
+        return self._machine.step_seconds + max(end for _, end in self._reductions) + max(self._closing)
+
+    @property
+    def _closing(self) -> list[float]:
+        """An asynchronous schedule has its updates among its actions."""
+        return [0.0] * self._plan.ranks if self._plan.stream else self.updates
 
     # Memory
 
@@ -132,7 +148,7 @@ class Forecast:
                 messages[rank] += _UNDER_WAY * (self._incoming[stage] + self._outgoing[stage])
         return [
             Memory(
-                weights=self._replicas.weights(rank),
+                weights=self._replicas.weights(rank) + (plan.stream.copies(rank) * sum(own) if plan.stream else 0),
                 gradients=self._replicas.gradients(rank),
                 optimizer=round(update.state * sum(own)),
                 activations=round(update.scratch * (sum if update.together else max)(own)),
@@ -178,8 +194,10 @@ class Forecast:
         first = self._machine.step_seconds
         last = first + max(end for _, end in self._reductions)
         spans = []
-        for order, (start, end), update in zip(self._orders, self._reductions, self.updates, strict=True):
-            own = [Span(a, first + self._timeline[a][0], first + self._timeline[a][1]) for a in order]
+        for order, (start, end), update in zip(self._timed, self._reductions, self._closing, strict=True):
+            back = next(action.microbatch for action in order if action.kind == "F") - self._plan.ranks
+            shown = {a: a._replace(microbatch=a.microbatch - back) if self._plan.stream else a for a in order}
+            own = [Span(shown[a] if a.kind in KINDS else None, *(first + t for t in self._timeline[a])) for a in order]
             reduction = [Span(None, first + start, first + end)] if end > start else []
             spans.append([*own, *reduction, Span(None, last, last + update)])
         return Step(spans, self.memories)

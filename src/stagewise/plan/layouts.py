@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from stagewise.errors import ConfigError, unknown
 from stagewise.plan.grid import Grid
-from stagewise.plan.named import RECIPES
+from stagewise.plan.named import NAMED
 from stagewise.plan.partition import Cuts, counts_of, cuts_of, even_cuts
 from stagewise.plan.plan import Plan
 from stagewise.plan.schedule import Schedule
@@ -33,6 +34,7 @@ class Request:
     lean: bool = False
     """Whether spreading must not add to the weights of the fullest rank."""
     grid: Grid = Grid()  # noqa: RUF009
+    update_every: int | None = None
 
 
 def layouts(units: Sequence[Unit], request: Request) -> list[Plan]:
@@ -73,7 +75,7 @@ def _choices(request: Request) -> list[_Choice]:
     if isinstance(request.schedule, Schedule):
         return [(request.schedule, request.schedule.placement)]
     names = [request.schedule] if request.schedule != "auto" else _AUTO
-    return [(name, RECIPES[name].place(request.ranks)) for name in names]
+    return [(name, NAMED[name].place(request.ranks)) for name in names]
 
 
 def _plan(units: Sequence[Unit], request: Request, choice: _Choice, cuts: Cuts, why: str) -> Plan:
@@ -83,8 +85,8 @@ def _plan(units: Sequence[Unit], request: Request, choice: _Choice, cuts: Cuts, 
     schedule, placement = choice
     recompute = ("never" if request.recompute == "auto" else request.recompute,) * len(placement)
     split = counts_of(cuts, len(units))
-    count, grid = request.microbatches, request.grid
-    return Plan(tuple(units), split, tuple(placement), schedule, count, recompute, reason=why, grid=grid)
+    rest: dict[str, Any] = {"reason": why, "grid": request.grid, "update_every": request.update_every}
+    return Plan(tuple(units), split, tuple(placement), schedule, request.microbatches, recompute, **rest)
 
 
 def _given_cuts(units: Sequence[Unit], split: Sequence[int] | Sequence[str]) -> Cuts:
@@ -143,7 +145,7 @@ def _placed_by_hand(units: Sequence[Unit], request: Request, choices: list[_Choi
             f"The graph's nodes are placed on ranks {sorted(set(placement))}, but ranks={request.ranks}. "
             f"Place at least one node on each of ranks 0 to {request.ranks - 1}, and none elsewhere."
         )
-    suited = [s for s, wanted in choices if placement == wanted or (isinstance(s, str) and RECIPES[s].anywhere)]
+    suited = [s for s, wanted in choices if placement == wanted or (isinstance(s, str) and NAMED[s].anywhere)]
     if not suited:
         raise ConfigError(
             f"The graph's stages are placed on ranks {list(placement)}, but {_described(request)} "

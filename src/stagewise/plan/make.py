@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from stagewise.errors import ConfigError, unknown
 from stagewise.plan.actions import Action, Orders
-from stagewise.plan.named import RECIPES, Recipe, line, loop, v
+from stagewise.plan.named import NAMED, RECIPES, Recipe, line, loop, v
 from stagewise.plan.schedule import Schedule
 from stagewise.plan.search import ROUNDING, Problem, peaks, solve, thorough
+from stagewise.plan.streams import ASYNCHRONOUS
 from stagewise.plan.units import Cost
 
 
@@ -36,15 +37,18 @@ def make_schedule(
     if faults := list(_faults(name, counts, costs, latency, max_activations)):
         raise ConfigError(" ".join(faults))
     if laps is not None:
-        if name == "auto" or RECIPES[name].place is not loop:
-            looped = ", ".join(other for other, recipe in RECIPES.items() if recipe.place is loop)
+        if name == "auto" or NAMED[name].place is not loop:
+            looped = ", ".join(other for other, recipe in NAMED.items() if recipe.place is loop)
             raise ConfigError(f"{name} does not go round the ranks in laps. Leave laps out, or choose from: {looped}.")
-        recipe = RECIPES[name]._replace(place=lambda ranks: loop(ranks, laps))
+        recipe = NAMED[name]._replace(place=lambda ranks: loop(ranks, laps))
         return Schedule(_named(name, recipe, ranks, microbatches, max_activations, laps))
     if name == "auto":
         limit = ranks if max_activations is None else max_activations
         return Schedule(_searched(ranks, microbatches, costs, latency, limit, max_stages_per_rank))
-    return Schedule(_named(name, RECIPES[name], ranks, microbatches, max_activations, max_stages_per_rank))
+    return Schedule(
+        _named(name, NAMED[name], ranks, microbatches, max_activations, max_stages_per_rank),
+        name * (name in ASYNCHRONOUS),
+    )
 
 
 def _searched(ranks: int, microbatches: int, costs: Sequence[float], latency: float, limit: float, most: int) -> Orders:
@@ -83,7 +87,7 @@ def _named(name: str, recipe: Recipe, ranks: int, microbatches: int, limit: floa
 
 
 def _faults(name: object, counts: Mapping[str, object], costs: object, latency: object, limit: object) -> Iterator[str]:
-    if name not in (names := ("auto", *RECIPES)):
+    if name not in (names := ("auto", *NAMED)):
         yield unknown("schedule", name, names)
     for what, count in counts.items():
         if not (_at_least(count, 1) and isinstance(count, numbers.Integral)):

@@ -11,7 +11,7 @@ from stagewise.plan.check import check
 from stagewise.plan.forecast import Forecast
 from stagewise.plan.grid import SECOND, Grid, owners
 from stagewise.plan.machine import Machine
-from stagewise.plan.named import RECIPES
+from stagewise.plan.named import NAMED
 from stagewise.plan.pictures import Pictured
 from stagewise.plan.pictures.contents import of_plan
 from stagewise.plan.pictures.sheet import Sheet
@@ -21,6 +21,7 @@ from stagewise.plan.slices import one_slice
 from stagewise.plan.step import Step
 from stagewise.plan.stored import Stored
 from stagewise.plan.stored.faults import faults
+from stagewise.plan.streams import ASYNCHRONOUS, Stream
 from stagewise.plan.units import Unit, Value, tensors_of
 
 
@@ -45,6 +46,8 @@ class Plan(Stored, Pictured):
     reason: str = ""
     remarks: tuple[str, ...] = ()
     grid: Grid = field(default=Grid(), metadata=SECOND)
+    update_every: int | None = field(default=None, metadata=SECOND)
+    """For an asynchronous schedule, in place of its usual number of microbatches."""
 
     def __post_init__(self) -> None:
         if self.tuned is not None:  # so that equal orders compare equal, whatever sequences they came in
@@ -53,6 +56,13 @@ class Plan(Stored, Pictured):
     @property
     def ranks(self) -> int:
         return max(self.placement) + 1
+
+    @functools.cached_property
+    def stream(self) -> Stream | None:
+        """None under a synchronous schedule."""
+        if not isinstance(self.schedule, str) or self.schedule not in ASYNCHRONOUS:
+            return None
+        return Stream.of(self.schedule, self.ranks, self.microbatches, self.update_every)
 
     @functools.cached_property
     def predicted(self) -> Step | None:
@@ -159,4 +169,4 @@ class Plan(Stored, Pictured):
 
 @functools.lru_cache(16)  # the planner asks again for every partition
 def _named(name: str, placement: Sequence[int], microbatches: int) -> tuple[tuple[Action, ...], ...]:
-    return tuple(map(tuple, RECIPES[name].order(placement, microbatches)))
+    return tuple(map(tuple, NAMED[name].order(placement, microbatches)))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stagewise.plan.actions import Action, Edge, Orders, neighbours, ranks_of
+from stagewise.plan.actions import KINDS, Action, Edge, Orders, Weights, neighbours, ranks_of
 from stagewise.plan.timeline import simulate
 
 
@@ -36,6 +36,7 @@ class Compute:
     """Whether it is its stage's last action on this rank."""
     next_backward: Action | None = None
     """The rank's next action, if that is a backward, whose offloaded activations should now be on their way."""
+    weights: Weights = None
 
     def __repr__(self) -> str:
         return repr(self.action)
@@ -64,14 +65,33 @@ class Receive:
         return f"receive({self.transfer})"
 
 
-Instruction = Compute | Send | Receive
+@dataclass(frozen=True, slots=True)
+class Change:
+    """Update, stash, predict or release weights. `streams` has the kinds."""
+
+    action: Action
+
+    def __repr__(self) -> str:
+        return repr(self.action)
+
+    def __str__(self) -> str:
+        words = {"U": "update", "L": "scheduler's step", "S": "stashing", "P": "prediction", "R": "release"}
+        return f"the {words[self.action.kind[0]]} ({self.action}) of stage {self.action.stage}"
+
+
+Instruction = Compute | Send | Receive | Change
 Program = list[Instruction]
 
 
-def lower(orders: Orders, edges: Sequence[Edge], seconds: Callable[[Action], float]) -> list[Program]:
-    """One program per rank. `seconds` must be positive; good estimates post receives at good moments."""
+def lower(
+    orders: Orders, edges: Sequence[Edge], seconds: Callable[[Action], float], window: bool = False
+) -> list[Program]:
+    """One program per rank. `seconds` must be positive; good estimates post receives at good moments.
+
+    A `window` of a stream may hand on values that a later one takes.
+    """
     ranks = ranks_of(orders)
-    sources, readers = neighbours(edges, 1 + max(ranks)[0])
+    sources, readers = neighbours(edges, len(orders) if window else 1 + max(ranks)[0])
 
     lasts = {action for order in orders for action in {action.stage: action for action in order}.values()}
     following = {a: b for order in orders for a, b in itertools.pairwise(order) if b.kind[0] == "B"}
@@ -84,11 +104,14 @@ def lower(orders: Orders, edges: Sequence[Edge], seconds: Callable[[Action], flo
         return Compute(action, takes, gives, action in lasts, following.get(action))
 
     def events() -> Iterator[tuple[tuple[float, bool], int, Instruction]]:
-        for action, (start, end) in simulate(orders, edges, seconds).items():
+        for action, (start, end) in simulate(orders, edges, seconds, window=window).items():
+            if action.kind not in KINDS:
+                yield (start, True), action.stage, Change(action)
+                continue
             rank, instruction = ranks[action[1:]], compute(action)
             yield (start, True), rank, instruction
             for transfer in instruction.gives:
-                if (peer := ranks[transfer[1:]]) != rank:
+                if (peer := transfer.target if window else ranks[transfer[1:]]) != rank:
                     yield (end, False), rank, Send(transfer, peer)
                     yield (end, False), peer, Receive(transfer, rank)
 

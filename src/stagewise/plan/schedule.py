@@ -7,14 +7,17 @@ of that. Transfers are no concern here: lowering finds a safe order for any vali
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from stagewise.errors import ConfigError, listing
+from stagewise.errors import ConfigError, listing, unknown
 from stagewise.plan.actions import KINDS, Action, Orders, chain, placement_of
+from stagewise.plan.grid import SECOND
+from stagewise.plan.named.lines import line, one_f_one_b
 from stagewise.plan.pictures import Pictured
 from stagewise.plan.pictures.contents import of_schedule
 from stagewise.plan.pictures.sheet import Sheet
 from stagewise.plan.stored import Stored
+from stagewise.plan.streams import ASYNCHRONOUS
 from stagewise.plan.timeline import simulate
 
 
@@ -22,10 +25,13 @@ from stagewise.plan.timeline import simulate
 class Schedule(Stored, Pictured):
     """Each rank's `(kind, stage, microbatch)` actions in order, checked to be complete and free of deadlock."""
 
-    _kind = "schedule"
+    _kind, _newest = "schedule", 2
     orders: list[list[Action]]
+    asynchronous: str = field(default="", metadata=SECOND)
+    """The name of an asynchronous schedule, whose orders show one batch going through an empty pipeline."""
 
-    def __init__(self, orders: Iterable[Iterable[tuple[str, int, int]]]) -> None:
+    def __init__(self, orders: Iterable[Iterable[tuple[str, int, int]]], asynchronous: str = "") -> None:
+        self.asynchronous = asynchronous
         self.orders = [[_action(entry) for entry in order] for order in orders]
         if not self.orders or not all(self.orders):
             raise ConfigError("A schedule needs at least one rank, and at least one action on every rank.")
@@ -35,6 +41,10 @@ class Schedule(Stored, Pictured):
         if faults := [*gaps(self.orders, self.stages, self.microbatches), *_spread(self.orders)]:
             raise ConfigError(f"The schedule {' and '.join(faults)}.")
         self.placement = placement_of(self.orders)
+        if asynchronous and asynchronous not in ASYNCHRONOUS:
+            raise ConfigError(unknown("asynchronous schedule", asynchronous[:60], ASYNCHRONOUS))
+        if asynchronous and self.orders != one_f_one_b(line(self.ranks), self.microbatches):
+            raise ConfigError(f"{asynchronous} has the orders of 1f1b, and no others.")
         simulate(self.orders, chain(self.stages), lambda action: 1.0)
 
     def _sheet(self) -> Sheet:

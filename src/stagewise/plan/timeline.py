@@ -10,11 +10,19 @@ Timeline = dict[Action, tuple[float, float]]
 
 
 def simulate(
-    orders: Orders, edges: Sequence[Edge], seconds: Callable[[Action], float], latency: float = 0.0
+    orders: Orders,
+    edges: Sequence[Edge],
+    seconds: Callable[[Action], float],
+    latency: float = 0.0,
+    window: bool = False,
 ) -> Timeline:
-    """Time the orders. A transfer between ranks takes `latency` and occupies neither."""
+    """Time the orders. A transfer between ranks takes `latency` and occupies neither.
+
+    `window`: they are part of a stream, with a stage on each rank, and what they lack was done before.
+    """
     ranks = ranks_of(orders)
-    sources, readers = neighbours(edges, 1 + max(ranks)[0])
+    sources, readers = neighbours(edges, len(orders) if window else 1 + max(ranks)[0])
+    present = {(a.kind[0], a.stage, a.microbatch) for order in orders for a in order} if window else None
     timeline: Timeline = {}
     ends: dict[tuple[str, int, int], float] = {}  # a BW stands here as its B
     clocks, positions = [0.0] * len(orders), [0] * len(orders)
@@ -25,13 +33,15 @@ def simulate(
             return [("F", source, microbatch) for source in sources[stage]]
         if kind == "W":
             return [("B", stage, microbatch)]
+        if kind[0] != "B":  # a change of weights waits only for its turn
+            return []
         return [("F", stage, microbatch), *(("B", reader, microbatch) for reader in readers[stage])]
 
     def advance(rank: int) -> bool:
         order, before = orders[rank], positions[rank]
         while positions[rank] < len(order):
             action, start = order[positions[rank]], clocks[rank]
-            for need in needs(action):
+            for need in needs(action) if present is None else present.intersection(needs(action)):
                 if need not in ends:
                     return positions[rank] > before
                 start = max(start, ends[need] + (latency if ranks[need[1:]] != rank else 0.0))

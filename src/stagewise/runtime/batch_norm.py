@@ -50,7 +50,7 @@ class DeferredStatistics:
             norm.num_batches_tracked += 1
             factor = 1 / float(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
             for running, new in ((norm.running_mean, mean), (norm.running_var, squares / (count - 1))):
-                running.copy_((1 - factor) * running + factor * new)
+                running.data.copy_((1 - factor) * running + factor * new)
         self.pooled |= set(names)
 
     def _forward(self, norm: nn.Module, forward: Any, calls: Counter[nn.Module], input: Tensor) -> Tensor:

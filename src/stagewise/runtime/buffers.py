@@ -70,7 +70,7 @@ def _continue(norm: Any, start: list[Tensor], end: list[Tensor]) -> None:
         return
     for running, old, new in zip((norm.running_mean, norm.running_var), start, end, strict=False):
         if norm.momentum is None:
-            running.copy_((counted * running + last * new - first * old) / (counted + last - first))
+            running.data.copy_((counted * running + last * new - first * old) / (counted + last - first))
         else:
-            running.copy_(new + (1 - norm.momentum) ** (last - first) * (running - old))
-    norm.num_batches_tracked += last - first
+            running.data.copy_(new + (1 - norm.momentum) ** (last - first) * (running - old))
+    norm.num_batches_tracked.data += last - first

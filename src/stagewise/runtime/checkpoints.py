@@ -125,7 +125,13 @@ class Checkpoints:
         counts = {"steps": part.steps, "training_calls": part.training_calls, "generations": part.generations}
         draws = {"seed": part.options.seed, "microbatches": part.microbatches}
         scale = {"loss_scale": part.scaler.state()} if part.scaler else {}
-        return counts | draws | scale | {"loss": part.last.loss, "metrics": part.last.metrics}
+        return (
+            counts
+            | draws
+            | scale
+            | ({"pending": part.pending} if part.pending else {})
+            | {"loss": part.last.loss, "metrics": part.last.metrics}
+        )
 
     def _resume(self, saved: dict[str, Any]) -> None:
         part = self._part
@@ -140,6 +146,7 @@ class Checkpoints:
             part.options = dataclasses.replace(part.options, microbatches=saved["microbatches"])
         if part.scaler and "loss_scale" in saved:
             part.scaler.resume(saved["loss_scale"])
+        part.pending = saved.get("pending", 0)
         part.last = StepResult(saved["loss"], metrics=saved["metrics"])
 
     def _progress(self, task: str) -> functools.partial[None]:

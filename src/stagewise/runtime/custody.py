@@ -32,7 +32,7 @@ class Custody:
 
     def __init__(self) -> None:
         self._changing: dict[int, str] = {}
-        """The parameters that may have other data by backward, by their present storage."""
+        """The parameters that may have other data by backward, by their present storage or their own id."""
 
     def scope(self, draws: Draws, returns_output: bool) -> Scope:
         return Scope(draws, returns_output)
@@ -59,7 +59,7 @@ class Custody:
 
         def pack(tensor: Tensor) -> Any:
             with private.plain_tensors():
-                if name := self._changing.get(storage_of(tensor)):
+                if name := self._changing.get(storage_of(tensor)) or self._changing.get(id(private.base(tensor))):
                     return _View(name, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
             return others.pack(tensor)
 

@@ -7,12 +7,14 @@ upstream, which no mark would reach for a while, stop when they hear the alarm.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from stagewise.errors import PipelineError, RankLost
 from stagewise.model.scope import Missing, Scope, Withheld
 from stagewise.parallel.slices import Deserted
 from stagewise.parallel.team import Team
-from stagewise.plan.program import Compute, Instruction, Send, Transfer
+from stagewise.plan.actions import Weights
+from stagewise.plan.program import Change, Compute, Instruction, Receive, Send, Transfer
 from stagewise.plan.step import Span
 from stagewise.runtime.measure import clock
 from stagewise.runtime.stage import Parcels, Stage
@@ -42,12 +44,13 @@ class Executor:
     If the work has `spans`, it adds each action to them, and waits for the device to time it.
     """
 
-    def __init__(self, team: Team, stages: dict[int, Stage], work: Work) -> None:
-        self._team, self._stages, self._spans = team, stages, work.spans
-        self._activity, self._custody, self._own = team.activity, work.custody, len(work.microbatches)
+    def __init__(self, team: Team, stages: dict[int, Stage], work: Work | None = None) -> None:
+        self._team, self._stages, self._activity = team, stages, team.activity
+        self._spans, self._custody = (work.spans, work.custody) if work else (None, None)
         self._made: dict[Transfer, Parcel] = {}
         self._posted: dict[Transfer, Pending] = {}
         self._abandoned = False
+        self._in_use: Weights = None
         self._failure: PipelineError | None = None
 
     def run(self, instructions: Sequence[Instruction]) -> None:
@@ -57,8 +60,13 @@ class Executor:
                 self._compute(instruction)
             elif isinstance(instruction, Send):
                 transport.send(instruction.peer, self._made.pop(instruction.transfer))
-            else:
+            elif isinstance(instruction, Receive):
                 self._posted[instruction.transfer] = transport.receive(instruction.peer)
+            else:
+                self._change(instruction)
+        while self._posted:  # for the next piece
+            transfer, pending = self._posted.popitem()
+            self._made[transfer] = pending()
         transport.flush()
 
     def finish(self, complete: bool) -> bool:
@@ -82,6 +90,19 @@ class Executor:
             self._custody.settle()
         for transfer in instruction.gives:
             made[transfer] = _FAILED if outputs is None else outputs[transfer.target]
+
+    def _change(self, instruction: Change) -> None:
+        stage: Any = self._stages[instruction.action.stage]
+        if instruction.action.kind == "U":
+            self._abandoned = not stage.gather(healthy=not self._abandoned)
+        try:
+            self._activity.begin(instruction)
+            if not self._abandoned:
+                stage.change(instruction.action)
+        except Exception as error:
+            self._failure, self._abandoned = self._team.blame(error, instruction), True
+        finally:
+            self._activity.end()
 
     def _attempt(self, instruction: Compute, inputs: Parcels) -> Parcels | None:
         stage = self._stages[instruction.action.stage]
@@ -110,10 +131,13 @@ class Executor:
 
     def _act(self, stage: Stage, instruction: Compute, inputs: Parcels) -> Parcels:
         kind, _, microbatch = instruction.action
-        if microbatch >= self._own:  # only other replicas have it
+        if not stage.has(microbatch):  # only other replicas have it
             if instruction.last:
                 stage.flush()
             return {transfer.target: _NOTHING for transfer in instruction.gives}
+        if instruction.weights is not None or self._in_use is not None:
+            stage.use(instruction.weights)  # type: ignore[attr-defined]
+            self._in_use = instruction.weights
         if upcoming := instruction.next_backward:
             self._stages[upcoming.stage].expect_backward(upcoming.microbatch)
         if kind == "F":

@@ -49,6 +49,9 @@ class Part:
         self.scaler = Scaler(options.loss_scale or LossScale()) if options.scales_loss else None
         self.optimization: Optimization | None = None
         self.steps = self.training_calls = self.generations = 0
+        self.streaming: Any = None
+        self.pending = 0
+        """Under an asynchronous schedule, the microbatches whose gradients a drain has left without an update."""
         self.last = StepResult(math.nan)
         self.built_lazily = bool(origins)
         self.beyond_torch = True

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from stagewise.errors import ConfigError
 from stagewise.plan.plan import Plan
-from stagewise.plan.program import Compute, Program
+from stagewise.plan.program import Program, Receive, Send
 from stagewise.runtime import passes
 from stagewise.runtime.part import Part
 from stagewise.runtime.work import Work
@@ -71,6 +71,6 @@ class Pauses:
         plan: Plan = dataclasses.replace(self._part.plan, schedule="gpipe", tuned=None)
         halves: tuple[Program, Program] = [], []
         for step in plan.programs(microbatches)[self._part.team.rank]:
-            forward = step.action.kind == "F" if isinstance(step, Compute) else step.transfer[0] < step.transfer[1]
+            forward = step.transfer[0] < step.transfer[1] if isinstance(step, Send | Receive) else step.action[0] == "F"
             halves[not forward].append(step)
         return halves

@@ -100,6 +100,9 @@ class Stage:
         self.seed: Callable[[Tensor, float], Tensor] = torch.full_like
         """Makes the loss's gradient from the microbatch's weight."""
 
+    def has(self, microbatch: int) -> bool:
+        return microbatch < len(self._work.microbatches)
+
     def forward(self, microbatch: int, inputs: Parcels) -> Parcels:
         weight, recipe = self._work.weights[microbatch], None
         if self._bare:

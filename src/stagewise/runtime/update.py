@@ -17,7 +17,7 @@ def check_whole(part: Part) -> None:
     if part.optimization and (torn := part.optimization.torn):
         raise RankError(
             torn.rank,
-            "An earlier call failed within the optimizer's step, which some ranks may have taken. Go back to a "
+            "An earlier call failed after some ranks may have taken a step of the optimizer. Go back to a "
             f"checkpoint with load(), or accept the weights as they are with load_state_dict(state_dict()). {torn}",
         )
 

@@ -17,7 +17,7 @@ from stagewise.parallel.team import Team, rank_error
 from stagewise.plan.plan import Plan
 from stagewise.plan.profile import Profile
 from stagewise.results import StepResult, Verification
-from stagewise.runtime import files, intake, passes, startup, state
+from stagewise.runtime import files, intake, passes, startup, state, streaming, versions
 from stagewise.runtime.backup import Backup
 from stagewise.runtime.batch import Batch
 from stagewise.runtime.checkpoints import Checkpoints, Request
@@ -38,6 +38,12 @@ from stagewise.runtime.work import Goal, Work
 from stagewise.transport.base import Transport
 from stagewise.values.parcel import Parcel
 
+_SYNCHRONOUS = {"forward_backward", "optimizer_step", "forward", "verify", "profile"}
+_KEEPING_FULL = {
+    *("start", "train_step", "share", "reading", "wait_for_save", "set_lr", "set_loss_scale"),
+    *("plan", "lr", "steps", "transport", "loss_scale", "device_type"),
+}
+
 
 class Worker:
     """A `PipelineError` from here is raised on all ranks alike, and they can go on; unless it is a `RankLost`."""
@@ -54,6 +60,8 @@ class Worker:
         try:
             activity.call = method
             with torch.inference_mode(False):
+                if self._options.asynchronous:
+                    self._before(method)
                 return getattr(self, method)(*args)
         except PipelineError:
             raise
@@ -81,6 +89,9 @@ class Worker:
                     kind = type(part.optimization.optimizer).__name__
                     self.team.lead("optimizer=", lambda: check_optimizer(factory, kind))
             part.optimization.narrow(part.holdings.updated)
+        if part.optimization and part.options.asynchronous:
+            versions.check_optimizer(part.options.asynchronous, part.optimization.optimizer)
+            streaming.check_ties(part)
 
     def plan_with(self, example: Any) -> None:
         self._prepared("planning", self.reading(example), "gradients", example=True)
@@ -88,6 +99,8 @@ class Worker:
     def train_step(self, batch: Batch) -> StepResult:
         part, optimization = self._part, self._optimization("train_step")
         check_whole(part)
+        if part.options.asynchronous:
+            return self._feed(batch)
         work = self._work("train_step", batch, "gradients")
         plan = part.plan  # a pass may yet move tensors, after which there is no going back
         before = None if optimization.proven else Backup(part, weights=False, gradients=True)
@@ -120,7 +133,13 @@ class Worker:
 
     def zero_grad(self) -> None:
         self.team.share("zero_grad", lambda: None)
+        self._part.pending = 0
         gradients.take(self._part.holdings.parameters)
+
+    def drain(self) -> None:
+        if own := self._part.streaming:
+            self._part.streaming = None
+            own.drain()
 
     def eval_step(self, batch: Batch) -> StepResult:
         outcome = passes.run(self._part, self._work("eval_step", batch, "loss"))
@@ -231,6 +250,24 @@ class Worker:
         held = {name: parameter.grad for name, parameter in self._part.holdings.parameters.items() if name in owned}
         whole = self._part.holdings.slices.whole(held)
         return {name: state.on_cpu(gradient) for name, gradient in whole.items() if gradient is not None}
+
+    def _before(self, method: str) -> None:
+        """Under an asynchronous schedule."""
+        if method in _SYNCHRONOUS:
+            raise ConfigError(
+                f"{method} does not apply to {self._options.asynchronous}, which updates the weights between "
+                "microbatches, so that a batch has no one gradient. Use train_step, or a synchronous schedule for this."
+            )
+        if method not in _KEEPING_FULL:
+            self.drain()
+
+    def _feed(self, batch: Batch) -> StepResult:
+        part, (portion, rule) = self._part, self._prepared("train_step", batch, "gradients")
+        work = weighed(part, portion, "gradients", rule)
+        part.streaming = part.streaming or streaming.Streaming(part, work)
+        part.last = part.streaming.feed(work, summed=rule.over == "nothing" and not part.options.loss_weight)
+        part.training_calls, part.steps = part.training_calls + 1, part.steps + 1
+        return part.last
 
     def _accumulate(self, outcome: passes.Outcome) -> None:
         for name, gradient in outcome.gradients.items():

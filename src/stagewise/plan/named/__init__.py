@@ -12,8 +12,9 @@ from stagewise.plan.named.lines import gpipe, line, one_f_one_b, zb_h1, zb_h2
 from stagewise.plan.named.loops import breadth_first, interleaved, interleaved_zb, loop
 from stagewise.plan.named.steps import Placement
 from stagewise.plan.named.vees import dualpipe_v, v, zb_v
+from stagewise.plan.streams import ASYNCHRONOUS
 
-__all__ = ["RECIPES", "Placement", "Recipe", "line", "loop", "v"]
+__all__ = ["NAMED", "RECIPES", "Placement", "Recipe", "line", "loop", "v"]
 
 
 class Recipe(NamedTuple):
@@ -36,3 +37,7 @@ RECIPES = {
     "v_min": Recipe(v, v_min),
     "dualpipe_v": Recipe(v, dualpipe_v),
 }
+"""The synchronous schedules."""
+
+NAMED = RECIPES | dict.fromkeys(ASYNCHRONOUS, Recipe(line, one_f_one_b))
+"""With the asynchronous ones, as they take a batch through an empty pipeline."""

@@ -9,7 +9,8 @@ from stagewise.plan.grid import Grid
 from stagewise.plan.pictures.sheet import Sheet, show_number, show_seconds
 from stagewise.plan.search import peaks
 from stagewise.plan.step import Span, Step
-from stagewise.plan.timeline import simulate
+from stagewise.plan.streams import Stream
+from stagewise.plan.timeline import makespan, simulate
 from stagewise.plan.units import parameters
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ _SHARDED = {
     "gradients": "optimizer state and gradients",
     "parameters": "optimizer state, gradients and weights",
 }
+_UNITS = {"F": 1, "BW": 2}
 
 
 def of_schedule(schedule: "Schedule", name: str = "A schedule") -> Sheet:
@@ -33,6 +35,12 @@ def of_schedule(schedule: "Schedule", name: str = "A schedule") -> Sheet:
         f"With F = B = W = 1 on a rank, a step takes {step.seconds:g} and is {step.idle:.0%} idle.",
         f"At the peak, a rank holds the activations of {_counted(round(peak, 2), 'microbatch')}.",
     ]
+    if schedule.asynchronous:
+        stream = Stream.of(schedule.asynchronous, schedule.ranks, schedule.microbatches, None)
+        window = stream.window(schedule.ranks, schedule.ranks + schedule.microbatches)
+        seconds = makespan(simulate(window, chain(schedule.ranks), lambda a: _UNITS.get(a.kind, 0), window=True))
+        idle = 1 - 3 * schedule.microbatches / seconds
+        facts += [*_stream(stream), f"When batches follow each other, a step takes {seconds:g} and is {idle:.0%} idle."]
     return Sheet(_title(name, schedule.ranks, schedule.microbatches), facts, {"": step})
 
 
@@ -40,7 +48,7 @@ def of_plan(plan: "Plan", measured: Step | None = None) -> Sheet:
     limits, assumed = (plan.machine.limits, plan.machine.assumed) if plan.machine else ((), "")
     known = {"Measured": measured, ESTIMATED if assumed else "Predicted": plan.predicted}
     steps = {caption: step for caption, step in known.items() if step}
-    facts = list(_grid(plan.grid, plan.ranks))
+    facts = [*_grid(plan.grid, plan.ranks), *(_stream(plan.stream) if plan.stream else ())]
     facts += [f"The plan's times and memory are estimates for {assumed}, not measurements."] if assumed else []
     facts += [_summary(caption, step, limits) for caption, step in steps.items()]
     if measured and plan.predicted and plan.predicted.seconds:
@@ -80,6 +88,11 @@ def _grid(grid: Grid, ranks: int) -> Iterator[str]:
         yield f"The replicas shard the {_SHARDED[grid.shard]}."
     if grid.precision:
         yield f"Mixed precision: {grid.precision}."
+
+
+def _stream(stream: Stream) -> Iterator[str]:
+    versions = ", ".join(str(1 + stream.copies(rank)) for rank in range(stream.ranks))
+    yield f"Asynchronous, with an update for every {_counted(stream.every, 'microbatch')}. Weight versions: {versions}."
 
 
 def _counted(count: float, noun: str) -> str:

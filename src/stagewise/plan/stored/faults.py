@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from stagewise.errors import listing, unknown
 from stagewise.plan.actions import Orders, ranks_of
 from stagewise.plan.grid import PRECISIONS, SHARDS, Grid
-from stagewise.plan.named import RECIPES
+from stagewise.plan.named import NAMED
 from stagewise.plan.schedule import gaps
 from stagewise.plan.step import Step
 from stagewise.plan.stored.values import MOST_ACTIONS, shown
@@ -62,11 +62,13 @@ def _schedule(plan: "Plan") -> Iterator[str]:
         wanted = schedule.placement
         if schedule.microbatches != plan.microbatches:
             yield f"microbatches is {plan.microbatches}, but the schedule has {schedule.microbatches}."
-    elif schedule in RECIPES:
-        wanted = plan.placement if RECIPES[schedule].anywhere else tuple(RECIPES[schedule].place(plan.ranks))
+    elif schedule in NAMED:
+        wanted = plan.placement if NAMED[schedule].anywhere else tuple(NAMED[schedule].place(plan.ranks))
     else:
-        yield unknown("schedule", schedule[:60], RECIPES)
+        yield unknown("schedule", schedule[:60], NAMED)
         return
+    if (plan.stream and plan.tuned) or getattr(schedule, "asynchronous", ""):
+        yield "An asynchronous schedule is given by its name, and has no tuned orders."
     if plan.placement != wanted:
         yield f"placement is [{listing(plan.placement)}], but the schedule needs [{listing(wanted)}]."
 

@@ -1,0 +1,117 @@
+"""A rank's one stage under an asynchronous schedule, where the microbatches of several batches are under way."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from stagewise.parallel import gradients, replicas
+from stagewise.plan.actions import Action, Weights
+from stagewise.runtime.part import Part
+from stagewise.runtime.passes import Pass
+from stagewise.runtime.stage import Parcels, Stage
+from stagewise.runtime.versions import Versions
+from stagewise.values.parcel import pack
+
+
+class _Slot(NamedTuple):
+    batch: Pass
+    microbatch: int
+    factor: float
+    """Turns its weight within its batch into its weight within its update."""
+
+
+class Flow:
+    """To the executor it is a `Stage`. It hands each action to the stage of the microbatch's own batch."""
+
+    def __init__(self, part: Part, versions: Versions) -> None:
+        self._part, self._versions, self._rank = part, versions, part.team.rank
+        self._slots: dict[int, _Slot] = {}
+        self._stage: Stage | None = None
+        self._scale = 1.0
+        """That of the pending gradients."""
+        self.overflowed = False
+
+    @property
+    def scope(self) -> Any:
+        return self._stage and self._stage.scope
+
+    @property
+    def batches(self) -> list[Pass]:
+        """Those that still have backwards to come here."""
+        return list({slot.batch: None for slot in self._slots.values()})
+
+    def admit(self, batch: Pass, start: int, factors: list[float]) -> None:
+        self._slots |= {start + i: _Slot(batch, i, factors[i]) for i in range(len(batch.work.microbatches))}
+
+    def has(self, microbatch: int) -> bool:
+        return microbatch in self._slots
+
+    def use(self, weights: Weights) -> None:
+        self._versions.use(weights)
+
+    def forward(self, microbatch: int, inputs: Parcels) -> Parcels:
+        slot = self._slots[microbatch]
+        self._stage = slot.batch.stages[self._rank]
+        return self._stage.forward(slot.microbatch, inputs)
+
+    def expect_backward(self, microbatch: int) -> None:
+        if slot := self._slots.get(microbatch):
+            slot.batch.stages[self._rank].expect_backward(slot.microbatch)
+
+    def backward(self, microbatch: int, gradients: Parcels, split: bool) -> Parcels:
+        slot = self._slots[microbatch]
+        stage = slot.batch.stages[self._rank]
+        self._stage, stage.seed = stage, lambda loss, weight: torch.full_like(loss, weight * slot.factor)
+        self.rescale(slot.batch.scale)
+        return stage.backward(slot.microbatch, gradients, split)
+
+    def weight_gradients(self, microbatch: int, last: bool) -> None:
+        slot = self._slots.pop(microbatch)
+        slot.batch.stages[self._rank].weight_gradients(slot.microbatch, last=True)
+
+    def flush(self) -> None:
+        """Nothing waits to be joined: an update may follow any backward."""
+
+    def finish(self) -> None:
+        pass
+
+    def rescale(self, scale: float) -> None:
+        for parameter in self._part.holdings.parameters.values() if scale != self._scale else ():
+            if parameter.grad is not None:
+                parameter.grad.mul_(scale / self._scale)
+        self._scale = scale
+
+    def gather(self, healthy: bool) -> bool:
+        """Sum the replicas' gradients, and say whether all are well. All must, whether they have failed or not."""
+        team = self._part.team
+        self._versions.use(None)
+        self.rescale(1.0)
+        if team.replicas == 1:
+            return healthy
+        replicas.sum_gradients(self._part.holdings, team)
+        return all(well for (well,) in team.across_replicas.exchange("an update", pack([healthy])))
+
+    def change(self, action: Action) -> None:
+        kind, _, number = action
+        optimization, versions = self._part.optimization, self._versions
+        assert optimization is not None
+        if kind == "U":
+            self._update(optimization.optimizer, number)
+        elif kind == "L" and optimization.scheduler is not None:
+            optimization.scheduler.step()
+        elif kind == "S":
+            versions.stash(number)
+        elif kind[0] == "P":
+            versions.predict(kind[1])
+        elif kind[0] == "R":
+            versions.release(kind[1:] or number)
+
+    def _update(self, optimizer: torch.optim.Optimizer, microbatch: int) -> None:
+        part = self._part
+        if part.scaler and not math.isfinite(gradients.squared_norm(part.holdings.parameters.values())):
+            self.overflowed = True
+        else:
+            part.draws(replica=0).reseed(f"optimizer {microbatch}")
+            optimizer.step()
+        gradients.take(part.holdings.parameters)

@@ -1,0 +1,128 @@
+"""Training under an asynchronous schedule: each call feeds a batch, and leaves the last backwards to the next."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from stagewise.errors import ConfigError, PipelineError, RankError, RankLost, listing
+from stagewise.model import blueprint
+from stagewise.parallel import gradients
+from stagewise.plan.check import Checker
+from stagewise.results import StepResult
+from stagewise.runtime import passes
+from stagewise.runtime.batch import Batch
+from stagewise.runtime.executor import Executor, Unplanned
+from stagewise.runtime.flow import Flow
+from stagewise.runtime.part import Part
+from stagewise.runtime.snapshot import Snapshot
+from stagewise.runtime.versions import Versions
+from stagewise.runtime.work import Work
+
+
+def check_ties(part: Part) -> None:
+    def check() -> None:
+        holders = part.holdings.holders
+        if tied := [name for name, own in part.holdings.parameters.items() if own.requires_grad and holders[name][1:]]:
+            raise ConfigError(
+                f"Under {part.plan.schedule} each rank updates at its own time, so ranks {listing(holders[tied[0]])} "
+                f"cannot share {tied[0]}. Untie it (tie_word_embeddings=False), freeze it, or use a synchronous schedule."
+            )
+
+    part.team.share("looking for ties", check)
+
+
+class Streaming:
+    """It lasts from the first batch until the pipeline drains."""
+
+    def __init__(self, part: Part, first: Work) -> None:
+        assert part.optimization is not None and part.plan.stream is not None
+        if part.front.has_outer_code:  # find what else must cross, while a pass can still be done again
+            passes.run(part, dataclasses.replace(first, goal="loss"), keep_buffers=False)
+        check_ties(part)
+        self._part, self._edges = part, list(part.plan.crossings)
+        self._stream = dataclasses.replace(part.plan.stream, origin=part.pending % part.plan.stream.every)
+        self._fed, self._ends = self._stream.origin, list[int]()
+        self._checker = Checker(part.team.ranks, self._edges)
+        self._versions = Versions(self._stream, part.team.rank, part.holdings.parameters, part.optimization.optimizer)
+        self._flow = Flow(part, self._versions)
+        stages: Any = {part.team.rank: self._flow}
+        self._executor = Executor(part.team, stages)
+        if part.team.replica:  # all have the sum of what is pending, which must count once
+            gradients.take(part.holdings.parameters)
+
+    def feed(self, work: Work, summed: bool) -> StepResult:
+        """`summed`: the loss is a sum, and so are the gradients of an update's microbatches."""
+        part, start = self._part, self._fed
+        if set(part.plan.recompute) != {"never"}:  # by then, the caller may have reused the batch's memory
+            copies = [Batch(*blueprint.for_arguments(tuple(own), ())()) for own in work.microbatches]
+            work = dataclasses.replace(work, microbatches=copies)
+        batch = passes.Pass(part, dataclasses.replace(work, custody=self._versions))
+        before = Snapshot(part.tensors, part.holdings.held)
+        self._fed, self._ends = start + work.count, [*self._ends[-part.team.ranks :], start + work.count - 1]
+        self._flow.admit(batch, start, [1.0] * work.count if summed else self._factors(work, start))
+        with self._tearing():
+            self._run(start, batch)
+            loss, metrics = batch.conclude(lambda: self._executor.finish(complete=False), before, keep=True)
+        return StepResult(loss, None, self._overflowed(), metrics)
+
+    def drain(self) -> None:
+        part = self._part
+        with self._tearing():
+            self._run(self._fed, None)
+            self._flow.gather(healthy=True)
+            part.team.share("draining", lambda: self._executor.finish(complete=False))
+        self._checker.finish()
+        part.pending = self._fed % self._stream.every
+
+    def _run(self, start: int, newest: passes.Pass | None) -> None:
+        programs = self._stream.programs(self._stream.window(start, self._fed, self._ends), self._edges)
+        self._checker.play(programs)
+        for batch in self._flow.batches:
+            if batch is not newest:
+                batch.attributes.renew()
+        try:
+            with torch.enable_grad(), self._part.holdings.guarded():
+                self._executor.run(programs[self._part.team.rank])
+        finally:
+            self._versions.use(None)
+
+    def _factors(self, work: Work, start: int) -> list[float]:
+        """Those of a batch's microbatches that go into one update get their part of it, and share that by weight."""
+        firsts = itertools.accumulate(work.counts, initial=0)
+        rows = [work.all_weights[first : first + count] for first, count in zip(firsts, work.counts, strict=False)]
+        slots, every, factors = map(sum, itertools.zip_longest(*rows, fillvalue=0.0)), self._stream.every, list[float]()
+        for _, members in itertools.groupby(enumerate(slots, start), key=lambda slot: slot[0] // every):
+            weights = [weight for _, weight in members]
+            factors += [len(weights) / every / (sum(weights) or 1.0)] * len(weights)
+        return factors
+
+    def _overflowed(self) -> bool:
+        if (scaler := self._part.scaler) is None:
+            return False
+        found = any(self._part.team.everyone("looking for overflows", lambda: self._flow.overflowed))
+        self._flow.overflowed = False
+        scaler.note(found)
+        return found
+
+    @contextlib.contextmanager
+    def _tearing(self) -> Iterator[None]:
+        """Updates cannot be undone, and the microbatches that were under way are lost."""
+        part = self._part
+        assert part.optimization is not None
+        try:
+            yield
+        except RankLost:
+            raise
+        except PipelineError as error:
+            gradients.take(part.holdings.parameters)
+            part.streaming, part.pending = None, 0
+            if isinstance(error, Unplanned):
+                error = ConfigError(
+                    f"Stage {error.args[2]} uses {error.args[0]} on a branch that planning did not see."
+                )
+            part.optimization.torn = RankError(getattr(error, "rank", 0), str(error))
+            raise error from error.__cause__
