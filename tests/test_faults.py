@@ -16,8 +16,9 @@ from torch import nn
 
 import stagewise as sw
 from stagewise.transport import connect
-from stagewise.transport.distributed import DistributedTransport
+from stagewise.transport.gloo import GlooTransport
 from stagewise.transport.pulse import Activity
+from stagewise.transport.wire import Wire
 from stagewise.values.parcel import Parcel
 
 
@@ -129,7 +130,6 @@ def test_faults_in_a_job(tmp_path, transport):
             with pytest.raises(sw.RankError, match=r"(?s)in slow.*rank 0: in the forward.*rank 2: waiting in"):
                 pipe.train_step(x[:80], target=y[:80])
         print("finished", flush=True)
-        os._exit(0)  # a gloo receive that is still under way may abort the interpreter's shutdown; see docs/faults.md
         """,
     )
     assert torchrun(script, 3, STAGEWISE_TRANSPORT=transport).count("finished") == 3
@@ -141,7 +141,7 @@ def test_a_socket_takes_only_those_that_know_the_key():
         listener.bind("")
         listener.listen(2)
         listener.settimeout(20)
-    names, found = tuple(listener.getsockname() for listener in listeners), {}
+    names, found = dict(enumerate(listener.getsockname() for listener in listeners)), {}
     first = threading.Thread(target=lambda: found.update(connect._sockets(listeners[0], 0, names, b"key")))
     first.start()
     assert connect._sockets(listeners[1], 1, names, b"guess")[0].recv(1) == b""
@@ -156,7 +156,7 @@ def test_gloo_reads_only_what_is_sealed_with_the_key(monkeypatch):
 
     def end(rank):
         gloo = dist.ProcessGroupGloo(store, rank, 2, datetime.timedelta(seconds=30))
-        return DistributedTransport(gloo, None, [b"key", b"guess"][rank], cpu, Activity(30), lambda waited: None)
+        return GlooTransport(Wire([gloo] * 2, None, [b"key", b"guess"][rank], cpu), Activity(30), lambda waited: None)
 
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(end, range(2))

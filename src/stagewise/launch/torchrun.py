@@ -1,10 +1,8 @@
 """Each process of a job that torchrun or the like has started is one rank, and runs the user's script."""
 
-import contextlib
 import datetime
 import functools
 import hashlib
-import json
 import os
 from collections.abc import Callable
 from typing import Any
@@ -20,8 +18,9 @@ from stagewise.model.front import Front
 from stagewise.options import Options
 from stagewise.runtime.worker import Worker
 from stagewise.transport.bulletin import InStore
-from stagewise.transport.connect import connect
+from stagewise.transport.connect import connect, own_address
 from stagewise.transport.pulse import ALLOWANCE, Activity, Heart, Monitor
+from stagewise.transport.routes import interface_of
 
 
 def job() -> tuple[int, int] | None:
@@ -45,11 +44,12 @@ class Torchrun(Launch):
             torch.cuda.set_device(self._device)
         (model,) = copies(front, options, [self._device])
         self._store, activity = _pipeline_store(self.processes, self._rank), Activity(options.timeout)
-        monitor = Monitor(InStore(self._store, size), options.timeout)
+        self._bulletin = InStore(private.own_connection(self._store), size)
+        monitor = Monitor(self._bulletin, options.timeout)
         self._transport = connect(self._store, monitor, self._rank, size, self._device, activity)
         self._worker = Worker(self._transport, *model)
         self._team = self._worker.team
-        self._heart = Heart(InStore(private.own_connection(self._store), size), self._rank, activity)
+        self._heart = Heart(self._bulletin, self._rank, activity)
 
     def broadcast(self, value: Any) -> Any:
         return self._guarded("broadcast", lambda: self._team.lead("the batch", lambda: value))
@@ -79,9 +79,7 @@ class Torchrun(Launch):
         return parts
 
     def _cause(self, error: RankLost) -> RankLost:
-        with contextlib.suppress(RuntimeError):  # the store may have gone with a process
-            return RankLost(*json.loads(self._store.compare_set("lost", "", json.dumps([error.rank, str(error)]))))
-        return error
+        return self._bulletin.first_loss(error)
 
     def _release(self) -> None:
         self._heart.stop()
@@ -93,6 +91,8 @@ def make_default_group() -> None:
     """For what PyTorch builds on it, such as a mesh. Every process of the job must call this."""
     if not dist.is_initialized() and (found := job()):
         store = dist.PrefixStore(f"stagewise/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/default", _job_store())
+        if interface := interface_of(own_address(store, *found, datetime.timedelta(seconds=ALLOWANCE))):
+            os.environ["GLOO_SOCKET_IFNAME"] = interface  # PyTorch's groups can be told in no other way
         dist.init_process_group(store=store, rank=found[0], world_size=found[1])
 
 

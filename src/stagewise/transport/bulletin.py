@@ -1,15 +1,22 @@
 """Where each rank keeps one short report up to date, for all to read. Reading never waits for a rank."""
 
+import functools
 import json
 import os
 import struct
+import time
+import weakref
 import zlib
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, Protocol
 
 import torch.distributed as dist
 
 from stagewise.errors import RankLost
+from stagewise.transport.courier import Courier
 
+_PATIENCE = 1.0  # seconds for which one call waits for the store
 _SLOT = 2**20  # bytes, of which only those written take room
 _HEAD = struct.Struct("II")  # length, checksum
 
@@ -21,26 +28,63 @@ class Bulletin(Protocol):
         """Each rank's latest report, or None where there is none to be had just now."""
 
 
+class Unanswered(Exception):
+    """The bulletin cannot be reached just now."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+
 class InStore:
-    """For a job, whose key-value store all its hosts can reach."""
+    """For a job, whose key-value store all its hosts can reach.
+
+    A call to a store whose host is cut off may never return, so a courier makes them. Give it a connection on
+    which nobody makes long waits.
+    """
 
     def __init__(self, store: dist.Store, ranks: int) -> None:
         self._store, self._keys = store, [f"pulse/{rank}" for rank in range(ranks)]
+        self._calls: dict[str, tuple[Future[Any], float]] = {}
+        self._courier = Courier()
+        weakref.finalize(self, self._courier.dismiss)
 
     def post(self, rank: int, report: Any) -> None:
-        self._reaching(self._store.set, self._keys[rank], json.dumps(report))
+        self._ask("post", functools.partial(self._store.set, self._keys[rank], json.dumps(report)))
 
     def read(self) -> list[Any]:
-        if not self._reaching(self._store.check, self._keys):
-            return [None] * len(self._keys)
-        return list(map(json.loads, self._reaching(self._store.multi_get, self._keys)))
+        store, keys = self._store, self._keys
+        texts = self._ask("read", lambda: store.multi_get(keys) if store.check(keys) else ["null"] * len(keys))
+        return list(map(json.loads, texts))
 
-    @staticmethod
-    def _reaching(call: Any, *args: Any) -> Any:
+    def first_loss(self, error: RankLost) -> RankLost:
+        """The first that any rank has told of, of which this one may be a consequence."""
+        offer = functools.partial(self._store.compare_set, "lost", "", json.dumps([error.rank, str(error)]))
         try:
-            return call(*args)
+            return RankLost(*json.loads(self._ask("loss", offer)))
+        except RankLost:  # the store has gone with a process
+            return error
+        except Unanswered as silence:
+            return error if error.rank == 0 else RankLost(0, f"{cut_off(silence.seconds)} {error}")
+
+    def _ask(self, kind: str, call: Callable[[], Any]) -> Any:
+        """While a call of this kind is unanswered, it stands for the new one."""
+        if kind not in self._calls or self._calls[kind][0].done():
+            self._calls[kind] = self._courier.submit(call), time.monotonic()
+        future, since = self._calls[kind]
+        try:
+            return future.result(_PATIENCE)
+        except TimeoutError:
+            raise Unanswered(time.monotonic() - since) from None
         except RuntimeError as error:
             raise RankLost(0, f"The job's store, which rank 0 or its launcher keeps, is gone: {error}") from None
+
+
+def cut_off(seconds: float) -> RankLost:
+    return RankLost(
+        0,
+        f"The job's store, which rank 0 or its launcher keeps, has not answered for {seconds:.0f} s: "
+        "either that host or this one is stopped, or cut off.",
+    )
 
 
 class InFile:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from stagewise.errors import RankLost
-from stagewise.transport.bulletin import Bulletin
+from stagewise.transport.bulletin import Bulletin, Unanswered, cut_off
 
 TICK = 0.25
 """Seconds between two looks at the other ranks while waiting."""
@@ -119,13 +119,13 @@ class Heart:
             lasting, known = activity.call and activity.round == known, activity.round
             if lasting or time.monotonic() > self._due:
                 self._post()
-            with self._lock, contextlib.suppress(RankLost):  # the store ends with the job
+            with self._lock, contextlib.suppress(RankLost, Unanswered):  # the store ends with the job
                 for report in filter(None, self._bulletin.read() if lasting else ()):
                     activity.alarm = max(activity.alarm, _Report(*report).alarm)
 
     def _post(self) -> None:
         activity = self._activity
-        with self._lock, contextlib.suppress(RankLost):
+        with self._lock, contextlib.suppress(RankLost, Unanswered):
             self._due = time.monotonic() + _interval(activity.timeout) - TICK
             silence = min(activity.limit, max(activity.timeout, _IMPORTING))
             report = _Report(next(self._beats), silence, activity.doing(), activity.overdue(), activity.alarm)
@@ -140,9 +140,14 @@ class Monitor:
         self._seen: dict[int, tuple[_Report, float]] = {}
 
     def check(self) -> None:
-        """Raise `RankLost` if a rank is stuck or silent."""
-        now = time.monotonic()
-        for rank, fields in enumerate(self._bulletin.read()):
+        """Raise `RankLost` if a rank is stuck or silent, or the bulletin is."""
+        try:
+            reports, now = self._bulletin.read(), time.monotonic()
+        except Unanswered as unanswered:
+            if unanswered.seconds > self._timeout + _interval(self._timeout):
+                raise cut_off(unanswered.seconds) from None
+            return
+        for rank, fields in enumerate(reports):
             if fields and (rank not in self._seen or self._seen[rank][0].beat != fields[0]):
                 self._seen[rank] = _Report(*fields), now
         for rank, (report, since) in self._seen.items():

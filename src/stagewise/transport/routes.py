@@ -27,8 +27,10 @@ def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
 
-def interface_of(address: str) -> str | None:
-    """Known only on Linux, for an interface's first IPv4 address."""
+def interface_of(address: str | None) -> str | None:
+    """Known only on Linux, for an interface's first IPv4 address, and not for loopback."""
+    if not address or is_loopback(address):
+        return None
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):

@@ -78,6 +78,16 @@ class SharedMemoryTransport(Transport):
 
         return wait
 
+    def reaches(self, peer: int) -> bool:
+        return peer in self._links
+
+    def attend(self) -> bool:
+        """Take in what has arrived, for a rank that waits for something else. True if more is expected."""
+        while any(self._posted.values()):
+            if not self._take_in(0.0):
+                return True
+        return False
+
     def _take_in(self, seconds: float) -> bool:
         events = self._poll.poll(1e3 * seconds)
         for descriptor, _ in events:

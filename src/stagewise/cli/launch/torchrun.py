@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from stagewise.cli.launch.orders import Orders
-from stagewise.transport.routes import address_towards, interface_of, is_loopback
+from stagewise.transport.routes import address_towards, interface_of
 
 _LOOPBACK, _PORT = "127.0.0.1", 29500
 
@@ -56,8 +56,7 @@ def _defaults(orders: Orders) -> dict[str, str]:
     if not orders.master:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         return found | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    address = address_towards([orders.master, *orders.hosts])
-    interface = address and not is_loopback(address) and interface_of(address)
+    interface = interface_of(address_towards([orders.master, *orders.hosts]))
     return found | ({"GLOO_SOCKET_IFNAME": interface} if interface else {})
 
 
