@@ -1,8 +1,10 @@
 """`forked_job.py N ARGUMENTS...` is N processes of `python ARGUMENTS...`, with the variables that torchrun sets.
 
 Importing torch takes most of a small job's time. Here that happens once, and the processes are forks.
+PRELOAD names more modules to import first.
 """
 
+import importlib
 import os
 import runpy
 import signal
@@ -28,6 +30,8 @@ def become(rank, size, port, arguments):
 def main(size, arguments):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
+    for module in os.environ.get("PRELOAD", "").split():
+        importlib.import_module(module)
     children = set()
     for rank in range(size):
         if not (child := os.fork()):
