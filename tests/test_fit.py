@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from oracle import assert_same, dense, mlp, pipeline, plain, rows, sgd
+from processes import job, write
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, RandomSampler
 
@@ -214,6 +215,76 @@ def test_progress_is_shown_on_a_terminal_only(capsys, monkeypatch):
         result = pipe.fit([rows()] * 3, epochs=2, eval_data=[rows()])
     words = "6/6", f"loss {result.loss:.4f}", "rows/s", f"eval {result.evaluation.loss:.4f}"
     assert all(word in terminal.getvalue() for word in words)
+
+
+def test_replicas_under_every_data_mode(tmp_path):
+    script = write(
+        tmp_path,
+        """
+        import os, sys, warnings, pytest, stagewise as sw
+        from oracle import *
+        from torch.utils.data import DataLoader, TensorDataset
+        torch.set_default_dtype(torch.float64)
+        torch.manual_seed(0)
+        process, tables, held_out = int(os.environ["RANK"]), [rows(5), rows(11)], [[], [rows(3), rows(2)]]
+
+        def loader(replica):
+            generator = torch.Generator().manual_seed(replica)
+            return DataLoader(TensorDataset(*tables[replica]), 4, shuffle=True, generator=generator)
+
+        def new(mode):
+            torch.manual_seed(1)
+            return pipeline(mlp(2), launch="torchrun", replicas=2, data=mode, optimizer=sgd, microbatches=2)
+
+        # Replica 0 runs out after two of an epoch's three batches, and has nothing to evaluate on.
+        loaders, batches = [loader(0), loader(1)], []
+        for first, second in [map(list, loaders) for _ in range(2)]:
+            batches += [list(map(torch.cat, zip(*pair))) for pair in zip(first, second)] + second[2:]
+        torch.manual_seed(1)
+        optimizer = sgd((model := plain(mlp(2))).parameters())
+        for x, y in batches:
+            F.mse_loss(model(x), y).backward()
+            optimizer.step(), optimizer.zero_grad()
+        x, y = map(torch.cat, zip(*held_out[1]))
+
+        for mode in ("batch", "first", "replica", "ends"):
+            reports = []
+            for steps in (4, 6) if mode == "replica" else (6,):  # the second resumes within an epoch
+                with new(mode) as pipe, warnings.catch_warnings(action="error"):
+                    data = (loader(pipe.replica), held_out[pipe.replica])
+                    data = (batches, held_out[1]) if mode in ("batch", "first") else data
+                    data, evaluation = (None, None) if mode == "first" and process else data
+                    options = {"checkpoints": f"{sys.argv[1]}/{mode}", "on_step": reports.append}
+                    result, state = pipe.fit(data, steps=steps, eval_data=evaluation, **options), pipe.state_dict()
+            assert_same(state, model.state_dict())
+            assert [report.rows for report in reports] == [8, 5, 3] * 2
+            assert result.evaluation.loss == pytest.approx(F.mse_loss(model(x), y).item(), rel=1e-9)
+
+        with new("ends") as pipe:
+            with pytest.raises(sw.ConfigError, match="ends after 1 batches on rank 3, but goes on on rank 1"):
+                pipe.fit(batches[: 1 if process == 3 else 2])
+            with pytest.raises(sw.ConfigError, match="eval_data: given on rank 0, None on rank 1"):
+                pipe.fit(batches, eval_data=None if process == 1 else batches)
+        if process:  # a middle stage needs no data, and the pipeline need not have the job's first process
+            torch.manual_seed(1)
+            layers = mlp(2)
+            options = {"launch": "torchrun", "processes": [3, 1, 2], "data": "ends", "optimizer": sgd}
+            with pipeline([layers[0], nn.Identity(), layers[1]], ranks=3, **options) as pipe:
+                pipe.fit(None if process == 1 else batches, checkpoints=f"{sys.argv[1]}/part")
+                torch.testing.assert_close(list(pipe.state_dict().values()), list(model.state_dict().values()))
+        """,
+    )
+    job(script, 4, tmp_path)
+
+
+def test_skipped_steps_are_counted_across_resumptions(tmp_path):
+    torch.set_default_dtype(torch.float32)
+    (x, y), reports = rows(), []
+    data = [(x, y), (x, 1e30 * y), (x, y), (x, 1e30 * y)]
+    for steps, skipped in [(3, 1), (4, 2)]:
+        with new(precision="fp16", loss_scale=sw.LossScale(initial=8)) as pipe:
+            assert pipe.fit(data, steps=steps, checkpoints=tmp_path, on_step=reports.append).skipped == skipped
+    assert [report.result.skipped for report in reports] == [False, True, False, True]
 
 
 def test_mistakes(tmp_path):

@@ -1,4 +1,4 @@
-"""The processes that call `fit`: under torchrun one for each rank, which must all decide alike; else just one."""
+"""The processes that call `fit`: under torchrun one for each worker, which must all decide alike; else just one."""
 
 import contextlib
 import signal
@@ -8,16 +8,20 @@ from typing import Any, TypeVar
 
 from stagewise.errors import RankLost
 from stagewise.launch.base import Launch
-from stagewise.launch.torchrun import Torchrun, job
+from stagewise.launch.torchrun import Torchrun
+from stagewise.options import Options
 from stagewise.parallel.team import rank_error
 
 T = TypeVar("T")
 
 
 class Callers:
-    def __init__(self, launch: Launch) -> None:
-        self._launch, self._several = launch, isinstance(launch, Torchrun)
-        self.rank = found[0] if self._several and (found := job()) else 0
+    def __init__(self, launch: Launch, options: Options) -> None:
+        self._launch, self._several, self.rank = launch, isinstance(launch, Torchrun), launch.caller
+        self._process = launch.processes[self.rank] if isinstance(launch, Torchrun) else 0
+        count, replicas = options.workers if self._several else 1, options.replicas if options.own_shares else 1
+        self.shares = [rank // options.tensor_parallel % replicas for rank in range(count)]
+        """Which share of the data each process goes through: its replica's, or the only one."""
         self.signal = 0
         """The signal that the processes know one of them to have got."""
         self.received = 0
@@ -34,7 +38,7 @@ class Callers:
         except RankLost:
             raise
         except Exception as error:
-            self._launch.call("share", topic, (None, 0, rank_error(self.rank, topic, error)))
+            self._launch.call("share", topic, (None, 0, rank_error(self._process, topic, error)))
             raise
         outcomes = self._launch.call("share", topic, (own, self.received, None))
         if failure := next((failure for _, _, failure in outcomes if failure), None):

@@ -2,7 +2,7 @@
 
 A shuffled `DataLoader` and random augmentation draw from the global generators. Those are seeded for each fetch from
 the pipeline's seed and the place in the data, and put back afterwards. So the batches are the same after a resumption,
-whatever else has drawn meanwhile, and the same in every process of a job.
+whatever else has drawn meanwhile, and the same in every process of a job that has the same share of the data.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from stagewise.errors import ConfigError
 from stagewise.fit.callers import Callers
 from stagewise.model import randomness
 from stagewise.model.randomness import Draws
-from stagewise.runtime.batch import Batch, sizes_for
+from stagewise.runtime.batch import Batch, is_empty, sizes_for, summary
 
 _CPU = torch.device("cpu")
 _END = object()
@@ -31,6 +31,8 @@ class Item(NamedTuple):
     given: Any
     batch: Batch
     rows: int
+    """Of all shares together, as is the fingerprint."""
+    fingerprint: str
 
     def passed_to(self, call: Callable[..., Any]) -> Any:
         target = {} if self.batch.target is None else {"target": self.batch.target}
@@ -43,7 +45,7 @@ class Data:
     def __init__(self, name: str, source: Any, callers: Callers, reading: Callable[[Any], Batch]) -> None:
         self._name, self._source, self._callers = name, source, callers
         self._reading, self._readings = reading, dict[Any, Batch]()
-        self.once = isinstance(source, Iterator)
+        self._share, self.once = callers.shares[callers.rank], isinstance(source, Iterator)
 
     def check(self) -> None:
         source = self._source
@@ -54,37 +56,64 @@ class Data:
                 f"{self._name} is a {type(source).__name__}. Give batches, in a DataLoader, a list or another iterable."
             )
 
-    def length(self) -> int | None:
-        with contextlib.suppress(TypeError):  # a DataLoader has a length only if its data set does
-            return len(self._source) if isinstance(self._source, Sized) else None
-        return None
+    def join(self) -> None:
+        """Learn which processes have data, and how much."""
+        shares = self._callers.shares
+        found = self._callers.share(
+            self._name, lambda: None if self._source is None else (self._length(), len(self._generators()))
+        )
+        known = {rank: facts for rank, facts in enumerate(found) if facts}
+        self._holders = [[rank for rank in known if shares[rank] == share] for share in range(max(shares) + 1)]
+        lengths, counts = zip(*(known[ranks[0]] for ranks in self._holders), strict=True)
+        self.length: int | None = None if None in lengths else max(lengths)
+        self._earlier_generators = sum(counts[: self._share])
 
     def generators(self) -> list[Tensor]:
-        """The states of the generators that the loader and its samplers were given."""
-        return [generator.get_state() for generator in self._generators()]
+        """The states of the generators that the loader and its samplers were given, share after share."""
+        found = self._callers.share(self._name, lambda: [generator.get_state() for generator in self._generators()])
+        return [state for ranks in self._holders for state in found[ranks[0]]]
 
     def rewind(self, states: list[Tensor]) -> None:
-        for generator, state in zip(self._generators(), states, strict=False):
+        for generator, state in zip(self._generators(), states[self._earlier_generators :], strict=False):
             generator.set_state(state)
 
-    def epoch(self, key: Sequence[int], number: int) -> Generator[Item]:
-        """The same number of items in every process. It ends early once the processes know of a signal."""
-        draws, batches = Draws((*key, self._name, number), _CPU), self._batches(number)
-        own: list[Any] = []
+    def epoch(self, key: Sequence[int], number: int, fingerprints: bool = False) -> Generator[Item]:
+        """The same number of items in every process: a share that has run out goes on with empty ones.
 
-        def fetch(index: int) -> int | None:
+        It ends early once the processes know of a signal.
+        """
+        draws = Draws((*key, self._name, number, *[self._share] * bool(self._share)), _CPU)
+        batches, own = self._batches(number), list[Any]()
+
+        def fetch(index: int) -> tuple[int, str] | None:
             with randomness.preserved([_CPU]):
                 draws.reseed(index)
                 given = next(batches, _END)
             own[:] = (None, Batch((), {})) if given is _END else (given, self._read(given))
-            return None if given is _END else sum(size or 1 for size in sizes_for(own[1], 1))
+            return None if given is _END else (_rows(own[1]), _fingerprint(own[1]) if fingerprints else "")
 
         with contextlib.closing(batches):  # which ends a loader's workers
             for index in itertools.count():
-                counts = self._callers.share(f"fetching from {self._name}", functools.partial(fetch, index))
-                if self._callers.signal or counts[0] is None:
+                found = self._callers.share(f"fetching from {self._name}", functools.partial(fetch, index))
+                if self._callers.signal or not (shares := self._going(found, index)):
                     return
-                yield Item(own[0], own[1], counts[0])
+                yield Item(own[0], own[1], sum(rows for rows, _ in shares), " | ".join(mark for _, mark in shares))
+
+    def _going(self, found: list[Any], index: int) -> list[Any]:
+        """What was found for each share that has not run out."""
+        for ranks in self._holders:
+            ended, going = ([rank for rank in ranks if bool(found[rank]) == more] for more in (False, True))
+            if ended and going:
+                raise ConfigError(
+                    f"{self._name} ends after {index} batches on rank {ended[0]}, but goes on on rank {going[0]}. "
+                    "Give both the same."
+                )
+        return [found[ranks[0]] for ranks in self._holders if found[ranks[0]]]
+
+    def _length(self) -> int | None:
+        with contextlib.suppress(TypeError):  # a DataLoader has a length only if its data set does
+            return len(self._source) if isinstance(self._source, Sized) else None
+        return None
 
     def _batches(self, epoch: int) -> Generator[Any]:
         for part in self._parts():
@@ -120,6 +149,14 @@ class Data:
         args, kwargs, target, _ = self._readings[keys]
         named = {name: value(key) for name, key in kwargs.items()}
         return Batch(tuple(map(value, args)), named, None if target is None else value(target))
+
+
+def _rows(batch: Batch) -> int:
+    return 0 if is_empty(batch) else sum(size or 1 for size in sizes_for(batch, 1))
+
+
+def _fingerprint(batch: Batch) -> str:
+    return "; ".join(summary(batch).values())
 
 
 def _with_fresh_workers(source: Any) -> Any:

@@ -18,7 +18,6 @@ from stagewise.fit.data import Data, Item
 from stagewise.fit.progress import Bar
 from stagewise.fit.reports import EvalReport, StepReport
 from stagewise.fit.settings import Settings
-from stagewise.runtime.batch import summary
 
 
 @dataclass
@@ -37,6 +36,7 @@ class Position:
     """Of the last of those."""
     loss: float = math.nan
     evaluation: dict[str, Any] | None = None
+    skipped: int = 0
 
 
 @dataclass
@@ -65,7 +65,7 @@ class Loop:
     def _epoch(self) -> None:
         at, count = self.at, 0
         self.data.rewind(at.generators)
-        with contextlib.closing(self.data.epoch(at.key, at.epoch)) as items:
+        with contextlib.closing(self.data.epoch(at.key, at.epoch, bool(self.settings.checkpoints))) as items:
             began = time.perf_counter()
             for count, item in enumerate(items, start=1):
                 if count > at.batch:
@@ -73,7 +73,7 @@ class Loop:
                     self._between_steps()
                     if self._ended():
                         return
-                elif count == at.batch and self.callers.rank == 0 and _fingerprint(item) != at.fingerprint:
+                elif count == at.batch and self.callers.rank == 0 and item.fingerprint != at.fingerprint:
                     warnings.warn(
                         f"Batch {count} of epoch {at.epoch} is not what it was before the checkpoint, so this run "
                         "will differ from an uninterrupted one. Give data whose order can be repeated.",
@@ -102,9 +102,9 @@ class Loop:
     def _step(self, item: Item, began: float) -> None:
         at, result = self.at, item.passed_to(self.pipe.train_step)
         at.step, at.batch, at.loss = at.step + 1, at.batch + 1, result.loss
-        at.fingerprint = _fingerprint(item) if self.settings.checkpoints else ""
+        at.fingerprint, at.skipped = item.fingerprint, at.skipped + result.skipped
         report = StepReport(at.step, at.epoch, result, item.given, item.rows, time.perf_counter() - began)
-        self.bar.stepped(report)
+        self.bar.stepped(report, at.skipped)
         self._call("on_step", self.settings.on_step, report)
 
     def _between_steps(self) -> None:
@@ -150,7 +150,3 @@ class Loop:
 
     def _ended(self) -> bool:
         return self._finished() or bool(self.callers.signal)
-
-
-def _fingerprint(item: Item) -> str:
-    return "; ".join(summary(item.batch).values())

@@ -34,10 +34,12 @@ class Bar:
         if not self._display.disable:
             self._display.console.out(f"Resuming after step {step}, from {source}", highlight=False)
 
-    def stepped(self, report: StepReport) -> None:
+    def stepped(self, report: StepReport, skipped: int) -> None:
         self._recent.append((report.rows, report.seconds))
         rows, seconds = map(sum, zip(*self._recent, strict=True))
-        text = f"loss {report.result.loss:.4f}  {rows / seconds:,.1f} rows/s"
+        text = f"loss {report.result.loss:.4f}  {rows / seconds:,.1f} rows/s" + (
+            f"  {skipped} skipped" if skipped else ""
+        )
         self._display.update(self._task, completed=report.step, training=text)
 
     def evaluated(self, report: EvalReport) -> None:

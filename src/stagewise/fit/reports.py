@@ -14,8 +14,9 @@ class StepReport:
     """From 0."""
     result: StepResult
     batch: Any
-    """As the data gave it. None in a process that has no data."""
+    """As the data gave it. None in a process that has no data, or whose replica has run out."""
     rows: int
+    """Of all replicas together."""
     seconds: float
     """For fetching the batch and training on it."""
 
@@ -37,3 +38,5 @@ class FitResult:
     """The last one."""
     restarts: int
     """How often this call started lost workers again."""
+    skipped: int
+    """How many of the steps left the weights alone, as their gradients overflowed."""

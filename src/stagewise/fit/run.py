@@ -37,40 +37,52 @@ class Run:
     ) -> None:
         self._pipe, self._launch, self._options, self._settings = pipe, launch, options, settings
         self._restart, self._used, self._restarts = restart, used, 0
-        self._callers, self._path = Callers(launch), settings.checkpoints
+        self._callers, self._path = Callers(launch, options), settings.checkpoints
 
     def fit(self, data: Any, eval_data: Any) -> FitResult:
         callers, reading = self._callers, functools.partial(self._launch.call, "reading")
-        counts = callers.rank == 0 or self._options.data != "first"
-        self._data = Data("data", data if counts else None, callers, reading)
-        evaluation = Data("eval_data", eval_data if counts else None, callers, reading)
+        ignored = self._options.data == "first" and callers.rank != 0
+        self._data = Data("data", None if ignored else data, callers, reading)
+        evaluation = Data("eval_data", None if ignored else eval_data, callers, reading)
+        counts = self._needs_data() or (data is not None and not ignored)
         self._eval_data = evaluation if self._agree(counts, None if eval_data is None else evaluation) else None
+        for own in filter(None, (self._data, self._eval_data)):
+            own.join()
         self._bar = Bar(self._settings.progress and callers.rank == 0, self._total())
         with callers.deferring_signals() if self._path else contextlib.nullcontext(), self._bar.shown():
             at = self._persist()
-        return FitResult(at.step, at.loss, EvalReport(**at.evaluation) if at.evaluation else None, self._restarts)
+        last = EvalReport(**at.evaluation) if at.evaluation else None
+        return FitResult(at.step, at.loss, last, self._restarts, at.skipped)
+
+    def _needs_data(self) -> bool:
+        options, rank = self._options, self._callers.rank
+        if options.own_shares and options.data == "ends":
+            return rank // (options.replicas * options.tensor_parallel) == self._pipe.plan.placement[0]
+        return rank == 0 or options.data != "first"
 
     def _agree(self, counts: bool, evaluation: Data | None) -> bool:
         """Check the arguments of every process, and say whether there is data to evaluate on."""
         settings = self._settings
 
-        def check() -> tuple[dict[str, str], bool, int]:
+        def check() -> tuple[dict[str, str], int]:
             settings.check()
             if self._options.optimizer is None:
                 raise ConfigError("fit needs an optimizer. Give the pipeline one, with optimizer=.")
             if counts:
                 self._check_data(evaluation)
-            return settings.summary(), evaluation is not None, self._options.seed
+            given = {"eval_data": "given" if evaluation else "None"} if counts else {}
+            return settings.summary() | given, self._options.seed
 
         found = self._callers.share("fit", check)
-        first, evaluating, self._seed = found[0]
-        for rank, (summary, _, _) in enumerate(found):
-            if name := next((name for name in first if summary[name] != first[name]), None):
+        self._seed = found[0][1]
+        leader, first = next((rank, summary) for rank, (summary, _) in enumerate(found) if "eval_data" in summary)
+        for rank, (summary, _) in enumerate(found):
+            if name := next((name for name in summary if summary[name] != first[name]), None):
                 raise ConfigError(
-                    f"The processes disagree on fit's {name}: {first[name]} on rank 0, {summary[name]} on rank {rank}. "
-                    "Give each the same."
+                    f"The processes disagree on fit's {name}: {first[name]} on rank {leader}, "
+                    f"{summary[name]} on rank {rank}. Give each the same."
                 )
-        return evaluating
+        return first["eval_data"] == "given"
 
     def _check_data(self, evaluation: Data | None) -> None:
         self._data.check()
@@ -83,7 +95,7 @@ class Run:
             raise ConfigError(f"{name} is an iterator, which can be gone through only once. Give a list or a loader.")
 
     def _total(self) -> int | None:
-        length, epochs = self._data.length(), self._settings.last_epoch
+        length, epochs = self._data.length, self._settings.last_epoch
         return min(filter(None, [self._settings.steps, length and epochs and length * epochs]), default=None)
 
     def _persist(self) -> Position:
