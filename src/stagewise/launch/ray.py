@@ -37,7 +37,7 @@ def count(device: Device | Sequence[Device]) -> int:
 
 class Ray(Remote):
     def __init__(self, front: Front, options: Options, device: Device | Sequence[Device]) -> None:
-        self._ray, self._kinds = library(), ray_placement.kinds(device, options.ranks, options.workers)
+        self._ray, self._kinds = library(), ray_placement.kinds(device, options.workers)
         super().__init__(front, options)
 
     def _open(self) -> tuple[Bulletin, list[Settings]]:

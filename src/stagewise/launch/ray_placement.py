@@ -23,17 +23,17 @@ class Place(NamedTuple):
     """As CUDA_VISIBLE_DEVICES names it on that node."""
 
 
-def kinds(device: Device | Sequence[Device], ranks: int, workers: int) -> list[str]:
+def kinds(device: Device | Sequence[Device], workers: int) -> list[str]:
     """For each worker: "auto", "cpu" or "cuda"."""
-    if isinstance(device, list | tuple) and len(device) not in (ranks, workers):
+    if isinstance(device, list | tuple) and len(device) != workers:
         raise ConfigError(f"device lists {len(device)} devices, but there are {workers} workers. Give one for each.")
-    names = [str(name) for name in (device if isinstance(device, list | tuple) else [device])]
+    names = [str(name) for name in (device if isinstance(device, list | tuple) else [device] * workers)]
     for name in names:
         if name.startswith("cuda:"):
             raise ConfigError(f'device={name!r} names a GPU, but Ray chooses those. Give "cuda".')
         if name not in ("auto", "cpu", "cuda"):
             raise ConfigError(unknown("device", name, ("auto", "cpu", "cuda")))
-    return [name for name in names for _ in range(workers // len(names))]
+    return names
 
 
 def bundles(wanted: list[str], cluster: Cluster) -> list[dict[str, float]]:
