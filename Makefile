@@ -9,7 +9,7 @@ BENCH := .venv-bench-$(TORCH)
 .PHONY: demo test lint bench clean
 
 demo: $(DEMO)/ready
-	$(DEMO)/bin/python -m stagewise.cli.demo
+	$(DEMO)/bin/stagewise demo
 
 test: $(DEV)/ready
 	$(DEV)/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
