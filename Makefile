@@ -6,7 +6,7 @@ DEMO := .venv-demo-$(TORCH)
 DEV := .venv-dev-$(TORCH)
 BENCH := .venv-bench-$(TORCH)
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint differential bench clean
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/stagewise demo
@@ -20,16 +20,19 @@ lint: $(DEV)/ready
 	$(DEV)/bin/mypy
 	$(DEV)/bin/lint-imports
 
-bench: $(BENCH)/deepspeed
+differential: $(BENCH)/peers
+	PATH="$(CURDIR)/$(BENCH)/bin:$$PATH" python -m pytest -o addopts= tests/differential $(ARGS)
+
+bench: $(BENCH)/peers
 	PATH="$(CURDIR)/$(BENCH)/bin:$$PATH" torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
 		benchmarks/compare.py --chart docs/speed.svg $(ARGS)
 
 clean:
 	rm -rf .venv-* build dist
 
-$(BENCH)/deepspeed: $(BENCH)/ready
-	$(BENCH)/bin/pip install --quiet setuptools wheel
-	DS_BUILD_OPS=0 $(BENCH)/bin/pip install --quiet --no-build-isolation deepspeed
+$(BENCH)/peers: $(BENCH)/ready
+	$(BENCH)/bin/pip install --quiet setuptools wheel pytest pytest-timeout
+	DS_BUILD_OPS=0 $(BENCH)/bin/pip install --quiet --no-build-isolation deepspeed==0.20.3 fairscale==0.4.13
 	touch $@
 
 $(DEV)/ready: EXTRAS := [dev]

@@ -6,8 +6,9 @@ import pytest
 import torch
 from cases import CASES
 from graph_cases import GRAPH_CASES, eager_stages, follow, steps
-from oracle import SCHEDULES, check, mlp, pipeline, rows
+from oracle import SCHEDULES, assert_same, check, mlp, pipeline, plain, rows, sgd
 from processes import TESTS, torchrun, write
+from rules import OPTIMIZERS, Plain
 from torch import nn
 
 from stagewise.runtime import offload
@@ -121,3 +122,42 @@ def test_every_schedule_over_nccl(tmp_path, ranks, options):
         print("finished on", transport, flush=True)
         """
     over_nccl(tmp_path, ranks, source)
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("processes", [4, 8])
+def test_replicas_and_slices_over_nccl(tmp_path, processes):
+    source = f"""
+        import functools, grids
+        from oracle import mlp, pipeline
+        torch.manual_seed(0)
+        torch.set_default_dtype(torch.float64)
+        make = functools.partial(pipeline, schedule="zb_v", launch="torchrun", device="cuda")
+        for shard in grids.SHARDS:
+            grids.tied_and_clipped(functools.partial(make, replicas={processes // 2}, shard=shard))
+        grids.small_llama(functools.partial(make, replicas={processes // 4}, shard="parameters", tensor_parallel=2))
+        with make(mlp(), replicas={processes // 2}) as pipe:
+            print("finished on", pipe.transport, flush=True)
+        """
+    over_nccl(tmp_path, processes, source)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("options", [{}, {"cuda_graphs": True}, {"replicas": 2, "shard": "parameters"}])
+def test_mixed_precision(precision, options):
+    torch.set_default_dtype(torch.float32)
+    with pipeline(mlp(), "zb_v", device="cuda", precision=precision, optimizer=sgd, **options) as pipe:
+        for x, y in steps():
+            pipe.train_step(x, target=y)
+        assert pipe.verify(x, target=y).gradients == 16
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_asynchronous_schedules(name):
+    layers, options = mlp(3), {"optimizer": OPTIMIZERS[name], "microbatches": 1, "update_every": 2}
+    with pipeline(layers, name, 3, device="cuda", **options) as pipe:
+        rule = Plain(name, layers, 2)
+        for x, y in [rows() for _ in range(8)]:
+            assert pipe.train_step(x, target=y).loss == pytest.approx(rule.feed(x, y))
+        rule.drain()
+        assert_same(pipe.state_dict(), plain(layers).state_dict())

@@ -86,7 +86,8 @@ def test_who_passes_what(tmp_path):
     model = grids.llama()
     with make(model, replicas=2, shard="parameters", data="replica", loss_fn=None) as pipe:
         words = {"max_new_tokens": 2 + 3 * pipe.replica, "do_sample": False}
-        assert torch.equal(pipe.generate(x[pipe.replica][None], **words), model.generate(x[pipe.replica][None], **words))
+        prompt = x[pipe.replica][None]
+        assert torch.equal(pipe.generate(prompt, **words), model.generate(prompt, **words))
 
     ours = copy.deepcopy(model := plain(layers))
     with make(ours, replicas=2, copy=False, loss_fn=token_loss) as pipe:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from stagewise.model.scope import log_metric as log_metric
     from stagewise.model.scope import pop as pop
     from stagewise.model.scope import stash as stash
-    from stagewise.options import LossScale as LossScale
+    from stagewise.options.loss_scale import LossScale as LossScale
     from stagewise.pipeline import Pipeline as Pipeline
     from stagewise.plan.make import make_schedule as make_schedule
     from stagewise.plan.plan import Plan as Plan
@@ -32,7 +32,7 @@ _HOMES = {
     "Graph": "model.graph",
     "Hardware": "estimate.hardware",
     "Lazy": "model.front",
-    "LossScale": "options",
+    "LossScale": "options.loss_scale",
     "Microbatches": "runtime.batch",
     "Pipeline": "pipeline",
     "PipelineError": "errors",

@@ -28,7 +28,8 @@ from stagewise.launch.mesh import mesh_of
 from stagewise.launch.torchrun import job
 from stagewise.model.choose import check_tensors, front_for
 from stagewise.model.tensors import Tensors
-from stagewise.options import LossScale, Options
+from stagewise.options import Options
+from stagewise.options.loss_scale import LossScale
 from stagewise.paused import PausedStep
 from stagewise.plan.plan import Plan
 from stagewise.plan.profile import Profile

@@ -17,6 +17,7 @@ from torch import fx, nn
 from stagewise import private
 from stagewise.errors import listing
 from stagewise.model.front import Forward
+from stagewise.model.overrides import Overrides
 from stagewise.model.scope import Call, Scope, add_loss, log_metric, pop, stash
 from stagewise.options import Options
 from stagewise.plan.plan import Plan
@@ -89,11 +90,8 @@ class Compiler:
                 stack.callback(self._activity.end)  # or the action would be overdue as soon as the allowance ends
 
             stack.enter_context(private.compiler_settings(self._limit, on_start=take_time))
-            for module, forward in forwards.items():
-                if "forward" not in vars(module):
-                    vars(module)["forward"] = forward
-                    stack.callback(vars(module).pop, "forward")
-            yield
+            with Overrides((m, "forward", forward) for m, forward in forwards.items() if "forward" not in vars(m)):
+                yield
 
     def _forward(self, module: nn.Module) -> Callable[..., Any]:
         entry, plain, parts = self._entry(module), type(module).forward, list(module.modules())[1:]

@@ -20,6 +20,7 @@ from stagewise.model.randomness import Draws
 from stagewise.model.scope import Call, Missing, Scope
 from stagewise.parallel import replicas
 from stagewise.parallel.buckets import deliver
+from stagewise.plan.replicas import GATHERED
 from stagewise.runtime.boundary import storage_of
 from stagewise.runtime.custody import Custody
 from stagewise.runtime.offload import Offload
@@ -27,8 +28,6 @@ from stagewise.runtime.part import Part
 from stagewise.values.parcel import pack
 
 _TOPIC = "trading shards"
-_PARTS = 16
-"""Others' gradients are given up when they come to this part of all that the rank has."""
 
 
 def custody_for(part: Part, training: bool) -> Custody | None:
@@ -64,7 +63,7 @@ class _Trading(_Sliced):
         self._loans: list[tuple[str, ...]] = []
         self._sizes = {id(p): p.numel() * p.dtype.itemsize for p in others.values()}
         self._limit = (
-            sum(p.numel() * p.dtype.itemsize for p in holdings.parameters.values() if p.requires_grad) / _PARTS
+            sum(p.numel() * p.dtype.itemsize for p in holdings.parameters.values() if p.requires_grad) / GATHERED
         )
         self._grown: dict[int, int] = {}
         with private.plain_tensors():

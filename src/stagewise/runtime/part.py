@@ -14,7 +14,8 @@ from stagewise.model import slicing
 from stagewise.model.front import Front
 from stagewise.model.randomness import Draws
 from stagewise.model.tensors import Tensors
-from stagewise.options import LossScale, Options
+from stagewise.options import Options
+from stagewise.options.loss_scale import LossScale
 from stagewise.parallel.holdings import Holders, Holdings
 from stagewise.parallel.sliced_layers import SlicedLayers
 from stagewise.parallel.slices import Slices
@@ -27,8 +28,8 @@ from stagewise.runtime import compiling
 from stagewise.runtime.attributes import Attributes
 from stagewise.runtime.compiling import Compiler
 from stagewise.runtime.graphs.keeper import Keeper
-from stagewise.runtime.loss_scale import Scaler
 from stagewise.runtime.optimizer import Optimization
+from stagewise.runtime.scaler import Scaler
 from stagewise.runtime.spares import Spares
 from stagewise.runtime.stage import Piece, Stage
 from stagewise.runtime.work import Findings, Work

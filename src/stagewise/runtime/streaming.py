@@ -29,7 +29,8 @@ def check_ties(part: Part) -> None:
         if tied := [name for name, own in part.holdings.parameters.items() if own.requires_grad and holders[name][1:]]:
             raise ConfigError(
                 f"Under {part.plan.schedule} each rank updates at its own time, so ranks {listing(holders[tied[0]])} "
-                f"cannot share {tied[0]}. Untie it (tie_word_embeddings=False), freeze it, or use a synchronous schedule."
+                f"cannot share {tied[0]}. Untie it (tie_word_embeddings=False), freeze it, or use a "
+                "synchronous schedule."
             )
 
     part.team.share("looking for ties", check)

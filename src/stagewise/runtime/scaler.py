@@ -1,6 +1,6 @@
 """The factor that keeps fp16's gradients from vanishing. Every worker sees the same overflows, and so has the same."""
 
-from stagewise.options import LossScale
+from stagewise.options.loss_scale import LossScale
 
 
 class Scaler:
