@@ -40,11 +40,6 @@ def obstacle():
     return ""
 
 
-def slow_qdisc(megabits):
-    """With a burst under 64 KiB, the kernel would spend the ranks' time on cutting up segments."""
-    return "tbf", "rate", f"{megabits}mbit", "burst", "72kb", "latency", "50ms"
-
-
 def wait_until(condition, seconds=90):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -105,18 +100,15 @@ class Network:
             host.run("ip", "link", "set", "wire", "up")
 
     @contextlib.contextmanager
-    def shaped(self, *qdisc):
+    def cut(self):
+        """Every packet is dropped, and neither host is told."""
         for host in self.hosts:
-            host.run("tc", "qdisc", "add", "dev", "wire", "root", *qdisc)
+            host.run("tc", "qdisc", "add", "dev", "wire", "root", "pfifo", "limit", "0")
         try:
             yield
         finally:
             for host in self.hosts:
                 host.run("tc", "qdisc", "delete", "dev", "wire", "root")
-
-    def cut(self):
-        """Every packet is dropped, and neither host is told."""
-        return self.shaped("pfifo", "limit", "0")
 
     def start_sshd(self):
         """Returns a configuration for ssh, in which the hosts are `node0` and `node1`."""
