@@ -29,7 +29,9 @@ from stagewise.transport.nccl import NcclTransport
 from stagewise.transport.pulse import Activity, Monitor
 from stagewise.transport.routes import address_towards, is_loopback
 from stagewise.transport.shared import SharedMemoryTransport
-from stagewise.transport.wire import NEVER, Wire
+from stagewise.transport.wire import Wire
+
+_WEEK = datetime.timedelta(days=7)  # for NCCL's own timeout: `Monitor` judges instead
 
 
 def connect(
@@ -70,7 +72,7 @@ def connect(
         return near
     address = own_address(store, rank, ranks, allowance)
     if on_nccl:
-        nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, ranks, private.nccl_options(NEVER))
+        nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, ranks, private.nccl_options(_WEEK))
         return NcclTransport(Wire([gloo("headers")] * 2, nccl, key, device), nccl, activity, check)
     # On one connection, a receiver's word that it is ready would queue behind all that it sends itself.
     far = GlooTransport(Wire([gloo("down"), gloo("up")], None, key, device), activity, check)

@@ -20,9 +20,7 @@ from stagewise.errors import RankLost
 from stagewise.transport.layout import Header, as_bytes, dump_header, load_header, put_together, take_apart
 from stagewise.values.parcel import Parcel
 
-NEVER = datetime.timedelta(days=3650)
-"""For the backends' own timeouts: `Monitor` judges instead."""
-
+_NEVER = datetime.timedelta(days=3650)  # for gloo's own timeout: `Monitor` judges instead
 _FRAME = 1024
 _SIZES = struct.Struct("qq?32s")  # header bytes, structure bytes, whether it is bulk, and the seal
 _BRIEF = 2**16  # bytes that cross in one go
@@ -67,7 +65,7 @@ class Wire:
     def finish(self, peer: int, posted: Posted) -> None:
         with _blaming(peer):
             for work, part in reversed(posted):
-                work.wait() if part.is_cuda else work.wait(NEVER)  # given a limit, NCCL would wait for the device
+                work.wait() if part.is_cuda else work.wait(_NEVER)  # given a limit, NCCL would wait for the device
 
     def fetch(self, peer: int, asked: threading.Event | None = None) -> Arrival:
         """A bulk parcel takes no memory until it is `asked` for."""
