@@ -32,7 +32,8 @@ def contrastive(output):
 def test_a_loss_of_two_whole_batches(options):
     model, batches = plain(layers := language_model(tied=True)), [tokens(7, 3), tokens(2, 3)]
     with pipeline(layers, loss_fn=None, **options) as pipe:
-        steps = [pipe.forward(x) for x in batches]
+        steps = [pipe.forward(reused := x.clone()) for x in batches]
+        reused.zero_()
         pipe(batches[0])
         contrastive(torch.cat([step.output for step in steps])).backward()
         for step in steps:

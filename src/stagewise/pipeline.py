@@ -229,7 +229,7 @@ class Pipeline:
 
     @property
     def transport(self) -> str:
-        """What carries values between the ranks: "inline", "shared memory", "gloo" or "nccl"."""
+        """What carries values: "inline", "shared memory", "gloo", "shared memory and gloo" or "nccl"."""
         return self._launch.call("transport")
 
     @property

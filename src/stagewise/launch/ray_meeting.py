@@ -37,7 +37,8 @@ class Port(NamedTuple):
 
     def join(self, workers: int) -> Meeting:
         store = dist.TCPStore(self.host, self.port, timeout=datetime.timedelta(seconds=60))
-        return Meeting(store, InStore(store, workers), InStore(private.own_connection(store), workers))
+        bulletin = InStore(private.own_connection(store), workers)  # NCCL makes long waits on the other connection
+        return Meeting(store, bulletin, bulletin)
 
 
 class InFolder:

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from stagewise.errors import ConfigError, PipelineError, listing
+from stagewise.model import blueprint
 from stagewise.parallel import gradients, replicas, ties
 from stagewise.plan.program import Program
 from stagewise.runtime import buffers, slice_checks
 from stagewise.runtime.attributes import Attributes
+from stagewise.runtime.batch import Batch
 from stagewise.runtime.executor import Executor, Unplanned
 from stagewise.runtime.graphs.stage import Misfit
 from stagewise.runtime.lockstep import custody_for
@@ -45,6 +47,14 @@ def supplying(part: Part, attempt: Callable[[], T]) -> T:
             _supply(part, *unplanned.args)
         except Misfit:
             pass  # those graphs are gone
+
+
+def lasting(part: Part, work: Work) -> Work:
+    """For backwards in a later call. If they recompute, the caller may by then have reused the batch's memory."""
+    if not {"always", "except_last"} & {*part.plan.recompute}:
+        return work
+    copies = [Batch(*blueprint.for_arguments(tuple(own), ())()) for own in work.microbatches]
+    return dataclasses.replace(work, microbatches=copies)
 
 
 class Pass:

@@ -31,7 +31,7 @@ class Pauses:
         self._pieces: list[Any] = []
 
     def forward(self, key: int, work: Work, dropped: Iterable[int]) -> list[Output]:
-        part = self._part
+        part, work = self._part, passes.lasting(self._part, work)
         for old in dropped:
             self._open.pop(old, None)
 

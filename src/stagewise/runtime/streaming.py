@@ -9,12 +9,10 @@ from typing import Any
 import torch
 
 from stagewise.errors import ConfigError, PipelineError, RankError, RankLost, listing
-from stagewise.model import blueprint
 from stagewise.parallel import gradients
 from stagewise.plan.check import Checker
 from stagewise.results import StepResult
 from stagewise.runtime import passes
-from stagewise.runtime.batch import Batch
 from stagewise.runtime.executor import Executor, Unplanned
 from stagewise.runtime.flow import Flow
 from stagewise.runtime.part import Part
@@ -58,10 +56,7 @@ class Streaming:
     def feed(self, work: Work, summed: bool) -> StepResult:
         """`summed`: the loss is a sum, and so are the gradients of an update's microbatches."""
         part, start = self._part, self._fed
-        if set(part.plan.recompute) != {"never"}:  # by then, the caller may have reused the batch's memory
-            copies = [Batch(*blueprint.for_arguments(tuple(own), ())()) for own in work.microbatches]
-            work = dataclasses.replace(work, microbatches=copies)
-        batch = passes.Pass(part, dataclasses.replace(work, custody=self._versions))
+        batch = passes.Pass(part, dataclasses.replace(passes.lasting(part, work), custody=self._versions))
         before = Snapshot(part.tensors, part.holdings.held)
         self._fed, self._ends = start + work.count, [*self._ends[-part.team.ranks :], start + work.count - 1]
         self._flow.admit(batch, start, [1.0] * work.count if summed else self._factors(work, start))
