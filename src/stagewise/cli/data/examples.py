@@ -49,8 +49,8 @@ def example_of(place: str, record: Any, fields: Fields) -> Example | None:
     first = record[names[0]]
     if len(names) == 1 and (names[0].lower() == "messages" or (fields.text and isinstance(first, list))):
         return _chat(place, _decoded(names[0], first), _decoded("tools", record.get("tools") or None))
-    *prompt, completion = (_text(name, record[name]) for name in names)
-    return Text(place, "".join(prompt), completion) if "".join([*prompt, completion]).strip() else None
+    prompt, completion = _text(names[0], first) if len(names) == 2 else "", _text(names[-1], record[names[-1]])
+    return Text(place, prompt, completion) if completion.strip() or prompt.strip() else None
 
 
 def _chat(place: str, given: Any, tools: Any) -> Chat:

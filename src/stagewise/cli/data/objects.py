@@ -16,19 +16,24 @@ _LONGEST_WORD = len("-Infinity")
 
 def records(file: File) -> Iterator[Record]:
     window = _Window(file)
-    while window.peek():
-        if window.take("["):
+    while mark := window.peek():
+        if mark == "[":
             yield from _items(window)
+        elif mark == ",":
+            window.skip()
         else:
             yield window.record()
-            window.take(",")
 
 
 def _items(window: "_Window") -> Iterator[Record]:
-    while not window.take("]"):
+    window.skip()
+    while window.peek() != "]":
         yield window.record()
-        if not window.take(",") and window.peek() != "]":
-            raise window.invalid("Expecting ',' or ']'" if window.peek() else "the file ends before the closing ']'")
+        if (mark := window.peek()) == ",":
+            window.skip()
+        elif mark != "]":
+            raise window.invalid("Expecting ',' or ']'" if mark else "the file ends before the closing ']'")
+    window.skip()
 
 
 class _Window:
@@ -46,13 +51,11 @@ class _Window:
                 return self._text[self._at : self._at + 1]
             self._fill()
 
-    def take(self, mark: str) -> bool:
-        found = self.peek() == mark
-        self._at += found
-        return found
+    def skip(self) -> None:
+        self._at += 1
 
     def record(self) -> Record:
-        self.peek()
+        """The one that `peek` has found."""
         place = f"line {self._line}"
         try:
             value, end = self._decoder.raw_decode(self._text, self._at)

@@ -84,10 +84,10 @@ def _json_records(file: File, fields: Fields) -> Iterator[Record]:
 
 def _wrapped(value: Any, fields: Fields) -> list[Any]:
     """The records of `{"data": [...]}`."""
-    if not isinstance(value, dict) or len(lists := [own for own in value.values() if isinstance(own, list)]) != 1:
+    if not isinstance(value, dict) or fields.among(value):
         return []
-    inner = lists[0] and isinstance(lists[0][0], dict) and fields.among(lists[0][0])
-    return lists[0] if inner and not fields.among(value) else []
+    lists = [own for own in value.values() if isinstance(own, list) and own and isinstance(own[0], dict)]
+    return lists[0] if len(lists) == 1 and fields.among(lists[0][0]) else []
 
 
 _READERS: dict[str, Reader] = {
