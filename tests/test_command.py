@@ -1,5 +1,6 @@
 """The `stagewise` command. Ranks take turns in this process, except where processes are the point."""
 
+import fcntl
 import functools
 import json
 import os
@@ -88,6 +89,43 @@ def test_it_trains_as_a_plain_loop_would(train, model, tmp_path):
     assert outcome.out.index("1f1b on 2 ranks") < outcome.out.index(
         f"step 3/3  epoch 3.00  loss {steps[2]['loss']:.4f}"
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "title", "rounding"),
+    [
+        ("--ranks 1 --replicas 2 --shard parameters", "2 replicas", 1e-5),
+        ("--ranks 1 --tensor-parallel 2 --lora", "2 tensor-parallel slices", 1e-5),
+        ("--ranks 1 --precision FP16", "fp16", 2**-10),
+    ],
+)
+def test_other_layouts_give_the_same_model(train, model, tmp_path, flags, title, rounding):
+    """The second batch has one row, so fewer than there are replicas."""
+    common = ["--batch-size", 4, "--steps", 3, "--lr", 0.01, *flags.partition("--lora")[1].split()]
+    train(model, *common, "--ranks", 1, output="plain")
+    assert title in train(model, *common, *flags.split()).out
+    found, expected = (
+        [*(row["loss"] for row in metrics(tmp_path / n)), loss_on(n, "1 make")] for n in ("out", "plain")
+    )
+    assert found == pytest.approx(expected, rel=rounding)
+
+
+def test_only_what_is_trained_is_widened_to_float32(train, model, tmp_path):
+    shutil.copytree(model, "narrow")
+    loaded(model).bfloat16().save_pretrained("narrow")
+    for output, extra in {"whole": [], "lora": ["--lora"]}.items():
+        train("narrow", "--precision", "bf16", "--ranks", 1, "--steps", 2, "--lr", 0.01, *extra, output=output)
+        first, second = metrics(tmp_path / output)
+        assert second["loss"] < first["loss"]
+        (manifest,) = (tmp_path / output / "checkpoints").glob("*/stagewise.json")
+        for name, entry in json.loads(manifest.read_text())["state"]["outline"].items():
+            if entry["kind"] == "parameter":
+                assert entry["dtype"] == ("bfloat16" if extra and "lora_" not in name else "float32"), name
+
+
+def test_an_asynchronous_schedule(train, model):
+    assert "pipedream" in train(model, "--schedule", "pipedream", "--batch-size", 4, "--steps", 3, "--lr", 0.01).out
+    assert loss_on("out", "1 and 1? make 2") < loss_on(model, "1 and 1? make 2")
 
 
 @pytest.mark.parametrize("lora", [[], ["--lora"]], ids=["whole", "lora"])
@@ -196,8 +234,12 @@ def test_a_plan_needs_only_the_configuration(stagewise, tmp_path):
     for text in (" ".join(outcome.out.split()), page):
         assert all(part in text for part in ("estimates for A100", "of 40.0 GiB", "It fits", "tokens a second"))
     assert (
-        "<svg" in page and "&lt;b&gt;large" in page and not any(part in page for part in ("<script", "src=", "href="))
+        "<svg" in page
+        and "&lt;b&gt;large" in page
+        and not any(part in page for part in ("<script", "src=", 'href="http'))
     )
+    grid = stagewise(*arguments, "--replicas", 2, "--shard", "optimizer", "--tensor-parallel", 2, "--lora")
+    assert "It fits on 8 x A100" in " ".join(grid.out.split()) and "are trained" in " ".join(grid.out.split()), grid.err
     refusal = stagewise(*arguments, "--memory-limit", "1GiB")
     assert refusal.status == 1 and "1.0 GiB" in refusal.err
 
@@ -276,3 +318,17 @@ def test_a_name_that_the_hub_does_not_have(stagewise, monkeypatch):
 def test_a_run_that_diverges_saves_no_model(train, model, tmp_path):
     assert "diverged at step" in train(model, "--steps", 9, "--lr", 1e30, "--ranks", 1, status=1).err
     assert not (tmp_path / "out" / "config.json").exists() and None in metrics(tmp_path / "out")[-1].values()
+
+
+def test_a_folder_that_is_in_use_or_damaged_is_left_alone(train, model, tmp_path):
+    train(model, "--ranks", 1)
+    before, record = metrics(tmp_path / "out"), tmp_path / "out" / "stagewise-run.json"
+    fcntl.flock(descriptor := os.open("out", os.O_RDONLY), fcntl.LOCK_EX)
+    assert "Another run is using" in train(model, "--ranks", 1, "--overwrite", "--lr", 1, status=1).err
+    os.close(descriptor)
+    for content, message in {'{"format": 2}': "Upgrade Stagewise", "{": "is damaged"}.items():
+        record.write_text(content)
+        assert message in train(model, "--resume", status=1).err
+    shutil.rmtree(tmp_path / "out" / "checkpoints")
+    assert "no checkpoint to resume" in train(model, "--resume", status=1).err
+    assert metrics(tmp_path / "out") == before

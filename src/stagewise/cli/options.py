@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+import stagewise as sw
 from stagewise.cli.terminal import in_job
 
 DATA, PIPELINE = "Data", "Pipeline"
@@ -59,6 +60,7 @@ def layout(
     memory_limit: str | None,
 ) -> dict[str, Any]:
     """As `sw.Pipeline` and `sw.make_plan` take them."""
+    sw.make_schedule(schedule.lower(), 1, 1)  # which refuses a wrong name before any weights are downloaded
     given = {
         "ranks": ranks,
         "replicas": replicas if replicas > 1 else None,

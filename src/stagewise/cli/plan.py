@@ -33,6 +33,7 @@ def command(
     """Will training fit, and how fast will it be? An estimate, from the model's configuration alone."""
     if output and output.suffix.lower() not in (".html", ".svg", ".json"):
         raise sw.ConfigError(f"Cannot tell in which form to save {output}. End its name with .html, .svg or .json.")
+    layout = options.layout(ranks, replicas, tensor_parallel, shard, microbatches, schedule, memory_limit)
     source = Source(name)
     import torch
 
@@ -43,14 +44,15 @@ def command(
     config, kind = model.configuration(source), precision.value if precision else "bf16"
     rows = batch_size or max(ROWS, replicas * (microbatches or 4 * ranks))
     ids = torch.zeros(rows, model.row_length(config, max_length), dtype=torch.long)
-    empty = model.empty_model(source, config, torch.float32, lora_rank or (LORA_RANK if lora else None))
+    rank = lora_rank or (LORA_RANK if lora or source.is_adapter else None)
+    empty = model.empty_model(source, config, arithmetic.weight_dtype(config, kind, bool(rank)), rank)
     plan = sw.make_plan(
         empty,
         {"input_ids": ids, "labels": ids, "use_cache": False},
         hardware=device,
         optimizer=arithmetic.adamw(1.0),
         **arithmetic.precision(kind),
-        **options.layout(ranks, replicas, tensor_parallel, shard, microbatches, schedule, memory_limit),
+        **layout,
     )
     assert plan.predicted is not None
     answer = (

@@ -50,12 +50,14 @@ class Source:
 
     def _fetched(self, patterns: list[str], shown: bool) -> Path:
         require("huggingface_hub", "Loading a model")
-        from huggingface_hub import snapshot_download, utils
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.errors import HFValidationError
+        from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
-        (utils.enable_progress_bars if shown else utils.disable_progress_bars)()
+        (enable_progress_bars if shown else disable_progress_bars)()
         try:
             return Path(snapshot_download(self.name, allow_patterns=patterns, ignore_patterns=["*/*"]))
-        except utils.HFValidationError:
+        except HFValidationError:
             raise ConfigError(
                 f"Cannot find the model {self.name!r}: there is no such folder. Check its path."
             ) from None

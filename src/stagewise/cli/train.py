@@ -67,6 +67,7 @@ def command(
     }
     if found := [mistake for mistake, made in mistakes.items() if made]:
         raise ConfigError("\n".join(found))
+    layout = options.layout(ranks, replicas, tensor_parallel, shard, microbatches, schedule, memory_limit)
     folder, fields = Folder(output.expanduser(), resume, overwrite), Fields(field, prompt_field, completion_field)
     with working("Checking the data"):
         training = Data(File(data.expanduser(), encoding), fields)
@@ -88,7 +89,6 @@ def command(
         "precision": precision and precision.value,
     }
     recipe = recipe_for(given, folder.recipe)
-    layout = options.layout(ranks, replicas, tensor_parallel, shard, microbatches, schedule, memory_limit)
     from stagewise.cli.tuning.run import run
 
     run(source, training, held_out, folder, recipe, layout, {"save_every": save_every, "eval_every": eval_every})

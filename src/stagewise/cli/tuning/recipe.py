@@ -31,7 +31,8 @@ def recipe_for(given: dict[str, Any], saved: Recipe | None) -> Recipe:
     """None stands for an option that was left out. Of a saved recipe, only the end can change."""
     own = {name: value for name, value in given.items() if value is not None}
     if saved is None:
-        return Recipe(**{"lr": 2e-4 if own.get("lora") else 5e-5} | own)
+        own.setdefault("lr", 2e-4 if own.get("lora") else 5e-5)
+        return Recipe(**own)
     if changed := [name for name, value in own.items() if name not in _ENDS and value != getattr(saved, name)]:
         found = "; ".join(
             f"{_flag(name)} was {_shown(getattr(saved, name))} and is {_shown(own[name])}" for name in changed
@@ -40,7 +41,9 @@ def recipe_for(given: dict[str, Any], saved: Recipe | None) -> Recipe:
             f"--resume goes on with the same run, but {found}. "
             "Give the same, or start a new run from this one's model, with another --output."
         )
-    return dataclasses.replace(saved, **{name: own.get(name) for name in _ENDS}) if own.keys() & _ENDS else saved
+    if own.keys().isdisjoint(_ENDS):
+        return saved
+    return dataclasses.replace(saved, steps=own.get("steps"), epochs=own.get("epochs"))
 
 
 def _flag(name: str) -> str:

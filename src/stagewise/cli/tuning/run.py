@@ -31,38 +31,48 @@ def run(
 ) -> None:
     config, tokenizer = model.configuration(source), model.tokenizer_of(source)
     length = model.row_length(config, recipe.max_length)
-    recipe = dataclasses.replace(recipe, precision=recipe.precision or arithmetic.usual_precision())
+    precision = recipe.precision or arithmetic.usual_precision()
+    recipe, dtype = (
+        dataclasses.replace(recipe, precision=precision),
+        arithmetic.weight_dtype(config, precision, recipe.lora),
+    )
     batches = Batches(data, tokenizer, recipe.batch_size, length, recipe.seed)
     eval_batches = held_out and Batches(held_out, tokenizer, recipe.batch_size, length, recipe.seed)
-    empty = model.empty_model(source, config, torch.float32, recipe.lora_rank if recipe.lora else None)
+    empty = model.empty_model(source, config, dtype, recipe.lora_rank if recipe.lora else None)
     say(f"Model: {source.name}, {model.described(empty)}")
     say(f"Data: {data.file.path}, {data.summary}, in rows of up to {length} tokens; longer texts take several")
-    with _pipeline(empty, source, recipe, batches, layout) as pipe, folder.claimed(recipe):
+    if folder.resume:
+        say(
+            f"Resuming from {folder.checkpoints}" if folder.recipe else "There is no run to resume: starting a new one."
+        )
+    with (
+        _pipeline(empty, source, recipe, batches, layout) as pipe,
+        _noting_signals() as signals,
+        folder.claimed(recipe),
+    ):
         say(f"\n{pipe.plan}\n")
-        if folder.resume:
-            say(
-                f"Resuming from {folder.checkpoints}"
-                if folder.recipe
-                else "There is no run to resume, so this is a new one."
-            )
         monitor = Monitor(pipe, recipe, batches, folder.metrics)
-        with _noting_signals() as signals:
-            with monitor.bar:
-                result = pipe.fit(
-                    batches,
-                    steps=recipe.steps,
-                    epochs=recipe.epochs,
-                    eval_data=eval_batches,
-                    on_step=monitor.stepped,
-                    on_eval=monitor.evaluated if eval_batches else None,
-                    checkpoints=folder.checkpoints,
-                    keep=1,
-                    extra=monitor.state,
-                    progress=False,
-                    **intervals,
-                )
-            with working("Saving"):
-                folder.save(pipe, tokenizer, adapter=recipe.lora)
+
+        def stepped(report: Any) -> bool:
+            monitor.stepped(report)
+            return bool(signals)  # one may have come before `fit` listened
+
+        with monitor.bar:
+            result = pipe.fit(
+                batches,
+                steps=recipe.steps,
+                epochs=recipe.epochs,
+                eval_data=eval_batches,
+                on_step=stepped,
+                on_eval=monitor.evaluated if eval_batches else None,
+                checkpoints=folder.checkpoints,
+                keep=1,
+                extra=monitor.state,
+                progress=False,
+                **intervals,
+            )
+        with working("Saving"):
+            folder.save(pipe, tokenizer, adapter=recipe.lora)
     say(f"Saved the {'adapter' if recipe.lora else 'model'} to {folder.path}, after step {result.steps}.")
     if signals:
         say("The run was interrupted. To go on with it, add --resume.")
@@ -79,7 +89,7 @@ def _pipeline(empty: Any, source: Source, recipe: Recipe, batches: Batches, layo
             example=batches.widest(),
             optimizer=arithmetic.adamw(recipe.lr),
             lr_scheduler=arithmetic.scheduler(recipe.warmup),
-            clip_norm=1.0,
+            clip_norm=arithmetic.clip_norm(layout["schedule"]),
             seed=recipe.seed,
             launch=options.launch_for(layout),
             **arithmetic.precision(str(recipe.precision)),
