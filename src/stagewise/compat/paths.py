@@ -29,8 +29,12 @@ def mirror(package: str, table: Mapping[str, Names], *, native: str, original: s
         module = sys.modules[package]
         for part in path.split("."):
             module = _child(module, part, limits)
-        vars(module).update(names if isinstance(names, Mapping) else {each.__name__: each for each in names})
+        vars(module).update(names if isinstance(names, Mapping) else _by_name(names))
     sys.meta_path.append(limits)
+
+
+def _by_name(values: Iterable[Any]) -> dict[str, Any]:
+    return {value.__name__: value for value in values}
 
 
 def _child(parent: ModuleType, part: str, limits: "_Limits") -> ModuleType:

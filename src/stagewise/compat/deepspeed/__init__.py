@@ -1,0 +1,77 @@
+"""DeepSpeed's pipeline API on Stagewise. docs/compat.md says what is covered."""
+
+import logging
+
+import torch.distributed as dist
+
+import stagewise as sw
+from stagewise.compat.deepspeed import accelerator, optimizers, partition, topology
+from stagewise.compat.deepspeed.accelerator import get_accelerator
+from stagewise.compat.deepspeed.choosing import SCHEDULERS
+from stagewise.compat.deepspeed.data import RepeatingLoader
+from stagewise.compat.deepspeed.engine import PipelineEngine
+from stagewise.compat.deepspeed.entry import add_config_arguments, initialize
+from stagewise.compat.deepspeed.grid import PipelineParallelGrid
+from stagewise.compat.deepspeed.joining import init_distributed
+from stagewise.compat.deepspeed.module import PipelineModule, checkpoint
+from stagewise.compat.deepspeed.saving import RELEASE
+from stagewise.compat.deepspeed.specs import LayerSpec, TiedLayerSpec
+from stagewise.compat.paths import mirror
+
+__all__ = [
+    "DeepSpeedEngine",
+    "LayerSpec",
+    "PipelineEngine",
+    "PipelineModule",
+    "RepeatingLoader",
+    "TiedLayerSpec",
+    "add_config_arguments",
+    "get_accelerator",
+    "init_distributed",
+    "initialize",
+]
+__version__ = RELEASE
+
+DeepSpeedEngine = PipelineEngine  # libraries that find the original installed import this, for `isinstance`
+
+_LAYERS = [PipelineModule, LayerSpec, TiedLayerSpec]
+_CHECKPOINTING = {"checkpoint": checkpoint, "non_reentrant_checkpoint": checkpoint}
+_FROM_TORCH = """ReduceOp is_initialized is_available get_rank get_world_size get_global_rank get_backend new_group
+    destroy_process_group barrier monitored_barrier broadcast broadcast_object_list reduce all_reduce gather all_gather
+    all_gather_object all_gather_into_tensor scatter reduce_scatter reduce_scatter_tensor all_to_all all_to_all_single
+    send recv isend irecv batch_isend_irecv"""
+_COMM = {name: getattr(dist, name) for name in _FROM_TORCH.split()} | {
+    "init_distributed": init_distributed,
+    "get_local_rank": accelerator.get_local_rank,
+    "get_world_group": lambda: dist.group.WORLD,
+}
+
+mirror(
+    __name__,
+    {
+        "accelerator": [get_accelerator],
+        "checkpointing": _CHECKPOINTING,
+        "comm": _COMM,
+        "comm.comm": _COMM,
+        "ops.adam": [optimizers.FusedAdam, optimizers.DeepSpeedCPUAdam],
+        "ops.lamb": [optimizers.FusedLamb],
+        "ops.lion": [optimizers.FusedLion],
+        "pipe": _LAYERS,
+        "runtime.activation_checkpointing.checkpointing": _CHECKPOINTING,
+        "runtime.dataloader": [RepeatingLoader],
+        "runtime.engine": {"DeepSpeedEngine": DeepSpeedEngine},
+        "runtime.lr_schedules": SCHEDULERS,
+        "runtime.pipe": [*_LAYERS, topology.ProcessTopology],
+        "runtime.pipe.engine": [PipelineEngine, sw.PipelineError],
+        "runtime.pipe.module": [*_LAYERS, sw.PipelineError],
+        "runtime.pipe.topology": [
+            topology.ProcessTopology,
+            topology.PipeDataParallelTopology,
+            topology.PipeModelDataParallelTopology,
+            PipelineParallelGrid,
+        ],
+        "runtime.utils": [accelerator.set_random_seed, partition.partition_uniform, partition.partition_balanced],
+        "utils": {"RepeatingLoader": RepeatingLoader, "logger": logging.getLogger("DeepSpeed")},
+    },
+    native="It covers DeepSpeed's pipelines. For any other model, use stagewise.Pipeline with replicas= and shard=.",
+)
