@@ -1,6 +1,5 @@
 """Search the partitions of measured units, under one schedule after another."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -78,4 +77,4 @@ class Cutter:
 
 
 def _cut(layout: Plan, cuts: Cuts) -> Plan:
-    return dataclasses.replace(layout, split=counts_of(cuts, len(layout.units)))
+    return layout.with_split(counts_of(cuts, len(layout.units)))

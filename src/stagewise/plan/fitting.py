@@ -1,6 +1,5 @@
 """Fit a plan into memory by recomputing or offloading as little as will do, or say why it cannot be."""
 
-import dataclasses
 import itertools
 
 from stagewise.errors import ConfigError
@@ -32,7 +31,7 @@ def fitted(plan: Plan) -> Plan:
         trials = [trial for _, _, trial in sorted(timed)]
         fitting = next((trial for trial in trials if forecast.memory(rank, trial).total <= limit), None)
         ways = fitting or min(trials, key=lambda trial: forecast.memory(rank, trial).total)
-    return dataclasses.replace(plan, recompute=tuple(ways))
+    return plan.with_recompute(tuple(ways))
 
 
 def shortage(plan: Plan, request: Request) -> ConfigError:

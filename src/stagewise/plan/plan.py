@@ -4,7 +4,7 @@ import bisect
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 
 from stagewise.plan.actions import Action, Edge, Orders
 from stagewise.plan.check import check
@@ -134,6 +134,18 @@ class Plan(Stored, Pictured):
         sizes, every = tensors_of(self.slice_units), self.grid.shard == "parameters"
         owned = {name: size.bytes for name, size in sizes.items() if size.trained or (every and size.parameters)}
         return owners(owned, self.holders, self.grid.replicas)
+
+    def with_split(self, split: tuple[int, ...]) -> "Plan":
+        return self._keeping([], replace(self, split=split))
+
+    def with_recompute(self, ways: tuple[str, ...]) -> "Plan":
+        return self._keeping(["holders", "owners"], replace(self, recompute=ways))
+
+    def _keeping(self, cached: list[str], other: "Plan") -> "Plan":
+        """The planner tries hundreds of plans, and need not work out for each what they have in common."""
+        known = {name: vars(self)[name] for name in cached if name in vars(self)}
+        vars(other).update(known, slice_units=self.slice_units)
+        return other
 
     def recomputes(self, stage: int, microbatch: int, microbatches: int) -> bool:
         way = self.recompute[stage]

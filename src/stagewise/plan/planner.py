@@ -93,7 +93,7 @@ class _Search:
 
     def _tune(self, plans: list[Plan], gain: float, rival: float) -> None:
         """The most hopeful first, for as long as the budget lasts."""
-        before, left = self.score, self.budget
+        before, left = self.score, min(self.budget, max(_MOST - self.spent, 2 * QUICK * _actions(self.best)))
         for least, plan in sorted(((hope(p), p) for p in map(self._fitted, plans)), key=lambda pair: pair[0]):
             if least > min(rival, self.score.seconds):
                 break
@@ -112,7 +112,7 @@ class _Search:
         if self._request.recompute != "auto":
             return plan
         never = ("never",) * len(plan.split)
-        return fitted(plan if plan.recompute == never else dataclasses.replace(plan, recompute=never))
+        return fitted(plan if plan.recompute == never else plan.with_recompute(never))
 
 
 def _loosened(search: _Search) -> Plan | None:
