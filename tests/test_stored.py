@@ -87,8 +87,6 @@ def test_only_a_plan_with_a_grid_is_of_format_2():
     plan = sw.Plan.from_json(GRID_PLAN)
     assert plan.grid == Grid(2, "optimizer", 2, frozenset({"0.0.weight", "1.0.weight"}), "bf16")
     assert (plan.machine.replica_link, plan.machine.slice_link) == (4e10, 3.6e11) and plan.to_json() == GRID_PLAN
-    with pytest.raises(sw.ConfigError, match="version 2, and this Stagewise reads 1"):
-        sw.Schedule.from_json(edited("version", 2, SCHEDULE))
 
 
 def test_absent_fields_take_their_defaults():

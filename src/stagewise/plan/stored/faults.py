@@ -67,7 +67,7 @@ def _schedule(plan: "Plan") -> Iterator[str]:
     else:
         yield unknown("schedule", schedule[:60], NAMED)
         return
-    if (plan.stream and plan.tuned) or getattr(schedule, "asynchronous", ""):
+    if (plan.stream and plan.tuned) or (not isinstance(schedule, str) and schedule.asynchronous):
         yield "An asynchronous schedule is given by its name, and has no tuned orders."
     if plan.placement != wanted:
         yield f"placement is [{listing(plan.placement)}], but the schedule needs [{listing(wanted)}]."
