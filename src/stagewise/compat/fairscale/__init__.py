@@ -1,0 +1,96 @@
+"""FairScale's `DistributedPipeline`, `MultiProcessPipe`, `AsyncPipe` and `AMPnetPipe`. See docs/compat.md."""
+
+from stagewise.compat.fairscale import groups, spawning
+from stagewise.compat.fairscale.ampnet import AMPnetPipe
+from stagewise.compat.fairscale.batch_norm import DeferredBatchNorm
+from stagewise.compat.fairscale.checkpointing import is_checkpointing, is_recomputing
+from stagewise.compat.fairscale.groups import get_pipeline_parallel_group, initialize_model_parallel
+from stagewise.compat.fairscale.layout import LazyModule
+from stagewise.compat.fairscale.optimizers import MySGD, SpectrainSGDMomentum, XpipeAdam
+from stagewise.compat.fairscale.pipes import AsyncPipe, MultiProcessPipe, PipelineStyle
+from stagewise.compat.fairscale.remote_graph import PipelineModulesGraph
+from stagewise.compat.fairscale.remote_pipeline import DistributedLoss, DistributedPipeline
+from stagewise.compat.fairscale.remote_trace import make_graph
+from stagewise.compat.fairscale.scaler import GradScaler
+from stagewise.compat.fairscale.skips import Namespace, pop, skippable, stash, verify_skippables
+from stagewise.compat.fairscale.spawning import dist_init, get_worker_map, set_random_seed, torch_spawn
+from stagewise.compat.paths import mirror
+
+__all__ = [
+    "AMPnetPipe",
+    "AsyncPipe",
+    "DistributedLoss",
+    "DistributedPipeline",
+    "GradScaler",
+    "LazyModule",
+    "MultiProcessPipe",
+    "MySGD",
+    "Namespace",
+    "PipelineModulesGraph",
+    "SpectrainSGDMomentum",
+    "XpipeAdam",
+    "dist_init",
+    "get_pipeline_parallel_group",
+    "get_worker_map",
+    "initialize_model_parallel",
+    "is_checkpointing",
+    "is_recomputing",
+    "make_graph",
+    "pop",
+    "set_random_seed",
+    "skippable",
+    "stash",
+    "torch_spawn",
+    "verify_skippables",
+]
+
+_GROUPS = [
+    initialize_model_parallel,
+    get_pipeline_parallel_group,
+    groups.destroy_model_parallel,
+    groups.get_data_parallel_group,
+    groups.get_data_parallel_rank,
+    groups.get_data_parallel_world_size,
+    groups.get_model_parallel_group,
+    groups.get_model_parallel_rank,
+    groups.get_model_parallel_src_rank,
+    groups.get_model_parallel_world_size,
+    groups.get_pipeline_parallel_ranks,
+    groups.model_parallel_is_initialized,
+]
+_TESTING = [
+    dist_init,
+    get_worker_map,
+    set_random_seed,
+    torch_spawn,
+    spawning.get_world_sizes,
+    spawning.spawn_for_all_world_sizes,
+    spawning.teardown,
+]
+
+mirror(
+    __name__,
+    {
+        "experimental.nn.ampnet_pipe": [AMPnetPipe, MySGD, SpectrainSGDMomentum, XpipeAdam],
+        "experimental.nn.ampnet_pipe.pipe": [AMPnetPipe],
+        "experimental.nn.distributed_pipeline": [DistributedLoss, DistributedPipeline, PipelineModulesGraph],
+        "experimental.nn.distributed_pipeline.graph": [PipelineModulesGraph],
+        "experimental.nn.distributed_pipeline.loss": [DistributedLoss],
+        "experimental.nn.distributed_pipeline.pipeline": [DistributedPipeline],
+        "experimental.nn.distributed_pipeline.trace": [make_graph],
+        "fair_dev.testing.testing": _TESTING,
+        "nn.model_parallel": _GROUPS,
+        "nn.model_parallel.initialize": _GROUPS,
+        "nn.pipe": [AsyncPipe, LazyModule, MultiProcessPipe, is_checkpointing, is_recomputing],
+        "nn.pipe.async_pipe": [AsyncPipe],
+        "nn.pipe.batchnorm": [DeferredBatchNorm],
+        "nn.pipe.checkpoint": [is_checkpointing, is_recomputing],
+        "nn.pipe.multiprocess_pipe": [LazyModule, MultiProcessPipe],
+        "nn.pipe.skip": [Namespace, pop, skippable, stash, verify_skippables],
+        "nn.pipe.types": [LazyModule, PipelineStyle],
+        "optim": [GradScaler, MySGD, SpectrainSGDMomentum, XpipeAdam],
+        "optim.grad_scaler": [GradScaler],
+        "utils.testing": _TESTING,
+    },
+    native="Use stagewise.Pipeline, which also has replicas=, shard= and tensor_parallel=; see docs/compat.md.",
+)

@@ -1,0 +1,54 @@
+"""FairScale's batches: a tensor or a tuple of tensors, cut by `Tensor.chunk` and joined by `torch.cat`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import stagewise as sw
+
+Value = Tensor | tuple[Any, ...]
+
+
+def tensors_of(value: Any) -> list[Tensor]:
+    """Raises TypeError for anything but a `Value`."""
+    if isinstance(value, tuple):
+        return [tensor for item in value for tensor in tensors_of(item)]
+    if not isinstance(value, Tensor):
+        raise TypeError(f"A pipe passes a tensor or a tuple of tensors, but got a {type(value).__name__}.")
+    return [value]
+
+
+def mapped(function: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, tuple):
+        items = [mapped(function, item) for item in value]
+        return getattr(value, "_make", tuple)(items)
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def filled(value: Value, tensors: Sequence[Any]) -> Any:
+    """A value of the same form, with other tensors."""
+    left = iter(tensors)
+    return mapped(lambda _: next(left), value)
+
+
+def scatter(value: Value, chunks: int) -> list[Any]:
+    """The microbatches, which may be fewer than `chunks`."""
+    columns = [tensor.chunk(chunks) for tensor in tensors_of(value)]
+    if len(set(map(len, columns))) != 1:
+        rows = [len(tensor) for tensor in tensors_of(value)]
+        raise sw.ConfigError(f"Tensors of {rows} rows cannot be cut alike into {chunks} chunks. Give each the same.")
+    return [filled(value, row) for row in zip(*columns, strict=True)]
+
+
+def gather(parts: Sequence[Value]) -> Any:
+    if len(parts) == 1:
+        return parts[0]
+    return filled(parts[0], [torch.cat(column) for column in zip(*map(tensors_of, parts), strict=True)])
+
+
+def checked_count(count: int, name: str = "chunks") -> int:
+    if int(count) <= 0:
+        raise sw.ConfigError(f"{name}={count!r} is not a positive integer. Give 1 or more.")
+    return int(count)

@@ -1,0 +1,255 @@
+"""A program for FairScale's `MultiProcessPipe` and `AsyncPipe`, in four processes."""
+
+import copy
+import functools
+import os
+import random
+import sys
+import warnings
+from collections import OrderedDict
+
+import pytest
+import torch
+import torch.distributed as dist
+from fairscale.nn import model_parallel
+from fairscale.nn.pipe import AsyncPipe, LazyModule, MultiProcessPipe, is_checkpointing, is_recomputing
+from fairscale.nn.pipe.skip import Namespace, pop, skippable, stash
+from fairscale.optim import GradScaler
+from fairscale.utils.testing import get_worker_map, set_random_seed
+from torch import nn
+from torch.testing import assert_close
+
+RANK = int(os.environ["RANK"])
+EXACT = {"rtol": 0, "atol": 0}
+OldAsyncPipe = functools.partial(MultiProcessPipe, style=MultiProcessPipe.AsyncSchedule)
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@skippable(stash=["long", "nothing"])
+class Down(nn.Linear):
+    def forward(self, x):
+        yield stash("long", hidden := super().forward(x))
+        yield stash("nothing", None)
+        return hidden.tanh()
+
+
+@skippable(pop=["long", "nothing"])
+class Up(nn.Module):
+    def forward(self, x):
+        assert (yield pop("nothing")) is None
+        return x * (yield pop("long"))
+
+
+def backward(pipe, x, loss_of=lambda output: output.square().mean()):
+    output = pipe(x)
+    if pipe.final_stage:
+        loss_of(output).backward()
+        return output
+    assert isinstance(output, list) if len(pipe) else output is x
+    return pipe.back_helper(output)
+
+
+def trains_alike(layers, make, x, **tolerance):
+    """`make(layers)` is the pipe. Each step adds up two batches; outputs, gradients, weights and buffers must agree."""
+    whole = layers if isinstance(layers, nn.Sequential) else nn.Sequential(*layers)
+    plain, pipe = copy.deepcopy(whole), make(layers)
+    twins = dict(zip(whole.modules(), plain.modules(), strict=True))
+    ours, theirs = nn.ModuleList(pipe), nn.ModuleList(twins[layer] for layer in pipe)
+    optimizers = [torch.optim.SGD([{"params": m.parameters()}], lr=0.1, momentum=0.9) for m in (pipe, plain)]
+    for batches in ([x], [x], [2 * x, x][: 1 if tolerance else 2]):
+        for batch in batches:
+            output = backward(pipe, batch)
+            (expected := plain(batch)).square().mean().backward()
+            if pipe.final_stage:
+                assert_close(output, expected, **tolerance)
+        assert_close([p.grad for p in ours.parameters()], [p.grad for p in theirs.parameters()], **tolerance)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_close(ours.state_dict(), theirs.state_dict(), **tolerance)
+    output = pipe.eval()(x)
+    if pipe.final_stage:
+        assert_close(output, plain.eval()(x), **tolerance)
+    return pipe
+
+
+def one_chunk_is_exact():
+    for kind, mode in ((MultiProcessPipe, "always"), (AsyncPipe, "except_last")):
+        layers = [nn.Linear(5, 7), nn.BatchNorm1d(7), nn.ReLU(True), nn.Linear(7, 7), nn.LayerNorm(7), nn.Linear(7, 2)]
+        make = functools.partial(kind, balance=[2, 2, 1, 1], worker_map=get_worker_map(), checkpoint=mode)
+        trains_alike(nn.Sequential(*layers).float(), make, torch.randn(9, 5).float(), **EXACT)
+
+
+def reused_layers():
+    reused = nn.Linear(10, 10).float()
+    layers = [reused, nn.Linear(10, 10).float(), nn.Tanh(), reused, nn.Tanh(), reused, nn.Tanh()]
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        pipe = trains_alike(layers, lambda model: OldAsyncPipe(model, [3, 1, 1]), torch.rand(10).float(), **EXACT)
+    assert [len(pipe), pipe.final_stage, len(caught)] == [[3, 1, 1, 0][RANK], RANK == 2, RANK == 3]
+    dist.barrier()
+    layers = [reused := nn.Linear(3, 3), reused, nn.Linear(3, 3), reused]  # it ends away from the final stage
+    trains_alike(layers, lambda model: AsyncPipe(model, [1, 1], chunks=3), torch.randn(7, 3))
+
+
+def skips_and_ties():
+    inner, outer = Namespace(), Namespace()
+    layers = OrderedDict(a=Down(3, 3).isolate(outer), b=Down(3, 3).isolate(inner), c=nn.Linear(3, 3))
+    layers |= {"d": Up().isolate(inner), "e": nn.Linear(3, 3), "f": Up().isolate(outer)}
+    layers["e"].weight = layers["a"].module.weight
+    make = functools.partial(MultiProcessPipe, balance=[1, 3, 1, 1], chunks=4)
+    pipe = trains_alike(nn.Sequential(layers), make, torch.randn(5, 3))  # in three pieces
+    names = [["a.module"], ["b.module", "c"], ["e"], []][RANK]
+    assert list(pipe.state_dict()) == [f"0.{name}.{kind}" for name in names for kind in ("weight", "bias")]
+    pipe.load_state_dict(pipe.state_dict() | pipe.partition.state_dict(prefix="partition."))
+    blocks = [nn.Sequential(Down(3, 3), Up()) for _ in range(3)]  # each keeps its skips to itself
+    trains_alike(nn.Sequential(*blocks), lambda model: AsyncPipe(model, [2, 1], chunks=2), torch.randn(4, 3))
+
+
+def lazy_layers_and_tuples():
+    """Two pipelines of two stages side by side, on data of their own. Only each first stage has the real input."""
+    model_parallel.destroy_model_parallel()
+    model_parallel.initialize_model_parallel(1, 2)
+    replica, stage = divmod(RANK, 2)
+    assert model_parallel.get_pipeline_parallel_ranks() == [2 * replica, 2 * replica + 1]
+    layers, built = [Calls(lambda p: p[0] * p[1]), nn.Linear(3, 3), nn.Linear(3, 3), Calls(lambda x: (x, x > 0))], []
+    plain = copy.deepcopy(nn.Sequential(*layers))
+    lazy = [LazyModule(lambda layer=layer: built.append(layer) or layer) for layer in layers]
+    pipe = MultiProcessPipe(lazy, [2, 2], chunks=2)
+    assert built == list(pipe) == [pipe[0], pipe[-1]] == layers[2 * stage :][:2]
+    x, y = torch.randn(2, 2, 4, 3)[replica].requires_grad_(), torch.randn(4, 3)
+    output = backward(pipe, torch.empty(1) if stage else (x[0].exp(), y), lambda output: output[0].sum())
+    expected = plain((x[0].exp(), y))
+    if stage:
+        assert_close(output, expected)
+    else:
+        assert_close(x.grad, torch.autograd.grad(expected[0].sum(), x)[0])
+
+
+def checkpoint_modes():
+    def note(x):
+        seen.append("first" if is_checkpointing() else "again" if is_recomputing() else "once")
+        return x
+
+    for mode, checkpoints in (("never", 0), ("except_last", 2), ("always", 3)):
+        model = nn.Sequential(nn.Linear(2, 2), Calls(note), nn.Linear(2, 2), Calls(note))
+        pipe = MultiProcessPipe(model, [2, 2], chunks=3, checkpoint=mode)
+        for training, count in ((True, checkpoints), (False, 0)):
+            seen = []
+            backward(pipe.train(training), torch.randn(3, 2))
+            assert seen == ["first"] * count + ["once"] * (3 - count) + ["again"] * count
+
+
+def modes_and_generators_stay_the_users():
+    """Each process has its own seed and weights here."""
+    set_random_seed(RANK)
+    noise = Calls(lambda x: x * random.random())
+    model = nn.Sequential(nn.Dropout(), nn.Dropout(1).eval(), noise, nn.Dropout(), nn.Dropout(1).eval())
+    before, x, gradients = (torch.get_rng_state(), random.getstate()), torch.ones(2, 99, requires_grad=True), []
+    pipe = AsyncPipe(model, [3, 2], chunks=2, checkpoint="always")
+    for _ in range(2):
+        x.grad = None
+        output, pair = backward(pipe, x, torch.sum), [None, None]
+        dist.all_gather_object(pair, output.detach() if pipe.final_stage else x.grad, pipe.group)
+        assert_close(*pair)
+        gradients.append(pair[0].max())
+    assert 0 < gradients[0] != gradients[1] and [layer.training for layer in pipe][:2] == [True, False]
+    assert torch.equal(torch.get_rng_state(), before[0]) and random.getstate() == before[1]
+    with torch.no_grad():
+        output = pipe(x)  # and nobody waits for a backward
+    assert not (pipe.final_stage and output.requires_grad)
+    set_random_seed(0)
+
+
+def deferred_batch_norm():
+    norms, x = [nn.BatchNorm2d(3), nn.BatchNorm2d(3, momentum=None)], torch.randn(6, 3, 2, 2)
+    layers = [nn.Sequential(norms[0]), LazyModule(lambda: norms[1])]
+    pipe = AsyncPipe(layers, [1, 1], chunks=3, checkpoint="always", deferred_batch_norm=True)
+    backward(pipe, x)
+    if pipe.final_stage:
+        x = torch.cat([nn.functional.batch_norm(part, None, None, training=True) for part in x.chunk(3)])
+    norm, weight = (norms[1], 1) if pipe.final_stage else (norms[0], 0.1)
+    assert_close(norm.running_mean, weight * x.mean((0, 2, 3)))
+    assert_close(norm.running_var, 1 - weight + weight * x.var((0, 2, 3), correction=0))
+    assert norm.num_batches_tracked == 1 and norm.weight.grad is not None and next(pipe.parameters()) is norm.weight
+
+
+def autocast_and_a_scaler():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).float(), torch.randn(4, 4).float()
+    plain, pipe = copy.deepcopy(model), MultiProcessPipe(model, [1, 1], checkpoint="always")
+    scaler, optimizer = GradScaler(init_scale=8.0, device="cpu"), torch.optim.SGD(pipe.parameters(), lr=0)
+    with torch.autocast("cpu", torch.bfloat16):
+        output, expected = pipe(x), plain(x)
+    loss = scaler.scale(output.sum() if pipe.final_stage else torch.zeros(()))
+    loss.backward() if pipe.final_stage else pipe.back_helper(output)
+    scaler.step(optimizer)
+    expected.sum().backward()
+    assert_close(pipe[0].weight.grad, plain[RANK % 2].weight.grad, **EXACT)
+
+
+def failures():
+    pipe = MultiProcessPipe(nn.Sequential(nn.Linear(2, 2), Calls(lambda x: x if len(x) > 1 else {}["key"])), [1, 1])
+    with pytest.raises(KeyError if pipe.final_stage else Exception, match="key"):
+        pipe(torch.ones(1, 2))
+    with pytest.raises(TypeError):
+        pipe("text")
+    output = pipe(torch.ones(2, 2))
+    if pipe.final_stage:
+        with pytest.raises(ValueError, match="non-final"):
+            pipe.back_helper(output)
+    start = (lambda: output.sum().backward()) if pipe.final_stage else lambda: pipe.back_helper(output)
+    start()
+    with pytest.raises(RuntimeError, match="one backward"):
+        start()
+    with pytest.raises(IndexError, match="too few ranks"):
+        AsyncPipe([nn.ReLU(), nn.ReLU(), nn.ReLU()], [1, 1, 1])
+    lazy = [LazyModule(lambda: Down(2, 2)), LazyModule(nn.ReLU)]
+    if pipe.final_stage:
+        assert len(AsyncPipe(lazy, [1, 1])) == 1
+    else:
+        with pytest.raises(
+            ValueError, match="Can't use Skippable layers with multi-process pipe and lazy construction"
+        ):
+            AsyncPipe(lazy, [1, 1])
+
+
+def shards_are_neighbours():
+    model_parallel.destroy_model_parallel()
+    model_parallel.initialize_model_parallel(2, 2)
+    assert model_parallel.get_pipeline_parallel_ranks() == [RANK % 2, RANK % 2 + 2]
+
+    def summed(x):
+        dist.all_reduce(x := x.clone(), group=model_parallel.get_model_parallel_group())
+        return x
+
+    with torch.no_grad():
+        output = MultiProcessPipe([Calls(summed), Calls(summed)], [1, 1], chunks=2)(torch.full((2,), RANK + 1.0))
+    assert RANK < 2 or output.tolist() == [6, 6]
+
+
+if __name__ == "__main__":
+    torch.set_default_dtype(torch.float64)
+    warnings.filterwarnings("ignore", "More ranks than partitions")
+    dist.init_process_group("gloo", f"file://{sys.argv[1]}/meeting", rank=RANK, world_size=4)
+    model_parallel.initialize_model_parallel(1, 4)
+    set_random_seed(0)
+    one_chunk_is_exact()
+    reused_layers()
+    skips_and_ties()
+    lazy_layers_and_tuples()
+    checkpoint_modes()
+    modes_and_generators_stay_the_users()
+    deferred_batch_norm()
+    autocast_and_a_scaler()
+    failures()
+    shards_are_neighbours()
+    dist.barrier()
+    print("all alike")
+    dist.destroy_process_group()
