@@ -232,3 +232,14 @@ def test_the_checker_misses_no_change_of_weights(name, kind):
 def test_the_timetable_in_the_module_s_docstring():
     orders = Stream("pipedream", 2, 1).window(2, 4, ends={1, 3})
     assert all(f"rank {rank}  {' '.join(map(repr, order))}\n" in streams.__doc__ for rank, order in enumerate(orders))
+
+
+def test_setting_lr_in_a_full_pipeline_keeps_the_ranks_rates_equal(tmp_path):
+    x, y = rows()
+    decay = lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)  # noqa: E731
+    with pipeline(mlp(2), "pipedream", optimizer=sgd, lr_scheduler=decay) as pipe:
+        pipe.train_step(x, target=y)
+        pipe.lr = 0.01
+        pipe.train_step(x, target=y)
+        assert pipe.on_ranks(lambda _, optimizer: optimizer.param_groups[0]["lr"]) == [0.005, 0.005]
+        pipe.save(tmp_path)

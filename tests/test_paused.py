@@ -65,18 +65,6 @@ def test_a_dropped_step_is_freed():
         assert len(alive) == 2
 
 
-def test_a_step_whose_weights_have_changed_is_refused():
-    x, y = rows()
-    with pipeline(mlp(4), optimizer=sgd, example=(x, y)) as pipe:
-        pipe.train_step(x, target=y)
-        step = pipe.forward(x)
-        pipe.train_step(x, target=y)
-        step.output.sum().backward()
-        with pytest.raises(sw.RankError, match="modified by an inplace operation"):
-            step.backward()
-        assert not pipe.gradients()
-
-
 def test_deferred_statistics_are_updated_once():
     model, (x, _) = nn.Sequential(nn.BatchNorm1d(6), *mlp(3)), rows()
     with pipeline(model, batch_norm="deferred", microbatches=2, recompute="always") as pipe:
@@ -85,3 +73,31 @@ def test_deferred_statistics_are_updated_once():
         step.backward()
         model(x)
         assert_same(pipe.state_dict(), model.state_dict())
+
+
+def test_a_paused_step_recomputes_in_training_mode_after_an_evaluation():
+    layers, (x, y) = [nn.Sequential(nn.Linear(6, 6), nn.Dropout(0.5)) for _ in range(2)], rows()
+    found = []
+    for evaluate in (False, True):
+        with pipeline(layers, recompute="always", seed=0) as pipe:
+            step = pipe.forward(x)
+            if evaluate:
+                pipe(x)
+            F.mse_loss(step.output, y).backward()
+            step.backward()
+            found.append(pipe.gradients())
+    assert_same(*found)
+
+
+@pytest.mark.parametrize("change", ["step", "load"])
+def test_a_paused_step_whose_weights_have_changed_is_refused(change):
+    x, y = rows()
+    with pipeline(mlp(4), optimizer=sgd) as pipe:
+        step = pipe.forward(x)
+        if change == "step":
+            pipe.train_step(x, target=y)
+        else:
+            pipe.load_state_dict(plain(mlp(4)).state_dict())
+        F.mse_loss(step.output, y).backward()
+        with pytest.raises(sw.ConfigError, match="weights have changed"):
+            step.backward()

@@ -124,3 +124,10 @@ def test_a_sliced_and_sharded_llama_in_bf16(held):
         losses = [pipe.train_step(input_ids=x, labels=y).loss for _ in range(3)]
         assert losses == sorted(losses, reverse=True)
         assert {value.dtype for value in pipe.state_dict().values()} == {torch.bfloat16 if held else torch.float32}
+
+
+def test_a_loss_in_half_precision_overflows_and_does_not_fail():
+    x, y = rows()
+    options = {"loss_fn": lambda output, target: output.mean(), "microbatches": 1}
+    with pipeline(mlp(2), optimizer=sgd, precision="fp16", **options) as pipe:
+        assert not all(pipe.train_step(x, target=y).skipped for _ in range(4))

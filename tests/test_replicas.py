@@ -248,3 +248,69 @@ def test_the_mesh_tells_the_layout():
             ("pp", "dp", "tp"),
             [[0, 1, 2], [3, 4, 5]],
         )
+
+
+@sharded
+def test_a_forward_that_changes_a_weight_is_refused(shard):
+    with doubled([nn.Embedding(8, 6, max_norm=1.0), dense()], shard=shard) as pipe:
+        with pytest.raises(sw.ConfigError, match=r"changes 0\.weight during forward"):
+            pipe.forward_backward(torch.arange(8), target=rows()[1])
+
+
+class Giving(nn.Linear):
+    def forward(self, x):
+        return super().forward(x), self.weight
+
+
+class Passing(nn.Linear):
+    def forward(self, x, weight):
+        return super().forward(x), weight
+
+
+class Taking(nn.Linear):
+    def forward(self, x, weight):
+        return super().forward(x) @ weight
+
+
+class Handing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([Giving(6, 6), Passing(6, 6), Passing(6, 6), Taking(6, 6)])
+
+    def forward(self, x):
+        values = (x,)
+        for layer in self.layers:
+            values = layer(*values)
+        return values
+
+
+def test_a_sharded_weight_may_travel_with_the_activations():
+    model, (x, y) = Handing(), rows()
+    with pipeline(model, replicas=2, shard="parameters") as pipe:
+        assert_matches(pipe, model, mse(model, x, y), x, target=y)
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.scale = nn.Linear(6, 6), nn.Parameter(torch.randn(6), requires_grad=False)
+
+    def forward(self, x):
+        return self.linear(x).tanh() * self.scale
+
+
+class Checkpointed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(Scaled() for _ in range(8))
+
+    def forward(self, x):
+        for start in (0, 4):
+            x = checkpoint(nn.Sequential(*self.layers[start : start + 4]), x, use_reentrant=False)
+        return x
+
+
+def test_sharded_frozen_weights_within_a_checkpoint_of_several_units():
+    model, (x, y) = Checkpointed(), rows()
+    with pipeline(model, replicas=2, shard="parameters") as pipe:
+        assert_matches(pipe, model, mse(model, x, y), x, target=y)

@@ -171,3 +171,65 @@ def test_lazy_layers_are_sliced_once_built():
     with sliced([sw.Lazy(Block) for _ in range(4)], tensor_plan=PLAN, optimizer=adam) as pipe:
         pipe.copy_to(model := copy.deepcopy(blocks()))
         assert_matches(pipe, model, mse(model, x, y), x, target=y)
+
+
+class Penalised(nn.Module):
+    def __init__(self, penalty=None, bias=True):
+        super().__init__()
+        self.up, self.down, self.penalty = nn.Linear(6, 12), nn.Linear(12, 6, bias=bias), penalty
+
+    def forward(self, x):
+        hidden = self.up(x).tanh()
+        if self.penalty:
+            sw.add_loss((hidden if self.penalty == "activations" else self.up.weight).square().mean())
+        out = self.down(hidden)
+        out += x
+        return out
+
+
+@pytest.mark.parametrize("penalty", ["activations", "weights"])
+def test_a_penalty_on_what_is_sliced_is_refused(penalty):
+    x, y = rows()
+    with sliced([Penalised(penalty) for _ in range(2)], tensor_plan=PLAN) as pipe:
+        with pytest.raises(sw.ConfigError, match="different values for the loss"):
+            pipe.forward_backward(x, target=y)
+
+
+def test_a_large_rowwise_output_may_be_changed_in_place():
+    model, (x, y) = nn.Sequential(Penalised(bias=False), Penalised(bias=False)), rows(11000)
+    with pipeline(model, tensor_parallel=3, tensor_plan=PLAN, microbatches=1) as pipe:
+        assert_matches(pipe, model, mse(model, x, y), x, target=y)
+
+
+def test_torch_s_encoder_layer_evaluates_rightly_when_sliced():
+    model = nn.Sequential(*(nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True) for _ in range(2)))
+    x, y = torch.randn(2, 4, 5, 8)
+    with pipeline(model, tensor_parallel=2, tensor_plan={"*.linear1": "colwise", "*.linear2": "rowwise"}) as pipe:
+        assert_matches(pipe, model, mse(model, x, y), x, target=y)
+        assert pipe.eval_step(x, target=y) == pytest.approx(mse(model.eval(), x, y).item())
+
+
+def test_lora_with_dropout_resumes_under_the_slices_that_trained_it(tmp_path):
+    adapter = peft.LoraConfig(r=2, lora_alpha=16, lora_dropout=0.1, target_modules=["q_proj", "o_proj"])
+    model, (x, y) = peft.get_peft_model(llama(num_hidden_layers=2), adapter).float(), padded(4)
+    options = {"loss_fn": None, "optimizer": adam, "tensor_parallel": 2, "microbatches": 1}
+    with pipeline(model, **options) as pipe, pipeline(model, **options) as resumed:
+        for _ in range(3):
+            pipe.train_step(input_ids=x, labels=y)
+        pipe.save(tmp_path)
+        resumed.load(tmp_path)
+        resumed.verify(input_ids=x, labels=y)
+
+
+def test_a_bad_token_in_sliced_generation_does_not_end_the_pipeline():
+    words = {"max_new_tokens": 2, "do_sample": False}
+    with pipeline(llama(num_hidden_layers=2), loss_fn=None, tensor_parallel=2, timeout=10) as pipe:
+        with pytest.raises(sw.RankError, match="index out of range"):
+            pipe.generate(torch.tensor([[1, 99]]), **words)
+        pipe.generate(torch.tensor([[1, 2]]), **words)
+
+
+def test_dropout_between_sliced_layers_draws_the_unsliced_mask():
+    x, y = rows()
+    with sliced(blocks(lambda: nn.Dropout(0.3)), tensor_plan=PLAN | {"*.between": "sliced_dropout"}) as pipe:
+        assert pipe.verify(x, target=y).error < 1e-12

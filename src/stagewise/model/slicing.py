@@ -16,10 +16,11 @@ _CUTS: dict[str, dict[str, int]] = {
     "rowwise": {"weight": 1},
     "rowwise_split_input": {"weight": 1},
     "embedding_rowwise": {"weight": 0},
+    "sliced_dropout": {},
     "replicated_with_grad_allreduce": {},
     "whole": {},
 }
-"""The styles, under the names that transformers has for them."""
+"""The styles, mostly under the names that transformers has for them."""
 
 _SYNONYMS = {
     "colwise_rep": "colwise_gather_output",
@@ -44,7 +45,7 @@ def styles(root: nn.Module, tensor_plan: Mapping[str, Any] | None, slices: int) 
             if given and not names:
                 raise ConfigError(unknown("module in tensor_plan:", pattern, filter(None, modules)))
             found |= {name: _style(name, modules[name], style) for name in names}
-    found = {part: style for name, style in found.items() if style != "whole" for part in _parts(name, modules, style)}
+    found = dict(part for name, style in found.items() if style != "whole" for part in _parts(name, modules, style))
     if not found:
         raise ConfigError(
             f"tensor_parallel={slices} needs a plan, and the model has none of its own. Say which layers to slice: "
@@ -99,12 +100,15 @@ def _style(name: str, module: nn.Module, style: Any) -> str:
     return "embedding_rowwise" if isinstance(module, nn.Embedding) and style.startswith("rowwise") else style
 
 
-def _parts(name: str, modules: dict[str, nn.Module], style: str) -> list[str]:
+def _parts(name: str, modules: dict[str, nn.Module], style: str) -> list[tuple[str, str]]:
     """A LoRA layer is its base and a product of two, of which one has the sliced dimension."""
     if not (_CUTS[style] and style != "embedding_rowwise" and f"{name}.lora_A" in modules):
-        return [name]
+        return [(name, style)]
     factor = f"{name}.lora_{'B' if style.startswith('colwise') else 'A'}"
-    return [f"{name}.base_layer", *(f"{factor}.{adapter}" for adapter, _ in modules[factor].named_children())]
+    layers = [f"{name}.base_layer", *(f"{factor}.{adapter}" for adapter, _ in modules[factor].named_children())]
+    drops = modules[f"{name}.lora_dropout"].named_children() if style == "rowwise" else ()
+    dropouts = [f"{name}.lora_dropout.{adapter}" for adapter, drop in drops if isinstance(drop, nn.Dropout)]
+    return [*((layer, style) for layer in layers), *((dropout, "sliced_dropout") for dropout in dropouts)]
 
 
 def _tied_embeddings(modules: dict[str, nn.Module], found: Styles) -> Styles:
@@ -118,6 +122,8 @@ def _tied_embeddings(modules: dict[str, nn.Module], found: Styles) -> Styles:
 
 def _faults(name: str, modules: dict[str, nn.Module], style: str, slices: int) -> Iterator[str]:
     module, remedy = modules[name], f'or leave it whole with tensor_plan={{"{name}": "whole"}}'
+    if style == "sliced_dropout" and type(module) is not nn.Dropout:
+        yield f"{name} is a {type(module).__name__}, but {style} is for an nn.Dropout. Name one."
     if not _CUTS[style]:
         return
     if style == "embedding_rowwise":

@@ -39,11 +39,13 @@ class SlicedLayers:
 
     def __init__(self, root: nn.Module, styles: Styles, slices: Slices, position: int, count: int) -> None:
         self._slices, self._position, self._count = slices, position, count
-        ways = {"colwise": self._columns, "rowwise": self._rows, "embedding": self._embedding}
+        ways = {"colwise": self._columns, "rowwise": self._rows, "embedding": self._embedding, "sliced": self._dropout}
         self.summed: set[int] = set()
         """The ids of whole parameters that meet sliced activations, so that each slice finds a term of the gradient."""
         for name, style in styles.items():
-            module = root.get_submodule(name)
+            module, parent = root.get_submodule(name), root.get_submodule(name.rpartition(".")[0])
+            if isinstance(parent, nn.TransformerEncoderLayer):
+                parent.activation_relu_or_gelu = 0  # or, in eval mode, it would read the weights without a call
             if way := ways.get(style.partition("_")[0]):
                 vars(module)[private.CALL] = functools.partial(way, name, module, private.call_of(module), "_" in style)
             else:
@@ -78,6 +80,12 @@ class SlicedLayers:
         finally:
             module.padding_idx = padding
         return _Crossing.apply(output * ours.unsqueeze(-1), self._slices.sum, _same)
+
+    def _dropout(self, name: str, module: nn.Module, call: Step, _: bool, input: Tensor) -> Tensor:
+        """With this slice's part of the mask that the unsliced model draws."""
+        if not module.training:
+            return input
+        return input * self._own(call(input.new_ones(*input.shape[:-1], input.shape[-1] * self._count)))
 
     def _own(self, tensor: Tensor) -> Tensor:
         return tensor.chunk(self._count, -1)[self._position].contiguous()

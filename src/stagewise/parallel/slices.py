@@ -74,7 +74,7 @@ class Slices:
         if count == 2 or tensor.numel() < _SCATTERED:
             return _total(self._swap([tensor] * count))
         own = _total(self._swap(list(tensor.reshape(-1).tensor_split(count))))
-        return torch.cat(self._swap([own] * count)).view(tensor.shape)
+        return torch.cat(self._swap([own] * count)).view(tensor.shape).detach()  # a view could not be changed in place
 
     def join(self, tensor: Tensor) -> Tensor:
         """Along the last dimension."""
@@ -88,7 +88,7 @@ class Slices:
     def settle(self) -> None:
         """At the end of every action, done or not: wait until all slices have come to it."""
         done = dict.fromkeys(self._axis.partners, Parcel(b"", ()))
-        while any(parcel.tensors for parcel in self._axis.swap(_TOPIC, done).values()):
+        while done and any(parcel.tensors for parcel in self._axis.swap(_TOPIC, done).values()):
             pass
 
     def _swap(self, tensors: list[Tensor]) -> list[Tensor]:

@@ -45,6 +45,10 @@ class Custody:
     def in_backward(self, draws: Draws) -> Iterator[None]:
         yield
 
+    def leaving(self, value: Any) -> Any:
+        """What a forward hands on."""
+        return value
+
     def added(self, parameter: Tensor) -> None:
         """The parameter's gradient has grown."""
 

@@ -22,6 +22,7 @@ from stagewise.model.overrides import Overrides
 from stagewise.model.randomness import Draws
 from stagewise.model.scope import Call, Missing, Scope
 from stagewise.parallel import replicas
+from stagewise.parallel.slices import Deserted
 from stagewise.runtime.executor import Unplanned
 from stagewise.runtime.part import Part
 from stagewise.values.nested import tensors_in
@@ -65,6 +66,8 @@ class _Relay:
                 output = self._front.root.generate(*call.args, **call.kwargs)  # type: ignore[operator]
         except _Agreed as agreed:
             raise agreed.args[0] from None
+        except Deserted:
+            pass  # the other slice says why
         except Missing as missing:
             failure = Unplanned.of(missing, self._part.pieces[0].index, self._scope)
         except Exception as error:
@@ -79,6 +82,7 @@ class _Relay:
                 raise failure
             return [tensor.tolist() for tensor in tensors_in(getattr(output, "sequences", output))[:1]]
 
+        self._part.holdings.slices.settle()
         if any(other != tokens() for other in self._team.share(_TOPIC, tokens, apart=True)):
             raise ConfigError("The ranks chose different tokens. To sample, give all ranks the same kind of device.")
         return huggingface.without_cache(output)
@@ -115,6 +119,7 @@ class _Relay:
         assert self._run is not None
         try:
             with randomness.preserved([self._team.device]):  # inline ranks share the generators
+                self._part.holdings.slices.settle()
                 news = self._team.share(_TOPIC, lambda: given, apart=True)[self._leader]
             if not isinstance(news, tuple):
                 leader = self._team.transport.members[self._leader]

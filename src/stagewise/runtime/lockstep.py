@@ -7,6 +7,7 @@ have gathered. One that has finished its action goes on trading until all have, 
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -25,6 +26,7 @@ from stagewise.runtime.boundary import storage_of
 from stagewise.runtime.custody import Custody
 from stagewise.runtime.offload import Offload
 from stagewise.runtime.part import Part
+from stagewise.values.nested import map_tensors
 from stagewise.values.parcel import pack
 
 _TOPIC = "trading shards"
@@ -61,6 +63,8 @@ class _Trading(_Sliced):
         }
         self._loan_of = {name: loan for loan in sorted(self._units.values(), key=len)[::-1] for name in loan}
         self._loans: list[tuple[str, ...]] = []
+        self._frozen = [name for name, parameter in self._absent.items() if not parameter.requires_grad]
+        self._references: dict[str, int] = {}
         self._sizes = {id(p): p.numel() * p.dtype.itemsize for p in others.values()}
         self._limit = (
             sum(p.numel() * p.dtype.itemsize for p in holdings.parameters.values() if p.requires_grad) / GATHERED
@@ -81,10 +85,17 @@ class _Trading(_Sliced):
     def in_backward(self, draws: Draws) -> Iterator[None]:
         scope = self.scope(draws, False)  # the model's own checkpoints run forwards again
         scope.muted = True
-        with super().in_backward(draws), scope, contextlib.ExitStack() as stack:
+        with super().in_backward(draws), scope, self.saving(None), contextlib.ExitStack() as stack:
+            self._references = {name: sys.getrefcount(self._absent[name]) for name in self._frozen}
+            stack.callback(self._references.clear)
             for node, parameter in self._nodes:
                 stack.callback(node.register_hook(functools.partial(self._accumulated, parameter)).remove)
             yield
+
+    def leaving(self, value: Any) -> Any:
+        """A borrowed weight may be among it."""
+        lent = {id(parameter) for parameter in self._absent.values()}
+        return map_tensors(lambda tensor: tensor.view_as(tensor) if id(tensor) in lent else tensor, value)
 
     def added(self, parameter: Tensor) -> None:
         self._give_back(keep=1)
@@ -123,13 +134,18 @@ class _Trading(_Sliced):
             self._trade(wanted, done=False)
 
     def _give_back(self, keep: int = 0) -> None:
-        while len(self._loans) > keep:
-            for name in self._loans.pop(0):
+        for loan in [loan for loan in self._loans[: len(self._loans) - keep] if not any(map(self._is_kept, loan))]:
+            self._loans.remove(loan)
+            for name in loan:
                 with private.plain_tensors():
                     parameter, gradient = self._absent[name], self._absent[name].grad
                     self._changing.pop(storage_of(parameter), None)
                     absent.empty(parameter, name, self._team.device)
                     parameter.grad = gradient
+
+    def _is_kept(self, name: str) -> bool:
+        """A checkpoint's recomputation keeps a frozen parameter itself for its backward, and not its data."""
+        return name in self._references and sys.getrefcount(self._absent[name]) > self._references[name]
 
     def _trade(self, wanted: tuple[str, ...], done: bool) -> bool:
         """Whether all replicas are done."""

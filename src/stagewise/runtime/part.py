@@ -50,6 +50,8 @@ class Part:
         self.scaler = Scaler(options.loss_scale or LossScale()) if options.scales_loss else None
         self.optimization: Optimization | None = None
         self.steps = self.training_calls = self.generations = 0
+        self.changes = 0
+        """How often the weights have been updated or loaded."""
         self.streaming: Any = None
         self.pending = 0
         """Under an asynchronous schedule, the microbatches whose gradients a drain has left without an update."""

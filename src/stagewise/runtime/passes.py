@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from stagewise import private
 from stagewise.errors import ConfigError, PipelineError, listing
 from stagewise.model import blueprint
 from stagewise.parallel import gradients, replicas, ties
@@ -77,13 +78,24 @@ class Pass:
         before, pending = Snapshot(holdings.tensors, holdings.held), gradients.take(holdings.parameters)
         if holdings.one_model:  # no rank may add to a gradient before its holder has set the old one aside
             team.share("the step", lambda: None)
+        versions = _versions(holdings.parameters) if team.replicas > 1 else {}
+
+        def finish() -> bool:
+            now = _versions(holdings.parameters) if versions else {}
+            if changed := [name for name in versions if versions[name] != now[name]]:
+                raise ConfigError(
+                    f"The model changes {listing(changed, 3)} during forward, as an embedding with max_norm does, so "
+                    "each replica would have other weights. Do that between steps, with on_ranks."
+                )
+            return executor.finish(complete=backward)
+
         succeeded = False
         try:
             with torch.set_grad_enabled(self.work.goal == "gradients"), holdings.guarded():
                 executor.run(program)
             if backward:  # most ranks get here while earlier stages still work
                 replicas.sum_gradients(holdings, team)
-            loss, metrics = self.conclude(lambda: executor.finish(complete=backward), before, keep_buffers)
+            loss, metrics = self.conclude(finish, before, keep_buffers)
             if backward:
                 ties.sum_gradients(holdings, team)
                 slice_checks.finish_gradients(self._part)
@@ -104,6 +116,7 @@ class Pass:
         reports = team.everyone("the step", lambda: self.findings.report() if finish() else None)
         if None in reports:
             raise PipelineError("The slices did not all call the same sliced layers. Let them take the same branches.")
+        slice_checks.check_reports(part, reports)  # type: ignore[arg-type]
         loss, metrics = combined(reports[:: team.slices])  # type: ignore[arg-type]
         if keep:
             self.attributes.commit({piece.index: piece.modules for piece in part.pieces})
@@ -113,6 +126,11 @@ class Pass:
         if keep and team.replicas > 1 and self.work.goal == "gradients":
             buffers.reconcile(part, before, {name for own in self.stages.values() for name in own.statistics.pooled})
         return loss / self.scale, metrics
+
+
+def _versions(parameters: dict[str, torch.Tensor]) -> dict[str, int]:
+    with private.plain_tensors():
+        return {name: private.version(parameter) for name, parameter in parameters.items()}
 
 
 def _attempt(part: Part, work: Work, keep_buffers: bool) -> Outcome:

@@ -26,7 +26,7 @@ class Output(NamedTuple):
 class Pauses:
     def __init__(self, part: Part) -> None:
         self._part = part
-        self._open: dict[int, tuple[passes.Pass, list[Any], Program]] = {}
+        self._open: dict[int, tuple[passes.Pass, list[Any], int, Program]] = {}
         self._halves = functools.lru_cache(8)(self._split)
         self._pieces: list[Any] = []
 
@@ -44,7 +44,7 @@ class Pauses:
                 self._halves(work.count),
             )
             found = own.run(forwards, backward=False).outputs
-            self._open[key] = own, part.pieces, backwards
+            self._open[key] = own, part.pieces, part.changes, backwards
             return found
 
         found = passes.supplying(part, attempt)
@@ -54,11 +54,13 @@ class Pauses:
     def backward(self, key: int, answers: dict[int, list[Parcel]]) -> passes.Outcome:
         """`answers` are the gradients of the outputs, by replica."""
         part = self._part
-        own, pieces, program = self._open.pop(key)
+        own, pieces, changes, program = self._open.pop(key)
 
         def check() -> None:
-            if pieces is not part.pieces:
-                raise ConfigError("The plan has changed since this step's forward. Call forward again.")
+            if pieces is not part.pieces or changes != part.changes:
+                what = "weights have" if pieces is part.pieces else "plan has"
+                raise ConfigError(f"The {what} changed since this step's forward. Call forward again.")
+            part.set_mode(True)  # for recomputation
 
         part.team.share("backward", check)
         assert own.work.answers is not None

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from stagewise.errors import ConfigError, listing
 from stagewise.runtime.part import Part
+from stagewise.runtime.work import Report
 from stagewise.values.nested import tensors_in
 from stagewise.values.parcel import pack
 
@@ -32,7 +33,8 @@ def check_output(part: Part, expected: list[Sketch], found: list[Sketch]) -> Non
         raise ConfigError(
             "With this tensor-parallel plan, the model's output is not the unsplit model's. A colwise layer needs a "
             "rowwise one after it, and nothing between them may mix features or draw at random, as a norm or a "
-            'dropout does. Turn such a dropout off, or use "colwise_gather_output" and "rowwise_split_input" there.'
+            'dropout does. Give an nn.Dropout there the style "sliced_dropout", or use "colwise_gather_output" and '
+            '"rowwise_split_input".'
         )
 
 
@@ -44,6 +46,20 @@ def check_whole(part: Part, output: Any) -> None:
             "A part of the output, such as attention weights, is divided among the tensor-parallel slices. "
             "Do not ask the model for it."
         )
+
+
+def check_reports(part: Part, reports: list[Report]) -> None:
+    """Every worker's. A rank's slices must have found the same loss and metrics."""
+    slices, tolerance = part.team.slices, 1e-12 if part.team.device.type == "cpu" else 1e-2  # GPUs sum in any order
+    for worker, own in enumerate(reports if slices > 1 else ()):
+        first = reports[worker - worker % slices]
+        figures = {name: (total, first.metrics[name][0]) for name, (total, _) in own.metrics.items()}
+        for name, (a, b) in (figures | {"the loss": (own.loss, first.loss)}).items():
+            if abs(a - b) > tolerance * abs(b):
+                raise ConfigError(
+                    f"The slices of rank {part.team.place(worker)[0]} find different values for {name}: it uses sliced "
+                    'features, or a sliced weight outside its layer. Leave that layer "whole" in tensor_plan.'
+                )
 
 
 def finish_gradients(part: Part) -> None:

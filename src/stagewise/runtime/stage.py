@@ -167,6 +167,7 @@ class Stage:
         self.scope = scope = self._custody.scope(draws, work.goal == "output" or work.answers is not None)
         with scope, self._weight_gradients.stepping_in(microbatch not in self._whole), self._autocast():
             values, output = piece.run(functools.partial(batch.call, draws.device), received, scope)
+            values = self._custody.leaving(values)
             if piece.last and work.answers is not None:
                 values = {_CALLER: huggingface.without_cache(output)}
             elif piece.last and scope.returns_output:
@@ -179,6 +180,8 @@ class Stage:
             entrance.check()
         # A microbatch with no valid label has a loss of NaN, which must not reach a gradient even times zero.
         loss = functools.reduce(torch.add, scope.losses) if scope.losses and work.weights[microbatch] else None
+        if loss is not None and loss.itemsize < 4:  # its seed, with the loss scale, may be beyond 16 bits
+            loss = loss.float()
         return _Graph(entrances, {reader: Exit(value) for reader, value in values.items()}, loss), scope
 
     def _backward(self, microbatch: int, graph: _Graph, gradients: Parcels, split: bool) -> Parcels:

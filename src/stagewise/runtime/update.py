@@ -24,6 +24,7 @@ def check_whole(part: Part) -> None:
 
 def mend(part: Part) -> None:
     """The user has loaded weights."""
+    part.changes += 1
     if part.optimization:
         part.optimization.torn = None
 
@@ -46,6 +47,7 @@ def update(part: Part) -> tuple[float, bool]:
             gradients.take(part.holdings.parameters)
             optimization.torn = RankError(error.rank, str(error))
         raise
+    part.changes += 1
     skipped = _overflows(part, norm)
     optimization.proven |= not skipped
     if part.scaler:

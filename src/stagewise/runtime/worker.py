@@ -258,7 +258,8 @@ class Worker:
                 f"{method} does not apply to {self._options.asynchronous}, which updates the weights between "
                 "microbatches, so that a batch has no one gradient. Use train_step, or a synchronous schedule for this."
             )
-        if method not in _KEEPING_FULL:
+        # A rank that still owes its scheduler a step would take that from the new rate.
+        if method not in _KEEPING_FULL or (method == "set_lr" and self._options.lr_scheduler):
             self.drain()
 
     def _feed(self, batch: Batch) -> StepResult:
