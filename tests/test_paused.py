@@ -93,6 +93,7 @@ def test_a_paused_step_recomputes_in_training_mode_after_an_evaluation():
 def test_a_paused_step_whose_weights_have_changed_is_refused(change):
     x, y = rows()
     with pipeline(mlp(4), optimizer=sgd) as pipe:
+        pipe.train_step(x, target=y)
         step = pipe.forward(x)
         if change == "step":
             pipe.train_step(x, target=y)
