@@ -1,8 +1,14 @@
+import gc
+
 import pytest
 import torch
 
 pytest.register_assert_rewrite("oracle", "cases", "processes")
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection goes through all of torch and transformers
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,7 @@ Importing torch takes most of a small job's time. Here that happens once, and th
 PRELOAD names more modules to import first.
 """
 
+import gc
 import importlib
 import os
 import runpy
@@ -32,6 +33,7 @@ def main(size, arguments):
         port = probe.getsockname()[1]
     for module in os.environ.get("PRELOAD", "").split():
         importlib.import_module(module)
+    gc.freeze()
     children = set()
     for rank in range(size):
         if not (child := os.fork()):

@@ -1,6 +1,7 @@
 import copy
 import itertools
 import math
+import time
 
 import pytest
 import torch
@@ -243,3 +244,43 @@ def test_setting_lr_in_a_full_pipeline_keeps_the_ranks_rates_equal(tmp_path):
         pipe.train_step(x, target=y)
         assert pipe.on_ranks(lambda _, optimizer: optimizer.param_groups[0]["lr"]) == [0.005, 0.005]
         pipe.save(tmp_path)
+
+
+class Slow(nn.Linear):
+    slow = None
+
+    def forward(self, x):
+        if self.position == Slow.slow:
+            time.sleep(0.01)
+        return super().forward(x).tanh()
+
+
+def test_an_asynchronous_run_does_not_depend_on_what_planning_measures():
+    layers, (x, y), found = [Slow(6, 6) for _ in range(4)], rows(), []
+    for position, layer in enumerate(layers):
+        layer.position = position
+    for Slow.slow in (0, 3):
+        with pipeline(layers, "pipedream", optimizer=sgd, split="auto", seed=0) as pipe:
+            pipe.train_step(x, target=y)
+            found.append(pipe.state_dict())
+    assert_same(*found)
+
+
+def test_one_overflow_lowers_an_asynchronous_scale_once():
+    x, y = rows()
+    with pipeline(mlp(3), "pipedream_2bw", 3, optimizer=sgd, microbatches=4, loss_scale=sw.LossScale(8)) as pipe:
+        for factor in (1, torch.inf, 1, 1):
+            pipe.train_step(x, target=y * factor)
+        assert pipe.loss_scale == 4
+
+
+def test_stashing_parameters_that_share_a_storage():
+    parameters, (x, y) = list(plain(layers := mlp(3)).parameters()), rows()
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(parameters).detach(), parameters)
+    with (
+        pipeline(layers, "pipedream", 3, optimizer=sgd) as copied,
+        pipeline(layers, "pipedream", 3, optimizer=sgd, copy=False) as pipe,
+    ):
+        for own in (copied, pipe):
+            own.train_step(x, target=y)
+        assert_same(pipe.state_dict(), copied.state_dict())

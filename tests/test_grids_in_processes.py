@@ -70,6 +70,9 @@ def test_who_passes_what(tmp_path):
             pipe.forward_backward(x[process:], target=y[process:])
         with pytest.raises(sw.ConfigError, match="no replica has any rows"):
             pipe.forward_backward()
+        steps = [pipe.forward(x), pipe.forward(x)]
+        with pytest.raises(sw.ConfigError, match="disagree on whose backward this is"):
+            steps[process // 2].backward()
         total = torch.tensor(float(process))
         dist.all_reduce(total, group=pipe.mesh.get_group("dp"))
         assert (total, pipe.mesh["pp"].get_local_rank()) == ((1, 5)[process // 2], process // 2)

@@ -364,3 +364,21 @@ def test_deferred_batch_norm_has_the_whole_batchs_statistics(momentum, as_list):
         for x, y in (rows(11), rows(7)):
             assert_matches(pipe, model, F.mse_loss(model(x), y), x, target=y)
         assert_same(pipe.state_dict(), model.state_dict())
+
+
+class Transposing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(mlp(4))
+
+    def forward(self, x):
+        weight = self.layers[0][0].weight.T
+        for layer in self.layers:
+            x = layer(x)
+        return x @ weight
+
+
+def test_a_view_of_a_weight_crosses_a_cut_without_gradients():
+    model, (x, _) = Transposing(), rows()
+    with pipeline(model) as pipe:
+        torch.testing.assert_close(pipe(x), model(x))

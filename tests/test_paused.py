@@ -89,7 +89,7 @@ def test_a_paused_step_recomputes_in_training_mode_after_an_evaluation():
     assert_same(*found)
 
 
-@pytest.mark.parametrize("change", ["step", "load"])
+@pytest.mark.parametrize("change", ["step", "load", "on_ranks"])
 def test_a_paused_step_whose_weights_have_changed_is_refused(change):
     x, y = rows()
     with pipeline(mlp(4), optimizer=sgd) as pipe:
@@ -97,8 +97,10 @@ def test_a_paused_step_whose_weights_have_changed_is_refused(change):
         step = pipe.forward(x)
         if change == "step":
             pipe.train_step(x, target=y)
+        elif change == "on_ranks":
+            pipe.on_ranks(lambda modules, _: [parameter.data.zero_() for parameter in modules.parameters()])
         else:
             pipe.load_state_dict(plain(mlp(4)).state_dict())
         F.mse_loss(step.output, y).backward()
-        with pytest.raises(sw.ConfigError, match="weights have changed"):
+        with pytest.raises(sw.ConfigError, match="may have changed the weights"):
             step.backward()

@@ -250,11 +250,11 @@ def test_the_mesh_tells_the_layout():
         )
 
 
-@sharded
-def test_a_forward_that_changes_a_weight_is_refused(shard):
-    with doubled([nn.Embedding(8, 6, max_norm=1.0), dense()], shard=shard) as pipe:
+@pytest.mark.parametrize("options", [{}, {"shard": "parameters"}, {"schedule": "ampnet"}])
+def test_a_forward_that_changes_a_weight_is_refused(options):
+    with doubled([nn.Embedding(8, 6, max_norm=1.0), dense()], optimizer=sgd, **options) as pipe:
         with pytest.raises(sw.ConfigError, match=r"changes 0\.weight during forward"):
-            pipe.forward_backward(torch.arange(8), target=rows()[1])
+            pipe.train_step(torch.arange(8), target=rows()[1])
 
 
 class Giving(nn.Linear):
@@ -288,6 +288,7 @@ def test_a_sharded_weight_may_travel_with_the_activations():
     model, (x, y) = Handing(), rows()
     with pipeline(model, replicas=2, shard="parameters") as pipe:
         assert_matches(pipe, model, mse(model, x, y), x, target=y)
+        torch.testing.assert_close(pipe(x), model(x))
 
 
 class Scaled(nn.Module):

@@ -66,8 +66,8 @@ def qwen():
     return hf.Qwen3ForCausalLM(hf.Qwen3Config(**sizes, num_attention_heads=4, num_key_value_heads=2)).float()
 
 
-def lora():
-    adapter = peft.LoraConfig(r=2, target_modules=["q_proj", "o_proj"], init_lora_weights=False)
+def lora(**options):
+    adapter = peft.LoraConfig(r=2, target_modules=["q_proj", "o_proj"], init_lora_weights=False, **options)
     return peft.get_peft_model(llama(), adapter).float()
 
 
@@ -153,6 +153,7 @@ def tied_otherwise():
         (lambda: blocks(hidden=7), {"tensor_plan": PLAN}, r"0\.up has 7 features, which 2 slices cannot share"),
         (lambda: llama(num_key_value_heads=1), {}, r"model\.layers\.0\.self_attn\.k_proj has 1 heads"),
         (blocks, {}, "needs a plan"),
+        (lambda: lora(use_dora=True), {}, "uses DoRA"),
         (blocks, {"tensor_plan": {"*.upp": "colwise"}}, r"Unknown module in tensor_plan: '\*\.upp'"),
         (blocks, {"tensor_plan": {"*.up": "columns"}}, "Unknown tensor-parallel style for 0.up"),
         (blocks, {"tensor_plan": {"*.between": "colwise"}}, "0.between is a Tanh"),

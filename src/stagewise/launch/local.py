@@ -29,9 +29,12 @@ from stagewise.transport.segment import nameless_file
 from stagewise.values.parcel import Parcel
 
 _BOOTSTRAP = """
-import json, sys
+import gc, json, sys
+gc.disable()  # collections while torch is imported find nothing, and later ones need not look at it again
 sys.path[:] = json.loads(sys.argv[1])
 from stagewise.launch.local_worker import main
+gc.freeze()
+gc.enable()
 main(*map(int, sys.argv[2:]))
 """
 _JOB_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")

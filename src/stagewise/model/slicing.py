@@ -104,6 +104,8 @@ def _parts(name: str, modules: dict[str, nn.Module], style: str) -> list[tuple[s
     """A LoRA layer is its base and a product of two, of which one has the sliced dimension."""
     if not (_CUTS[style] and style != "embedding_rowwise" and f"{name}.lora_A" in modules):
         return [(name, style)]
+    if getattr(modules[name], "lora_magnitude_vector", None):
+        raise ConfigError(f"{name} uses DoRA, whose norms need whole weights. Use plain LoRA, or no tensor_parallel.")
     factor = f"{name}.lora_{'B' if style.startswith('colwise') else 'A'}"
     layers = [f"{name}.base_layer", *(f"{factor}.{adapter}" for adapter, _ in modules[factor].named_children())]
     drops = modules[f"{name}.lora_dropout"].named_children() if style == "rowwise" else ()
@@ -132,7 +134,9 @@ def _faults(name: str, modules: dict[str, nn.Module], style: str, slices: int) -
         plain = type(module).forward is nn.Linear.forward
     if not plain or "weight" not in dict(module.named_parameters(recurse=False)):
         wanted = "nn.Embedding" if style == "embedding_rowwise" else "nn.Linear"
-        yield f"{name} is a {type(module).__name__}, but {style} slices a plain {wanted}. Name one, {remedy}."
+        kind = type(module)
+        found = kind.__name__ if kind.__module__.startswith("torch.") else f"{kind.__module__}.{kind.__name__}"
+        yield f"{name} is a {found}, but {style} slices a plain {wanted}. Name one, {remedy}."
         return
     size = module.get_parameter("weight").shape[_CUTS[style]["weight"]]
     head = getattr(modules[name.rpartition(".")[0]], "head_dim", None) if style in ("colwise", "rowwise") else None

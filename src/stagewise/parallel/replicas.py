@@ -6,11 +6,12 @@ Parameters are owned whole, so every optimizer gives the unsplit model's result 
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from torch import Tensor
 
 from stagewise import private
+from stagewise.errors import ConfigError, listing
 from stagewise.model import absent
 from stagewise.parallel.buckets import Item, deliver
 from stagewise.parallel.gradients import accumulate
@@ -46,6 +47,26 @@ def spread(holdings: Holdings, team: Team, names: Iterable[str]) -> None:
     if (axis := team.across_replicas).partners:
         own = [name for name in names if holdings.source(name) == team.replica and not holdings.is_lent(name)]
         deliver(axis, "spreading weights", dict.fromkeys(axis.partners, holdings.present(own)), holdings.store)
+
+
+def watch(holdings: Holdings, team: Team) -> Callable[[], None]:
+    """A check that no forward has changed a weight since now, which would be another in each replica."""
+
+    def versions() -> dict[str, int]:
+        with private.plain_tensors():
+            return {name: private.version(own) for name, own in holdings.parameters.items()}
+
+    def check() -> None:
+        if changed := [name for name, version in versions().items() if version != before[name]]:
+            raise ConfigError(
+                f"The model changes {listing(changed, 3)} during forward, as an embedding with max_norm does, so "
+                "each replica would have other weights. Do that between steps, with on_ranks."
+            )
+
+    if team.replicas == 1:
+        return lambda: None
+    before = versions()
+    return check
 
 
 @contextlib.contextmanager

@@ -40,6 +40,7 @@ class SlicedLayers:
     def __init__(self, root: nn.Module, styles: Styles, slices: Slices, position: int, count: int) -> None:
         self._slices, self._position, self._count = slices, position, count
         ways = {"colwise": self._columns, "rowwise": self._rows, "embedding": self._embedding, "sliced": self._dropout}
+        self._latest: tuple[Tensor, tuple[Any, ...], Tensor] | None = None
         self.summed: set[int] = set()
         """The ids of whole parameters that meet sliced activations, so that each slice finds a term of the gradient."""
         for name, style in styles.items():
@@ -52,10 +53,16 @@ class SlicedLayers:
                 self.summed |= set(map(id, module.parameters()))
 
     def _columns(self, name: str, module: nn.Module, call: Step, gathers: bool, input: Tensor) -> Tensor:
-        output = call(_Crossing.apply(input, _same, self._slices.sum))
-        return _Crossing.apply(output, self._slices.join, self._own) if gathers else output
+        if gathers:
+            return _Crossing.apply(call(_Crossing.apply(input, _same, self._slices.sum)), self._slices.join, self._own)
+        # Layers that take one input, as queries, keys and values do, sum its gradient once.
+        state = private.version(input), torch.is_grad_enabled(), private.checkpoint_region()
+        if self._latest is None or self._latest[0] is not input or self._latest[1] != state:
+            self._latest = input, state, _Crossing.apply(input, _same, self._slices.sum)
+        return call(self._latest[2])
 
     def _rows(self, name: str, module: Any, call: Step, splits: bool, input: Tensor) -> Tensor:
+        self._latest = None
         input = _Crossing.apply(input, self._own, self._slices.join) if splits else input
         if input.shape[-1] != module.weight.shape[1]:
             raise ConfigError(

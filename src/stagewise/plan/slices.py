@@ -38,7 +38,7 @@ def _sliced(unit: Unit, given: int, grid: Grid, machine: Machine | None) -> Unit
         smaller(saved, _SAVED), smaller(deferred, _PASSING), smaller(scratch, _PASSING), result, waiting
     )
     forward = pairs * _summing(result, grid.slices, machine)
-    backward = max(pairs, len(layers) - pairs) * _summing(given, grid.slices, machine)
+    backward = pairs * _summing(given, grid.slices, machine)
     extra = Cost(forward, backward, 0.0, backward)
     cost = unit.cost and Cost(*(part * own + more for own, more in zip(unit.cost, extra, strict=True)))
     sizes = {name: Size(s.parameters // grid.slices, s.bytes // grid.slices, s.trained) for name, s in cut.items()}

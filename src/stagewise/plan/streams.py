@@ -22,6 +22,8 @@ from stagewise.plan.program import Compute, Program, lower
 ASYNCHRONOUS = ("pipedream", "pipedream_2bw", "ampnet", "spectrain", "xpipe")
 STASHING = ASYNCHRONOUS[:2]
 """Those whose backward has the weights that its forward had."""
+BY_RANK = tuple(name for name in ASYNCHRONOUS if name != "pipedream_2bw")
+"""Those whose result depends on which rank has a layer, so that their split must not depend on a measured time."""
 
 
 @dataclass(frozen=True)

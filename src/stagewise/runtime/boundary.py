@@ -32,7 +32,10 @@ class Exit:
             ) from error
         self._edges, differentiable, detached = [], [], []
         for tensor in tensors:
-            differentiable.append(tensor.requires_grad)
+            # A weight's view that was made without gradients says that it needs one, but has no history.
+            differentiable.append(
+                tensor.grad_fn is not None or (tensor.requires_grad and private.base(tensor) is tensor)
+            )
             detached.append(tensor.detach())
             if differentiable[-1]:
                 self._edges.append(get_gradient_edge(tensor))

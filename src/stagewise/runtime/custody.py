@@ -63,11 +63,15 @@ class Custody:
 
         def pack(tensor: Tensor) -> Any:
             with private.plain_tensors():
-                if name := self._changing.get(storage_of(tensor)) or self._changing.get(id(private.base(tensor))):
-                    return _View(name, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+                if name := self._changing.get(id(private.base(tensor))) or self._changing.get(storage_of(tensor)):
+                    offset = int(tensor.storage_offset() - self._data(name).storage_offset())
+                    return _View(name, tensor.shape, tensor.stride(), offset)
             return others.pack(tensor)
 
         def unpack(saved: Any) -> Tensor:
-            return self._data(saved.name).as_strided(*saved[1:]) if isinstance(saved, _View) else others.unpack(saved)
+            if not isinstance(saved, _View):
+                return others.unpack(saved)
+            data = self._data(saved.name)
+            return data.as_strided(saved.shape, saved.stride, data.storage_offset() + saved.offset)
 
         return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

@@ -30,7 +30,9 @@ class Flow:
         self._stage: Stage | None = None
         self._scale = 1.0
         """That of the pending gradients."""
-        self.overflowed = False
+        self._latest = 1.0
+        self.overflows: set[float] = set()
+        """The loss scales at which gradients have overflowed."""
 
     @property
     def scope(self) -> Any:
@@ -53,7 +55,10 @@ class Flow:
     def forward(self, microbatch: int, inputs: Parcels) -> Parcels:
         slot = self._slots[microbatch]
         self._stage = slot.batch.stages[self._rank]
-        return self._stage.forward(slot.microbatch, inputs)
+        check_weights = replicas.watch(self._part.holdings, self._part.team)
+        outputs = self._stage.forward(slot.microbatch, inputs)
+        check_weights()
+        return outputs
 
     def expect_backward(self, microbatch: int) -> None:
         if slot := self._slots.get(microbatch):
@@ -63,7 +68,8 @@ class Flow:
         slot = self._slots[microbatch]
         stage = slot.batch.stages[self._rank]
         self._stage, stage.seed = stage, lambda loss, weight: torch.full_like(loss, weight * slot.factor)
-        self.rescale(slot.batch.scale)
+        self._latest = slot.batch.scale
+        self.rescale(self._latest)
         return stage.backward(slot.microbatch, gradients, split)
 
     def weight_gradients(self, microbatch: int, last: bool) -> None:
@@ -110,7 +116,7 @@ class Flow:
     def _update(self, optimizer: torch.optim.Optimizer, microbatch: int) -> None:
         part = self._part
         if part.scaler and not math.isfinite(gradients.squared_norm(part.holdings.parameters.values())):
-            self.overflowed = True
+            self.overflows.add(self._latest)
         else:
             part.draws(replica=0).reseed(f"optimizer {microbatch}")
             optimizer.step()

@@ -51,7 +51,7 @@ class Part:
         self.optimization: Optimization | None = None
         self.steps = self.training_calls = self.generations = 0
         self.changes = 0
-        """How often the weights have been updated or loaded."""
+        """How often the weights have been updated, loaded or given to `on_ranks`."""
         self.streaming: Any = None
         self.pending = 0
         """Under an asynchronous schedule, the microbatches whose gradients a drain has left without an update."""

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from stagewise import private
 from stagewise.errors import ConfigError, PipelineError, listing
 from stagewise.model import blueprint
 from stagewise.parallel import gradients, replicas, ties
@@ -78,15 +77,10 @@ class Pass:
         before, pending = Snapshot(holdings.tensors, holdings.held), gradients.take(holdings.parameters)
         if holdings.one_model:  # no rank may add to a gradient before its holder has set the old one aside
             team.share("the step", lambda: None)
-        versions = _versions(holdings.parameters) if team.replicas > 1 else {}
+        check_weights = replicas.watch(holdings, team)
 
         def finish() -> bool:
-            now = _versions(holdings.parameters) if versions else {}
-            if changed := [name for name in versions if versions[name] != now[name]]:
-                raise ConfigError(
-                    f"The model changes {listing(changed, 3)} during forward, as an embedding with max_norm does, so "
-                    "each replica would have other weights. Do that between steps, with on_ranks."
-                )
+            check_weights()
             return executor.finish(complete=backward)
 
         succeeded = False
@@ -126,11 +120,6 @@ class Pass:
         if keep and team.replicas > 1 and self.work.goal == "gradients":
             buffers.reconcile(part, before, {name for own in self.stages.values() for name in own.statistics.pooled})
         return loss / self.scale, metrics
-
-
-def _versions(parameters: dict[str, torch.Tensor]) -> dict[str, int]:
-    with private.plain_tensors():
-        return {name: private.version(parameter) for name, parameter in parameters.items()}
 
 
 def _attempt(part: Part, work: Work, keep_buffers: bool) -> Outcome:

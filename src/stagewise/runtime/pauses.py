@@ -54,12 +54,14 @@ class Pauses:
     def backward(self, key: int, answers: dict[int, list[Parcel]]) -> passes.Outcome:
         """`answers` are the gradients of the outputs, by replica."""
         part = self._part
+        keys = part.team.everyone("backward", lambda: {"step": f"number {key}"})
+        part.team.same("whose backward this is", keys, "Call the open steps' backward in the same order.")
         own, pieces, changes, program = self._open.pop(key)
 
         def check() -> None:
             if pieces is not part.pieces or changes != part.changes:
-                what = "weights have" if pieces is part.pieces else "plan has"
-                raise ConfigError(f"The {what} changed since this step's forward. Call forward again.")
+                what = "an update, a load or on_ranks" if pieces is part.pieces else "planning"
+                raise ConfigError(f"Since this step's forward, {what} may have changed the weights. Call it again.")
             part.set_mode(True)  # for recomputation
 
         part.team.share("backward", check)

@@ -47,7 +47,7 @@ class Layer(ABC):
         )
         self._device = weight.device.type if self._plain else ""
         self.bytes = weight.numel() * weight.dtype.itemsize if self._plain else 0
-        self.keeps_cast = False
+        self.keeps_cast = True
         self._cast: Tensor | None = None
         self.waiting: list[Product] = []
         self.rows = 0

@@ -85,7 +85,8 @@ class Stage:
         self._weight_gradients = WeightGradients(piece.modules if self._training else (), piece.spares)
         if work.custody:
             self._weight_gradients.added = work.custody.added
-        self._weight_gradients.keep_casts(not (options.cuda_graphs or self._custody.moves_weights))
+        if options.cuda_graphs or self._custody.moves_weights:
+            self._weight_gradients.forget_casts()
         deferred = self._training and options.batch_norm == "deferred"
         self.statistics = DeferredStatistics(piece.front.root.modules() if deferred else ())
         self._bare = not (deferred or attributes or work.around or work.custody or self._way != "never")

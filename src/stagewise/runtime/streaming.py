@@ -63,7 +63,7 @@ class Streaming:
         with self._tearing():
             self._run(start, batch)
             loss, metrics = batch.conclude(lambda: self._executor.finish(complete=False), before, keep=True)
-        return StepResult(loss, None, self._overflowed(), metrics)
+        return StepResult(loss, None, self._overflowed(fed=True), metrics)
 
     def drain(self) -> None:
         part = self._part
@@ -72,6 +72,7 @@ class Streaming:
             self._flow.gather(healthy=True)
             part.team.share("draining", lambda: self._executor.finish(complete=False))
         self._checker.finish()
+        self._overflowed(fed=False)
         part.pending = self._fed % self._stream.every
 
     def _run(self, start: int, newest: passes.Pass | None) -> None:
@@ -96,13 +97,14 @@ class Streaming:
             factors += [len(weights) / every / (sum(weights) or 1.0)] * len(weights)
         return factors
 
-    def _overflowed(self) -> bool:
+    def _overflowed(self, fed: bool) -> bool:
         if (scaler := self._part.scaler) is None:
             return False
-        found = any(self._part.team.everyone("looking for overflows", lambda: self._flow.overflowed))
-        self._flow.overflowed = False
-        scaler.note(found)
-        return found
+        found = set[float]().union(*self._part.team.everyone("looking for overflows", lambda: self._flow.overflows))
+        self._flow.overflows.clear()
+        if (new := any(scale <= scaler.scale for scale in found)) or (fed and not found):
+            scaler.note(new)  # earlier ranks meet an overflow a call later, when the scale has been lowered for it
+        return bool(found)
 
     @contextlib.contextmanager
     def _tearing(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """A rank's weights under an asynchronous schedule: the live ones, stashed versions, and predictions."""
 
 import contextlib
+from collections import Counter
 from typing import Any
 
 import torch
@@ -68,7 +69,10 @@ class Versions(Custody):
     def saving(self, offload: Offload | None) -> contextlib.AbstractContextManager[Any]:
         if self._steady:
             return super().saving(offload)
-        self._changing = {key: name for name, own in self._trained.items() for key in (storage_of(own), id(own)) if key}
+        storages = {name: storage_of(parameter) for name, parameter in self._trained.items()}
+        sharers = Counter(storages.values())
+        self._changing = {storage: name for name, storage in storages.items() if storage and sharers[storage] == 1}
+        self._changing |= {id(parameter): name for name, parameter in self._trained.items()}
         return self._saving_views(offload)
 
     def _data(self, name: str) -> Tensor:

@@ -60,10 +60,10 @@ class WeightGradients(Overrides):
         self.added: Callable[[Tensor], None] | None = None
         """Told of each parameter whose gradient a product has been added to."""
 
-    def keep_casts(self, keep: bool) -> None:
-        """Whether a weight's copy for autocast may serve all microbatches."""
+    def forget_casts(self) -> None:
+        """Make a weight's copy for autocast anew each time, where one would not serve all microbatches."""
         for layer in self._layers:
-            layer.keeps_cast = keep
+            layer.keeps_cast = False
 
     def stepping_in(self, everywhere: bool) -> Overrides:
         """The context for a forward. Any backward may follow, but unless `everywhere`, it can put less off."""

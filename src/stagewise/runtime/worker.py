@@ -230,7 +230,8 @@ class Worker:
     def on_ranks(self, function: Callable[[Any, Any], Any]) -> Any:
         optimization = self._part.optimization
         optimizer = optimization.optimizer if optimization else None
-        holdings = self._part.holdings  # the function may change weights
+        holdings = self._part.holdings
+        self._part.changes += 1  # the function may change weights
         with ties.refreshed(holdings, self.team, frozen_too=True), replicas.gathered(holdings, self.team):
             return self.team.agree("on_ranks", lambda: function(self._part.modules(), optimizer))
 

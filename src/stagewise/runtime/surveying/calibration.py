@@ -5,6 +5,7 @@ import math
 import os
 import socket
 import statistics
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -32,17 +33,21 @@ def machine(team: Team, limits: Sequence[int] | None, largest: int, replaying: b
     `replaying`: each stage runs the model's outer code.
     """
     device, size = team.device, min(_SAMPLE, max(largest, 2**12))
-    places, kinds, memories = zip(*team.share("planning", lambda: _identity(device)), strict=True)
+    found = team.everyone("planning", lambda: (socket.gethostname(), *_identity(device)))
+    hosts, places, kinds, memories = zip(*(found[worker] for worker in team.transport.members), strict=True)
+    sharers = Counter(place for _, place, _, _ in found)
     speeds = [1.0] * team.ranks
     if len(set(kinds)) > 1:
         seconds = team.share("planning", lambda: _multiplying(device))
         usual = [statistics.median(s for s, other in zip(seconds, kinds, strict=True) if other == k) for k in kinds]
         speeds = [1.0 if 1 / _ALIKE < usual[0] / own < _ALIKE else usual[0] / own for own in usual]
-    latency, slow = _round_trip(team, 1) / 2, _round_trip(team, size // 8) / 2
+    first = next((rank for rank in range(team.ranks - 1) if hosts[rank] != hosts[rank + 1]), 0)
+    trips = [_round_trip(team, first, elements) / 2 for elements in (1, size // 8)]
+    latency, slow = team.share("planning", lambda: trips)[first]
     empty = empty_backward(device)  # the engine is Python too, and so keeps pace with this
     return Machine(
         tuple(speeds),
-        tuple(limits or (memory // places.count(place) for place, memory in zip(places, memories, strict=True))),
+        tuple(limits or (memory // sharers[place] for place, memory in zip(places, memories, strict=True))),
         action_seconds=(_ACTION + _REPLAY * replaying) * empty,
         step_seconds=_STEP * empty,
         latency=latency,
@@ -103,19 +108,19 @@ def _multiplying(device: torch.device) -> float:
     return _quickest(device, lambda: matrix @ matrix) / side**3
 
 
-def _round_trip(team: Team, elements: int) -> float:
-    """Between ranks 0 and 1. It is the transport's own time, so no rank may be asleep."""
+def _round_trip(team: Team, first: int, elements: int) -> float:
+    """Between that rank and the next. It is the transport's own time, so no rank may be asleep."""
     transport, parcel = team.transport, Parcel(b"", [torch.ones(elements, dtype=torch.float32, device=team.device)])
 
     def trip() -> None:
-        if team.rank == 0:
-            transport.send(1, parcel)
-        transport.receive(1 - team.rank)()
-        if team.rank == 1:
-            transport.send(0, parcel)
+        if team.rank == first:
+            transport.send(first + 1, parcel)
+        transport.receive(2 * first + 1 - team.rank)()
+        if team.rank != first:
+            transport.send(first, parcel)
         transport.flush()
 
-    return _quickest(team.device, trip, 5) if team.rank < 2 <= team.ranks else 0.0
+    return _quickest(team.device, trip, 5) if first <= team.rank <= first + 1 < team.ranks else 0.0
 
 
 def _host_link(device: torch.device) -> float:
