@@ -30,7 +30,7 @@ def test_alexnet_with_a_configuration_file_and_a_hostfile(tmp_path):
     launch = ["-m", "stagewise", "launch", "--hostfile=hostfile", "--local_rank", "--module", "stagewise.compat"]
     arguments = ["--deepspeed", "--deepspeed_config", "config.json", "--steps=4"]
     output = python(*launch, PROGRAMS / "deepspeed_alexnet.py", *arguments, cwd=tmp_path)
-    assert all(f"stage {stage} of [0, 11, 20] matches after 4 steps" in output for stage in (0, 1))
+    assert all(f"stage {stage} of [0, 15, 20] matches after 4 steps" in output for stage in (0, 1))
     assert re.findall(r"steps: (\d) loss: ", output) == ["2", "4"]
 
 

@@ -11,8 +11,8 @@ os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
 PROGRAM = TESTS / "programs/deepspeed_scenes.py"
 EXACT = ["adam", "four stages", "one stage", "by type", "unseeded", "dropout", "recomputed", "zero"]
-# The original adds up bf16 gradients in bf16, and Muon orthogonalizes in 16 bits there.
-TOLERANCES = dict.fromkeys([*EXACT, "evaluations", "exchange"], 1e-5) | {"bf16": 1e-2, "muon": 1e-3}
+# The original adds up bf16 gradients in bf16, and orthogonalizes in fp16 on a CPU that has it.
+TOLERANCES = dict.fromkeys([*EXACT, "evaluations", "exchange"], 1e-5) | {"bf16": 1e-3, "muon": 1e-3}
 TOLERANCES |= {"schedules": 1e-12, "partitions": 0, "topology": 0}
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch.distributed as dist
 
 FUSED = {"optimizer": {"type": "Adam", "params": {"lr": 0.02, "weight_decay": 0.1}}}
-FP16 = {"fp16": {"enabled": True, "initial_scale_power": 6, "loss_scale_window": 3}}
+FP16 = {"fp16": {"enabled": True, "initial_scale_power": 6, "loss_scale_window": 7}}  # it doubles once, before the save
 UNSCALED = {"fp16": {"enabled": True, "loss_scale": 1}}  # without ZeRO, 0.20.3 divides by a scale that it never applied
 BF16, ZERO = {"bf16": {"enabled": True}}, {"zero_optimization": {"stage": 1}}
 KINDS = {

@@ -1,5 +1,6 @@
 """What `initialize` returns: DeepSpeed's pipeline engine, as programs see it."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
@@ -186,7 +187,9 @@ class PipelineEngine(nn.Module):
         return self._settings.dtype == torch.bfloat16
 
     def get_lr(self) -> list[float]:
-        return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+        """Of the groups that were given parameters, or of all in a stage that has none."""
+        groups = self.optimizer.param_groups if self.optimizer else []
+        return [group["lr"] for group in [*itertools.compress(groups, self._driver.weights.groups)] or groups]
 
     def get_global_grad_norm(self) -> float | None:
         return self._last and self._last.grad_norm

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 import stagewise as sw
 from stagewise.compat.deepspeed.data import mapped
 from stagewise.compat.deepspeed.module import PipelineModule, checkpoint
+from stagewise.compat.outline import outline
 
 EXHAUSTED = "The data iterator has ended within a batch."
 
@@ -80,16 +81,4 @@ class Stage(nn.Module):
         return self.run.loss(output, microbatch)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return nn.ModuleDict, ({"tensors": _outline(self.tensors)},)
-
-
-def _outline(module: nn.Module) -> nn.Module:
-    """The same tensors under the same names."""
-    bare = nn.Module()
-    for name, parameter in module.named_parameters(recurse=False):
-        bare.register_parameter(name, parameter)
-    for name, buffer in module.named_buffers(recurse=False):
-        bare.register_buffer(name, buffer)
-    for name, child in module.named_children():
-        bare.add_module(name, _outline(child))
-    return bare
+        return nn.ModuleDict, ({"tensors": outline(self.tensors)},)
