@@ -13,7 +13,7 @@ from stagewise.compat.pipelining.microbatch import leaves
 
 
 class Topology(NamedTuple):
-    """How the partitions of one model fit together. Each carries it as `_topo`."""
+    """How the partitions of one model fit together."""
 
     routes: list[partition.Route]
     ties: list[list[partition.Place]]
@@ -52,16 +52,22 @@ def split_with_split_nodes_pass(
     """The module that calls the partitions; and a list of that module and then the partitions."""
     top, routes = partition.split(annotated_gm, partition.runs(annotated_gm.graph), _flat_names(), merge_output)
     defaults = {node.name: node.args[0] for node in annotated_gm.graph.find_nodes(op="placeholder") if node.args}
-    topology, modules = Topology(routes, partition.ties(top), defaults), [top, *top.children()]
+    topology = Topology(routes, partition.ties(top), defaults)
+    modules = [module for module in (top, *top.children()) if isinstance(module, fx.GraphModule)]
     for module in modules:
-        vars(module)["_topo"] = topology
-    return top, modules  # type: ignore[return-value]
+        module.meta["topology"] = topology
+    return top, modules
 
 
 def get_fx_topology(top_module: nn.Module) -> Topology:
-    if not isinstance(topology := getattr(top_module, "_topo", None), Topology):
+    if (topology := topology_of(top_module)) is None:
         raise sw.ConfigError("The module has no partitions. Give the first result of split_with_split_nodes_pass.")
     return topology
+
+
+def topology_of(module: nn.Module) -> Topology | None:
+    """A partition carries it in `meta`, which copies keep. A program may also attach it as `_topo`."""
+    return getattr(module, "_topo", module.meta.get("topology") if isinstance(module, fx.GraphModule) else None)
 
 
 def _marked(

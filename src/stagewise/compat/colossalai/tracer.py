@@ -1,5 +1,7 @@
 """An fx tracer that follows each value on the meta device, so that the model may branch and loop on shapes."""
 
+import builtins
+import contextlib
 import functools
 import inspect
 import operator
@@ -46,7 +48,9 @@ class ColoTracer(fx.Tracer):
                 raise AssertionError(f"{name} is misplaced: meta tensors go in meta_args, all else in concrete_args.")
         self._values: dict[fx.Node, Any] = {}
         self._registered = set(root.modules())
-        with mock.patch.multiple(torch, **{name: self._recorded(getattr(torch, name)) for name in _FACTORIES}):
+        with contextlib.ExitStack() as patches:
+            for name in _FACTORIES:
+                patches.enter_context(mock.patch.object(torch, name, self._recorded(getattr(torch, name))))
             return super().trace(root)
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
@@ -163,7 +167,9 @@ class _Attribute(_Proxy, Attribute):
 
 
 def _expect(value: Any, conversion: str, traced: Any) -> None:
-    if (found := {"bool": bool, "int": int, "float": float, "len": len}[conversion](value)) != traced:
+    if isinstance(value, fx.Proxy):  # unpickling a graph traces it again
+        value.tracer.create_proxy("call_function", _expect, (value, conversion, traced), {})
+    elif (found := getattr(builtins, conversion)(value)) != traced:
         raise sw.ConfigError(
             f"Tracing fixed a {conversion}() in the model as {traced}, but it is {found} now. "
             "Give meta_args the shapes of one microbatch, or use stagewise.Pipeline(model), which does not trace."

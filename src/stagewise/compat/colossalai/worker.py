@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import stagewise as sw
-from stagewise.compat.colossalai.passes import Topology
+from stagewise.compat.colossalai.passes import topology_of
 from stagewise.compat.pipelining.microbatch import leaves, map_leaves
 from stagewise.compat.pipelining.resident import Resident, weighted
 
@@ -29,7 +29,7 @@ class Partition(Resident):
         if not isinstance(self.module, nn.Module):
             raise sw.ConfigError(f"partition_fn returned a {type(self.module).__name__}. Return a module.")
         self.recipe, self.stage = recipe, stage
-        self.topology: Topology | None = getattr(self.module, "_topo", None)
+        self.topology = topology_of(self.module)
         if self.topology and len(self.topology.routes) != recipe.stages:
             raise sw.ConfigError(
                 f"The model is cut into {len(self.topology.routes)} partitions, but the engine has {recipe.stages} "

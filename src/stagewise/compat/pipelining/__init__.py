@@ -27,6 +27,7 @@ __all__ = [
     "ScheduleLoopedBFS",
     "ScheduleZBVZeroBubble",
     "SplitPoint",
+    "annotate_split_points",
     "build_stage",
     "pipe_split",
     "pipeline",

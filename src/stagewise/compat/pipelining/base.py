@@ -71,11 +71,13 @@ class Schedule:
     ) -> Any:
         if not isinstance(losses, list | None):
             raise TypeError(f"losses is a {type(losses).__name__}. Give a list, which will be overwritten.")
-        count, args = self._n_microbatches, args if self._stages[0].is_first else ()
+        count, first = self._n_microbatches, self._stages[0]
+        args = args if first.is_first else ()
         inputs = functools.partial(split_args_kwargs_into_chunks, args, kwargs, count, *self._chunk_specs)
         loss_fn = None if self._loss_fn is None else functools.partial(self._loss_fn, **loss_kwargs or {})
         step = Step(count, inputs, target, loss_fn, training, not self.scale_grads, return_outputs)
-        self._runner().run(step)
+        self._runner().run(step, first.has_trained)
+        first.has_trained |= training
         if losses is not None and self._stages[-1].is_last:
             losses[:] = step.losses
         return merge_chunks(step.outputs, self._output_merge_spec) if step.outputs else None

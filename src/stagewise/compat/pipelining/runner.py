@@ -85,7 +85,7 @@ class _Layer(Resident):
 class Runner:
     def __init__(self, stages: Sequence[Stage], schedule: sw.Schedule) -> None:
         first = stages[0]
-        self._device, self._has_trained = first.device, False
+        self._device = first.device
         self._layers = {stage.stage_index: _Layer(stage) for stage in stages}
         self._wrapped = [stage.submod for stage in stages if isinstance(stage.submod, DistributedDataParallel)]
         self._ties = ties.Shared(first.ties, {index: layer.module for index, layer in self._layers.items()})
@@ -108,7 +108,7 @@ class Runner:
             )
         ties.warn_of_lost_ties(self._pipeline)
 
-    def run(self, step: Step) -> None:
+    def run(self, step: Step, has_trained: bool) -> None:
         for wrapper in self._wrapped:
             wrappers.share_buffers(wrapper)
         with contextlib.ExitStack() as stack:
@@ -116,12 +116,11 @@ class Runner:
             stack.enter_context(self._ties.as_one())
             for layer in self._layers.values():
                 stack.enter_context(layer.taking(step, autocast))
-            if self._has_trained and self._ties.parameters:
+            if has_trained and self._ties.parameters:
                 # Each process's own clipping or optimizer may have let replicas drift. This resets them to the first.
                 self._pipeline.on_ranks(lambda *_: None)
             call = self._pipeline.forward_backward if step.training else self._pipeline.eval_step
             call(sw.Microbatches(range(step.count)))
-        self._has_trained = step.training
         self._ties.hand_round()
         for wrapper in self._wrapped if step.training else ():
             if wrapper.require_backward_grad_sync:

@@ -35,6 +35,7 @@ class Stage:
                 "Cut the model into more stages, or give a smaller group."
             )
         self.is_first, self.is_last = stage_index == 0, stage_index == num_stages - 1
+        self.has_trained = False
         self.runners: dict[Any, Any] = {}
         """Kept with the stage, because a program may make a new schedule for every batch."""
 
@@ -118,7 +119,7 @@ def build_stage(
 def _retarget(module: fx.GraphModule, device: torch.device) -> None:
     """Export writes the device that it saw into the operations."""
     for node in module.graph.nodes:
-        node.args, node.kwargs = fx.node.map_aggregate(  # type: ignore[assignment,misc,union-attr]
+        node.args, node.kwargs = fx.node.map_aggregate(
             (node.args, node.kwargs), lambda argument: device if isinstance(argument, torch.device) else argument
         )
     module.recompile()

@@ -10,8 +10,8 @@ from stagewise.compat.pipelining.stage import Stage, TracedStage
 
 class _Summing(Schedule):
     def __init__(self, stages: Sequence[Stage], n_microbatches: int, loss_fn: Loss | None, merge_spec: Any) -> None:
-        specs = stages[0].pipe_info.inputs.chunk_specs if isinstance(stages[0], TracedStage) else (None, None)
-        super().__init__(stages, n_microbatches, loss_fn, *specs, merge_spec, scale_grads=False)
+        args, kwargs = stages[0].pipe_info.inputs.chunk_specs if isinstance(stages[0], TracedStage) else (None, None)
+        super().__init__(stages, n_microbatches, loss_fn, args, kwargs, merge_spec, scale_grads=False)
 
 
 class PipelineScheduleSingle(_Summing):
