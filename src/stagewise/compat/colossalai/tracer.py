@@ -105,7 +105,7 @@ class ColoTracer(fx.Tracer):
         @functools.wraps(factory)
         def call(*args: Any, **kwargs: Any) -> Any:
             if any(isinstance(leaf, fx.Proxy) for leaf in leaves((args, kwargs))):
-                return self.create_proxy("call_function", factory, args, kwargs)
+                return self.create_proxy("call_function", factory, (args,) if args[1:] else args, kwargs)
             return factory(*args, **kwargs)
 
         return call
