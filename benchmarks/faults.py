@@ -15,7 +15,6 @@ import contextlib
 import faulthandler
 import functools
 import json
-import multiprocessing
 import os
 import random
 import signal
@@ -26,7 +25,6 @@ import threading
 import time
 import warnings
 from collections import Counter
-from multiprocessing import reduction
 from pathlib import Path
 from unittest import mock
 
@@ -35,7 +33,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import stagewise as sw
-from stagewise.launch import local
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from forks import Forked, workers_from
 
 SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}
 PLACES = {
@@ -44,53 +44,6 @@ PLACES = {
     "stop": ["forward", "backward", "optimizer", "saving", "saving", "any moment", "any moment"],
 }
 STEPS_PER_FAULT, SAVE_EVERY = 6, 2
-
-
-class Forked:
-    """What the local launch needs of `subprocess.Popen`, for a fork of a process that has imported everything."""
-
-    def __init__(self, command, env, pass_fds, **_):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["stagewise", "torch._dynamo"])
-        passed = {descriptor: _Passed(descriptor) for descriptor in pass_fds}
-        self._process = context.Process(target=_work, args=(command, env, passed, os.getpid()))
-        self._process.start()
-        self.pid, self.poll, self.kill = self._process.pid, lambda: self.returncode, self._process.kill
-
-    @property
-    def returncode(self):
-        return self._process.exitcode
-
-    def wait(self, timeout=None):
-        self._process.join(timeout)
-        return self.returncode
-
-    def __del__(self):
-        self._process.close()
-
-
-class _Passed(int):
-    def __reduce__(self):
-        return _detached, (reduction.DupFd(int(self)),)
-
-
-def _detached(duplicate):
-    return duplicate.detach()
-
-
-def _work(command, environment, descriptors, parent):
-    os.setsid()
-    os.environ.update(environment)
-    tempfile.tempdir = None
-    code, *arguments = command[command.index("-c") + 1 :]
-    numbers = {str(old): str(new) for old, new in (descriptors | {parent: os.getppid()}).items()}
-    sys.argv = ["-c", *(numbers.get(argument, argument) for argument in arguments)]
-    exec(code, {})
-
-
-def workers_from(popen):
-    """Within this, local pipelines start their workers with `popen`."""
-    return mock.patch.object(local, "subprocess", argparse.Namespace(**vars(subprocess) | {"Popen": popen}))
 
 
 def reach(place):

@@ -1,7 +1,10 @@
 import gc
+import subprocess
+import sys
 
 import pytest
 import torch
+from forks import Forked, workers_from
 
 pytest.register_assert_rewrite("oracle", "cases", "processes")
 torch.set_num_threads(1)
@@ -18,3 +21,11 @@ def _seeded_and_precise():
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture(autouse=True)
+def _forked_workers(request):
+    """Local workers are new interpreters only in tests that are marked `cold`, and on a GPU."""
+    cold = request.node.get_closest_marker("cold") or torch.cuda.is_available() or sys.platform != "linux"
+    with workers_from(subprocess.Popen if cold else Forked):
+        yield

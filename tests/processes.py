@@ -1,12 +1,17 @@
 """Run scripts in real processes, on loopback and with a timeout."""
 
+import functools
 import os
 import signal
+import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
+
+from forks import Forked
 
 TESTS = Path(__file__).parent
 
@@ -47,7 +52,29 @@ def torchrun(script, processes, *arguments, **options):
 
 def job(script, processes, *arguments, **options):
     """As `torchrun`, in a fraction of the time. `script` may be "-m"."""
-    return python(TESTS / "forked_job.py", processes, script, *arguments, **options)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    common |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(processes))
+    places = [common | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)) for rank in range(processes)]
+    return forked(script, *arguments, places=places, **options)
+
+
+def forked(*arguments, places=({},), timeout=150, cwd=None, **variables):
+    """As `python`, in a fraction of the time. Each of `places` has the further variables of one process."""
+    with tempfile.TemporaryFile("a+") as output:
+        start = functools.partial(Forked, [sys.executable, *arguments], stdout=output.fileno(), cwd=cwd)
+        processes, deadline = [start(environment(**variables | place)) for place in places], time.monotonic() + timeout
+        try:
+            while None in (codes := [p.poll() for p in processes]) and not any(codes) and time.monotonic() < deadline:
+                time.sleep(0.05)
+        finally:
+            for process in processes:
+                process.kill()
+                process.wait()
+        output.seek(0)
+        text = output.read()
+    assert codes == [0] * len(places), text
+    return text
 
 
 def is_running(pid):

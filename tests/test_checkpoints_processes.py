@@ -19,23 +19,14 @@ import stagewise as sw
 
 BENCHMARKS = TESTS.parent / "benchmarks"
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's /proc")
-
-
-@pytest.fixture
-def local(monkeypatch):
-    """Makes local pipelines whose workers need not import torch again."""
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    import faults
-
-    with faults.workers_from(faults.Forked):
-        yield functools.partial(pipeline, launch="local")
+local = functools.partial(pipeline, launch="local")
 
 
 def pids(pipe):
     return pipe.on_ranks(lambda *_: os.getpid())
 
 
-def test_adam_on_four_ranks_resumes_on_two_and_on_one(local, tmp_path):
+def test_adam_on_four_ranks_resumes_on_two_and_on_one(tmp_path):
     model, batches = plain(mlp()), [rows() for _ in range(4)]
     with local(model, ranks=4, optimizer=torch.optim.Adam) as pipe:
         for x, y in batches[:3]:
@@ -54,7 +45,7 @@ def test_adam_on_four_ranks_resumes_on_two_and_on_one(local, tmp_path):
 
 
 @linux
-def test_saving_needs_no_second_copy_and_outlives_a_refused_write(local, tmp_path):
+def test_saving_needs_no_second_copy_and_outlives_a_refused_write(tmp_path):
     def prepare(*_):
         from stagewise.checkpoint import shards
 
@@ -75,7 +66,7 @@ def test_saving_needs_no_second_copy_and_outlives_a_refused_write(local, tmp_pat
         assert pipe.load(tmp_path) == "old" and len(list(tmp_path.iterdir())) == 1
 
 
-def test_fit_restarts_workers_a_bounded_number_of_times_and_saves_on_sigterm(local, tmp_path):
+def test_fit_restarts_workers_a_bounded_number_of_times_and_saves_on_sigterm(tmp_path):
     def send(number, step, to):
         def on_step(report):
             seen.append(report.step)
@@ -104,7 +95,7 @@ def test_fit_restarts_workers_a_bounded_number_of_times_and_saves_on_sigterm(loc
 
 
 @pytest.mark.parametrize(("saving", "message"), [(False, "no checkpoint"), (True, "is an iterator")])
-def test_fit_says_why_it_cannot_restart(local, tmp_path, saving, message):
+def test_fit_says_why_it_cannot_restart(tmp_path, saving, message):
     with local(mlp(1), ranks=1, optimizer=sgd) as pipe, pytest.raises(sw.RankError, match=message):
         kill = lambda _: os.kill(pids(pipe)[0], signal.SIGKILL)  # noqa: E731
         pipe.fit(iter([rows(), rows()]), on_step=kill, checkpoints=tmp_path if saving else None)

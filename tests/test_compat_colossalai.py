@@ -66,9 +66,10 @@ def test_passes():
 def test_branches_on_shapes_and_early_outputs(merge_output):
     model, x = Branching(), torch.randn(4, 3)
     top, _ = split_with_split_nodes_pass(colossalai.balanced_split_pass(traced(model, x=x), 2), merge_output)
+    assert colossalai.get_fx_topology(copy.deepcopy(top.submod_1)) == colossalai.get_fx_topology(top)
     top = pickle.loads(pickle.dumps(top))
     assert_close(top(x[:2]), model(x[:2]))
-    assert colossalai.get_fx_topology(copy.deepcopy(top.submod_1)) == colossalai.get_fx_topology(top)
+    assert colossalai.get_fx_topology(top.submod_1) == colossalai.get_fx_topology(top)
     assert_close(top.submod_1(model.a(x)), model(x) if merge_output else model(x)[0])
     with pytest.raises(ValueError, match=r"Tracing fixed a bool\(\) in the model as True"):
         top(x[:1])

@@ -3,7 +3,7 @@
 import re
 import zipfile
 
-from processes import TESTS, job, python, write
+from processes import TESTS, forked, job, python, write
 
 PROGRAMS = TESTS / "programs"
 
@@ -35,17 +35,18 @@ def test_alexnet_with_a_configuration_file_and_a_hostfile(tmp_path):
 
 
 def test_a_program_that_no_launcher_started(tmp_path):
-    config = {"train_batch_size": 2, "optimizer": {"type": "Lamb"}, "bf16": {"enabled": True}}
+    config = {"train_batch_size": 2, "optimizer": {"type": "Lamb", "params": {"lr": 0.3}}, "bf16": {"enabled": True}}
     script = f"""
         import torch
         from stagewise.compat import deepspeed
         deepspeed.init_distributed("nccl")
+        torch.manual_seed(0)
         layers = [torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)]
         module = deepspeed.PipelineModule(layers, 1, loss_fn=torch.nn.MSELoss())
         engine = deepspeed.initialize(model=module, config={config})[0]
         data = deepspeed.RepeatingLoader([(torch.eye(2), torch.ones(2, 2))])
         losses = [engine.train_batch(data) for _ in range(30)]
-        assert losses[-1] < losses[0] and layers[1].num_batches_tracked == 30
+        assert losses[-1] < 0.7 * losses[0] and layers[1].num_batches_tracked == 30
         torch.distributed.destroy_process_group()
     """
-    assert python(write(tmp_path, script)) == ""
+    assert forked(write(tmp_path, script)) == ""

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from oracle import assert_matches, assert_same, check, dense, mlp, pipeline, plain, rows
-from processes import torchrun, write
+from processes import job, write
 from torch import nn
 
 import stagewise as sw
@@ -132,7 +132,7 @@ def test_faults_in_a_job(tmp_path, transport):
         print("finished", flush=True)
         """,
     )
-    assert torchrun(script, 3, STAGEWISE_TRANSPORT=transport).count("finished") == 3
+    assert job(script, 3, STAGEWISE_TRANSPORT=transport).count("finished") == 3
 
 
 def test_a_socket_takes_only_those_that_know_the_key():

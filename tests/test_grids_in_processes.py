@@ -28,7 +28,7 @@ def test_two_ranks_by_two_replicas_or_slices(tmp_path, transport):
         grids.tied_and_clipped(functools.partial(make, schedule="zb_v", replicas=2, shard=shard))
     grids.small_llama(functools.partial(make, tensor_parallel=2))
     """
-    check(tmp_path, 4, source, STAGEWISE_TRANSPORT=transport, PRELOAD="transformers.models.llama.modeling_llama")
+    check(tmp_path, 4, source, STAGEWISE_TRANSPORT=transport)
 
 
 @pytest.mark.timeout(300)
@@ -36,7 +36,7 @@ def test_two_by_two_by_two(tmp_path):
     source = """
     grids.small_llama(functools.partial(make, schedule="zb_v", replicas=2, shard="parameters", tensor_parallel=2))
     """
-    check(tmp_path, 8, source, PRELOAD="transformers.models.llama.modeling_llama")
+    check(tmp_path, 8, source)
 
 
 @pytest.mark.timeout(300)
@@ -100,7 +100,7 @@ def test_who_passes_what(tmp_path):
         assert "0.weight" in found
         assert_same(found, {name: expected[name] for name in found})
     """
-    check(tmp_path, 4, source, PRELOAD="transformers.models.llama.modeling_llama")
+    check(tmp_path, 4, source)
 
 
 @pytest.mark.timeout(300)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from cases import CASES
 from oracle import assert_matches, dense, mlp, pipeline, plain, rows, sgd
-from processes import assert_ended, environment, python, torchrun, write
+from processes import assert_ended, environment, forked, python, torchrun, write
 
 import stagewise as sw
 
@@ -69,11 +69,12 @@ def test_one_script_gives_the_same_results_under_every_launch(tmp_path):
         sys.stdout.write(f"losses {{[round(loss, 4) for loss in losses]}}\\n")
         """,
     )
-    outputs = python(script), python(script, "inline"), torchrun(script, 2)
+    outputs = python(script), forked(script, "inline"), torchrun(script, 2)
     lines = [line for output in outputs for line in output.splitlines() if line.startswith("losses")]
     assert len(lines) == 4 and len(set(lines)) == 1
 
 
+@pytest.mark.cold
 def test_workers_are_good_citizens(capsys, tmp_path):
     def chatty(x):
         if len(x) == 3:
@@ -120,7 +121,10 @@ def test_only_gloo_listens_and_only_on_loopback(monkeypatch):
         assert [listening(pid) for pid in pids(pipe)] == [{"0100007F"}] * 2
 
 
-@pytest.mark.parametrize(("sent", "message"), [(signal.SIGKILL, "killed by signal 9"), (signal.SIGSTOP, "silent")])
+@pytest.mark.parametrize(
+    ("sent", "message"),
+    [pytest.param(signal.SIGKILL, "killed by signal 9", marks=pytest.mark.cold), (signal.SIGSTOP, "silent")],
+)
 def test_a_lost_worker_is_named(sent, message):
     x, y = rows()
     with local(mlp(), ranks=3, timeout=4) as pipe:

@@ -238,8 +238,8 @@ def test_slices_divide_what_is_sliced_and_sum_each_pairs_result():
     plan = on_grid(Grid(slices=3, sliced=frozenset(names)), units, (2, 1), slice_link=1e3 * MIB)
     before, block, after = plan.slice_units
     assert (before, after) == (units[0], units[2]) and plan.units == tuple(units)
-    rows, columns = (count * 2 * 2 / 3 * 2.5e-3 for count in (2, 3))  # results have 2.5 MiB; half of the work is left
-    assert block.cost == pytest.approx((8e-3 + rows, 8e-3 + columns, 5.6e-3, 13.6e-3 + columns))
+    sums = 2 * (2 * 2 / 3 * 2.5e-3)  # two pairs, with inputs and results of 2.5 MiB; half of the work is left
+    assert block.cost == pytest.approx((8e-3 + sums, 8e-3 + sums, 5.6e-3, 13.6e-3 + sums))
     assert (block.footprint.saved, block.footprint.result) == ((20 + 20 / 2) * MIB, 2.5 * MIB)
     assert plan.predicted.memory[0][:3] == (41 * MIB, 41 * MIB, 82 * MIB)
 

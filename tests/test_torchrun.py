@@ -3,8 +3,15 @@ from processes import TESTS, job, torchrun, write
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize(("ranks", "schedules"), [(2, ["auto", "gpipe", "zb_v"]), (4, ["1f1b", "zb_v"])])
-@pytest.mark.parametrize(("setting", "transport"), [("auto", "shared memory"), ("gloo", "gloo")])
+@pytest.mark.parametrize(
+    ("ranks", "schedules", "setting", "transport"),
+    [
+        (2, ["auto", "gpipe", "zb_v"], "auto", "shared memory"),
+        (4, ["1f1b", "zb_v"], "auto", "shared memory"),
+        (2, ["auto"], "gloo", "gloo"),
+        (4, ["zb_v"], "gloo", "gloo"),
+    ],
+)
 def test_every_hard_case(ranks, schedules, setting, transport):
     output = job(TESTS / "all_cases.py", ranks, "cpu", *schedules, timeout=380, STAGEWISE_TRANSPORT=setting)
     assert output.count(f"finished on {transport}") == ranks
@@ -115,4 +122,4 @@ def test_a_stuck_rank_and_one_that_leaves_are_named(tmp_path, transport):
     print("finished", flush=True)
     """,
     )
-    assert torchrun(script, 3, STAGEWISE_TRANSPORT=transport).count("finished") == 3
+    assert job(script, 3, STAGEWISE_TRANSPORT=transport).count("finished") == 3

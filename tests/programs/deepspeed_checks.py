@@ -376,7 +376,7 @@ def check_checkpoints_of_the_original():
         assert (engine.global_steps, engine.get_lr()) == (8, notes["lr"])
         assert kind != "fp16-zero" or engine.optimizer.cur_scale == notes["scale"] > 2**6
         losses = model.train(engine, 4)
-        assert losses == pytest.approx(notes["losses"], rel={"bf16": 1e-3, "fp16": 1e-4}.get(kind[:4], 1e-5)), (kind, losses)
+        assert losses == pytest.approx(notes["losses"], rel={"bf16": 1e-3, "fp16": 1e-4}.get(kind[:4], 1e-5)), kind
     engine = model.engine(model.ADAM, num_stages=4)
     with pytest.raises(sw.ConfigError, match="another number of stages"):
         engine.load_checkpoint(FOLDER / "original/fp32")

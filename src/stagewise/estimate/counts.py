@@ -87,7 +87,6 @@ class Counts(Costs):
         modules = layer.modules() if isinstance(layer, nn.Module) else ()
         deferral = WeightGradients(m for m in modules if not isinstance(m, nn.Embedding))  # a GPU does those in B
         if torch.is_autocast_enabled("cpu"):  # the weights are cast once in a step, and not for each microbatch
-            deferral.keep_casts(True)
             with self._kernels, deferral:
                 prepare()()
         forward = prepare()

@@ -55,7 +55,7 @@ def split_with_split_nodes_pass(
     topology = Topology(routes, partition.ties(top), defaults)
     modules = [module for module in (top, *top.children()) if isinstance(module, fx.GraphModule)]
     for module in modules:
-        module.meta["topology"] = topology
+        module.meta["topology"] = vars(module)["_topo"] = topology  # a copy keeps the first, and a pickle the second
     return top, modules
 
 
@@ -66,7 +66,7 @@ def get_fx_topology(top_module: nn.Module) -> Topology:
 
 
 def topology_of(module: nn.Module) -> Topology | None:
-    """A partition carries it in `meta`, which copies keep. A program may also attach it as `_topo`."""
+    """A program may also attach `_topo` itself."""
     return getattr(module, "_topo", module.meta.get("topology") if isinstance(module, fx.GraphModule) else None)
 
 

@@ -12,8 +12,8 @@ from stagewise.compat.deepspeed.errors import ConfigAssertionError
 class ProcessTopology:
     def __init__(self, axes: Sequence[str], dims: Sequence[int]) -> None:
         self.axes, self.dims = list(axes), list(dims)
-        self._coord: Any = collections.namedtuple("ProcessCoord", self.axes)
-        self._points = list(itertools.product(*map(range, dims)))
+        coord: Any = collections.namedtuple("ProcessCoord", self.axes)  # type: ignore[misc]
+        self._points = list(itertools.starmap(coord, itertools.product(*map(range, dims))))
 
     def __str__(self) -> str:
         return " x ".join(f"{size} {axis}" for axis, size in zip(self.axes, self.dims, strict=True))
@@ -32,7 +32,7 @@ class ProcessTopology:
         """A named tuple."""
         if rank not in range(self.world_size()):
             raise sw.ConfigError(f"There is no rank {rank} in a topology of {self}. Give one that it has.")
-        return self._coord(*self._points[rank])
+        return self._points[rank]
 
     def get_rank(self, **coords: int) -> int:
         if coords.keys() != set(self.axes):
