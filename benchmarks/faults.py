@@ -35,7 +35,9 @@ from torch.utils.data import DataLoader, TensorDataset
 import stagewise as sw
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from forks import Forked, workers_from
+from forks import PRELOADED, Forked, workers_from
+
+PRELOADED[:] = ["stagewise.pipeline", "torch._dynamo"]
 
 SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}
 PLACES = {

@@ -68,14 +68,15 @@ def _server(turn):
     """Its socket and its process, which ends when this one does."""
     ours, theirs = socket.socketpair()
     with theirs:
-        command, variables = [sys.executable, __file__, str(theirs.fileno())], os.environ | {"OMP_NUM_THREADS": "1"}
+        command = [sys.executable, __file__, str(theirs.fileno()), *PRELOADED]
+        variables = os.environ | {"OMP_NUM_THREADS": "1"}
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "start_new_session": True}
         return ours, subprocess.Popen(command, env=variables, pass_fds=[theirs.fileno()], **options)
 
 
-def _serve(requests):
+def _serve(requests, modules):
     """Returns only in a new process, with the arguments that it is to run."""
-    for module in PRELOADED:
+    for module in modules:
         with contextlib.suppress(ModuleNotFoundError):
             importlib.import_module(module)
     gc.freeze()
@@ -141,4 +142,4 @@ def _run(arguments):
 
 
 if __name__ == "__main__":
-    _run(_serve(socket.socket(fileno=int(sys.argv[1]))))
+    _run(_serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2:]))
