@@ -9,6 +9,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from stagewise.compat.outline import outline
+
 
 class Resident(nn.Module):
     """Other ranks get a stand-in, which has the tensors and none of the code."""
@@ -23,7 +25,7 @@ class Resident(nn.Module):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _StandIn, (), vars(_outline(self))
+        return _StandIn, (), vars(outline(self))
 
     def vary_draws(self) -> None:
         """A pipeline's draws move on only with training, but here dropout may be active without gradients too."""
@@ -43,14 +45,3 @@ def weighted(loss: Tensor, factor: int) -> Tensor:
 class _StandIn(nn.Module):
     def forward(self, *_: Any) -> Tensor:
         return torch.zeros(())
-
-
-def _outline(module: nn.Module) -> nn.Module:
-    outline = nn.Module()
-    for name, parameter in module.named_parameters(recurse=False):
-        outline.register_parameter(name, parameter)
-    for name, buffer in module.named_buffers(recurse=False):
-        outline.register_buffer(name, buffer)
-    for name, child in module.named_children():
-        outline.add_module(name, _outline(child))
-    return outline
