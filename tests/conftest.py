@@ -1,4 +1,5 @@
 import gc
+import signal
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ from forks import Forked, workers_from
 
 pytest.register_assert_rewrite("oracle", "cases", "processes")
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a job in the background with it ignored
 
 
 def pytest_collection_finish():

@@ -1,6 +1,7 @@
 """The unsplit model as the oracle, and the small models that many tests share."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -11,7 +12,11 @@ import stagewise as sw
 from stagewise.plan.named import RECIPES
 
 SCHEDULES = ["auto", *RECIPES]
-LAYOUTS = [(schedule, ranks) for schedule in SCHEDULES for ranks in (2, 4)]
+_USUAL = {*zip(SCHEDULES, itertools.cycle((4, 2))), *itertools.product(("auto", "1f1b", "zb_v"), (2, 4))}
+LAYOUTS = [
+    pytest.param(*layout, marks=() if layout in _USUAL else pytest.mark.thorough)
+    for layout in itertools.product(SCHEDULES, (2, 4))
+]
 everywhere = pytest.mark.parametrize(("schedule", "ranks"), LAYOUTS)
 
 

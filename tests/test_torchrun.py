@@ -6,9 +6,9 @@ from processes import TESTS, job, torchrun, write
 @pytest.mark.parametrize(
     ("ranks", "schedules", "setting", "transport"),
     [
-        (2, ["auto", "gpipe", "zb_v"], "auto", "shared memory"),
-        (4, ["1f1b", "zb_v"], "auto", "shared memory"),
-        (2, ["auto"], "gloo", "gloo"),
+        (2, ["auto", "zb_v"], "auto", "shared memory"),
+        (4, ["1f1b"], "auto", "shared memory"),
+        (2, ["gpipe"], "gloo", "gloo"),
         (4, ["zb_v"], "gloo", "gloo"),
     ],
 )
