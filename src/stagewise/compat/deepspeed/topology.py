@@ -13,7 +13,7 @@ class ProcessTopology:
     def __init__(self, axes: Sequence[str], dims: Sequence[int]) -> None:
         self.axes, self.dims = list(axes), list(dims)
         coord: Any = collections.namedtuple("ProcessCoord", self.axes)  # type: ignore[misc]
-        self._points = list(itertools.starmap(coord, itertools.product(*map(range, dims))))
+        self._points: list[Any] = list(itertools.starmap(coord, itertools.product(*map(range, dims))))
 
     def __str__(self) -> str:
         return " x ".join(f"{size} {axis}" for axis, size in zip(self.axes, self.dims, strict=True))
