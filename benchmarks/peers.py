@@ -1,5 +1,6 @@
 """Training steps without Stagewise: a plain loop, PyTorch's pipelining and DeepSpeed, the last two well balanced."""
 
+import contextlib
 import itertools
 import os
 import timeit
@@ -87,7 +88,8 @@ def deepspeed(work, bounds):
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # unused by pipelines, and slow to build
     deepspeed.init_distributed("gloo")
-    model = Balanced(work.layers, num_stages=2, loss_fn=loss, partition_method="parameters")
+    with contextlib.redirect_stdout(None):  # it lists every layer
+        model = Balanced(work.layers, num_stages=2, loss_fn=loss, partition_method="parameters")
     if tuple(model.parts) != bounds:
         raise RuntimeError(f"DeepSpeed chose the bounds {model.parts}, not {bounds}.")
     settings = {"train_batch_size": len(work.x), "gradient_accumulation_steps": work.microbatches}
