@@ -87,7 +87,7 @@ def test_models(model, message):
         (lambda x, y: ([x[:0]], {"target": y[:0]}), "argument 0, target has no rows"),
         (lambda x, y: ([], {}), "no arguments"),
         (lambda x, y: ([x], {}), "no target"),
-        (lambda x, y: ([x, y], {}), "2 positional arguments"),
+        (lambda x, y: ([x, y], {}), "2 positional arguments.*as target="),
         (lambda x, y: ([sw.Microbatches([x])], {"target": sw.Microbatches([y, y])}), "number of parts"),
     ],
 )

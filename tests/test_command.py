@@ -2,6 +2,7 @@
 
 import fcntl
 import functools
+import importlib.metadata
 import json
 import os
 import shutil
@@ -53,12 +54,13 @@ def test_help_and_schedules_need_no_torch(tmp_path):
     script = """if True:
         import sys
         from stagewise.cli.app import app
-        for words in ("--help", "train --help", "plan --help", "schedule 1F1B --ranks 4 --output a.svg"):
+        for words in ("--help", "--version", "train --help", "plan --help", "schedule 1F1B --ranks 4 --output a.svg"):
             app(words.split(), standalone_mode=False)
         assert not {"torch", "transformers"} & sys.modules.keys()
     """
     output = python("-c", script, cwd=tmp_path)
     assert all(word in output for word in ("generate", "demo", "--memory-limit", "1f1b on 4 ranks, 8 microbatches"))
+    assert f"stagewise {importlib.metadata.version('stagewise')}" in output
     assert "27% idle" in output and "activations of 4 microbatches" in output  # (P - 1) / (M + P - 1), and P
     assert (tmp_path / "a.svg").read_text().startswith("<svg")
 

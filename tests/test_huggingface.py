@@ -101,6 +101,7 @@ def test_from_a_sharded_folder_to_a_folder(tmp_path, name):
         torch.testing.assert_close(pipe(**inputs).logits, torch.no_grad()(loaded)(**inputs).logits)
     assert not torch.equal(loaded.lm_head.weight, model.lm_head.weight)
     assert (tmp_path / "tuned" / "notes.txt").exists() and not list((tmp_path / "tuned").glob(".*"))
+    assert len({file.stat().st_mode for file in (tmp_path / "tuned").iterdir()}) == 1  # whoever may read the notes
 
 
 def test_an_adapter_is_saved_as_one(tmp_path):

@@ -339,3 +339,9 @@ def test_the_callers_grad_mode_does_not_matter(context):
             torch.testing.assert_close(pipe(x), model(x))
             pipe.forward_backward(x.clone(), target=y.clone())
         assert_same(pipe.gradients(), gradients_of(model, F.mse_loss(model(x), y)))
+
+
+def test_its_repr_says_what_it_is():
+    with pipeline(mlp(), ranks=2, replicas=2) as pipe:
+        assert repr(pipe) == "<Pipeline: ranks=2, replicas=2, launch='inline'>"
+    assert repr(pipe).endswith(", closed>")

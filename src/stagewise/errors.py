@@ -33,7 +33,7 @@ def unknown(what: str, name: object, known: Iterable[str]) -> str:
     names = list(known)
     nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0.4)
     guess = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return f"Unknown {what} {name!r}.{guess} Choose from: {listing(names)}."
+    return f"Unknown {what} {name!r}.{guess} Choose from: {listing(names, 20)}."
 
 
 def listing(items: Iterable[object], limit: int = 12) -> str:

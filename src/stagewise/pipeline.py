@@ -352,6 +352,12 @@ class Pipeline:
         finally:
             self._finalizer()
 
+    def __repr__(self) -> str:
+        options = self._options
+        sizes = {"ranks": options.ranks, "replicas": options.replicas, "tensor_parallel": options.tensor_parallel}
+        shown = "".join(f"{name}={size}, " for name, size in sizes.items() if size > 1 or name == "ranks")
+        return f"<Pipeline: {shown}launch={options.launch!r}{'' if self._finalizer.alive else ', closed'}>"
+
     def __enter__(self) -> Self:
         return self
 

@@ -3,9 +3,11 @@
 All is written into a scratch folder first, so that a failure leaves an earlier model in the folder whole.
 """
 
+import contextlib
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -49,7 +51,10 @@ def write_index(scratch: Path, shards: Shards) -> None:
 def publish(scratch: Path, folder: Path) -> None:
     """Move the files in. Weights saved there before are removed, or `from_pretrained` might take those."""
     new = sorted(path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file())
+    (ordinary := scratch / ".ordinary").touch()
     for name in new:
+        with contextlib.suppress(OSError):  # safetensors ignores the umask, and lets only the owner read
+            shutil.copymode(ordinary, scratch / name)
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         os.replace(scratch / name, folder / name)
     for old in list(folder.iterdir()) if Path(INDEX) in new else ():

@@ -1,5 +1,6 @@
 """The `stagewise` command. A subcommand imports torch only once it runs, so that help comes at once."""
 
+import importlib.metadata
 import sys
 import time
 import warnings
@@ -8,7 +9,7 @@ from typing import Annotated
 import typer
 
 from stagewise.cli import generate, launch, plan, schedule, train
-from stagewise.cli.terminal import complain, is_first, warn
+from stagewise.cli.terminal import complain, is_first, say, warn
 from stagewise.errors import PipelineError
 
 _PATIENCE = 20  # seconds
@@ -25,6 +26,19 @@ app.command("generate")(generate.command)
 app.command("plan")(plan.command)
 app.command("schedule")(schedule.command)
 app.command("launch", context_settings=launch.SETTINGS)(launch.command)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        say(f"stagewise {importlib.metadata.version('stagewise')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Show the version and exit.")] = False,
+) -> None:
+    pass
 
 
 @app.command()

@@ -77,7 +77,7 @@ def make_plan(
     front, options = with_lazy_built(front, options)
     options = dataclasses.replace(options, sliced=frozenset(slicing.cuts(front.root, tensor_plan, tensor_parallel)))
     batch = batch_of(example, front, takes_target=loss_fn is not None)
-    check_arguments(front, batch)
+    check_arguments(front, batch, options.loss_fn is not None)
     batch = share_of(batch, 0, replicas) or batch  # the first replica has the most
     estimation, parts = Estimation(front, options, devices), cut(batch, options.request().microbatches)
     facts, variants = variants_of(estimation.look, batch, parts, options)

@@ -34,9 +34,11 @@ def batch_of(example: Any, front: Front, takes_target: bool) -> Batch:
     return next((reading for reading in readings if not _mismatch(front, reading)), readings[0])
 
 
-def check_arguments(front: Front, batch: Batch) -> None:
+def check_arguments(front: Front, batch: Batch, takes_target: bool) -> None:
     if mismatch := _mismatch(front, batch):
         hint = " target= goes to the loss only if there is a loss_fn." if "target" in batch.kwargs else ""
+        if takes_target and batch.target is None and len(batch.args) > 1:
+            hint = " What is meant for loss_fn goes by keyword, as target=."
         raise ConfigError(
             f"The model cannot be called with {len(batch.args)} positional arguments and the keywords "
             f"{list(batch.kwargs)}: {mismatch}. Pass what its forward takes.{hint}"

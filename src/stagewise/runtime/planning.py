@@ -128,7 +128,7 @@ class Planning:
             return repeat.results
 
         front, options = throwaway_copy(self._part)
-        check_arguments(front, sample)
+        check_arguments(front, sample, with_loss and options.loss_fn is not None)
         draws = self._part.draws()
         loans = Loans(Tensors(front.root), borrow, draws.device)
         survey = Survey(front, options, draws, loans, Costs(front.root, loans, *timing) if timing else None)

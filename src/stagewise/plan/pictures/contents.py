@@ -92,7 +92,8 @@ def _grid(grid: Grid, ranks: int) -> Iterator[str]:
 
 def _stream(stream: Stream) -> Iterator[str]:
     versions = ", ".join(str(1 + stream.copies(rank)) for rank in range(stream.ranks))
-    yield f"Asynchronous, with an update for every {_counted(stream.every, 'microbatch')}. Weight versions: {versions}."
+    every = _counted(stream.every, "microbatch").removeprefix("1 ")
+    yield f"Asynchronous, with an update for every {every}. Weight versions: {versions}."
 
 
 def _counted(count: float, noun: str) -> str:
