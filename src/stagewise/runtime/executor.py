@@ -6,18 +6,18 @@ end, nobody waits for a message that never comes, and none is left over for the 
 upstream, which no mark would reach for a while, stop when they hear the alarm.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 from stagewise.errors import PipelineError, RankLost
 from stagewise.model.scope import Missing, Scope, Withheld
 from stagewise.parallel.slices import Deserted
 from stagewise.parallel.team import Team
-from stagewise.plan.actions import Weights
+from stagewise.plan.actions import Action, Weights
 from stagewise.plan.program import Change, Compute, Instruction, Receive, Send, Transfer
 from stagewise.plan.step import Span
 from stagewise.runtime.measure import clock
-from stagewise.runtime.stage import Parcels, Stage
+from stagewise.runtime.stage import Parcels
 from stagewise.runtime.work import Work
 from stagewise.transport.base import Pending
 from stagewise.values.parcel import Parcel
@@ -38,19 +38,42 @@ class Unplanned(PipelineError):
         return cls(missing.args[0], isinstance(missing, Withheld), stage, scope.unit if scope else "")
 
 
+class Acting(Protocol):
+    """What the executor asks of a stage; see `Stage`."""
+
+    @property
+    def scope(self) -> Scope | None: ...
+    def has(self, microbatch: int) -> bool: ...
+    def forward(self, microbatch: int, inputs: Parcels) -> Parcels: ...
+    def expect_backward(self, microbatch: int) -> None: ...
+    def backward(self, microbatch: int, gradients: Parcels, split: bool) -> Parcels: ...
+    def weight_gradients(self, microbatch: int, last: bool) -> None: ...
+    def flush(self) -> None: ...
+    def finish(self) -> None: ...
+
+
+class Changing(Protocol):
+    """What carries out an asynchronous program's changes to the weights; see `Flow`."""
+
+    def use(self, weights: Weights) -> None: ...
+    def gather(self, healthy: bool) -> bool: ...
+    def change(self, action: Action) -> None: ...
+
+
 class Executor:
     """Runs a rank's program. It keeps its state between calls of `run`, so a program may be run in pieces.
 
     If the work has `spans`, it adds each action to them, and waits for the device to time it.
     """
 
-    def __init__(self, team: Team, stages: dict[int, Stage], work: Work | None = None) -> None:
-        self._team, self._stages, self._activity = team, stages, team.activity
+    def __init__(
+        self, team: Team, stages: Mapping[int, Acting], work: Work | None = None, changes: Changing | None = None
+    ) -> None:
+        self._team, self._stages, self._changes, self._activity = team, stages, changes, team.activity
         self._spans, self._custody = (work.spans, work.custody) if work else (None, None)
         self._made: dict[Transfer, Parcel] = {}
         self._posted: dict[Transfer, Pending] = {}
         self._abandoned = False
-        self._in_use: Weights = None
         self._failure: PipelineError | None = None
 
     def run(self, instructions: Sequence[Instruction]) -> None:
@@ -92,13 +115,13 @@ class Executor:
             made[transfer] = _FAILED if outputs is None else outputs[transfer.target]
 
     def _change(self, instruction: Change) -> None:
-        stage: Any = self._stages[instruction.action.stage]
+        assert self._changes is not None
         if instruction.action.kind == "U":
-            self._abandoned = not stage.gather(healthy=not self._abandoned)
+            self._abandoned = not self._changes.gather(healthy=not self._abandoned)
         try:
             self._activity.begin(instruction)
             if not self._abandoned:
-                stage.change(instruction.action)
+                self._changes.change(instruction.action)
         except Exception as error:
             self._failure, self._abandoned = self._team.blame(error, instruction), True
         finally:
@@ -129,15 +152,14 @@ class Executor:
         self._abandoned = True
         return None
 
-    def _act(self, stage: Stage, instruction: Compute, inputs: Parcels) -> Parcels:
+    def _act(self, stage: Acting, instruction: Compute, inputs: Parcels) -> Parcels:
         kind, _, microbatch = instruction.action
         if not stage.has(microbatch):  # only other replicas have it
             if instruction.last:
                 stage.flush()
             return {transfer.target: _NOTHING for transfer in instruction.gives}
-        if instruction.weights is not None or self._in_use is not None:
-            stage.use(instruction.weights)  # type: ignore[attr-defined]
-            self._in_use = instruction.weights
+        if self._changes:
+            self._changes.use(instruction.weights)
         if upcoming := instruction.next_backward:
             self._stages[upcoming.stage].expect_backward(upcoming.microbatch)
         if kind == "F":

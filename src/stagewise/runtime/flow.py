@@ -1,10 +1,11 @@
 """A rank's one stage under an asynchronous schedule, where the microbatches of several batches are under way."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from stagewise.model.scope import Scope
 from stagewise.parallel import gradients, replicas
 from stagewise.plan.actions import Action, Weights
 from stagewise.runtime.part import Part
@@ -22,7 +23,7 @@ class _Slot(NamedTuple):
 
 
 class Flow:
-    """To the executor it is a `Stage`. It hands each action to the stage of the microbatch's own batch."""
+    """It hands each action to the stage of the microbatch's own batch, and changes the weights between them."""
 
     def __init__(self, part: Part, versions: Versions) -> None:
         self._part, self._versions, self._rank = part, versions, part.team.rank
@@ -35,8 +36,8 @@ class Flow:
         """The loss scales at which gradients have overflowed."""
 
     @property
-    def scope(self) -> Any:
-        return self._stage and self._stage.scope
+    def scope(self) -> Scope | None:
+        return self._stage.scope if self._stage else None
 
     @property
     def batches(self) -> list[Pass]:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -48,8 +47,7 @@ class Streaming:
         self._checker = Checker(part.team.ranks, self._edges)
         self._versions = Versions(self._stream, part.team.rank, part.holdings.parameters, part.optimization.optimizer)
         self._flow = Flow(part, self._versions)
-        stages: Any = {part.team.rank: self._flow}
-        self._executor = Executor(part.team, stages)
+        self._executor = Executor(part.team, {part.team.rank: self._flow}, changes=self._flow)
         if part.team.replica:  # all have the sum of what is pending, which must count once
             gradients.take(part.holdings.parameters)
 
