@@ -26,6 +26,10 @@ def streaming(layers, name, **options):
     return pipeline(layers, name, **{"ranks": len(layers), "optimizer": OPTIMIZERS[name], "microbatches": 4} | options)
 
 
+def halving(optimizer):
+    return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+
 def train_both(pipe, rule, counts):
     """Batches of so many microbatches of two rows."""
     for count in counts:
@@ -149,8 +153,8 @@ def test_closing_drains_into_the_caller_s_model():
 
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_after_a_failure_training_goes_on_only_from_loaded_weights(replicas):
-    x, y = padded(8)
-    with pipeline(language_model(), "pipedream", 3, loss_fn=token_loss, optimizer=sgd, replicas=replicas) as pipe:
+    (x, y), options = padded(8), {"loss_fn": token_loss, "optimizer": sgd, "lr_scheduler": halving}
+    with pipeline(language_model(), "pipedream", 3, replicas=replicas, **options) as pipe:
         pipe.train_step(x, target=y)
         with pytest.raises(sw.RankError, match="index out of range"):
             pipe.train_step(x.index_fill(0, torch.tensor(6), 99), target=y)
@@ -158,6 +162,7 @@ def test_after_a_failure_training_goes_on_only_from_loaded_weights(replicas):
             pipe.train_step(x, target=y)
         pipe.load_state_dict(pipe.state_dict())
         assert math.isfinite(pipe.train_step(x, target=y).loss)
+        assert len(set(pipe.on_ranks(lambda _, optimizer: optimizer.param_groups[0]["lr"]))) == 1
 
 
 @pytest.mark.parametrize(
@@ -237,11 +242,11 @@ def test_the_timetable_in_the_module_s_docstring():
 
 def test_setting_lr_in_a_full_pipeline_keeps_the_ranks_rates_equal(tmp_path):
     x, y = rows()
-    decay = lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)  # noqa: E731
-    with pipeline(mlp(2), "pipedream", optimizer=sgd, lr_scheduler=decay) as pipe:
+    with pipeline(mlp(2), "pipedream", optimizer=sgd, lr_scheduler=halving) as pipe:
         pipe.train_step(x, target=y)
         pipe.lr = 0.01
         pipe.train_step(x, target=y)
+        assert pipe.lr == 0.005  # though rank 0 still owes its scheduler that step
         assert pipe.on_ranks(lambda _, optimizer: optimizer.param_groups[0]["lr"]) == [0.005, 0.005]
         pipe.save(tmp_path)
 
@@ -255,21 +260,24 @@ class Slow(nn.Linear):
         return super().forward(x).tanh()
 
 
-def test_an_asynchronous_run_does_not_depend_on_what_planning_measures():
+@named
+def test_an_asynchronous_run_does_not_depend_on_what_planning_measures(name):
     layers, (x, y), found = [Slow(6, 6) for _ in range(4)], rows(), []
     for position, layer in enumerate(layers):
         layer.position = position
     for Slow.slow in (0, 3):
-        with pipeline(layers, "pipedream", optimizer=sgd, split="auto", seed=0) as pipe:
-            pipe.train_step(x, target=y)
+        with pipeline(layers, name, optimizer=OPTIMIZERS[name], split="auto", seed=0) as pipe:
+            for pipe.lr in (0.01, 0.02):  # earlier ranks take the first batch's last update at the second rate
+                pipe.train_step(x, target=y)
             found.append(pipe.state_dict())
     assert_same(*found)
 
 
-def test_one_overflow_lowers_an_asynchronous_scale_once():
-    x, y = rows()
-    with pipeline(mlp(3), "pipedream_2bw", 3, optimizer=sgd, microbatches=4, loss_scale=sw.LossScale(8)) as pipe:
-        for factor in (1, torch.inf, 1, 1):
+@pytest.mark.parametrize(("name", "count", "replicas"), [("pipedream_2bw", 8, 1), ("pipedream", 1, 2)])
+def test_one_overflow_lowers_an_asynchronous_scale_once(name, count, replicas):
+    x, y = rows(count)
+    with streaming(mlp(3), name, replicas=replicas, loss_scale=sw.LossScale(8)) as pipe:
+        for factor in (1, torch.inf, 1, 1, 1):
             pipe.train_step(x, target=y * factor)
         assert pipe.loss_scale == 4
 
@@ -284,3 +292,42 @@ def test_stashing_parameters_that_share_a_storage():
         for own in (copied, pipe):
             own.train_step(x, target=y)
         assert_same(pipe.state_dict(), copied.state_dict())
+
+
+@pytest.mark.filterwarnings("error:Detected call")
+def test_a_short_first_batch_does_not_set_the_interval():
+    layers = mlp(2)
+    with streaming(layers, "pipedream_2bw", lr_scheduler=lambda o: torch.optim.lr_scheduler.StepLR(o, 99)) as pipe:
+        train_both(pipe, rule := Plain("pipedream_2bw", layers, 4), [1, 4, 4, 3])
+        rule.drain()
+        assert_same(pipe.state_dict(), plain(layers).state_dict())
+
+
+class Centred(nn.Module):
+    """It initialises itself from its first input."""
+
+    def __init__(self):
+        super().__init__()
+        self.shift, self.ready = nn.Parameter(torch.zeros(6)), nn.Buffer(torch.tensor(False))
+
+    def forward(self, x):
+        if not self.ready:
+            self.shift.data.copy_(-x.mean(0)), self.ready.fill_(True)
+        return x + self.shift
+
+
+@named
+def test_a_layer_may_initialise_itself(name):
+    x, y = rows()
+    with streaming([Centred(), nn.Linear(6, 6)], name) as pipe:
+        for _ in range(2):
+            pipe.train_step(x + 100, target=y)
+        assert pipe.state_dict()["0.shift"].max() < -90
+
+
+@pytest.mark.parametrize("name", ["pipedream_2bw", "spectrain", "xpipe"])
+def test_a_write_to_a_copy_of_a_weight_is_refused(name):
+    with streaming([nn.Embedding(8, 6, max_norm=1.0), nn.Linear(6, 6)], name) as pipe:
+        with pytest.raises(sw.PipelineError, match=r"changes 0\.weight during forward"):
+            for _ in range(3):
+                pipe.train_step(torch.arange(8), target=rows()[1])

@@ -18,7 +18,7 @@ from stagewise.plan.grid import Grid
 from stagewise.plan.layouts import Request
 from stagewise.plan.plan import Plan
 from stagewise.plan.schedule import Schedule
-from stagewise.plan.streams import ASYNCHRONOUS, STASHING
+from stagewise.plan.streams import ASYNCHRONOUS, STASHING, Stream
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -103,7 +103,10 @@ class Options:
         lean = self.from_files and not self.memory_limit
         schedule = self.asynchronous or self.schedule
         recompute = "never" if self.recompute == "auto" and self.asynchronous not in ("", *STASHING) else self.recompute
-        return Request(self.ranks, count, schedule, split, recompute, 0, lean, self.grid(), self.update_every)
+        every = self.update_every
+        if self.asynchronous == "pipedream_2bw":  # the plan's count is only that of the batch planned with
+            every = Stream.of(self.asynchronous, self.ranks, count, every).every
+        return Request(self.ranks, count, schedule, split, recompute, 0, lean, self.grid(), every)
 
     def limits(self) -> tuple[int, ...] | None:
         """Each rank's `memory_limit` in bytes, with 0 for one that cannot be read."""

@@ -12,7 +12,7 @@ from stagewise.plan.named import NAMED
 from stagewise.plan.partition import Cuts, counts_of, cuts_of, even_cuts
 from stagewise.plan.plan import Plan
 from stagewise.plan.schedule import Schedule
-from stagewise.plan.streams import BY_RANK
+from stagewise.plan.streams import ASYNCHRONOUS
 from stagewise.plan.units import Unit, parameters
 
 # The simplest first. GPipe and breadth-first are never forecast to beat 1F1B and interleaved, and hold more.
@@ -50,7 +50,7 @@ def layouts(units: Sequence[Unit], request: Request) -> list[Plan]:
         if not (matching := [choice for choice in choices if len(choice[1]) == len(cuts) + 1]):
             raise _other_count(split, len(cuts) + 1, choices, request)
         return [_plan(units, request, choice, cuts, "The split is as given.") for choice in matching]
-    if split == "auto" and request.schedule in BY_RANK:
+    if split == "auto" and request.schedule in ASYNCHRONOUS:  # the result depends on it, so no time may decide
         return layouts(units, dataclasses.replace(request, split="parameters"))
     allowed = allowed_cuts(units)
     if not (fitting := [choice for choice in choices if len(choice[1]) <= len(allowed) + 1]):
@@ -69,7 +69,7 @@ def layouts(units: Sequence[Unit], request: Request) -> list[Plan]:
 
 def cuts_are_free(units: Sequence[Unit], request: Request) -> bool:
     by_hand = any(unit.rank is not None or (i and unit.marked) for i, unit in enumerate(units))
-    return request.split == "auto" and not by_hand and request.schedule not in BY_RANK
+    return request.split == "auto" and not by_hand and request.schedule not in ASYNCHRONOUS
 
 
 def allowed_cuts(units: Sequence[Unit]) -> list[int]:

@@ -22,8 +22,6 @@ from stagewise.plan.program import Compute, Program, lower
 ASYNCHRONOUS = ("pipedream", "pipedream_2bw", "ampnet", "spectrain", "xpipe")
 STASHING = ASYNCHRONOUS[:2]
 """Those whose backward has the weights that its forward had."""
-BY_RANK = tuple(name for name in ASYNCHRONOUS if name != "pipedream_2bw")
-"""Those whose result depends on which rank has a layer, so that their split must not depend on a measured time."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ class Stream:
         if self.name in STASHING:
             return self._version(rank, microbatch)
         # A prediction of no distance still holds a group's forwards together while an update comes between them.
-        return kind[0] if self.distance(rank, kind[0]) or (kind == "F" and self._reuse > 1) else None
+        return kind[0] if self.distance(rank, kind[0]) or (kind == "F" and self.reuse > 1) else None
 
     def distance(self, rank: int, direction: str) -> int:
         """How many updates ahead a forward ("F") or a backward ("B") is predicted."""
@@ -72,10 +70,10 @@ class Stream:
         if self.name in STASHING:
             return 1 if self.name == "pipedream_2bw" else -(-(self.ranks - 1 - rank) // self.every)
         predicted = [self.weights(Action(kind, rank, 0)) is not None for kind in ("F", "BW")]
-        return sum(predicted) if self._reuse > 1 else max(predicted)
+        return sum(predicted) if self.reuse > 1 else max(predicted)
 
     @property
-    def _reuse(self) -> int:
+    def reuse(self) -> int:
         """How many microbatches a prediction serves."""
         return self.every if self.name == "xpipe" else 1
 
@@ -100,10 +98,10 @@ class Stream:
         if not isinstance(direction := self.weights(action), str):
             yield action
             return
-        if microbatch == self.origin or not microbatch % self._reuse:
+        if microbatch == self.origin or not microbatch % self.reuse:
             yield Action(f"P{direction}", rank, microbatch)
         yield action
-        if not (microbatch + 1) % self._reuse:
+        if not (microbatch + 1) % self.reuse:
             yield Action(f"R{direction}", rank, microbatch)
 
     def _changes(self, rank: int, microbatch: int) -> Iterator[Action]:

@@ -1,6 +1,7 @@
 """A rank's one stage under an asynchronous schedule, where the microbatches of several batches are under way."""
 
 import math
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -31,7 +32,10 @@ class Flow:
         self._stage: Stage | None = None
         self._scale = 1.0
         """That of the pending gradients."""
-        self._latest = 1.0
+        self._scales: dict[int, float] = {}
+        """By microbatch, also for those that only other replicas have."""
+        self.scheduled = 0
+        """The batches for which the scheduler has stepped."""
         self.overflows: set[float] = set()
         """The loss scales at which gradients have overflowed."""
 
@@ -46,6 +50,8 @@ class Flow:
 
     def admit(self, batch: Pass, start: int, factors: list[float]) -> None:
         self._slots |= {start + i: _Slot(batch, i, factors[i]) for i in range(len(batch.work.microbatches))}
+        self._scales = {i: scale for i, scale in self._scales.items() if i >= start - self._part.team.ranks}
+        self._scales |= dict.fromkeys(range(start, start + len(factors)), batch.scale)
 
     def has(self, microbatch: int) -> bool:
         return microbatch in self._slots
@@ -57,7 +63,8 @@ class Flow:
         slot = self._slots[microbatch]
         self._stage = slot.batch.stages[self._rank]
         check_weights = replicas.watch(self._part.holdings, self._part.team)
-        outputs = self._stage.forward(slot.microbatch, inputs)
+        with self._versions.unwritten():
+            outputs = self._stage.forward(slot.microbatch, inputs)
         check_weights()
         return outputs
 
@@ -69,8 +76,7 @@ class Flow:
         slot = self._slots[microbatch]
         stage = slot.batch.stages[self._rank]
         self._stage, stage.seed = stage, lambda loss, weight: torch.full_like(loss, weight * slot.factor)
-        self._latest = slot.batch.scale
-        self.rescale(self._latest)
+        self.rescale(slot.batch.scale)
         return stage.backward(slot.microbatch, gradients, split)
 
     def weight_gradients(self, microbatch: int, last: bool) -> None:
@@ -105,8 +111,8 @@ class Flow:
         assert optimization is not None
         if kind == "U":
             self._update(optimization.optimizer, number)
-        elif kind == "L" and optimization.scheduler is not None:
-            optimization.scheduler.step()
+        elif kind == "L":
+            self.schedule_until(self.scheduled + 1)
         elif kind == "S":
             versions.stash(number)
         elif kind[0] == "P":
@@ -114,10 +120,18 @@ class Flow:
         elif kind[0] == "R":
             versions.release(kind[1:] or number)
 
+    def schedule_until(self, batches: int) -> None:
+        assert self._part.optimization is not None
+        scheduler, owed, self.scheduled = self._part.optimization.scheduler, batches - self.scheduled, batches
+        for _ in range(owed if scheduler else 0):
+            with warnings.catch_warnings():  # a batch may well end before the first update
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                scheduler.step()  # type: ignore[union-attr]
+
     def _update(self, optimizer: torch.optim.Optimizer, microbatch: int) -> None:
         part = self._part
         if part.scaler and not math.isfinite(gradients.squared_norm(part.holdings.parameters.values())):
-            self.overflows.add(self._latest)
+            self.overflows.add(self._scales[microbatch])
         else:
             part.draws(replica=0).reseed(f"optimizer {microbatch}")
             optimizer.step()

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -34,6 +34,9 @@ from stagewise.runtime.spares import Spares
 from stagewise.runtime.stage import Piece, Stage
 from stagewise.runtime.work import Findings, Work
 
+if TYPE_CHECKING:
+    from stagewise.runtime.streaming import Streaming
+
 
 class Part:
     def __init__(self, front: Front, options: Options, team: Team, plan: Plan, origins: Holders) -> None:
@@ -52,7 +55,7 @@ class Part:
         self.steps = self.training_calls = self.generations = 0
         self.changes = 0
         """How often the weights have been updated, loaded or given to `on_ranks`."""
-        self.streaming: Any = None
+        self.streaming: Streaming | None = None
         self.pending = 0
         """Under an asynchronous schedule, the microbatches whose gradients a drain has left without an update."""
         self.last = StepResult(math.nan)

@@ -24,10 +24,12 @@ def check_ties(part: Part) -> None:
     def check() -> None:
         holders = part.holdings.holders
         if tied := [name for name, own in part.holdings.parameters.items() if own.requires_grad and holders[name][1:]]:
+            by_config = getattr(getattr(part.front.root, "config", None), "tie_word_embeddings", False)
+            how = " (tie_word_embeddings=False)" if by_config else ""
             raise ConfigError(
                 f"Under {part.plan.schedule} each rank updates at its own time, so ranks {listing(holders[tied[0]])} "
-                f"cannot share {tied[0]}. Untie it (tie_word_embeddings=False), freeze it, or use a "
-                "synchronous schedule."
+                f"cannot share {tied[0]}. Untie it{how}, freeze it, keep its users in one stage with split=, "
+                "or use a synchronous schedule."
             )
 
     part.team.share("looking for ties", check)
@@ -44,6 +46,8 @@ class Streaming:
         self._part, self._edges = part, list(part.plan.crossings)
         self._stream = dataclasses.replace(part.plan.stream, origin=part.pending % part.plan.stream.every)
         self._fed, self._ends = self._stream.origin, list[int]()
+        self.lr = part.optimization.lr
+        """The last rank's, whose scheduler never lags."""
         self._checker = Checker(part.team.ranks, self._edges)
         self._versions = Versions(self._stream, part.team.rank, part.holdings.parameters, part.optimization.optimizer)
         self._flow = Flow(part, self._versions)
@@ -61,6 +65,8 @@ class Streaming:
         with self._tearing():
             self._run(start, batch)
             loss, metrics = batch.conclude(lambda: self._executor.finish(complete=False), before, keep=True)
+        if (optimization := part.optimization) and optimization.scheduler is not None:
+            self.lr = part.team.everyone("the learning rate", lambda: optimization.lr)[-1]
         return StepResult(loss, None, self._overflowed(fed=True), metrics)
 
     def drain(self) -> None:
@@ -116,6 +122,7 @@ class Streaming:
         except PipelineError as error:
             gradients.take(part.holdings.parameters)
             part.streaming, part.pending = None, 0
+            self._flow.schedule_until(max(part.team.everyone("aligning the schedulers", lambda: self._flow.scheduled)))
             if isinstance(error, Unplanned):
                 error = ConfigError(
                     f"Stage {error.args[2]} uses {error.args[0]} on a branch that planning did not see."

@@ -2,12 +2,14 @@
 
 import contextlib
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stagewise.errors import ConfigError
+from stagewise import private
+from stagewise.errors import ConfigError, listing
 from stagewise.plan.actions import Weights
 from stagewise.plan.streams import Stream
 from stagewise.runtime.boundary import storage_of
@@ -49,6 +51,23 @@ class Versions(Custody):
                 self._trained[name].data = data
             self._live, self._in_use = {} if weights is None else live, weights
 
+    @contextlib.contextmanager
+    def unwritten(self) -> Iterator[None]:
+        """Around a forward. What it wrote to a copy would be lost."""
+
+        def marks(name: str, data: Tensor) -> tuple[int, int]:
+            parameter = self._trained[name]
+            return storage_of(parameter), 0 if data.is_set_to(self._live[name]) else private.version(parameter)
+
+        copies = self._copies.get(self._in_use, {})
+        before = {name: marks(name, data) for name, data in copies.items()}
+        yield
+        if changed := [name for name, data in copies.items() if marks(name, data) != before[name]]:
+            raise ConfigError(
+                f"The model changes {listing(changed, 3)} during forward, which {self._stream.name} runs on a copy "
+                "of the weights. Do that between steps, with on_ranks, or use another schedule."
+            )
+
     def stash(self, version: int) -> None:
         self.use(None)
         self._copies[version] = {name: parameter.data.clone() for name, parameter in self._trained.items()}
@@ -80,7 +99,8 @@ class Versions(Custody):
 
     def _ahead(self, parameter: Tensor, group: dict[str, Any], distance: int) -> Tensor:
         if not (state := self._optimizer.state.get(parameter)) or not distance:
-            return parameter.data.clone()
+            # Unless an update comes before its release, it needs no copy, and a layer can initialise itself.
+            return parameter.data.clone() if self._stream.reuse > 1 else parameter.data
         step = -distance * float(group["lr"])
         if self._stream.name == "spectrain" and "momentum_buffer" in state:
             return parameter.data.add(state["momentum_buffer"], alpha=step)

@@ -211,7 +211,8 @@ class Worker:
         return self.team.device.type
 
     def lr(self) -> float:
-        return self._optimization("lr").lr
+        own = self._part.streaming
+        return own.lr if own and self._options.lr_scheduler else self._optimization("lr").lr
 
     def loss_scale(self) -> float:
         return self._part.scaler.scale if self._part.scaler else 1.0
