@@ -91,6 +91,8 @@ def test_who_passes_what(tmp_path):
         words = {"max_new_tokens": 2 + 3 * pipe.replica, "do_sample": False}
         prompt = x[pipe.replica][None]
         assert torch.equal(pipe.generate(prompt, **words), model.generate(prompt, **words))
+        found = pipe.generate(*[prompt] * pipe.replica, **words)  # the first replica passes nothing
+        assert torch.equal(found, model.generate(prompt, **words)) if pipe.replica else found is None
 
     ours = copy.deepcopy(model := plain(layers))
     with make(ours, replicas=2, copy=False, loss_fn=token_loss) as pipe:

@@ -77,6 +77,13 @@ def test_no_saved_tensor_hooks():
     assert len(saved) == 1
 
 
+def test_packed_by_hooks():
+    x = torch.ones((), requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda _: "packed", print):
+        hooked = x.sin()
+    assert [private.packed_by_hooks(own.grad_fn) for own in (hooked, x.sin())] == [["packed"], []]
+
+
 def test_transforming():
     seen = [private.transforming()]
     torch.vmap(lambda x: (seen.append(private.transforming()), x)[1])(torch.ones(2))

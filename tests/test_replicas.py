@@ -167,7 +167,7 @@ class Summing(nn.Module):
 
 def test_another_changing_buffer_is_warned_of():
     x, y = rows()
-    with doubled([Summing(), *mlp(3)]) as pipe, pytest.warns(UserWarning, match="change 0.total differently"):
+    with doubled([Summing(), *mlp(3)]) as pipe, pytest.warns(UserWarning, match="Several replicas change 0.total"):
         pipe.forward_backward(x, target=y)
 
 
@@ -315,3 +315,40 @@ def test_sharded_frozen_weights_within_a_checkpoint_of_several_units():
     model, (x, y) = Checkpointed(), rows()
     with pipeline(model, replicas=2, shard="parameters") as pipe:
         assert_matches(pipe, model, mse(model, x, y), x, target=y)
+
+
+class Viewing(nn.Module):
+    """Autograd saves views of its weights that have another dtype, or are conjugated."""
+
+    def __init__(self):
+        super().__init__()
+        self.pairs, self.complex = nn.Parameter(torch.randn(6, 2)), nn.Parameter(torch.randn(6, dtype=torch.cdouble))
+
+    def forward(self, x):
+        x = torch.fft.ifft(torch.fft.fft(x) * torch.view_as_complex(self.pairs)).real
+        return ((x * self.complex.conj()).imag + x.tanh() * self.complex.conj().imag + x * self.complex.real).tanh()
+
+
+def test_a_borrowed_weight_keeps_the_form_in_which_it_was_saved():
+    model, (x, y) = plain(layers := [nn.Linear(6, 6), *(Viewing() for _ in range(3))]), rows()
+    with doubled(layers, shard="parameters") as pipe:
+        assert_matches(pipe, model, mse(model, x, y), x, target=y)
+
+
+class Hooked(nn.LayerNorm):
+    def __init__(self, pack):
+        super().__init__(6)
+        self.pack = pack
+
+    def forward(self, x):
+        with torch.autograd.graph.saved_tensors_hooks(self.pack, lambda tensor: tensor):
+            return super().forward(x)
+
+
+def test_a_layer_s_own_hooks_may_not_keep_a_borrowed_weight():
+    model, (x, y) = plain(layers := [*mlp(2), Hooked(torch.clone), Hooked(torch.clone)]), rows()
+    with doubled(layers, shard="parameters") as pipe:
+        assert_matches(pipe, model, mse(model, x, y), x, target=y)
+    with doubled([*mlp(2), Hooked(lambda tensor: tensor)], shard="parameters") as pipe:
+        with pytest.raises(sw.ConfigError, match=r"Unit 2 keeps 2\.weight for backward"):
+            pipe.forward_backward(x, target=y)

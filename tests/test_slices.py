@@ -66,12 +66,24 @@ def qwen():
     return hf.Qwen3ForCausalLM(hf.Qwen3Config(**sizes, num_attention_heads=4, num_key_value_heads=2)).float()
 
 
-def lora(**options):
-    adapter = peft.LoraConfig(r=2, target_modules=["q_proj", "o_proj"], init_lora_weights=False, **options)
-    return peft.get_peft_model(llama(), adapter).float()
+def one_head():
+    return lora(llama(num_key_value_heads=1), targets=["q_proj"])
 
 
-@pytest.mark.parametrize("build", [qwen, lora])
+def deepseek():
+    """Its plan has a style of its own for the attention."""
+    sizes = {"vocab_size": 12, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "q_lora_rank": 8}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4}
+    config = hf.DeepseekV2Config(**sizes, **heads, kv_lora_rank=8, v_head_dim=4, first_k_dense_replace=2)
+    return hf.DeepseekV2ForCausalLM(config).float()
+
+
+def lora(base=None, targets=("q_proj", "o_proj"), **options):
+    adapter = peft.LoraConfig(r=2, target_modules=list(targets), init_lora_weights=False, **options)
+    return peft.get_peft_model(base or llama(), adapter).float()
+
+
+@pytest.mark.parametrize("build", [qwen, lora, deepseek])
 def test_other_models(build):
     model, (x, y) = build(), padded(4)
     with sliced(model, loss_fn=None, microbatches=2) as pipe:
@@ -139,6 +151,17 @@ def test_a_sliced_output_is_refused():
     model = llama(attn_implementation="eager")
     with sliced(model, loss_fn=None) as pipe, pytest.raises(sw.ConfigError, match="divided among"):
         pipe(padded(2)[0], output_attentions=True)
+    with sliced(model, ranks=1, loss_fn=None) as pipe, pytest.raises(sw.ConfigError, match="divided among"):
+        pipe.generate(padded(2)[0], max_new_tokens=2, output_attentions=True, return_dict_in_generate=True)
+
+
+def test_a_plan_is_tried_before_generating():
+    model, (x, _) = llama(tied=False).eval(), padded(2)
+    with sliced(model, loss_fn=None, tensor_plan={"lm_head": "colwise"}) as pipe:
+        with pytest.raises(sw.ConfigError, match="not the unsplit model's"):
+            pipe.generate(x, max_new_tokens=2)
+    with sliced(model, loss_fn=None, tensor_plan={"lm_head": "whole"}) as pipe:
+        assert torch.equal(pipe.generate(inputs=x, max_new_tokens=2), model.generate(x, max_new_tokens=2))
 
 
 def tied_otherwise():
@@ -151,7 +174,7 @@ def tied_otherwise():
     ("build", "options", "message"),
     [
         (lambda: blocks(hidden=7), {"tensor_plan": PLAN}, r"0\.up has 7 features, which 2 slices cannot share"),
-        (lambda: llama(num_key_value_heads=1), {}, r"model\.layers\.0\.self_attn\.k_proj has 1 heads"),
+        (lambda: llama(num_key_value_heads=1), {}, r'0\.self_attn\.k_proj has 1 heads.*"model.layers.\*.self_attn.\*"'),
         (blocks, {}, "needs a plan"),
         (lambda: lora(use_dora=True), {}, "uses DoRA"),
         (blocks, {"tensor_plan": {"*.upp": "colwise"}}, r"Unknown module in tensor_plan: '\*\.upp'"),
@@ -159,6 +182,7 @@ def tied_otherwise():
         (blocks, {"tensor_plan": {"*.between": "colwise"}}, "0.between is a Tanh"),
         (tied_otherwise, {"tensor_plan": PLAN}, "0.up.weight and 1.down.weight are one parameter"),
         (blocks, {"tensor_plan": PLAN, "optimizer": torch.optim.Adafactor}, "Adafactor looks at a whole parameter"),
+        (blocks, {"tensor_plan": PLAN, "optimizer": lambda p: torch.optim.Adafactor(p, 0.0)}, "Adafactor looks at"),
         (blocks, {"tensor_plan": PLAN, "copy": False}, "Keep copy=True"),
     ],
 )
@@ -234,3 +258,60 @@ def test_dropout_between_sliced_layers_draws_the_unsliced_mask():
     x, y = rows()
     with sliced(blocks(lambda: nn.Dropout(0.3)), tensor_plan=PLAN | {"*.between": "sliced_dropout"}) as pipe:
         assert pipe.verify(x, target=y).error < 1e-12
+
+
+@pytest.mark.parametrize(
+    ("between", "message"),
+    [(lambda: nn.Softmax(-1), r"input of 0\.down is not"), (nn.PReLU, r"different gradients for 0\.between\.weight")],
+)
+def test_a_layer_that_starts_at_zero_hides_no_wrong_plan(between, message):
+    model, (x, y) = blocks(between), rows()
+    for block in model:
+        nn.init.zeros_(block.down.weight)
+    with sliced(model, tensor_plan=PLAN, optimizer=adam) as pipe, pytest.raises(sw.ConfigError, match=message):
+        for _ in range(2):
+            pipe.train_step(x, target=y)
+
+
+def test_autocast_hides_no_wrong_plan():
+    torch.set_default_dtype(torch.float32)
+    x, y = rows()
+    with sliced(blocks(lambda: nn.Softmax(-1), hidden=256), tensor_plan=PLAN, precision="bf16") as pipe:
+        with pytest.raises(sw.ConfigError, match="not the unsplit model's"):
+            pipe.forward_backward(x, target=y)
+    with sliced(blocks(), tensor_plan=PLAN, precision="bf16") as pipe:  # these inputs need autocast
+        assert pipe.forward_backward(x.bfloat16(), target=y).loss > 0
+
+
+def test_whole_keys_for_sliced_heads_are_refused_and_a_whole_attention_is_exact():
+    model, x, attention = one_head(), padded(4)[0], "base_model.model.model.layers.*.self_attn"
+    with sliced(model, loss_fn=None, tensor_plan={f"{attention}.{own}_proj": "whole" for own in "kv"}) as pipe:
+        with pytest.raises(sw.ConfigError, match="a later layer is whole"):
+            pipe.forward_backward(input_ids=x, labels=x)
+    with sliced(model, loss_fn=None, tensor_plan={f"{attention}.*": "whole"}) as pipe:
+        gradients_match(pipe, model, input_ids=x, labels=x)
+
+
+class Queries(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.queries, self.up = nn.Parameter(torch.randn(6)), nn.Linear(6, 12)
+
+    def forward(self, x):
+        return self.up(self.queries).expand(len(x), -1)
+
+
+def test_a_borrowed_weight_as_a_colwise_layer_s_input():
+    model, (x, y) = nn.Sequential(Queries(), nn.Linear(12, 6)), rows()
+    plan = {"0.up": "colwise", "1": "rowwise"}
+    with sliced(model, tensor_plan=plan, replicas=2, shard="parameters", optimizer=adam) as pipe:
+        for _ in range(3):
+            assert_matches(pipe, model, mse(model, x, y), x, target=y)
+            pipe.optimizer_step()
+            pipe.copy_to(model)
+
+
+def test_verify_allows_for_a_loss_in_fewer_bits_than_the_weights():
+    x, y = padded(5)
+    with sliced(llama().double(), loss_fn=None, microbatches=2) as pipe:
+        assert pipe.verify(input_ids=x, labels=y).error < 1e-5

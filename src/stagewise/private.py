@@ -138,6 +138,13 @@ def no_saved_tensor_hooks() -> Iterator[None]:
             torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
+def packed_by_hooks(node: Any) -> list[Any]:
+    """What `saved_tensors_hooks` have made of the tensors that an autograd node has saved."""
+    found = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
+    saved = [own for item in found for own in (item if isinstance(item, tuple | list) else [item]) if own is not None]
+    return [own.data for own in saved if own.unpack_hook is not None]
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling the module runs more than its `forward`."""
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks

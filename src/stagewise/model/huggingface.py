@@ -26,6 +26,19 @@ def without_cache(output: Any) -> Any:
     return type(output)(**{key: value for key, value in output.items() if value is not cache})
 
 
+def prompt_of(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments for one forward, from those for `generate`."""
+    if not (is_pretrained(model) or is_peft(model)):
+        return args[:1], {}
+    given = kwargs | dict(zip(["inputs"], args, strict=False))
+    found = {model.main_input_name if key == "inputs" else key: own for key, own in given.items()}
+    found = {key: own for key, own in found.items() if isinstance(own, Tensor) and not key.endswith("token_id")}
+    if found and model.config.is_encoder_decoder:
+        first = next(iter(found.values()))
+        found.setdefault("decoder_input_ids", first.new_zeros(len(first), 1).long())
+    return (), found
+
+
 def register(root: nn.Module) -> None:
     """A model's constructor notes, for the whole process, which outputs it can collect; a copy skips that.
 

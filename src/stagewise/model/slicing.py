@@ -25,6 +25,7 @@ _CUTS: dict[str, dict[str, int]] = {
 _SYNONYMS = {
     "colwise_rep": "colwise_gather_output",
     "rowwise_rep": "rowwise_split_input",
+    **dict.fromkeys(("replicate", "embedding_colwise"), "whole"),
     # Experts that are not sliced take and give what all slices have, so leaving them whole is exact.
     **dict.fromkeys(("moe_tp_experts", "moe_identity_expert", "ep_dispatch_experts", "ep_router"), "whole"),
 }
@@ -38,13 +39,16 @@ def styles(root: nn.Module, tensor_plan: Mapping[str, Any] | None, slices: int) 
     if slices == 1:
         return {}
     modules, found = dict(root.named_modules()), Styles()
-    for patterns, given in ((_own_plan(modules), False), (tensor_plan or {}, True)):
-        for pattern, style in patterns.items():
-            expression = re.compile(re.escape(pattern).replace(r"\*", "[^.]*"))
-            names = [name for name in modules if expression.fullmatch(name)]
-            if given and not names:
-                raise ConfigError(unknown("module in tensor_plan:", pattern, filter(None, modules)))
-            found |= {name: _style(name, modules[name], style) for name in names}
+    for pattern, style in _own_plan(modules).items():
+        found |= dict.fromkeys(_matching(pattern, modules), style)
+    # A style that is unknown here bears on the layer's neighbours too, so all of them stay whole, which is exact.
+    odd = tuple({name[: name.rfind(".") + 1] for name in found if _SYNONYMS.get(found[name], found[name]) not in _CUTS})
+    found = {name: style for name, style in found.items() if not name.startswith(odd)}
+    for pattern, style in (tensor_plan or {}).items():
+        if not (names := _matching(pattern, modules)):
+            raise ConfigError(unknown("module in tensor_plan:", pattern, filter(None, modules)))
+        found |= dict.fromkeys(names, style)
+    found = {name: _style(name, modules[name], style) for name, style in found.items()}
     found = dict(part for name, style in found.items() if style != "whole" for part in _parts(name, modules, style))
     if not found:
         raise ConfigError(
@@ -72,6 +76,10 @@ def cuts(root: nn.Module, tensor_plan: Mapping[str, Any] | None, slices: int) ->
                 'Give their layers the same style in tensor_plan, or the style "whole".'
             )
     return {name: way for name, own in ways.items() if (way := next(iter(own.values()))) is not None}
+
+
+def _matching(pattern: str, modules: dict[str, nn.Module]) -> list[str]:
+    return list(filter(re.compile(re.escape(pattern).replace(r"\*", "[^.]*")).fullmatch, modules))
 
 
 def _own_plan(modules: dict[str, nn.Module]) -> dict[str, str]:
@@ -139,7 +147,11 @@ def _faults(name: str, modules: dict[str, nn.Module], style: str, slices: int) -
         yield f"{name} is a {found}, but {style} slices a plain {wanted}. Name one, {remedy}."
         return
     size = module.get_parameter("weight").shape[_CUTS[style]["weight"]]
-    head = getattr(modules[name.rpartition(".")[0]], "head_dim", None) if style in ("colwise", "rowwise") else None
+    parent = re.sub(r"\.(base_layer|lora_[AB]\.[^.]+)$", "", name).rpartition(".")[0]
+    head = getattr(modules[parent], "head_dim", None) if style in ("colwise", "rowwise") else None
     count, what = (size // head, "heads") if isinstance(head, int) and not size % head else (size, "features")
+    if what == "heads":  # whole keys would not suit sliced queries
+        pattern = ".".join("*" if word.isdigit() else word for word in [*parent.split("."), "*"]).lstrip(".")
+        remedy = f'or leave the attention whole with tensor_plan={{"{pattern}": "whole"}}'
     if count % slices:
         yield f"{name} has {count} {what}, which {slices} slices cannot share. Lower tensor_parallel, {remedy}."

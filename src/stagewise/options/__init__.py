@@ -88,8 +88,8 @@ class Options:
     def autocast_dtype(self) -> torch.dtype | None:
         return _DTYPES.get(self.precision or "")
 
-    def autocast(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
-        if self.precision is None:
+    def autocast(self, device: torch.device, wanted: bool = True) -> contextlib.AbstractContextManager[Any]:
+        if self.precision is None or not wanted:
             return contextlib.nullcontext()
         return torch.autocast(device.type, self.autocast_dtype, cache_enabled=False)
 

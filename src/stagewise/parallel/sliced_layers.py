@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from stagewise import private
 from stagewise.errors import ConfigError
 from stagewise.model.slicing import Styles
+from stagewise.parallel.sketches import Sketch
 from stagewise.parallel.slices import Slices
 
 Step = Callable[[Tensor], Tensor]
@@ -43,6 +44,11 @@ class SlicedLayers:
         self._latest: tuple[Tensor, tuple[Any, ...], Tensor] | None = None
         self.summed: set[int] = set()
         """The ids of whole parameters that meet sliced activations, so that each slice finds a term of the gradient."""
+        self.rowwise = [name for name, style in styles.items() if style.startswith("rowwise")]
+        self.inputs: dict[str, Sketch] | None = None
+        """If set, it gets the first input of each rowwise layer, for checking."""
+        self.gradients: dict[str, Sketch] | None = None
+        """Likewise, the first gradient of each output that is whole."""
         for name, style in styles.items():
             module, parent = root.get_submodule(name), root.get_submodule(name.rpartition(".")[0])
             if isinstance(parent, nn.TransformerEncoderLayer):
@@ -54,7 +60,10 @@ class SlicedLayers:
 
     def _columns(self, name: str, module: nn.Module, call: Step, gathers: bool, input: Tensor) -> Tensor:
         if gathers:
-            return _Crossing.apply(call(_Crossing.apply(input, _same, self._slices.sum)), self._slices.join, self._own)
+            output = call(_Crossing.apply(input, _same, self._slices.sum))
+            return self._whole(name, output, self._slices.join, self._own)
+        if isinstance(input, nn.Parameter):  # its data may be replaced with no change of version
+            return call(_Crossing.apply(input, _same, self._slices.sum))
         # Layers that take one input, as queries, keys and values do, sum its gradient once.
         state = private.version(input), torch.is_grad_enabled(), private.checkpoint_region()
         if self._latest is None or self._latest[0] is not input or self._latest[1] != state:
@@ -69,10 +78,13 @@ class SlicedLayers:
                 f"{name} is rowwise, so each slice takes {module.weight.shape[1]} features, but it got "
                 f'{input.shape[-1]}. Make the layer before it "colwise", or this one "rowwise_split_input".'
             )
+        if self.inputs is not None and name not in self.inputs:
+            with private.no_modes():
+                self.inputs[name] = Sketch.of(input)
         table = private.parameter_table(module)
         bias, table["bias"] = table["bias"], None  # it is added once, to the sum
         try:
-            output = _Crossing.apply(call(input), self._slices.sum, _same)
+            output = self._whole(name, call(input), self._slices.sum, _same)
         finally:
             table["bias"] = bias
         return output if bias is None else output + bias.to(output.dtype)
@@ -86,13 +98,21 @@ class SlicedLayers:
             output = call((input - self._position * rows) * ours)
         finally:
             module.padding_idx = padding
-        return _Crossing.apply(output * ours.unsqueeze(-1), self._slices.sum, _same)
+        return self._whole(name, output * ours.unsqueeze(-1), self._slices.sum, _same)
 
     def _dropout(self, name: str, module: nn.Module, call: Step, _: bool, input: Tensor) -> Tensor:
         """With this slice's part of the mask that the unsliced model draws."""
         if not module.training:
             return input
         return input * self._own(call(input.new_ones(*input.shape[:-1], input.shape[-1] * self._count)))
+
+    def _whole(self, name: str, output: Tensor, forward: Step, backward: Step) -> Tensor:
+        def noting(gradient: Tensor) -> Tensor:
+            if self.gradients is not None and name not in self.gradients:
+                self.gradients[name] = Sketch.of(gradient)
+            return backward(gradient)
+
+        return _Crossing.apply(output, forward, noting)
 
     def _own(self, tensor: Tensor) -> Tensor:
         return tensor.chunk(self._count, -1)[self._position].contiguous()

@@ -9,7 +9,7 @@ from stagewise import private
 from stagewise.errors import ConfigError, listing
 from stagewise.runtime.batch_norm import NORMS
 from stagewise.runtime.part import Part
-from stagewise.runtime.snapshot import Snapshot, same
+from stagewise.runtime.snapshot import Snapshot
 from stagewise.values.parcel import pack
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -56,11 +56,9 @@ def reconcile(part: Part, before: Snapshot, pooled: set[str]) -> None:
     values = {name: [found[name] for (found,) in changes if name in found] for name in sorted(left)}
     for name, versions in values.items():
         part.holdings.store(name, versions[0])
-    differing = [name for name, versions in values.items() if not all(same(versions[0], v) for v in versions)]
-    if differing and not part.team.replica and not part.team.slice:
-        warnings.warn(
-            f"The replicas change {listing(differing, 3)} differently, and the first one's counts.", stacklevel=1
-        )
+    # Even equal values may be wrong, as counts of rows are.
+    if (several := [name for name in values if values[name][1:]]) and not part.team.replica and not part.team.slice:
+        warnings.warn(f"Several replicas change {listing(several, 3)}, and only the first one's counts.", stacklevel=1)
 
 
 def _continue(norm: Any, start: list[Tensor], end: list[Tensor]) -> None:

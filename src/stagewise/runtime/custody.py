@@ -23,6 +23,10 @@ class _View(NamedTuple):
     shape: torch.Size
     stride: tuple[int, ...]
     offset: int
+    """In bytes."""
+    dtype: torch.dtype
+    conjugated: bool
+    negated: bool
 
 
 class Custody:
@@ -64,14 +68,22 @@ class Custody:
         def pack(tensor: Tensor) -> Any:
             with private.plain_tensors():
                 if name := self._changing.get(id(private.base(tensor))) or self._changing.get(storage_of(tensor)):
-                    offset = int(tensor.storage_offset() - self._data(name).storage_offset())
-                    return _View(name, tensor.shape, tensor.stride(), offset)
+                    offset = _start(tensor) - _start(self._data(name))
+                    kind = tensor.dtype, tensor.is_conj(), tensor.is_neg()
+                    return _View(name, tensor.shape, tensor.stride(), offset, *kind)
             return others.pack(tensor)
 
         def unpack(saved: Any) -> Tensor:
             if not isinstance(saved, _View):
                 return others.unpack(saved)
             data = self._data(saved.name)
-            return data.as_strided(saved.shape, saved.stride, data.storage_offset() + saved.offset)
+            offset = (_start(data) + saved.offset) // saved.dtype.itemsize
+            view = data.new_empty(0, dtype=saved.dtype).set_(data.untyped_storage(), offset, saved.shape, saved.stride)
+            view = view.conj() if saved.conjugated else view
+            return -view if saved.negated else view
 
         return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+
+
+def _start(tensor: Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.itemsize

@@ -23,6 +23,7 @@ from stagewise.model.randomness import Draws
 from stagewise.model.scope import Call, Missing, Scope
 from stagewise.parallel import replicas
 from stagewise.parallel.slices import Deserted
+from stagewise.runtime import slice_checks
 from stagewise.runtime.executor import Unplanned
 from stagewise.runtime.part import Part
 from stagewise.values.nested import tensors_in
@@ -34,15 +35,16 @@ class _Agreed(BaseException):
     """Carries an error that all ranks know of out through the model's code."""
 
 
-def generate(part: Part, call: Call, draws: Draws) -> Any:
+def generate(part: Part, call: Call | None, draws: Draws) -> Any:
+    """A replica without rows has no `call`, and gets None."""
     front = part.front
     if not isinstance(front, AnyModule) or not hasattr(front.root, "generate"):
         raise ConfigError("generate needs a model that has a generate method, as transformers' language models do.")
     relay = _Relay(part, front, draws)
     with replicas.gathered(part.holdings, part.team):
-        if part.team.replicas == 1:
+        if call and part.team.replicas == 1:
             return relay.generate(call)
-        return part.team.agree(_TOPIC, lambda: relay.generate(call))  # each may take its own number of turns
+        return part.team.agree(_TOPIC, lambda: call and relay.generate(call))  # each may take its own number of turns
 
 
 class _Relay:
@@ -85,7 +87,10 @@ class _Relay:
         self._part.holdings.slices.settle()
         if any(other != tokens() for other in self._team.share(_TOPIC, tokens, apart=True)):
             raise ConfigError("The ranks chose different tokens. To sample, give all ranks the same kind of device.")
-        return huggingface.without_cache(output)
+        output = huggingface.without_cache(output)
+        if self._team.slices > 1:
+            self._team.share(_TOPIC, lambda: slice_checks.check_whole(self._part, output, tokens()), apart=True)
+        return output
 
     def _round(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """One outermost call of the model or of a part of it, such as its encoder."""

@@ -6,6 +6,7 @@ from stagewise.errors import ConfigError
 from stagewise.runtime import batch as batches
 from stagewise.runtime.batch import Batch
 from stagewise.runtime.part import Part
+from stagewise.values.nested import tensors_in
 
 
 class Portion(NamedTuple):
@@ -23,7 +24,7 @@ class Portion(NamedTuple):
 
 
 def take(part: Part, call: str, batch: Batch, training: bool, cut: bool = True) -> Portion:
-    """Unless `cut`, the batch is only checked, and there are no microbatches."""
+    """Unless `cut`, the batch is only checked, and is a replica's one microbatch."""
     team, options, schedule = part.team, part.options, part.plan.schedule
     batch = _from_ends(part, call, batch) if options.launch == "torchrun" and options.data == "ends" else batch
     own: list[Any] = [None, []]
@@ -31,6 +32,8 @@ def take(part: Part, call: str, batch: Batch, training: bool, cut: bool = True) 
     def prepare() -> tuple[int, tuple[Any, ...], dict[str, str]]:
         if cut and (share := _share(part, batch)) is not None:
             own[:] = share, batches.cut(share, part.microbatches)
+        elif not cut and not (options.own_shares and team.replicas > 1 and _has_no_prompt(batch)):
+            own[:] = batch, [batch]
         if training and not isinstance(schedule, str) and len(own[1]) > schedule.microbatches:
             raise ConfigError(f"The batch has {len(own[1])} parts, but the schedule only {schedule.microbatches}.")
         part.set_mode(training)
@@ -48,7 +51,7 @@ def take(part: Part, call: str, batch: Batch, training: bool, cut: bool = True) 
     )
     team.same("the batch", [summary for _, _, summary in found], remedy, by_replica=options.own_shares)
     firsts = [found[team.number(0, replica, 0)] for replica in range(team.replicas)]
-    forms = {form for count, form, _ in firsts if count or not cut}
+    forms = {form for count, form, _ in firsts if count}
     if not forms:
         raise ConfigError("The batch is empty: no replica has any rows. Skip such a batch.")
     if len(forms) > 1:
@@ -62,6 +65,11 @@ def _share(part: Part, batch: Batch) -> Batch | None:
     if part.options.own_shares:
         return None if batches.is_empty(batch) else batch
     return batches.share_of(batch, part.team.replica, part.team.replicas)
+
+
+def _has_no_prompt(batch: Batch) -> bool:
+    """Its settings, such as `max_new_tokens`, do not count."""
+    return batches.is_empty(Batch(batch.args, {"tensors": tensors_in(batch.kwargs)}))
 
 
 def _from_ends(part: Part, call: str, batch: Batch) -> Batch:

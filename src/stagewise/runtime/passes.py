@@ -78,6 +78,7 @@ class Pass:
         if holdings.one_model:  # no rank may add to a gradient before its holder has set the old one aside
             team.share("the step", lambda: None)
         check_weights = replicas.watch(holdings, team)
+        self._part.sliced_layers.gradients = None if self._part.slices_agree else {}
 
         def finish() -> bool:
             check_weights()

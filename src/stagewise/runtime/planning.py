@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -16,7 +16,7 @@ from stagewise.plan.plan import Plan
 from stagewise.plan.planner import best_plan
 from stagewise.plan.scaling import counts_for, scaled
 from stagewise.plan.units import Unit
-from stagewise.runtime import passes
+from stagewise.runtime import slice_trial
 from stagewise.runtime.batch import Batch, cut, sizes_for
 from stagewise.runtime.compiling import compiles
 from stagewise.runtime.example import check_arguments
@@ -24,14 +24,13 @@ from stagewise.runtime.intake import Portion
 from stagewise.runtime.loans import Borrow, Loans, on_first_rank, throwaway_copy
 from stagewise.runtime.measure import CAREFUL, ROUGH, Effort
 from stagewise.runtime.part import Part
-from stagewise.runtime.slice_checks import Sketch, check_output, sketches
 from stagewise.runtime.startup import unmeasured_plan
 from stagewise.runtime.surveying import calibration
 from stagewise.runtime.surveying.costs import Costs
 from stagewise.runtime.surveying.hidden_state import HiddenState
 from stagewise.runtime.surveying.survey import Around, Facts, Survey
 from stagewise.runtime.weighing import Rule
-from stagewise.runtime.work import Goal, Work
+from stagewise.runtime.work import Goal
 
 _DEPTH = {"output": 1, "loss": 2, "example": 3, "gradients": 4}
 """How much of the model a survey for each purpose sees."""
@@ -63,7 +62,7 @@ class Planning:
                     part.beyond_torch = facts.beyond_torch
                     part.adopt(plan)
                     if part.team.slices > 1:
-                        self._check_slices(_largest(microbatches) if microbatches else None)
+                        slice_trial.run(part, _largest(microbatches) if microbatches else None)
                     self._depth = _DEPTH["example" if example and not facts.rule else goal]
                 if facts.rule:
                     self._rules[key] = facts.rule
@@ -76,20 +75,6 @@ class Planning:
         if donor and axis.rank == donor:
             axis.give(0, own)
         return axis.take(donor) if donor and not axis.rank else own
-
-    def _check_slices(self, sample: Batch | None) -> None:
-        """Compare the sliced model's output with the unsplit one's, on the first replica."""
-        part, team = self._part, self._part.team
-        own = [] if team.replica or sample is None else [sample]
-        work = Work("output", own, [1.0], part.draws(), (1, *[0] * (team.replicas - 1)), team.replica)
-
-        def unsplit(borrow: Borrow) -> Sequence[Sketch]:
-            (front, options), draws = throwaway_copy(part), work.draws_of(0)
-            survey = Survey(front, options, draws, Loans(Tensors(front.root), borrow, draws.device))
-            return survey.run(own[0], "output", False).output
-
-        expected, found = on_first_rank(part, "planning", unsplit), passes.run(part, work, keep_buffers=False).outputs
-        team.share("planning", lambda: check_output(part, list(expected), sketches(found[0])) if found else None)
 
     def _survey(
         self, batch: Batch, microbatches: list[Batch], goal: Goal, example: bool, deeper: bool
@@ -114,9 +99,7 @@ class Planning:
                 facts = look(_largest(microbatches), len(microbatches))
                 plan = self._kept(facts.units, goal) if deeper else None
             weighing = "" if part.options.loss_weight or not facts.rule else str(facts.rule)
-            return facts._replace(units=[], output=()), plan and dataclasses.replace(
-                plan, remarks=(weighing,) if weighing else ()
-            )
+            return facts._replace(units=[]), plan and dataclasses.replace(plan, remarks=(weighing,) if weighing else ())
 
         return on_first_rank(part, "planning", lead)
 

@@ -1,7 +1,7 @@
 """A wrong tensor-parallel plan raises no error by itself, so its first results are checked.
 
-A norm or a dropout between a colwise and a rowwise layer gives another output than the unsplit model's, and a
-whole parameter there gets another gradient on each slice.
+A norm or a dropout between a colwise and a rowwise layer gives other values than the unsplit model's. Whatever is
+whole and meets sliced features gets another gradient on each slice.
 """
 
 import math
@@ -12,36 +12,28 @@ import torch
 from torch import Tensor, nn
 
 from stagewise.errors import ConfigError, listing
+from stagewise.parallel.sketches import Sketch, sketches
 from stagewise.runtime.part import Part
 from stagewise.runtime.work import Report
-from stagewise.values.nested import tensors_in
 from stagewise.values.parcel import pack
 
-Sketch = tuple[torch.Size, Tensor]
-"""A tensor's shape, and some of its values."""
+BETWEEN_SLICES = 1e-2  # they do the same arithmetic, though a GPU sums in any order
 
 
-def sketches(value: Any) -> list[Sketch]:
-    dense = [tensor.detach() for tensor in tensors_in(value) if tensor.layout == torch.strided]
-    return [(t.shape, t.reshape(-1)[:: t.numel() // 4093 + 1].to("cpu", copy=True)) for t in dense]
+def wrong_plan(symptom: str) -> ConfigError:
+    return ConfigError(
+        f"With this tensor-parallel plan, {symptom}. A colwise layer needs a rowwise one after it, and nothing between "
+        "them may mix features or draw at random, as a norm or a dropout does. Give an nn.Dropout there the style "
+        '"sliced_dropout", use "colwise_gather_output" and "rowwise_split_input", or leave those layers "whole".'
+    )
 
 
-def check_output(part: Part, expected: list[Sketch], found: list[Sketch]) -> None:
-    """`expected` is the unsplit model's. Later tensors of other shapes, such as caches, may well be sliced."""
-    pairs = [(a, b) for at, (a, b) in enumerate(zip(expected, found, strict=False)) if not at or a[0] == b[0]]
-    if not all(_alike(part, *pair) for pair in pairs):
-        raise ConfigError(
-            "With this tensor-parallel plan, the model's output is not the unsplit model's. A colwise layer needs a "
-            "rowwise one after it, and nothing between them may mix features or draw at random, as a norm or a "
-            'dropout does. Give an nn.Dropout there the style "sliced_dropout", or use "colwise_gather_output" and '
-            '"rowwise_split_input".'
-        )
-
-
-def check_whole(part: Part, output: Any) -> None:
+def check_whole(part: Part, output: Any, tokens: Any = None) -> None:
     """Refuse an output of which each slice has another part. All slices of its rank must call this."""
-    first, *others = part.team.across_slices.exchange("comparing outputs", pack([sketches(output)]))
-    if not all(_alike(part, a, b) for (other,) in others for a, b in zip(first[0], other, strict=True)):
+    (first, chosen), *others = part.team.across_slices.exchange("comparing outputs", pack([sketches(output), tokens]))
+    if any(own != chosen for _, own in others):
+        raise wrong_plan("the slices choose different tokens")
+    if not all(resembles(a, b, tolerance_of(part)) for own, _ in others for a, b in zip(first, own, strict=True)):
         raise ConfigError(
             "A part of the output, such as attention weights, is divided among the tensor-parallel slices. "
             "Do not ask the model for it."
@@ -63,29 +55,37 @@ def check_reports(part: Part, reports: list[Report]) -> None:
 
 
 def finish_gradients(part: Part) -> None:
-    """Sum the terms that the plan says a whole parameter has. After a plan's first pass, look for others."""
-    slices, axis = part.holdings.slices, part.team.across_slices
-    if not axis.partners:
+    """Sum the terms that the plan says a whole parameter has. Look for others, until a pass has shown them all."""
+    slices, layers = part.holdings.slices, part.sliced_layers
+    if part.team.slices == 1:
         return
     whole = {n: p for n, p in part.holdings.parameters.items() if n not in slices.cuts and p.grad is not None}
-    for parameter in (parameter for parameter in whole.values() if id(parameter) in part.sliced_layers.summed):
+    for parameter in (parameter for parameter in whole.values() if id(parameter) in layers.summed):
         parameter.grad = slices.sum(parameter.grad)  # type: ignore[arg-type]
+    if layers.gradients is None:
+        return
+    own = {name: sketch for name, parameter in whole.items() for sketch in sketches(parameter.grad)}, layers.gradients
+    found = part.team.across_slices.exchange("comparing gradients", pack(own))
+    tolerance = min(tolerance_of(part), BETWEEN_SLICES)
 
-    def check() -> None:
-        if wrong := [n for n in own if not all(all(map(alike, found[0][0][n], other[n])) for (other,) in found)]:
+    def differing(kind: int) -> list[str]:
+        first = found[0][kind]
+        return [name for name in first if not all(first[name].resembles(o[kind][name], tolerance) for o in found)]
+
+    def check() -> bool:
+        if wrong := differing(1):  # in the order of backward
+            raise ConfigError(
+                f"The slices get different gradients for the output of {wrong[0]}: a later layer is whole, and yet "
+                'feeds sliced features, as whole keys do sliced heads. Slice it, or leave its neighbours "whole" too.'
+            )
+        if wrong := differing(0):
             raise ConfigError(
                 f"The slices get different gradients for {listing(wrong, 4)}, which lies between a colwise and a "
                 'rowwise layer. Give its module the style "replicated_with_grad_allreduce" in tensor_plan.'
             )
+        return all(sketch.is_telling for kind in own for sketch in kind.values())
 
-    def alike(a: Sketch, b: Sketch) -> bool:
-        return _alike(part, a, b)
-
-    if not part.slices_agree:
-        own = {name: sketches(parameter.grad) for name, parameter in whole.items()}
-        found = axis.exchange("comparing gradients", pack([own]))
-        part.team.share("comparing gradients", check)
-        part.slices_agree = True
+    part.slices_agree = all(part.team.everyone("comparing gradients", check))
 
 
 def check_optimizer(factory: Callable[[Any], torch.optim.Optimizer], kind: str) -> None:
@@ -96,6 +96,9 @@ def check_optimizer(factory: Callable[[Any], torch.optim.Optimizer], kind: str) 
     def trained(count: int, dimension: int) -> Tensor:
         pieces = [nn.Parameter(piece.clone().contiguous()) for piece in start.chunk(count, dimension)]
         optimizers = [factory([piece]) for piece in pieces]
+        for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+            if group.get("lr") is not None:  # it may be too small to show anything, and be replaced later
+                group["lr"] = 0.01
         for gradient in gradients:
             for piece, optimizer, own in zip(pieces, optimizers, gradient.chunk(count, dimension), strict=True):
                 piece.grad = own.clone().contiguous()
@@ -110,10 +113,12 @@ def check_optimizer(factory: Callable[[Any], torch.optim.Optimizer], kind: str) 
         )
 
 
-def _alike(part: Part, a: Sketch, b: Sketch) -> bool:
-    if a[0] != b[0] or not a[1].is_floating_point():
-        return a[0] == b[0]
-    dtypes = [a[1].dtype, part.options.autocast_dtype, *{p.dtype for p in part.tensors.parameters.values()}]
-    rounding = max(torch.finfo(dtype).eps for dtype in dtypes if dtype and dtype.is_floating_point)
-    x, y = (values.double().nan_to_num(0.0, 0.0, 0.0) for _, values in (a, b))
-    return bool((x - y).norm() <= math.sqrt(rounding) * x.norm())
+def tolerance_of(part: Part, mixed: bool = True) -> float:
+    dtypes = [part.options.autocast_dtype if mixed else None, *{p.dtype for p in part.tensors.parameters.values()}]
+    return math.sqrt(max((torch.finfo(own).eps for own in dtypes if own and own.is_floating_point), default=0.0))
+
+
+def resembles(a: Sketch, b: Sketch, tolerance: float) -> bool:
+    """Parts of a model may compute in fewer bits than its weights have, as transformers' norms do in float32."""
+    dtype = a.values.dtype if a.values.is_floating_point() else torch.float32
+    return a.resembles(b, max(tolerance, *(math.sqrt(torch.finfo(own).eps) for own in (dtype, torch.float32))))

@@ -78,10 +78,8 @@ class Stage:
         self._piece, self._work, self._findings, self._attributes = piece, work, findings, attributes
         self._loss_fn, self._training = options.loss_fn, work.goal == "gradients"
         self._way = piece.plan.recompute[piece.index] if self._training else "never"
-        self._custody, self._autocast = (
-            work.custody or Custody(),
-            functools.partial(options.autocast, work.draws.device),
-        )
+        self._custody = work.custody or Custody()
+        self._autocast = functools.partial(options.autocast, work.draws.device, work.mixed)
         self._weight_gradients = WeightGradients(piece.modules if self._training else (), piece.spares)
         if work.custody:
             self._weight_gradients.added = work.custody.added

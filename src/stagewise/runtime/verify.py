@@ -62,7 +62,7 @@ def _compare(part: Part, batch: Batch | None, work: Work, loss: float, found: di
     )
     expected = oracle.loop()
     dtypes = {tensor.dtype for tensor in tensors.parameters.values()} | {options.autocast_dtype or torch.float64}
-    tolerance = max(map(_tolerance, dtypes)) if tensors.parameters else 1e-4
+    tolerance = max(map(_tolerance, dtypes | oracle.dtypes)) if tensors.parameters else 1e-4
     errors = _errors({name: (found[name][1], parameter.grad) for name, parameter in tensors.parameters.items()})
     faults = [f"{name} ({error:.1e})" for name, error in errors.items() if not error <= tolerance]
     if not _close(loss, expected, tolerance):
@@ -79,6 +79,8 @@ class _Oracle:
     def __init__(self, front: Front, options: Options, work: Work, scale: float) -> None:
         self._front, self._loss_fn, self._work, self._scale = front, options.loss_fn, work, scale
         self._autocast = functools.partial(options.autocast, work.draws.device)
+        self.dtypes: set[torch.dtype] = set()
+        """Of the losses, which transformers computes in float32 whatever the model's is."""
         self._main = 0.0  # the loss without what `add_loss` added
 
     def loop(self) -> float:
@@ -87,6 +89,7 @@ class _Oracle:
         for index, (microbatch, weight) in enumerate(zip(self._work.microbatches, self._work.weights, strict=True)):
             with self._work.around(0, index) if self._work.around else contextlib.nullcontext():
                 main, added = self._losses(microbatch, index)
+            self.dtypes.add(main.dtype)
             if weight:
                 loss = weight * sum(added, main)
                 if loss.requires_grad:

@@ -37,6 +37,8 @@ class Work:
     """For a step that pauses: the gradients of each microbatch's output, once the caller has given them."""
     spans: list[Span] | None = None
     """Where to record the actions' times."""
+    mixed: bool = True
+    """Whether `precision` applies."""
 
     @property
     def count(self) -> int:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stagewise.errors import ConfigError, PipelineError, RankError, RankLost
+from stagewise.model import huggingface
 from stagewise.model.front import Front
 from stagewise.model.randomness import Draws
 from stagewise.model.scope import Call
@@ -19,7 +20,7 @@ from stagewise.plan.profile import Profile
 from stagewise.results import StepResult, Verification
 from stagewise.runtime import files, intake, passes, startup, state, streaming, versions
 from stagewise.runtime.backup import Backup
-from stagewise.runtime.batch import Batch
+from stagewise.runtime.batch import Batch, is_empty
 from stagewise.runtime.checkpoints import Checkpoints, Request
 from stagewise.runtime.example import batch_of
 from stagewise.runtime.generation import generate
@@ -158,7 +159,12 @@ class Worker:
 
     def generate(self, batch: Batch) -> Any:
         part, device = self._part, self.team.device
-        batch = intake.take(part, "generate", batch, training=False, cut=False).given
+        portion = intake.take(part, "generate", batch, training=False, cut=False)
+        batch = portion.given
+        if self._options.tensor_plan and self.team.slices > 1:  # so that the plan is tried
+            prompt = Batch(*huggingface.prompt_of(part.front.root, batch.args, batch.kwargs))
+            if any(self.team.everyone("generate", lambda: not is_empty(prompt))):
+                self._prepared("generate", prompt, "output")
         part.generations += 1
         draws = Draws((*part.draws(None if self._options.own_shares else 0).key, "generate", part.generations), device)
         kwargs = dict(batch.kwargs)
@@ -168,7 +174,7 @@ class Worker:
 
         def attempt() -> Any:
             call = Batch(batch.args, kwargs).call(device)
-            return generate(part, Call(call.args, call.kwargs | streamer), draws)
+            return generate(part, portion.batch and Call(call.args, call.kwargs | streamer), draws)
 
         return passes.supplying(part, attempt)
 

@@ -7,7 +7,7 @@ otherwise. Passes on meta or fake tensors would need no weights, but fail on man
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -22,10 +22,10 @@ from stagewise.model.scope import Call, Scope
 from stagewise.options import Options
 from stagewise.plan.units import Unit, Value
 from stagewise.runtime.batch import Batch, own_copy
+from stagewise.runtime.boundary import storage_of
 from stagewise.runtime.loans import Loans
 from stagewise.runtime.loss import has_own_loss, loss_of
 from stagewise.runtime.measure import clock
-from stagewise.runtime.slice_checks import Sketch, sketches
 from stagewise.runtime.surveying.costs import Costs
 from stagewise.runtime.weighing import LossWatcher, Rule
 from stagewise.runtime.work import Goal
@@ -39,11 +39,14 @@ class Facts(NamedTuple):
     rule: Rule | None
     beyond_torch: bool
     """Whether the model draws from Python's or NumPy's generator."""
-    output: Sequence[Sketch] = ()
 
 
 Around = Callable[[int, Any, Call], contextlib.AbstractContextManager[Any]]
 """The context for a unit's real call, given its position, its layer and its arguments."""
+
+
+class _Box(list[Tensor]):
+    """Holds what autograd has saved, until its unit is done."""
 
 
 class Survey(Scope):
@@ -64,6 +67,9 @@ class Survey(Scope):
         self.rehearsing: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
         self.follows_labels = True
         """Whether to find what the loss is a mean over, which takes their values."""
+        self.mixed = True
+        """Whether `precision` applies."""
+        self.output: list[Tensor] = []
         self.results: list[Tensor] = []
         """The losses and the output's tensors."""
 
@@ -72,7 +78,7 @@ class Survey(Scope):
         device, rule = self.draws.device, None
         call, target = microbatch.call(device), own_copy(microbatch.target, device)
         watcher = LossWatcher(Batch(*call, target).leaves() if self.follows_labels else {})
-        autocast = self._options.autocast(device)
+        autocast = self._options.autocast(device, self.mixed)
         with self, torch.set_grad_enabled(goal == "gradients"), self._forgetting(), watcher, autocast:
             output = self._front.run_whole(call, self)
             if not self._units:
@@ -82,14 +88,14 @@ class Survey(Scope):
                 rule = watcher.rule(loss)
             self._close_unit()
         with private.plain_tensors():
-            self.results = [tensor.detach() for tensor in tensors_in((self.losses, output))]
-            sketched = sketches(output) if self._options.tensor_parallel > 1 and self.follows_labels else ()
+            self.output = [tensor.detach() for tensor in tensors_in(output)]
+            self.results = [*(loss.detach() for loss in self.losses), *self.output]
         self._walked.clear()
         units = self._costs.applied(self._units) if self._costs else self._units
         units = [dataclasses.replace(u, stateful=not self._loans.written.isdisjoint(u.tensors)) for u in units]
         for positions, why in [*self._joins, *self._shared_buffers()]:
             units = joined(units, positions, why)
-        return Facts(units, rule, self._beyond_torch, sketched)
+        return Facts(units, rule, self._beyond_torch)
 
     def run_unit(self, name: str, layer: Callable[..., Any], call: Call, run: Callable[..., Any] | None = None) -> Any:
         if self._units:
@@ -172,7 +178,7 @@ class Survey(Scope):
 
         def keep(tensor: Tensor) -> list[Tensor]:
             with private.plain_tensors():
-                self._saved.append([tensor.detach()])
+                self._saved.append(_Box([tensor.detach()]))
             return self._saved[-1]
 
         def fetch(box: list[Tensor]) -> Tensor:
@@ -194,11 +200,24 @@ class Survey(Scope):
                 continue
             self._walked.add(node)
             left += [following for following, _ in node.next_functions]
+            if self._options.grid().shard == "parameters":
+                self._check_saved(node, who)
             if isinstance(leaf := getattr(node, "variable", None), nn.Parameter) and id(leaf) not in self._ours:
                 raise ConfigError(
                     f"{who} uses a trainable parameter of shape {list(leaf.shape)} that is not part of the model, so "
                     "it would never be trained. Make it part of one of the model's modules, or freeze it with "
                     "requires_grad_(False)."
+                )
+
+    def _check_saved(self, node: Any, who: str) -> None:
+        """Refuse hooks that keep a borrowed weight, which is gone by backward."""
+        with private.plain_tensors():
+            kept = tensors_in([packed for packed in private.packed_by_hooks(node) if not isinstance(packed, _Box)])
+            storages, parameters = {*map(storage_of, kept)} - {0}, self._loans.tensors.parameters
+            if weights := [n for n in self._loans.open if n in parameters and storage_of(parameters[n]) in storages]:
+                raise ConfigError(
+                    f'{who} keeps {weights[0]} for backward in its own saved_tensors_hooks, but shard="parameters" '
+                    'has given it back by then. Let the hooks keep a copy, or use shard="gradients".'
                 )
 
     def _shared_buffers(self) -> Iterable[tuple[range, str]]:
