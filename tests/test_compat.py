@@ -53,6 +53,11 @@ def test_what_is_not_covered_says_so(code, error, name):
         exec(code)
 
 
+def test_a_module_s_import_does_not_replace_the_class_of_its_name():
+    code = "import pippy.PipelineStage; from pippy import PipelineStage; print(type(PipelineStage).__name__)"
+    assert python("-c", f"import stagewise.compat; stagewise.compat.install(); {code}") in ("type\n", "function\n")
+
+
 def test_nothing_is_shadowed_until_install(site):
     assert python("-c", f"import stagewise.compat; {WHO}", PYTHONPATH=site) == "pippy 1\n"
 

@@ -51,6 +51,20 @@ def test_a_program_matches_the_plain_model():
     assert "match" in python("-m", "stagewise.compat", program, "--device", "cpu", "--chunk", 3, "--use_checkpoint")
 
 
+class Idioms(nn.Module):
+    def forward(self, x):
+        rows = more = len(x[0]) * x.size(0) // 3
+        more += 1
+        same = hidden = x + torch.full((rows, 3), 2.0) + torch.eye(rows, 3) + torch.randint(1, (rows, 3))
+        hidden += more
+        return same.clamp(max=torch.finfo(x.dtype).max) * rows
+
+
+def test_factories_follow_the_rows_and_a_write_reaches_every_name():
+    module, x = traced(Idioms(), x=torch.ones(8, 3)), torch.randn(2, 3)
+    assert_close([module(x), pickle.loads(pickle.dumps(module))(x)], [Idioms()(x)] * 2)
+
+
 def test_passes():
     assert parts(colossalai.balanced_split_pass, [2] * 7, 3) == ["01", "23", "45"]
     assert parts(colossalai.balanced_split_pass, [1, 1, 1, 1, 1, 99], 3) == ["0", "123", "4"]

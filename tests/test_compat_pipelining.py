@@ -87,3 +87,14 @@ def test_cutting_and_joining():
     assert_close(merge_chunks(args, specs[0]), (x, x))
     assert merge_chunks(kwargs)["pair"][1] == "text" and torch.equal(merge_chunks(kwargs)["pair"][0], x)
     assert merge_chunks([{"loss": torch.tensor(n)} for n in (1.0, 2.0)], {"loss": sum_reducer}) == {"loss": 3}
+
+
+class Mixed(nn.Sequential):
+    def forward(self, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return super().forward(x)
+
+
+def test_a_split_point_that_export_hides_is_refused():
+    with pytest.raises(ValueError, match="within autocast"):
+        pipeline(Mixed(*chain()), (torch.randn(2, 3),), split_spec={"1": SplitPoint.END})

@@ -266,3 +266,7 @@ def test_the_state_that_a_capture_leaves():
 def test_norms():
     found = private.norms([torch.tensor([3e4, 4e4]).half(), torch.zeros(0).half()], torch.float64)
     assert [(norm.item(), norm.dtype) for norm in found] == [(5e4, torch.float64), (0, torch.float64)]
+
+
+def test_running_ddp():
+    assert private.running_ddp() is None  # tests/programs/fairscale_stages.py has one that runs

@@ -145,6 +145,11 @@ def packed_by_hooks(node: Any) -> list[Any]:
     return [own.data for own in saved if own.unpack_hook is not None]
 
 
+def running_ddp() -> nn.parallel.DistributedDataParallel | None:
+    """The wrapper whose forward is under way."""
+    return nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling the module runs more than its `forward`."""
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks

@@ -368,6 +368,29 @@ def check_a_failed_load_changes_nothing():
     assert not engine.optimizer.state and (engine.global_steps, engine.get_lr()) == (0, before[1])
 
 
+def check_what_the_program_has_around_a_batch():
+    def refilling(x, y):
+        for value in itertools.count():
+            yield x.fill_(value), y.fill_(3 * value)
+
+    def note(x):
+        seen.append((x.dtype, torch.rand(()).item()))
+        return x
+
+    layers, seen = [nn.Linear(2, 2), note, nn.Linear(2, 2), note], []
+    for layer in layers[::2]:
+        nn.init.eye_(layer.weight), nn.init.zeros_(layer.bias)
+    module = PipelineModule(layers, 2, loss_fn=F.l1_loss, partition_method="uniform")
+    config = {"train_batch_size": 4, "train_micro_batch_size_per_gpu": 1} | SGD
+    engine, data = deepspeed.initialize(model=module, config=config)[0], refilling(*torch.empty(2, 1, 2))
+    assert [engine.eval_batch(data).item() for _ in range(2)] == [1, 5]  # the means of 2 * value
+    with torch.autocast("cpu", torch.bfloat16):
+        assert engine.train_batch(data) == 9
+    assert len(set(seen)) == 6 and [dtype for dtype, _ in seen[3:5]] == [torch.float32, torch.bfloat16]
+    engine.optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))], "lr": 0.5})
+    assert engine.get_lr() == [0.1, 0.5]
+
+
 def check_checkpoints_of_the_original():
     for kind, notes in json.loads((FOLDER / "original/notes.json").read_text()).items():
         engine = model.engine(notes["config"], base_seed=1)

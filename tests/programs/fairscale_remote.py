@@ -100,6 +100,14 @@ def trains_alike(pipe, plain, inputs, **tolerance):
         assert_close([reference.to_here() for reference in references], list(plain.parameters()), **tolerance)
 
 
+def an_output_that_is_a_tuple():
+    layers = RemoteModule(THERE, nn.LSTM, (4, 4), {"batch_first": True}), RemoteModule(HERE, nn.Flatten)
+    graph, (lstm, _), x = PipelineModulesGraph(), copies(layers), torch.randn(4, 3, 4)
+    graph.add_layer(layers[0], [0], 2)
+    graph.add_layer(layers[1], [(layers[0], 0)])
+    assert_close(DistributedPipeline(graph, chunks=2)(x).to_here(), lstm(x)[0].flatten(1))
+
+
 def graphs():
     for mode in MODES:
         trunk, halves, left, right, join = layers = branches()
@@ -207,6 +215,7 @@ if __name__ == "__main__":
     dist_init(rank, 2, f"{sys.argv[1]}/meeting")
     if rank == 0:
         graphs()
+        an_output_that_is_a_tuple()
         tracing()
         one_chunk_is_exact()
         more_chunks_than_threads_and_a_reused_layer()

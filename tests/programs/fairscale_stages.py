@@ -133,6 +133,16 @@ def lazy_layers_and_tuples():
         assert_close(x.grad, torch.autograd.grad(expected[0].sum(), x)[0])
 
 
+def replicas_in_ddp():
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)), torch.randn(2, 6, 3)
+    plain, pipe = copy.deepcopy(model), AsyncPipe(model, [1, 1], chunks=3)
+    wrapper = nn.parallel.DistributedDataParallel(pipe, process_group=model_parallel.get_data_parallel_group())
+    output = wrapper(x[RANK // 2])
+    output.square().mean().backward() if pipe.final_stage else pipe.back_helper(output)
+    plain(x).square().mean().backward()
+    assert_close([p.grad for p in pipe.parameters()], [p.grad for p in plain[RANK % 2].parameters()])
+
+
 def checkpoint_modes():
     def note(x):
         seen.append("first" if is_checkpointing() else "again" if is_recomputing() else "once")
@@ -244,6 +254,7 @@ if __name__ == "__main__":
     reused_layers()
     skips_and_ties()
     lazy_layers_and_tuples()
+    replicas_in_ddp()
     checkpoint_modes()
     modes_and_generators_stay_the_users()
     deferred_batch_norm()

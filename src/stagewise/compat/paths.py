@@ -87,7 +87,12 @@ class Aliases(MetaPathFinder, Loader):
         return ModuleSpec(name, self, is_package=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = _adapter(module.__name__)
+        sys.modules[module.__name__] = adapter = _adapter(module.__name__)
+        if module.__name__ in ORIGINALS:
+            # A first import of `a.b` binds it in `a`, which would replace a class of the same name.
+            prefix = f"{adapter.__name__}."
+            for name in [name for name in sys.modules if name.startswith(prefix)]:
+                sys.modules[f"{module.__name__}.{name.removeprefix(prefix)}"] = sys.modules[name]
 
 
 def _adapter(name: str) -> ModuleType:

@@ -18,7 +18,8 @@ from stagewise.compat.pipelining.microbatch import leaves, map_leaves
 from stagewise.compat.pipelining.tracing import is_cache
 
 _VARIADIC = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
-_FACTORIES = "empty", "ones", "rand", "randn", "tensor", "zeros"
+_OF_SIZES = "empty", "ones", "rand", "randn", "zeros"
+_FACTORIES = *_OF_SIZES, "eye", "full", "randint", "tensor"
 """These parse their arguments before a proxy has its say."""
 
 
@@ -51,6 +52,8 @@ class ColoTracer(fx.Tracer):
         with contextlib.ExitStack() as patches:
             for name in _FACTORIES:
                 patches.enter_context(mock.patch.object(torch, name, self._recorded(getattr(torch, name))))
+            for name in ("finfo", "iinfo"):
+                patches.enter_context(mock.patch.object(torch, name, self._of_known_dtype(getattr(torch, name))))
             return super().trace(root)
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
@@ -85,17 +88,17 @@ class ColoTracer(fx.Tracer):
         return value
 
     def known(self, proxy: fx.Proxy, convert: Callable[[Any], Any]) -> Any:
-        self._evaluating = True
+        wanted, self._evaluating = proxy.node, True  # an attribute gets its node only now
         try:
             with torch.device("meta"), torch.no_grad():
                 for node in list(self.graph.nodes)[len(self._values) :]:
                     self._values[node] = self._evaluated(node)
-            if isinstance(value := self._values[proxy.node], Exception):
+            if isinstance(value := self._values[wanted], Exception):
                 raise value
             return convert(value)
         except Exception as error:
             raise TraceError(
-                f"The model's code depends on {proxy.node.name}, which meta_args do not settle: {error}. "
+                f"The model's code depends on {wanted.name}, which meta_args do not settle: {error}. "
                 "stagewise.Pipeline(model) does not trace, and allows any control flow."
             ) from error
         finally:
@@ -105,10 +108,14 @@ class ColoTracer(fx.Tracer):
         @functools.wraps(factory)
         def call(*args: Any, **kwargs: Any) -> Any:
             if any(isinstance(leaf, fx.Proxy) for leaf in leaves((args, kwargs))):
-                return self.create_proxy("call_function", factory, (args,) if args[1:] else args, kwargs)
+                sizes_only = args[1:] and factory.__name__ in _OF_SIZES
+                return self.create_proxy("call_function", factory, (args,) if sizes_only else args, kwargs)
             return factory(*args, **kwargs)
 
         return call
+
+    def _of_known_dtype(self, limits: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: limits(*(self.known(a, lambda own: own) if isinstance(a, fx.Proxy) else a for a in args))
 
     def _evaluated(self, node: fx.Node) -> Any:
         """The node's value; or the error, which matters only if the model's code asks for the value."""
@@ -145,6 +152,19 @@ class _Proxy(fx.Proxy):
     def __setitem__(self, key: Any, value: Any) -> None:
         self.tracer.create_proxy("call_function", operator.setitem, (self, key, value), {})
 
+    # fx would take `a += b` for `a = a + b`, which another name of the same tensor misses.
+    def __iadd__(self, other: Any) -> Any:
+        return _in_place("iadd", self, other)
+
+    def __isub__(self, other: Any) -> Any:
+        return _in_place("isub", self, other)
+
+    def __imul__(self, other: Any) -> Any:
+        return _in_place("imul", self, other)
+
+    def __itruediv__(self, other: Any) -> Any:
+        return _in_place("itruediv", self, other)
+
     def __iter__(self) -> Iterator[Any]:
         try:
             return self.tracer.iter(self)
@@ -174,6 +194,13 @@ def _expect(value: Any, conversion: str, traced: Any) -> None:
             f"Tracing fixed a {conversion}() in the model as {traced}, but it is {found} now. "
             "Give meta_args the shapes of one microbatch, or use stagewise.Pipeline(model), which does not trace."
         )
+
+
+def _in_place(name: str, value: Any, other: Any) -> Any:
+    """Not the operator itself, for which fx writes code that changes a number under its other names too."""
+    for proxy in (own for own in (value, other) if isinstance(own, fx.Proxy)):
+        return proxy.tracer.create_proxy("call_function", _in_place, (name, value, other), {})
+    return getattr(operator, name)(value, other)
 
 
 def _on_meta(value: Any) -> Any:

@@ -77,7 +77,8 @@ class Driver:
         numbers = sw.Microbatches(list(range(count)))
         self._stage.run = run
         try:
-            return step(numbers, target=numbers)
+            with run.autocast.lifted():
+                return step(numbers, target=numbers)
         except sw.RankError as error:
             if run.failure or EXHAUSTED in str(error):
                 raise run.failure or StopIteration(EXHAUSTED) from None

@@ -85,8 +85,7 @@ class PipelineEngine(nn.Module):
             raise NotCoveredError(f'There is no reduce_output={reduce_output!r}. Give "avg" or None.')
         self.module.eval()
         count = self.micro_batches if num_micro_batches is None else num_micro_batches
-        run = self._pull(data_iter, count)
-        run.compute_loss = compute_loss
+        run = self._pull(data_iter, count, compute_loss)
         self._driver.evaluate(run, count)
         result = None if not self.is_last_stage() else self._mean(run.results) if reduce_output else run.results
         if compute_loss and bcast_loss:
@@ -189,7 +188,8 @@ class PipelineEngine(nn.Module):
     def get_lr(self) -> list[float]:
         """Of the groups that were given parameters, or of all in a stage that has none."""
         groups = self.optimizer.param_groups if self.optimizer else []
-        return [group["lr"] for group in [*itertools.compress(groups, self._driver.weights.groups)] or groups]
+        given = itertools.chain(self._driver.weights.groups, itertools.repeat(True))  # groups may be added later
+        return [group["lr"] for group in [*itertools.compress(groups, given)] or groups]
 
     def get_global_grad_norm(self) -> float | None:
         return self._last and self._last.grad_norm
@@ -200,14 +200,14 @@ class PipelineEngine(nn.Module):
     def _takes_data(self) -> bool:
         return self.is_first_stage() or self.is_last_stage()
 
-    def _pull(self, iterator: Iterator[Any] | None, count: int) -> Run:
-        run = Run(self.module, self.device, self._settings.dtype)
+    def _pull(self, iterator: Iterator[Any] | None, count: int, compute_loss: bool = True) -> Run:
+        run = Run(self.module, self.device, self._settings.dtype, compute_loss)
         try:
             for _ in range(count if self._takes_data() else 0):
                 if iterator is None and self.batch_fn is None:
                     raise sw.ConfigError("There is no data. Pass an iterator, or give initialize training_data.")
                 item = None if iterator is None else next(iterator)
-                run.items.append(self.batch_fn(item) if self.batch_fn else item)
+                run.keep(self.batch_fn(item) if self.batch_fn else item)
         except Exception as error:
             run.failure = error
         return run

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import stagewise as sw
+from stagewise.compat.ambient import Autocast, Drawing
 from stagewise.compat.deepspeed.data import mapped
 from stagewise.compat.deepspeed.module import PipelineModule, checkpoint
 from stagewise.compat.outline import outline
@@ -27,6 +28,7 @@ class Run:
     device: torch.device
     dtype: torch.dtype | None
     compute_loss: bool = True
+    autocast: Autocast = field(default_factory=Autocast)
     items: list[Any] = field(default_factory=list)
     """Each microbatch's `(inputs, labels)`, in the first and the last stage."""
     failure: Exception | None = None
@@ -35,6 +37,16 @@ class Run:
     """In evaluation, each microbatch's loss or output."""
     output: Any = None
     """In evaluation, the last microbatch's."""
+
+    def keep(self, item: Any) -> None:
+        """Copy what this stage will read, since an iterator may fill the same tensors again."""
+        module = self.module
+        has_loss = module.stage_id == module.num_stages - 1 and self.compute_loss and module.loss_fn is not None
+        try:
+            own = item[0] if module.stage_id == 0 else None, item[1] if has_loss else None
+        except (TypeError, LookupError):
+            raise sw.ConfigError(f"The data gave a {type(item).__name__}. Let it give (inputs, labels).") from None
+        self.items.append([mapped(Tensor.clone, part) for part in own])
 
     def forward(self, value: Any) -> Any:
         if self.failure:
@@ -66,7 +78,7 @@ class Run:
         return tensor.detach().requires_grad_(bool(may_be_reentrant)).to(self.device, self.dtype, copy=True)
 
 
-class Stage(nn.Module):
+class Stage(Drawing):
     run: Run
     """Of the batch that is under way."""
 
@@ -75,10 +87,13 @@ class Stage(nn.Module):
         self.tensors = tensors
 
     def forward(self, value: Any) -> Any:
-        return self.run.forward(value)
+        self.vary_draws()
+        with self.run.autocast.resumed():
+            return self.run.forward(value)
 
     def loss(self, output: Any, microbatch: int) -> Tensor:
-        return self.run.loss(output, microbatch)
+        with self.run.autocast.resumed():
+            return self.run.loss(output, microbatch)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return nn.ModuleDict, ({"tensors": outline(self.tensors)},)

@@ -9,11 +9,14 @@ import torch
 from torch import Tensor, nn
 
 import stagewise as sw
+from stagewise import private
+from stagewise.compat.ambient import Autocast
 from stagewise.compat.fairscale.checkpointing import Checkpoint, recomputes
 from stagewise.compat.fairscale.chunks import Value, filled, gather, mapped, scatter, tensors_of
 from stagewise.compat.fairscale.layout import Partition
 from stagewise.compat.fairscale.nodes import Skips, through
 from stagewise.compat.fairscale.ties import Ties
+from stagewise.compat.pipelining.wrappers import average_gradients
 
 _current: ContextVar["Call"] = ContextVar("stagewise.fairscale.call")
 
@@ -27,16 +30,12 @@ class Surroundings:
     """What a layer would have had around it in the caller, and the way back there for its exception."""
 
     def __init__(self, grad: bool) -> None:
-        self.grad = grad
-        kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
-        self._autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds}
+        self.grad, self._autocast = grad, Autocast()
         self._errors: list[Exception] = []
 
     @contextlib.contextmanager
     def around_layers(self) -> Iterator[None]:
-        with torch.set_grad_enabled(self.grad), contextlib.ExitStack() as stack:
-            for kind, dtype in self._autocast.items():
-                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+        with torch.set_grad_enabled(self.grad), self._autocast.resumed():
             try:
                 yield
             except Exception as error:
@@ -46,9 +45,7 @@ class Surroundings:
     @contextlib.contextmanager
     def around_pipeline(self) -> Iterator[None]:
         """Where a layer fails, its own exception is raised; in the other processes, `sw.RankError`."""
-        with contextlib.ExitStack() as stack:
-            for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-                stack.enter_context(torch.autocast(kind, enabled=False))
+        with Autocast().lifted():
             try:
                 yield
                 return
@@ -64,6 +61,8 @@ class Call:
         self._surroundings = Surroundings(grad)
         self._checkpoints: dict[tuple[int, int], Checkpoint] = {}
         self._step: Any = None
+        wrapper = private.running_ddp()
+        self._wrapper = wrapper if wrapper and wrapper.require_backward_grad_sync else None
 
     def forward(self, pipeline: sw.Pipeline, input: Value, chunks: int) -> int:
         """Returns the number of microbatches. They stay in this process, so that gradients can reach `input`."""
@@ -95,6 +94,8 @@ class Call:
             raise RuntimeError("Each output of a pipe allows one backward. Add the losses up, or call the pipe again.")
         with self._running(), self._ties.summed(self._pipeline):
             step.backward()
+        if self._wrapper and len(self._microbatches) > 1:  # the wrapper has seen only one microbatch's backward
+            average_gradients(self._wrapper)
         gradients = [leaf.grad for leaf in self._leaves]
         self._microbatches, self._inputs, self._leaves = [], [], []  # the user may keep the loss
         return gradients

@@ -37,7 +37,7 @@ class Chain(nn.ModuleList):
 
     def run(self, task: Task) -> list[Any]:
         """A reference to each output."""
-        inputs = tuple(map(fetched, task.inputs))
+        inputs = tuple(map(_unboxed, task.inputs))
         with torch.set_grad_enabled(task.grad):
             if task.recompute and task.grad and any(module.training for module in self):
                 # The reentrant kind would put the gradients into `.grad`, past the distributed context.
@@ -46,7 +46,8 @@ class Chain(nn.ModuleList):
                 with self._seeded(task.seed):
                     result = self(*inputs)
             outputs = (result,) if self._num_outputs is None else tuple(result[i] for i in range(self._num_outputs))
-            return [rpc.RRef(output) for output in _knotted(outputs, inputs)]
+            # In a list, since PyTorch corrupts its memory when it sends an `RRef(value)` of a tuple.
+            return [rpc.RRef([output]) for output in _knotted(outputs, inputs)]
 
     def forward(self, *inputs: Any) -> Any:
         inputs = mapped(lambda tensor: tensor.to(self._device, copy=True), inputs)  # a layer may work in place
@@ -108,9 +109,14 @@ def fetched(value: Any) -> Any:
     return value.to_here() if isinstance(value, rpc.PyRRef) else value
 
 
+def _unboxed(value: Any) -> Any:
+    """A partition's output, or one of the model's arguments."""
+    return value.to_here()[0] if isinstance(value, rpc.PyRRef) else value
+
+
 def joined(outputs: list[list[Any]]) -> Any:
     """The whole batch's output, from each microbatch's."""
-    whole = gather([tuple(map(fetched, references)) for references in outputs])
+    whole = gather([tuple(map(_unboxed, references)) for references in outputs])
     return whole[0] if len(whole) == 1 else whole
 
 

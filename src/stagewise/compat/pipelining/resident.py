@@ -9,16 +9,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from stagewise.compat.ambient import Drawing
 from stagewise.compat.outline import outline
 
 
-class Resident(nn.Module):
+class Resident(Drawing):
     """Other ranks get a stand-in, which has the tensors and none of the code."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
-        self._evaluations = 0
 
     def train(self, mode: bool = True) -> Self:
         self.training = mode
@@ -26,15 +26,6 @@ class Resident(nn.Module):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _StandIn, (), vars(outline(self))
-
-    def vary_draws(self) -> None:
-        """A pipeline's draws move on only with training, but here dropout may be active without gradients too."""
-        if not torch.is_grad_enabled():
-            self._evaluations += 1
-            seed = torch.initial_seed() + self._evaluations
-            torch.default_generator.manual_seed(seed)
-            if torch.cuda.is_initialized():
-                torch.cuda.manual_seed(seed)
 
 
 def weighted(loss: Tensor, factor: int) -> Tensor:

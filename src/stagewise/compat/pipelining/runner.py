@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import stagewise as sw
+from stagewise.compat.ambient import Autocast
 from stagewise.compat.pipelining import ties, wrappers
 from stagewise.compat.pipelining.microbatch import cut, detached
 from stagewise.compat.pipelining.resident import Resident, weighted
@@ -66,7 +67,7 @@ class _Layer(Resident):
         self._stage.runners = {}  # with no cycle, dropping the stage closes the pipeline at once
 
     @contextlib.contextmanager
-    def taking(self, step: Step, autocast: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
+    def taking(self, step: Step, autocast: Autocast) -> Iterator[None]:
         self._work = step, iter(range(step.count)), autocast
         try:
             yield
@@ -77,7 +78,7 @@ class _Layer(Resident):
         stage, (step, microbatches, autocast) = self._stage, self._work
         microbatch, (args, kwargs) = next(microbatches), step.arguments  # every schedule runs its forwards in order
         self.vary_draws()
-        with autocast():
+        with autocast.resumed():
             result = stage.run(self.module, args[microbatch] if stage.is_first else received, kwargs[microbatch])
             return step.finish(microbatch, result) if stage.is_last else result
 
@@ -85,7 +86,6 @@ class _Layer(Resident):
 class Runner:
     def __init__(self, stages: Sequence[Stage], schedule: sw.Schedule) -> None:
         first = stages[0]
-        self._device = first.device
         self._layers = {stage.stage_index: _Layer(stage) for stage in stages}
         self._wrapped = [stage.submod for stage in stages if isinstance(stage.submod, DistributedDataParallel)]
         self._ties = ties.Shared(first.ties, {index: layer.module for index, layer in self._layers.items()})
@@ -112,7 +112,7 @@ class Runner:
         for wrapper in self._wrapped:
             wrappers.share_buffers(wrapper)
         with contextlib.ExitStack() as stack:
-            autocast = stack.enter_context(_autocast_put_off(self._device.type))
+            stack.enter_context((autocast := Autocast()).lifted())
             stack.enter_context(self._ties.as_one())
             for layer in self._layers.values():
                 stack.enter_context(layer.taking(step, autocast))
@@ -129,16 +129,3 @@ class Runner:
 
 def _layer(runner: Callable[[], Any], tied: list[nn.Parameter], index: int) -> nn.Module:
     return runner()._layers[index]
-
-
-@contextlib.contextmanager
-def _autocast_put_off(device: str) -> Iterator[Callable[[], contextlib.AbstractContextManager[Any]]]:
-    """A pipeline refuses autocast around a call. This switches it off, and gives the context for each forward."""
-    if not (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")):
-        yield contextlib.nullcontext
-        return
-    autocast = functools.partial(
-        torch.autocast, device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-    )
-    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-        yield autocast

@@ -46,6 +46,12 @@ def pipeline(
             hooks.enter_context(hook)
         program = _export(module, args, kwargs)
     whole = program.module(check_guards=False)
+    for inner in (own for own in whole.modules() if own is not whole and isinstance(own, fx.GraphModule)):
+        if any(map(partition.is_cut, inner.graph.nodes)):
+            raise sw.ConfigError(
+                "A split point lies within autocast, no_grad or a torch.cond, which export keeps in one piece. "
+                "Move it out, put autocast around the schedule's step, or use stagewise.Pipeline(model)."
+            )
     whole.training = module.training
     inputs = Inputs(module, args, kwargs, program, [node.name for node in whole.graph.find_nodes(op="placeholder")])
     whole = split_policy(whole) if split_policy else whole
