@@ -131,7 +131,7 @@ class WithTable(nn.Module):
         self.used, self.unused = nn.Linear(6, 6), nn.Linear(6, 6)
 
     def forward(self, value):
-        x, table, _ = value if isinstance(value, tuple) else (value, torch.linspace(0, 1, 6), None)
+        x, table, _ = value if isinstance(value, tuple) else (value, torch.linspace(0, 1, 6).to(value.device), None)
         assert not table.requires_grad
         return self.used(x + table).tanh(), table, self.unused(x)
 
@@ -307,7 +307,7 @@ def dropout_does_not_depend_on_the_layout(make):
     layers, (x, y) = [nn.Sequential(nn.Dropout(0.3), dense()) for _ in range(8)], rows()
     common = {"loss_fn": F.mse_loss, "microbatches": 4, "seed": 7}
     with (
-        sw.Pipeline(layers, ranks=1, launch="inline", device="cpu", schedule="1f1b", **common) as reference,
+        make(layers, ranks=1, launch="inline", schedule="1f1b", **common) as reference,
         make(layers, recompute="except_last", **common) as pipe,
     ):
         losses = [(reference.forward_backward(x, target=y).loss, pipe.forward_backward(x, target=y).loss) for _ in "12"]
@@ -332,7 +332,7 @@ def evaluation_leaves_training_alone(make):
     batches, (x, y), model = [rows() for _ in range(3)], rows(5), copy.deepcopy(plain(layers)).eval()
     options = {"optimizer": sgd, "seed": 3, "microbatches": 4}
     with (
-        sw.Pipeline(layers, ranks=1, launch="inline", device="cpu", loss_fn=F.mse_loss, **options) as undisturbed,
+        make(layers, ranks=1, launch="inline", schedule="auto", **options) as undisturbed,
         make(layers, **options) as pipe,
     ):
         for inputs, target in batches:

@@ -7,7 +7,7 @@ import torch
 from cases import CASES
 from graph_cases import GRAPH_CASES, eager_stages, follow, steps
 from oracle import SCHEDULES, assert_same, check, mlp, pipeline, plain, rows, sgd
-from processes import TESTS, torchrun, write
+from processes import TESTS, python, torchrun, write
 from rules import OPTIMIZERS, Plain
 from torch import nn
 
@@ -27,6 +27,32 @@ def test_inline(name, schedule):
 @pytest.mark.parametrize("device", ["cuda", ["cuda", "cpu"]])
 def test_local_workers(device):
     CASES["uneven_and_few_rows"](functools.partial(pipeline, launch="local", device=device))
+
+
+def test_a_pipeline_may_be_the_first_to_use_cuda(tmp_path):
+    python(write(tmp_path, "from oracle import mlp, pipeline; pipeline(mlp(), device='cuda').close()"))
+
+
+def test_planning_sees_the_device_of_a_weight_that_it_has_yet_to_borrow():
+    layers = mlp()
+    check([lambda x: x + torch.ones(6, device=layers[-1][0].weight.device), *layers], *rows(), device="cuda")
+
+
+@pytest.mark.parametrize("launch", ["inline", "local"])
+def test_class_weights_follow_the_model(launch):
+    loss_fn = nn.CrossEntropyLoss(torch.rand(6))
+    check(mlp(), rows()[0], torch.randint(6, (8,)), loss_fn=loss_fn, launch=launch, device="cuda")
+
+
+def test_a_plain_tensor_on_the_gpu_reaches_a_local_worker_there():
+    (x, y), shift = rows(), torch.ones(6, device="cuda")
+    with pipeline([*mlp(), lambda x: x + shift], launch="local", device="cuda") as pipe:
+        pipe.verify(x, target=y)
+
+
+def test_slices_take_an_optimizer_that_runs_only_on_a_gpu():
+    options = {"tensor_parallel": 2, "tensor_plan": {"0.0": "colwise_gather_output"}, "device": "cuda"}
+    pipeline(mlp(), optimizer=functools.partial(torch.optim.AdamW, capturable=True), **options).close()
 
 
 def test_the_callers_generator_is_left_alone():
@@ -119,7 +145,7 @@ def test_every_schedule_over_nccl(tmp_path, ranks, options):
                 follow(pipe, layers, batches)
                 assert not eager_stages(pipe)
                 transport = pipe.transport
-        print("finished on", transport, flush=True)
+        print("finished on " + transport, flush=True)
         """
     over_nccl(tmp_path, ranks, source)
 
@@ -137,7 +163,7 @@ def test_replicas_and_slices_over_nccl(tmp_path, processes):
             grids.tied_and_clipped(functools.partial(make, replicas={processes // 2}, shard=shard))
         grids.small_llama(functools.partial(make, replicas={processes // 4}, shard="parameters", tensor_parallel=2))
         with make(mlp(), replicas={processes // 2}) as pipe:
-            print("finished on", pipe.transport, flush=True)
+            print("finished on " + pipe.transport, flush=True)
         """
     over_nccl(tmp_path, processes, source)
 

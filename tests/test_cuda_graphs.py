@@ -11,6 +11,7 @@ from stand_in_graphs import Recorder
 
 from stagewise import private
 from stagewise.runtime.graphs import recorder
+from stagewise.runtime.graphs.audit import Audit, Uncapturable
 
 graphed = functools.partial(pipeline, cuda_graphs=True, microbatches=4)
 
@@ -42,6 +43,13 @@ def test_every_schedule_replays_every_action(stand_in, schedule):
         follow(pipe, layers, [rows() for _ in range(3)])
         # A graph for each unit, and in each stage one for what comes before its units, one for B and one for W.
         assert Recorder.replays == 4 * (8 + 1 + 3 * len(pipe.plan.stages)) and not eager_stages(pipe)
+
+
+def test_only_an_empty_tensor_may_be_made_on_the_host():
+    with Audit(torch.device("cuda"), Recorder.drawing):
+        torch.empty((0,), requires_grad=True)
+        with pytest.raises(Uncapturable, match="host's memory"):
+            torch.empty(1)
 
 
 def test_only_a_few_shapes_are_captured(stand_in):

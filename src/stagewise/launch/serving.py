@@ -96,7 +96,7 @@ class Server:
     def _start(self, settings: Settings, model: Parcel) -> None:
         self._rank = settings.rank
         settings.apply()
-        front, options = blueprint.Blueprint(model).build(blueprint.copier(settings.device))
+        front, options = blueprint.in_worker(model, settings.device)
         store, reading, posting = self._meet(settings)
         activity, monitor = Activity(settings.timeout), Monitor(reading, settings.timeout)
         transport = connect(store, monitor, settings.rank, settings.ranks, settings.device, activity)

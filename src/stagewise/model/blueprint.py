@@ -44,7 +44,15 @@ def for_this_process(value: Any, weights: Mapping[str, Tensor], parts: Iterable[
 
 def for_workers(value: Any, weights: Mapping[str, Tensor]) -> Blueprint:
     """For new processes, which have none of this script's classes."""
-    return _Remote(weights).draw(value)
+    parcel = _Remote(weights).draw(value).parcel
+    return Blueprint(parcel._replace(note=tuple(tensor.is_cpu for tensor in parcel.tensors)))
+
+
+def in_worker(parcel: Parcel, device: torch.device) -> Any:
+    """Build what `for_workers` drew. All its tensors arrive on the CPU, and the note says which belong there."""
+    on_cpu: Any = parcel.note
+    tensors = [tensor if stays else tensor.to(device) for tensor, stays in zip(parcel.tensors, on_cpu, strict=True)]
+    return Blueprint(parcel._replace(tensors=tensors)).build(copier(device))
 
 
 def for_peers(value: Any, weights: Mapping[str, Tensor], kept: Sequence[Any]) -> Blueprint:

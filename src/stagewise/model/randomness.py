@@ -97,5 +97,7 @@ def _digest(key: object) -> int:
 
 @functools.cache
 def _generators(device: torch.device) -> list[torch.Generator]:
-    own = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
-    return [torch.default_generator, *own]
+    if device.type != "cuda":
+        return [torch.default_generator]
+    torch.cuda.init()  # until then, torch lists no generators
+    return [torch.default_generator, torch.cuda.default_generators[device.index]]

@@ -58,6 +58,8 @@ def throwaway_copy(part: Part) -> tuple[Front, Options]:
     for name, shape in part.holdings.slices.shapes.items():
         absent.fill(tensors[name], absent.placeholder(shape, tensors[name].dtype, "cpu"))
         absent.guard(tensors[name], name)
+    for name in filter(lambda name: absent.is_absent(tensors[name]), tensors):
+        absent.empty(tensors[name], name, part.team.device)  # the model may ask a weight for its device
     return front, options
 
 

@@ -88,10 +88,10 @@ def finish_gradients(part: Part) -> None:
     part.slices_agree = all(part.team.everyone("comparing gradients", check))
 
 
-def check_optimizer(factory: Callable[[Any], torch.optim.Optimizer], kind: str) -> None:
+def check_optimizer(factory: Callable[[Any], torch.optim.Optimizer], kind: str, device: torch.device) -> None:
     """Try whether it treats each element by itself, so that a slice's update is its part of the whole one."""
     generator = torch.Generator().manual_seed(0)
-    start, *gradients = torch.randn(3, 8, 8, generator=generator, dtype=torch.float32, device="cpu")
+    start, *gradients = torch.randn(3, 8, 8, generator=generator, dtype=torch.float32, device="cpu").to(device)
 
     def trained(count: int, dimension: int) -> Tensor:
         pieces = [nn.Parameter(piece.clone().contiguous()) for piece in start.chunk(count, dimension)]

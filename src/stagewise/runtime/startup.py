@@ -9,7 +9,7 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from stagewise.errors import ConfigError, unknown
-from stagewise.model import blueprint, huggingface, slicing
+from stagewise.model import absent, blueprint, huggingface, slicing
 from stagewise.model.exported import Exported
 from stagewise.model.front import Front, Lazy
 from stagewise.model.randomness import Draws
@@ -28,6 +28,7 @@ from stagewise.runtime.part import Part
 def start(front: Front, options: Options, team: Team) -> Part:
     huggingface.register(front.root)
     _warm_up()
+    _move_loss(options.loss_fn, team.device)
     summary = options.summary() | {"units": ", ".join(front.layers())} | _shapes(Tensors(front.root))
     summaries, seeds = zip(*team.everyone("start-up", lambda: (summary, options.seed)), strict=True)
     team.same("the options or the model", list(summaries), "Give each the same.")
@@ -95,6 +96,13 @@ def _warm_up() -> None:
     """The first backward imports much of torch, which must not count against an action's timeout."""
     result = torch.ones((), device="cpu", requires_grad=True).sin()
     torch.autograd.backward([get_gradient_edge(result)], [torch.ones_like(result)])
+
+
+def _move_loss(loss_fn: object, device: torch.device) -> None:
+    """A loss module's own tensors, such as class weights, go where the model's do."""
+    for tensor in Tensors(loss_fn).values() if isinstance(loss_fn, torch.nn.Module) else ():
+        if not absent.is_absent(tensor):
+            tensor.data = tensor.data.to(device)
 
 
 def _outline(front: Front) -> list[Unit]:

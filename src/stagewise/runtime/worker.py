@@ -88,7 +88,7 @@ class Worker:
                 )
                 if self.team.slices > 1:
                     kind = type(part.optimization.optimizer).__name__
-                    self.team.lead("optimizer=", lambda: check_optimizer(factory, kind))
+                    self.team.lead("optimizer=", lambda: check_optimizer(factory, kind, self.team.device))
             part.optimization.narrow(part.holdings.updated)
         if part.optimization and part.options.asynchronous:
             versions.check_optimizer(part.options.asynchronous, part.optimization.optimizer)

@@ -48,7 +48,8 @@ class Audit(private.DispatchMode):
         # Attention's backward is given its forward's seed, which may be on the host where nothing was drawn.
         given_seed = "backward" in function.name() and "attention" in function.name()
         places = [tensor.device for tensor in tensors_in((args, kwargs)) if tensor.numel()]
-        places += [named["device"]] if named.get("device") else []
+        # In torch 2.11, a checkpoint makes an empty tensor on the host.
+        places += [named["device"]] if named.get("device") and named.get("size") != [0] else []
         if any(place.type != self._device.type for place in places) and not (function.is_view or given_seed):
             raise Uncapturable(f"{function} works on the host's memory")
         if _waits(function, named):
