@@ -1,9 +1,12 @@
 """`stagewise launch`: what it reads and refuses, and jobs on this machine. Those over ssh are in test_hosts.py."""
 
 import json
+import os
 import signal
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -11,9 +14,11 @@ import typer
 from processes import assert_ended, environment, python, write
 
 import stagewise as sw
-from stagewise.cli.launch import SETTINGS, command
+from stagewise.cli.launch import SETTINGS, command, torchrun
 from stagewise.cli.launch.hostfile import read_hostfile
 from stagewise.cli.launch.job import Job
+from stagewise.cli.launch.orders import GRACE, Orders
+from stagewise.cli.launch.reach import Ssh
 from stagewise.cli.launch.variables import read_variables
 
 
@@ -94,6 +99,8 @@ def test_choosing_hosts_and_slots(plan, flags, expected):
 
 def test_what_is_run_and_where(plan):
     assert plan("-m stagewise.compat s.py")[0].orders.program[1:] == ["-u", "-m", "stagewise.compat"]
+    assert plan("python -m stagewise.compat s.py")[0].orders[:2] == plan("-m stagewise.compat s.py")[0].orders[:2]
+    assert plan("python3 s.py -m")[0].orders[:2] == plan("s.py -m")[0].orders[:2]
     assert plan("--no_python ./tool")[0].orders.program == ["./tool"]
     orders = plan("train gpt2 text.txt -m")[0].orders
     assert (orders.program[2:], orders.arguments) == (["-m", "stagewise", "train"], ["gpt2", "text.txt", "-m"])
@@ -166,3 +173,44 @@ def test_a_job_on_this_machine(tmp_path, ending):
             launcher.send_signal(ending)
         assert launcher.wait(60) == 128 + ending
     assert_ended(pids, seconds=0)
+
+
+@pytest.fixture
+def ssh(tmp_path, monkeypatch):
+    """One that runs its command on this machine."""
+    (path := tmp_path / "ssh").write_text('#!/bin/sh\nwhile [ "$1" != -- ]; do shift; done\nexec sh -c "$3"\n')
+    path.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+
+
+def test_a_name_that_only_ssh_knows_may_be_this_machine(ssh, monkeypatch):
+    monkeypatch.setattr("stagewise.cli.launch.reach.address_towards", lambda _: None)
+    assert Ssh(None, None, 5).real_name("me@alias") == "localhost"
+    monkeypatch.setattr(socket, "gethostname", lambda: "another")
+    assert Ssh(None, None, 5).real_name("me@alias") == "alias"
+
+
+def test_a_first_host_that_cannot_be_found_is_not_waited_for(monkeypatch, capsys):
+    monkeypatch.setattr(torchrun, "address_towards", lambda _: None)
+    monkeypatch.setattr("torch.distributed.run.run", lambda _: None)
+    assert torchrun.run(Orders(["s.py"], [], False, ["a", "b"], 1, 1, "a", None, None, 60)) == 1
+    assert "no way to a. Give its address with --master-addr" in capsys.readouterr().err
+
+
+def test_a_host_that_has_finished_does_not_delay_the_end(ssh, tmp_path):
+    if sys.platform != "linux":
+        pytest.skip("needs Linux's /proc")
+    source = """
+        import os, sys, time
+        if os.environ["RANK"] == "1":
+            time.sleep(2)
+            print(time.time())
+            sys.exit(-1)
+    """
+    (tmp_path / "hosts").write_text("localhost slots=1\n127.0.0.1 slots=1\n")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        flags = ["-H", tmp_path / "hosts", f"--master-port={probe.getsockname()[1]}"]
+    line = [sys.executable, "-m", "stagewise", "launch", *flags, write(tmp_path, source)]
+    done = subprocess.run(line, env=environment(), capture_output=True, text=True, timeout=150)
+    assert time.time() - float(done.stdout.split()[-1]) < GRACE / 2
+    assert done.returncode == 255 and "127.0.0.1 failed with status 255" in done.stderr

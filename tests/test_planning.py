@@ -147,6 +147,15 @@ def test_ranks_of_other_kinds_are_timed(monkeypatch):
     assert machine.speeds == (1.0, 3.0) and machine.limits == (2**39, 2**39)
 
 
+def test_replicas_whose_ranks_differ_in_kind_in_only_one_of_them(monkeypatch):
+    """As on hosts with 1 and 3 processes."""
+    kinds = iter(["first", "second", "second", "second"])
+    monkeypatch.setattr(
+        "stagewise.runtime.surveying.calibration._identity", lambda device: ("host", next(kinds), 2**40)
+    )
+    check(mlp(), *rows(), replicas=2)
+
+
 class TestOffload:
     @pytest.fixture(autouse=True)
     def _everything(self, monkeypatch):

@@ -128,6 +128,9 @@ def test_on_the_users_cluster(script):
         with local_cluster() as (address, _):
             os.environ["RAY_ADDRESS"] = address
             assert (count("auto"), count("cpu"), ray.is_initialized()) == (3, 0, False)
+            os.mkdir(folder := Path.home() / "mine")
+            (folder / "this.py").write_text("whose = 'mine'")
+            sys.path.insert(0, str(folder))  # it hides a module that the cluster has
             ray.init()
             model = plain(mlp())
             with pytest.raises(sw.ConfigError, match="5 workers need 5 CPUs, but the Ray cluster has 4 CPUs"):
@@ -141,6 +144,7 @@ def test_on_the_users_cluster(script):
                 assert_matches(pipe, model, F.mse_loss(model(x), y), x, target=y)
                 (secret,) = set(pipe.on_ranks(lambda *_: os.environ["STAGEWISE_SECRET"]))
                 assert len(secret) == 64
+                assert set(pipe.on_ranks(lambda *_: __import__("this").whose)) == {"mine"}
                 with pytest.raises(sw.ConfigError, match="need 2 CPUs.* has 4 CPUs, with 0 CPUs free"):
                     on_ray(model, timeout=1)
 

@@ -25,6 +25,8 @@ Shards = dict[str, dict[str, int]]
 
 
 def write_shards(scratch: Path, rank: int, tensors: dict[str, Tensor]) -> Shards:
+    if not scratch.is_dir():
+        raise ConfigError(f"Rank {rank} does not see {scratch.parent}. Save to a folder that all hosts share.")
     shards: Shards = {}
     for number, keys in enumerate(_portions(tensors)):
         portion, seen = {}, set()

@@ -3,7 +3,6 @@
 import atexit
 import os
 import secrets
-import sys
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from stagewise.launch.devices import Device
 from stagewise.launch.ray_cluster import cluster, library, users_cluster
 from stagewise.launch.ray_meeting import AtPort, InFolder
 from stagewise.launch.ray_placement import Place
-from stagewise.launch.ray_worker import Crate, StagewiseWorker
+from stagewise.launch.ray_worker import Crate, StagewiseWorker, script_paths
 from stagewise.launch.remote import KEEP_MEMORY, Remote, late, on_loopback, threads_each
 from stagewise.launch.serving import Settings
 from stagewise.model.front import Front
@@ -57,10 +56,10 @@ class Ray(Remote):
         threads = threads_each(self.workers) if self._cluster.folder else 1
         common = {"STAGEWISE_SECRET": secrets.token_hex(), "STAGEWISE_TRANSPORT": forced_transport()}
         common |= on_loopback() if self._cluster.folder else {}
-        path, calls, settings = list(map(os.path.abspath, sys.path)), [], []
+        paths, calls, settings = script_paths(), [], []
         for rank, (actor, place) in enumerate(zip(self._actors, places, strict=True)):
             device, visible = ray_placement.device_at(place, places)
-            calls.append(actor.prepare.remote(common | visible, path, self._meeting.address))
+            calls.append(actor.prepare.remote(common | visible, paths, self._meeting.address))
             settings.append(Settings.here(rank, self.workers, device, "", threads, self._timeout))
         self._results(calls)
         return self._meeting.bulletin, settings

@@ -16,6 +16,9 @@ from stagewise.values.parcel import Parcel
 
 _CPU = torch.device("cpu")
 
+Paths = tuple[list[str], list[str]]
+"""The script's `sys.path`: what stands before the standard library, and the rest."""
+
 
 class Crate(NamedTuple):
     """A parcel with arrays for tensors. Ray would pickle a tensor's whole storage, but copies an array just once."""
@@ -46,10 +49,10 @@ class StagewiseWorker:
         ray = library()
         return Place(ray.get_runtime_context().get_node_id(), next(map(str, ray.get_gpu_ids()), None))
 
-    def prepare(self, environment: dict[str, str], path: list[str], address: Folder | Port) -> None:
+    def prepare(self, environment: dict[str, str], paths: Paths, address: Folder | Port) -> None:
         """Comes before anything uses CUDA, or imports the user's modules."""
         os.environ.update(_interface() | environment)
-        sys.path += [entry for entry in path if entry not in sys.path]
+        sys.path[:] = search_path(sys.path, *paths)
         self._warnings: list[Parcel] = []
         self._server = Server(lambda settings: address.join(settings.ranks))
         forward_warnings(self._warnings.append)
@@ -58,6 +61,17 @@ class StagewiseWorker:
         reply, _ = self._server.answer(request.parcel())
         messages, self._warnings[:] = [*self._warnings, reply], []
         return list(map(Crate.of, messages))
+
+
+def script_paths() -> Paths:
+    path, standard = list(map(os.path.abspath, sys.path)), os.path.dirname(os.__file__)
+    count = path.index(standard) if standard in path else 0
+    return path[:count], path[count:]
+
+
+def search_path(own: list[str], before: list[str], after: list[str]) -> list[str]:
+    """What the script puts first hides an installed module here too. A `runtime_env` still hides its packages."""
+    return list(dict.fromkeys([*before, *own, *after]))
 
 
 def _interface() -> dict[str, str]:

@@ -69,6 +69,9 @@ def command(
     no_ssh_check: Annotated[bool, _flag("--no-ssh-check")] = False,  # there is no check but the start itself
 ) -> None:
     """Run a script in several processes, on this machine or on many. What follows SCRIPT is passed to it."""
+    if words[0] in ("python", "python3") and not (module or no_python) and words[1:] and words[1:] != ["-m"]:
+        module = words[1] == "-m"  # the command as it would be run alone
+        words = words[1 + module :]
     program, arguments = _program(words, python, module, no_python), words[1:]
     if launcher.lower() not in ("ssh", "pdsh"):
         raise ConfigError(f"--launcher {launcher} is not supported. Leave it out, or start each host with --no-ssh.")

@@ -84,7 +84,7 @@ class Job:
     def _await(self, host: Host, process: subprocess.Popen[bytes]) -> None:
         status = code if (code := process.wait()) >= 0 else 128 - code
         lost = status == _SSH_FAILED and host.command[0] == "ssh"
-        how = "could not be reached by ssh, or was cut off" if lost else f"failed with status {status}"
+        how = f"failed with status {status}" + ", could not be reached by ssh, or was cut off" * lost
         self._outcomes.put((status, f"{host.label or 'this machine'} {how}"))
 
     def _relay(self, label: bytes, chunks: Iterator[bytes], target: IO[bytes]) -> None:

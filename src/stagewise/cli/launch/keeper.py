@@ -66,11 +66,13 @@ def _watch(running: set[int], patience: float | None, signals: list[int]) -> int
 
 def _end_children(running: set[int]) -> None:
     deadline, told = time.monotonic() + GRACE, set[int]()
-    while children := running | _children():
+    while children := running | _children(os.getpid()):
         late = time.monotonic() > deadline
-        for child in children if late else children - told:
+        # Once its processes have finished, torchrun waits for the other hosts, and hears no signal meanwhile.
+        idle = {child for child in running if sys.platform == "linux" and not _children(child)}
+        for child in children if late else (children - told) | idle:
             with contextlib.suppress(OSError):
-                os.kill(child, signal.SIGKILL if late else signal.SIGTERM)
+                os.kill(child, signal.SIGKILL if late or child in idle else signal.SIGTERM)
         told |= children
         time.sleep(_PAUSE)
         _reap(running)
@@ -87,11 +89,11 @@ def _reap(running: set[int]) -> list[int]:
     return statuses
 
 
-def _children() -> set[int]:
+def _children(parent: int) -> set[int]:
     found = set()
     for path in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError, IndexError):
-            if int((path / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+            if int((path / "stat").read_bytes().rpartition(b")")[2].split()[1]) == parent:
                 found.add(int(path.name))
     return found
 

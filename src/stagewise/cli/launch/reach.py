@@ -37,10 +37,15 @@ class Ssh(NamedTuple):
         return [*self._start(), "-T", "--", host, f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(command)}"]
 
     def real_name(self, host: str) -> str:
-        """Without a user, and with an alias of ssh's configuration looked up. No connection is made."""
-        found = subprocess.run([*self._start(), "-G", "--", host], capture_output=True, text=True, errors="replace")
-        settings = dict(line.partition(" ")[::2] for line in found.stdout.splitlines())
-        return settings.get("hostname", host)
+        """Without a user, and with an alias of ssh's looked up. A name that only ssh can follow may lead back here."""
+        settings = dict(line.partition(" ")[::2] for line in self._output("-G", "--", host).splitlines())
+        name = settings.get("hostname", host.rpartition("@")[2])
+        here = not address_towards([name]) and is_here(self._output("-T", "--", host, "uname -n").strip())
+        return "localhost" if here else name
+
+    def _output(self, *words: str) -> str:
+        line = [*self._start(), *words]
+        return subprocess.run(line, input="", capture_output=True, text=True, errors="replace").stdout
 
     def _start(self) -> list[str]:
         if not shutil.which("ssh"):

@@ -19,6 +19,10 @@ def run(orders: Orders) -> int:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+    # Torchrun would go on trying for a quarter of an hour. Under a scheduler, the name may yet appear.
+    if orders.patience and orders.master and not address_towards([orders.master]):
+        print(f"This host finds no way to {orders.master}. Give its address with --master-addr.", file=sys.stderr)
+        return 1
     for name, value in _defaults(orders).items():
         os.environ.setdefault(name, value)
     store = None if orders.node else _serve_store(orders)

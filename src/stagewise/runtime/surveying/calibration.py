@@ -37,7 +37,7 @@ def machine(team: Team, limits: Sequence[int] | None, largest: int, replaying: b
     hosts, places, kinds, memories = zip(*(found[worker] for worker in team.transport.members), strict=True)
     sharers = Counter(place for _, place, _, _ in found)
     speeds = [1.0] * team.ranks
-    if len(set(kinds)) > 1:
+    if len({kind for _, _, kind, _ in found}) > 1:  # not only this replica's, as all must make the same calls
         seconds = team.share("planning", lambda: _multiplying(device))
         usual = [statistics.median(s for s, other in zip(seconds, kinds, strict=True) if other == k) for k in kinds]
         speeds = [1.0 if 1 / _ALIKE < usual[0] / own < _ALIKE else usual[0] / own for own in usual]
