@@ -19,6 +19,7 @@ from stagewise.plan.check import Checker, ProgramError
 from stagewise.plan.program import Change
 from stagewise.plan.streams import ASYNCHRONOUS, Stream
 
+pytestmark = pytest.mark.filterwarnings("ignore:These weights lack")
 named = pytest.mark.parametrize("name", ASYNCHRONOUS)
 
 
@@ -298,9 +299,10 @@ def test_stashing_parameters_that_share_a_storage():
 def test_a_short_first_batch_does_not_set_the_interval():
     layers = mlp(2)
     with streaming(layers, "pipedream_2bw", lr_scheduler=lambda o: torch.optim.lr_scheduler.StepLR(o, 99)) as pipe:
-        train_both(pipe, rule := Plain("pipedream_2bw", layers, 4), [1, 4, 4, 3])
+        train_both(pipe, rule := Plain("pipedream_2bw", layers, 4), [1, 4, 4, 2])
         rule.drain()
-        assert_same(pipe.state_dict(), plain(layers).state_dict())
+        with pytest.warns(UserWarning, match="lack the last 3 microbatches"):
+            assert_same(pipe.state_dict(), plain(layers).state_dict())
 
 
 class Centred(nn.Module):

@@ -334,3 +334,53 @@ def test_a_folder_that_is_in_use_or_damaged_is_left_alone(train, model, tmp_path
     shutil.rmtree(tmp_path / "out" / "checkpoints")
     assert "no checkpoint to resume" in train(model, "--resume", status=1).err
     assert metrics(tmp_path / "out") == before
+
+
+def test_a_run_is_saved_when_its_reader_has_gone(train, model, tmp_path, monkeypatch):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as stream, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", stream)
+        train(model, "--ranks", 1)
+    assert loaded("out")
+
+
+def test_resuming_keeps_an_asynchronous_schedule_and_the_users_card(stagewise, train, model, tmp_path):
+    train(model, "--lora", "--schedule", "pipedream")
+    (card := tmp_path / "out" / "README.md").write_text("mine")
+    assert "--schedule was pipedream and is 1f1b" in train(model, "--resume", status=1).err
+    assert "pipedream on" in stagewise("train", model, "my pairs.jsonl", "-o", "out", "--resume", "--steps", 2).out
+    assert card.read_text() == "mine"
+    assert "keeps its rank" in train("out", "--lora-rank", 4, output="other", status=1).err
+
+
+def test_a_token_that_the_model_lacks_is_named(stagewise, train, model):
+    (own := tokenizer()).add_tokens(["make"])
+    own.save_pretrained(shutil.copytree(model, "grown"))
+    for outcome in train("grown", status=1), stagewise("generate", "grown", "make"):
+        assert "the token 'make' has the number 258" in outcome.err and outcome.err.count("\n") == 1
+
+
+def test_generate_ignores_settings_that_it_cannot_follow(stagewise, model):
+    settings = hf.GenerationConfig(do_sample=True, num_return_sequences=2, stop_strings=["x"])
+    settings.save_pretrained(shutil.copytree(model, "own"))
+    assert stagewise("generate", "own", "a", "--max-new-tokens", 3)[::2] == (0, "")
+
+
+def test_planning_draws_no_adapter(stagewise, model, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(torch.nn.init, "kaiming_uniform_", lambda tensor, **_: drawn.append(tensor.is_meta))
+    assert stagewise("plan", model, "--lora", *FIXED).status == 0 and drawn and all(drawn)
+
+
+def test_two_buffered_weights_update_with_each_batch(stagewise, model):
+    flags = "--lora", "--schedule", "pipedream_2bw", "--batch-size", 2, "--steps", 1
+    assert "an update for every 2 microbatches" in stagewise("train", model, "my pairs.jsonl", "-o", "out", *flags).out
+
+
+def test_advice_is_in_the_command_s_own_words(train, model, tmp_path):
+    assert "In this command: --memory-limit" in train(model, "--memory-limit", "1KiB", status=1).err
+    assert "only a configuration" in train(f"{model}/config.json", status=1).err
+    assert "--seed" in train(model, "--seed", 2**70, status=1).err
+    (data := tmp_path / "metrics.jsonl").write_text(lines_of(PAIRS))
+    assert "over the data" in train(model, "--overwrite", output=".", data=data, status=1).err

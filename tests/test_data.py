@@ -202,6 +202,8 @@ def test_what_is_learnt():
     assert learnt(Text("", "Well? ", "yes")) == [("Well? yes</s>", " yes</s>")]  # " y" is one token
     talk = Chat("", chat("a", "b?c", "d", "e", "unanswered")["messages"])
     assert learnt(talk) == [("[user]a</s>[assistant]b?c</s>[user]d</s>[assistant]e</s>", "b?c</s>e</s>")]
+    greeting = Chat("", [{"role": "assistant", "content": "Hi"}])
+    assert learnt(greeting, template=f"Be kind.{TEMPLATE}") == [("Be kind.[assistant]Hi</s>", "Hi</s>")]
     forgetful = TEMPLATE.replace("m.content", "m.content if loop.last else m.content.split('?')[-1]")
     assert learnt(talk, template=forgetful) == [
         ("[user]a</s>[assistant]b?c</s>", "b?c</s>"),

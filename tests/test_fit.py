@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from cases import language_model, token_loss
+from grids import padded
 from oracle import assert_same, dense, mlp, pipeline, plain, rows, sgd
 from processes import job, write
 from torch import nn
@@ -312,3 +314,11 @@ def test_mistakes(tmp_path):
             pipe.fit(iter(data), steps=2)
     with new(optimizer=None) as pipe, pytest.raises(sw.ConfigError, match="fit needs an optimizer"):
         pipe.fit(data)
+
+
+def test_evaluation_is_the_mean_over_all_valid_labels():
+    model, (x, y) = plain(layers := language_model()), padded(6)
+    batches = [(x[:1], y[:1]), (x[1:2], torch.full_like(y[1:2], -100)), (x[2:], y[2:])]
+    with pipeline(layers, loss_fn=token_loss, optimizer=lambda p: torch.optim.SGD(p, 0.0)) as pipe:
+        result = pipe.fit([(x, y)], eval_data=batches, progress=False)
+    assert result.evaluation.loss == pytest.approx(token_loss(model(x), torch.cat([own for _, own in batches])).item())

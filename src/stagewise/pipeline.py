@@ -194,10 +194,7 @@ class Pipeline:
 
     def eval_step(self, /, *args: Any, **kwargs: Any) -> EvalResult:
         """The loss in eval mode, without gradients."""
-        step = self._launch.call("eval_step", self._batch(args, kwargs))
-        result = EvalResult(step.loss)
-        result.metrics = step.metrics
-        return result
+        return self._launch.call("eval_step", self._batch(args, kwargs))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The model's output for the whole batch, in eval mode, without gradients, on the inputs' device."""

@@ -20,6 +20,8 @@ class EvalResult(float):
     """The loss, as a float that also has the fields of a training step's result."""
 
     metrics: dict[str, float]
+    weight: float
+    """What it is a mean over, such as the valid labels, by which to average several batches."""
 
     @property
     def loss(self) -> float:

@@ -7,9 +7,11 @@ from typer import Argument, Option
 import stagewise as sw
 from stagewise.cli import options
 from stagewise.cli.data.examples import Chat, Fault
-from stagewise.cli.data.rows import ensure_template, rendered
+from stagewise.cli.data.rows import check_known, ensure_template, rendered
 from stagewise.cli.source import Source
 from stagewise.cli.terminal import say, warn
+
+_COLDEST = 1e-6  # below it the logits overflow, and the likeliest token is certain anyway
 
 
 def command(
@@ -22,17 +24,19 @@ def command(
     ranks: options.Ranks = None,
 ) -> None:
     """Print the prompt, and its continuation as it comes."""
-    source = Source(name)
+    source, temperature = Source(name), temperature if temperature >= _COLDEST else 0
     import torch
 
     from stagewise.cli import model
 
     config, tokenizer = model.configuration(source), model.tokenizer_of(source)
-    ids = torch.tensor([_encoded(prompt, tokenizer, chat)])
+    ids = torch.tensor([_encoded(prompt, tokenizer, chat, model.vocabulary(config))])
     settings = {
         "max_new_tokens": _room(max_new_tokens, ids.shape[1], model.positions(config)),
         "do_sample": temperature > 0,
         "num_beams": 1,
+        "num_return_sequences": 1,
+        "stop_strings": None,
         "streamer": Printer(tokenizer, f"{prompt}\n" if chat else prompt),
     } | ({"temperature": temperature} if temperature else {})
     empty = model.empty_model(source, config, None)
@@ -42,15 +46,16 @@ def command(
         pipe.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **settings)
 
 
-def _encoded(prompt: str, tokenizer: Any, chat: bool) -> list[int]:
+def _encoded(prompt: str, tokenizer: Any, chat: bool, vocabulary: int | None) -> list[int]:
     try:
         prompt.encode()
         if chat:
             ensure_template(tokenizer)
             prompt = rendered(tokenizer, Chat("", [{"role": "user", "content": prompt}]), prompting=True)
+        ids = tokenizer(prompt, add_special_tokens=not chat, verbose=False).input_ids
+        check_known(ids, tokenizer, vocabulary)
     except (UnicodeError, Fault) as error:
         raise sw.ConfigError(f"Cannot use the prompt: {error}") from None
-    ids = tokenizer(prompt, add_special_tokens=not chat, verbose=False).input_ids
     if not ids and tokenizer.bos_token_id is None:
         raise sw.ConfigError("The prompt is empty, and the tokenizer has no token to begin with. Give some text.")
     return ids or [tokenizer.bos_token_id]

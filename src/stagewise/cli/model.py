@@ -35,6 +35,8 @@ def configuration(source: Source) -> Any:
 def tokenizer_of(source: Source) -> Any:
     import transformers as hf
 
+    if source.folder.is_file():
+        raise ConfigError(f"{source.name} is only a configuration, which serves `plan`. Give the model's folder.")
     owner = source if (source.folder / "tokenizer_config.json").exists() else source.base
     with _loading("tokenizer", owner):
         tokenizer = hf.AutoTokenizer.from_pretrained(owner.folder, trust_remote_code=False)
@@ -47,6 +49,10 @@ def positions(config: Any) -> int | None:
     """How many tokens the model takes, if it says."""
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
     return limit if isinstance(limit, int) and limit > 0 else None
+
+
+def vocabulary(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "vocab_size", None)
 
 
 def row_length(config: Any, wanted: int | None) -> int:
@@ -94,7 +100,8 @@ def _with_new_adapter(model: Any, source: Source, rank: int) -> Any:
 
     settings = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
     with _loading("adapter", source), warnings.catch_warnings(action="ignore"):  # of settings that it mends itself
-        return peft.get_peft_model(model, settings)
+        with torch.device("meta"):  # or PEFT would draw the whole adapter here, only to drop it
+            return peft.get_peft_model(model, settings)
 
 
 def _with_saved_adapter(model: Any, source: Source) -> Any:

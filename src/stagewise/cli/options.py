@@ -1,6 +1,8 @@
 """The options that several commands share."""
 
+import contextlib
 import enum
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -9,6 +11,10 @@ import stagewise as sw
 from stagewise.cli.terminal import in_job
 
 DATA, PIPELINE = "Data", "Pipeline"
+_REMEDIES = {
+    "No plan fits": "--memory-limit, --ranks, --shard, --microbatches, --batch-size, --max-length or --lora",
+    "each rank updates at its own time": "--lora, or another --schedule",
+}
 
 
 class Precisions(enum.StrEnum):
@@ -71,6 +77,17 @@ def layout(
         "memory_limit": memory_limit,
     }
     return {name: value for name, value in given.items() if value is not None}
+
+
+@contextlib.contextmanager
+def in_flags() -> Iterator[None]:
+    """The library's advice names its own arguments, some of which the command does not have."""
+    try:
+        yield
+    except sw.ConfigError as error:
+        if flags := next((flags for words, flags in _REMEDIES.items() if words in str(error)), None):
+            raise sw.ConfigError(f"{error} In this command: {flags}.") from None
+        raise
 
 
 def launch_for(layout: dict[str, Any]) -> str:

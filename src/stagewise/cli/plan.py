@@ -46,14 +46,15 @@ def command(
     ids = torch.zeros(rows, model.row_length(config, max_length), dtype=torch.long)
     rank = lora_rank or (LORA_RANK if lora or source.is_adapter else None)
     empty = model.empty_model(source, config, arithmetic.weight_dtype(config, kind, bool(rank)), rank)
-    plan = sw.make_plan(
-        empty,
-        {"input_ids": ids, "labels": ids, "use_cache": False},
-        hardware=device,
-        optimizer=arithmetic.adamw(1.0),
-        **arithmetic.precision(kind),
-        **layout,
-    )
+    with options.in_flags():
+        plan = sw.make_plan(
+            empty,
+            {"input_ids": ids, "labels": ids, "use_cache": False},
+            hardware=device,
+            optimizer=arithmetic.adamw(1.0),
+            **arithmetic.precision(kind),
+            **layout,
+        )
     assert plan.predicted is not None
     answer = (
         f"It fits on {ranks * replicas * tensor_parallel} x {device.name}, at an estimated "

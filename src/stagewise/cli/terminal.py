@@ -27,7 +27,7 @@ def plain(text: object, stream: TextIO) -> str:
 
 def say(text: object, end: str = "\n") -> None:
     if is_first():
-        print(plain(text, sys.stdout), end=end, flush=True)
+        _print(text, sys.stdout, end)
 
 
 def warn(text: object, *_: object) -> None:
@@ -37,7 +37,16 @@ def warn(text: object, *_: object) -> None:
 
 
 def complain(text: object) -> None:
-    print(plain(text, sys.stderr), file=sys.stderr, flush=True)
+    _print(text, sys.stderr, "\n")
+
+
+def _print(text: object, stream: TextIO, end: str) -> None:
+    """The work outlives its reader: Ctrl-C also ends a `tee`, before the run has saved."""
+    try:
+        print(plain(text, stream), end=end, file=stream, flush=True)
+    except BrokenPipeError:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def is_watched() -> bool:

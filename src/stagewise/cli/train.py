@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+import stagewise as sw
 from stagewise.cli import options
 from stagewise.cli.data.fields import Fields
 from stagewise.cli.data.file import File
@@ -14,12 +15,18 @@ from stagewise.cli.options import DATA, count
 from stagewise.cli.source import Source
 from stagewise.cli.terminal import working
 from stagewise.cli.tuning.folder import Folder
-from stagewise.cli.tuning.recipe import recipe_for
+from stagewise.cli.tuning.recipe import Recipe, recipe_for
 from stagewise.errors import ConfigError
 
 
 def _name(help: str, *flags: str) -> Any:
     return Option(*flags, metavar="NAME", help=help, rich_help_panel=DATA)
+
+
+def _deciding(schedule: str, saved: Recipe | None) -> str | None:
+    """The synchronous schedules all give the same result, so a recipe names only an asynchronous one."""
+    matters = sw.make_schedule(schedule, 1, 1).asynchronous or (saved and saved.schedule and schedule != "auto")
+    return schedule if matters else None
 
 
 def command(
@@ -60,6 +67,7 @@ def command(
     """Fine-tune a causal language model, which no process holds whole. Ctrl-C saves."""
     mistakes = {
         f"--lr {lr} is not a learning rate. Give a number such as 5e-5.": lr is not None and not 0 <= lr < math.inf,
+        f"--seed {seed} is too large. Give one below 2**63.": (seed or 0) >= 2**63,
         "--resume keeps the run, and --overwrite replaces it. Give one of the two.": resume and overwrite,
         "--eval-every needs data to evaluate on. Add --eval FILE.": eval_every and not evaluation,
         "--field is for data without prompts. Leave it out, or the other two.": field
@@ -69,11 +77,15 @@ def command(
         raise ConfigError("\n".join(found))
     layout = options.layout(ranks, replicas, tensor_parallel, shard, microbatches, schedule, memory_limit)
     folder, fields = Folder(output.expanduser(), resume, overwrite), Fields(field, prompt_field, completion_field)
+    if folder.metrics.resolve() in [path.expanduser().resolve() for path in (data, evaluation) if path]:
+        raise ConfigError(f"The run would write its metrics over the data, {folder.metrics}. Give another --output.")
     with working("Checking the data"):
         training = Data(File(data.expanduser(), encoding), fields)
         held_out = Data(File(evaluation.expanduser(), encoding), fields) if evaluation else None
     source = Source(name)
     folder.check_apart(source)
+    if lora_rank and source.is_adapter:
+        raise ConfigError(f"{name} is an adapter, and keeps its rank. Leave --lora-rank out, or give its base model.")
     given = {
         "model": source.name,
         "data": f"{training.size} bytes, checksum {training.checksum:08x}",
@@ -87,8 +99,10 @@ def command(
         "lora_rank": lora_rank,
         "seed": seed,
         "precision": precision and precision.value,
+        "schedule": _deciding(layout["schedule"], folder.recipe),
     }
     recipe = recipe_for(given, folder.recipe)
+    layout["schedule"] = recipe.schedule or layout["schedule"]
     from stagewise.cli.tuning.run import run
 
     run(source, training, held_out, folder, recipe, layout, {"save_every": save_every, "eval_every": eval_every})

@@ -5,7 +5,7 @@ import dataclasses
 import math
 import time
 import warnings
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -117,22 +117,21 @@ class Loop:
             self._saved = self._mark()
 
     def _evaluate(self, data: Data) -> None:
-        sums: Counter[str | None] = Counter()
-        rows: Counter[str | None] = Counter()
+        sums, weights = defaultdict[str | None, float](float), defaultdict[str | None, float](float)
         states = data.generators()  # the training data may have the same
         with contextlib.closing(data.epoch(self.at.key, 0)) as items:
             for item in items:
                 result = item.passed_to(self.pipe.eval_step)
                 for name, value in {None: result.loss, **result.metrics}.items():
-                    sums[name] += value * item.rows
-                    rows[name] += item.rows
+                    sums[name] += value * result.weight
+                    weights[name] += result.weight
         data.rewind(states)
         if self.callers.signal:
             return
-        if not rows:
+        if not weights:
             raise ConfigError("eval_data has no batches. Give some, or leave it out.")
-        metrics = {name: sums[name] / rows[name] for name in rows if name is not None}
-        report = EvalReport(self.at.step, sums[None] / rows[None], metrics)
+        means = {name: sums[name] / (weight or 1) for name, weight in weights.items()}
+        report = EvalReport(self.at.step, means[None], {name: mean for name, mean in means.items() if name is not None})
         self.at.evaluation = dataclasses.asdict(report)
         self.bar.evaluated(report)
         self._call("on_eval", self.settings.on_eval, report)

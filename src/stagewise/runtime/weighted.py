@@ -20,6 +20,7 @@ def weighed(part: Part, portion: Portion, goal: Goal, rule: weighing.Rule, by_ro
     else:  # it may fail, on one worker or all
         found = team.everyone("weighing microbatches", own)
         sizes = [size for replica in range(team.replicas) for size in found[team.number(0, replica, 0)]]
+    work.size = sum(size.rows if size.counted is None else size.counted for size in sizes)
     if loss_weight is None and rule.over == "counted":
         return _counted(part, work, [size.rows for size in sizes])
     return _with(work, weighing.weights(rule, sizes, loss_weight is not None))

@@ -30,6 +30,8 @@ class Work:
     replica: int = 0
     all_weights: list[float] = field(default_factory=list)
     """Those of all replicas' microbatches."""
+    size: float = 0.0
+    """What the whole batch's loss is a mean over: its valid labels where they are known, or else its rows."""
     around: Callable[[int, int], contextlib.AbstractContextManager[Any]] | None = None
     """The context in which to run a stage's forward of a microbatch, which is numbered through all replicas."""
     custody: Custody | None = None

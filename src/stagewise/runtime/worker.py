@@ -1,5 +1,6 @@
 """One rank's side of every call. Each launch does no more than start one of these per rank and call them all."""
 
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from stagewise.parallel import gradients, replicas, ties
 from stagewise.parallel.team import Team, rank_error
 from stagewise.plan.plan import Plan
 from stagewise.plan.profile import Profile
-from stagewise.results import StepResult, Verification
+from stagewise.results import EvalResult, StepResult, Verification
 from stagewise.runtime import files, intake, passes, startup, state, streaming, versions
 from stagewise.runtime.backup import Backup
 from stagewise.runtime.batch import Batch, is_empty
@@ -142,9 +143,11 @@ class Worker:
             self._part.streaming = None
             own.drain()
 
-    def eval_step(self, batch: Batch) -> StepResult:
-        outcome = passes.run(self._part, self._work("eval_step", batch, "loss"))
-        return StepResult(outcome.loss, metrics=outcome.metrics)
+    def eval_step(self, batch: Batch) -> EvalResult:
+        outcome = passes.run(self._part, work := self._work("eval_step", batch, "loss"))
+        result = EvalResult(outcome.loss)
+        result.metrics, result.weight = outcome.metrics, work.size
+        return result
 
     def infer(self, batch: Batch) -> dict[int, Any]:
         return self._inference.run(self._prepared("pipe(...)", batch, "output")[0])
@@ -269,6 +272,12 @@ class Worker:
         # A rank that still owes its scheduler a step would take that from the new rate.
         if method not in _KEEPING_FULL or (method == "set_lr" and self._options.lr_scheduler):
             self.drain()
+        if method in ("state", "save_pretrained") and self._part.pending and self.team.worker == 0:
+            warnings.warn(
+                f"These weights lack the last {self._part.pending} microbatches, whose gradients wait for enough "
+                f"others to make an update of {self._options.asynchronous}. A checkpoint keeps them.",
+                stacklevel=1,
+            )
 
     def _feed(self, batch: Batch) -> StepResult:
         part, (portion, rule) = self._part, self._prepared("train_step", batch, "gradients")

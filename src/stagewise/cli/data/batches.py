@@ -10,7 +10,7 @@ import torch
 
 from stagewise.cli.data.examples import Chat, Example, Fault
 from stagewise.cli.data.reading import Data
-from stagewise.cli.data.rows import IGNORED, Row, ensure_template, rendered, rows_of
+from stagewise.cli.data.rows import IGNORED, Row, check_known, ensure_template, rendered, rows_of
 
 # Examples are shuffled before they are encoded, which is quick, so that pool can be large. The second mixes windows.
 _CHARACTERS, _TOKENS = 2**25, 2**18
@@ -19,9 +19,11 @@ T = TypeVar("T")
 
 
 class Batches:
-    def __init__(self, data: Data, tokenizer: Any, size: int, length: int, seed: int) -> None:
+    def __init__(
+        self, data: Data, tokenizer: Any, size: int, length: int, seed: int, vocabulary: int | None = None
+    ) -> None:
         self._data, self._tokenizer, self._size, self._length, self._seed = data, tokenizer, size, length, seed
-        self._epoch = 0
+        self._vocabulary, self._epoch = vocabulary, 0
         self.done = 0.0
         """The share of the epoch that has been handed out. Counting its batches would mean encoding the whole file."""
         if data.chats:
@@ -55,7 +57,9 @@ class Batches:
 
     def _rows(self, example: Example) -> list[Row]:
         with self._blaming(example):
-            return list(rows_of(example, self._tokenizer, self._length))
+            rows = list(rows_of(example, self._tokenizer, self._length))
+            check_known([max(row.ids) for row in rows], self._tokenizer, self._vocabulary)
+            return rows
 
     def _padded(self, rows: list[Row]) -> dict[str, Any]:
         """Padding is masked and has no label, so any token serves, and the tokenizer needs none for it."""

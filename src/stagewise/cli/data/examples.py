@@ -8,6 +8,7 @@ from stagewise.errors import listing, unknown
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _KINDS = {dict: "an object", list: "a list", str: "text", bool: "true or false", int: "a number", float: "a number"}
+_TOOLS = Fields("tools")
 
 
 class Fault(Exception):
@@ -48,7 +49,8 @@ def example_of(place: str, record: Any, fields: Fields) -> Example | None:
         raise Fault(fields.missing(record))
     first = record[names[0]]
     if len(names) == 1 and (names[0].lower() == "messages" or (fields.text and isinstance(first, list))):
-        return _chat(place, _decoded(names[0], first), _decoded("tools", record.get("tools") or None))
+        tools = [record[name] for name in _TOOLS.among(record)]
+        return _chat(place, _decoded(names[0], first), _decoded("tools", (tools and tools[0]) or None))
     prompt, completion = _text(names[0], first) if len(names) == 2 else "", _text(names[-1], record[names[-1]])
     return Text(place, prompt, completion) if completion.strip() or prompt.strip() else None
 

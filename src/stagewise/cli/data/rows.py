@@ -30,12 +30,21 @@ def ensure_template(tokenizer: Any) -> None:
 
 def rendered(tokenizer: Any, chat: Chat, count: int | None = None, prompting: bool = False) -> str:
     """The first `count` messages, through the template."""
-    if not (messages := chat.messages[:count]):
-        return ""
+    if not (messages := chat.messages[:count]):  # the assistant begins, and templates refuse an empty chat
+        messages, prompting = [{"role": "assistant", "content": ""}], False
     try:
         return tokenizer.apply_chat_template(messages, chat.tools, add_generation_prompt=prompting, tokenize=False)
     except Exception as error:  # a template is a program, and may raise anything
         raise Fault(f"the tokenizer's chat template refuses these messages: {error}") from None
+
+
+def check_known(ids: list[int], tokenizer: Any, vocabulary: int | None) -> None:
+    """Some tokenizers have more tokens than their model, which does no harm until one is used."""
+    if vocabulary and (last := max(ids, default=0)) >= vocabulary:
+        raise Fault(
+            f"the token {tokenizer.decode([last])!r} has the number {last}, but the model has only {vocabulary} "
+            "tokens. Give it its own tokenizer, or enlarge it with resize_token_embeddings."
+        )
 
 
 def rows_of(example: Example, tokenizer: Any, length: int) -> Iterator[Row]:

@@ -88,7 +88,7 @@ def parquet_records(file: File, fields: Fields) -> Iterator[Record]:
                 raise file.empty()
             if not (wanted := fields.among(names)):
                 raise file.broken("row 1", fields.missing(names))
-            columns = [name for name in names if name in wanted or name == "tools"]
+            columns = [name for name in names if name in wanted or name.strip().lower() == "tools"]
             batches = table.iter_batches(batch_size=32, columns=columns, use_threads=False)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
                 yield Record(f"row {number}", row)

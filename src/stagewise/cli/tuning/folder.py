@@ -67,8 +67,12 @@ class Folder:
             os.close(descriptor)
 
     def save(self, pipe: Any, tokenizer: Any, adapter: bool) -> None:
+        card = self.path / "README.md"  # PEFT writes one, which the user may have filled in since
+        written = card.read_bytes() if is_first() and not self._overwrite and card.is_file() else None
         pipe.save_pretrained(self.path)
         if is_first():
+            if written is not None:
+                card.write_bytes(written)
             other = [*_MODEL, _SHARDS] if adapter else [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
             for file in [file for pattern in (*other, *_TOKENIZER) for file in self.path.glob(pattern)]:
                 file.unlink()

@@ -25,6 +25,8 @@ class Recipe:
     lora_rank: int = LORA_RANK
     seed: int = 0
     precision: str | None = None
+    schedule: str | None = None
+    """If it is asynchronous."""
 
 
 def recipe_for(given: dict[str, Any], saved: Recipe | None) -> Recipe:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import signal
 from collections.abc import Iterator
 from typing import Any
@@ -36,8 +37,8 @@ def run(
         dataclasses.replace(recipe, precision=precision),
         arithmetic.weight_dtype(config, precision, recipe.lora),
     )
-    batches = Batches(data, tokenizer, recipe.batch_size, length, recipe.seed)
-    eval_batches = held_out and Batches(held_out, tokenizer, recipe.batch_size, length, recipe.seed)
+    batching = tokenizer, recipe.batch_size, length, recipe.seed, model.vocabulary(config)
+    batches, eval_batches = Batches(data, *batching), held_out and Batches(held_out, *batching)
     empty = model.empty_model(source, config, dtype, recipe.lora_rank if recipe.lora else None)
     say(f"Model: {source.name}, {model.described(empty)}")
     say(f"Data: {data.file.path}, {data.summary}, in rows of up to {length} tokens; longer texts take several")
@@ -82,7 +83,9 @@ def run(
 def _pipeline(empty: Any, source: Source, recipe: Recipe, batches: Batches, layout: dict[str, Any]) -> sw.Pipeline:
     weights = source.base.weights()
     torch.manual_seed(recipe.seed)  # for a new adapter
-    with working("Loading the weights and planning"):
+    if recipe.schedule == "pipedream_2bw":  # it updates after so many, however few rows a batch has
+        layout = {"microbatches": math.ceil(recipe.batch_size / layout.get("replicas", 1))} | layout
+    with working("Loading the weights and planning"), options.in_flags():
         return sw.Pipeline(
             empty,
             weights=weights,
