@@ -164,6 +164,35 @@ def test_a_plan_is_tried_before_generating():
         assert torch.equal(pipe.generate(inputs=x, max_new_tokens=2), model.generate(x, max_new_tokens=2))
 
 
+def test_arguments_that_only_generate_takes_do_not_hinder_the_trial():
+    model, (x, _) = llama(tied=False).eval(), padded(3)
+    words = {"max_new_tokens": 2, "suppress_tokens": torch.tensor([5, 6]), "inputs_embeds": model.model.embed_tokens(x)}
+    with sliced(model, loss_fn=None, tensor_plan={"lm_head": "colwise"}) as pipe, torch.no_grad():
+        with pytest.raises(sw.ConfigError, match="not the unsplit model's"):
+            pipe.generate(x, **words)
+    with sliced(model, loss_fn=None, tensor_plan={"lm_head": "whole"}) as pipe:
+        assert torch.equal(pipe.generate(x, **words), model.generate(x, **words))
+
+
+class Chooser(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = blocks()
+
+    def forward(self, x):
+        return self.blocks(x)
+
+    def generate(self, tokens):
+        return self(torch.eye(6)[tokens]).argmax(-1)
+
+
+def test_a_prompt_need_not_be_what_forward_takes():
+    model, (x, y), tokens = Chooser(), rows(), torch.arange(6)
+    with sliced(model, tensor_plan={f"blocks.{name}": style for name, style in PLAN.items()}) as pipe:
+        assert torch.equal(pipe.generate(tokens), model.generate(tokens))
+        assert_matches(pipe, model, mse(model, x, y), x, target=y)
+
+
 def tied_otherwise():
     model = blocks(hidden=6)
     model[1].down.weight = model[0].up.weight
@@ -281,6 +310,28 @@ def test_autocast_hides_no_wrong_plan():
             pipe.forward_backward(x, target=y)
     with sliced(blocks(), tensor_plan=PLAN, precision="bf16") as pipe:  # these inputs need autocast
         assert pipe.forward_backward(x.bfloat16(), target=y).loss > 0
+
+
+class Mixed(Block):
+    def forward(self, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return super().forward(x)
+
+
+@pytest.mark.parametrize("precision", [None, "bf16"])
+def test_a_model_may_have_its_own_autocast(precision):
+    torch.set_default_dtype(torch.float32)
+    model, (x, y) = nn.Sequential(Mixed(), Mixed()), rows()
+    with sliced(model, tensor_plan=PLAN, precision=precision) as pipe:
+        assert pipe.forward_backward(x, target=y).loss == pytest.approx(mse(model, x, y).item(), rel=1e-2)
+
+
+def test_experts_in_bfloat16_are_not_taken_for_a_wrong_plan():
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 8}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.5}
+    model = hf.MixtralForCausalLM(hf.MixtralConfig(**sizes, **heads, experts_implementation="eager")).bfloat16()
+    with sliced(model, loss_fn=None, microbatches=1) as pipe:
+        assert pipe(torch.randint(64, (2, 16))).logits.isfinite().all()
 
 
 def test_whole_keys_for_sliced_heads_are_refused_and_a_whole_attention_is_exact():

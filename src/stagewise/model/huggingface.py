@@ -1,6 +1,7 @@
 """What Stagewise knows about transformers as a library. Nothing here knows any particular model."""
 
 import copy
+import inspect
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -32,7 +33,8 @@ def prompt_of(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
         return args[:1], {}
     given = kwargs | dict(zip(["inputs"], args, strict=False))
     found = {model.main_input_name if key == "inputs" else key: own for key, own in given.items()}
-    found = {key: own for key, own in found.items() if isinstance(own, Tensor) and not key.endswith("token_id")}
+    taken = inspect.signature(model.forward).parameters.keys() - ({"input_ids"} if "inputs_embeds" in found else set())
+    found = {key: own for key, own in found.items() if isinstance(own, Tensor) and key in taken}
     if found and model.config.is_encoder_decoder:
         first = next(iter(found.values()))
         found.setdefault("decoder_input_ids", first.new_zeros(len(first), 1).long())

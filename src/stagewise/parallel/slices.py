@@ -72,8 +72,8 @@ class Slices:
         """The same to the bit on every slice."""
         count = self._axis.ranks
         if count == 2 or tensor.numel() < _SCATTERED:
-            return _total(self._swap([tensor] * count))
-        own = _total(self._swap(list(tensor.reshape(-1).tensor_split(count))))
+            return total_of(self._swap([tensor] * count))
+        own = total_of(self._swap(list(tensor.reshape(-1).tensor_split(count))))
         return torch.cat(self._swap([own] * count)).view(tensor.shape).detach()  # a view could not be changed in place
 
     def join(self, tensor: Tensor) -> Tensor:
@@ -110,7 +110,7 @@ class Slices:
         return join
 
 
-def _total(parts: list[Tensor]) -> Tensor:
+def total_of(parts: list[Tensor]) -> Tensor:
     if len(parts) == 2:
         return parts[0] + parts[1]
     return sum(parts[1:], parts[0].to(torch.promote_types(parts[0].dtype, torch.float32))).to(parts[0].dtype)

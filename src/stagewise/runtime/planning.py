@@ -45,6 +45,11 @@ class Planning:
         self._depth = 0
         self._rules: dict[tuple[Any, ...], Rule] = {}
 
+    @property
+    def begun(self) -> bool:
+        """Whether any call has been planned with."""
+        return self._depth > 0
+
     def prepare(self, portion: Portion, goal: Goal, example: bool = False) -> Rule:
         """Survey the model if this call asks more of it than any before, and say how the loss is weighted.
 

@@ -20,8 +20,12 @@ from stagewise.values.parcel import pack
 BETWEEN_SLICES = 1e-2  # they do the same arithmetic, though a GPU sums in any order
 
 
-def wrong_plan(symptom: str) -> ConfigError:
-    return ConfigError(
+class WrongPlan(ConfigError):
+    """The sliced model does not compute what the unsplit one does."""
+
+
+def wrong_plan(symptom: str) -> WrongPlan:
+    return WrongPlan(
         f"With this tensor-parallel plan, {symptom}. A colwise layer needs a rowwise one after it, and nothing between "
         "them may mix features or draw at random, as a norm or a dropout does. Give an nn.Dropout there the style "
         '"sliced_dropout", use "colwise_gather_output" and "rowwise_split_input", or leave those layers "whole".'

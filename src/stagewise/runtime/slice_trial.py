@@ -1,15 +1,18 @@
 """Try a tensor-parallel plan: one forward of the first replica, against the unsplit model's."""
 
 import functools
+import math
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from stagewise import private
 from stagewise.errors import RankError, RankLost
 from stagewise.model.tensors import Tensors
 from stagewise.parallel.sketches import Sketch, sketches
+from stagewise.parallel.slices import total_of
 from stagewise.runtime import passes
 from stagewise.runtime.batch import Batch
 from stagewise.runtime.loans import Borrow, Loans, on_first_rank, throwaway_copy
@@ -27,6 +30,8 @@ class _Expected(NamedTuple):
     """Of each call of a rowwise layer, by its name and the slice that should get them."""
     mixed: bool
     """Whether it ran under autocast."""
+    dtypes: set[torch.dtype]
+    """Those that the rowwise layers computed in, which the model's own autocast may choose."""
 
 
 def run(part: Part, sample: Batch | None) -> None:
@@ -39,13 +44,14 @@ def run(part: Part, sample: Batch | None) -> None:
         (front, options), draws = throwaway_copy(part), work.draws_of(0)
         survey = Survey(front, options, draws, Loans(Tensors(front.root), borrow, draws.device))
         survey.mixed, inputs = mixed, _noting_inputs(part, front.root)
+        dtypes = _rounding_alike(part, front.root)
         try:
             survey.run(own[0], "output", False)
         except Exception:
             if mixed or not options.precision:
                 raise
             return unsplit(borrow, mixed=True)
-        return _Expected(sketches(survey.output), inputs, mixed)
+        return _Expected(sketches(survey.output), inputs, mixed, dtypes)
 
     expected = on_first_rank(part, "planning", unsplit)
     work.mixed, layers.inputs = expected.mixed, (inputs := dict[str, Sketch]())
@@ -74,9 +80,26 @@ def _noting_inputs(part: Part, unsliced: nn.Module) -> dict[tuple[str, int], lis
     return found
 
 
+def _rounding_alike(part: Part, unsliced: nn.Module) -> set[torch.dtype]:
+    """Let a throwaway copy round each slice's term in 16 bits, or a router might choose other experts there."""
+
+    def in_terms(layer: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+        dtypes.add(output.dtype)
+        if output.itemsize > 2:
+            return output
+        pieces = (own.chunk(part.team.slices, -1) for own in ([*args, *kwargs.values()][0], layer.weight))
+        total = total_of([*map(nn.functional.linear, *pieces)])
+        return total if layer.bias is None else total + layer.bias.to(total.dtype)
+
+    dtypes: set[torch.dtype] = set()
+    for name in part.sliced_layers.rowwise:
+        unsliced.get_submodule(name).register_forward_hook(in_terms, with_kwargs=True, prepend=True)
+    return dtypes
+
+
 def _compare(part: Part, expected: _Expected, output: Any, inputs: dict[str, Sketch]) -> None:
     """The inputs show what a layer that starts at zero hides. In 16 bits their own rounding would hide more."""
-    tolerance = tolerance_of(part, expected.mixed)
+    tolerance = max([tolerance_of(part, expected.mixed), *(math.sqrt(torch.finfo(own).eps) for own in expected.dtypes)])
     for name, found in inputs.items() if tolerance < 1e-2 else ():
         calls = [own for own in expected.inputs[name, part.team.slice] if own.shape == found.shape]
         if calls and not any(resembles(own, found, tolerance) for own in calls):

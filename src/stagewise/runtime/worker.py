@@ -21,7 +21,7 @@ from stagewise.plan.profile import Profile
 from stagewise.results import EvalResult, StepResult, Verification
 from stagewise.runtime import files, intake, passes, startup, state, streaming, versions
 from stagewise.runtime.backup import Backup
-from stagewise.runtime.batch import Batch, is_empty
+from stagewise.runtime.batch import Batch
 from stagewise.runtime.checkpoints import Checkpoints, Request
 from stagewise.runtime.example import batch_of
 from stagewise.runtime.generation import generate
@@ -31,7 +31,7 @@ from stagewise.runtime.optimizer import Optimization
 from stagewise.runtime.pauses import Output, Pauses
 from stagewise.runtime.planning import Planning
 from stagewise.runtime.profiling import profile
-from stagewise.runtime.slice_checks import check_optimizer
+from stagewise.runtime.slice_checks import WrongPlan, check_optimizer
 from stagewise.runtime.update import check_whole, mend, update
 from stagewise.runtime.verify import verify
 from stagewise.runtime.weighing import Rule
@@ -164,10 +164,8 @@ class Worker:
         part, device = self._part, self.team.device
         portion = intake.take(part, "generate", batch, training=False, cut=False)
         batch = portion.given
-        if self._options.tensor_plan and self.team.slices > 1:  # so that the plan is tried
-            prompt = Batch(*huggingface.prompt_of(part.front.root, batch.args, batch.kwargs))
-            if any(self.team.everyone("generate", lambda: not is_empty(prompt))):
-                self._prepared("generate", prompt, "output")
+        if self._options.tensor_plan and self.team.slices > 1 and not self._planning.begun:
+            self._try_slices(Batch(*huggingface.prompt_of(part.front.root, batch.args, batch.kwargs)))
         part.generations += 1
         draws = Draws((*part.draws(None if self._options.own_shares else 0).key, "generate", part.generations), device)
         kwargs = dict(batch.kwargs)
@@ -315,6 +313,15 @@ class Worker:
         if count != self._part.microbatches:  # planning has just chosen it
             portion = intake.take(self._part, call, batch, training=goal == "gradients")
         return portion, rule
+
+    def _try_slices(self, prompt: Batch) -> None:
+        """The prompt is a guess at what forward takes. If the unsplit model refuses it, a later call tries the plan."""
+        try:
+            self._prepared("generate", prompt, "output")
+        except (WrongPlan, RankLost):
+            raise
+        except PipelineError:
+            pass
 
     def _work(self, call: str, batch: Batch, goal: Goal) -> Work:
         portion, rule = self._prepared(call, batch, goal)
