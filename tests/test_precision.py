@@ -46,6 +46,28 @@ def test_it_is_the_plain_model_under_autocast(precision, options):
         pipe.verify(x, target=y)
 
 
+class OwnAutocast(nn.Module):
+    """The second use of the bias takes autocast's cached copy of it."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            x = self.layer(x.view(-1, 2, 3)).flatten(1)
+            return F.linear(x, torch.eye(6)[: len(self.layer.bias)], self.layer.bias).sum(1, True).float() + x
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Linear(3, 3), lambda: nn.Conv1d(2, 2, 3, padding=1)])
+def test_a_bias_is_cast_as_a_models_own_autocast_would(make):
+    model, (x, y) = plain(layers := [OwnAutocast(make()), *mlp(2)]), rows(128)
+    expected = gradients_of(model, F.mse_loss(model(x), y))
+    with pipeline(layers, schedule="zb_h1", microbatches=1) as pipe:
+        pipe.forward_backward(x, target=y)
+        assert_near(pipe.gradients(), expected, 2**-7)  # the plain model adds the two uses in 8 bits
+
+
 class Overflowing(nn.Module):
     """Its gradient is infinite for a row that begins with 7."""
 

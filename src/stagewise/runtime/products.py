@@ -86,6 +86,12 @@ class Layer(ABC):
         self._cast = cast if self.keeps_cast else None
         return cast
 
+    def cast_bias(self, bias: Tensor | None, input: Tensor) -> Tensor | None:
+        """Autocast passes over `torch.convolution` on a CPU, and here it might cache a copy with no history."""
+        if bias is None or bias.dtype == input.dtype or not torch.is_autocast_enabled(self._device):
+            return bias
+        return bias.to(input.dtype)
+
     def _autocasts(self) -> bool:
         return torch.is_autocast_enabled(self._device) and self.weight.dtype == torch.float32
 
@@ -126,7 +132,7 @@ class _Deferring(torch.autograd.Function):
         context.set_materialize_grads(False)
         context.save_for_backward(input, weight)
         context.layer = layer
-        return layer.compute(input, layer.cast(weight, input), bias)
+        return layer.compute(input, layer.cast(weight, input), layer.cast_bias(bias, input))
 
     @staticmethod
     def backward(context: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
