@@ -164,6 +164,14 @@ def test_a_plan_is_tried_before_generating():
         assert torch.equal(pipe.generate(inputs=x, max_new_tokens=2), model.generate(x, max_new_tokens=2))
 
 
+@pytest.mark.parametrize("task", [None, "CAUSAL_LM"])
+def test_a_peft_models_plan_is_tried_before_generating(task):
+    model, (x, _) = lora(llama(tied=False), task_type=task).eval(), padded(2)
+    with sliced(model, loss_fn=None, tensor_plan={"base_model.model.lm_head": "colwise"}) as pipe:
+        with pytest.raises(sw.ConfigError, match="not the unsplit model's"):
+            pipe.generate(x, max_new_tokens=2)
+
+
 def test_arguments_that_only_generate_takes_do_not_hinder_the_trial():
     model, (x, _) = llama(tied=False).eval(), padded(3)
     words = {"max_new_tokens": 2, "suppress_tokens": torch.tensor([5, 6]), "inputs_embeds": model.model.embed_tokens(x)}

@@ -11,15 +11,11 @@ from stagewise.model import huggingface
 _WRAPPING = re.compile(r"(?<=\.)(base_layer|original_module|modules_to_save\.[^.]+)\.")
 
 
-def unwrapped(root: Any) -> nn.Module:
-    return root.get_base_model() if huggingface.is_peft(root) else root
-
-
 def base_names(root: nn.Module, names: list[str]) -> dict[str, str]:
     """What each tensor was called before the model was wrapped. A module that is trained whole has a copy."""
     if not huggingface.is_peft(root):
         return {name: name for name in names}
-    base = unwrapped(root)
+    base = huggingface.unwrapped(root)
     prefix = next(path for path, module in root.named_modules() if module is base)
     return {name: _WRAPPING.sub("", name).removeprefix(f"{prefix}.") for name in names}
 

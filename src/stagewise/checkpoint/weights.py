@@ -29,7 +29,7 @@ class WeightFiles:
             with _open(file) as stored:
                 for key in stored.keys():  # noqa: SIM118
                     self._files[key], shapes[key] = file, stored.get_slice(key).get_shape()
-        state, base = root.state_dict(keep_vars=True), adapters.unwrapped(root)
+        state, base = root.state_dict(keep_vars=True), huggingface.unwrapped(root)
         self._targets = {key: {name} for key, name in self._tensors.names.items()}
         """The tensors that a stored one goes to."""
         base_names = adapters.base_names(root, list(self._tensors.names))

@@ -20,6 +20,10 @@ def is_peft(module: nn.Module) -> bool:
     return library is not None and isinstance(module, library.PeftModel)
 
 
+def unwrapped(root: Any) -> nn.Module:
+    return root.get_base_model() if is_peft(root) else root
+
+
 def without_cache(output: Any) -> Any:
     """Of which no worker has all."""
     if (cache := getattr(output, "past_key_values", None)) is None:
@@ -33,7 +37,8 @@ def prompt_of(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
         return args[:1], {}
     given = kwargs | dict(zip(["inputs"], args, strict=False))
     found = {model.main_input_name if key == "inputs" else key: own for key, own in given.items()}
-    taken = inspect.signature(model.forward).parameters.keys() - ({"input_ids"} if "inputs_embeds" in found else set())
+    named = inspect.signature(unwrapped(model).forward).parameters  # a PEFT wrapper's may name none
+    taken = named.keys() - ({"input_ids"} if "inputs_embeds" in found else set())
     found = {key: own for key, own in found.items() if isinstance(own, Tensor) and key in taken}
     if found and model.config.is_encoder_decoder:
         first = next(iter(found.values()))
