@@ -47,7 +47,7 @@ def test_it_is_the_plain_model_under_autocast(precision, options):
 
 
 class OwnAutocast(nn.Module):
-    """The second use of the bias takes autocast's cached copy of it."""
+    """It uses the bias within its layer and outside, and both uses must reach the gradient."""
 
     def __init__(self, layer):
         super().__init__()

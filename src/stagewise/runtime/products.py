@@ -87,7 +87,7 @@ class Layer(ABC):
         return cast
 
     def cast_bias(self, bias: Tensor | None, input: Tensor) -> Tensor | None:
-        """Autocast passes over `torch.convolution` on a CPU, and here it might cache a copy with no history."""
+        """The bias as autocast has it. On a CPU, autocast passes over `torch.convolution`."""
         if bias is None or bias.dtype == input.dtype or not torch.is_autocast_enabled(self._device):
             return bias
         return bias.to(input.dtype)

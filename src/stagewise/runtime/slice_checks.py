@@ -5,7 +5,7 @@ whole and meets sliced features gets another gradient on each slice.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -117,8 +117,9 @@ def check_optimizer(factory: Callable[[Any], torch.optim.Optimizer], kind: str, 
         )
 
 
-def tolerance_of(part: Part, mixed: bool = True) -> float:
-    dtypes = [part.options.autocast_dtype if mixed else None, *{p.dtype for p in part.tensors.parameters.values()}]
+def tolerance_of(part: Part, mixed: bool = True, seen: Iterable[torch.dtype] = ()) -> float:
+    held = {parameter.dtype for parameter in part.tensors.parameters.values()}
+    dtypes = [part.options.autocast_dtype if mixed else None, *held, *seen]
     return math.sqrt(max((torch.finfo(own).eps for own in dtypes if own and own.is_floating_point), default=0.0))
 
 

@@ -1,7 +1,6 @@
 """Try a tensor-parallel plan: one forward of the first replica, against the unsplit model's."""
 
 import functools
-import math
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -66,12 +65,17 @@ def run(part: Part, sample: Batch | None) -> None:
     team.share("planning", lambda: _compare(part, expected, output, inputs))
 
 
+def _sliced_input(part: Part, args: Any, kwargs: Any) -> tuple[Tensor, ...]:
+    """What each slice would get of a rowwise layer's call."""
+    return [*args, *kwargs.values()][0].chunk(part.team.slices, -1)
+
+
 def _noting_inputs(part: Part, unsliced: nn.Module) -> dict[tuple[str, int], list[Sketch]]:
     """Hook a throwaway copy, so that a forward fills `_Expected.inputs`."""
 
     def note(name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
         with private.no_modes():
-            for position, own in enumerate([*args, *kwargs.values()][0].chunk(part.team.slices, -1)):
+            for position, own in enumerate(_sliced_input(part, args, kwargs)):
                 found[name, position].append(Sketch.of(own))
 
     found: dict[tuple[str, int], list[Sketch]] = defaultdict(list)
@@ -87,8 +91,8 @@ def _rounding_alike(part: Part, unsliced: nn.Module) -> set[torch.dtype]:
         dtypes.add(output.dtype)
         if output.itemsize > 2:
             return output
-        pieces = (own.chunk(part.team.slices, -1) for own in ([*args, *kwargs.values()][0], layer.weight))
-        total = total_of([*map(nn.functional.linear, *pieces)])
+        inputs, weights = _sliced_input(part, args, kwargs), layer.weight.chunk(part.team.slices, -1)
+        total = total_of([*map(nn.functional.linear, inputs, weights)])
         return total if layer.bias is None else total + layer.bias.to(total.dtype)
 
     dtypes: set[torch.dtype] = set()
@@ -99,7 +103,7 @@ def _rounding_alike(part: Part, unsliced: nn.Module) -> set[torch.dtype]:
 
 def _compare(part: Part, expected: _Expected, output: Any, inputs: dict[str, Sketch]) -> None:
     """The inputs show what a layer that starts at zero hides. In 16 bits their own rounding would hide more."""
-    tolerance = max([tolerance_of(part, expected.mixed), *(math.sqrt(torch.finfo(own).eps) for own in expected.dtypes)])
+    tolerance = tolerance_of(part, expected.mixed, expected.dtypes)
     for name, found in inputs.items() if tolerance < 1e-2 else ():
         calls = [own for own in expected.inputs[name, part.team.slice] if own.shape == found.shape]
         if calls and not any(resembles(own, found, tolerance) for own in calls):
