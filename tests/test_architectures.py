@@ -8,7 +8,7 @@ from architectures import Mismatch, build, compare
 
 FAMILIES = {
     "causal": "gpt2 llama gemma2 qwen3 phi3 opt bloom falcon gpt_neox gptj",
-    "masked": "bert roberta albert distilbert deberta-v2 modernbert",
+    "masked": "bert roberta albert distilbert deberta-v2 modernbert modernvbert",
     "seq2seq": "t5 bart pegasus marian m2m_100",
     "image": "vit swin convnext resnet",
     "speech-seq2seq": "whisper speech_to_text",

@@ -156,6 +156,7 @@ OUTER = {
     "a custom identity": lambda net, x: through(net, x, lambda block, x: Reverse.apply(block(x), False)),
     "checkpoints": lambda net, x: through(net, x, lambda block, x: checkpoint(block, x, use_reentrant=False)),
     "forward called directly": lambda net, x: through(net, x, lambda block, x: block.forward(x)),
+    "a block's layer": lambda net, x: through(net, x, lambda block, x: net.blocks[0][0](block(block[0](x)))),
     "no_grad": lambda net, x: through(net, torch.no_grad()(through)(net, x)),
     "backwards, twice": lambda net, x: through(net, nn.Sequential(*net.blocks[::-1])(x)),
     "hooks": with_hooks,
@@ -184,6 +185,30 @@ def test_outer_code(name, schedule, ranks, options):
             assert_matches(pipe, reference, F.mse_loss(reference(x.clone()), y), x, target=y)
         torch.testing.assert_close(pipe(x), reference(x.clone()))
     assert not any(key in vars(module) for module in model.modules() for key in ("forward", "_compiled_call_impl"))
+
+
+@pytest.mark.parametrize("owner", [0, 3, 5])
+@pytest.mark.parametrize(("schedule", "ranks"), [("1f1b", 3), ("zb_v", 2)])
+@pytest.mark.parametrize(
+    ("make", "use"),
+    [
+        (lambda: nn.Embedding(2, 6), lambda layer, x: x * layer((x[:, 0] > 0).long())),
+        (lambda: nn.Conv1d(6, 6, 1), lambda layer, x: layer(x[..., None])[..., 0]),
+    ],
+)
+def test_outer_code_calls_a_layer_within_a_block(make, use, schedule, ranks, owner):
+    model = Net(lambda net, x: through(net, use(net.blocks[owner][0].extra, x)))
+    model.blocks[owner][0].extra = make()
+    check(model, *rows(), schedule=schedule, ranks=ranks)
+
+
+def test_outer_code_checkpoints_a_layer_within_a_block():
+    def again(block, x):
+        return checkpoint(block[0], x, use_reentrant=False)
+
+    check(Net(lambda net, x: again(net.blocks[5], through(net, x))), *rows(), schedule="zb_h1", ranks=2)
+    with pytest.raises(sw.ConfigError, match="ran differently"):
+        check(Net(lambda net, x: through(net, again(net.blocks[0], x))), *rows(), schedule="zb_h1", ranks=2)
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm")

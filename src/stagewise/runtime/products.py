@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from stagewise import private
 from stagewise.model import absent
+from stagewise.model.module.run import Run
 from stagewise.parallel.gradients import accumulate
 from stagewise.runtime.spares import Spares
 
@@ -62,6 +63,7 @@ class Layer(ABC):
         if (
             self._plain
             and type(input) is Tensor
+            and not (torch.compiler.is_compiling() or _must_stay_plain())
             and self._table["weight"] is weight
             and self._table.get("bias") is bias
             and weight.requires_grad
@@ -69,7 +71,7 @@ class Layer(ABC):
             and self.takes(input)
             and not (input.is_nested or private.transforming())
             and input.layout is torch.strided
-            and not (torch.compiler.is_compiling() or private.has_gradient_hooks(weight))
+            and not private.has_gradient_hooks(weight)
             and (bias is None or not private.has_gradient_hooks(bias))
         ):
             if torch.is_autocast_enabled(self._device) and input.is_floating_point() and input.itemsize < 8:
@@ -124,6 +126,14 @@ class Layer(ABC):
 
     @abstractmethod
     def product(self, weight: Tensor, input: Tensor, gradient: Tensor) -> Tensor: ...
+
+
+def _must_stay_plain() -> bool:
+    """Outer code may call a layer from within a block. Other stages replay that call, and know only the plain layer.
+
+    A checkpoint is the exception: it runs the call again in backward, where outer code cannot be told from a unit's.
+    """
+    return isinstance(private.innermost_mode(), Run) and private.checkpoint_region() is None
 
 
 class _Deferring(torch.autograd.Function):
