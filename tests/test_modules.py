@@ -144,6 +144,12 @@ def in_place(net, x):
     return through(net, x, lambda block, x: (block(x) + 0).add_(net.gain).unsqueeze_(0).squeeze_(0))
 
 
+def under_a_device(net, x):
+    with torch.device("cpu"):
+        x = net.blocks[0][0](x)
+    return through(net, x)
+
+
 OUTER = {
     "a root parameter and buffer": lambda net, x: through(net, x, lambda block, x: block(x) * net.gain + net.offset),
     "another block's weight": lambda net, x: through(net, x @ net.blocks[5][0].weight) @ net.blocks[0][0].weight.t(),
@@ -157,6 +163,7 @@ OUTER = {
     "checkpoints": lambda net, x: through(net, x, lambda block, x: checkpoint(block, x, use_reentrant=False)),
     "forward called directly": lambda net, x: through(net, x, lambda block, x: block.forward(x)),
     "a block's layer": lambda net, x: through(net, x, lambda block, x: net.blocks[0][0](block(block[0](x)))),
+    "a block's layer under a mode": under_a_device,
     "no_grad": lambda net, x: through(net, torch.no_grad()(through)(net, x)),
     "backwards, twice": lambda net, x: through(net, nn.Sequential(*net.blocks[::-1])(x)),
     "hooks": with_hooks,

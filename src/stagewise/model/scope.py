@@ -41,6 +41,8 @@ class Scope:
         self.stashed: dict[str, Any] = {}
         self.unit = ""
         """The unit that is running, for error messages."""
+        self.outer = False
+        """Whether the code that runs now is a module's outer code, which later stages replay."""
         self.muted = False
         """Whether the code that runs now has run on an earlier stage too, and has reported there."""
 

@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stagewise import private
-from stagewise.model import absent
-from stagewise.model.module.run import Run
+from stagewise.model import absent, scope
 from stagewise.parallel.gradients import accumulate
 from stagewise.runtime.spares import Spares
 
@@ -133,7 +132,7 @@ def _must_stay_plain() -> bool:
 
     A checkpoint is the exception: it runs the call again in backward, where outer code cannot be told from a unit's.
     """
-    return isinstance(private.innermost_mode(), Run) and private.checkpoint_region() is None
+    return (running := scope.current()) is not None and running.outer and private.checkpoint_region() is None
 
 
 class _Deferring(torch.autograd.Function):

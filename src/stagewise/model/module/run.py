@@ -55,7 +55,7 @@ class Run(TorchFunctionMode):
         self._resume = ""
         self._written: list[Entry] = []
         self._calls: Counter[int] = Counter()
-        self._inside, self._caching = False, caching
+        self._caching = caching
         self._local = WeakIdKeyDictionary()  # what has a history, but none that leads to a weight
         self._latest = "the start"
         self._region: object = None  # the checkpoint that the latest entry was made in
@@ -87,8 +87,8 @@ class Run(TorchFunctionMode):
         """Run `forward`, in which the blocks are called."""
         self._generators = randomness.Follower(self._scope.draws)
         self._note_local(call)
-        with calls_through(blocks, self._call_unit), self:
-            output = forward(*call.args, **call.kwargs)
+        with calls_through(blocks, self._call_unit):
+            output = self._within(False, functools.partial(forward, *call.args, **call.kwargs))
         self.catch_up(_RETURNED)
         with private.plain_tensors():
             self._check_followed(tensors_in(output))
@@ -109,7 +109,7 @@ class Run(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._inside:
+        if not self._scope.outer:
             return function(*args, **kwargs)
         with private.plain_tensors():
             self._graft()
@@ -153,7 +153,7 @@ class Run(TorchFunctionMode):
     # Units
 
     def _call_unit(self, block: Block, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._inside:
+        if not self._scope.outer:
             return inner(*args, **kwargs)
         name = block.unit(self._calls[id(block)])
         self._calls[id(block)] += 1
@@ -199,13 +199,13 @@ class Run(TorchFunctionMode):
     def _within(self, unit: bool, run: Callable[..., Any], *args: Any) -> Any:
         """Within a unit the mode is taken off, where it can be, since it slows every operation."""
         switch = not unit or private.innermost_mode() is self
-        self._inside = unit
+        self._scope.outer = not unit
         if switch:
             self.__exit__(None, None, None) if unit else self.__enter__()
         try:
             return run(*args)
         finally:
-            self._inside = not unit
+            self._scope.outer = unit
             if switch:
                 self.__enter__() if unit else self.__exit__(None, None, None)
 
