@@ -7,6 +7,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from stagewise.batch.arguments import Along as Along
+    from stagewise.batch.arguments import Microbatches as Microbatches
+    from stagewise.batch.arguments import Whole as Whole
     from stagewise.errors import ConfigError as ConfigError
     from stagewise.errors import PipelineError as PipelineError
     from stagewise.errors import RankError as RankError
@@ -24,22 +27,21 @@ if TYPE_CHECKING:
     from stagewise.plan.make import make_schedule as make_schedule
     from stagewise.plan.plan import Plan as Plan
     from stagewise.plan.schedule import Schedule as Schedule
-    from stagewise.runtime.batch import Microbatches as Microbatches
-    from stagewise.runtime.batch import Whole as Whole
 
 _HOMES = {
+    "Along": "batch.arguments",
     "ConfigError": "errors",
     "Graph": "model.graph",
     "Hardware": "estimate.hardware",
     "Lazy": "model.front",
     "LossScale": "options.loss_scale",
-    "Microbatches": "runtime.batch",
+    "Microbatches": "batch.arguments",
     "Pipeline": "pipeline",
     "PipelineError": "errors",
     "Plan": "plan.plan",
     "RankError": "errors",
     "Schedule": "plan.schedule",
-    "Whole": "runtime.batch",
+    "Whole": "batch.arguments",
     "add_loss": "model.scope",
     "cut": "model.marker",
     "log_metric": "model.scope",

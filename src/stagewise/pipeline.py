@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from stagewise.batch.arguments import Batch
 from stagewise.checkpoint.folders import absolute
 from stagewise.checkpoint.weights import survey_files
 from stagewise.errors import ConfigError, RankLost, listing
@@ -36,7 +37,6 @@ from stagewise.plan.profile import Profile
 from stagewise.plan.schedule import Schedule
 from stagewise.results import EvalResult, StepResult, Verification
 from stagewise.runtime import startup
-from stagewise.runtime.batch import Batch
 from stagewise.runtime.checkpoints import Request
 from stagewise.values.nested import map_tensors, tensors_in
 

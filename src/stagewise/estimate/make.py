@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stagewise.batch.readings import likeliest
+from stagewise.batch.rows import Rows
+from stagewise.errors import ConfigError
 from stagewise.estimate.hardware import Hardware, described, hardware_for, link_within
 from stagewise.estimate.survey import Estimation, with_lazy_built
 from stagewise.estimate.update import update_on
@@ -20,7 +23,6 @@ from stagewise.plan.plan import Plan
 from stagewise.plan.planner import best_plan
 from stagewise.plan.schedule import Schedule
 from stagewise.runtime import startup
-from stagewise.runtime.batch import cut, share_of
 from stagewise.runtime.example import batch_of, check_arguments
 from stagewise.runtime.planning import variants_of
 
@@ -78,9 +80,13 @@ def make_plan(
     options = dataclasses.replace(options, sliced=frozenset(slicing.cuts(front.root, tensor_plan, tensor_parallel)))
     batch = batch_of(example, front, takes_target=loss_fn is not None)
     check_arguments(front, batch, options.loss_fn is not None)
-    batch = share_of(batch, 0, replicas) or batch  # the first replica has the most
-    estimation, parts = Estimation(front, options, devices), cut(batch, options.request().microbatches)
-    facts, variants = variants_of(estimation.look, batch, parts, options)
+    reading = likeliest(batch, front.root)
+    if reading.doubt:  # an estimate computes no values, so it cannot confirm a guess
+        raise ConfigError(reading.doubt)
+    rows = Rows(batch, reading, front.root)
+    parts = rows.cut_for(0, replicas, options.request().microbatches)  # the first replica has the most
+    estimation = Estimation(front, options, devices)
+    facts, variants = variants_of(estimation.look, rows, parts, options)
     trained = [parameter for parameter in Tensors(front.root).parameters.values() if parameter.requires_grad]
     plan = best_plan(variants, options.request(), _machine(devices, estimation.speeds, options, trained))
     return plan if facts.rule else dataclasses.replace(plan, remarks=(_NO_LOSS,))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from stagewise import private
+from stagewise.batch.arguments import Batch
 from stagewise.errors import ConfigError, PipelineError
 from stagewise.estimate.counts import Counts
 from stagewise.estimate.hardware import Hardware
@@ -20,7 +21,6 @@ from stagewise.model.randomness import Draws
 from stagewise.model.tensors import Tensors
 from stagewise.options import Options
 from stagewise.plan.units import Unit
-from stagewise.runtime.batch import Batch
 from stagewise.runtime.loans import Loans
 from stagewise.runtime.surveying.hidden_state import HiddenState
 from stagewise.runtime.surveying.survey import Facts, Survey

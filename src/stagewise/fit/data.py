@@ -17,11 +17,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from stagewise.batch.arguments import Batch, is_empty, summary
+from stagewise.batch.readings import likeliest
+from stagewise.batch.rows import Rows
 from stagewise.errors import ConfigError
 from stagewise.fit.callers import Callers
 from stagewise.model import randomness
 from stagewise.model.randomness import Draws
-from stagewise.runtime.batch import Batch, is_empty, sizes_for, summary
 
 _CPU = torch.device("cpu")
 _END = object()
@@ -152,7 +154,10 @@ class Data:
 
 
 def _rows(batch: Batch) -> int:
-    return 0 if is_empty(batch) else sum(size or 1 for size in sizes_for(batch, 1))
+    """Count the rows for the reports. The model is with the workers, so this goes by the shapes alone."""
+    if is_empty(batch):
+        return 0
+    return Rows(batch, likeliest(batch, None), None).count
 
 
 def _fingerprint(batch: Batch) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from stagewise.batch.arguments import Batch
 from stagewise.errors import PipelineError, RankLost
 from stagewise.launch.base import Arguments, Launch, copying
 from stagewise.launch.serving import Settings
@@ -17,7 +18,6 @@ from stagewise.model import blueprint
 from stagewise.model.front import Front
 from stagewise.model.tensors import Tensors
 from stagewise.options import Options
-from stagewise.runtime.batch import Batch
 from stagewise.transport.bulletin import Bulletin
 from stagewise.transport.connect import forced_transport
 from stagewise.transport.pulse import TICK, Activity, Monitor

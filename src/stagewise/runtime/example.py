@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from stagewise.batch.arguments import Batch
 from stagewise.errors import ConfigError
 from stagewise.model.front import Front
-from stagewise.runtime.batch import Batch
 
 
 def batch_of(example: Any, front: Front, takes_target: bool) -> Batch:

@@ -3,10 +3,12 @@
 import itertools
 from typing import Any
 
+from stagewise.batch.arguments import Batch, Microbatches
+from stagewise.batch.readings import unchecked
+from stagewise.batch.rows import Rows, even
 from stagewise.model import huggingface
 from stagewise.model.exported import Exported
 from stagewise.runtime import outputs, passes, slice_checks
-from stagewise.runtime.batch import Batch, Microbatches, cut_to, even, sizes_for
 from stagewise.runtime.intake import Portion
 from stagewise.runtime.part import Part
 from stagewise.runtime.work import Work
@@ -55,9 +57,10 @@ class Inference:
         if apart and portion.batch is None:
             return [], False
         count = 1 if portion.form in self._unjoinable else part.microbatches * (1 if apart else part.team.replicas)
-        given, sizes = len(sizes_for(portion.given, 1)) > 1, sizes_for(portion.given, count)
+        rows = Rows(portion.given, unchecked(portion.given, part.front.root), part.front.root)
+        given, sizes = len(rows.sizes(1)) > 1, rows.sizes(count)
         fixed = given or (isinstance(part.front, Exported) and part.front.static)
-        return cut_to(portion.given, sizes if fixed else outputs.uneven(sizes)), given
+        return rows.cut_to(sizes if fixed else outputs.uneven(sizes)), given
 
     def _collected(self, parts: list[Any]) -> list[Any]:
         """All replicas' outputs, with the first."""

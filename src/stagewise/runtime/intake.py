@@ -2,9 +2,11 @@
 
 from typing import Any, NamedTuple
 
+from stagewise.batch import arguments as batches
+from stagewise.batch.arguments import Batch
+from stagewise.batch.readings import unchecked
+from stagewise.batch.rows import Rows
 from stagewise.errors import ConfigError
-from stagewise.runtime import batch as batches
-from stagewise.runtime.batch import Batch
 from stagewise.runtime.part import Part
 from stagewise.values.nested import tensors_in
 
@@ -30,8 +32,8 @@ def take(part: Part, call: str, batch: Batch, training: bool, cut: bool = True) 
     own: list[Any] = [None, []]
 
     def prepare() -> tuple[int, tuple[Any, ...], dict[str, str]]:
-        if cut and (share := _share(part, batch)) is not None:
-            own[:] = share, batches.cut(share, part.microbatches)
+        if cut and (microbatches := _share(part, batch, part.microbatches)):
+            own[:] = batch, microbatches
         elif not cut and not (options.own_shares and team.replicas > 1 and _has_no_prompt(batch)):
             own[:] = batch, [batch]
         if training and not isinstance(schedule, str) and len(own[1]) > schedule.microbatches:
@@ -59,12 +61,12 @@ def take(part: Part, call: str, batch: Batch, training: bool, cut: bool = True) 
     return Portion(batch, own[0], own[1], tuple(count for count, _, _ in firsts), forms.pop())
 
 
-def _share(part: Part, batch: Batch) -> Batch | None:
-    if part.team.replicas == 1:
-        return batch
-    if part.options.own_shares:
-        return None if batches.is_empty(batch) else batch
-    return batches.share_of(batch, part.team.replica, part.team.replicas)
+def _share(part: Part, batch: Batch, count: int) -> list[Batch]:
+    own_share = part.options.own_shares and part.team.replicas > 1
+    if own_share and batches.is_empty(batch):
+        return []
+    rows = Rows(batch, unchecked(batch, part.front.root), part.front.root)
+    return rows.cut(count) if own_share else rows.cut_for(part.team.replica, part.team.replicas, count)
 
 
 def _has_no_prompt(batch: Batch) -> bool:

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from stagewise.batch.arguments import Batch
 from stagewise.errors import ConfigError, PipelineError, listing
 from stagewise.model import blueprint
 from stagewise.parallel import gradients, replicas, ties
 from stagewise.plan.program import Program
 from stagewise.runtime import buffers, slice_checks
 from stagewise.runtime.attributes import Attributes
-from stagewise.runtime.batch import Batch
 from stagewise.runtime.executor import Executor, Unplanned
 from stagewise.runtime.graphs.stage import Misfit
 from stagewise.runtime.lockstep import custody_for

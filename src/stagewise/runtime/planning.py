@@ -7,6 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from stagewise.batch.arguments import Batch
+from stagewise.batch.readings import unchecked
+from stagewise.batch.rows import Rows
 from stagewise.errors import PipelineError
 from stagewise.model.tensors import Tensors
 from stagewise.options import Options
@@ -17,7 +20,6 @@ from stagewise.plan.planner import best_plan
 from stagewise.plan.scaling import counts_for, scaled
 from stagewise.plan.units import Unit
 from stagewise.runtime import slice_trial
-from stagewise.runtime.batch import Batch, cut, sizes_for
 from stagewise.runtime.compiling import compiles
 from stagewise.runtime.example import check_arguments
 from stagewise.runtime.intake import Portion
@@ -96,7 +98,8 @@ class Planning:
 
             plan: Plan | None
             if machine:
-                facts, variants = variants_of(look, batch, microbatches, part.options)
+                rows = Rows(batch, unchecked(batch, part.front.root), part.front.root)
+                facts, variants = variants_of(look, rows, microbatches, part.options)
                 trained = [parameter for parameter in part.tensors.parameters.values() if parameter.requires_grad]
                 update = calibration.update(part.options.optimizer, trained, frugal=part.options.from_files)
                 plan = best_plan(variants, part.options.request(), dataclasses.replace(machine, update=update))
@@ -152,18 +155,19 @@ class Planning:
 
 
 def variants_of(
-    look: Callable[[Batch, int], Facts], batch: Batch, microbatches: list[Batch], options: Options
+    look: Callable[[Batch, int], Facts], batch: Rows, microbatches: list[Batch], options: Options
 ) -> tuple[Facts, dict[int, list[Unit]]]:
     """The units with their costs, for each count of microbatches that may be chosen. Two sizes are looked at for all.
 
     `look` surveys a microbatch, and is told how many there are.
     """
     ranks, rows = options.ranks, sum(microbatch.rows for microbatch in microbatches)
-    if options.microbatches != "auto" or len(sizes_for(batch, 1)) == len(sizes_for(batch, rows)):
+    if options.microbatches != "auto" or batch.given or rows == 1:
         facts = look(_largest(microbatches), len(microbatches))
         return facts, {len(microbatches): facts.units}
-    small = cut(batch, 8 * ranks)
-    large = cut(batch, max(1, len(small) // 4))
+    replicas = 1 if options.own_shares else options.replicas
+    small = batch.cut_for(0, replicas, 8 * ranks)
+    large = batch.cut_for(0, replicas, max(1, len(small) // 4))
     few, many = _largest(small), _largest(large)
     facts = look(few, len(small))
     measured = (few.rows, facts.units), (many.rows, look(many, len(large)).units)

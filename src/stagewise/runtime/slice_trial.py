@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from stagewise import private
+from stagewise.batch.arguments import Batch
 from stagewise.errors import RankError, RankLost
 from stagewise.model.tensors import Tensors
 from stagewise.parallel.sketches import Sketch, sketches
 from stagewise.parallel.slices import total_of
 from stagewise.runtime import passes
-from stagewise.runtime.batch import Batch
 from stagewise.runtime.loans import Borrow, Loans, on_first_rank, throwaway_copy
 from stagewise.runtime.part import Part
 from stagewise.runtime.slice_checks import resembles, tolerance_of, wrong_plan

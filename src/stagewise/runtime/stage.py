@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from stagewise import private
+from stagewise.batch.arguments import own_copy
 from stagewise.model import huggingface
 from stagewise.model.front import Front
 from stagewise.model.scope import Scope
@@ -16,7 +17,6 @@ from stagewise.model.tensors import Tensors
 from stagewise.options import Options
 from stagewise.plan.plan import Plan
 from stagewise.runtime.attributes import Attributes, Writes
-from stagewise.runtime.batch import own_copy
 from stagewise.runtime.batch_norm import DeferredStatistics
 from stagewise.runtime.boundary import Entrance, Exit, storage_of
 from stagewise.runtime.custody import Custody

@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stagewise.batch.arguments import Batch, own_copy
+from stagewise.batch.readings import unchecked
+from stagewise.batch.rows import Rows
 from stagewise.errors import PipelineError, listing
 from stagewise.model import absent
 from stagewise.model.front import Front
@@ -18,7 +21,6 @@ from stagewise.model.tensors import Tensors
 from stagewise.options import Options
 from stagewise.results import Verification
 from stagewise.runtime import outputs, passes
-from stagewise.runtime.batch import Batch, cut, own_copy
 from stagewise.runtime.intake import Portion
 from stagewise.runtime.loans import throwaway_copy
 from stagewise.runtime.loss import loss_of
@@ -103,7 +105,8 @@ class _Oracle:
     @torch.no_grad()
     def check_weights(self, batch: Batch, tolerance: float) -> None:
         """The loop shares the pipeline's weights, so check those against the whole batch."""
-        if len(whole := cut(batch, 1)) > 1 or not any(self._work.weights):
+        whole = Rows(batch, unchecked(batch, self._front.root), self._front.root).cut(1)
+        if len(whole) > 1 or not any(self._work.weights):
             return
         if self._loss_fn is None:
             loss = self._losses(whole[0], 0)[0].item()

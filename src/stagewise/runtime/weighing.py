@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from stagewise import private
+from stagewise.batch.arguments import Batch
 from stagewise.errors import ConfigError
-from stagewise.runtime.batch import Batch
 from stagewise.values.nested import tensors_in
 
 _IGNORE = -100

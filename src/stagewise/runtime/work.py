@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from stagewise.batch.arguments import Batch
 from stagewise.model.randomness import Draws
 from stagewise.plan.step import Span
-from stagewise.runtime.batch import Batch
 from stagewise.runtime.custody import Custody
 from stagewise.values.parcel import Parcel
 

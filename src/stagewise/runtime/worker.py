@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stagewise.batch.arguments import Batch
 from stagewise.errors import ConfigError, PipelineError, RankError, RankLost
 from stagewise.model import huggingface
 from stagewise.model.front import Front
@@ -21,7 +22,6 @@ from stagewise.plan.profile import Profile
 from stagewise.results import EvalResult, StepResult, Verification
 from stagewise.runtime import files, intake, passes, startup, state, streaming, versions
 from stagewise.runtime.backup import Backup
-from stagewise.runtime.batch import Batch
 from stagewise.runtime.checkpoints import Checkpoints, Request
 from stagewise.runtime.example import batch_of
 from stagewise.runtime.generation import generate

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from stagewise import private
+from stagewise.batch.arguments import Batch
 from stagewise.model import randomness
 from stagewise.model.randomness import Draws
 from stagewise.runtime.attributes import Attributes
-from stagewise.runtime.batch import Batch
 from stagewise.runtime.graphs import recorder
 from stagewise.runtime.graphs.audit import Audit, Uncapturable, is_plain
 from stagewise.runtime.graphs.slot import BATCH, Replay, Slot, alike, mapped

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from stagewise import private
+from stagewise.batch.arguments import Batch, own_copy
 from stagewise.errors import ConfigError, listing
 from stagewise.model import randomness
 from stagewise.model.front import STASH, Front
@@ -21,7 +22,6 @@ from stagewise.model.randomness import Draws
 from stagewise.model.scope import Call, Scope
 from stagewise.options import Options
 from stagewise.plan.units import Unit, Value
-from stagewise.runtime.batch import Batch, own_copy
 from stagewise.runtime.boundary import storage_of
 from stagewise.runtime.loans import Loans
 from stagewise.runtime.loss import has_own_loss, loss_of
