@@ -4,6 +4,7 @@
 
 Each one runs on 3 ranks inline, over two batches, and is exact, refused (a ConfigError), failed (any other
 error), wrong (it ran, but the loss or a gradient differs) or not buildable (the plain model does not run small).
+The reference is the plain model on the whole batch; only with batch norm in train mode is it a loop over microbatches.
 """
 
 import argparse
@@ -45,7 +46,7 @@ def examine(name, report):
         report(blame("not buildable", error))
         return
     facts = {"class": type(case.model).__name__, "head": case.head, "inputs": list(case.batches[0])}
-    report(facts | {"rows_interact": case.rows_interact, "float32": case.float32, "passed_over": case.passed_over})
+    report(facts | {"batch_norm": case.batch_norm, "float32": case.float32, "passed_over": case.passed_over})
     try:
         architectures.compare(case)
         report({"verdict": "exact"})

@@ -294,13 +294,16 @@ def generic_loss(output, target=None):
     return (first + 0.5).sin().mean()
 
 
-class _Precision(TorchFunctionMode):
-    """Notices whether anything that carries a gradient is computed in less than float64."""
+class _Observer(TorchFunctionMode):
+    """Notices batch norm in train mode, and anything that carries a gradient and is computed in less than float64."""
 
+    batch_norm = False
     reduced = False
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
+        if function is torch.nn.functional.batch_norm:
+            self.batch_norm |= kwargs["training"]
         if isinstance(result, torch.Tensor) and result.dtype in (torch.float32, torch.complex64):
             self.reduced |= result.requires_grad
         return result
@@ -319,7 +322,9 @@ class Case:
     batches: list[dict]
     loss_fn: Callable | None
     expected: list[Outcome]
-    rows_interact: bool
+    """The plain model's results on each whole batch, unless it has batch norm."""
+    batch_norm: bool
+    """Whether batch norm runs in train mode. It sees one microbatch at a time, so a loop over them is the reference."""
     float32: bool
     """Whether the model computes in float32 anywhere, as most do for the softmax or the loss."""
     passed_over: str = ""
@@ -391,27 +396,32 @@ def _shifts(model, batch):
     return losses[0] == losses[1]
 
 
+def _looped(model, head, batch, loss_fn):
+    """Gradient accumulation over the microbatches, weighted so that the loss is the whole batch's mean."""
+    parts = [_microbatch(batch, index) for index in range(MICROBATCHES)]
+    total = Outcome(0.0, {})
+    for part, weight in zip(parts, _weights(copy.deepcopy(model), head, parts), strict=True):
+        outcome = _outcome(model, part, loss_fn)
+        total.loss += weight * outcome.loss
+        for name, gradient in outcome.gradients.items():
+            total.gradients[name] = total.gradients.get(name, 0) + weight * gradient
+    return total
+
+
 def _case(model, head, images):
     batches = [_batch(model, head, rows, length, images) for rows, length in SHAPES]
     loss_fn = generic_loss if head == "base" and "return_loss" not in batches[0] else None
-    # `looped` sees just what the pipeline sees, in case the forward changes a buffer.
-    whole, looped = copy.deepcopy(model), copy.deepcopy(model)
-    with _Precision() as precision:
+    with _Observer() as observer:
         first = _loss(copy.deepcopy(model), batches[0], loss_fn).item()
-    wholes, loops = [_outcome(whole, batch, loss_fn) for batch in batches], []
-    if first != wholes[0].loss:
+    if first != _loss(copy.deepcopy(model), batches[0], loss_fn).item():
         raise NotBuildable("the plain model is random even without dropout")
-    for batch in batches:
-        parts = [_microbatch(batch, index) for index in range(MICROBATCHES)]
-        total = Outcome(0.0, {})
-        for part, weight in zip(parts, _weights(whole, head, parts), strict=True):
-            outcome = _outcome(looped, part, loss_fn)
-            total.loss += weight * outcome.loss
-            for name, gradient in outcome.gradients.items():
-                total.gradients[name] = total.gradients.get(name, 0) + weight * gradient
-        loops.append(total)
-    interact = any(difference(a, b, precision.reduced) for a, b in zip(loops, wholes, strict=True))
-    return Case(model, head, batches, loss_fn, loops if interact else wholes, interact, precision.reduced)
+    # The reference is a copy, in case the forward changes a buffer.
+    reference = copy.deepcopy(model)
+    if observer.batch_norm:
+        expected = [_looped(reference, head, batch, loss_fn) for batch in batches]
+    else:
+        expected = [_outcome(reference, batch, loss_fn) for batch in batches]
+    return Case(model, head, batches, loss_fn, expected, observer.batch_norm, observer.reduced)
 
 
 def build(name, head=None):

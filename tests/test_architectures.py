@@ -16,20 +16,27 @@ FAMILIES = {
 }
 EXPERTS = ["mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "gpt_oss"]
 STATE_SPACE = ["mamba", "mamba2", "falcon_mamba", "jamba"]
-VISION_LANGUAGE = [("llava", "image-text"), ("paligemma", "image-text"), ("gemma3", "image-text"), ("clip", "base")]
+VISION_LANGUAGE = [
+    ("llava", "image-text"),
+    ("paligemma", "image-text"),
+    ("gemma3", "image-text"),
+    ("qwen2_vl", "image-text"),
+    ("glm4v", "image-text"),
+    ("clip", "base"),
+]
 
 
 @pytest.mark.parametrize(("name", "head"), [(name, head) for head, names in FAMILIES.items() for name in names.split()])
 def test_architecture(name, head):
     case = build(name, head)
-    assert case.rows_interact == (name == "resnet")
+    assert case.batch_norm == (name == "resnet")
     compare(case)
 
 
 @pytest.mark.parametrize("name", EXPERTS)
 def test_mixture_of_experts_with_router_loss(name):
     case = build(name, "causal")
-    assert case.rows_interact, "the balance loss is off"
+    assert case.model(**case.batches[0]).aux_loss > 0, "the balance loss is off"
     compare(case)
 
 

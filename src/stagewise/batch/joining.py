@@ -109,7 +109,7 @@ def _equal(a: Any, b: Any) -> bool:
         others = dict(children(b) or ())
         return len(items) == len(others) and all(key in others and _equal(item, others[key]) for key, item in items)
     # Replicas have copies of an object, and most classes compare by identity.
-    if type(a).__eq__ is object.__eq__ and hasattr(a, "__dict__"):
+    if a.__eq__(b) is NotImplemented and hasattr(a, "__dict__"):
         return _equal(vars(a), vars(b))
     return bool(a == b)
 

@@ -187,6 +187,11 @@ class _Shapes:
         """Yield the candidates in an order in which each kind of layout has its turn before the rare variants."""
         batch_first = self._layouts(0)
         time_major = self._layouts(1)
+        main_is_list = bool(self._tensors) and any(
+            self._tensors[0].name.startswith(f"{node.name}[") for node in self._tensor_lists
+        )
+        if main_is_list:
+            yield from self._as_lists()
         for cuts in batch_first:
             yield cuts
             yield from self._lists_whole(cuts)
@@ -243,6 +248,10 @@ class _Shapes:
             shape, dim = group[0].value.shape, cuts[group[0].name].dim
             if len(shape) > 1 and shape[0] == shape[1]:
                 yield cuts | {node.name: Cut("rows", 1 - dim) for node in group}
+        for node in self._tensors[1:]:
+            shape = node.value.shape
+            if node.name in self._with_rows and len(shape) > 1 and shape[0] == shape[1]:
+                yield cuts | {node.name: Cut("rows", 1 - cuts[node.name].dim)}
         for name, cut in cuts.items():
             if cut == LIST:
                 yield cuts | {name: WHOLE}
