@@ -284,6 +284,11 @@ def _media_offsets(
     placeholders = _placeholders(named["input_ids"], getattr(config, medium.token), documents)
     count = len(described.get(medium.grid, pixels).value)
     by_row = _images_by_row(placeholders, count, _token_estimates(described, medium, config))
+    # Some processors count each row's images themselves, and tile an image only if it is alone in its row.
+    if pixels.keyword == "pixel_values" and _is_free(named.get("batch_num_images")):
+        stated = [int(number) for number in named["batch_num_images"].value]
+        if len(stated) == len(placeholders) and sum(stated) == count:
+            by_row = _offsets(stated)
     if by_row is None:
         return {}
     patches = _offsets([1] * count)

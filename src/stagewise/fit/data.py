@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 from stagewise.batch.arguments import Batch, is_empty, summary
 from stagewise.batch.readings import likeliest
 from stagewise.batch.rows import Rows
+from stagewise.batch.tree import rows_of
 from stagewise.errors import ConfigError
 from stagewise.fit.callers import Callers
 from stagewise.model import randomness
@@ -157,7 +158,10 @@ def _rows(batch: Batch) -> int:
     """Count the rows for the reports. The model is with the workers, so this goes by the shapes alone."""
     if is_empty(batch):
         return 0
-    return Rows(batch, likeliest(batch, None), None).count
+    try:
+        return Rows(batch, likeliest(batch, None), None).count
+    except ConfigError:  # the model may explain the shapes, and if it does not, the step refuses the batch
+        return rows_of((batch.target, batch.args, batch.kwargs)) or 1
 
 
 def _fingerprint(batch: Batch) -> str:
