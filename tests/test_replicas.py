@@ -155,20 +155,127 @@ def test_batch_statistics_are_those_of_all_replicas(mode, momentum):
         assert all(map(torch.equal, first, second))
 
 
-class Summing(nn.Module):
-    def __init__(self):
+class Keeping(nn.Module):
+    """Changes a buffer by `rule(old, x)`, and reads it only if told to."""
+
+    def __init__(self, rule, start, persistent=True, reads=False):
         super().__init__()
-        self.register_buffer("total", torch.zeros(()))
+        self.rule, self.reads = rule, reads
+        self.register_buffer("kept", start, persistent=persistent)
 
     def forward(self, x):
-        self.total += x.detach().sum()
-        return x
+        self.kept = self.rule(self.kept, x.detach())
+        return x * self.kept.sum() if self.reads else x
 
 
-def test_another_changing_buffer_is_warned_of():
+def tokens_for_each_expert(counts, x):
+    return counts.add_(torch.bincount(x.argmax(1), minlength=6))
+
+
+def buffers_of(modules, _):
+    return {name: buffer.clone() for name, buffer in modules.named_buffers()}
+
+
+def assert_follows_loop(pipe, model, batches, parts):
+    """Compare the gradients, and each replica's buffers, with a loop over all microbatches."""
+    for x, y in batches:
+        loss = F.mse_loss(torch.cat([model(part) for part in x.chunk(parts)]), y)
+        assert_matches(pipe, model, loss, x, target=y)
+        held = [found for found in pipe.on_ranks(buffers_of) if found]
+        assert len(held) >= 2
+        for found in held:
+            assert_same(found, {name: model.get_buffer(name) for name in found})
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+@pytest.mark.parametrize(
+    "options", [{"launch": "local"}, {"replicas": 3, "shard": "parameters", "recompute": "always", "schedule": "zb_v"}]
+)
+def test_a_count_is_the_global_batchs(persistent, options):
+    counter = Keeping(tokens_for_each_expert, torch.zeros(6, dtype=torch.int64), persistent)
+    model = nn.Sequential(dense(), counter, *mlp(3))
+    with doubled(model, microbatches=2, **options) as pipe:
+        assert_follows_loop(pipe, model, [rows(12) for _ in range(3)], 2 * options.get("replicas", 2))
+        x, y = rows(12)
+        pipe.verify(x, target=y), pipe.eval_step(x, target=y), pipe(x), pipe.forward(x)
+        assert [found["1.kept"].sum() for found in pipe.on_ranks(buffers_of) if found][:2] == [72, 72]
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        pytest.param(lambda old, x: old + 1, id="equal counts"),
+        pytest.param(lambda old, x: old + x.sum(0), id="sum"),
+        pytest.param(lambda old, x: x.mean(0), id="latest"),
+        pytest.param(lambda old, x: torch.maximum(old, x.amax(0)), id="maximum"),
+        pytest.param(lambda old, x: torch.ones(6), id="constant"),
+    ],
+)
+def test_other_buffers_are_merged_as_in_a_loop_without_running_again(rule, monkeypatch):
+    model = nn.Sequential(Keeping(rule, torch.zeros(6), persistent=False), *mlp(3))
+    with doubled(model, microbatches=2) as pipe:
+        assert_follows_loop(pipe, model, [rows() for _ in range(3)], 4)
+        monkeypatch.delattr("stagewise.runtime.rerun.Rerun.rewound")
+        assert_follows_loop(pipe, model, [rows() for _ in range(3)], 4)
+
+
+def test_a_moving_average_is_exact_and_says_that_it_is_slow():
+    model = nn.Sequential(Keeping(lambda old, x: old.lerp(x.mean(0), 0.1), torch.zeros(6)), *mlp(3))
+    with doubled(model, microbatches=2, replicas=3) as pipe, pytest.warns(UserWarning, match=r"0.kept cannot be added"):
+        assert_follows_loop(pipe, model, [rows(12) for _ in range(3)], 6)
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+def test_a_changing_buffer_that_the_result_depends_on_is_refused(persistent):
     x, y = rows()
-    with doubled([Summing(), *mlp(3)]) as pipe, pytest.warns(UserWarning, match="Several replicas change 0.total"):
-        pipe.forward_backward(x, target=y)
+    with doubled([Keeping(lambda old, x: old + 1, torch.ones(()), persistent, True), *mlp(3)], microbatches=2) as pipe:
+        with pytest.raises(sw.ConfigError, match=r"changes 0.kept during forward, and its results depend"):
+            pipe.forward_backward(x, target=y)
+        assert not pipe.gradients()
+        assert [found["0.kept"] for found in pipe.on_ranks(buffers_of) if found] == [1, 1]
+
+
+class Rotary(nn.Module):
+    """Its table grows with the longest input."""
+
+    def __init__(self):
+        super().__init__()
+        self.length = 1
+        self.register_buffer("table", torch.ones(1, 1), persistent=False)
+
+    def forward(self, x):
+        if x.shape[1] > self.length:
+            self.length = x.shape[1]
+            self.table = torch.arange(float(self.length)).cos()[:, None]
+        return x * self.table[: x.shape[1]]
+
+
+def test_a_cached_table_keeps_working_where_replicas_have_other_lengths():
+    model = nn.Sequential(dense(), Rotary(), *mlp(2))
+    with doubled(model, microbatches=1, loss_fn=lambda output, _: output.square().mean(), loss_weight=len) as pipe:
+        for lengths in ((3, 3), (5, 4), (6, 8), (11, 9), (2, 10)):
+            parts, target = [torch.randn(2, length, 6) for length in lengths], sw.Microbatches([torch.ones(2)] * 2)
+            loss = sum(model(part).square().mean() for part in parts) / 2
+            assert_matches(pipe, model, loss, sw.Microbatches(parts), target=target)
+            found = pipe.on_ranks(lambda modules, _: "1" in modules and (modules["1"].length, len(modules["1"].table)))
+            assert [own for own in found if own] == [(model[1].length, model[1].length)] * 2
+
+
+def test_a_changing_buffer_is_refused_under_an_asynchronous_schedule():
+    x, y = rows()
+    layers = [Keeping(lambda old, x: old + 1, torch.zeros(())), *mlp(3)]
+    with doubled(layers, "pipedream", optimizer=sgd, microbatches=2) as pipe:
+        with pytest.raises(sw.ConfigError, match=r"Several replicas change 0.kept"):
+            pipe.train_step(x, target=y)
+
+
+def test_without_the_survey_the_first_replicas_buffer_counts():
+    x, y = rows()
+    layers = [Keeping(lambda old, x: old + x.sum(), torch.zeros(())), *mlp(3)]
+    with doubled(layers, survey=False, microbatches=2) as pipe:
+        with pytest.warns(UserWarning, match=r"Several replicas change 0.kept"):
+            pipe.forward_backward(x, target=y)
+        assert pipe.state_dict()["0.kept"].item() == pytest.approx(x[:4].sum().item())
 
 
 def test_replicas_draw_differently_and_verify_knows_how():

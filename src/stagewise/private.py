@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.utils._pytree as pytree
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _ENGINE: Any = torch.autograd.Variable._execution_engine
@@ -285,6 +286,12 @@ def never_compile(function: Any) -> None:
     skip = types.FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, types.FrameExecStrategy(skip, skip))
     function._torchdynamo_disable = True
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether any hook runs before or after this optimizer's step."""
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
 
 def has_global_hooks() -> bool:

@@ -17,6 +17,7 @@ from stagewise.estimate.operations import Counting
 from stagewise.launch.base import copying
 from stagewise.model import absent, blueprint, huggingface, randomness
 from stagewise.model.front import Front
+from stagewise.model.modes import Modes
 from stagewise.model.randomness import Draws
 from stagewise.model.tensors import Tensors
 from stagewise.options import Options
@@ -52,7 +53,7 @@ class Estimation:
         with torch.inference_mode(False), _CPU, randomness.preserved([_CPU]), self._hollow:
             front, options = _copy(self._front, self._options)
             huggingface.register(front.root)
-            front.root.train()
+            Modes(front.root, options.keep_eval).set(training=True)
             return self._survey(front, options, sample, microbatches)
 
     def _survey(self, front: Front, options: Options, sample: Batch, microbatches: int) -> Facts:

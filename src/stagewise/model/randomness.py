@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import pickle
 import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -10,7 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from stagewise import private
+
 Moves = tuple[Any, Any]
+
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+"""The kinds of generator that a model may have of its own."""
 
 
 class Draws(NamedTuple):
@@ -49,6 +55,41 @@ def set_other_state(state: tuple[Any, ...]) -> None:
     python, name, keys, *rest = state
     random.setstate(python)
     np.random.set_state((name, np.frombuffer(keys, dtype=np.uint32), rest[0], rest[1], rest[2]))
+
+
+def is_own_generator(generator: Any) -> bool:
+    """Return whether a generator has a state, and is none of the global ones, which are seeded for each unit."""
+    if isinstance(generator, random.SystemRandom):
+        return False
+    python, numpy = random.random.__self__, np.random.rand.__self__  # type: ignore[attr-defined]
+    return all(
+        generator is not known for known in (torch.default_generator, *torch.cuda.default_generators, python, numpy)
+    )
+
+
+def state_of(generator: Any) -> bytes:
+    """Return the state of one of the `GENERATORS`."""
+    if isinstance(generator, torch.Generator):
+        with private.no_modes():
+            return generator.get_state().numpy().tobytes()
+    if isinstance(generator, random.Random):
+        return pickle.dumps(generator.getstate())
+    if isinstance(generator, np.random.Generator):
+        return pickle.dumps(generator.bit_generator.state)
+    return pickle.dumps(generator.get_state(legacy=False))
+
+
+def set_state(generator: Any, state: bytes) -> None:
+    """Give a generator the state that `state_of` returned."""
+    if isinstance(generator, torch.Generator):
+        with private.no_modes():
+            generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(generator, random.Random):
+        generator.setstate(pickle.loads(state))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = pickle.loads(state)
+    else:
+        generator.set_state(pickle.loads(state))
 
 
 class Follower:

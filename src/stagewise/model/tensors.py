@@ -1,6 +1,6 @@
 """A model's parameters and buffers, by the names that the unsplit model gives them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,6 +20,8 @@ class Tensors(Mapping[str, Tensor]):
         self.parameters: dict[str, Tensor] = {}
         self.names: dict[str, str] = {}
         """Every name of a tensor, to its first."""
+        self.generators: Callable[[], dict[str, Any]] = dict
+        """Returns the model's own random number generators, once a rank has looked for them."""
         self._of_module: dict[int, dict[str, None]] = {}
         first: dict[int, str] = {}
         for prefix, module in root.named_modules(remove_duplicate=False):

@@ -3,6 +3,7 @@
 Stages of one rank share module objects, but work on different microbatches: what one writes to an attribute
 must not show in another's replay, nor in its own recomputation of an earlier microbatch. So after each action
 the writes are taken out of the modules and kept with the stage, and put in for good only if the pass succeeds.
+The same goes for the model's own generators, from which outer code draws again on every stage.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from stagewise import private
+from stagewise.model import randomness
 from stagewise.model.module.stand_in import StandIn
 from stagewise.values import mutable
 
@@ -26,36 +28,47 @@ def stores_of(modules: Iterable[nn.Module]) -> list[Any]:
 
 
 class Attributes:
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._watch = mutable.Watch(stores_of(modules))
+    def __init__(self, modules: Iterable[nn.Module], generators: Iterable[Any] = ()) -> None:
+        self.watch = mutable.Watch(stores_of(modules))
+        self._generators = [(generator, randomness.state_of(generator)) for generator in generators]
+        self._states: dict[int, list[bytes]] = {}
         self._committed = False
         self.writes: dict[int, Writes] = {}
         """By stage. Each is replaced, never changed, so that an old one can be gone back to."""
 
     def __bool__(self) -> bool:
-        return bool(self._watch.stores)
+        return bool(self.watch.stores)
 
     @contextlib.contextmanager
     def forward(self, stage: int) -> Iterator[Writes]:
-        self._watch.apply(writes := self.writes.get(stage, {}))
+        self.watch.apply(writes := self.writes.get(stage, {}))
+        for (generator, _), state in zip(self._generators, self._states.get(stage, ()), strict=False):
+            randomness.set_state(generator, state)
         try:
             yield writes
         finally:
-            self.writes[stage] = self._watch.revert()
+            self.writes[stage] = self.watch.revert()
+            self._states[stage] = [randomness.state_of(generator) for generator, _ in self._generators]
+            for generator, initial in self._generators:
+                randomness.set_state(generator, initial)
+
+    def written(self, stage: int) -> list[tuple[Any, Any, Any]]:
+        """Return the stores that a stage has changed, each with its content before the pass and in the stage's view."""
+        return [(self.watch.stores[at], self.watch.before[at], new) for at, new in self.writes.get(stage, {}).items()]
 
     @contextlib.contextmanager
     def looking_back(self, writes: Writes, recomputing: bool) -> Iterator[None]:
         """For backward. What a recomputation writes is dropped."""
-        self._watch.apply(writes)
+        self.watch.apply(writes)
         try:
             yield
         finally:
             if writes or recomputing:
-                self._watch.revert()
+                self.watch.revert()
 
     def renew(self) -> None:
         """For backwards that come in a later call: from now on, the modules are put back to how they are now."""
-        self._watch = mutable.Watch(self._watch.stores)
+        self.watch = mutable.Watch(self.watch.stores)
         self._committed = True
 
     def commit(self, modules: dict[int, list[nn.Module]]) -> None:
@@ -63,11 +76,14 @@ class Attributes:
         if self._committed:
             return
         for stage in sorted(self.writes):
-            self._watch.apply({at: new for at, new in self.writes[stage].items() if not _has_stand_in(new)})
+            self.watch.apply({at: new for at, new in self.writes[stage].items() if not _has_stand_in(new)})
+            for (generator, initial), state in zip(self._generators, self._states[stage], strict=True):
+                if state != initial:
+                    randomness.set_state(generator, state)
         for stage in sorted(self.writes)[:-1]:
             if writes := self.writes[stage]:
                 own = set(map(id, stores_of(modules[stage])))
-                self._watch.apply({at: new for at, new in writes.items() if id(self._watch.stores[at]) in own})
+                self.watch.apply({at: new for at, new in writes.items() if id(self.watch.stores[at]) in own})
 
 
 def _has_stand_in(content: Any) -> bool:

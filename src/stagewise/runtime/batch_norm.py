@@ -17,6 +17,7 @@ from stagewise.runtime.snapshot import Snapshot
 from stagewise.values.parcel import pack
 
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class DeferredStatistics:

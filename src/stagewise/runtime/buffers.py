@@ -1,18 +1,14 @@
-"""What a pass has done to buffers that several stages or replicas have."""
+"""What a pass has done to buffers that several stages have, and to the replicas' batch norms."""
 
-import warnings
 from typing import Any
 
 from torch import Tensor
 
-from stagewise import private
-from stagewise.errors import ConfigError, listing
-from stagewise.runtime.batch_norm import NORMS
+from stagewise.errors import ConfigError
+from stagewise.runtime.batch_norm import NORMS, STATISTICS
 from stagewise.runtime.part import Part
 from stagewise.runtime.snapshot import Snapshot
 from stagewise.values.parcel import pack
-
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def check_shared(part: Part, before: Snapshot) -> None:
@@ -31,34 +27,24 @@ def check_shared(part: Part, before: Snapshot) -> None:
 
 
 def reconcile(part: Part, before: Snapshot, pooled: set[str]) -> None:
-    """Make the replicas' buffers one again. Those that no state dict has are taken for caches, and left alone."""
-    tensors, held = part.tensors, set(part.holdings.held) - pooled - part.tensors.parameters.keys()
-    modules = {path: module for path, module in part.front.root.named_modules() if private.buffer_table(module)}
-    names = {
-        (path, key): tensors.names[alias]
-        for path, module in modules.items()
-        for key in private.persistent_buffers(module)
-        if tensors.names.get(alias := f"{path}.{key}".lstrip(".")) in held
+    """Give the replicas' batch norms the running statistics of all their microbatches in turn."""
+    tensors, held = part.tensors, set(part.holdings.held) - pooled
+    norms = {
+        module: [tensors.names.get(f"{path}.{key}".lstrip("."), "") for key in STATISTICS]
+        for path, module in part.front.root.named_modules()
+        if isinstance(module, NORMS)
     }
-    if not names:
+    norms = {norm: names for norm, names in norms.items() if held.issuperset(names)}
+    if not norms:
         return
-    own = {name: tensors[name].clone() for name in names.values() if tensors[name] is not None and before.changed(name)}
+    own = {name: tensors[name].clone() for names in norms.values() for name in names if before.changed(name)}
     changes = part.team.across_replicas.exchange("reconciling buffers", pack([own]))
-    left = {name for (found,) in changes for name in found}
-    before.restore(left)
-    for path, module in modules.items():
-        statistics = [names.get((path, key), "") for key in _STATISTICS]
-        if isinstance(module, NORMS) and statistics[2] in left:
-            start = [tensors[name].clone() for name in statistics]
+    for norm, names in norms.items():
+        if any(names[2] in found for (found,) in changes):
+            before.restore(names)
+            start = [tensors[name].clone() for name in names]
             for (found,) in changes:
-                _continue(module, start, [found.get(name, old) for name, old in zip(statistics, start, strict=True)])
-            left -= set(statistics)
-    values = {name: [found[name] for (found,) in changes if name in found] for name in sorted(left)}
-    for name, versions in values.items():
-        part.holdings.store(name, versions[0])
-    # Even equal values may be wrong, as counts of rows are.
-    if (several := [name for name in values if values[name][1:]]) and not part.team.replica and not part.team.slice:
-        warnings.warn(f"Several replicas change {listing(several, 3)}, and only the first one's counts.", stacklevel=1)
+                _continue(norm, start, [found.get(name, old) for name, old in zip(names, start, strict=True)])
 
 
 def _continue(norm: Any, start: list[Tensor], end: list[Tensor]) -> None:

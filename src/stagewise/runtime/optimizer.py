@@ -5,20 +5,22 @@ each group is then narrowed to what the rank holds. So all ranks have the same g
 schedule, and a parameter can move between them without anything being built again.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from stagewise import private
 from stagewise.errors import ConfigError, RankError
-from stagewise.model import absent
+from stagewise.model import absent, blueprint
 from stagewise.options import Options
 
 
 class Optimization:
     def __init__(self, options: Options, parameters: dict[str, Tensor]) -> None:
         assert options.optimizer is not None
-        groups = _groups(options, parameters)
+        groups = groups_of(options.param_groups, parameters)
         away = {name: parameter for name, parameter in parameters.items() if absent.is_absent(parameter)}
         for parameter in away.values():  # some optimizers make their state at once
             absent.unguard(parameter)
@@ -26,6 +28,12 @@ class Optimization:
         for name, parameter in away.items():
             absent.guard(parameter, name)
         _check(self.optimizer, parameters)
+        self.is_stock = _is_stock(self.optimizer)
+        """Whether it is one of torch's own with nothing added, all of which treat each parameter by itself."""
+        self.is_prebuilt = any(item is self.optimizer for item in blueprint.reachable(options.optimizer))
+        """Whether the factory holds the optimizer, as `lambda _: optimizer` does."""
+        self.coupled = False
+        """Whether a trial has shown that the update of one parameter depends on others."""
         self.proven = False
         """Whether a step has succeeded."""
         self.torn: RankError | None = None
@@ -65,18 +73,25 @@ class Optimization:
             group["lr"] = rate * ratio
 
 
-def _groups(options: Options, parameters: dict[str, Tensor]) -> list[Any]:
-    if options.param_groups is None:
+def groups_of(param_groups: Callable[[str, Any], Any] | None, parameters: dict[str, Tensor]) -> list[Any]:
+    """Return the argument for the user's factory."""
+    if param_groups is None:
         return list(parameters.values())
     groups: list[tuple[dict[str, Any], list[Tensor]]] = []
     for name, parameter in parameters.items():
-        settings = options.param_groups(name, parameter) or {}
+        settings = param_groups(name, parameter) or {}
         if not isinstance(settings, dict):
             raise ConfigError(f"param_groups returned {settings!r} for {name}. Return a dict of optimizer settings.")
         if all(known != settings for known, _ in groups):
             groups.append((settings, []))
         next(members for known, members in groups if known == settings).append(parameter)
     return [{**settings, "params": members} for settings, members in groups]
+
+
+def _is_stock(optimizer: torch.optim.Optimizer) -> bool:
+    if not type(optimizer).__module__.startswith("torch.optim."):
+        return False
+    return "step" not in vars(optimizer) and not private.has_step_hooks(optimizer)
 
 
 def _check(optimizer: Any, parameters: dict[str, Tensor]) -> None:

@@ -1,9 +1,10 @@
 """One rank's part of the model, under the current plan."""
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -12,6 +13,7 @@ from stagewise import private
 from stagewise.errors import listing
 from stagewise.model import slicing
 from stagewise.model.front import Front
+from stagewise.model.modes import Modes
 from stagewise.model.randomness import Draws
 from stagewise.model.tensors import Tensors
 from stagewise.options import Options
@@ -32,6 +34,7 @@ from stagewise.runtime.optimizer import Optimization
 from stagewise.runtime.scaler import Scaler
 from stagewise.runtime.spares import Spares
 from stagewise.runtime.stage import Piece, Stage
+from stagewise.runtime.state_checks import StateChecks
 from stagewise.runtime.work import Findings, Work
 
 if TYPE_CHECKING:
@@ -61,9 +64,11 @@ class Part:
         self.last = StepResult(math.nan)
         self.built_lazily = bool(origins)
         self.beyond_torch = True
-        self._modes: tuple[bool, list[tuple[nn.Module, bool]]] | None = None
+        self._modes = Modes(front.root, options.keep_eval)
         self._compiler = Compiler(options, team.activity) if options.compile else None
         self.graphs: Keeper | None = None
+        self.state_checks = StateChecks(self)
+        self.tensors.generators = self.state_checks.generators.current
         self.adopt(plan)
 
     @property
@@ -122,12 +127,18 @@ class Part:
 
     def set_mode(self, training: bool) -> None:
         self.front.check_mode(training)
-        if self._modes and self._modes[0] == training and all(m.training == mode for m, mode in self._modes[1]):
-            return
-        self.front.root.train(training)
-        for name in self.options.keep_eval:
-            self.front.root.get_submodule(name).eval()
-        self._modes = training, [(module, module.training) for module in self.front.root.modules()]
+        self._modes.set(training)
+
+    @contextlib.contextmanager
+    def sharing_modes(self) -> Iterator[None]:
+        """Tell all workers of the modes that the user sets within this, since any of them may run the module later."""
+        modules = dict(self.front.root.named_modules())
+        before = {name: module.training for name, module in modules.items()}
+        yield
+        changed = {name: module.training for name, module in modules.items() if module.training != before[name]}
+        for found in self.team.everyone("on_ranks", lambda: changed):
+            for name in found.keys() & modules.keys():
+                modules[name].training = found[name]
 
     def modules(self) -> nn.ModuleDict:
         """This rank's modules, and what it holds outside them, under the unsplit model's names."""

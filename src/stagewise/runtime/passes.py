@@ -18,7 +18,9 @@ from stagewise.runtime.executor import Executor, Unplanned
 from stagewise.runtime.graphs.stage import Misfit
 from stagewise.runtime.lockstep import custody_for
 from stagewise.runtime.part import Part
+from stagewise.runtime.rerun import Around, Rerun, Results, Start
 from stagewise.runtime.snapshot import Snapshot
+from stagewise.runtime.state_checks import surrounded
 from stagewise.runtime.work import Findings, Work, combined
 
 T = TypeVar("T")
@@ -60,22 +62,33 @@ def lasting(part: Part, work: Work) -> Work:
 class Pass:
     """A rank's stages for one batch. Their forwards and backwards may be run by one program, or by several."""
 
-    def __init__(self, part: Part, work: Work) -> None:
+    def __init__(self, part: Part, work: Work, repeated: bool = False, around: Around | None = None) -> None:
+        """A `repeated` pass is run by the checks of another, with its actions in the context `around`."""
+        self._given, self._repeated, self._around, self._needs_audit = work, repeated, around, False
         self._part, self.findings, training = part, Findings(), work.goal == "gradients"
         self.scale = part.scaler.scale if part.scaler and training else 1.0
         work = dataclasses.replace(work, weights=[weight * self.scale for weight in work.weights])
         self.work = dataclasses.replace(work, custody=work.custody or custody_for(part, training))
         # A list's stages have their own modules, and so need no views of their own unless they recompute.
         apart = part.front.has_outer_code or (training and bool({"always", "except_last"} & {*part.plan.recompute}))
-        self.attributes = Attributes(part.front.root.modules() if apart else ())
+        generators = part.tensors.generators().values() if part.front.has_outer_code else ()
+        self.attributes = Attributes(part.front.root.modules() if apart else (), generators)
         self.stages = {p.index: part.stage(p, self.work, self.findings, self.attributes) for p in part.pieces}
 
     def run(self, program: Program, backward: bool, keep_buffers: bool = True) -> Outcome:
         """With `backward`, it is the program that finishes the pass."""
         team, holdings = self._part.team, self._part.holdings
-        executor = Executor(team, self.stages, self.work)
-        before, pending = Snapshot(holdings.tensors, holdings.held), gradients.take(holdings.parameters)
-        if holdings.one_model:  # no rank may add to a gradient before its holder has set the old one aside
+        checks = self._part.state_checks
+        start, pending = (
+            checks.begin(self.attributes, not keep_buffers, self._repeated),
+            gradients.take(holdings.parameters),
+        )
+        before = start.snapshot
+        around = self._around if self._repeated else checks.watching(self.attributes)
+        executor = Executor(team, surrounded(self.stages, around), self.work)
+        # No rank may add to a gradient before its holder has set the old one aside, nor change a global that the
+        # others have yet to note.
+        if self._part.options.launch == "inline":
             team.share("the step", lambda: None)
         check_weights = replicas.watch(holdings, team)
         self._part.sliced_layers.gradients = None if self._part.slices_agree else {}
@@ -100,15 +113,37 @@ class Pass:
             for name, gradient in pending.items():
                 holdings.parameters[name].grad = gradient
             if not (succeeded and keep_buffers):
-                before.restore()
+                start.restore()
         for gradient in found.values() if self.scale != 1.0 else ():
             gradient.div_(self.scale)
-        return Outcome(loss, metrics, self.findings.outputs, found)
+        outcome = Outcome(loss, metrics, self.findings.outputs, found)
+        if not self._repeated:
+            checks.end(
+                self._rerun(program, backward, start, outcome), start, self.work.counts, self._needs_audit, keep_buffers
+            )
+        return outcome
+
+    def _rerun(self, program: Program, backward: bool, start: Start, outcome: Outcome) -> Rerun | None:
+        """The backwards of a step that has paused cannot be run again, since they have used up their graphs."""
+
+        def results(own: Outcome) -> Results:
+            return Results(own.loss, (own.outputs, own.gradients))
+
+        def run(around: Around | None) -> Results:
+            work = dataclasses.replace(self._given, answers=None if self._given.answers is None else {}, spans=None)
+            return results(Pass(self._part, work, True, around).run(program, backward))
+
+        if backward and self.work.answers is not None:
+            return None
+        return Rerun(self._part, start, lambda: results(outcome), run)
 
     def conclude(self, finish: Callable[[], bool], before: Snapshot, keep: bool) -> tuple[float, dict[str, float]]:
         """Raise any worker's failure, or else keep what the forwards have changed, and give the batch's figures."""
         part, team = self._part, self._part.team
-        reports = team.everyone("the step", lambda: self.findings.report() if finish() else None)
+        found = team.everyone(
+            "the step", lambda: (self.findings.report() if finish() else None, part.state_checks.has_news())
+        )
+        reports, self._needs_audit = [report for report, _ in found], any(news for _, news in found)
         if None in reports:
             raise PipelineError("The slices did not all call the same sliced layers. Let them take the same branches.")
         slice_checks.check_reports(part, reports)  # type: ignore[arg-type]

@@ -5,11 +5,10 @@ whole and meets sliced features gets another gradient on each slice.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from stagewise.errors import ConfigError, listing
 from stagewise.parallel.sketches import Sketch, sketches
@@ -90,31 +89,6 @@ def finish_gradients(part: Part) -> None:
         return all(sketch.is_telling for kind in own for sketch in kind.values())
 
     part.slices_agree = all(part.team.everyone("comparing gradients", check))
-
-
-def check_optimizer(factory: Callable[[Any], torch.optim.Optimizer], kind: str, device: torch.device) -> None:
-    """Try whether it treats each element by itself, so that a slice's update is its part of the whole one."""
-    generator = torch.Generator().manual_seed(0)
-    start, *gradients = torch.randn(3, 8, 8, generator=generator, dtype=torch.float32, device="cpu").to(device)
-
-    def trained(count: int, dimension: int) -> Tensor:
-        pieces = [nn.Parameter(piece.clone().contiguous()) for piece in start.chunk(count, dimension)]
-        optimizers = [factory([piece]) for piece in pieces]
-        for group in (group for optimizer in optimizers for group in optimizer.param_groups):
-            if group.get("lr") is not None:  # it may be too small to show anything, and be replaced later
-                group["lr"] = 0.01
-        for gradient in gradients:
-            for piece, optimizer, own in zip(pieces, optimizers, gradient.chunk(count, dimension), strict=True):
-                piece.grad = own.clone().contiguous()
-                optimizer.step()
-        return torch.cat([*pieces], dimension).detach() - start
-
-    whole = trained(1, 0)
-    if not all((trained(2, dimension) - whole).norm() <= 1e-3 * whole.norm() + 1e-6 for dimension in (0, 1)):
-        raise ConfigError(
-            f"{kind} looks at a whole parameter at once, of which tensor_parallel gives each slice a part. "
-            "Use one that treats each element by itself, such as AdamW, or use replicas with shard=."
-        )
 
 
 def tolerance_of(part: Part, mixed: bool = True, seen: Iterable[torch.dtype] = ()) -> float:

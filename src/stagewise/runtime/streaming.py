@@ -11,11 +11,10 @@ from stagewise.errors import ConfigError, PipelineError, RankError, RankLost, li
 from stagewise.parallel import gradients
 from stagewise.plan.check import Checker
 from stagewise.results import StepResult
-from stagewise.runtime import passes
+from stagewise.runtime import optimizer_trial, passes
 from stagewise.runtime.executor import Executor, Unplanned
 from stagewise.runtime.flow import Flow
 from stagewise.runtime.part import Part
-from stagewise.runtime.snapshot import Snapshot
 from stagewise.runtime.versions import Versions
 from stagewise.runtime.work import Work
 
@@ -43,6 +42,7 @@ class Streaming:
         if part.front.has_outer_code:  # find what else must cross, while a pass can still be done again
             passes.run(part, dataclasses.replace(first, goal="loss"), keep_buffers=False)
         check_ties(part)
+        optimizer_trial.check_placement(part)
         self._part, self._edges = part, list(part.plan.crossings)
         self._stream = dataclasses.replace(part.plan.stream, origin=part.pending % part.plan.stream.every)
         self._fed, self._ends = self._stream.origin, list[int]()
@@ -59,12 +59,13 @@ class Streaming:
         """`summed`: the loss is a sum, and so are the gradients of an update's microbatches."""
         part, start = self._part, self._fed
         batch = passes.Pass(part, dataclasses.replace(passes.lasting(part, work), custody=self._versions))
-        before = Snapshot(part.tensors, part.holdings.held)
+        state = part.state_checks.begin(batch.attributes)
         self._fed, self._ends = start + work.count, [*self._ends[-part.team.ranks :], start + work.count - 1]
         self._flow.admit(batch, start, [1.0] * work.count if summed else self._factors(work, start))
         with self._tearing():
             self._run(start, batch)
-            loss, metrics = batch.conclude(lambda: self._executor.finish(complete=False), before, keep=True)
+            loss, metrics = batch.conclude(lambda: self._executor.finish(complete=False), state.snapshot, keep=True)
+            part.state_checks.end(None, state, work.counts, audit=False, keep=True)
         if (optimization := part.optimization) and optimization.scheduler is not None:
             self.lr = part.team.everyone("the learning rate", lambda: optimization.lr)[-1]
         return StepResult(loss, None, self._overflowed(fed=True), metrics)

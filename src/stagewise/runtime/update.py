@@ -9,6 +9,7 @@ import math
 
 from stagewise.errors import RankError
 from stagewise.parallel import gradients, ties
+from stagewise.runtime import optimizer_trial
 from stagewise.runtime.backup import Backup
 from stagewise.runtime.part import Part
 
@@ -36,6 +37,7 @@ def update(part: Part) -> tuple[float, bool]:
     """
     optimization, backup = part.optimization, None
     assert optimization is not None
+    optimizer_trial.check_placement(part)  # planning or unfreezing may have changed it
     if not optimization.proven and all(part.team.everyone("the optimizer's step", lambda: _has_room(part))):
         backup = part.team.agree("the optimizer's step", lambda: Backup(part, True, part.options.clip_norm is not None))
     try:

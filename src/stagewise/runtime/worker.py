@@ -20,7 +20,7 @@ from stagewise.parallel.team import Team, rank_error
 from stagewise.plan.plan import Plan
 from stagewise.plan.profile import Profile
 from stagewise.results import EvalResult, StepResult, Verification
-from stagewise.runtime import files, intake, passes, startup, state, streaming, versions
+from stagewise.runtime import files, intake, optimizer_trial, passes, startup, state, streaming, versions
 from stagewise.runtime.backup import Backup
 from stagewise.runtime.checkpoints import Checkpoints, Request
 from stagewise.runtime.example import batch_of
@@ -31,7 +31,7 @@ from stagewise.runtime.optimizer import Optimization
 from stagewise.runtime.pauses import Output, Pauses
 from stagewise.runtime.planning import Planning
 from stagewise.runtime.profiling import profile
-from stagewise.runtime.slice_checks import WrongPlan, check_optimizer
+from stagewise.runtime.slice_checks import WrongPlan
 from stagewise.runtime.update import check_whole, mend, update
 from stagewise.runtime.verify import verify
 from stagewise.runtime.weighing import Rule
@@ -82,15 +82,14 @@ class Worker:
     def complete(self) -> None:
         """Once the weights are loaded."""
         part = self._part
-        if (factory := part.options.optimizer) is not None:
+        if part.options.optimizer is not None:
             with self.team.activity.unhurried():
                 part.optimization = self.team.agree(
                     "optimizer=", lambda: Optimization(part.options, part.tensors.parameters)
                 )
-                if self.team.slices > 1:
-                    kind = type(part.optimization.optimizer).__name__
-                    self.team.lead("optimizer=", lambda: check_optimizer(factory, kind, self.team.device))
+                optimizer_trial.check(part)
             part.optimization.narrow(part.holdings.updated)
+            optimizer_trial.check_placement(part)
         if part.optimization and part.options.asynchronous:
             versions.check_optimizer(part.options.asynchronous, part.optimization.optimizer)
             streaming.check_ties(part)
@@ -241,7 +240,8 @@ class Worker:
         holdings = self._part.holdings
         self._part.changes += 1  # the function may change weights
         with ties.refreshed(holdings, self.team, frozen_too=True), replicas.gathered(holdings, self.team):
-            return self.team.agree("on_ranks", lambda: function(self._part.modules(), optimizer))
+            with self._part.sharing_modes():
+                return self.team.agree("on_ranks", lambda: function(self._part.modules(), optimizer))
 
     def contents(self) -> state.Contents:
         return self.team.agree("listing the model's state", lambda: state.contents(self._part))

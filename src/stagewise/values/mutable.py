@@ -62,7 +62,7 @@ def items(value: Any) -> Iterable[tuple[Any, Any]]:
     if store is None or isinstance(store, set) or len(store) > _BREADTH:
         return ()
     if isinstance(value, nn.Module):
-        return [(key, store[key]) for key in store.keys() - _BOOKKEEPING]
+        return [(key, store[key]) for key in sorted(store.keys() - _BOOKKEEPING)]
     return dict.items(store) if isinstance(store, dict) else enumerate(store)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
+import torch
 from torch import Tensor
 
 from stagewise.values import classes
@@ -32,6 +33,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, Tensor):
             self.tensors.append(value)
             return tensor_at, (len(self.tensors) - 1,)
+        if isinstance(value, torch.Generator):  # its state is a tensor, which must not be taken out
+            return _generator, (value.device, value.get_state().numpy().tobytes())
         if isinstance(value, type) and not classes.importable(value, same_script=not self.stranger):
             return classes.reference(value, self.stranger)
         if isinstance(value, type) and value.__module__ == "__main__":
@@ -41,6 +44,10 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def pack(self, value: Any) -> Parcel:
         self.dump(value)
         return Parcel(self.file.getvalue(), self.tensors)
+
+
+def _generator(device: torch.device, state: bytes) -> torch.Generator:
+    return torch.Generator(device).set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
 def tensor_at(index: int) -> Tensor:

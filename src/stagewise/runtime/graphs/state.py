@@ -21,6 +21,8 @@ class State:
         self._variables = variables(front.root, [*front.layers().values(), loss_fn])
         if isinstance(loss_fn, nn.Module):
             self._variables += variables(loss_fn, [])
+        # A replay reads a tensor's memory as it is then, and comparing a large one would cost too much.
+        self._variables = [own for own in self._variables if not (own.content and own.content.is_large)]
         self._values = [variable.read() for variable in self._variables]
         self._places = self._find_places()
 

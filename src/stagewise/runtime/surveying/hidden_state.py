@@ -21,7 +21,7 @@ from stagewise.model.front import Front
 from stagewise.model.scope import Call
 from stagewise.plan.units import Unit
 from stagewise.runtime.surveying.survey import Around, joined
-from stagewise.runtime.surveying.variables import Variable, differ, variables
+from stagewise.runtime.surveying.variables import Variable, differ, preserved, variables
 from stagewise.values import mutable
 
 
@@ -84,6 +84,7 @@ class HiddenState:
     def judge(self, units: list[Unit], results: list[Tensor], again: Callable[[Around], list[Tensor]]) -> list[Unit]:
         """Bar the cuts that would change the result, and leave globals as they were before the survey."""
         self._note(None)
+        self._note_unnoticed()
         final = self._read()
         if lost := [change for change in self._changes if not change.crosses]:
             self._write(self._initial)
@@ -95,7 +96,10 @@ class HiddenState:
                 units = joined(units, range(lost[0].position + 1, len(units)), why)
         if late := [change for change in self._changes if change.position > 0 or not change.variable.attribute]:
             self._write(final)
-            carried = again(lambda *_: contextlib.nullcontext())
+            # The first forward may have made a generator, which both of the next runs must find in the same state.
+            made = variables(nn.Module(), [change.value for change in late])
+            with preserved([variable for variable in made if variable.generator is not None]):
+                carried = again(lambda *_: contextlib.nullcontext())
             self._write(self._initial)
             self._apply(-1)
             if not _close(results, carried) and not _agree(carried, again, self._delaying):
@@ -148,6 +152,15 @@ class HiddenState:
                 self._known[at] = value
                 crosses = journalled is None or variable.owner in journalled
                 self._changes.append(_Change(self._position, variable, value, crosses, outer=journalled is None))
+
+    def _note_unnoticed(self) -> None:
+        """Charge to the first unit any write to a large tensor that its version and its sample did not show."""
+        for variable in self._variables:
+            if variable.content:
+                variable.content.compare_in_full()
+        position, self._position = self._position, 0
+        self._note(set())
+        self._position = position
 
     def _write(self, values: list[list[Any]], skip: set[int] | tuple[()] = ()) -> None:
         for variable, now, value in zip(self._variables, self._read(), values, strict=True):

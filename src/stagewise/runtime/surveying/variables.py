@@ -1,23 +1,27 @@
 """The Python state that a model's code can reach: its attributes, and the globals and closures of its functions."""
 
+import contextlib
+import dis
 import functools
 import operator
 import sys
 import sysconfig
 import types
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 
 from stagewise import private
-from stagewise.model import blueprint
+from stagewise.model import blueprint, randomness
+from stagewise.runtime.surveying.contents import GeneratorState, TensorContent, as_tensor
 from stagewise.values import mutable
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _UNSET = object()
 _MOST = 20_000  # objects to look at
-_SMALL = 4096  # elements of a plain tensor whose value is watched
 
 
 class Variable(NamedTuple):
@@ -28,6 +32,31 @@ class Variable(NamedTuple):
     write: Callable[[list[Any]], Any]
     attribute: bool
     """Whether it belongs to the model's modules, and so to each copy separately."""
+    name: str = ""
+    """Its name within the owner, if it is a global, a class attribute or a variable of a closure."""
+    generator: Any = None
+    """The random number generator whose state it is, if it is one's."""
+    content: TensorContent | None = None
+    """What follows the values, if it is a plain tensor or a NumPy array."""
+    store: Any = None
+    """The dict, list, set or deque whose content it is, if it is one's."""
+
+    @property
+    def place(self) -> tuple[int, str]:
+        """What identifies it within this process."""
+        return self.owner, self.name
+
+
+def by_name(found: Iterable[Variable]) -> dict[str, Variable]:
+    """Return the variables by their labels, with a number added to a label that recurs."""
+    named, counts = {}, Counter[str]()
+    for variable in found:
+        counts[variable.label] += 1
+        if counts[variable.label] == 1:
+            named[variable.label] = variable
+        else:
+            named[f"{variable.label} ({counts[variable.label]})"] = variable
+    return named
 
 
 def differ(a: list[Any], b: list[Any]) -> bool:
@@ -37,9 +66,32 @@ def differ(a: list[Any], b: list[Any]) -> bool:
     )
 
 
+def assign(watched: Iterable[Variable], values: Iterable[list[Any]]) -> None:
+    """Give the variables those values, and leave alone the ones that have them."""
+    for variable, value in zip(watched, values, strict=True):
+        if differ(variable.read(), value):
+            variable.write(value)
+
+
+@contextlib.contextmanager
+def preserved(watched: list[Variable]) -> Iterator[None]:
+    """Put the variables back afterwards."""
+    values = [variable.read() for variable in watched]
+    try:
+        yield
+    finally:
+        assign(watched, values)
+
+
 def variables(root: nn.Module, functions: Iterable[Any]) -> list[Variable]:
+    """Return the variables that the modules and the functions can reach, in the same order in every process."""
+    return explore(root, functions)[0]
+
+
+def explore(root: nn.Module, functions: Iterable[Any]) -> tuple[list[Variable], set[str]]:
+    """Return the variables, and the files of the functions that were looked into."""
     names = {id(module): name or "the model" for name, module in root.named_modules()}
-    classes = {cls for module in root.modules() for cls in type(module).__mro__}
+    classes = {cls: None for module in root.modules() for cls in type(module).__mro__}
     homes = {cls.__module__ for cls in classes if cls.__module__.partition(".")[0] not in ("torch", "builtins")}
     hooks = [hook for module in root.modules() for table in private.forward_hooks(module) for hook in table.values()]
     found: dict[Any, Variable] = {}
@@ -56,7 +108,8 @@ def variables(root: nn.Module, functions: Iterable[Any]) -> list[Variable]:
                     if variable:
                         found.setdefault(key, variable)
                     left += inner
-    return list(found.values())
+    reached = [item for item in seen.values() if isinstance(item, types.FunctionType)]
+    return list(found.values()), {item.__code__.co_filename for item in reached if _is_own(item.__module__, homes)}
 
 
 def _inspect(
@@ -68,28 +121,38 @@ def _inspect(
         def write(value: list[Any]) -> None:
             if value[0] is not _UNSET:
                 put(owner, name, value[0])
+            elif isinstance(owner, dict):
+                owner.pop(name, None)
 
-        variable = Variable(label, id(owner), lambda: [get(owner, name, _UNSET)], write, attribute)
+        variable = Variable(label, id(owner), lambda: [get(owner, name, _UNSET)], write, attribute, name)
         return (id(owner), name), variable, [(label, variable.read()[0])]
 
     if isinstance(item, types.FunctionType):
         if _is_own(item.__module__, homes):
-            used = set(blueprint.names_in(item.__code__))
+            used = dict.fromkeys(blueprint.names_in(item.__code__))
             values = [item.__globals__.get(name) for name in used]
             spaces = [vars(m) for m in values if isinstance(m, types.ModuleType) and _is_own(m.__name__, ())]
+            assigned = _assigned_globals(item.__code__)  # they may not exist yet
             for space in (item.__globals__, *spaces):
-                for name in used & space.keys():
+                for name in (
+                    name for name in used if name in space or (name in assigned and space is item.__globals__)
+                ):
                     yield named(f"the global {name}", space, name, dict.get, operator.setitem)
             for name, cell in zip(item.__code__.co_freevars, item.__closure__ or (), strict=True):
                 yield named(f"the variable {name}", cell, "cell_contents", _cell_value, setattr)
+            yield None, None, [(f"a default argument of {item.__name__}", (item.__defaults__, item.__kwdefaults__))]
         yield None, None, [(label, getattr(item, "__wrapped__", None))]
     elif isinstance(item, type):
         for name in [*vars(item)] if _is_own(item.__module__, homes) else ():
             yield named(f"{item.__name__}.{name}", item, name, lambda cls, key, _: vars(cls).get(key), setattr)
-    elif isinstance(item, Tensor):
-        if type(item) is Tensor and item.numel() <= _SMALL and not (item.is_sparse or item.requires_grad):
-            read = functools.partial(_numbers, item)
-            yield id(item), Variable(label, id(item), read, functools.partial(_set_numbers, item), attribute), []
+    elif isinstance(item, Tensor | np.ndarray):
+        if (tensor := as_tensor(item)) is not None:
+            content = TensorContent(tensor, versioned=tensor is item)
+            yield id(item), Variable(label, id(item), content.read, content.write, attribute, content=content), []
+    elif isinstance(item, randomness.GENERATORS):
+        if randomness.is_own_generator(item):
+            state = GeneratorState(item)
+            yield id(item), Variable(label, id(item), state.read, state.write, attribute, generator=item), []
     elif isinstance(item, types.MethodType | staticmethod | classmethod | property | functools.partial):
         parts = ("__func__", "__self__", "fget", "func", "args", "keywords")
         yield None, None, [(label, getattr(item, part, None)) for part in parts]
@@ -107,7 +170,8 @@ def _inspect(
 
 def _of_store(label: str, store: Any, attribute: bool) -> Variable:
     if not isinstance(store, dict):
-        return Variable(label, id(store), lambda: list(store), functools.partial(mutable.assign, store), attribute)
+        put = functools.partial(mutable.assign, store)
+        return Variable(label, id(store), lambda: list(store), put, attribute, store=store)
 
     def read() -> list[Any]:
         return [part for pair in dict.items(store) if pair[0] not in mutable.INTERCEPTIONS for part in pair]
@@ -116,7 +180,13 @@ def _of_store(label: str, store: Any, attribute: bool) -> Variable:
         kept = {key: store[key] for key in mutable.INTERCEPTIONS if key in store}
         mutable.assign(store, dict(zip(flat[::2], flat[1::2], strict=True)) | kept)
 
-    return Variable(label, id(store), read, write, attribute)
+    return Variable(label, id(store), read, write, attribute, store=store)
+
+
+def _assigned_globals(code: types.CodeType) -> set[str]:
+    if dis.opmap["STORE_GLOBAL"] not in code.co_code[::2]:  # disassembling is slow
+        return set()
+    return {instruction.argval for instruction in dis.get_instructions(code) if instruction.opname == "STORE_GLOBAL"}
 
 
 def _cell_value(cell: Any, name: str, default: Any) -> Any:
@@ -124,16 +194,6 @@ def _cell_value(cell: Any, name: str, default: Any) -> Any:
         return cell.cell_contents
     except ValueError:
         return default
-
-
-def _numbers(tensor: Tensor) -> list[Any]:
-    with private.plain_tensors():
-        return tensor.flatten().tolist()
-
-
-def _set_numbers(tensor: Tensor, value: list[Any]) -> None:
-    with private.plain_tensors():
-        tensor.data = tensor.new_tensor(value).view(tensor.shape)
 
 
 @functools.lru_cache(1024)
