@@ -180,7 +180,7 @@ def packed_rows(make):
     ids, y = tokens(12), torch.randn(5, 6)
     whole = {"ids": ids, "offsets": torch.tensor([0, 2, 7, 8, 11])}
     parts = [{"ids": ids[:7], "offsets": torch.tensor([0, 2])}, {"ids": ids[7:], "offsets": torch.tensor([0, 1, 4])}]
-    with make(layers) as pipe:
+    with make(layers, microbatches=2) as pipe:
         with pytest.raises(sw.ConfigError, match=r"\['offsets'\] has 5"):
             pipe.forward_backward(whole, target=y)
         target = sw.Microbatches(y.split([2, 3]))
@@ -262,12 +262,12 @@ class Penalised(nn.Linear):
 def every_stage_adds_a_penalty(make):
     model = plain(layers := [Penalised(6, 6) for _ in range(8)])
     (x, y), loss, size = rows(), 0, 0
-    for h, target in zip(x.tensor_split(3), y.tensor_split(3), strict=True):
-        for layer in layers:
-            h = layer(h)
-            loss = loss + len(h) / 8 * 0.1 * h.mean(0).square().sum()
-            size += len(h) / 8 * h.abs().mean().item() / 8
-        loss = loss + len(h) / 8 * F.mse_loss(h, target)
+    h = x
+    for layer in layers:
+        h = layer(h)
+        loss = loss + 0.1 * h.mean(0).square().sum()
+        size += h.abs().mean().item() / 8
+    loss = loss + F.mse_loss(h, y)
     with make(layers, microbatches=3, recompute="always") as pipe:
         assert assert_matches(pipe, model, loss, x, target=y).metrics == {"size": pytest.approx(size)}
 

@@ -237,7 +237,7 @@ BARRED = {
     "an attribute of 7 has changed": Counting,
     "would skip hooks": hooked,
     "Python's or NumPy's generator": lambda: lambda x: x * random.random(),
-    "makes the host wait": lambda: lambda x: x * x[x > 0].sum(),
+    "makes the host wait": lambda: lambda x: x * x.sum(1, keepdim=True)[x[:, 0] < 1e9],
     "during backward|capturing failed": lambda: (
         lambda x: checkpoint(lambda x: F.dropout(x).sin(), x, use_reentrant=False)
     ),

@@ -242,7 +242,7 @@ def test_documents_that_the_model_does_not_keep_apart():
     first, rest = Rows(Batch((), batch), readings(Batch((), batch), model)[0], model).cut_to([1, 4])
     apart = torch.cat([model(**first.kwargs).logits, model(**rest.kwargs).logits], 1)
     assert not torch.allclose(apart, model(**batch).logits)
-    with pipeline(model, loss_fn=None) as pipe:
+    with pipeline(model, loss_fn=None) as pipe, pytest.warns(UserWarning, match="one microbatch.*use_cache=False"):
         assert_matches(pipe, model, model(**batch).loss, **batch)
 
 

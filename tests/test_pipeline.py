@@ -317,9 +317,9 @@ class TestVerify:
         with pipeline(layers) as pipe, pytest.raises(sw.PipelineError, match=r"in: 0\.0\.weight \([^,]*$"):
             pipe.verify(x, target=y)
 
-    def test_finds_a_loss_that_is_no_mean(self):
+    def test_finds_a_loss_weight_for_a_loss_that_is_no_mean(self):
         x, y = rows()
-        with pipeline(mlp(), loss_fn=lambda out, y: (out - y).square().sum()) as pipe:
+        with pipeline(mlp(), loss_fn=lambda out, y: (out - y).square().sum(), loss_weight=len) as pipe:
             with pytest.raises(sw.PipelineError, match="loss_weight"):
                 pipe.verify(x, target=y)
 

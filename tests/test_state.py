@@ -16,6 +16,7 @@ from oracle import assert_matches, dense, mlp, pipeline, plain, rows
 from torch import nn
 
 import stagewise as sw
+from stagewise import private
 
 launches = pytest.mark.parametrize("launch", ["inline", "local"])
 BOOST = 1.0
@@ -73,7 +74,7 @@ def test_a_value_in_a_large_tensor_bars_the_cut(way, launch):
     scratch = np.zeros(50_000) if way == "numpy" else torch.zeros(50_000)
 
     def write(x):
-        (scratch.data if way == "through data" else scratch)[1001] = x.sum().item()
+        (scratch.data if way == "through data" else scratch)[1001] = x.shape[1]
         return x
 
     layers, (x, y) = [Calling(write), Calling(lambda x: x + float(scratch[1001]))], rows()
@@ -102,6 +103,30 @@ def written_on_a_branch():
         return x
 
     return write, lambda x: x * BOOST
+
+
+def class_attribute_on_a_branch():
+    class Settings:
+        scale = 1.0
+
+    def write(x):
+        if is_rare(x):
+            Settings.scale = 2.0
+        return x
+
+    return write, lambda x: x * Settings.scale
+
+
+def nonlocal_on_a_branch():
+    scale = 1.0
+
+    def write(x):
+        nonlocal scale
+        if is_rare(x):
+            scale = 2.0
+        return x
+
+    return write, lambda x: x * scale
 
 
 def read_on_a_branch():
@@ -152,6 +177,8 @@ def tensor_on_a_branch():
     ("case", "name"),
     [
         (written_on_a_branch, "the global BOOST"),
+        (class_attribute_on_a_branch, "Settings.scale"),
+        (nonlocal_on_a_branch, "the variable scale"),
         (read_on_a_branch, "the variable state"),
         (flag_for_one_microbatch, "the variable state"),
         (queue_on_a_branch, "the variable queue"),
@@ -166,9 +193,11 @@ def test_state_on_a_branch_that_planning_did_not_take_is_refused(case, name, for
             trains(pipe, model, *rows())
         pipe.zero_grad()
         x, y = rare_rows()
-        with pytest.raises(sw.ConfigError, match=f"changes {name} in stage 0.*another stage depends"):
-            pipe.forward_backward(x, target=y)
+        for _ in range(2):
+            with pytest.raises(sw.ConfigError, match=f"changes {name} in stage 0.*another stage depends"):
+                pipe.forward_backward(x, target=y)
         assert not pipe.gradients()
+        trains(pipe, model, *rows())
 
 
 class Sharing(nn.Linear):
@@ -263,6 +292,20 @@ def test_state_within_one_stage_is_exact_on_a_branch():
     with pipeline(model, launch="local", microbatches=4) as pipe:
         for x, y in (rows(), rare_rows()):
             trains(pipe, model, x, y)
+
+
+def test_a_log_is_allowed_in_compiled_layers(monkeypatch):
+    monkeypatch.setattr(private, "inductor", lambda graph, _: graph)
+    log = []
+
+    def note(x):
+        log.append(len(x))
+        return x
+
+    model = plain([Calling(note), Calling(note)])
+    with pipeline(model, microbatches=4, compile=True) as pipe:
+        for _ in range(3):
+            trains(pipe, model, *rows())
 
 
 class Noise(nn.Module):

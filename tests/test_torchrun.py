@@ -76,7 +76,7 @@ def test_processes_act_as_one(tmp_path):
         make(ranks=3)
     with pytest.raises(sw.ConfigError, match='(?s)disagree on the batch.*data="first".*target'):
         a.train_step(x, target=y + rank)
-    with pytest.raises(sw.ConfigError, match="target has 7"):
+    with pytest.raises(sw.ConfigError, match=r"target: shape .8, 6.*on rank 0, shape .7, 6"):
         a.train_step(x, target=y[rank:])
     assert_matches(a, model, F.mse_loss(model(x), y), x, target=y)
     with pytest.raises(sw.RankError, match="out of step"):

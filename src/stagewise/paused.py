@@ -27,7 +27,7 @@ class PausedStep:
         self._joined: list[tuple[Tensor, Tensor]] = []
         self.outputs: list[Any] = []
         """Each microbatch's output."""
-        for _, _, parcel in made:
+        for parcel in (own.parcel for own in made):
             note: Any = parcel.note
             tensors = [t.detach().to(device).requires_grad_(on) for t, on in zip(parcel.tensors, note[0], strict=True)]
             self._leaves.append(list(itertools.compress(tensors, note[0])))
@@ -41,9 +41,10 @@ class PausedStep:
             self._joined.append((joined, joined.detach().requires_grad_(joined.requires_grad)))
             return self._joined[-1][1]
 
+        rows, layouts = [own.rows for own in self._made], self._made[0].layouts if self._made else ()
         try:
             with torch.enable_grad():
-                return map_tensors(leaf, outputs.join(self.outputs or [None], [own.rows for own in self._made]))
+                return map_tensors(leaf, outputs.join(self.outputs or [None], rows, layouts))
         except outputs.Unjoinable:
             raise ConfigError("The microbatches' outputs cannot be joined. Use .outputs, which has each.") from None
 

@@ -104,6 +104,7 @@ class Pipeline:
             ranks = choose.ranks(
                 launch, device, processes, own.ranks if own else front.ranks(), replicas, tensor_parallel
             )
+        microbatches_given = isinstance(microbatches, int) or isinstance(schedule, Schedule)
         if microbatches is None or (own and microbatches == "auto"):
             microbatches = own.microbatches if own else 4 * ranks if isinstance(ranks, int) and ranks > 0 else 1
         self._options = options = Options(
@@ -139,6 +140,7 @@ class Pipeline:
             processes=processes,
             survey=survey,
             update_every=update_every,
+            microbatches_given=microbatches_given,
         )
         if launch != "torchrun":  # fail before processes start; in a job, the processes first compare their options
             startup.check(front, options)
@@ -158,7 +160,7 @@ class Pipeline:
         return self._launch.call("train_step", self._batch(args, kwargs, training=True))
 
     def forward_backward(self, /, *args: Any, **kwargs: Any) -> StepResult:
-        """Add the gradient of this batch's mean loss to what is pending, as `.backward()` does."""
+        """Add the gradient of this batch's loss to what is pending, as `.backward()` does."""
         return self._launch.call("forward_backward", self._batch(args, kwargs, training=True))
 
     def forward(self, /, *args: Any, **kwargs: Any) -> PausedStep:
@@ -208,7 +210,8 @@ class Pipeline:
     def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
         """Compare the loss and every gradient with the unsplit model's, and raise with the names that differ.
 
-        It changes nothing. Rank 0 needs the memory for the whole model and two sets of gradients.
+        The reference is the whole batch, unless the result's `reference` says otherwise. It changes nothing.
+        Rank 0 needs the memory for the whole model and two sets of gradients.
         """
         return self._launch.call("verify", self._batch(args, kwargs))
 

@@ -311,3 +311,8 @@ def drop_blas_workspaces() -> None:
 def stop_allocating_to(device: torch.device, pool: Any) -> None:
     """End the routing of allocations to a CUDA graph's pool."""
     torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    """Whether a `torch.func` transform has wrapped the tensor, which then has no storage of its own."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)

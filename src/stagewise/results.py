@@ -37,3 +37,5 @@ class Verification:
     """How many gradients were compared."""
     error: float
     """The largest relative difference among them."""
+    reference: str = "the whole batch"
+    """What the unsplit model ran on. It says so, and why, if that was a loop over the microbatches."""

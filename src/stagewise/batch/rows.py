@@ -73,14 +73,18 @@ class Rows:
         """Return microbatches with these numbers of rows."""
         return self._batches(_ranges(0, sizes), range(len(sizes)))
 
-    def cut_for(self, replica: int, replicas: int, count: int) -> list[Batch]:
-        """Return a replica's microbatches: its rows in `count` pieces, or its share of the user's parts."""
+    def cut_for(self, replica: int, replicas: int, count: int, multiple: int = 1) -> list[Batch]:
+        """Return a replica's microbatches: its rows in `count` pieces, or its share of the user's parts.
+
+        The rows of each piece are a `multiple` of that number, as those of the batch must be.
+        """
         if self.given:
             parts = _ranges(0, even(len(self._given_sizes), replicas))[replica]
             groups = _ranges(0, self._given_sizes)[parts.start : parts.stop]
         else:
-            share = _ranges(0, even(self.count, replicas))[replica]
-            groups = _ranges(share.start, even(len(share), min(count, len(share))))
+            share = _ranges(0, even(self.count // multiple, replicas))[replica]
+            sizes = [multiple * size for size in even(len(share), min(count, len(share)))]
+            groups = _ranges(multiple * share.start, sizes)
             parts = range(len(groups))
         if not groups:
             return []

@@ -89,7 +89,7 @@ def make_plan(
     facts, variants = variants_of(estimation.look, rows, parts, options)
     trained = [parameter for parameter in Tensors(front.root).parameters.values() if parameter.requires_grad]
     plan = best_plan(variants, options.request(), _machine(devices, estimation.speeds, options, trained))
-    return plan if facts.rule else dataclasses.replace(plan, remarks=(_NO_LOSS,))
+    return plan if facts.has_loss else dataclasses.replace(plan, remarks=(_NO_LOSS,))
 
 
 def _options(**given: Any) -> Options:

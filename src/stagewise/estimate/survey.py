@@ -70,7 +70,7 @@ class Estimation:
         kernels, hidden = Kernels(self._hollow, counting), HiddenState(front, options.loss_fn)
         counts = Counts(front.root, loans, microbatches, counting, kernels, self._devices[0])
         survey = Survey(front, options, Draws((0,), _CPU), loans, counts)
-        survey.around, survey.follows_labels = around, False
+        survey.around = around
         try:
             with counting, kernels:
                 facts = survey.run(sample, "gradients", with_loss=False)

@@ -108,6 +108,7 @@ class _Drawing(Packer):
         self.kept = list(kept)
         self.indices = {id(item): index for index, item in enumerate(kept)}
         self.by_value: list[type] = []
+        self._cells: dict[int, tuple[types.CellType, types.CellType]] = {}
 
     def draw(self, value: Any) -> Blueprint:
         self.dump(value)
@@ -121,7 +122,13 @@ class _Drawing(Packer):
             return self._reduce_tensor(value)
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):  # these refuse to be pickled
             return object.__new__, (type(value),), value.__dict__
-        return super().reducer_override(value)
+        reduction = super().reducer_override(value)
+        if isinstance(value, types.FunctionType) and value.__closure__ and isinstance(reduction, tuple):
+            # cloudpickle gives each function new cells, so one would not see what another assigns with `nonlocal`.
+            make, arguments, *rest = reduction
+            cells = [self._cells.setdefault(id(cell), (cell, types.CellType()))[1] for cell in value.__closure__]
+            return make, (*arguments[:-1], tuple(cells)), *rest
+        return reduction
 
     def _reduce_tensor(self, tensor: Tensor) -> Any:
         name = self.names.get(id(tensor))

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from stagewise import private
@@ -219,20 +218,7 @@ def _target(node: fx.Node) -> Any:
 
 @functools.cache
 def _operator(path: str) -> Callable[..., Any]:
-    return _cross_entropy if path == "aten.cross_entropy_loss.default" else operator.attrgetter(path)(torch.ops)
-
-
-def _cross_entropy(
-    input: Tensor,
-    target: Tensor,
-    weight: Any = None,
-    reduction: int = 1,
-    ignore_index: int = -100,
-    label_smoothing: float = 0.0,
-) -> Tensor:
-    """In the form in which planning recognises what a loss is a mean over."""
-    options: dict[str, Any] = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
-    return F.cross_entropy(input, target, weight, reduction=("none", "mean", "sum")[reduction], **options)
+    return operator.attrgetter(path)(torch.ops)
 
 
 def _thawed(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """One forward of one microbatch, as the model's own code can reach it."""
 
 import contextvars
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -30,6 +30,48 @@ class Withheld(Missing):
     """The model used a tensor that an earlier stage's unit stored somewhere, and that was not sent."""
 
 
+LOSS_FN = "loss_fn"
+"""The name under which `loss_fn` runs, as if it were one more unit."""
+
+
+class Observer:
+    """Sees one forward and may change what it computes. This base class changes nothing."""
+
+    def begin(self, arguments: Mapping[str, Any]) -> None:
+        """Note the leaves of the batch, by their names. Only planning's forwards call this."""
+
+    def end(self, output: Any) -> None:
+        """Note the model's output."""
+
+    def run_unit(self, name: str, layer: Any, call: Call, run: Callable[[], Any]) -> Any:
+        """Return the result of a unit or of `loss_fn`, which `run` computes."""
+        return run()
+
+    def operation(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return what to call in place of a torch function in the model's outer code."""
+        return function
+
+    def add_loss(self, loss: Tensor) -> bool:
+        """Return whether this term counts towards the microbatch's loss."""
+        return True
+
+    def log_metric(self, value: Tensor | float) -> bool:
+        """Return whether this figure counts towards the step's metrics."""
+        return True
+
+
+def after(unit: str) -> str:
+    """Return the name of the place in the outer code that follows a unit."""
+    return f"the code after unit {unit}"
+
+
+def describe_place(place: str) -> str:
+    """Return the words for a scope's `place` in a message."""
+    if not place:
+        return "the start of forward"
+    return place if place == LOSS_FN or place.startswith(after("")) else f"unit {place}"
+
+
 class Scope:
     watches = False
     """Whether every unit must go through `run_unit`, even in the unsplit model."""
@@ -41,6 +83,9 @@ class Scope:
         self.stashed: dict[str, Any] = {}
         self.unit = ""
         """The unit that is running, for error messages."""
+        self.place = ""
+        """The unit that is running or being replayed, or `after` the latest one. It is empty before the first."""
+        self.observer: Observer | None = None
         self.outer = False
         """Whether the code that runs now is a module's outer code, which later stages replay."""
         self.muted = False
@@ -55,8 +100,11 @@ class Scope:
 
     def run_unit(self, name: str, layer: Callable[..., Any], call: Call, run: Callable[..., Any] | None = None) -> Any:
         """Front ends run every unit through here, so that planning can watch. `run` does so in place of `layer`."""
-        self.unit = name
-        result = (run or layer)(*call.args, **call.kwargs)
+        self.unit = self.place = name
+        if self.observer is None:
+            result = (run or layer)(*call.args, **call.kwargs)
+        else:
+            result = self.observer.run_unit(name, layer, call, lambda: (run or layer)(*call.args, **call.kwargs))
         self.unit = ""
         return result
 
@@ -91,12 +139,16 @@ _outside: contextvars.ContextVar[dict[str, Any]] = contextvars.ContextVar("stage
 
 
 def add_loss(loss: Tensor) -> None:
-    """Add a scalar to this microbatch's loss, from any stage. Outside a pipeline this does nothing."""
+    """Add a scalar to the loss, from any stage. It counts as it would for the whole batch.
+
+    Outside a pipeline this does nothing.
+    """
     if not isinstance(loss, Tensor) or loss.ndim:
         raise ConfigError(f"add_loss takes a scalar tensor, but got {describe(loss)}. Reduce it, with .mean() say.")
     if (scope := current()) and not scope.muted:
         with private.no_modes():
-            scope.losses.append(loss.clone())
+            if scope.observer is None or scope.observer.add_loss(loss):
+                scope.losses.append(loss.clone())
 
 
 def log_metric(name: str, value: Tensor | float) -> None:
@@ -105,7 +157,8 @@ def log_metric(name: str, value: Tensor | float) -> None:
         raise ConfigError(f"log_metric({name!r}) takes one number, but got {describe(value)}. Reduce it first.")
     if (scope := current()) and not scope.muted:
         with private.no_modes():
-            scope.metrics.append((name, value.detach().clone() if isinstance(value, Tensor) else float(value)))
+            if scope.observer is None or scope.observer.log_metric(value):
+                scope.metrics.append((name, value.detach().clone() if isinstance(value, Tensor) else float(value)))
 
 
 def stash(name: str, value: Any) -> None:

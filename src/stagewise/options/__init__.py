@@ -57,6 +57,8 @@ class Options:
     processes: tuple[int, ...] | None = None
     survey: bool = True
     update_every: int | None = None
+    microbatches_given: bool = False
+    """Whether the user has chosen their number, and not Stagewise."""
     sliced: frozenset[str] = frozenset()
     """The parameters that tensor parallelism divides, once the model is known."""
 
@@ -79,6 +81,16 @@ class Options:
         """The schedule's name, if it is."""
         schedule = self.plan.schedule if self.plan else self.schedule
         return schedule.asynchronous if isinstance(schedule, Schedule) else schedule if schedule in ASYNCHRONOUS else ""
+
+    @property
+    def must_cut(self) -> bool:
+        """Whether the user has asked for microbatches, so that a batch may not run as one in their place."""
+        return self.microbatches_given or bool(self.asynchronous)
+
+    @property
+    def state_by_microbatch(self) -> bool:
+        """Whether the user has chosen that batch norm and other state see one microbatch at a time."""
+        return self.must_cut or self.batch_norm == "deferred"
 
     @property
     def scales_loss(self) -> bool:

@@ -135,6 +135,11 @@ class Plan(Stored, Pictured):
         owned = {name: size.bytes for name, size in sizes.items() if size.trained or (every and size.parameters)}
         return owners(owned, self.holders, self.grid.replicas)
 
+    @property
+    def holds_activations(self) -> bool:
+        """Whether all forwards come before any backward, so that a loss can wait for the whole batch at no cost."""
+        return self.schedule == "gpipe"
+
     def with_split(self, split: tuple[int, ...]) -> "Plan":
         return self._keeping([], replace(self, split=split))
 

@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from stagewise.errors import ConfigError
 from stagewise.plan.cutting import Cutter
 from stagewise.plan.fitting import fitted, shortage
 from stagewise.plan.forecast import Score
@@ -17,6 +18,7 @@ from stagewise.plan.machine import Machine
 from stagewise.plan.plan import Plan
 from stagewise.plan.search import QUICK
 from stagewise.plan.spreading import with_an_end_spread, with_heaviest_spread
+from stagewise.plan.timeline import simulate
 from stagewise.plan.tuning import hope, tuned
 from stagewise.plan.units import Unit
 
@@ -51,6 +53,31 @@ def best_plan(variants: Mapping[int, Sequence[Unit]], request: Request, machine:
         raise shortage(winner.best, request)
     plan = _loosened(winner) or winner.best
     return dataclasses.replace(plan, reason=" ".join(filter(None, [plan.reason, *_reasons(plan, winner, searches)])))
+
+
+def best_plan_for_whole_loss(variants: Mapping[int, Sequence[Unit]], request: Request, machine: Machine) -> Plan:
+    """Return the best plan where no backward can begin until all forwards have run.
+
+    Under gpipe, the ranks hold all activations for that long. Any other schedule needs an extra forward first.
+    """
+    if request.schedule != "auto":
+        return best_plan(variants, request, machine)
+    plans, errors = [], []
+    for schedule in ("gpipe", "auto"):
+        try:
+            plans.append(best_plan(variants, dataclasses.replace(request, schedule=schedule), machine))
+        except ConfigError as error:  # it does not fit, or the given split does not suit it
+            errors.append(error)
+    if not plans:
+        raise errors[-1]
+    return min(plans, key=_seconds_with_whole_loss)
+
+
+def _seconds_with_whole_loss(plan: Plan) -> float:
+    if plan.holds_activations:
+        return plan.forecast.step_seconds
+    forwards = simulate(plan.orders(plan.microbatches, backward=False), list(plan.crossings), plan.forecast.seconds)
+    return plan.forecast.step_seconds + max(end for _, end in forwards.values())
 
 
 class _Search:

@@ -124,6 +124,7 @@ class Checkpoints:
         part = self._part
         counts = {"steps": part.steps, "training_calls": part.training_calls, "generations": part.generations}
         draws = {"seed": part.options.seed, "microbatches": part.microbatches}
+        draws["microbatches_given"] = part.options.microbatches_given
         scale = {"loss_scale": part.scaler.state()} if part.scaler else {}
         return (
             counts
@@ -142,8 +143,9 @@ class Checkpoints:
         )
         part.options = dataclasses.replace(part.options, seed=saved["seed"])
         if part.options.microbatches == "auto" and part.training_calls and not part.plan.predicted:
-            # Random draws depend on the count, so planning must not choose another.
-            part.options = dataclasses.replace(part.options, microbatches=saved["microbatches"])
+            # Random draws depend on the count, so planning must not choose another. So does batch norm, if it was given.
+            given = saved.get("microbatches_given", False)
+            part.options = dataclasses.replace(part.options, microbatches=saved["microbatches"], microbatches_given=given)
         if part.scaler and "loss_scale" in saved:
             part.scaler.resume(saved["loss_scale"])
         part.pending = saved.get("pending", 0)

@@ -74,7 +74,7 @@ class Compiler:
             self._limit = max(self._limit, _VARIANTS * len(piece.plan.units))
 
     def stage(self, piece: Piece, work: Work, findings: Findings, attributes: Attributes, options: Options) -> Stage:
-        if work.around:  # it must see every operation, with other numbers each time
+        if work.still or work.objective.watches_units:  # every operation must be seen
             return Stage(piece, work, findings, attributes, options)
         stage = _CompiledStage(self._pieces[piece.index], work, findings, attributes, options)
         stage.compiling = functools.partial(self._compiling, self._forwards[piece.index])

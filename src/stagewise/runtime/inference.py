@@ -4,7 +4,6 @@ import itertools
 from typing import Any
 
 from stagewise.batch.arguments import Batch, Microbatches
-from stagewise.batch.readings import unchecked
 from stagewise.batch.rows import Rows, even
 from stagewise.model import huggingface
 from stagewise.model.exported import Exported
@@ -36,7 +35,11 @@ class Inference:
 
         def join() -> bool:
             try:
-                joined.update({team.replica: outputs.join(parts, [own.rows for own in cut])} if parts else {})
+                joined.update(
+                    {team.replica: outputs.join(parts, [own.rows for own in cut], portion.decision.outputs)}
+                    if parts
+                    else {}
+                )
             except outputs.Unjoinable:
                 joined.update({team.replica: Microbatches(parts)} if given else {})
                 return given
@@ -48,16 +51,20 @@ class Inference:
         parts = [] if team.slice else parts if part.options.own_shares else self._collected(parts)
         if all(team.everyone("joining the outputs", join)):
             return joined
-        self._unjoinable.add(portion.form)
+        self._unjoinable.add(portion.signature)
         return self.run(portion)
 
     def _cut(self, portion: Portion) -> tuple[list[Batch], bool]:
         """The microbatches, and whether the user has cut them."""
         part, apart = self._part, self._part.options.own_shares
-        if apart and portion.batch is None:
+        if apart and not portion.microbatches:
             return [], False
-        count = 1 if portion.form in self._unjoinable else part.microbatches * (1 if apart else part.team.replicas)
-        rows = Rows(portion.given, unchecked(portion.given, part.front.root), part.front.root)
+        count = part.microbatches * (1 if apart else part.team.replicas)
+        if portion.signature in self._unjoinable or portion.decision.uncut_because(part.options):
+            count = 1
+        rows, group = Rows(portion.given, portion.decision.reading, part.front.root), portion.decision.group
+        if group > 1:
+            return rows.cut(1) if rows.count % group else rows.cut_for(0, 1, count, group), False
         given, sizes = len(rows.sizes(1)) > 1, rows.sizes(count)
         fixed = given or (isinstance(part.front, Exported) and part.front.static)
         return rows.cut_to(sizes if fixed else outputs.uneven(sizes)), given

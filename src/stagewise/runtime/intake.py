@@ -1,13 +1,15 @@
 """From what each process was given to each replica's microbatches. Nothing runs unless all have a good batch."""
 
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from stagewise.batch import arguments as batches
 from stagewise.batch.arguments import Batch
-from stagewise.batch.readings import unchecked
+from stagewise.batch.readings import UNCUT, form, unchecked
 from stagewise.batch.rows import Rows
 from stagewise.errors import ConfigError
 from stagewise.runtime.part import Part
+from stagewise.runtime.probing.probe import Decision
 from stagewise.values.nested import tensors_in
 
 
@@ -16,34 +18,65 @@ class Portion(NamedTuple):
 
     given: Batch
     """The whole batch, unless each replica passes its own."""
-    batch: Batch | None
-    """None if it has no rows."""
     microbatches: list[Batch]
+    """There are none if the replica has no rows."""
     counts: tuple[int, ...]
     """How many microbatches each replica has."""
-    form: tuple[Any, ...]
+    signature: tuple[Any, ...]
     """Which arguments there are."""
+    decision: Decision
+    """That of the first replica that has rows."""
+    form: Hashable
+    """That replica's too."""
 
 
-def take(part: Part, call: str, batch: Batch, training: bool, cut: bool = True) -> Portion:
-    """Unless `cut`, the batch is only checked, and is a replica's one microbatch."""
+class Undecided(NamedTuple):
+    """A replica has a batch of a form that has not been probed."""
+
+    replica: int
+    form: Hashable
+    given: Batch
+
+
+class _Statement(NamedTuple):
+    """What each worker tells the others of its batch."""
+
+    microbatches: int | None
+    """None if it cannot be cut yet."""
+    signature: tuple[Any, ...]
+    form: Hashable
+    summary: dict[str, str]
+
+
+def take(
+    part: Part, call: str, batch: Batch, training: bool, decided: Callable[[Hashable], Decision | None] | None
+) -> Portion | Undecided:
+    """Cut the batch as `decided` says for its form. Without that, it is only checked, and is left as one microbatch."""
     team, options, schedule = part.team, part.options, part.plan.schedule
     batch = _from_ends(part, call, batch) if options.launch == "torchrun" and options.data == "ends" else batch
-    own: list[Any] = [None, []]
+    own_share = options.own_shares and team.replicas > 1
+    microbatches: list[Batch] = []
 
-    def prepare() -> tuple[int, tuple[Any, ...], dict[str, str]]:
-        if cut and (microbatches := _share(part, batch, part.microbatches)):
-            own[:] = batch, microbatches
-        elif not cut and not (options.own_shares and team.replicas > 1 and _has_no_prompt(batch)):
-            own[:] = batch, [batch]
-        if training and not isinstance(schedule, str) and len(own[1]) > schedule.microbatches:
-            raise ConfigError(f"The batch has {len(own[1])} parts, but the schedule only {schedule.microbatches}.")
+    def prepare() -> _Statement:
+        key, known = None, True
+        if decided is None:
+            microbatches[:] = [] if own_share and _has_no_prompt(batch) else [batch]
+        elif not (own_share and batches.is_empty(batch)):
+            key = form(batch, part.front.root) if options.survey else None
+            if decision := decided(key) if options.survey else Decision(unchecked(batch, part.front.root)):
+                microbatches[:] = _cut(part, batch, decision)
+            known = decision is not None
+        if training and not isinstance(schedule, str) and len(microbatches) > schedule.microbatches:
+            raise ConfigError(
+                f"The batch has {len(microbatches)} parts, but the schedule only {schedule.microbatches}."
+            )
         part.set_mode(training)
         compared = (
             options.launch == "torchrun" and options.data != "first" and (options.data != "ends" or team.slices > 1)
         )
-        form = len(batch.args), batch.target is None, *sorted(batch.kwargs)
-        return len(own[1]), form, batches.summary(batch) if compared else {}
+        signature = len(batch.args), batch.target is None, *sorted(batch.kwargs)
+        summary = batches.summary(batch) if compared else {}
+        return _Statement(len(microbatches) if known else None, signature, key, summary)
 
     found = team.everyone(call, prepare)
     remedy = (
@@ -51,22 +84,40 @@ def take(part: Part, call: str, batch: Batch, training: bool, cut: bool = True) 
         if options.own_shares
         else 'Pass each the whole batch, or use data="first" so that only process 0\'s counts.'
     )
-    team.same("the batch", [summary for _, _, summary in found], remedy, by_replica=options.own_shares)
+    team.same("the batch", [statement.summary for statement in found], remedy, by_replica=options.own_shares)
     firsts = [found[team.number(0, replica, 0)] for replica in range(team.replicas)]
-    forms = {form for count, form, _ in firsts if count}
-    if not forms:
+    filled = [statement for statement in firsts if statement.microbatches != 0]
+    if not filled:
         raise ConfigError("The batch is empty: no replica has any rows. Skip such a batch.")
-    if len(forms) > 1:
+    if len({statement.signature for statement in filled}) > 1:
         raise ConfigError("The replicas pass different arguments. Pass each the same ones, with its own rows.")
-    return Portion(batch, own[0], own[1], tuple(count for count, _, _ in firsts), forms.pop())
+    for replica, statement in enumerate(firsts):
+        if statement.microbatches is None:
+            return Undecided(replica, statement.form, batch)
+    counts = tuple(statement.microbatches or 0 for statement in firsts)
+    decision = decided(filled[0].form) if decided and options.survey else None
+    if decision is None:
+        decision = Decision(unchecked(batch, part.front.root) if decided and microbatches else UNCUT)
+    return Portion(batch, microbatches, counts, filled[0].signature, decision, filled[0].form)
 
 
-def _share(part: Part, batch: Batch, count: int) -> list[Batch]:
-    own_share = part.options.own_shares and part.team.replicas > 1
-    if own_share and batches.is_empty(batch):
-        return []
-    rows = Rows(batch, unchecked(batch, part.front.root), part.front.root)
-    return rows.cut(count) if own_share else rows.cut_for(part.team.replica, part.team.replicas, count)
+def from_replica(part: Part, replica: int, value: Any) -> Any:
+    """Return that replica's value in the first replica, where planning runs, and elsewhere the worker's own."""
+    axis = part.team.across_replicas
+    if replica and axis.rank == replica:
+        axis.give(0, value)
+    return axis.take(replica) if replica and not axis.rank else value
+
+
+def _cut(part: Part, batch: Batch, decision: Decision) -> list[Batch]:
+    team = part.team
+    replica, replicas = (0, 1) if part.options.own_shares else (team.replica, team.replicas)
+    rows = Rows(batch, decision.reading, part.front.root)
+    if rows.given:
+        return rows.cut_for(replica, replicas, part.microbatches)
+    if decision.uncut_because(part.options) or rows.count % decision.group:
+        return [] if replica else rows.cut(1)
+    return rows.cut_for(replica, replicas, part.microbatches, decision.group)
 
 
 def _has_no_prompt(batch: Batch) -> bool:

@@ -42,11 +42,11 @@ def check(part: Part) -> None:
     """Refuse an optimizer that the workers cannot divide. All call this, before the optimizer is narrowed."""
     optimization = part.optimization
     assert optimization is not None
-    if part.team.workers == 1 or (optimization.is_stock and part.team.slices == 1):
+    team, size = part.team, sum(len(group["params"]) for group in optimization.optimizer.param_groups)
+    may_couple = size > 1 and not optimization.is_stock and (team.ranks > 1 or part.holdings.shard is not None)
+    if not (may_couple or (size and team.slices > 1)):
         return
     if optimization.is_prebuilt and not part.options.survey:  # each process has made its own, for its own stage
-        return
-    if part.team.ranks == 1 and part.team.slices == 1 and not part.holdings.shard:
         return
     optimization.coupled = part.team.lead("optimizer=", lambda: _try(part))
 

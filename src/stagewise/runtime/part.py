@@ -23,7 +23,7 @@ from stagewise.parallel.sliced_layers import SlicedLayers
 from stagewise.parallel.slices import Slices
 from stagewise.parallel.team import Team
 from stagewise.plan.plan import Plan
-from stagewise.plan.program import Program
+from stagewise.plan.program import Program, Receive, Send
 from stagewise.plan.units import Size
 from stagewise.results import StepResult
 from stagewise.runtime import compiling
@@ -93,6 +93,7 @@ class Part:
         self.spares = Spares(keeping=self.team.replicas == 1)
         self.pieces = [Piece(self.front, self.tensors, plan, stage, self.spares) for stage in stages]
         self.program = functools.lru_cache(32)(functools.partial(_program, plan, self.team.rank))
+        self.halves = functools.lru_cache(8)(functools.partial(_halves, plan, self.team.rank))
         if self._compiler:
             self._compiler.adopt(self.pieces)
         self.remark("compile", compiling.remarks(plan, self.front.layer, self.options) if self._compiler else ())
@@ -114,12 +115,16 @@ class Part:
     def tie(self, names: list[str], stage: int) -> None:
         """Let a stage use more tensors."""
         units, first = list(self.plan.units), self.plan.stages[stage].start
+        units[first] = dataclasses.replace(units[first], tensors=units[first].tensors | self.whole_sizes(names))
+        self.adopt(dataclasses.replace(self.plan, units=tuple(units)))
+
+    def whole_sizes(self, names: Iterable[str]) -> dict[str, Size]:
+        """Return the tensors' sizes as a plan knows them, which is before they are sliced."""
         sizes = self.tensors.sizes(names)
-        for name in sizes.keys() & self.holdings.slices.cuts:  # a plan knows the whole parameters
+        for name in sizes.keys() & self.holdings.slices.cuts:
             parameters, size, trained = sizes[name]
             sizes[name] = Size(parameters * self.team.slices, size * self.team.slices, trained)
-        units[first] = dataclasses.replace(units[first], tensors=units[first].tensors | sizes)
-        self.adopt(dataclasses.replace(self.plan, units=tuple(units)))
+        return sizes
 
     def draws(self, replica: int | None = None) -> Draws:
         replica = self.team.replica if replica is None else replica
@@ -155,3 +160,18 @@ class Part:
 
 def _program(plan: Plan, rank: int, microbatches: int, backward: bool) -> Program:
     return plan.programs(microbatches, backward)[rank]
+
+
+def _halves(plan: Plan, rank: int, microbatches: int) -> tuple[Program, Program]:
+    """Return all forwards and all backwards. No forward waits for a backward, so each half needs no buffering."""
+    forwards, backwards = [], []
+    for step in dataclasses.replace(plan, schedule="gpipe", tuned=None).programs(microbatches)[rank]:
+        if isinstance(step, Send | Receive):
+            is_forward = step.transfer.source < step.transfer.target
+        else:
+            is_forward = step.action.kind == "F"
+        if is_forward:
+            forwards.append(step)
+        else:
+            backwards.append(step)
+    return forwards, backwards

@@ -1,6 +1,7 @@
 """Plan with a real batch: rank 0 surveys the model and chooses, the others lend it weights and then follow."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,34 +9,40 @@ from typing import Any
 from torch import Tensor
 
 from stagewise.batch.arguments import Batch
-from stagewise.batch.readings import unchecked
 from stagewise.batch.rows import Rows
-from stagewise.errors import PipelineError
+from stagewise.errors import PipelineError, RankError, RankLost
 from stagewise.model.tensors import Tensors
 from stagewise.options import Options
 from stagewise.parallel.team import rank_error
 from stagewise.plan.given import followed, obstacles
 from stagewise.plan.plan import Plan
-from stagewise.plan.planner import best_plan
+from stagewise.plan.planner import best_plan, best_plan_for_whole_loss
 from stagewise.plan.scaling import counts_for, scaled
 from stagewise.plan.units import Unit
 from stagewise.runtime import slice_trial
 from stagewise.runtime.compiling import compiles
 from stagewise.runtime.example import check_arguments
-from stagewise.runtime.intake import Portion
+from stagewise.runtime.intake import Portion, from_replica
 from stagewise.runtime.loans import Borrow, Loans, on_first_rank, throwaway_copy
+from stagewise.runtime.losses.joining import Join
+from stagewise.runtime.losses.sums import Sums
 from stagewise.runtime.measure import CAREFUL, ROUGH, Effort
 from stagewise.runtime.part import Part
+from stagewise.runtime.probing.join_trial import sizes_to_try
+from stagewise.runtime.probing.probe import Decision
 from stagewise.runtime.startup import unmeasured_plan
 from stagewise.runtime.surveying import calibration
 from stagewise.runtime.surveying.costs import Costs
 from stagewise.runtime.surveying.hidden_state import HiddenState
 from stagewise.runtime.surveying.survey import Around, Facts, Survey
-from stagewise.runtime.weighing import Rule
 from stagewise.runtime.work import Goal
+from stagewise.values.nested import tensors_in
 
 _DEPTH = {"output": 1, "loss": 2, "example": 3, "gradients": 4}
 """How much of the model a survey for each purpose sees."""
+
+_COPIES = 4
+"""Of the joined results, that a loss on the whole batch is taken to need: the parts, the whole, and their gradients."""
 
 _Timing = tuple[int, Effort]
 """For a survey that measures: the number of microbatches, and how carefully."""
@@ -45,73 +52,115 @@ class Planning:
     def __init__(self, part: Part) -> None:
         self._part = part
         self._depth = 0
-        self._rules: dict[tuple[Any, ...], Rule] = {}
+        self._signatures: set[tuple[Any, ...]] = set()
+        self._explained: tuple[Decision, list[str]] | None = None
 
     @property
     def begun(self) -> bool:
         """Whether any call has been planned with."""
         return self._depth > 0
 
-    def prepare(self, portion: Portion, goal: Goal, example: bool = False) -> Rule:
-        """Survey the model if this call asks more of it than any before, and say how the loss is weighted.
+    def prepare(self, portion: Portion, goal: Goal, example: bool = False) -> None:
+        """Survey the model if this call asks more of it than any before, or has other arguments for the loss.
 
         An `example` need not have what the loss takes.
         """
-        part, key = self._part, portion.form
-        if not part.options.survey:
-            return Rule("unknown")
+        part = self._part
         deeper = _DEPTH["example" if example else goal] > self._depth
-        if deeper or (goal != "output" and not example and key not in self._rules):
-            with part.team.activity.unhurried():
-                batch, microbatches = self._sample(portion)
-                facts, plan = self._survey(batch, microbatches, goal, example, deeper)
-                if plan:
-                    part.beyond_torch = facts.beyond_torch
-                    part.adopt(plan)
-                    if part.team.slices > 1:
-                        slice_trial.run(part, _largest(microbatches) if microbatches else None)
-                    self._depth = _DEPTH["example" if example and not facts.rule else goal]
-                if facts.rule:
-                    self._rules[key] = facts.rule
-        return self._rules.get(key, Rule("rows"))
+        new_loss = goal != "output" and not example and portion.signature not in self._signatures
+        if not (part.options.survey and (deeper or new_loss)):
+            return
+        with part.team.activity.unhurried():
+            donor = next(replica for replica, count in enumerate(portion.counts) if count)
+            batch, microbatches = from_replica(part, donor, (portion.given, portion.microbatches))
+            sample = portion._replace(given=batch, microbatches=microbatches)
+            facts, plan = self._survey(sample, goal, example, deeper)
+            if plan:
+                part.beyond_torch = facts.beyond_torch
+                part.adopt(plan)
+                self._explained = None
+                if part.team.slices > 1:
+                    slice_trial.run(part, _largest(microbatches) if microbatches else None)
+                self._depth = _DEPTH["example" if example and not facts.has_loss else goal]
+            if facts.has_loss:
+                self._signatures.add(portion.signature)
 
-    def _sample(self, portion: Portion) -> tuple[Batch, list[Batch]]:
-        """The first replica's share, or another's if that has no rows."""
-        axis, donor = self._part.team.across_replicas, next(i for i, count in enumerate(portion.counts) if count)
-        own: Any = portion.batch, portion.microbatches
-        if donor and axis.rank == donor:
-            axis.give(0, own)
-        return axis.take(donor) if donor and not axis.rank else own
+    def explain(self, decision: Decision) -> None:
+        """Let the plan say how training batches are cut and how their loss is put together."""
+        part = self._part
+        if not part.options.survey or (self._explained and self._explained[0] is decision):
+            return
+        sentences = [str(decision.reading)]
+        if why := decision.uncut_because(part.options):
+            sentences = [f"The batch runs as one microbatch: {why.partition('. ')[0]}."]
+        elif isinstance(decision.method, Sums):
+            sentences.append(str(decision.method))
+            if part.options.compile and decision.method.units:
+                sentences.append("Its units sum over rows for the loss. Unless all are plain means, they run eagerly.")
+        elif isinstance(decision.method, Join):
+            way = "The ranks hold all activations until then."
+            if not part.plan.holds_activations:
+                way = "A first forward without a graph feeds it, and a second forward is for the backward."
+            sentences.append(f"The loss runs once, on the whole batch, because {decision.method.why}. {way}")
+        earlier = self._explained[1] if self._explained else ()
+        self._explained = decision, [sentence for sentence in sentences if sentence]
+        others = [remark for remark in part.plan.remarks if remark not in earlier]
+        part.plan = dataclasses.replace(part.plan, remarks=(*self._explained[1], *others))
 
-    def _survey(
-        self, batch: Batch, microbatches: list[Batch], goal: Goal, example: bool, deeper: bool
-    ) -> tuple[Facts, Plan | None]:
-        part, machine = self._part, None
+    def _survey(self, portion: Portion, goal: Goal, example: bool, deeper: bool) -> tuple[Facts, Plan | None]:
+        part, machine, decision, microbatches = self._part, None, portion.decision, portion.microbatches
+        join = decision.method if isinstance(decision.method, Join) and sum(portion.counts) > 1 else None
         if deeper and goal == "gradients" and not (part.options.plan or self._depth == _DEPTH["example"]):
             largest = max(map(Tensor.numel, part.tensors.parameters.values()), default=0)
             machine = calibration.machine(part.team, part.options.limits(), largest, part.front.has_outer_code)
 
         def lead(borrow: Borrow) -> tuple[Facts, Plan | None]:
+            rows = Rows(portion.given, decision.reading, part.front.root)
+
             def look(sample: Batch, count: int) -> Facts:
                 timing = (count, CAREFUL if part.options.split == "auto" else ROUGH) if machine else None
-                return self._look(borrow, sample, goal, goal != "output" and not example, timing)
+                surveyed = functools.partial(self._look, borrow, goal, goal != "output" and not example, timing)
+                return self._for_join(surveyed, sample, rows, join) if join else surveyed(sample)
 
             plan: Plan | None
             if machine:
-                rows = Rows(batch, unchecked(batch, part.front.root), part.front.root)
-                facts, variants = variants_of(look, rows, microbatches, part.options)
+                options = part.options
+                if options.microbatches == "auto" and (decision.uncut_because(options) or decision.group > 1):
+                    options = dataclasses.replace(options, microbatches=len(microbatches))
+                facts, variants = variants_of(look, rows, microbatches, options)
                 trained = [parameter for parameter in part.tensors.parameters.values() if parameter.requires_grad]
                 update = calibration.update(part.options.optimizer, trained, frugal=part.options.from_files)
-                plan = best_plan(variants, part.options.request(), dataclasses.replace(machine, update=update))
+                planner = best_plan_for_whole_loss if join else best_plan
+                plan = planner(variants, part.options.request(), dataclasses.replace(machine, update=update))
             else:
                 facts = look(_largest(microbatches), len(microbatches))
                 plan = self._kept(facts.units, goal) if deeper else None
-            weighing = "" if part.options.loss_weight or not facts.rule else str(facts.rule)
-            return facts._replace(units=[]), plan and dataclasses.replace(plan, remarks=(weighing,) if weighing else ())
+            return facts._replace(units=[]), plan and dataclasses.replace(plan, remarks=())
 
         return on_first_rank(part, "planning", lead)
 
-    def _look(self, borrow: Borrow, sample: Batch, goal: Goal, with_loss: bool, timing: _Timing | None) -> Facts:
+    def _for_join(self, look: Callable[[Batch], Facts], sample: Batch, rows: Rows, join: Join) -> Facts:
+        """Survey a model whose loss runs on the whole batch, and charge the last unit with what that takes."""
+        sizes = [] if rows.given else list(sizes_to_try(rows.count, sample.rows + 1))
+        while True:
+            try:
+                facts = look(sample)
+                break
+            except RankLost:
+                raise
+            except RankError:  # a loss that pairs or groups its rows may fail on a microbatch's
+                if not sizes:
+                    raise
+                sample = rows.take(range(sizes.pop(0)))
+        *units, last = facts.units
+        scratch = max(last.footprint.scratch, _COPIES * join.row_bytes * rows.count)
+        tensors = last.tensors | self._part.whole_sizes(join.weights)
+        last = dataclasses.replace(
+            last, tensors=tensors, footprint=last.footprint._replace(scratch=scratch), stateful=True
+        )
+        return facts._replace(units=[*units, last])
+
+    def _look(self, borrow: Borrow, goal: Goal, with_loss: bool, timing: _Timing | None, sample: Batch) -> Facts:
         def again(around: Around) -> list[Tensor]:
             repeat = Survey(front, options, draws, Loans(Tensors(front.root), borrow, draws.device))
             repeat.around = around
@@ -181,4 +230,5 @@ def _unsplit(unit: Unit) -> Unit:
 
 
 def _largest(microbatches: list[Batch]) -> Batch:
-    return max(microbatches, key=lambda microbatch: microbatch.rows)
+    """Return the one with the most tensors, such as one that has images, and among those with the most rows."""
+    return max(microbatches, key=lambda microbatch: (len(tensors_in(microbatch[:3])), microbatch.rows))

@@ -25,7 +25,7 @@ from stagewise import private
 from stagewise.errors import ConfigError, PipelineError, RankLost, listing
 from stagewise.runtime.attributes import Attributes
 from stagewise.runtime.rerun import Rerun
-from stagewise.runtime.surveying.variables import Variable, assign, by_name, differ, explore, variables
+from stagewise.runtime.surveying.variables import Variable, assign, assigned_in, by_name, differ, explore, variables
 from stagewise.values import mutable
 from stagewise.values.nested import map_tensors
 from stagewise.values.parcel import pack, unpack
@@ -33,7 +33,6 @@ from stagewise.values.parcel import pack, unpack
 if TYPE_CHECKING:
     from stagewise.runtime.part import Part
 
-_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, staticmethod, classmethod, property)
 _MOST_KINDS = 32  # of changes that are audited for one variable and stage; a log may get a new key in every step
 
 
@@ -54,8 +53,9 @@ class SharedState:
 
     def __init__(self, part: "Part") -> None:
         self._part = part
-        found, self._files = explore(part.front.root, [*part.front.layers().values(), part.options.loss_fn])
-        self._variables = {name: variable for name, variable in by_name(found).items() if _is_data(variable)}
+        found, codes = explore(part.front.root, [*part.front.layers().values(), part.options.loss_fn])
+        self._files = {code.co_filename for code in codes}
+        self._variables = by_name(_assignable(found, codes))
         shared = _shared_by_stages(part, self._variables)
         self._watched = {name: self._variables[name] for name in shared}
         # `Attributes` takes a stage's writes out of the modules, and knows what they were.
@@ -79,7 +79,8 @@ class SharedState:
     def begin(self) -> None:
         """Start a pass. What has changed since the last one, the caller has changed."""
         self._catch_up()
-        self._start, self._new, self._new_paths = self._values, {}, set()
+        # The changes of a pass that has failed are still in the variables, and so stay new.
+        self._start, self._new_paths = self._values, set()
 
     @contextlib.contextmanager
     def watching(self, attributes: Attributes, stage: int, microbatch: int, backward: bool) -> Iterator[None]:
@@ -132,6 +133,8 @@ class SharedState:
             own = [self._describe(change) for change in fresh or self._audited]
             shown = team.everyone("the check of Python state", lambda: own)
             names = listing(dict.fromkeys(name for share in shown for name in share), 3)
+            assign(self._watched.values(), self._start)  # or the same batch would pass next time, as no change
+            self._new = {}
             raise ConfigError(
                 f"The model changes {names}, and on this batch the result of another stage depends on that, which "
                 "other processes would not see. Pass the value on as a result or with sw.stash, or give a split that "
@@ -141,6 +144,7 @@ class SharedState:
             self._kinds[change.name, change.stage].add(kind)
         self._paths |= self._new_paths
         self._audited += fresh
+        self._new = {}
 
     def _describe(self, change: Change) -> str:
         variable = self._variables.get(change.name)
@@ -246,11 +250,13 @@ class _Sweep:
         return [read()[0] for read in self._reads]
 
 
-def _is_data(variable: Variable) -> bool:
-    """Return False for a name of a function, a class or a module, which is most names and does not change."""
-    if variable.store is not None or variable.content or variable.generator:
-        return True
-    return not isinstance(variable.read()[0], _CODE) and not variable.label.endswith("__")
+def _assignable(found: list[Variable], codes: list[types.CodeType]) -> list[Variable]:
+    """Return the variables without the names that no code assigns to, which are most and need no watching."""
+    assigned = {name for code in codes for name in assigned_in(code)}
+    for code in codes:
+        if "setattr" in code.co_names or "globals" in code.co_names:
+            assigned.update(constant for constant in code.co_consts if isinstance(constant, str))
+    return [variable for variable in found if not variable.name or variable.name in assigned]
 
 
 def _shared_by_stages(part: "Part", found: dict[str, Variable]) -> list[str]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from stagewise import private
-from stagewise.batch.arguments import own_copy
+from stagewise.batch.arguments import Batch, own_copy
 from stagewise.model import huggingface
 from stagewise.model.front import Front
 from stagewise.model.scope import Scope
@@ -20,11 +20,13 @@ from stagewise.runtime.attributes import Attributes, Writes
 from stagewise.runtime.batch_norm import DeferredStatistics
 from stagewise.runtime.boundary import Entrance, Exit, storage_of
 from stagewise.runtime.custody import Custody
-from stagewise.runtime.loss import loss_of
+from stagewise.runtime.losses.objective import Stop
+from stagewise.runtime.losses.output import add_main_loss
 from stagewise.runtime.offload import Offload
 from stagewise.runtime.products import Product
 from stagewise.runtime.snapshot import Snapshot
 from stagewise.runtime.spares import Spares
+from stagewise.runtime.tracing.stillness import Stillness
 from stagewise.runtime.weight_gradients import WeightGradients
 from stagewise.runtime.work import Findings, Work
 from stagewise.values.parcel import Parcel
@@ -33,7 +35,7 @@ Parcels = dict[int, Parcel]
 """By the stage at the other end."""
 
 _CALLER = -1
-"""In place of a stage, for the output of a step that pauses."""
+"""In place of a stage, for what a forward hands over to a loss that is computed outside the stages."""
 
 
 class _Graph(NamedTuple):
@@ -76,6 +78,7 @@ def _whole(plan: Plan, stage: int, microbatches: int) -> set[int]:
 class Stage:
     def __init__(self, piece: Piece, work: Work, findings: Findings, attributes: Attributes, options: Options) -> None:
         self._piece, self._work, self._findings, self._attributes = piece, work, findings, attributes
+        self.last = piece.last
         self._loss_fn, self._training = options.loss_fn, work.goal == "gradients"
         self._way = piece.plan.recompute[piece.index] if self._training else "never"
         self._custody = work.custody or Custody()
@@ -87,9 +90,12 @@ class Stage:
             self._weight_gradients.forget_casts()
         deferred = self._training and options.batch_norm == "deferred"
         self.statistics = DeferredStatistics(piece.front.root.modules() if deferred else ())
-        self._bare = not (deferred or attributes or work.around or work.custody or self._way != "never")
+        self._bare = not (deferred or attributes or work.still or work.custody or self._way != "never")
         # A captured microbatch stands for all, and its Python costs nothing.
         self._whole = piece.whole(work.count) if self._training and not options.cuda_graphs else set()
+        last_unit = work.objective.last_unit
+        self._idle = last_unit is not None and piece.plan.unit_stages.get(last_unit, piece.index) < piece.index
+        """Whether all its units belong to a loss that runs on the whole batch."""
         self._kept: dict[int, _Graph | _Recipe] = {}
         self._offloads: dict[int, Offload] = {}
         self._products: dict[int, list[Product]] = {}
@@ -109,7 +115,7 @@ class Stage:
         else:
             with self._attributes.forward(self._piece.index) as writes, self.statistics.gathering():
                 recipe = self._recipe(microbatch, inputs, writes)
-                with self._around(microbatch), self._custody.saving(self._offload(microbatch)):
+                with self._stillness(), self._custody.saving(self._offload(microbatch)):
                     graph, scope = self._run(microbatch, inputs)
         if self._training:
             self._kept[microbatch] = recipe or graph
@@ -118,9 +124,12 @@ class Stage:
         if graph.loss is not None:
             # A copy, since torch's elementwise losses return their mean in a storage as large as their input.
             self._findings.losses.append((weight, graph.loss.detach().clone()))
+        if (record := self._work.objective.record(scope)) is not None:
+            self._findings.records[self._piece.index, self._work.first + microbatch] = record
+        scope.observer = None  # it refers to the scope, and the cycle would keep the forward's tensors
         made = {reader: exit.release() for reader, exit in graph.exits.items()}
         if _CALLER in made:
-            self._findings.outputs[microbatch] = made.pop(_CALLER)
+            self._findings.handed[self._piece.index, microbatch] = made.pop(_CALLER)
         return made
 
     def expect_backward(self, microbatch: int) -> None:
@@ -130,20 +139,22 @@ class Stage:
     def backward(self, microbatch: int, gradients: Parcels, split: bool) -> Parcels:
         """The input gradients. The weight gradients that were put off wait for `weight_gradients`."""
         kept = self._kept.pop(microbatch)
-        if self._piece.last and self._work.answers is not None:
-            answer, device = self._work.answers.pop(microbatch), self._work.draws.device
-            gradients = {_CALLER: answer._replace(tensors=[t.to(device, copy=True) for t in answer.tensors])}
+        if answer := self._work.answers.pop((self._piece.index, microbatch), None):
+            tensors = [tensor.to(self._work.draws.device, copy=True) for tensor in answer.tensors]
+            gradients = gradients | {_CALLER: answer._replace(tensors=tensors)}
         if self._bare:
             return self._backward(microbatch, kept, gradients, split)  # type: ignore[arg-type]
         self.expect_backward(microbatch)
         writes = kept.writes if isinstance(kept, _Recipe) else self._attributes.writes[self._piece.index]
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._attributes.looking_back(writes, isinstance(kept, _Recipe)))
+            stack.enter_context(self._stillness())
             if isinstance(kept, _Recipe):
                 stack.callback(self._piece.snapshot().restore)
                 kept.state.restore()
-                with self._around(microbatch), self._custody.saving(None):
-                    kept, _ = self._run(microbatch, kept.inputs)
+                with self._custody.saving(None):
+                    kept, scope = self._run(microbatch, kept.inputs)
+                scope.observer = None
             stack.enter_context(self._custody.in_backward(self._work.draws_of(microbatch)))
             return self._backward(microbatch, kept, gradients, split)
 
@@ -160,28 +171,42 @@ class Stage:
 
     def _run(self, microbatch: int, inputs: Parcels) -> tuple[_Graph, Scope]:
         piece, work = self._piece, self._work
-        batch, draws = work.microbatches[microbatch], work.draws_of(microbatch)
         entrances = {source: Entrance(parcel) for source, parcel in inputs.items()}
         received = {source: entrance.release() for source, entrance in entrances.items()}
-        self.scope = scope = self._custody.scope(draws, work.goal == "output" or work.answers is not None)
+        returns_output = work.goal == "output" or work.pauses
+        self.scope = scope = self._custody.scope(work.draws_of(microbatch), returns_output)
+        scope.observer = work.objective.observer(scope, piece.last, work.first + microbatch)
         with scope, self._weight_gradients.stepping_in(microbatch not in self._whole), self._autocast():
-            values, output = piece.run(functools.partial(batch.call, draws.device), received, scope)
+            values, output = self._run_units(work.microbatches[microbatch], received, scope)
             values = self._custody.leaving(values)
-            if piece.last and work.answers is not None:
-                values = {_CALLER: huggingface.without_cache(output)}
-            elif piece.last and scope.returns_output:
+            if handed := work.objective.hand_over(scope):
+                values[_CALLER] = handed
+            elif piece.last and work.pauses:
+                values[_CALLER] = huggingface.without_cache(output)
+            elif piece.last and returns_output:
                 self._findings.outputs[microbatch] = output
-            elif piece.last:
-                draws.reseed("loss")
-                scope.losses.append(loss_of(output, own_copy(batch.target, draws.device), self._loss_fn))
+            elif piece.last and work.objective.computes_loss:
+                target = own_copy(work.microbatches[microbatch].target, scope.draws.device)
+                add_main_loss(scope, output, target, self._loss_fn)
         self.scope = None
         for entrance in entrances.values():
             entrance.check()
-        # A microbatch with no valid label has a loss of NaN, which must not reach a gradient even times zero.
+        # Where `loss_weight` gives 0, the loss may be NaN, which must not reach a gradient even times zero.
         loss = functools.reduce(torch.add, scope.losses) if scope.losses and work.weights[microbatch] else None
         if loss is not None and loss.itemsize < 4:  # its seed, with the loss scale, may be beyond 16 bits
             loss = loss.float()
         return _Graph(entrances, {reader: Exit(value) for reader, value in values.items()}, loss), scope
+
+    def _run_units(self, batch: Batch, received: dict[int, Any], scope: Scope) -> tuple[dict[int, Any], Any]:
+        """Return what each later stage reads, and the model's output if this is the last stage."""
+        piece = self._piece
+        if not self._idle:
+            with contextlib.suppress(Stop):
+                values, output = piece.run(functools.partial(batch.call, scope.draws.device), received, scope)
+                if piece.last and scope.observer:
+                    scope.observer.end(output)
+                return values, output
+        return {reader: () for source, reader in piece.plan.crossings if source == piece.index}, None
 
     def _backward(self, microbatch: int, graph: _Graph, gradients: Parcels, split: bool) -> Parcels:
         roots: list[Any] = []
@@ -207,9 +232,8 @@ class Stage:
         copies = {source: p._replace(tensors=[t.clone() for t in p.tensors]) for source, p in inputs.items()}
         return _Recipe(copies, piece.snapshot(), writes)
 
-    def _around(self, microbatch: int) -> contextlib.AbstractContextManager[Any]:
-        work = self._work
-        return work.around(self._piece.index, work.first + microbatch) if work.around else contextlib.nullcontext()
+    def _stillness(self) -> contextlib.AbstractContextManager[Any]:
+        return Stillness() if self._work.still else contextlib.nullcontext()
 
     def _offload(self, microbatch: int) -> Offload | None:
         if self._way != "offload":

@@ -4,149 +4,193 @@ import contextlib
 import dataclasses
 import functools
 import math
-import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from stagewise.batch.arguments import Batch, own_copy
-from stagewise.batch.readings import unchecked
-from stagewise.batch.rows import Rows
-from stagewise.errors import PipelineError, listing
+from stagewise.batch.readings import UNCUT
+from stagewise.batch.rows import Rows, joined
+from stagewise.errors import ConfigError, PipelineError, listing
 from stagewise.model import absent
-from stagewise.model.front import Front
+from stagewise.model.randomness import Draws
 from stagewise.model.scope import Scope
 from stagewise.model.tensors import Tensors
-from stagewise.options import Options
 from stagewise.results import Verification
-from stagewise.runtime import outputs, passes
+from stagewise.runtime import passes
 from stagewise.runtime.intake import Portion
-from stagewise.runtime.loans import throwaway_copy
-from stagewise.runtime.loss import loss_of
+from stagewise.runtime.loans import Borrow, on_first_rank, throwaway_copy
+from stagewise.runtime.losses.joining import JoinObjective, WholeRun
+from stagewise.runtime.losses.objective import Stop
+from stagewise.runtime.losses.output import add_main_loss
 from stagewise.runtime.part import Part
 from stagewise.runtime.snapshot import Snapshot
+from stagewise.runtime.tracing.stillness import Stillness
 from stagewise.runtime.work import Work
-from stagewise.values.nested import map_tensors
+
+
+class _Expected(NamedTuple):
+    loss: float
+    gradients: dict[str, Tensor | None]
+    dtypes: set[torch.dtype]
+    """Of the weights and the losses, which transformers computes in float32 whatever the model's is."""
 
 
 def verify(part: Part, portion: Portion, work: Work) -> Verification:
-    team, job = part.team, part.team.job
-    outcome = passes.run(part, work, keep_buffers=False)
-    own = {name: (tensor.detach(), outcome.gradients.get(name)) for name, tensor in part.holdings.owned().items()}
-    with team.activity.unhurried():
-        found = part.holdings.slices.whole(own)
-        microbatches = [] if team.rank or team.slice else list(work.microbatches)
-        if team.worker:
-            job.give(0, (found, microbatches))
-        else:
-            found = {name: (data.clone(), gradient) for name, (data, gradient) in found.items()}
-            for tensors, more in map(job.take, range(1, team.workers)):
-                found |= tensors
-                microbatches += more
-        whole = dataclasses.replace(work, microbatches=microbatches, weights=work.all_weights)
-        draws = [part.draws(replica) for replica in range(team.replicas)]
-        places = [own._replace(key=(*own.key, i)) for own, n in zip(draws, work.counts, strict=True) for i in range(n)]
-        vars(whole)["draws_of"] = places.__getitem__
-        batch = None if part.options.own_shares and team.replicas > 1 else portion.given
-        found = map_tensors(lambda tensor: tensor.to(team.device), found)
-        return team.lead("verify", lambda: _compare(part, batch, whole, outcome.loss, found))
+    """Run the pass and the unsplit model, and raise if they differ. Every worker must call it."""
+    team, expected = part.team, list[_Expected]()
+    microbatches = _on_first_worker(part, list(work.microbatches) if not (team.rank or team.slice) else [])
+    loop = _why_a_loop(part, portion, work)
 
-
-def _compare(part: Part, batch: Batch | None, work: Work, loss: float, found: dict[str, Any]) -> Verification:
-    front, options = throwaway_copy(part)
-    tensors = Tensors(front.root)
-    for name, (data, _) in found.items():
-        absent.fill(tensors[name], data)
-    oracle, before = (
-        _Oracle(front, options, work, part.scaler.scale if part.scaler else 1.0),
-        Snapshot(tensors, tensors),
-    )
-    expected = oracle.loop()
-    dtypes = {tensor.dtype for tensor in tensors.parameters.values()} | {options.autocast_dtype or torch.float64}
-    tolerance = max(map(_tolerance, dtypes | oracle.dtypes)) if tensors.parameters else 1e-4
-    errors = _errors({name: (found[name][1], parameter.grad) for name, parameter in tensors.parameters.items()})
-    faults = [f"{name} ({error:.1e})" for name, error in errors.items() if not error <= tolerance]
-    if not _close(loss, expected, tolerance):
-        faults.insert(0, f"the loss ({loss:.8g} for {expected:.8g})")
-    if faults:
-        raise PipelineError(f"The pipeline differs from the unsplit model in: {listing(faults, 40)}.")
-    stateful = any(before.changed(name) for name in tensors.keys() - tensors.parameters)
-    if batch is not None and len(work.microbatches) > 1 and not stateful:
-        oracle.check_weights(batch, tolerance)
-    return Verification(loss, len(errors), max(errors.values(), default=0.0))
-
-
-class _Oracle:
-    def __init__(self, front: Front, options: Options, work: Work, scale: float) -> None:
-        self._front, self._loss_fn, self._work, self._scale = front, options.loss_fn, work, scale
-        self._autocast = functools.partial(options.autocast, work.draws.device)
-        self.dtypes: set[torch.dtype] = set()
-        """Of the losses, which transformers computes in float32 whatever the model's is."""
-        self._main = 0.0  # the loss without what `add_loss` added
-
-    def loop(self) -> float:
-        """The microbatches in turn, which is the reference even where rows interact or draws are random."""
-        total = 0.0
-        for index, (microbatch, weight) in enumerate(zip(self._work.microbatches, self._work.weights, strict=True)):
-            with self._work.around(0, index) if self._work.around else contextlib.nullcontext():
-                main, added = self._losses(microbatch, index)
-            self.dtypes.add(main.dtype)
-            if weight:
-                loss = weight * sum(added, main)
-                if loss.requires_grad:
-                    (self._scale * loss).backward()
-                total += loss.item()
-                self._main += weight * main.item()
-        for parameter in self._front.root.parameters():
-            parameter.grad = None if parameter.grad is None else parameter.grad / self._scale
-        return total
-
-    @torch.no_grad()
-    def check_weights(self, batch: Batch, tolerance: float) -> None:
-        """The loop shares the pipeline's weights, so check those against the whole batch."""
-        whole = Rows(batch, unchecked(batch, self._front.root), self._front.root).cut(1)
-        if len(whole) > 1 or not any(self._work.weights):
-            return
-        if self._loss_fn is None:
-            loss = self._losses(whole[0], 0)[0].item()
-            if loss == self._losses(whole[0], 1)[0].item() and not _close(self._main, loss, tolerance):
-                warnings.warn(f"{self._disagreement(loss)} That is to be expected if rows interact.", stacklevel=1)
-            return
-        parts = [self._output(microbatch, index)[0] for index, microbatch in enumerate(self._work.microbatches)]
+    def whole(borrow: Borrow) -> tuple[str, bool]:
+        """Return why the whole batch cannot be the reference after all, if it cannot, and whether the model draws."""
         try:
-            output = outputs.join(parts, [microbatch.rows for microbatch in self._work.microbatches])
-        except outputs.Unjoinable:
-            return
-        with self._autocast():
-            loss = loss_of(output, own_copy(whole[0].target, self._work.draws.device), self._loss_fn).item()
-        if not _close(self._main, loss, tolerance):
-            raise PipelineError(self._disagreement(loss))
+            batch = _whole_batch(part, portion, [own for share in microbatches for own in share])
+        except ConfigError:
+            return "their shapes differ", False
+        reference, stillness = _Reference(part, borrow), Stillness()
+        with stillness:
+            expected.append(reference.of_batch(batch, work.draws_of(0)))
+        if not part.options.survey and reference.changed_buffers():
+            return "the model changes its buffers", False
+        return "", stillness.drew
 
-    def _disagreement(self, loss: float) -> str:
-        return (
-            f"The loss of the whole batch is {loss:.8g}, but the microbatches' losses come to {self._main:.8g}. "
-            "The loss must be a mean; say what it is a mean over with loss_weight=."
+    draws = False
+    if not loop and sum(work.counts) > 1:
+        loop, draws = on_first_rank(part, "verify", whole)
+    outcome = passes.run(part, dataclasses.replace(work, still=draws), keep_buffers=False)
+    if loop or sum(work.counts) == 1:
+        on_first_rank(
+            part, "verify", lambda borrow: expected.append(_Reference(part, borrow).of_loop(microbatches, work))
         )
+    with team.activity.unhurried():
+        own = {name: outcome.gradients.get(name) for name in part.holdings.owned()}
+        shares = _on_first_worker(part, part.holdings.slices.whole(own))
+        found = {name: gradient for share in shares for name, gradient in share.items()}
+        reference = f"a loop over the microbatches, because {loop}" if loop else "the whole batch"
+        return team.lead("verify", lambda: _compare(part, outcome.loss, found, expected[-1], reference))
 
-    def _output(self, microbatch: Batch, index: int) -> tuple[Any, Scope]:
-        with Scope(self._work.draws_of(index)) as scope, self._autocast():
-            return self._front.run_whole(microbatch.call(scope.draws.device), scope), scope
 
-    def _losses(self, microbatch: Batch, index: int) -> tuple[Tensor, list[Tensor]]:
-        output, scope = self._output(microbatch, index)
-        with scope, self._autocast():
-            scope.draws.reseed("loss")
-            return loss_of(output, own_copy(microbatch.target, scope.draws.device), self._loss_fn), scope.losses
+def _why_a_loop(part: Part, portion: Portion, work: Work) -> str:
+    if sum(work.counts) == 1:
+        return ""
+    if portion.decision.state:
+        return portion.decision.state
+    if portion.decision.unsteady:
+        return "the model draws from Python's or NumPy's generator"
+    return ""
+
+
+def _on_first_worker(part: Part, value: Any) -> list[Any]:
+    """Return all workers' values on the first, and nothing on the others."""
+    job = part.team.job
+    if job.rank:
+        job.give(0, value)
+        return []
+    return [value, *map(job.take, range(1, job.ranks))]
+
+
+def _whole_batch(part: Part, portion: Portion, microbatches: list[Batch]) -> Batch:
+    """Return the batch as the caller passed it, wherever it was passed in one piece."""
+    parts = Rows(portion.given, UNCUT, part.front.root).cut(1) if portion.microbatches else []
+    if len(parts) == 1 and not (part.options.own_shares and part.team.replicas > 1):
+        return parts[0]
+    return joined(microbatches, portion.decision.reading, part.front.root)
+
+
+class _Reference:
+    """The unsplit model, with the pipeline's weights."""
+
+    def __init__(self, part: Part, borrow: Borrow) -> None:
+        self._part, (self._front, self._options) = part, throwaway_copy(part)
+        self._tensors = Tensors(self._front.root)
+        for name, tensor in self._tensors.items():
+            if absent.is_absent(tensor):
+                absent.fill(tensor, borrow(name).to(part.team.device, copy=True))
+        self._before = Snapshot(self._tensors, self._tensors)
+        self._scale = part.scaler.scale if part.scaler else 1.0
+        self._autocast = functools.partial(self._options.autocast, part.team.device)
+        self._loss, self._dtypes = 0.0, {parameter.dtype for parameter in self._tensors.parameters.values()}
+
+    def of_batch(self, batch: Batch, draws: Draws) -> _Expected:
+        self._backward(self._forward(batch, Scope(draws), with_loss=True), 1.0)
+        return self._expected()
+
+    def of_loop(self, shares: list[list[Batch]], work: Work) -> _Expected:
+        """Run the microbatches in turn, with the pipeline's draws, and put their loss together as it does."""
+        part, objective = self._part, work.objective
+        microbatches = [microbatch for share in shares for microbatch in share]
+        draws = [part.draws(replica) for replica in range(part.team.replicas)]
+        keys = [
+            own._replace(key=(*own.key, at))
+            for own, count in zip(draws, work.counts, strict=True)
+            for at in range(count)
+        ]
+        results = []
+        for at, microbatch in enumerate(microbatches):
+            scope = Scope(keys[at])
+            scope.observer = objective.observer(scope, True, at)
+            scope.watches = scope.observer is not None
+            self._backward(self._forward(microbatch, scope, objective.computes_loss), work.all_weights[at])
+            results.append(objective.hand_over(scope))
+        if isinstance(objective, JoinObjective):
+            scope = Scope(work.draws_of("whole"))
+            with self._autocast():
+                whole = WholeRun(self._front, scope, objective.join, results, self._tensors)
+                whole.run(objective.whole or objective.rejoin(microbatches), self._options.loss_fn)
+            self._backward(scope.losses, 1.0)
+        return self._expected()
+
+    def changed_buffers(self) -> bool:
+        return any(self._before.changed(name) for name in self._tensors.keys() - self._tensors.parameters)
+
+    def _forward(self, batch: Batch, scope: Scope, with_loss: bool) -> list[Tensor]:
+        with scope, self._autocast(), contextlib.suppress(Stop):
+            output = self._front.run_whole(batch.call(scope.draws.device), scope)
+            if scope.observer:
+                scope.observer.end(output)
+            if with_loss:
+                add_main_loss(scope, output, own_copy(batch.target, scope.draws.device), self._options.loss_fn)
+        return scope.losses
+
+    def _backward(self, losses: list[Tensor], weight: float) -> None:
+        if not (losses and weight):
+            return
+        self._dtypes |= {loss.dtype for loss in losses}
+        loss = functools.reduce(torch.add, losses)
+        loss = weight * loss.to(torch.promote_types(loss.dtype, torch.float32))
+        if loss.requires_grad:
+            (self._scale * loss).backward()
+        self._loss += loss.item()
+
+    def _expected(self) -> _Expected:
+        gradients = {name: parameter.grad for name, parameter in self._tensors.parameters.items()}
+        for gradient in gradients.values():
+            if gradient is not None:
+                gradient.div_(self._scale)
+        return _Expected(self._loss, gradients, self._dtypes)
+
+
+def _compare(part: Part, loss: float, found: dict[str, Any], expected: _Expected, reference: str) -> Verification:
+    dtypes = expected.dtypes | {part.options.autocast_dtype or torch.float64}
+    tolerance = max(map(_tolerance, dtypes)) if expected.gradients else 1e-4
+    errors = _errors({name: (found[name], gradient) for name, gradient in expected.gradients.items()})
+    faults = [f"{name} ({error:.1e})" for name, error in errors.items() if not error <= tolerance]
+    if not math.isclose(loss, expected.loss, rel_tol=tolerance, abs_tol=tolerance * 1e-2):
+        faults.insert(0, f"the loss ({loss:.8g} for {expected.loss:.8g})")
+    if faults:
+        hint = " Check that the loss is a mean over what loss_weight gives." if part.options.loss_weight else ""
+        raise PipelineError(
+            f"The pipeline differs from the unsplit model in: {listing(faults, 40)}. "
+            f"The reference was {reference}.{hint}"
+        )
+    return Verification(loss, len(errors), max(errors.values(), default=0.0), reference)
 
 
 def _tolerance(dtype: torch.dtype) -> float:
     """Rounding, with room for sums in another order: 1e-4 for float32."""
     return 0.3 * math.sqrt(torch.finfo(dtype).eps) if dtype.is_floating_point or dtype.is_complex else 0.0
-
-
-def _close(a: float, b: float, tolerance: float) -> bool:
-    return math.isclose(a, b, rel_tol=tolerance, abs_tol=tolerance * 1e-2)
 
 
 def _errors(pairs: dict[str, tuple[Tensor | None, Tensor | None]]) -> dict[str, float]:
@@ -161,7 +205,9 @@ def _errors(pairs: dict[str, tuple[Tensor | None, Tensor | None]]) -> dict[str, 
     errors = {}
     for name, (got, expected) in pairs.items():
         if got is not None and expected is not None:
-            errors[name] = norm(got.to_dense() - expected.to_dense()) / (max(norm(expected), floor) or 1.0)
+            errors[name] = norm(got.to_dense().to(expected.device) - expected.to_dense()) / (
+                max(norm(expected), floor) or 1.0
+            )
         elif got is not expected:
             errors[name] = math.inf
     return errors

@@ -1,7 +1,6 @@
 """One pass of a batch through the model: what every stage needs to know, and what the stages find."""
 
-import contextlib
-from collections.abc import Callable
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +11,8 @@ from stagewise.batch.arguments import Batch
 from stagewise.model.randomness import Draws
 from stagewise.plan.step import Span
 from stagewise.runtime.custody import Custody
+from stagewise.runtime.losses.objective import NEGLIGIBLE, Objective
+from stagewise.values.nested import map_tensors
 from stagewise.values.parcel import Parcel
 
 Goal = Literal["output", "loss", "gradients"]
@@ -30,13 +31,24 @@ class Work:
     replica: int = 0
     all_weights: list[float] = field(default_factory=list)
     """Those of all replicas' microbatches."""
+    rows: int = 0
+    """In all replicas together."""
     size: float = 0.0
     """What the whole batch's loss is a mean over: its valid labels where they are known, or else its rows."""
-    around: Callable[[int, int], contextlib.AbstractContextManager[Any]] | None = None
-    """The context in which to run a stage's forward of a microbatch, which is numbered through all replicas."""
+    objective: Objective = field(default_factory=Objective)
+    counting: bool = False
+    """Whether the pass only finds what the loss of a later one needs."""
+    rehearsal: bool = False
+    """Whether the forwards must run as in training, though no backward follows."""
+    handed: dict[tuple[int, int], Parcel] = field(default_factory=dict)
+    """What such a pass has handed over, for a loss that runs on the whole batch."""
+    pauses: bool = False
+    """Whether the output goes to the caller, who gives its gradients in a later call."""
+    still: bool = False
+    """Whether randomness is held still, so that `verify` can compare with the whole batch."""
     custody: Custody | None = None
-    answers: dict[int, Parcel] | None = None
-    """For a step that pauses: the gradients of each microbatch's output, once the caller has given them."""
+    answers: dict[tuple[int, int], Parcel] = field(default_factory=dict)
+    """By stage and microbatch, the gradients of what the forward has handed over, once they are known."""
     spans: list[Span] | None = None
     """Where to record the actions' times."""
     mixed: bool = True
@@ -52,7 +64,7 @@ class Work:
         """The number of this replica's first microbatch among all."""
         return sum(self.counts[: self.replica])
 
-    def draws_of(self, microbatch: int) -> Draws:
+    def draws_of(self, microbatch: int | str) -> Draws:
         key, device, beyond_torch = self.draws
         return Draws((*key, microbatch), device, beyond_torch)
 
@@ -63,6 +75,7 @@ class Report(NamedTuple):
     loss: float
     metrics: dict[str, tuple[float, float]]
     """Each one's weighted sum, and the sum of the weights."""
+    records: dict[tuple[int, int], Any]
 
 
 @dataclass
@@ -72,14 +85,22 @@ class Findings:
     losses: list[tuple[float, Tensor]] = field(default_factory=list)
     metrics: list[tuple[float, str, Tensor | float]] = field(default_factory=list)
     outputs: dict[int, Any] = field(default_factory=dict)
+    handed: dict[tuple[int, int], Parcel] = field(default_factory=dict)
+    """By stage and microbatch, the values whose gradients are found outside the stages."""
+    records: dict[tuple[int, int], Any] = field(default_factory=dict)
+    """For the objective's check, by stage and by microbatch, which is numbered through all replicas."""
 
-    def report(self) -> Report:
+    def report(self, scale: float) -> Report:
+        """Read the figures from the device. The weights include `scale`, the loss scale."""
         values = torch.stack([loss for _, loss in self.losses]).tolist() if self.losses else []
         metrics: dict[str, tuple[float, float]] = {}
         for weight, name, value in self.metrics:
+            if weight == NEGLIGIBLE * scale and math.isnan(value):  # the microbatch had nothing to average
+                continue
             total, weights = metrics.get(name, (0.0, 0.0))
             metrics[name] = total + weight * float(value), weights + weight
-        return Report(sum(weight * value for (weight, _), value in zip(self.losses, values, strict=True)), metrics)
+        loss = sum(weight * value for (weight, _), value in zip(self.losses, values, strict=True))
+        return Report(loss, metrics, map_tensors(Tensor.cpu, self.records))
 
 
 def combined(reports: list[Report]) -> tuple[float, dict[str, float]]:

@@ -1,5 +1,6 @@
 """One rank's side of every call. Each launch does no more than start one of these per rank and call them all."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -19,24 +20,25 @@ from stagewise.parallel import gradients, replicas, ties
 from stagewise.parallel.team import Team, rank_error
 from stagewise.plan.plan import Plan
 from stagewise.plan.profile import Profile
+from stagewise.plan.step import Step
 from stagewise.results import EvalResult, StepResult, Verification
 from stagewise.runtime import files, intake, optimizer_trial, passes, startup, state, streaming, versions
 from stagewise.runtime.backup import Backup
+from stagewise.runtime.calls import Calls
 from stagewise.runtime.checkpoints import Checkpoints, Request
+from stagewise.runtime.decisions import Need
 from stagewise.runtime.example import batch_of
 from stagewise.runtime.generation import generate
 from stagewise.runtime.inference import Inference
 from stagewise.runtime.intake import Portion
+from stagewise.runtime.losses.sums import SumsObjective
 from stagewise.runtime.optimizer import Optimization
 from stagewise.runtime.pauses import Output, Pauses
-from stagewise.runtime.planning import Planning
 from stagewise.runtime.profiling import profile
 from stagewise.runtime.slice_checks import WrongPlan
 from stagewise.runtime.update import check_whole, mend, update
 from stagewise.runtime.verify import verify
-from stagewise.runtime.weighing import Rule
-from stagewise.runtime.weighted import weighed
-from stagewise.runtime.work import Goal, Work
+from stagewise.runtime.work import Work
 from stagewise.transport.base import Transport
 from stagewise.values.parcel import Parcel
 
@@ -75,7 +77,7 @@ class Worker:
     def start(self) -> state.Contents:
         with self.team.activity.unhurried():
             self._part = startup.start(self._front, self._options, self.team)
-        self._planning, self._inference = Planning(self._part), Inference(self._part)
+        self._calls, self._inference = Calls(self._part), Inference(self._part)
         self._checkpoints, self._pauses = Checkpoints(self._part), Pauses(self._part)
         return self.contents()
 
@@ -95,17 +97,22 @@ class Worker:
             streaming.check_ties(part)
 
     def plan_with(self, example: Any) -> None:
-        self._prepared("planning", self.reading(example), "gradients", example=True)
+        self._calls.portion(Need("planning", "gradients", example=True), self.reading(example))
 
     def train_step(self, batch: Batch) -> StepResult:
         part, optimization = self._part, self._optimization("train_step")
         check_whole(part)
         if part.options.asynchronous:
             return self._feed(batch)
-        work = self._work("train_step", batch, "gradients")
-        plan = part.plan  # a pass may yet move tensors, after which there is no going back
-        before = None if optimization.proven else Backup(part, weights=False, gradients=True)
-        self._train(work)
+        before, plan = None, part.plan
+
+        def attempt(_: Portion, work: Work) -> passes.Outcome:
+            nonlocal before, plan
+            plan = part.plan  # a pass may yet move tensors, after which there is no going back
+            before = None if optimization.proven else Backup(part, weights=False, gradients=True)
+            return passes.run(part, work)
+
+        self._keep(self._calls.run(Need("train_step", "gradients"), batch, attempt))
         try:
             return self._update()
         except RankError:
@@ -113,16 +120,19 @@ class Worker:
             raise
 
     def forward_backward(self, batch: Batch) -> StepResult:
-        self._train(self._work("forward_backward", batch, "gradients"))
+        self._keep(self._calls.run(Need("forward_backward", "gradients"), batch, self._pass))
         return self._part.last
 
     def forward(self, batch: Batch, key: int, dropped: list[int]) -> tuple[float, list[Output]]:
         """The replica's share of all rows, and the outputs that this worker has."""
-        portion, _ = self._prepared("forward", batch, "gradients", example=True)
-        work = weighed(self._part, portion, "gradients", Rule("rows"), by_rows=True)
-        made = self._pauses.forward(key, work, dropped)
+
+        def attempt(portion: Portion, work: Work) -> tuple[float, list[Output]]:
+            rows = sum(microbatch.rows for microbatch in work.microbatches)
+            return rows / work.rows, self._pauses.forward(key, work, portion.decision.outputs, dropped)
+
+        found = self._calls.run(Need("forward", "gradients", "pause", example=True), batch, attempt)
         self._part.training_calls += 1
-        return sum(work.weights), made
+        return found
 
     def backward(self, key: int, answers: dict[int, list[Parcel]]) -> None:
         self._accumulate(self._pauses.backward(key, answers))
@@ -143,27 +153,33 @@ class Worker:
             own.drain()
 
     def eval_step(self, batch: Batch) -> EvalResult:
-        outcome = passes.run(self._part, work := self._work("eval_step", batch, "loss"))
-        result = EvalResult(outcome.loss)
-        result.metrics, result.weight = outcome.metrics, work.size
-        return result
+        def attempt(_: Portion, work: Work) -> EvalResult:
+            outcome = passes.run(self._part, work)
+            result = EvalResult(outcome.loss)
+            result.metrics, result.weight = outcome.metrics, work.size
+            return result
+
+        return self._calls.run(Need("eval_step", "loss"), batch, attempt)
 
     def infer(self, batch: Batch) -> dict[int, Any]:
-        return self._inference.run(self._prepared("pipe(...)", batch, "output")[0])
+        return self._inference.run(self._calls.portion(Need("pipe(...)", "output", "output"), batch))
 
     def verify(self, batch: Batch) -> Verification:
-        portion, rule = self._prepared("verify", batch, "gradients")
-        return verify(self._part, portion, weighed(self._part, portion, "gradients", rule))
+        return self._calls.run(Need("verify", "gradients"), batch, functools.partial(verify, self._part))
 
     def profile(self, batch: Batch) -> Profile:
-        measured = profile(self._part, lambda: self._work("profile", batch, "gradients"))
+        def attempt(portion: Portion, _: Work) -> Step:
+            return profile(self._part, lambda: self._calls.weighing.work(portion, "gradients"))
+
+        measured = self._calls.run(Need("profile", "gradients"), batch, attempt)
         return Profile(self._part.plan, measured)
 
     def generate(self, batch: Batch) -> Any:
         part, device = self._part, self.team.device
-        portion = intake.take(part, "generate", batch, training=False, cut=False)
+        portion = intake.take(part, "generate", batch, training=False, decided=None)
+        assert isinstance(portion, Portion)
         batch = portion.given
-        if self._options.tensor_plan and self.team.slices > 1 and not self._planning.begun:
+        if self._options.tensor_plan and self.team.slices > 1 and not self._calls.planning.begun:
             self._try_slices(Batch(*huggingface.prompt_of(part.front.root, batch.args, batch.kwargs)))
         part.generations += 1
         draws = Draws((*part.draws(None if self._options.own_shares else 0).key, "generate", part.generations), device)
@@ -174,7 +190,7 @@ class Worker:
 
         def attempt() -> Any:
             call = Batch(batch.args, kwargs).call(device)
-            return generate(part, portion.batch and Call(call.args, call.kwargs | streamer), draws)
+            return generate(part, Call(call.args, call.kwargs | streamer) if portion.microbatches else None, draws)
 
         return passes.supplying(part, attempt)
 
@@ -278,10 +294,12 @@ class Worker:
             )
 
     def _feed(self, batch: Batch) -> StepResult:
-        part, (portion, rule) = self._part, self._prepared("train_step", batch, "gradients")
-        work = weighed(part, portion, "gradients", rule)
+        part, portion = self._part, self._calls.portion(Need("train_step", "gradients"), batch)
+        work = self._calls.weighing.work(portion, "gradients")
+        if isinstance(work.objective, SumsObjective):
+            work.objective.checked = False  # an update may follow any microbatch, so nothing can be done again
         part.streaming = part.streaming or streaming.Streaming(part, work)
-        part.last = part.streaming.feed(work, summed=rule.over == "nothing" and not part.options.loss_weight)
+        part.last = part.streaming.feed(work, summed=work.objective.is_sum())
         part.training_calls, part.steps = part.training_calls + 1, part.steps + 1
         return part.last
 
@@ -289,8 +307,11 @@ class Worker:
         for name, gradient in outcome.gradients.items():
             gradients.accumulate(self._part.holdings.parameters[name], gradient)
 
-    def _train(self, work: Work) -> None:
-        self._accumulate(outcome := passes.run(self._part, work))
+    def _pass(self, _: Portion, work: Work) -> passes.Outcome:
+        return passes.run(self._part, work)
+
+    def _keep(self, outcome: passes.Outcome) -> None:
+        self._accumulate(outcome)
         self._part.training_calls += 1
         self._part.last = StepResult(outcome.loss, metrics=outcome.metrics)
 
@@ -307,22 +328,11 @@ class Worker:
             )
         return self._part.optimization
 
-    def _prepared(self, call: str, batch: Batch, goal: Goal, example: bool = False) -> tuple[Portion, Rule]:
-        portion = intake.take(self._part, call, batch, training=goal == "gradients")
-        count, rule = self._part.microbatches, self._planning.prepare(portion, goal, example)
-        if count != self._part.microbatches:  # planning has just chosen it
-            portion = intake.take(self._part, call, batch, training=goal == "gradients")
-        return portion, rule
-
     def _try_slices(self, prompt: Batch) -> None:
         """The prompt is a guess at what forward takes. If the unsplit model refuses it, a later call tries the plan."""
         try:
-            self._prepared("generate", prompt, "output")
+            self._calls.portion(Need("generate", "output", "output"), prompt)
         except (WrongPlan, RankLost):
             raise
         except PipelineError:
             pass
-
-    def _work(self, call: str, batch: Batch, goal: Goal) -> Work:
-        portion, rule = self._prepared(call, batch, goal)
-        return weighed(self._part, portion, goal, rule)

@@ -22,7 +22,7 @@ from stagewise.model.module.blocks import Block, HookKey, calls_through
 from stagewise.model.module.journal import Codec, Common, Entry
 from stagewise.model.module.ledger import Ledger
 from stagewise.model.module.stand_in import QUERIES, StandIn
-from stagewise.model.scope import ANCHOR, Call, Scope
+from stagewise.model.scope import ANCHOR, Call, Scope, after
 from stagewise.values import mutable
 from stagewise.values.nested import children, map_tensors, rebuilt, tensors_in
 
@@ -120,15 +120,17 @@ class Run(TorchFunctionMode):
             real = self._real((args, kwargs)) if derived else (args, kwargs)
         if function in QUERIES:
             return function(*real[0], **real[1])
+        # The observer is told of replayed operations too, so that every stage numbers the calls alike.
+        compute = self._scope.observer.operation(function) if self._scope.observer else function
         if not derived:
-            return self._note_local(function(*args, **kwargs))
+            return self._note_local(compute(*args, **kwargs))
         name = _name(function)
         if self._resume:
             return self._replay(name, dict(enumerate(tensors)))
         if function in _ESCAPES and private.in_custom_function():
             raise _unfollowed(self._latest)
         inputs = {id(tensor): ((i,), tensor) for i, tensor in enumerate(tensors)}
-        return self._record(name, inputs, lambda: function(*real[0], **real[1]), unit=False)  # type: ignore[arg-type]
+        return self._record(name, inputs, lambda: compute(*real[0], **real[1]), unit=False)  # type: ignore[arg-type]
 
     def _check_followed(self, tensors: list[Tensor]) -> None:
         """A tensor with a history came from somewhere, and a later stage would lose its gradient.
@@ -157,9 +159,11 @@ class Run(TorchFunctionMode):
             return inner(*args, **kwargs)
         name = block.unit(self._calls[id(block)])
         self._calls[id(block)] += 1
-        self._latest = name
+        self._latest = self._scope.place = name
         roots: dict[Any, Any] = {**dict(enumerate(args)), **kwargs, "sw.stash": self._scope.stashed, **block.writers}
-        return self._within(True, self._run_or_replay, name, block, inner, Call(args, kwargs), roots)
+        result = self._within(True, self._run_or_replay, name, block, inner, Call(args, kwargs), roots)
+        self._scope.place = after(name)
+        return result
 
     def _run_or_replay(self, name: str, block: Block, inner: Any, call: Call, roots: dict[Hashable, Any]) -> Any:
         while not self._to_replay:

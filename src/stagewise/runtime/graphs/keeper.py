@@ -34,6 +34,7 @@ from stagewise.runtime.work import Findings, Work
 
 _FORMS = 4
 """That a stage captures, or tries to. Each keeps its activations' memory for good."""
+_WHOLE_LOSS = "the loss needs figures of the whole batch; if it is a mean, give loss_weight="
 _REMEMBERED = 4096  # forms
 
 
@@ -53,8 +54,10 @@ class Keeper:
         for parameter, total in self._sums.items():
             if parameter.grad is total:
                 parameter.grad = total.clone()
-        counted = "the loss's labels are counted; give loss_weight=" if work.around else ""
-        self._obstacles = {piece.index: self._obstacle(piece) or counted for piece in self._pieces}
+        microbatches = range(work.first, work.first + len(work.microbatches))
+        for piece in self._pieces:
+            replays = not microbatches or any(work.objective.can_replay(piece.last, own) for own in microbatches)
+            self._obstacles[piece.index] = self._obstacle(piece) or ("" if replays else _WHOLE_LOSS)
         if not all(self._obstacles.values()):
             self._check_state()
         return {

@@ -50,7 +50,9 @@ class ReplayingStage:
 
     def forward(self, microbatch: int, inputs: Parcels) -> Parcels:
         weight = self._work.weights[microbatch]
-        given = self._with_batch(microbatch, inputs) if weight else None  # a loss that weighs nothing is left out
+        # A loss that weighs nothing is left out.
+        replays = weight and self._work.objective.can_replay(self._eager.last, self._work.first + microbatch)
+        given = self._with_batch(microbatch, inputs) if replays else None
         form = self._forms[microbatch] = Form.of(given) if given else None
         self._open[form] += 1
         if given and form and (free := self._free.get(form)):

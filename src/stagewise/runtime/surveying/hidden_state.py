@@ -78,8 +78,10 @@ class HiddenState:
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
         before = self._read()
-        yield
-        self._write(before)
+        try:
+            yield
+        finally:
+            self._write(before)
 
     def judge(self, units: list[Unit], results: list[Tensor], again: Callable[[Around], list[Tensor]]) -> list[Unit]:
         """Bar the cuts that would change the result, and leave globals as they were before the survey."""

@@ -7,6 +7,7 @@ otherwise. Passes on meta or fake tensors would need no weights, but fail on man
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -19,15 +20,14 @@ from stagewise.errors import ConfigError, listing
 from stagewise.model import randomness
 from stagewise.model.front import STASH, Front
 from stagewise.model.randomness import Draws
-from stagewise.model.scope import Call, Scope
+from stagewise.model.scope import LOSS_FN, Call, Observer, Scope
 from stagewise.options import Options
 from stagewise.plan.units import Unit, Value
 from stagewise.runtime.boundary import storage_of
 from stagewise.runtime.loans import Loans
-from stagewise.runtime.loss import has_own_loss, loss_of
+from stagewise.runtime.losses.output import add_main_loss, has_own_loss, loss_of
 from stagewise.runtime.measure import clock
 from stagewise.runtime.surveying.costs import Costs
-from stagewise.runtime.weighing import LossWatcher, Rule
 from stagewise.runtime.work import Goal
 from stagewise.values.nested import tensors_in
 
@@ -36,7 +36,7 @@ class Facts(NamedTuple):
     """What a survey found out."""
 
     units: list[Unit]
-    rule: Rule | None
+    has_loss: bool
     beyond_torch: bool
     """Whether the model draws from Python's or NumPy's generator."""
 
@@ -65,8 +65,8 @@ class Survey(Scope):
         self._since = 0.0
         self.around: Around = lambda *_: contextlib.nullcontext()
         self.rehearsing: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-        self.follows_labels = True
-        """Whether to find what the loss is a mean over, which takes their values."""
+        self.computes_loss = True
+        """Whether to compute the loss where the microbatch allows."""
         self.mixed = True
         """Whether `precision` applies."""
         self.output: list[Tensor] = []
@@ -75,17 +75,22 @@ class Survey(Scope):
 
     def run(self, microbatch: Batch, goal: Goal, with_loss: bool) -> Facts:
         """Without `with_loss`, the loss is looked at only if the microbatch allows."""
-        device, rule = self.draws.device, None
+        device, observer = self.draws.device, self.observer or Observer()
         call, target = microbatch.call(device), own_copy(microbatch.target, device)
-        watcher = LossWatcher(Batch(*call, target).leaves() if self.follows_labels else {})
+        observer.begin(Batch(*call, target).leaves())
         autocast = self._options.autocast(device, self.mixed)
-        with self, torch.set_grad_enabled(goal == "gradients"), self._forgetting(), watcher, autocast:
+        with self, torch.set_grad_enabled(goal == "gradients"), self._forgetting(), autocast:
+            self.draws.reseed("forward")
+            seeded = randomness.other_state()
             output = self._front.run_whole(call, self)
+            self._beyond_torch |= self._front.has_outer_code and randomness.other_state() != seeded
             if not self._units:
                 raise ConfigError("The model's forward calls none of its submodules, so there is nowhere to cut it.")
-            if with_loss or target is not None or (self._options.loss_fn is None and has_own_loss(output)):
-                self.losses.append(loss := self._loss(output, target))
-                rule = watcher.rule(loss)
+            observer.end(output)
+            allowed = target is not None or (self._options.loss_fn is None and has_own_loss(output))
+            has_loss = with_loss or (allowed and self.computes_loss)
+            if has_loss:
+                self._add_loss(output, target)
             self._close_unit()
         with private.plain_tensors():
             self.output = [tensor.detach() for tensor in tensors_in(output)]
@@ -95,7 +100,7 @@ class Survey(Scope):
         units = [dataclasses.replace(u, stateful=not self._loans.written.isdisjoint(u.tensors)) for u in units]
         for positions, why in [*self._joins, *self._shared_buffers()]:
             units = joined(units, positions, why)
-        return Facts(units, rule, self._beyond_torch)
+        return Facts(units, has_loss, self._beyond_torch)
 
     def run_unit(self, name: str, layer: Callable[..., Any], call: Call, run: Callable[..., Any] | None = None) -> Any:
         if self._units:
@@ -132,20 +137,21 @@ class Survey(Scope):
             self._units[-1] = dataclasses.replace(self._units[-1], reads=reads)
         return value
 
-    def _loss(self, output: Any, target: Any) -> Tensor:
-        def loss(output: Any, target: Any) -> Tensor:
-            return loss_of(output, target, self._options.loss_fn)
-
-        if self._options.loss_fn is None:
-            self._check_leaves(result := loss(output, target), "The model")
-            return result
-        self.unit = "loss_fn"
-        return self._observed(loss, Call((output, target), {}), lambda: loss(output, target))
+    def _add_loss(self, output: Any, target: Any) -> None:
+        loss_fn = self._options.loss_fn
+        if loss_fn is None:
+            add_main_loss(self, output, target, None)
+            self._check_leaves(self.losses, "The model")
+            return
+        self.unit = LOSS_FN
+        self.draws.reseed("loss")  # or its seeding would be taken for a draw
+        rehearsed = functools.partial(loss_of, loss_fn=loss_fn)
+        self._observed(rehearsed, Call((output, target), {}), lambda: add_main_loss(self, output, target, loss_fn))
 
     def _observed(self, layer: Callable[..., Any], call: Call, run: Callable[[], Any]) -> Any:
         """Run a unit or the loss for real, and charge its cost to the latest unit."""
         name, position = self.unit, len(self._units) - 1
-        if name == "loss_fn":
+        if name == LOSS_FN:
             self._charge_outer()
         if self._costs:
             with self.rehearsing():
@@ -154,8 +160,8 @@ class Survey(Scope):
         with self.around(position, layer, call):
             result = run()
         self._beyond_torch |= randomness.other_state() != before
-        self._check_leaves((result, self.losses), name if name == "loss_fn" else f"Unit {name}")
-        if self._costs and name != "loss_fn":
+        self._check_leaves((result, self.losses), name if name == LOSS_FN else f"Unit {name}")
+        if self._costs and name != LOSS_FN:
             self._costs.footprints.gave(position, result)
         self._since = clock(self.draws.device)
         return result

@@ -20,6 +20,8 @@ from stagewise.runtime.surveying.contents import GeneratorState, TensorContent, 
 from stagewise.values import mutable
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_ENTRIES = ("forward", "backward", "setup_context", "__call__", "__getattr__", "__getitem__", "__setitem__")
+_ASSIGNMENTS = ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF", "DELETE_GLOBAL", "DELETE_ATTR")
 _UNSET = object()
 _MOST = 20_000  # objects to look at
 
@@ -45,6 +47,10 @@ class Variable(NamedTuple):
     def place(self) -> tuple[int, str]:
         """What identifies it within this process."""
         return self.owner, self.name
+
+
+_Finding = tuple[Any, Variable | None, list[Any]]
+"""A key, the variable that it stands for, and the labelled objects that this leads to."""
 
 
 def by_name(found: Iterable[Variable]) -> dict[str, Variable]:
@@ -88,8 +94,8 @@ def variables(root: nn.Module, functions: Iterable[Any]) -> list[Variable]:
     return explore(root, functions)[0]
 
 
-def explore(root: nn.Module, functions: Iterable[Any]) -> tuple[list[Variable], set[str]]:
-    """Return the variables, and the files of the functions that were looked into."""
+def explore(root: nn.Module, functions: Iterable[Any]) -> tuple[list[Variable], list[types.CodeType]]:
+    """Return the variables, and the code of the functions that were looked into."""
     names = {id(module): name or "the model" for name, module in root.named_modules()}
     classes = {cls: None for module in root.modules() for cls in type(module).__mro__}
     homes = {cls.__module__ for cls in classes if cls.__module__.partition(".")[0] not in ("torch", "builtins")}
@@ -97,24 +103,35 @@ def explore(root: nn.Module, functions: Iterable[Any]) -> tuple[list[Variable], 
     found: dict[Any, Variable] = {}
     seen: dict[int, Any] = {}
     code: list[tuple[str, Any]] = [("an object in the model", item) for item in (*classes, *functions, *hooks)]
+    # Most of a library's class has nothing to do with a forward, so only members that some code names are followed.
+    mentioned, waiting = set(_ENTRIES), dict[str, list[_Finding]]()
     for attribute, left in ((True, [(names[id(m)], m) for m in root.modules()]), (False, code)):
         while left and len(seen) < _MOST + len(names):
             label, item = left.pop()
             if attribute and isinstance(item, type | types.FunctionType | types.MethodType | functools.partial):
                 code.append((label, item))
-            elif id(item) not in seen and not isinstance(item, int | float | str | None):
-                seen[id(item)] = item
-                for key, variable, inner in _inspect(names.get(id(item), label), item, homes, attribute):
-                    if variable:
-                        found.setdefault(key, variable)
-                    left += inner
+                continue
+            if id(item) in seen or isinstance(item, int | float | str | None):
+                continue
+            seen[id(item)] = item
+            findings = list(_inspect(names.get(id(item), label), item, homes, attribute))
+            if isinstance(item, type) and _is_library(item.__module__):
+                for finding in (finding for finding in findings if finding[0][1] not in mentioned):
+                    waiting.setdefault(finding[0][1], []).append(finding)
+                findings = [finding for finding in findings if finding[0][1] in mentioned]
+            elif isinstance(item, types.FunctionType) and _is_own(item.__module__, homes):
+                for name in blueprint.names_in(item.__code__):
+                    mentioned.add(name)
+                    findings += waiting.pop(name, ())
+            for key, variable, inner in findings:
+                if variable:
+                    found.setdefault(key, variable)
+                left += inner
     reached = [item for item in seen.values() if isinstance(item, types.FunctionType)]
-    return list(found.values()), {item.__code__.co_filename for item in reached if _is_own(item.__module__, homes)}
+    return list(found.values()), [item.__code__ for item in reached if _is_own(item.__module__, homes)]
 
 
-def _inspect(
-    label: str, item: Any, homes: set[str], attribute: bool
-) -> Iterator[tuple[Any, Variable | None, list[Any]]]:
+def _inspect(label: str, item: Any, homes: set[str], attribute: bool) -> Iterator[_Finding]:
     """The variables that an object has, each with what it leads on to."""
 
     def named(label: str, owner: Any, name: str, get: Any, put: Any) -> tuple[Any, Variable, list[Any]]:
@@ -132,14 +149,14 @@ def _inspect(
             used = dict.fromkeys(blueprint.names_in(item.__code__))
             values = [item.__globals__.get(name) for name in used]
             spaces = [vars(m) for m in values if isinstance(m, types.ModuleType) and _is_own(m.__name__, ())]
-            assigned = _assigned_globals(item.__code__)  # they may not exist yet
             for space in (item.__globals__, *spaces):
-                for name in (
-                    name for name in used if name in space or (name in assigned and space is item.__globals__)
-                ):
+                for name in filter(space.__contains__, used):
                     yield named(f"the global {name}", space, name, dict.get, operator.setitem)
+            if dis.opmap["STORE_GLOBAL"] in item.__code__.co_code[::2]:  # such a global may not exist yet
+                for name in assigned_in(item.__code__, ("STORE_GLOBAL",)):
+                    yield named(f"the global {name}", item.__globals__, name, dict.get, operator.setitem)
             for name, cell in zip(item.__code__.co_freevars, item.__closure__ or (), strict=True):
-                yield named(f"the variable {name}", cell, "cell_contents", _cell_value, setattr)
+                yield named(f"the variable {name}", cell, name, _cell_value, _set_cell)
             yield None, None, [(f"a default argument of {item.__name__}", (item.__defaults__, item.__kwdefaults__))]
         yield None, None, [(label, getattr(item, "__wrapped__", None))]
     elif isinstance(item, type):
@@ -183,10 +200,19 @@ def _of_store(label: str, store: Any, attribute: bool) -> Variable:
     return Variable(label, id(store), read, write, attribute, store=store)
 
 
-def _assigned_globals(code: types.CodeType) -> set[str]:
-    if dis.opmap["STORE_GLOBAL"] not in code.co_code[::2]:  # disassembling is slow
-        return set()
-    return {instruction.argval for instruction in dis.get_instructions(code) if instruction.opname == "STORE_GLOBAL"}
+def assigned_in(code: types.CodeType, instructions: tuple[str, ...] = _ASSIGNMENTS) -> Iterator[str]:
+    """Yield the names of the globals, attributes and closure variables that code, or a function in it, assigns."""
+    for instruction in dis.get_instructions(code):
+        is_local = instruction.opname == "STORE_DEREF" and instruction.argval in code.co_cellvars
+        if instruction.opname in instructions and not is_local:
+            yield instruction.argval
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from assigned_in(constant, instructions)
+
+
+def _set_cell(cell: Any, name: str, value: Any) -> None:
+    cell.cell_contents = value
 
 
 def _cell_value(cell: Any, name: str, default: Any) -> Any:

@@ -1,4 +1,4 @@
-"""One microbatch's loss."""
+"""Get the loss of one forward from the model's output."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -6,7 +6,23 @@ from typing import Any
 from torch import Tensor
 
 from stagewise.errors import ConfigError
-from stagewise.model.scope import describe
+from stagewise.model.scope import LOSS_FN, Call, Scope, describe
+
+
+def add_main_loss(scope: Scope, output: Any, target: Any, loss_fn: Callable[[Any, Any], Tensor] | None) -> None:
+    """Add the result of `loss_fn`, or else the model's own loss, to the scope's losses."""
+    scope.draws.reseed("loss")
+    if scope.observer is None:
+        scope.losses.append(loss_of(output, target, loss_fn))
+        return
+    if loss_fn is None:
+        loss = _own_loss(output)
+    else:
+        scope.place = LOSS_FN
+        call = Call((output, target), {})
+        loss = scope.observer.run_unit(LOSS_FN, loss_fn, call, lambda: loss_of(output, target, loss_fn))
+    if scope.observer.add_loss(loss):
+        scope.losses.append(loss)
 
 
 def loss_of(output: Any, target: Any, loss_fn: Callable[[Any, Any], Tensor] | None) -> Tensor:
@@ -19,7 +35,7 @@ def loss_of(output: Any, target: Any, loss_fn: Callable[[Any, Any], Tensor] | No
             raise
         raise ConfigError(f"loss_fn got no target, and failed: {error}. Pass target=... with the batch.") from error
     if not isinstance(loss, Tensor) or loss.ndim:
-        raise ConfigError(f"loss_fn must return a scalar tensor, but returned {describe(loss)}. Return the mean loss.")
+        raise ConfigError(f"loss_fn must return a scalar tensor, but returned {describe(loss)}. Reduce it to one number.")
     return loss
 
 

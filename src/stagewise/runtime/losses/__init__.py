@@ -1,0 +1,1 @@
+"""Make the microbatches' losses add up to the whole batch's."""

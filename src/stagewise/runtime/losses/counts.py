@@ -1,0 +1,104 @@
+"""Work out a loss's counts from the batch, before any forward has run.
+
+The probe has seen which operations lead from the batch to each count, such as a shift of the labels and a
+comparison with -100. A formula repeats just those. It is only a prediction, which each pass checks.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stagewise.batch.arguments import Batch
+from stagewise.values.nested import map_leaves
+
+_CPU = torch.device("cpu")
+
+
+class Formula:
+    """Stands for a value that depends on a microbatch."""
+
+    def value(self, microbatch: Batch, known: dict[int, Any]) -> Any:
+        """Compute the value. `known` has the results of the steps that have run for this microbatch."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Argument(Formula):
+    """One of the microbatch's tensors."""
+
+    path: str
+
+    def value(self, microbatch: Batch, known: dict[int, Any]) -> Any:
+        return microbatch.at(self.path).detach().cpu()
+
+
+@dataclass(frozen=True)
+class Size(Formula):
+    """A number that follows the microbatch's shapes."""
+
+    factor: float
+    path: str = ""
+    """The tensor whose sizes along `dims` it is proportional to, if there is one."""
+    dims: tuple[int, ...] = ()
+    shorter: int = 0
+    """It is 1 if one position has been dropped from the last of `dims`, as in a shift."""
+
+    def of(self, shape: Sequence[int]) -> Any:
+        *others, last = (shape[dim] for dim in self.dims)
+        size = self.factor * math.prod(others) * (last - self.shorter)
+        return round(size) if math.isclose(size, round(size)) else size
+
+    def value(self, microbatch: Batch, known: dict[int, Any]) -> Any:
+        return self.of(microbatch.at(self.path).shape) if self.path else self.factor
+
+
+@dataclass(frozen=True, eq=False)
+class Step(Formula):
+    """A call of a function on other formulas."""
+
+    function: Callable[..., Any] | str
+    """A string is the path of an operator in `torch.ops`, since those cannot be pickled."""
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: int | None = None
+    """Which of several results it stands for."""
+    in_place: bool = False
+    """Whether it stands for the first argument, which the function changes."""
+
+    def value(self, microbatch: Batch, known: dict[int, Any]) -> Any:
+        def filled(item: Any) -> Any:
+            if isinstance(item, Formula):
+                return item.value(microbatch, known)
+            return _CPU if isinstance(item, torch.device) else item
+
+        if id(self) not in known:
+            args = [map_leaves(filled, item) for item in self.args]
+            kwargs = {key: map_leaves(filled, item) for key, item in self.kwargs.items()}
+            function = self.function
+            if isinstance(function, str):
+                function = operator.attrgetter(function)(torch.ops)
+            if self.in_place:
+                args[0] = args[0].clone()
+            result = function(*args, **kwargs)
+            if self.in_place:
+                result = args[0]
+            known[id(self)] = result if self.result is None else result[self.result]
+        return known[id(self)]
+
+
+def predict(formulas: dict[Any, Formula], microbatches: list[Batch]) -> list[dict[Any, Any]] | None:
+    """Return each microbatch's counts, or None if the formulas do not fit this batch."""
+    found = []
+    for microbatch in microbatches:
+        known: dict[int, Any] = {}
+        try:
+            counts = {key: formula.value(microbatch, known) for key, formula in formulas.items()}
+        except (RuntimeError, AttributeError, IndexError, TypeError, ValueError):  # a forward counts instead
+            return None
+        found.append({key: count.double() if isinstance(count, Tensor) else count for key, count in counts.items()})
+    return found

@@ -1,0 +1,85 @@
+"""What the stages need to know to turn one microbatch's forward into its part of the batch's loss."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stagewise.batch.arguments import Batch
+from stagewise.errors import ConfigError
+from stagewise.model.scope import Observer, Scope
+
+NEGLIGIBLE = 2.0**-40
+"""The weight of a microbatch that has nothing to average. With 0, its gradients would be absent instead of zero."""
+
+_IGNORE = -100
+
+
+class Stop(BaseException):
+    """Ends a microbatch's forward, because the rest of the model runs once, on the whole batch."""
+
+
+class Objective:
+    """This base class leaves each microbatch's loss as it is, so the batch's loss is their weighted sum."""
+
+    computes_loss = True
+    """Whether the last stage computes the microbatch's loss."""
+    last_unit: str | None = None
+    """The unit after which a microbatch's forward stops, if it does not run to the end."""
+    watches_units = False
+    """Whether the operations within some units must be seen, which rules out compiling them."""
+
+    def observer(self, scope: Scope, last_stage: bool, microbatch: int) -> Observer | None:
+        """Return the observer for one stage's forward. Microbatches are numbered through all replicas."""
+        return None
+
+    def hand_over(self, scope: Scope) -> Any:
+        """Return the values whose gradients are found outside the stages, if there are any."""
+        return None
+
+    def record(self, scope: Scope) -> Any:
+        """Return what `check` needs to know of one stage's forward."""
+        return None
+
+    def check(self, records: dict[tuple[int, int], Any], stages: int) -> None:
+        """Raise if the records of all workers, by stage and microbatch, show that the pass was not exact."""
+
+    def is_sum(self) -> bool:
+        """Return whether the loss is known to be a sum that divides by no count of the batch."""
+        return False
+
+    def can_replay(self, last_stage: bool, microbatch: int) -> bool:
+        """Return whether a CUDA graph, which was captured without any observer, can stand for this microbatch."""
+        return True
+
+
+def stated_sizes(microbatches: list[Batch], loss_weight: Callable[[Any], Any]) -> list[float]:
+    """Return what the user's `loss_weight` says that each microbatch's loss is a mean over."""
+    sizes = []
+    for microbatch in microbatches:
+        size = loss_weight(_target(microbatch))
+        if (isinstance(size, Tensor) and size.numel() != 1) or size is None or not 0 <= size < float("inf"):
+            raise ConfigError(f"loss_weight returned {size!r}. It must return one number, 0 or more.")
+        sizes.append(float(size))
+    return sizes
+
+
+def valid_labels(microbatch: Batch) -> tuple[int, int] | None:
+    """Return how many of the target's integer labels are not -100 and how many there are, for `survey=False`."""
+    labels = _target(microbatch)
+    if not isinstance(labels, Tensor) or labels.is_floating_point() or labels.dtype == torch.bool:
+        return None
+    return int((labels != _IGNORE).sum()), labels.numel()
+
+
+def shares(amounts: list[Any]) -> list[float]:
+    """Return each amount over their sum, or zeros if that is zero."""
+    total = sum(amounts)
+    return [amount / total if total else 0.0 for amount in amounts]
+
+
+def _target(microbatch: Batch) -> Any:
+    if microbatch.target is None:
+        return microbatch.kwargs.get("labels", microbatch.kwargs)
+    return microbatch.target

@@ -1,0 +1,306 @@
+"""Compute a loss that is a function of sums over rows, one microbatch at a time.
+
+The loss's own code runs for each microbatch, but each sum over the rows is replaced as it is made:
+
+    a count, such as mask.sum() or len(x)      becomes the whole batch's
+    a sum in which the loss is linear          is divided by the microbatch's weight
+    any other sum                              becomes the whole batch's, with the gradient of the microbatch's part
+
+The weighted mean of the microbatches' losses is then the batch's loss, and so is its gradient. The totals must be
+known beforehand, from the batch or from an earlier forward. Every pass also reports the sums that it really found,
+and is done again if they are not the ones that it assumed.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stagewise.errors import PipelineError
+from stagewise.model.scope import LOSS_FN, Observer, Scope
+from stagewise.runtime.losses.counts import Formula, Size
+from stagewise.runtime.losses.objective import NEGLIGIBLE, Objective, shares
+from stagewise.runtime.tracing import means
+from stagewise.runtime.tracing.watching import Line, Site, Watcher
+from stagewise.values.nested import leaves, map_leaves, tensors_in
+
+Key = tuple[Site, str | int]
+"""A site with "sum", with "count", or with the position of a Python number among its arguments."""
+Amounts = dict[Key, Any]
+"""One microbatch's sums and counts, as numbers or tensors."""
+
+
+class Sum(NamedTuple):
+    """An operation that sums over the rows."""
+
+    mean: bool
+    """Whether it is one of torch's own means, which also divides by a count."""
+    derived: bool
+    """Whether it depends on the weights, and not on the batch alone."""
+    divisor: bool = False
+    """Whether the loss does nothing with it but divide by it."""
+
+
+@dataclass(frozen=True)
+class Sums:
+    """How a loss is made of sums over rows, as the probe has found."""
+
+    sums: dict[Site, Sum]
+    numbers: dict[Site, dict[int, int]]
+    """The Python numbers that grow with the rows, by position: 1 for a count, and -1 for one over a count."""
+    linear: bool
+    """Whether the loss is linear in the derived sums."""
+    terms: int
+    """How many losses a forward adds up."""
+    lines: dict[str, frozenset[Line]]
+    """What runs in each place that is watched. A forward that runs anything else has taken another path."""
+    repeats: dict[Line, int]
+    """How often the lines with sums and numbers run, as in a loop over classes."""
+    units: frozenset[str]
+    """The watched places that are units."""
+    formulas: dict[Key, Formula] = field(default_factory=dict, compare=False)
+    """How to work out, from the batch alone, those of `needed` for which that can be done."""
+
+    def needed(self) -> list[Key]:
+        """Return the amounts whose totals must be known before a microbatch's loss can be computed."""
+        keys: list[Key] = []
+        for site, kind in self.sums.items():
+            if kind.mean:
+                keys.append((site, "count"))
+            if not (self.linear and kind.derived):
+                keys.append((site, "sum"))
+        return keys + [(site, position) for site, positions in self.numbers.items() for position in positions]
+
+    def is_predictable(self) -> bool:
+        return all(key in self.formulas for key in self.needed())
+
+    def __str__(self) -> str:
+        if not self.linear:
+            return "The loss is not linear in its sums over rows, so an extra forward finds their totals."
+        if not self.is_predictable():
+            return "The loss has a count that the batch alone does not tell, so an extra forward finds it."
+        return ""
+
+
+class OtherPath(PipelineError):
+    """A microbatch has taken a path through the loss that the probe did not see. The argument is its number."""
+
+
+class Miscounted(PipelineError):
+    """The pass assumed other totals than it found. The argument has each microbatch's real amounts."""
+
+
+class _Record(NamedTuple):
+    amounts: Amounts
+    lines: dict[Line, int]
+    """How often each line has run."""
+    terms: int
+
+
+class SumsObjective(Objective):
+    """`assumed` has the amounts of all replicas' microbatches. Without it, a pass only finds them."""
+
+    def __init__(self, recipe: Sums, rows: list[int], assumed: list[Amounts] | None) -> None:
+        self.recipe, self.rows, self.assumed = recipe, rows, assumed
+        self.checked = True
+        """Whether a pass that goes otherwise than assumed is abandoned."""
+        self.watches_units = bool(recipe.units)
+        self.weights, self.size = shares(rows), float(sum(rows))
+        self.shares: dict[Site, list[float]] = {}
+        """For each mean, each microbatch's share of its count."""
+        self.totals: Amounts = {}
+        if assumed is None:
+            return
+        self.totals = {key: sum(amounts[key] for amounts in assumed) for key in recipe.needed()}
+        for site, kind in recipe.sums.items():
+            if kind.mean:
+                self.shares[site] = shares([float(amounts[site, "count"]) for amounts in assumed])
+        self._weigh_by_count(assumed)
+
+    def observer(self, scope: Scope, last_stage: bool, microbatch: int) -> Observer | None:
+        return _Substituting(scope, self, microbatch) if self._watches(last_stage) else None
+
+    def record(self, scope: Scope) -> _Record:
+        if isinstance(observer := scope.observer, _Substituting):
+            return _Record(observer.amounts, observer.lines, len(scope.losses))
+        return _Record({}, {}, len(scope.losses))
+
+    def check(self, records: dict[tuple[int, int], _Record], stages: int) -> None:
+        if not self.checked:
+            return
+        found: dict[int, Amounts] = {}
+        for microbatch in range(len(self.weights)):
+            own = [records[stage, microbatch] for stage in range(stages) if (stage, microbatch) in records]
+            # A CUDA graph leaves no record.
+            if all((stage, microbatch) in records for stage in range(stages) if self._watches(stage == stages - 1)):
+                found[microbatch] = {key: value for record in own for key, value in record.amounts.items()}
+                if self.is_final() and not self._took_known_path(own, found[microbatch], stages):
+                    raise OtherPath(microbatch)
+        if self.assumed is None or (len(found) == len(self.weights) and not self._as_assumed(found)):
+            raise Miscounted([dict.fromkeys(self.recipe.needed(), 0.0) | amounts for amounts in found.values()])
+
+    def leave_units_unwatched(self) -> None:
+        """Let the units be compiled, if all that they have are means over their shapes that the weights suit."""
+        recipe = self.recipe
+        inside = [site for site in (*recipe.sums, *recipe.numbers) if site.line.place in recipe.units]
+        for site in inside:
+            by_shape = isinstance(recipe.formulas.get((site, "count")), Size) and (site, "sum") not in self.totals
+            if not (by_shape and all(map(math.isclose, self.shares[site], self.weights))):
+                return
+        self.watches_units = False
+        self.recipe = dataclasses.replace(
+            recipe,
+            sums={site: kind for site, kind in recipe.sums.items() if site not in inside},
+            lines={place: lines for place, lines in recipe.lines.items() if place not in recipe.units},
+            repeats={line: count for line, count in recipe.repeats.items() if line.place not in recipe.units},
+        )
+
+    def is_final(self) -> bool:
+        """Return whether the code must take the known path. Until the totals are known, it may branch on its own."""
+        return self.checked and self.assumed is not None
+
+    def is_sum(self) -> bool:
+        return bool(self.recipe.sums) and not self.recipe.needed()
+
+    def can_replay(self, last_stage: bool, microbatch: int) -> bool:
+        if not self._watches(last_stage):
+            return True
+        recipe, weight = self.recipe, self.weights[microbatch]
+        only_means = recipe.linear and all(kind.mean and kind.derived for kind in recipe.sums.values())
+        return only_means and not recipe.numbers and all(own[microbatch] == weight for own in self.shares.values())
+
+    def _watches(self, last_stage: bool) -> bool:
+        return last_stage or self.recipe.lines.keys() != {LOSS_FN}
+
+    def _weigh_by_count(self, assumed: list[Amounts]) -> None:
+        """Weigh the microbatches by the loss's first count, so that a plain mean needs no change."""
+        keys = [key for key in self.recipe.needed() if isinstance(key[1], str)]
+        if not (self.recipe.linear and keys) or any(_as_tensor(amounts[keys[0]]).ndim for amounts in assumed):
+            return
+        counts = [float(amounts[keys[0]]) for amounts in assumed]
+        if not all(0 <= count < math.inf for count in counts):
+            return
+        if isinstance(assumed[0][keys[0]], Tensor):  # it counts labels or a mask, and not the elements of a shape
+            self.size = sum(counts)
+        one_term = sum(kind.derived for kind in self.recipe.sums.values()) == 1
+        if all(counts) or (one_term and any(counts)):
+            self.weights = [share or NEGLIGIBLE for share in shares(counts)]
+
+    def _took_known_path(self, records: list[_Record], amounts: Amounts, stages: int) -> bool:
+        recipe, ran = self.recipe, {line: count for record in records for line, count in record.lines.items()}
+        return (
+            (len(records) < stages or sum(record.terms for record in records) == recipe.terms)
+            and all(key in amounts for key in recipe.needed())
+            and all(ran.get(line) == count for line, count in recipe.repeats.items())
+            and all(lines <= ran.keys() for place, lines in recipe.lines.items() if place not in recipe.units)
+        )
+
+    def _as_assumed(self, found: dict[int, Amounts]) -> bool:
+        for key in self.recipe.needed():
+            site, what = key
+            if what == "count" and (site, "sum") not in self.totals:  # only its shares have been used
+                real = shares([float(amounts[key]) for amounts in found.values()])
+                if not all(map(math.isclose, real, self.shares[site])):
+                    return False
+            elif not _close([amounts[key] for amounts in found.values()], self.totals[key], self._slack(key)):
+                return False
+        return True
+
+    def _slack(self, key: Key) -> float:
+        """A second forward may round otherwise than the first, and in 16 bits a router may then choose otherwise."""
+        site, what = key
+        return 1e-2 if what == "sum" and self.recipe.sums[site].derived else 1e-6
+
+
+class _Substituting(Watcher):
+    def __init__(self, scope: Scope, objective: SumsObjective, microbatch: int) -> None:
+        super().__init__(scope)
+        self._objective, self._recipe, self._microbatch = objective, objective.recipe, microbatch
+        self.amounts: Amounts = {}
+        self.lines: dict[Line, int] = {}
+
+    def watches(self, place: str) -> bool:
+        return place in self._recipe.lines
+
+    def apply(self, site: Site, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        recipe, line = self._recipe, site.line
+        if not self.scope.muted:
+            self.lines[line] = site.repeat + 1
+        if line.source and line not in recipe.lines[line.place] and self._objective.is_final():
+            raise OtherPath(self._microbatch)
+        if site in recipe.numbers:
+            args, kwargs = self._with_whole_numbers(site, (args, kwargs))
+        if site not in recipe.sums:
+            return function(*args, **kwargs)
+        kind = recipe.sums[site]
+        count = means.count_of(function, args, kwargs) if kind.mean else 1
+        result = function(*args, **kwargs)
+        if kind.mean:
+            self.amounts[site, "count"] = count
+        if not (recipe.linear and kind.derived):
+            value = _widened(result.detach())
+            self.amounts[site, "sum"] = torch.where(_as_tensor(count) > 0, value * count, 0) if kind.mean else value
+        if self._objective.assumed is None:
+            return result
+        replaced = self._replaced(site, kind, result)
+        if replaced is not result and any(result is tensor for tensor in tensors_in((args, kwargs))):
+            return result.copy_(replaced)  # the operation works in place, as `scatter_add_` does
+        return replaced
+
+    def _replaced(self, site: Site, kind: Sum, result: Tensor) -> Tensor:
+        objective, weight = self._objective, self._objective.weights[self._microbatch]
+        share = objective.shares[site][self._microbatch] if kind.mean else 1.0
+        part = result if share else result.nan_to_num()  # the mean of nothing is NaN, though its gradient is zero
+        if share != weight:
+            if weight == NEGLIGIBLE and part.itemsize < 4:
+                part = part.float()
+            part = part * (share / weight)
+        if self._recipe.linear and kind.derived:
+            return part
+        total = _as_tensor(objective.totals[site, "sum"])
+        if kind.mean:
+            total = total / (float(objective.totals[site, "count"]) or 1.0)
+        if kind.divisor:  # nothing was selected in the whole batch, so the loss is 0 and not NaN
+            total = total + (total == 0)
+        total = total.to(result.device, result.dtype).expand_as(result).clone()
+        return total + (part - part.detach()) if result.requires_grad else total
+
+    def _with_whole_numbers(self, site: Site, arguments: Any) -> Any:
+        powers, positions, objective = self._recipe.numbers[site], itertools.count(), self._objective
+        if len(list(leaves(arguments))) <= max(powers):
+            raise OtherPath(self._microbatch)
+
+        def replace(leaf: Any) -> Any:
+            position = next(positions)
+            if position not in powers:
+                return leaf
+            self.amounts[site, position] = leaf if powers[position] == 1 else 1 / leaf
+            if objective.assumed is None:
+                return leaf
+            total = objective.totals[site, position]
+            if powers[position] == -1:
+                return 1 / total
+            return round(total) if isinstance(leaf, int) else total
+
+        return map_leaves(replace, arguments)
+
+
+def _as_tensor(amount: Any) -> Tensor:
+    return amount if isinstance(amount, Tensor) else torch.tensor(amount, dtype=torch.float64, device="cpu")
+
+
+def _widened(value: Tensor) -> Tensor:
+    return value.to(torch.promote_types(value.dtype, torch.float64), copy=True)
+
+
+def _close(parts: list[Any], total: Any, slack: float) -> bool:
+    tensors, total = [_as_tensor(part) for part in parts], _as_tensor(total)
+    if total.ndim and any(tensor.shape != total.shape for tensor in tensors):
+        return False
+    size = max(float(_widened(tensor).abs().nan_to_num().sum()) for tensor in tensors)
+    return torch.allclose(_widened(sum(tensors)), _widened(total), 0, slack * size, equal_nan=True)  # type: ignore[arg-type]

@@ -1,0 +1,266 @@
+"""Find out whether a loss is a function of sums over rows, and which operations those sums are.
+
+It follows the traces from the loss back to the units' results and the batch, and gives each tensor a role:
+
+    units, batch --> rows --> (sum) --> totals --> loss
+
+Anything that does not fit this picture mixes rows. Nothing here knows any particular loss.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
+
+from stagewise.batch.arguments import Batch
+from stagewise.model.scope import LOSS_FN, after, describe_place
+from stagewise.runtime.losses.sums import Sum, Sums
+from stagewise.runtime.probing.comparison import Comparison
+from stagewise.runtime.probing.formulas import formulas_for
+from stagewise.runtime.tracing.samples import Layout
+from stagewise.runtime.tracing.trace import Node, Operation, ancestors, plain_values
+from stagewise.runtime.tracing.watching import Line, Site
+
+_DIVISIONS = ("div", "div_", "true_divide", "__truediv__", "__itruediv__")
+
+
+class MixesRows(Exception):
+    """The loss is no function of sums over rows. The message says where that shows."""
+
+
+class Role(NamedTuple):
+    kind: Literal["constant", "rows", "indices", "total", "mixed"]
+    layout: Layout | None = None
+    degree: int = 0
+    """For a total: 0 if it depends on the batch alone, 1 if it is linear in the other sums, and else 2."""
+    real: bool = True
+    """Whether its recorded values can be compared. They cannot once each forward has used its own count."""
+    why: str = ""
+    hidden: bool = False
+    """Whether it mixes rows though its recorded values do not show that, as for a mask without padding."""
+
+
+class Analysis:
+    """With `trusts_units`, whatever a unit returns is taken to have rows if its shape says so."""
+
+    def __init__(self, comparison: Comparison, trusts_units: bool = False) -> None:
+        self._comparison, self._trace, self._trusts_units = comparison, comparison.both, trusts_units
+        self._roles: dict[Node, Role] = {}
+        self._sums: dict[Operation, Sum] = {}
+        self._numbers: dict[Operation, dict[int, int]] = {}
+        self._vouched: set[Node] = set()
+        self._unit_results = {node for results in self._trace.units.values() for node in results}
+        self._losses = [node for _, node in self._trace.losses]
+        self._tail = {LOSS_FN, after(list(self._trace.units)[-1])}
+        """The places that follow the last unit."""
+
+    def needs_units(self) -> bool:
+        """Return whether the loss is partly computed within units, so that the traces must look into those."""
+        if any(place in self._trace.units for place, _ in self._trace.losses):
+            return True
+        for loss in self._losses:
+            self._role(loss)
+        for node in ancestors(self._losses, self._is_leaf):
+            from_unit = node.origin.unit if node.origin else node.derived and not node.weight
+            if from_unit and not self._comparison.grows(node):
+                return True
+        return False
+
+    def counts_read(self) -> dict[Site, Any]:
+        """Return the totals that the code hands to Python and that a real step replaces, as all rows have them."""
+        found = {}
+        for read in self._reads(self._places()):
+            role = self._role(read.inputs[0])
+            if role.kind == "total" and (not role.degree or isinstance(read.value, bool)):
+                found[read.site] = read.value
+        return found
+
+    def recipe(self, batches: list[Batch]) -> Sums:
+        """Return the loss as a function of sums, or raise `MixesRows`. `batches` are those that were traced."""
+        if len({len(trace.losses) for trace in self._comparison.traces}) > 1:
+            raise MixesRows("the number of its terms changes with the rows")
+        for node in self._losses:
+            if (role := self._role(node)).kind not in ("total", "constant"):
+                raise MixesRows(role.why or "it depends on the rows in a way that is no sum")
+        places = self._places()
+        roots = [*self._losses, *self._metrics()]
+        linear = all(self._role(node).degree < 2 for node in self._losses)
+        for read in self._reads(places):
+            role = self._role(read.inputs[0])
+            if role.kind == "mixed" and not isinstance(read.value, bool) and read.site.line.place in self._tail:
+                raise MixesRows(role.why)
+            if role.kind == "total" and isinstance(read.value, bool) and role.degree:
+                linear = False  # the code branches on it
+            if role.kind == "total" and (role.degree < 2 or not linear):
+                roots.append(read.inputs[0])
+        operations = self._operations(roots)
+        sums = {op.site: self._with_use(op, operations) for op in operations if op in self._sums}
+        numbers = {op.site: self._numbers[op] for op in operations if op in self._numbers}
+        self._check_replaceable(operations, linear)
+        places |= {site.line.place for site in (*sums, *numbers)}
+        units = frozenset(places & self._trace.units.keys())
+        repeats = {site.line: self._trace.calls[site.line] for site in (*sums, *numbers)}
+        recipe = Sums(sums, numbers, linear, len(self._losses), lines_in(places, self._trace.calls), repeats, units)
+        recipe.formulas.update(formulas_for(recipe, self._comparison, batches))
+        return recipe
+
+    def _places(self) -> set[str]:
+        """Return the places in which the loss is computed."""
+        places = {place for place, _ in self._trace.losses} | {LOSS_FN}
+        for operation in self._operations(self._losses):
+            role, place = self._roles[operation.results[0]], operation.site.line.place
+            if not operation.unit and (place in self._tail or role.kind == "total"):
+                places.add(place)
+        return places
+
+    def _operations(self, roots: list[Node]) -> list[Operation]:
+        """Return the operations that the roots come from, all of whose results then have roles."""
+        for root in roots:
+            self._role(root)
+        nodes = [node for node in ancestors(roots, self._is_leaf) if node.origin and not self._is_leaf(node)]
+        operations = list({node.origin: None for node in nodes if node.origin})
+        for operation in operations:
+            self._role(operation.results[0])
+        return operations
+
+    def _reads(self, places: set[str]) -> list[Operation]:
+        return [read for read in self._trace.reads if read.site.line.place in places and read.inputs]
+
+    def _metrics(self) -> list[Node]:
+        """Return the metrics that share a sum with the loss. Their other sums must be replaced too."""
+        shared = self._sums.keys() & set(self._operations(self._losses))
+        found = []
+        for node in self._trace.metrics:
+            upstream = {other.origin for other in ancestors([node], self._is_leaf)}
+            if shared & upstream and self._role(node).kind == "total":
+                found.append(node)
+        return found
+
+    def _with_use(self, operation: Operation, operations: list[Operation]) -> Sum:
+        result = operation.results[0]
+        users = [other for other in (*operations, *self._trace.reads) if result in other.inputs]
+        divides = all(user.site.line.function in _DIVISIONS and user.arguments[0][-1] is result for user in users)
+        return self._sums[operation]._replace(divisor=bool(users) and divides and not result.derived)
+
+    def _check_replaceable(self, operations: list[Operation], linear: bool) -> None:
+        """Refuse to replace a total where backward would not see that, since it runs the code again or not at all."""
+        derived_reads = [read.value for read in self._trace.reads if read.inputs and read.inputs[0].derived]
+        for operation in operations:
+            role = self._roles[operation.results[0]]
+            uses_whole = operation in self._numbers or any(
+                self._roles[node].kind == "total" and not (linear and self._roles[node].degree)
+                for node in operation.inputs
+                if node in self._roles
+            )
+            if (operation.custom and role.kind == "total") or (operation.checkpointed and uses_whole):
+                raise MixesRows(f"{operation.site.line} runs within a checkpoint or a custom autograd function")
+            for position in self._numbers.get(operation, ()):
+                number = plain_values(operation)[position]
+                if any(isinstance(value, float) and value in (number, 1 / number) for value in derived_reads):
+                    raise MixesRows(f"{operation.site.line} takes a number that was read from a tensor")
+
+    # Roles
+
+    def _is_leaf(self, node: Node) -> bool:
+        """Return whether the node is judged by its values alone, and not by how it was computed."""
+        if node.origin is None or node.origin.unit or node in self._vouched:
+            return True
+        if node not in self._unit_results or not (node.derived and self._comparison.grows(node)):
+            return False
+        return self._trusts_units or self._comparison.layout(node) is not None
+
+    def _role(self, root: Node) -> Role:
+        for node in ancestors([root], lambda node: node in self._roles or self._is_leaf(node)):
+            if node in self._roles:
+                continue
+            role = self._role_of_leaf(node) if self._is_leaf(node) else self._role_of_result(node)
+            # Before the loss, a model may well sort its rows, or count them, if it puts them back as they were.
+            before_tail = node.origin is not None and node.origin.site.line.place not in self._tail
+            if before_tail and node.derived and not role.hidden and (layout := self._comparison.layout(node)):
+                self._vouched.add(node)
+                role = Role("rows", layout)
+            self._roles[node] = role
+        return self._roles[root]
+
+    def _role_of_leaf(self, node: Node) -> Role:
+        comparison = self._comparison
+        if node.weight:
+            return Role("constant")
+        if comparison.grows(node):
+            if layout := comparison.layout(node):
+                return Role("rows", layout)
+            if self._trusts_units and (layout := comparison.layout_of_shape(node)):
+                return Role("rows", layout, real=False)
+        elif comparison.is_same(node):
+            return Role("constant")
+        source = (
+            describe_place(node.origin.site.line.place)
+            if node.origin
+            else node.path or "a tensor from outside the model"
+        )
+        return Role("mixed", why=f"{source} does not keep the rows apart")
+
+    def _role_of_result(self, node: Node) -> Role:
+        comparison, operation = self._comparison, node.origin
+        assert operation is not None
+        roles = {other: self._roles[other] for other in operation.inputs}
+        if mixed := [role for role in roles.values() if role.kind == "mixed"]:
+            return max(mixed, key=lambda role: role.hidden)
+        mixes = Role("mixed", why=f"{operation.site.line} mixes rows")
+        if not comparison.nodes(node) or (operation.function and not comparison.operations(operation)):
+            return Role("mixed", why=f"{operation.site.line} runs differently for other rows")
+        rows = {other: role.layout for other, role in roles.items() if role.kind in ("rows", "indices")}
+        totals = {other: role.degree for other, role in roles.items() if role.kind == "total"}
+        real = not totals and all(role.real for role in roles.values())
+        if comparison.grows(node) or rows:
+            if any(totals.values()):  # its gradient would come from the other microbatches' rows too
+                return mixes
+            if not comparison.grows(node):
+                return self._role_of_sum(node, rows, real) or mixes
+            if layout := comparison.layout_of_result(node, rows, real):
+                return Role("rows", layout, real=real)
+            is_index = not (node.dtype.is_floating_point or node.dtype.is_complex) and comparison.layout_of_shape(node)
+            if real and comparison.layout(node):
+                return mixes._replace(hidden=True)
+            return Role("indices") if is_index and real else mixes
+        numbers = self._growing_numbers(operation)
+        if numbers is None or (totals and operation.function is None):
+            return Role("mixed", why=f"{operation.site.line} takes a number that is no count of the rows")
+        if numbers:
+            self._numbers[operation] = numbers
+        if not (numbers or totals):
+            return Role("constant")
+        degree = max(totals.values(), default=0)
+        if degree == 1 and not comparison.is_linear(node, {other for other, own in totals.items() if own}):
+            degree = 2
+        return Role("total", degree=degree)
+
+    def _role_of_sum(self, node: Node, rows: dict[Node, Layout | None], real: bool) -> Role | None:
+        operation = node.origin
+        if operation is None or operation.function is None or not self._comparison.is_sum(node, rows, real):
+            return None
+        self._sums[operation] = Sum(operation.count is not None, node.derived)
+        return Role("total", degree=int(node.derived))
+
+    def _growing_numbers(self, operation: Operation) -> dict[int, int] | None:
+        """Return the operation's Python numbers that change with the rows, or None unless all are counts."""
+        if operation.function is None:
+            return {}
+        arguments = [plain_values(other) for other in self._comparison.operations(operation)]
+        if len(set(map(len, arguments))) > 1:
+            return None
+        powers = {}
+        for position, (first, second, both) in enumerate(zip(*arguments, strict=True)):
+            if not isinstance(both, int | float) or first == second == both or both != both:
+                continue
+            if math.isclose(first + second, both, rel_tol=1e-13):
+                powers[position] = 1
+            elif first and second and both and math.isclose(1 / first + 1 / second, 1 / both, rel_tol=1e-13):
+                powers[position] = -1
+            else:
+                return None
+        return powers
+
+
+def lines_in(places: Iterable[str], calls: Iterable[Line]) -> dict[str, frozenset[Line]]:
+    """Return the lines of the model's own code that ran in each of these places."""
+    return {place: frozenset(line for line in calls if line.place == place and line.source) for place in places}

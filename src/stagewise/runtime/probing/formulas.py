@@ -1,0 +1,168 @@
+"""Turn the traced operations that lead from the batch to a loss's counts into formulas for any batch."""
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from stagewise.batch.arguments import Batch
+from stagewise.runtime.losses.counts import Argument, Formula, Size, Step, predict
+from stagewise.runtime.losses.sums import Key, Sums
+from stagewise.runtime.probing.comparison import Comparison
+from stagewise.runtime.tracing import means
+from stagewise.runtime.tracing.trace import Blank, Node, Operation, ancestors, plain_values
+from stagewise.values.nested import children, rebuilt
+from stagewise.values.parcel import pack
+
+_SELECTIONS = ("__getitem__", "masked_select", "index")
+
+
+class _NoFormula(Exception):
+    """The count depends on more than the batch."""
+
+
+def formulas_for(recipe: Sums, comparison: Comparison, batches: list[Batch]) -> dict[Key, Formula]:
+    """Return the formulas that can be had, and that give the right values for the traced `batches`."""
+    writer, found = _Writer(recipe, comparison), {}
+    for key in recipe.needed():
+        try:
+            formula, expected = writer.formula_for(key)
+            pack(formula)
+        except (_NoFormula, TypeError):  # the latter for a function that cannot be pickled
+            continue
+        predicted = predict({key: formula}, batches)
+        if predicted and all(_equal(counts[key], value) for counts, value in zip(predicted, expected, strict=False)):
+            found[key] = formula
+    return found
+
+
+class _Writer:
+    def __init__(self, recipe: Sums, comparison: Comparison) -> None:
+        self._recipe, self._comparison = recipe, comparison
+        self._known: dict[Node, Any] = {}
+
+    def formula_for(self, key: Key) -> tuple[Formula, list[Any]]:
+        """Return the formula, and the value that it must give for each trace."""
+        site, what = key
+        operation = self._comparison.both.operations[site]
+        operations = self._comparison.operations(operation)
+        if isinstance(what, int):
+            numbers = [plain_values(other)[what] ** self._recipe.numbers[site][what] for other in operations]
+            return self._count(operation, numbers), numbers
+        counts: list[Any] = [other.count for other in operations]
+        if what == "count":
+            return self._count_of_mean(operation, counts), counts
+        sums: list[Any] = [other.results[0].sample and other.results[0].sample.whole for other in operations]
+        formula = self._step(operation.results[0])
+        if operation.count is None:
+            return formula, sums
+        formula = Step(
+            operator.mul, (Step(torch.nan_to_num, (formula,), {}), self._count_of_mean(operation, counts)), {}
+        )
+        return formula, [mean.nan_to_num() * count for mean, count in zip(sums, counts, strict=True)]
+
+    def _count_of_mean(self, operation: Operation, counts: list[float]) -> Formula:
+        assert operation.function is not None
+        if labels := means.labels_of(operation.function, *operation.arguments):
+            return Step(means.count_labels, tuple(self._of(x) if isinstance(x, Node) else x for x in labels), {})
+        return self._count(operation, counts)
+
+    def _count(self, operation: Operation, values: Sequence[float]) -> Formula:
+        """Return the formula for a number of elements, which follows either a mask or the batch's shapes."""
+        upstream = ancestors(operation.inputs, lambda node: bool(node.origin and node.origin.unit))
+        for node in reversed(list(upstream)):
+            if not node.origin or node.origin.site.line.function not in _SELECTIONS:
+                continue
+            for mask in node.origin.inputs[1:]:
+                if mask.dtype == torch.bool and mask.sample and mask.sample.whole is not None:
+                    selected = int(mask.sample.whole.sum())
+                    factor = values[2] / selected if selected else 1.0
+                    if factor >= 1 and math.isclose(factor, round(factor)):
+                        return Step(operator.mul, (Step(torch.sum, (self._of(mask),), {}), round(factor)), {})
+        size = self._size(values)
+        return size if isinstance(size, Size) else Size(size)
+
+    def _of(self, node: Node) -> Any:
+        """Return a formula for the node, or the tensor itself if it is a constant."""
+        if node not in self._known:
+            if node.path:
+                self._known[node] = Argument(node.path)
+            elif node.derived or (node.origin and node.origin.site in self._recipe.sums):
+                raise _NoFormula
+            elif node.origin:
+                self._known[node] = self._step(node)
+            elif node.sample and node.sample.whole is not None:
+                self._known[node] = node.sample.whole
+            else:
+                raise _NoFormula
+        return self._known[node]
+
+    def _step(self, node: Node) -> Step:
+        operation: Any = node.origin
+        operations = self._comparison.operations(operation)
+        if node.derived or not operations or operation.function is None:
+            raise _NoFormula
+        function = operation.function
+        if space := getattr(function, "namespace", None):
+            function = f"{space}.{function.__name__}"
+        args, kwargs = self._argument([other.arguments for other in operations])
+        result = operation.results.index(node) if len(operation.results) > 1 else None
+        return Step(function, args, kwargs, result, operation.in_place)
+
+    def _argument(self, values: list[Any]) -> Any:
+        """Return what stands for an argument in a formula, given its value in each trace."""
+        value = values[2]
+        if isinstance(value, Node):
+            return self._of(value)
+        if isinstance(value, Blank):
+            return Step(torch.empty, (self._argument([blank.shape for blank in values]),), {"dtype": value.dtype})
+        if type(value) is int:
+            return self._size(values)
+        items = [children(other) for other in values]
+        if items[2] is None:
+            return value
+        if any(own is None or len(own) != len(items[2]) for own in items):
+            raise _NoFormula
+        columns = [self._argument([item for _, item in column]) for column in zip(*items, strict=True)]
+        return tuple(columns) if isinstance(value, torch.Size) else rebuilt(value, columns)
+
+    def _size(self, values: Sequence[float]) -> Any:
+        """Return a `Size` if the number seems to come from the batch's shapes, and else the number."""
+        varies = len(set(values)) > 1
+        if not varies and values[2] < 3:  # a dimension or a step, more likely than a size
+            return values[2]
+        found = []
+        for size, measured in self._sizes():
+            factor = values[2] / measured[2]
+            if all(math.isclose(value, factor * own) for value, own in zip(values, measured, strict=True)):
+                is_whole = math.isclose(factor, round(factor))
+                if math.isclose(factor, 1) or varies:
+                    rank = not math.isclose(factor, 1), not is_whole, size.shorter, len(size.dims) * (1 - 2 * is_whole)
+                    found.append((rank, Size(factor, size.path, size.dims, size.shorter)))
+        if found:
+            return min(found, key=operator.itemgetter(0))[1]
+        if varies:
+            raise _NoFormula
+        return values[2]
+
+    def _sizes(self) -> Iterator[tuple[Size, list[int]]]:
+        """Yield the products of the batch's sizes that a loss is likely to use, with their values in each trace."""
+        arguments = [node for node in self._comparison.both.nodes.values() if node.path and node.shape]
+        for node in sorted(arguments, key=lambda node: not node.path.startswith(("target", "labels"))):
+            dims, nodes = range(len(node.shape)), self._comparison.nodes(node)
+            groups = [*((dim,) for dim in dims), *((0, dim) for dim in dims[1:]), tuple(dims)]
+            for group in dict.fromkeys(groups):
+                for shorter in (0, 1):
+                    size = Size(1.0, node.path, group, shorter)
+                    measured = [size.of(other.shape) for other in nodes]
+                    if nodes and measured[2] > 0:
+                        yield size, measured
+
+
+def _equal(predicted: Any, expected: Any) -> bool:
+    if expected is None:
+        return False
+    first, second = (torch.as_tensor(value, device="cpu").double() for value in (predicted, expected))
+    return first.shape == second.shape and torch.allclose(first, second, rtol=1e-5)
