@@ -30,3 +30,15 @@ def test_an_example_with_its_ranks_in_this_process(name, tmp_path, monkeypatch, 
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     assert_the_loss_falls(capsys.readouterr().out)
     assert (tmp_path / "tuned" / "config.json").exists() == (name == "finetune")
+
+
+@pytest.mark.download
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("name", ["dpo", "embeddings"])
+def test_a_loss_over_the_whole_batch_follows_plain_pytorch(name):
+    output = python(EXAMPLES / f"{name}.py", timeout=380)
+    steps = [line.split() for line in output.splitlines() if line.startswith("loss ")]
+    assert len(steps) == 4
+    assert [float(step[1]) for step in steps] == pytest.approx([float(step[3]) for step in steps], abs=1e-3)
+    assert_the_loss_falls(output)
+    assert "on 2 ranks, 4 microbatches" in output and "The loss runs once, on the whole batch" in output
