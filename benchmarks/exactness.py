@@ -108,7 +108,9 @@ def main():
     if arguments.serve:
         return serve(arguments.serve)
     with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.run(["git", "archive", arguments.against, "src"], cwd=ROOT, capture_output=True, check=True)
+        archive = subprocess.run(
+            ["git", "archive", arguments.against, "src"], cwd=ROOT, capture_output=True, check=True
+        )
         subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
         for name in arguments.names:
             compare(name, Path(folder) / "src", arguments.plans, arguments.rounds)

@@ -30,7 +30,11 @@ def stripes(count):
 
 torch.manual_seed(0)
 with sw.Pipeline(
-    Network(), loss_fn=F.cross_entropy, optimizer=lambda p: torch.optim.Adam(p, lr=3e-3), batch_norm="deferred"
+    Network(),
+    microbatches=8,  # batch norm sees one microbatch at a time
+    batch_norm="deferred",
+    loss_fn=F.cross_entropy,
+    optimizer=lambda p: torch.optim.Adam(p, lr=3e-3),
 ) as pipe:
     for _ in range(30):
         images, labels = stripes(64)

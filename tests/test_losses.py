@@ -394,7 +394,5 @@ def test_a_model_that_takes_only_two_rows(name):
 def test_verify_raises_where_loss_weight_is_not_true():
     model, (x, target) = losses.Model(losses.grpo, "loss_fn"), losses.batch(2)
     with model.pipeline(loss_weight=lambda _: 1) as pipe:
-        with pytest.raises(
-            sw.PipelineError, match=r"the loss \(.*blocks.0.linear.weight.*loss_weight"
-        ):
+        with pytest.raises(sw.PipelineError, match=r"the loss \(.*blocks.0.linear.weight.*loss_weight"):
             pipe.verify(**model.arguments(x, target))

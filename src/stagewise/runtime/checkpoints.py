@@ -143,9 +143,11 @@ class Checkpoints:
         )
         part.options = dataclasses.replace(part.options, seed=saved["seed"])
         if part.options.microbatches == "auto" and part.training_calls and not part.plan.predicted:
-            # Random draws depend on the count, so planning must not choose another. So does batch norm, if it was given.
+            # Random draws depend on the count, as does batch norm if it was given, so planning must keep it.
             given = saved.get("microbatches_given", False)
-            part.options = dataclasses.replace(part.options, microbatches=saved["microbatches"], microbatches_given=given)
+            part.options = dataclasses.replace(
+                part.options, microbatches=saved["microbatches"], microbatches_given=given
+            )
         if part.scaler and "loss_scale" in saved:
             part.scaler.resume(saved["loss_scale"])
         part.pending = saved.get("pending", 0)

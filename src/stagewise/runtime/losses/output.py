@@ -35,7 +35,9 @@ def loss_of(output: Any, target: Any, loss_fn: Callable[[Any, Any], Tensor] | No
             raise
         raise ConfigError(f"loss_fn got no target, and failed: {error}. Pass target=... with the batch.") from error
     if not isinstance(loss, Tensor) or loss.ndim:
-        raise ConfigError(f"loss_fn must return a scalar tensor, but returned {describe(loss)}. Reduce it to one number.")
+        raise ConfigError(
+            f"loss_fn must return a scalar tensor, but returned {describe(loss)}. Reduce it to one number."
+        )
     return loss
 
 

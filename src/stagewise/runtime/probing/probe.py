@@ -129,7 +129,9 @@ class Probe:
             with contextlib.suppress(MixesRows, LayersMix):
                 return self._tried(Experiment(self._forwards, rows, reading, (1, 2), among), users_cut, may_join=False)
         experiment = Experiment(self._forwards, rows, reading, (2, 3), among)
-        if experiment.failed_in_unit() and not experiment.together.error:  # a layer may take 2 or 3 rows for the channels of a single image
+        if (
+            experiment.failed_in_unit() and not experiment.together.error
+        ):  # a layer may take 2 or 3 rows for the channels of a single image
             other = Experiment(self._forwards, rows, reading, (1, 4), among)
             experiment = experiment if other.error else other
         try:
@@ -228,7 +230,7 @@ class Probe:
         """Return whether the units' results may differ apart and together without that being a fault."""
         if users_cut or (self._part.options.state_by_microbatch and experiment.mixes_by_state()):
             return True
-        return (experiment.together.beyond_torch and experiment.ignores_other_rows())
+        return experiment.together.beyond_torch and experiment.ignores_other_rows()
 
     def _for_fixed_size(self, microbatch: Batch, reading: Reading) -> Decision:
         """Decide for a model that cannot be run on other rows than its user's microbatches have."""
