@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from stagewise.batch.arguments import Batch
-from stagewise.values.nested import map_leaves
+from stagewise.values.nested import children, rebuilt
 
 _CPU = torch.device("cpu")
 
@@ -71,14 +71,9 @@ class Step(Formula):
     """Whether it stands for the first argument, which the function changes."""
 
     def value(self, microbatch: Batch, known: dict[int, Any]) -> Any:
-        def filled(item: Any) -> Any:
-            if isinstance(item, Formula):
-                return item.value(microbatch, known)
-            return _CPU if isinstance(item, torch.device) else item
-
         if id(self) not in known:
-            args = [map_leaves(filled, item) for item in self.args]
-            kwargs = {key: map_leaves(filled, item) for key, item in self.kwargs.items()}
+            args = [_filled(item, microbatch, known) for item in self.args]
+            kwargs = {key: _filled(item, microbatch, known) for key, item in self.kwargs.items()}
             function = self.function
             if isinstance(function, str):
                 function = operator.attrgetter(function)(torch.ops)
@@ -89,6 +84,15 @@ class Step(Formula):
                 result = args[0]
             known[id(self)] = result if self.result is None else result[self.result]
         return known[id(self)]
+
+
+def _filled(item: Any, microbatch: Batch, known: dict[int, Any]) -> Any:
+    """Return an argument of a step, with the value in place of each formula in it."""
+    if isinstance(item, Formula):
+        return item.value(microbatch, known)
+    if isinstance(item, (list, tuple, slice, dict)):
+        return rebuilt(item, [_filled(inner, microbatch, known) for _, inner in children(item) or ()])
+    return _CPU if isinstance(item, torch.device) else item
 
 
 def predict(formulas: dict[Any, Formula], microbatches: list[Batch]) -> list[dict[Any, Any]] | None:

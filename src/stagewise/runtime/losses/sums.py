@@ -14,7 +14,7 @@ and is done again if they are not the ones that it assumed.
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,7 +22,8 @@ import torch
 from torch import Tensor
 
 from stagewise.errors import PipelineError
-from stagewise.model.scope import LOSS_FN, Observer, Scope
+from stagewise.model.scope import LOSS_FN, Call, Observer, Scope
+from stagewise.runtime.losses import lookalikes
 from stagewise.runtime.losses.counts import Formula, Size
 from stagewise.runtime.losses.objective import NEGLIGIBLE, Objective, shares
 from stagewise.runtime.tracing import means
@@ -114,6 +115,10 @@ class SumsObjective(Objective):
         self.shares: dict[Site, list[float]] = {}
         """For each mean, each microbatch's share of its count."""
         self.totals: Amounts = {}
+        self.plain: set[int] = set()
+        """The microbatches that need no watching if one that looks the same has been watched."""
+        self.watched: set[Hashable] = set()
+        """The looks of those that have been."""
         if assumed is None:
             return
         self.totals = {key: sum(amounts[key] for amounts in assumed) for key in recipe.needed()}
@@ -125,24 +130,35 @@ class SumsObjective(Objective):
     def observer(self, scope: Scope, last_stage: bool, microbatch: int) -> Observer | None:
         return _Substituting(scope, self, microbatch) if self._watches(last_stage) else None
 
-    def record(self, scope: Scope) -> _Record:
-        if isinstance(observer := scope.observer, _Substituting):
+    def record(self, scope: Scope) -> _Record | int:
+        """Return what the forward was seen to do, or just the number of its loss's terms if it was not watched."""
+        if isinstance(observer := scope.observer, _Substituting) and not observer.skipped:
             return _Record(observer.amounts, observer.lines, len(scope.losses))
-        return _Record({}, {}, len(scope.losses))
+        return len(scope.losses)
 
-    def check(self, records: dict[tuple[int, int], _Record], stages: int) -> None:
+    def check(self, records: dict[tuple[int, int], _Record | int], stages: int) -> None:
         if not self.checked:
             return
-        found: dict[int, Amounts] = {}
+        found, watching = [], [stage for stage in range(stages) if self._watches(stage == stages - 1)]
         for microbatch in range(len(self.weights)):
-            own = [records[stage, microbatch] for stage in range(stages) if (stage, microbatch) in records]
-            # A CUDA graph leaves no record.
-            if all((stage, microbatch) in records for stage in range(stages) if self._watches(stage == stages - 1)):
-                found[microbatch] = {key: value for record in own for key, value in record.amounts.items()}
-                if self.is_final() and not self._took_known_path(own, found[microbatch], stages):
-                    raise OtherPath(microbatch)
-        if self.assumed is None or (len(found) == len(self.weights) and not self._as_assumed(found)):
-            raise Miscounted([dict.fromkeys(self.recipe.needed(), 0.0) | amounts for amounts in found.values()])
+            own = [records.get((stage, microbatch)) for stage in range(stages)]  # a CUDA graph leaves no record
+            terms = [record.terms if isinstance(record, _Record) else record for record in own if record is not None]
+            if self.is_final() and len(terms) == stages and sum(terms) != self.recipe.terms:
+                raise OtherPath(microbatch)
+            seen = [record for record in own if isinstance(record, _Record)]
+            if self.assumed is not None and len(seen) < len(watching):
+                found.append(self.assumed[microbatch])
+                continue
+            found.append({key: value for record in seen for key, value in record.amounts.items()})
+            if self.is_final() and not self._took_known_path(seen, found[-1]):
+                raise OtherPath(microbatch)
+        if self.assumed is None or not self._as_assumed(found):
+            raise Miscounted([dict.fromkeys(self.recipe.needed(), 0.0) | amounts for amounts in found])
+
+    def spare_lookalikes(self) -> None:
+        """Watch only one microbatch of each shape, if the loss is a plain one."""
+        if self.recipe.lines.keys() == {LOSS_FN}:
+            self.plain = {microbatch for microbatch in range(len(self.weights)) if self.can_replay(True, microbatch)}
 
     def leave_units_unwatched(self) -> None:
         """Let the units be compiled, if all that they have are means over their shapes that the weights suit."""
@@ -191,23 +207,22 @@ class SumsObjective(Objective):
         if all(counts) or (one_term and any(counts)):
             self.weights = [share or NEGLIGIBLE for share in shares(counts)]
 
-    def _took_known_path(self, records: list[_Record], amounts: Amounts, stages: int) -> bool:
+    def _took_known_path(self, records: list[_Record], amounts: Amounts) -> bool:
         recipe, ran = self.recipe, {line: count for record in records for line, count in record.lines.items()}
         return (
-            (len(records) < stages or sum(record.terms for record in records) == recipe.terms)
-            and all(key in amounts for key in recipe.needed())
+            all(key in amounts for key in recipe.needed())
             and all(ran.get(line) == count for line, count in recipe.repeats.items())
             and all(lines <= ran.keys() for place, lines in recipe.lines.items() if place not in recipe.units)
         )
 
-    def _as_assumed(self, found: dict[int, Amounts]) -> bool:
+    def _as_assumed(self, found: list[Amounts]) -> bool:
         for key in self.recipe.needed():
             site, what = key
             if what == "count" and (site, "sum") not in self.totals:  # only its shares have been used
-                real = shares([float(amounts[key]) for amounts in found.values()])
+                real = shares([float(amounts[key]) for amounts in found])
                 if not all(map(math.isclose, real, self.shares[site])):
                     return False
-            elif not _close([amounts[key] for amounts in found.values()], self.totals[key], self._slack(key)):
+            elif not _close([amounts[key] for amounts in found], self.totals[key], self._slack(key)):
                 return False
         return True
 
@@ -223,6 +238,19 @@ class _Substituting(Watcher):
         self._objective, self._recipe, self._microbatch = objective, objective.recipe, microbatch
         self.amounts: Amounts = {}
         self.lines: dict[Line, int] = {}
+        self.skipped, self._is_plain = False, microbatch in objective.plain
+
+    def run_unit(self, name: str, layer: Any, call: Call, run: Callable[[], Any]) -> Any:
+        if name != LOSS_FN or not self._is_plain:
+            return super().run_unit(name, layer, call, run)
+        looks = lookalikes.looks_of(call.args)
+        if looks in self._objective.watched:
+            self.skipped = True
+            return run()
+        result = super().run_unit(name, layer, call, run)
+        if looks is not None and self._is_plain:
+            self._objective.watched.add(looks)
+        return result
 
     def watches(self, place: str) -> bool:
         return place in self._recipe.lines
@@ -236,6 +264,7 @@ class _Substituting(Watcher):
         if site in recipe.numbers:
             args, kwargs = self._with_whole_numbers(site, (args, kwargs))
         if site not in recipe.sums:
+            self._is_plain = self._is_plain and lookalikes.has_fixed_shape(line.function, args)
             return function(*args, **kwargs)
         kind = recipe.sums[site]
         count = means.count_of(function, args, kwargs) if kind.mean else 1

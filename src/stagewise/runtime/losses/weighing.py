@@ -27,6 +27,8 @@ class Weighing:
         self._part = part
         self._mispredicted: object = None
         """The loss whose formulas were wrong for the latest batch, so that a forward had better count for the next."""
+        self.trusts_formulas = True
+        """It is False once the loss may have other constants than when it was probed, such as an `ignore_index`."""
 
     def run(self, portion: Portion, goal: Goal, attempt: Callable[[Work], T], pauses: bool = False) -> T:
         """Call `attempt`, again if need be, until the pass that it runs has used the right totals."""
@@ -75,7 +77,7 @@ class Weighing:
             found = self._of_all(lambda: predict(recipe.formulas, work.microbatches) or [])
             predicted = found if len(found) == len(rows) else None
         if predicted is not None and recipe is not self._mispredicted:
-            return self._with_totals(work, recipe, rows, predicted)
+            return self._with_totals(work, recipe, rows, predicted, trusted=self.trusts_formulas)
         if len(rows) == 1 or (self._part.options.asynchronous and not recipe.linear and work.goal == "gradients"):
             return work
         try:
@@ -86,8 +88,12 @@ class Weighing:
             self._mispredicted = None
         return work
 
-    def _with_totals(self, work: Work, recipe: Sums, rows: list[int], amounts: list[Amounts]) -> Work:
+    def _with_totals(
+        self, work: Work, recipe: Sums, rows: list[int], amounts: list[Amounts], trusted: bool = False
+    ) -> Work:
         objective = SumsObjective(recipe, rows, amounts)
+        if trusted:
+            objective.spare_lookalikes()
         if self._part.options.compile and recipe.units:
             objective.leave_units_unwatched()
         return dataclasses.replace(_weighted(work, objective.weights, objective.size), objective=objective)

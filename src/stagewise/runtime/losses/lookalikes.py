@@ -1,0 +1,41 @@
+"""Spare a plain `loss_fn` from being watched in every microbatch, which costs small models a tenth of their step.
+
+A loss that only reshapes its arguments and takes torch's own means has no value to branch on. So once one microbatch
+of a pass has been watched, those with arguments of the same shapes are known to go the same way.
+"""
+
+from collections.abc import Hashable
+from typing import Any
+
+from torch import Tensor
+
+from stagewise.values.nested import leaves, tensors_in
+
+_FIXED_SHAPE = frozenset(
+    (
+        *("reshape", "view", "flatten", "squeeze", "unsqueeze", "transpose", "permute", "movedim", "contiguous"),
+        *("float", "double", "long", "to", "log_softmax", "sigmoid", "abs", "square", "pow", "neg"),
+        *("add", "sub", "mul", "div"),
+    )
+)
+
+
+def has_fixed_shape(function: str, args: tuple[Any, ...]) -> bool:
+    """Return whether the result is known to be a tensor whose shape does not depend on any tensor's values."""
+    if function == "__getitem__":
+        return not tensors_in(args[1:])
+    return function in _FIXED_SHAPE
+
+
+def looks_of(arguments: tuple[Any, ...]) -> Hashable | None:
+    """Return all that the code can tell of its arguments without reading a tensor, or None if there are objects."""
+    looks: list[Hashable] = []
+    for argument in arguments:
+        for path, leaf in leaves(argument):
+            if isinstance(leaf, Tensor):
+                looks.append((path, leaf.shape, leaf.dtype))
+            elif leaf is None or isinstance(leaf, int | float | str):
+                looks.append((path, leaf))
+            else:
+                return None
+    return tuple(looks)
