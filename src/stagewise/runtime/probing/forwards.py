@@ -153,7 +153,7 @@ class Forwards:
         front, options = throwaway_copy(self.part)
         loans = Loans(Tensors(front.root), self._nudged, self.part.team.device)
         self._hidden = self._hidden or HiddenState(front, options.loss_fn)
-        with self._hidden.unchanged(), warnings.catch_warnings():
+        with self._hidden.unchanged(in_full=True), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they are about rows that the user never passed
             yield Copy(Layers([_copied]) if self.loss_alone else front, options, loans)
 

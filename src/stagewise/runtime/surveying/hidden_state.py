@@ -76,11 +76,14 @@ class HiddenState:
         self._note(journalled)
 
     @contextlib.contextmanager
-    def unchanged(self) -> Iterator[None]:
+    def unchanged(self, in_full: bool = False) -> Iterator[None]:
+        """Undo the changes afterwards. With `in_full`, large tensors are compared in all their elements."""
         before = self._read()
         try:
             yield
         finally:
+            if in_full:
+                self._compare_in_full()
             self._write(before)
 
     def judge(self, units: list[Unit], results: list[Tensor], again: Callable[[Around], list[Tensor]]) -> list[Unit]:
@@ -157,12 +160,15 @@ class HiddenState:
 
     def _note_unnoticed(self) -> None:
         """Charge to the first unit any write to a large tensor that its version and its sample did not show."""
-        for variable in self._variables:
-            if variable.content:
-                variable.content.compare_in_full()
+        self._compare_in_full()
         position, self._position = self._position, 0
         self._note(set())
         self._position = position
+
+    def _compare_in_full(self) -> None:
+        for variable in self._variables:
+            if variable.content:
+                variable.content.compare_in_full()
 
     def _write(self, values: list[list[Any]], skip: set[int] | tuple[()] = ()) -> None:
         for variable, now, value in zip(self._variables, self._read(), values, strict=True):
