@@ -83,6 +83,27 @@ def test_the_models_own_loss_on_labels_that_travel_with_it():
         assert_matches(pipe, model, loss, ids=x, labels=y)
 
 
+@pytest.mark.parametrize("kind", ["value", "selection", "slice", "shape"])
+def test_a_loss_that_is_plain_in_the_first_microbatch_alone(kind):
+    """Only one microbatch of each shape is watched, unless the loss could go by the values."""
+
+    def loss_fn(output, target):
+        if kind == "selection":
+            return F.mse_loss(output[target < 50], target[target < 50])
+        if kind == "slice":
+            return F.mse_loss(output[:, : 6 - (target > 50).any().long()], target[:, : 6 - (target > 50).any().long()])
+        if (target > 50).any() if kind == "value" else output.shape[1] > 6:
+            return F.mse_loss(output, target, reduction="sum")
+        return F.mse_loss(output, target)
+
+    model, (x, y) = plain([nn.Tanh(), nn.PReLU()]), rows()
+    with pipeline(model, loss_fn=loss_fn, microbatches=4) as pipe:
+        assert_matches(pipe, model, loss_fn(model(x), y), x, target=y)
+        x, y = rows(width=7 if kind == "shape" else 6)
+        y[5, 0] = 100
+        assert_matches(pipe, model, loss_fn(model(x), y), x, target=y)
+
+
 def test_loss_weight():
     def loss_fn(out, target):
         return ((out - target["y"]).square() * target["mask"]).sum() / target["mask"].sum()

@@ -277,6 +277,24 @@ def test_the_state_that_a_capture_leaves():
         private.stop_allocating_to(x.device, torch.cuda.graph_pool_handle())
 
 
+def test_the_tables_of_a_module():
+    module = torch.nn.Linear(2, 2)
+    assert [vars(module)[name] for name in private.MODULE_TABLES[:3]] == [dict(module.named_parameters()), {}, {}]
+    module.register_forward_pre_hook(print, with_kwargs=True)
+    module.register_forward_hook(print, with_kwargs=True, always_call=True)
+    module.register_full_backward_pre_hook(print)
+    assert vars(module)[private.BACKWARD_HOOK_KIND] is None
+    module.register_full_backward_hook(print)
+    assert [len(table) for table in private.hook_tables(module)] == [1] * 7
+    assert vars(module)[private.BACKWARD_HOOK_KIND] is True
+
+
+def test_is_wrapped():
+    found = []
+    torch.vmap(lambda row: found.append(private.is_wrapped(row)) or row)(torch.ones(2, 2))
+    assert found == [True] and not private.is_wrapped(torch.ones(2))
+
+
 def test_norms():
     found = private.norms([torch.tensor([3e4, 4e4]).half(), torch.zeros(0).half()], torch.float64)
     assert [(norm.item(), norm.dtype) for norm in found] == [(5e4, torch.float64), (0, torch.float64)]

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from stagewise.batch.arguments import Batch
+from stagewise.changes.original import Original
 from stagewise.checkpoint.folders import absolute
 from stagewise.checkpoint.weights import survey_files
 from stagewise.errors import ConfigError, RankLost, listing
@@ -144,6 +145,7 @@ class Pipeline:
         )
         if launch != "torchrun":  # fail before processes start; in a job, the processes first compare their options
             startup.check(front, options)
+        self._original = Original(front, options)
         self._launch = choose.launch(front, options, device)
         self._finalizer = weakref.finalize(self, self._launch.finish)
         self._pauses, self._dropped = itertools.count(), list[int]()
@@ -176,9 +178,7 @@ class Pipeline:
         made = sorted((output for _, own in found for output in own), key=lambda output: output.replica)
         share = found[launch.caller % len(found)][0] if options.own_shares else 1.0
         made = [output for output in made if not options.own_shares or output.replica == self.replica]
-        step = PausedStep(
-            made, _device_of((args, kwargs, made)), share, functools.partial(launch.call, "backward", key)
-        )
+        step = PausedStep(made, _device_of((args, kwargs, made)), share, functools.partial(self._backward, key))
         weakref.finalize(step, self._dropped.append, key)
         return step
 
@@ -213,14 +213,14 @@ class Pipeline:
         The reference is the whole batch, unless the result's `reference` says otherwise. It changes nothing.
         Rank 0 needs the memory for the whole model and two sets of gradients.
         """
-        return self._launch.call("verify", self._batch(args, kwargs))
+        return self._launch.call("verify", self._batch(args, kwargs, training=True, trial=True))
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Measure a training step on this batch, to be shown beside the plan's prediction. It changes nothing.
 
         Some real steps are taken and undone, for which each rank copies its weights and optimizer state to the host.
         """
-        return self._launch.call("profile", self._batch(args, kwargs))
+        return self._launch.call("profile", self._batch(args, kwargs, training=True, trial=True))
 
     @property
     def plan(self) -> Plan:
@@ -264,7 +264,10 @@ class Pipeline:
 
     def on_ranks(self, fn: Callable[[nn.ModuleDict, Any], Any]) -> list[Any]:
         """Call `fn(modules, optimizer)` on each rank, its modules under their original names; return the results."""
-        return self._launch.gather("on_ranks", fn)
+        self._follow()
+        found = self._launch.gather("on_ranks", fn)
+        self._original.note(found[0][1])
+        return [result for result, _ in found]
 
     def gradients(self) -> dict[str, Tensor]:
         """The pending gradients on the CPU, named as in `named_parameters()`. A parameter without one is absent."""
@@ -273,10 +276,13 @@ class Pipeline:
 
     def state_dict(self) -> dict[str, Any]:
         """The whole model on the CPU, under the unsplit model's keys."""
+        self._follow()
         return self._launch.call("contents").joined(self._launch.gather("state"))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load the whole model, or nothing if a key or shape is wrong. Under torchrun, process 0's `state` counts."""
+        self._original.forget_weights()
+        self._follow()
         contents = self._launch.call("contents")
         self._launch.scatter("load", lambda: contents.divided(state, self._options.workers))
 
@@ -304,6 +310,7 @@ class Pipeline:
         self, path: str | os.PathLike[str], *, extra: Any = None, keep: int | None = 1, background: bool = False
     ) -> None:
         """Write all that is needed to go on training, and `extra`. The folder keeps its last `keep` checkpoints."""
+        self._follow()
         self._launch.save(Request(absolute(path), {"extra": extra}, keep, background))
 
     def wait_for_save(self) -> None:
@@ -312,6 +319,8 @@ class Pipeline:
 
     def load(self, path: str | os.PathLike[str], *, model_only: bool = False) -> Any:
         """Go on from the latest checkpoint at `path`, whatever plan wrote it, and return its `extra`."""
+        self._original.forget_weights()
+        self._follow()
         return self._launch.call("restore", absolute(path), model_only)["extra"]
 
     def fit(
@@ -341,6 +350,7 @@ class Pipeline:
 
     def save_pretrained(self, path: str | os.PathLike[str]) -> None:
         """Write a folder that `from_pretrained` loads; for a PEFT model, the adapter's."""
+        self._follow()
         self._launch.call("save_pretrained", os.path.abspath(os.path.expanduser(path)))
 
     def close(self) -> None:
@@ -384,18 +394,39 @@ class Pipeline:
         if saved:
             self._launch.call("restore", saved, True)
         self._launch.call("complete")
+        if known := list(self._original.journal.values()):
+            self._launch.call("follow", known)
         if (example := self._first(example)) is not None:
             self._launch.call("plan_with", example)
 
-    def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool = False, loss: bool = True) -> Batch:
+    def _batch(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        training: bool = False,
+        loss: bool = True,
+        trial: bool = False,
+    ) -> Batch:
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
             raise ConfigError(
                 "torch.autocast around a call does not reach the ranks. Give precision=, or put it inside the model."
             )
         if training and any(tensor.grad_fn is not None for tensor in tensors_in((args, kwargs))):
             warnings.warn("No gradient flows from the pipeline back into its arguments; detach them.", stacklevel=3)
+        self._follow(training)
+        if training and not trial:
+            self._original.forget_weights()
         target = kwargs.pop("target", None) if loss and self._options.loss_fn is not None else None
         return self._first(Batch(args, kwargs, target))
+
+    def _follow(self, training: bool = False) -> None:
+        """Give the workers what has been changed in the original model and loss since the last call."""
+        if changes := self._original.changes(training):
+            self._original.warn(self._launch.call("follow", changes))
+
+    def _backward(self, key: int, answers: Any) -> None:
+        self._follow()  # a recomputation must find the model as the caller has it, whatever calls came between
+        self._launch.call("backward", key, answers)
 
     def _first(self, value: Any) -> Any:
         return self._launch.broadcast(value) if self._options.data == "first" else value

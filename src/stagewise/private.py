@@ -162,6 +162,21 @@ def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     return module._forward_pre_hooks, module._forward_hooks
 
 
+def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    """The tables of a module's hooks for forward and backward, and those that say how they are called."""
+    return tuple(vars(module)[name] for name in MODULE_TABLES[3:])
+
+
+MODULE_TABLES = (
+    *("_parameters", "_buffers", "_modules"),
+    *("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"),
+    *("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+)
+"""The attributes in which a module keeps its tensors, its children and its hooks."""
+
+BACKWARD_HOOK_KIND = "_is_full_backward_hook"
+"""The attribute that must be set for a module's backward hooks to run."""
+
 CALL = "_compiled_call_impl"
 """An instance attribute that, if set, a module runs when it is called."""
 

@@ -57,6 +57,20 @@ def register(root: nn.Module) -> None:
         registry[str(type(model)) if type(registry) is dict else model] = outputs
 
 
+def is_output_hook(hook: Any) -> bool:
+    """Return whether this is a hook that a model gives itself when it is first asked for its hidden states."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+def remove_call_hooks(tables: Iterable[dict[int, Any]]) -> None:
+    """Remove the hooks that PEFT sets for one forward, as for `adapter_names`. It leaves them if that is cut short."""
+    for table in filter(None, tables):
+        for handle, hook in list(table.items()):
+            function: Any = getattr(hook, "func", None)
+            if getattr(function, "__module__", "").startswith("peft.") and "_pre_forward_hook" in function.__name__:
+                del table[handle]
+
+
 def initialize(root: nn.Module) -> None:
     """Run the initialisers, which is how transformers itself rebuilds the buffers that it does not save."""
     for model in filter(is_pretrained, root.modules()):

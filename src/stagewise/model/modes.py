@@ -23,7 +23,7 @@ class Modes:
 
     def set(self, training: bool) -> None:
         """Put the model into that mode. What the user has changed since the last call counts as their choice."""
-        if self._training is None or any(module.training != mode for module, mode in self._applied):
+        if self._is_stale():
             self._note_choices()
         elif training == self._training:
             return
@@ -36,6 +36,15 @@ class Modes:
                 module.train(wanted[module])
         self._training = training
         self._applied = [(module, module.training) for module in wanted]
+
+    def kept_in_eval(self) -> frozenset[str]:
+        """Return the names of the modules that the user has chosen to leave in eval mode."""
+        if self._is_stale():
+            self._note_choices()
+        return frozenset(name for name, module in self._root.named_modules() if module in self._chosen)
+
+    def _is_stale(self) -> bool:
+        return self._training is None or any(module.training != mode for module, mode in self._applied)
 
     def _note_choices(self) -> None:
         if not self._root.training:  # then eval mode is no choice for any one module

@@ -46,7 +46,7 @@ class Decisions:
         """Return this replica's microbatches. `passing` collects the decisions that hold for this call only."""
 
         def decided(form: Hashable) -> Decision | None:
-            return passing.get(form) or next(iter(self._known.get(_key(need, form), ())), None)
+            return passing.get(form) or next(iter(self._known.get(self._key(need, form), ())), None)
 
         training = need.goal == "gradients"
         while isinstance(found := intake.take(self._part, need.call, batch, training, decided), Undecided):
@@ -74,7 +74,7 @@ class Decisions:
             obstacle = f"the loss needs the whole batch, and {cause}"
             passing[portion.form] = dataclasses.replace(decision, method=None, obstacle=obstacle)
             return
-        untried = [known for known in self._known.get(_key(need, portion.form), ()) if known not in tried]
+        untried = [known for known in self._known.get(self._key(need, portion.form), ()) if known not in tried]
         if untried:
             self._adopt(need, portion.form, untried[0], passing)
             return
@@ -95,6 +95,7 @@ class Decisions:
         part = self._part
         if part.options.own_shares:
             batch = intake.from_replica(part, replica, batch)
+        part.following.is_probed = True
         with_loss = need.purpose == "loss" and not need.example
 
         def lead(borrow: Borrow) -> Decision:
@@ -108,8 +109,8 @@ class Decisions:
             passing[form] = decision
             return
         passing.pop(form, None)
-        others = [known for known in self._known.get(_key(need, form), ()) if known != decision]
-        self._known[_key(need, form)] = [decision, *others[: _REMEMBERED - 1]]
+        others = [known for known in self._known.get(self._key(need, form), ()) if known != decision]
+        self._known[self._key(need, form)] = [decision, *others[: _REMEMBERED - 1]]
 
     def _check_uncut(self, need: Need, portion: Portion) -> None:
         """Refuse a batch that must be cut and cannot be, or else say once why it is not."""
@@ -123,9 +124,8 @@ class Decisions:
             self._warned.add(why)
             warnings.warn(_warning(decision), stacklevel=1)
 
-
-def _key(need: Need, form: Hashable) -> Hashable:
-    return need.goal == "gradients", need.purpose, form
+    def _key(self, need: Need, form: Hashable) -> Hashable:
+        return need.goal == "gradients", need.purpose, form, self._part.following.regime
 
 
 _CUTTING = "Say where an argument has its rows with sw.Along, or that it has none with sw.Whole"

@@ -46,6 +46,8 @@ class _Statement(NamedTuple):
     signature: tuple[Any, ...]
     form: Hashable
     summary: dict[str, str]
+    has_news: bool
+    """Whether its model or its loss has been changed in a way that the probe or the planner must hear of."""
 
 
 def take(
@@ -76,9 +78,13 @@ def take(
         )
         signature = len(batch.args), batch.target is None, *sorted(batch.kwargs)
         summary = batches.summary(batch) if compared else {}
-        return _Statement(len(microbatches) if known else None, signature, key, summary)
+        return _Statement(len(microbatches) if known else None, signature, key, summary, part.following.has_news)
 
     found = team.everyone(call, prepare)
+    if any(statement.has_news for statement in found):
+        part.following.settle()
+        microbatches.clear()
+        found = team.everyone(call, prepare)
     remedy = (
         "Pass the same to all processes of a replica, which pipe.replica tells."
         if options.own_shares

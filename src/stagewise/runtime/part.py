@@ -1,10 +1,9 @@
 """One rank's part of the model, under the current plan."""
 
-import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -16,6 +15,7 @@ from stagewise.model.front import Front
 from stagewise.model.modes import Modes
 from stagewise.model.randomness import Draws
 from stagewise.model.tensors import Tensors
+from stagewise.model.view import RankModules
 from stagewise.options import Options
 from stagewise.options.loss_scale import LossScale
 from stagewise.parallel.holdings import Holders, Holdings
@@ -29,6 +29,7 @@ from stagewise.results import StepResult
 from stagewise.runtime import compiling
 from stagewise.runtime.attributes import Attributes
 from stagewise.runtime.compiling import Compiler
+from stagewise.runtime.following import Following
 from stagewise.runtime.graphs.keeper import Keeper
 from stagewise.runtime.optimizer import Optimization
 from stagewise.runtime.scaler import Scaler
@@ -64,11 +65,12 @@ class Part:
         self.last = StepResult(math.nan)
         self.built_lazily = bool(origins)
         self.beyond_torch = True
-        self._modes = Modes(front.root, options.keep_eval)
+        self.modes = Modes(front.root, options.keep_eval)
         self._compiler = Compiler(options, team.activity) if options.compile else None
         self.graphs: Keeper | None = None
         self.state_checks = StateChecks(self)
         self.tensors.generators = self.state_checks.generators.current
+        self.following = Following(self)
         self.adopt(plan)
 
     @property
@@ -132,22 +134,11 @@ class Part:
 
     def set_mode(self, training: bool) -> None:
         self.front.check_mode(training)
-        self._modes.set(training)
-
-    @contextlib.contextmanager
-    def sharing_modes(self) -> Iterator[None]:
-        """Tell all workers of the modes that the user sets within this, since any of them may run the module later."""
-        modules = dict(self.front.root.named_modules())
-        before = {name: module.training for name, module in modules.items()}
-        yield
-        changed = {name: module.training for name, module in modules.items() if module.training != before[name]}
-        for found in self.team.everyone("on_ranks", lambda: changed):
-            for name in found.keys() & modules.keys():
-                modules[name].training = found[name]
+        self.modes.set(training)
 
     def modules(self) -> nn.ModuleDict:
         """This rank's modules, and what it holds outside them, under the unsplit model's names."""
-        view, paths = nn.ModuleDict(), dict(self.front.root.named_modules(remove_duplicate=False))
+        view, paths = RankModules(self.front.root), dict(self.front.root.named_modules(remove_duplicate=False))
         for position in (position for piece in self.pieces for position in self.plan.stages[piece.index]):
             if (name := self.plan.units[position].name.partition("#")[0]) in paths:
                 private.child_table(view)[name] = paths[name]

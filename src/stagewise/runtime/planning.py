@@ -66,6 +66,8 @@ class Planning:
         An `example` need not have what the loss takes.
         """
         part = self._part
+        if part.following.needs_plan and goal == "gradients":  # more weights need gradients and optimizer state
+            part.following.needs_plan, self._depth = False, min(self._depth, _DEPTH["loss"])
         deeper = _DEPTH["example" if example else goal] > self._depth
         new_loss = goal != "output" and not example and portion.signature not in self._signatures
         if not (part.options.survey and (deeper or new_loss)):

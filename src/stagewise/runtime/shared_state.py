@@ -23,9 +23,10 @@ from torch import Tensor, nn
 
 from stagewise import private
 from stagewise.errors import ConfigError, PipelineError, RankLost, listing
+from stagewise.model.code import assigned_in
 from stagewise.runtime.attributes import Attributes
 from stagewise.runtime.rerun import Rerun
-from stagewise.runtime.surveying.variables import Variable, assign, assigned_in, by_name, differ, explore, variables
+from stagewise.runtime.surveying.variables import Variable, assign, by_name, differ, explore, variables
 from stagewise.values import mutable
 from stagewise.values.nested import map_tensors
 from stagewise.values.parcel import pack, unpack

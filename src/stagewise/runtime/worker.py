@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stagewise.batch.arguments import Batch
+from stagewise.changes.watch import Change
 from stagewise.errors import ConfigError, PipelineError, RankError, RankLost
 from stagewise.model import huggingface
 from stagewise.model.front import Front
@@ -44,7 +45,7 @@ from stagewise.values.parcel import Parcel
 
 _SYNCHRONOUS = {"forward_backward", "optimizer_step", "forward", "verify", "profile"}
 _KEEPING_FULL = {
-    *("start", "train_step", "share", "reading", "wait_for_save", "set_lr", "set_loss_scale"),
+    *("start", "train_step", "share", "reading", "wait_for_save", "set_lr", "set_loss_scale", "follow"),
     *("plan", "lr", "steps", "transport", "loss_scale", "device_type"),
 }
 
@@ -212,6 +213,7 @@ class Worker:
     def restore(self, path: Path, model_only: bool) -> dict[str, Any]:
         found = self._checkpoints.load(path, model_only)
         mend(self._part)
+        self._part.following.has_news = True  # a checkpoint says which parameters are frozen
         return found
 
     def share(self, topic: str, value: Any) -> list[Any]:
@@ -250,14 +252,17 @@ class Worker:
         )
         self._optimization("lr").lr = rate
 
-    def on_ranks(self, function: Callable[[Any, Any], Any]) -> Any:
+    def on_ranks(self, function: Callable[[Any, Any], Any]) -> tuple[Any, list[Change]]:
         optimization = self._part.optimization
         optimizer = optimization.optimizer if optimization else None
         holdings = self._part.holdings
         self._part.changes += 1  # the function may change weights
         with ties.refreshed(holdings, self.team, frozen_too=True), replicas.gathered(holdings, self.team):
-            with self._part.sharing_modes():
-                return self.team.agree("on_ranks", lambda: function(self._part.modules(), optimizer))
+            return self._part.following.sharing(lambda: function(self._part.modules(), optimizer))
+
+    def follow(self, changes: list[Change]) -> list[tuple[str, str]]:
+        """Apply the caller's changes, and return those that cannot be followed. No other worker takes part."""
+        return self._part.following.follow(changes)
 
     def contents(self) -> state.Contents:
         return self.team.agree("listing the model's state", lambda: state.contents(self._part))
@@ -295,6 +300,8 @@ class Worker:
 
     def _feed(self, batch: Batch) -> StepResult:
         part, portion = self._part, self._calls.portion(Need("train_step", "gradients"), batch)
+        if part.streaming is None:  # a tied weight may have been unfrozen
+            streaming.check_ties(part)
         work = self._calls.weighing.work(portion, "gradients")
         if isinstance(work.objective, SumsObjective):
             work.objective.checked = False  # an update may follow any microbatch, so nothing can be done again

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from stagewise.errors import ConfigError
+from stagewise.model import huggingface
 from stagewise.model.front import Forward, Front
 from stagewise.model.module.blocks import Block
 from stagewise.model.module.journal import Common
@@ -127,6 +128,8 @@ class AnyModule(Front):
             handover = run.give("", wanted)  # every later unit was skipped
         except _Leave as leave:
             handover = leave.args[0]
+            if huggingface.is_peft(self.root):
+                huggingface.remove_call_hooks(table for block in self.blocks for table in block.tables)
         finally:
             run.close()
         return {stage + 1: ((earlier.journal if earlier else []) + handover.journal, *handover[1:])}, None

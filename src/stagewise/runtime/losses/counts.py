@@ -34,7 +34,8 @@ class Argument(Formula):
     path: str
 
     def value(self, microbatch: Batch, known: dict[int, Any]) -> Any:
-        return microbatch.at(self.path).detach().cpu()
+        tensor = microbatch.at(self.path)
+        return tensor if tensor.is_cpu and not tensor.requires_grad else tensor.detach().cpu()
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Step(Formula):
     def value(self, microbatch: Batch, known: dict[int, Any]) -> Any:
         if id(self) not in known:
             args = [_filled(item, microbatch, known) for item in self.args]
-            kwargs = {key: _filled(item, microbatch, known) for key, item in self.kwargs.items()}
+            kwargs = self.kwargs and {key: _filled(item, microbatch, known) for key, item in self.kwargs.items()}
             function = self.function
             if isinstance(function, str):
                 function = operator.attrgetter(function)(torch.ops)
@@ -104,5 +105,11 @@ def predict(formulas: dict[Any, Formula], microbatches: list[Batch]) -> list[dic
             counts = {key: formula.value(microbatch, known) for key, formula in formulas.items()}
         except (RuntimeError, AttributeError, IndexError, TypeError, ValueError):  # a forward counts instead
             return None
-        found.append({key: count.double() if isinstance(count, Tensor) else count for key, count in counts.items()})
+        found.append({key: _widened(count) for key, count in counts.items()})
     return found
+
+
+def _widened(count: Any) -> Any:
+    if not isinstance(count, Tensor):
+        return count
+    return count.double() if count.ndim else count.item()

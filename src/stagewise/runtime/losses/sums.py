@@ -11,7 +11,9 @@ known beforehand, from the batch or from an earlier forward. Every pass also rep
 and is done again if they are not the ones that it assumed.
 """
 
+import collections
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable
@@ -24,7 +26,7 @@ from torch import Tensor
 from stagewise.errors import PipelineError
 from stagewise.model.scope import LOSS_FN, Call, Observer, Scope
 from stagewise.runtime.losses import lookalikes
-from stagewise.runtime.losses.counts import Formula, Size
+from stagewise.runtime.losses.counts import Formula, Size, Step
 from stagewise.runtime.losses.objective import NEGLIGIBLE, Objective, shares
 from stagewise.runtime.tracing import means
 from stagewise.runtime.tracing.watching import Line, Site, Watcher
@@ -139,18 +141,22 @@ class SumsObjective(Objective):
     def check(self, records: dict[tuple[int, int], _Record | int], stages: int) -> None:
         if not self.checked:
             return
-        found, watching = [], [stage for stage in range(stages) if self._watches(stage == stages - 1)]
+        found, is_final = [], self.is_final()
+        watching = sum(self._watches(stage == stages - 1) for stage in range(stages))
+        terms: dict[int, list[int]] = collections.defaultdict(list)
+        seen: dict[int, list[_Record]] = collections.defaultdict(list)
+        for (_, microbatch), record in records.items():  # a CUDA graph leaves no record
+            if isinstance(record, _Record):
+                seen[microbatch].append(record)
+            terms[microbatch].append(record if isinstance(record, int) else record.terms)
         for microbatch in range(len(self.weights)):
-            own = [records.get((stage, microbatch)) for stage in range(stages)]  # a CUDA graph leaves no record
-            terms = [record.terms if isinstance(record, _Record) else record for record in own if record is not None]
-            if self.is_final() and len(terms) == stages and sum(terms) != self.recipe.terms:
+            if is_final and len(terms[microbatch]) == stages and sum(terms[microbatch]) != self.recipe.terms:
                 raise OtherPath(microbatch)
-            seen = [record for record in own if isinstance(record, _Record)]
-            if self.assumed is not None and len(seen) < len(watching):
+            if self.assumed is not None and len(seen[microbatch]) < watching:
                 found.append(self.assumed[microbatch])
                 continue
-            found.append({key: value for record in seen for key, value in record.amounts.items()})
-            if self.is_final() and not self._took_known_path(seen, found[-1]):
+            found.append({key: value for record in seen[microbatch] for key, value in record.amounts.items()})
+            if is_final and not self._took_known_path(seen[microbatch], found[-1]):
                 raise OtherPath(microbatch)
         if self.assumed is None or not self._as_assumed(found):
             raise Miscounted([dict.fromkeys(self.recipe.needed(), 0.0) | amounts for amounts in found])
@@ -158,7 +164,7 @@ class SumsObjective(Objective):
     def spare_lookalikes(self) -> None:
         """Watch only one microbatch of each shape, if the loss is a plain one."""
         if self.recipe.lines.keys() == {LOSS_FN}:
-            self.plain = {microbatch for microbatch in range(len(self.weights)) if self.can_replay(True, microbatch)}
+            self.plain = self._unchanged
 
     def leave_units_unwatched(self) -> None:
         """Let the units be compiled, if all that they have are means over their shapes that the weights suit."""
@@ -184,11 +190,18 @@ class SumsObjective(Objective):
         return bool(self.recipe.sums) and not self.recipe.needed()
 
     def can_replay(self, last_stage: bool, microbatch: int) -> bool:
-        if not self._watches(last_stage):
-            return True
-        recipe, weight = self.recipe, self.weights[microbatch]
-        only_means = recipe.linear and all(kind.mean and kind.derived for kind in recipe.sums.values())
-        return only_means and not recipe.numbers and all(own[microbatch] == weight for own in self.shares.values())
+        return not self._watches(last_stage) or microbatch in self._unchanged
+
+    @functools.cached_property
+    def _unchanged(self) -> set[int]:
+        """The microbatches in whose loss nothing needs to be replaced."""
+        recipe = self.recipe
+        if recipe.numbers or not (recipe.linear and all(kind.mean and kind.derived for kind in recipe.sums.values())):
+            return set()
+        unchanged = set(range(len(self.weights)))
+        for own in self.shares.values():
+            unchanged = {microbatch for microbatch in unchanged if own[microbatch] == self.weights[microbatch]}
+        return unchanged
 
     def _watches(self, last_stage: bool) -> bool:
         return last_stage or self.recipe.lines.keys() != {LOSS_FN}
@@ -196,12 +209,13 @@ class SumsObjective(Objective):
     def _weigh_by_count(self, assumed: list[Amounts]) -> None:
         """Weigh the microbatches by the loss's first count, so that a plain mean needs no change."""
         keys = [key for key in self.recipe.needed() if isinstance(key[1], str)]
-        if not (self.recipe.linear and keys) or any(_as_tensor(amounts[keys[0]]).ndim for amounts in assumed):
+        if not (self.recipe.linear and keys) or any(getattr(amounts[keys[0]], "ndim", 0) for amounts in assumed):
             return
         counts = [float(amounts[keys[0]]) for amounts in assumed]
         if not all(0 <= count < math.inf for count in counts):
             return
-        if isinstance(assumed[0][keys[0]], Tensor):  # it counts labels or a mask, and not the elements of a shape
+        formula = self.recipe.formulas.get(keys[0])
+        if isinstance(assumed[0][keys[0]], Tensor) or isinstance(formula, Step):  # it counts labels, and not a shape
             self.size = sum(counts)
         one_term = sum(kind.derived for kind in self.recipe.sums.values()) == 1
         if all(counts) or (one_term and any(counts)):
@@ -241,7 +255,9 @@ class _Substituting(Watcher):
         self.skipped, self._is_plain = False, microbatch in objective.plain
 
     def run_unit(self, name: str, layer: Any, call: Call, run: Callable[[], Any]) -> Any:
-        if name != LOSS_FN or not self._is_plain:
+        if name not in self._recipe.lines:
+            return run()
+        if not self._is_plain:
             return super().run_unit(name, layer, call, run)
         looks = lookalikes.looks_of(call.args)
         if looks in self._objective.watched:

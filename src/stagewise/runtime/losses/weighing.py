@@ -27,8 +27,6 @@ class Weighing:
         self._part = part
         self._mispredicted: object = None
         """The loss whose formulas were wrong for the latest batch, so that a forward had better count for the next."""
-        self.trusts_formulas = True
-        """It is False once the loss may have other constants than when it was probed, such as an `ignore_index`."""
 
     def run(self, portion: Portion, goal: Goal, attempt: Callable[[Work], T], pauses: bool = False) -> T:
         """Call `attempt`, again if need be, until the pass that it runs has used the right totals."""
@@ -77,7 +75,8 @@ class Weighing:
             found = self._of_all(lambda: predict(recipe.formulas, work.microbatches) or [])
             predicted = found if len(found) == len(rows) else None
         if predicted is not None and recipe is not self._mispredicted:
-            return self._with_totals(work, recipe, rows, predicted, trusted=self.trusts_formulas)
+            # After a change, the loss may have other constants than the formulas, such as an `ignore_index`.
+            return self._with_totals(work, recipe, rows, predicted, trusted=not self._part.following.has_changed)
         if len(rows) == 1 or (self._part.options.asynchronous and not recipe.linear and work.goal == "gradients"):
             return work
         try:

@@ -4,8 +4,6 @@ import contextlib
 import dis
 import functools
 import operator
-import sys
-import sysconfig
 import types
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -16,12 +14,11 @@ from torch import Tensor, nn
 
 from stagewise import private
 from stagewise.model import blueprint, randomness
+from stagewise.model.code import assigned_in, is_library
 from stagewise.runtime.surveying.contents import GeneratorState, TensorContent, as_tensor
 from stagewise.values import mutable
 
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _ENTRIES = ("forward", "backward", "setup_context", "__call__", "__getattr__", "__getitem__", "__setitem__")
-_ASSIGNMENTS = ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF", "DELETE_GLOBAL", "DELETE_ATTR")
 _UNSET = object()
 _MOST = 20_000  # objects to look at
 
@@ -115,7 +112,7 @@ def explore(root: nn.Module, functions: Iterable[Any]) -> tuple[list[Variable], 
                 continue
             seen[id(item)] = item
             findings = list(_inspect(names.get(id(item), label), item, homes, attribute))
-            if isinstance(item, type) and _is_library(item.__module__):
+            if isinstance(item, type) and is_library(item.__module__):
                 for finding in (finding for finding in findings if finding[0][1] not in mentioned):
                     waiting.setdefault(finding[0][1], []).append(finding)
                 findings = [finding for finding in findings if finding[0][1] in mentioned]
@@ -200,17 +197,6 @@ def _of_store(label: str, store: Any, attribute: bool) -> Variable:
     return Variable(label, id(store), read, write, attribute, store=store)
 
 
-def assigned_in(code: types.CodeType, instructions: tuple[str, ...] = _ASSIGNMENTS) -> Iterator[str]:
-    """Yield the names of the globals, attributes and closure variables that code, or a function in it, assigns."""
-    for instruction in dis.get_instructions(code):
-        is_local = instruction.opname == "STORE_DEREF" and instruction.argval in code.co_cellvars
-        if instruction.opname in instructions and not is_local:
-            yield instruction.argval
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from assigned_in(constant, instructions)
-
-
 def _set_cell(cell: Any, name: str, value: Any) -> None:
     cell.cell_contents = value
 
@@ -222,13 +208,6 @@ def _cell_value(cell: Any, name: str, default: Any) -> Any:
         return default
 
 
-@functools.lru_cache(1024)
-def _is_library(module: str) -> bool:
-    file = getattr(sys.modules.get(module), "__file__", None)
-    top = module.partition(".")[0]
-    return top in sys.stdlib_module_names or top == "stagewise" or bool(file and file.startswith(_LIBRARIES))
-
-
 def _is_own(module: str | None, homes: Iterable[str]) -> bool:
     """The user's code, or that which defines the model. Other libraries' state is their own affair."""
-    return module is not None and not module.startswith("stagewise.") and (module in homes or not _is_library(module))
+    return module is not None and not module.startswith("stagewise.") and (module in homes or not is_library(module))
