@@ -19,7 +19,7 @@ def seconds(work):
 def main():
     model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
     model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
-    ids = torch.randint(model.config.vocab_size, (8, 64))
+    ids = torch.randint(model.config.vocab_size, (8, 128))
     with sw.Pipeline(model, optimizer=torch.optim.AdamW) as pipe:
         pipe.train_step(input_ids=ids, labels=ids)
         looks, steps = [], []
@@ -27,9 +27,7 @@ def main():
             looks.append(seconds(lambda: pipe._follow(training=True)))
             steps.append(seconds(lambda: pipe.train_step(input_ids=ids, labels=ids)))
     look, step = statistics.median(looks), statistics.median(steps)
-    print(
-        f"{len(list(model.modules()))} modules: {1e3 * look:.1f} ms of a step's {1e3 * step:.0f} ms, or {look / step:.2%}"
-    )
+    print(f"{1e3 * look:.1f} ms of a step's {1e3 * step:.0f} ms, or {look / step:.2%}")
 
 
 if __name__ == "__main__":

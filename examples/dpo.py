@@ -52,9 +52,10 @@ with torch.no_grad():
 with sw.Pipeline(model, microbatches=4, loss_fn=dpo_loss, optimizer=make_optimizer) as pipe:
     optimizer = make_optimizer(model.parameters())  # the pipeline trains a copy, so this is a run of its own
     for _ in range(4):
+        loss = pipe.train_step(**inputs, target=target).loss
         plain = dpo_loss(model(**inputs), target)
         plain.backward()
         optimizer.step()
         optimizer.zero_grad()
-        print(f"loss {pipe.train_step(**inputs, target=target).loss:.5f} plain {plain.item():.5f}")
+        print(f"loss {loss:.5f} plain {plain.item():.5f}")
     print(pipe.plan)

@@ -52,9 +52,10 @@ questions, passages = (tokenizer(list(texts), padding=True, return_tensors="pt")
 with sw.Pipeline(model, microbatches=4, optimizer=make_optimizer) as pipe:
     optimizer = make_optimizer(model.parameters())  # the pipeline trains a copy, so this is a run of its own
     for _ in range(4):
+        loss = pipe.train_step(questions, passages).loss
         plain = model(questions, passages)
         plain.backward()
         optimizer.step()
         optimizer.zero_grad()
-        print(f"loss {pipe.train_step(questions, passages).loss:.5f} plain {plain.item():.5f}")
+        print(f"loss {loss:.5f} plain {plain.item():.5f}")
     print(pipe.plan)

@@ -223,6 +223,8 @@ class Probe:
         if self._part.options.asynchronous or not (experiment.together.has_loss or self._forwards.with_loss):
             self._check_apart(experiment)
             return dataclasses.replace(decision, lasting=self._forwards.with_loss)
+        if experiment.error and not experiment.failed_in_unit():
+            why = "it takes only some numbers of rows, as a loss over pairs does"
         by_shape = not experiment.error and self._trusts_units(experiment, decision.users_cut)
         return dataclasses.replace(decision, method=join_for(self._forwards, experiment, why, by_shape))
 
