@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-import stagewise
+from stagewise import private
 from stagewise.model.module.stand_in import QUERIES
 from stagewise.model.scope import Call, Observer, Scope, describe_place
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LAYERS = os.path.join(_TORCH, "nn", "modules")
-_OURS = os.path.dirname(stagewise.__file__) + os.sep
+_OURS = os.path.dirname(private.__file__) + os.sep
 
 
 class Line(NamedTuple):
@@ -29,8 +29,9 @@ class Line(NamedTuple):
     """The file, line and column. It is empty within torch's layers, some of which a stage replaces with its own."""
 
     def __str__(self) -> str:
-        source = f" ({self.source.rpartition(':')[0]})" if self.source else ""
-        return f"{self.function} in {describe_place(self.place)}{source}"
+        # A script's functions reach a worker without the name of their file.
+        line = self.source.rpartition(":")[0].replace("<dynamic-code>:", "line ")
+        return f"{self.function} in {describe_place(self.place)}" + (f" ({line})" if line else "")
 
 
 class Site(NamedTuple):
