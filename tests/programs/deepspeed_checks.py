@@ -9,6 +9,7 @@ import os
 import random
 import sys
 import threading
+import time
 import types
 import warnings
 from pathlib import Path
@@ -29,6 +30,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import stagewise as sw
+from stagewise.checkpoint import locks
 
 FOLDER = Path(sys.argv[1])
 SGD = {"optimizer": {"type": "SGD", "params": {"lr": 0.1, "momentum": 0.9}}}
@@ -349,6 +351,20 @@ def check_what_has_no_layer_file():
     saved.save_checkpoint(FOLDER / "tied")
     resumed.load_checkpoint(FOLDER / "tied")
     assert_same_weights(resumed, saved.module)
+
+
+def check_a_save_waits_for_another_jobs():
+    def finish():
+        time.sleep(0.5)
+        seen.extend(path.name for path in folder.glob("[!.]*"))
+        lock.release()
+
+    engine, folder, seen = model.engine({}), FOLDER / "shared", []
+    if engine.global_rank == 0:
+        lock = locks.for_save(folder, 0)
+        threading.Thread(target=finish).start()
+    engine.save_checkpoint(folder, "t")
+    assert engine.global_rank or (seen, sorted(os.listdir(folder))) == ([], ["latest", "t"])
 
 
 def check_a_failed_load_changes_nothing():

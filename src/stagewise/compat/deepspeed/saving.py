@@ -1,5 +1,6 @@
 """Write a checkpoint in DeepSpeed's layout."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Iterator
@@ -11,12 +12,15 @@ import torch.distributed as dist
 from torch import nn
 
 import stagewise as sw
+from stagewise.checkpoint import locks
 from stagewise.compat.deepspeed.driver import Driver
 from stagewise.compat.deepspeed.joining import agreed
 from stagewise.compat.deepspeed.layout import MARK, VERSION, Folder, unreadable
 
 RELEASE = "0.20.3"
 """Of DeepSpeed, whose behaviour the adapter follows."""
+_PATIENCE = 300.0
+"""Seconds to wait for another job's save. The other processes wait in a collective, which NCCL ends after 600."""
 
 
 def save(driver: Driver, folder: Folder, entries: dict[str, Any], latest: bool, without_frozen: bool) -> None:
@@ -45,13 +49,20 @@ def save(driver: Driver, folder: Folder, entries: dict[str, Any], latest: bool, 
             _draft(folder.root / "latest").write_text(folder.tag, encoding="utf-8")
             _draft(folder.root / "latest").replace(folder.root / "latest")
 
-    try:
-        agreed(write)
-        agreed(lambda: [draft.replace(file) for file, draft in drafts.items()])
-    finally:
-        for draft in drafts.values():
-            draft.unlink(missing_ok=True)
-    agreed(name_latest)
+    def take_turn() -> None:
+        if dist.get_rank() == 0:
+            held.enter_context(locks.for_save(folder.root, _PATIENCE))
+
+    with contextlib.ExitStack() as held:
+        agreed(take_turn)
+        try:
+            agreed(write)
+            agreed(lambda: [draft.replace(file) for file, draft in drafts.items()])
+        except BaseException:
+            for draft in drafts.values():
+                draft.unlink(missing_ok=True)
+            raise
+        agreed(name_latest)
 
 
 def _draft(file: Path) -> Path:
