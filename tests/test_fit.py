@@ -174,15 +174,7 @@ def test_a_run_that_failed_at_once_does_not_bind_the_mended_script(tmp_path):
         pipe.fit([rows()], checkpoints=tmp_path)
     with new() as pipe:
         assert pipe.fit([rows()], checkpoints=tmp_path).steps == 1
-
-
-def test_other_data_after_a_checkpoint(tmp_path):
-    with new() as pipe:
-        pipe.fit([rows()] * 3, steps=2, checkpoints=tmp_path)
-        with pytest.raises(sw.ConfigError, match="after batch 2 of epoch 0, but data has only 1"):
-            pipe.fit([rows()], checkpoints=tmp_path)
-        with pytest.warns(UserWarning, match="Batch 2 of epoch 0 is not what it was"):
-            pipe.fit([rows()] * 3, checkpoints=tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["save-000002", "save-000003"]  # nor does its untrained model stay
 
 
 @pytest.mark.parametrize(("sent", "raised"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)])

@@ -21,6 +21,7 @@ from stagewise.changes.original import Original
 from stagewise.checkpoint.folders import absolute
 from stagewise.checkpoint.weights import survey_files
 from stagewise.errors import ConfigError, RankLost, listing
+from stagewise.fit.history import History
 from stagewise.fit.reports import EvalReport, FitResult, StepReport
 from stagewise.fit.run import Run
 from stagewise.fit.settings import Settings
@@ -149,7 +150,7 @@ class Pipeline:
         self._launch = choose.launch(front, options, device)
         self._finalizer = weakref.finalize(self, self._launch.finish)
         self._pauses, self._dropped = itertools.count(), list[int]()
-        self._example, self._fit_folders = example, set[Path]()
+        self._example, self._history = example, History()
         try:
             given = {name: tensor for name, tensor in Tensors(front.root).items() if name not in stored} | rebuilt
             self._start(given, (path, stored) if path else None, example)
@@ -261,6 +262,7 @@ class Pipeline:
         if not isinstance(rate, numbers.Real) or not float(rate) >= 0:
             raise ConfigError(f"lr={rate!r} is not a learning rate. Give a number, 0 or more.")
         self._launch.call("set_lr", float(rate))
+        self._history.lr = float(rate)
 
     def on_ranks(self, fn: Callable[[nn.ModuleDict, Any], Any]) -> list[Any]:
         """Call `fn(modules, optimizer)` on each rank, its modules under their original names; return the results."""
@@ -285,6 +287,7 @@ class Pipeline:
         self._follow()
         contents = self._launch.call("contents")
         self._launch.scatter("load", lambda: contents.divided(state, self._options.workers))
+        self._history.new_weights = True
 
     def copy_to(self, model: nn.Module | Sequence[Any]) -> None:
         """Write the weights and buffers into a plain model of the same structure."""
@@ -309,7 +312,7 @@ class Pipeline:
     def save(
         self, path: str | os.PathLike[str], *, extra: Any = None, keep: int | None = 1, background: bool = False
     ) -> None:
-        """Write all that is needed to go on training, and `extra`. The folder keeps its last `keep` checkpoints."""
+        """Write all that is needed to go on training, and `extra`. The folder keeps this run's last `keep`."""
         self._follow()
         self._launch.save(Request(absolute(path), {"extra": extra}, keep, background))
 
@@ -321,7 +324,9 @@ class Pipeline:
         """Go on from the latest checkpoint at `path`, whatever plan wrote it, and return its `extra`."""
         self._original.forget_weights()
         self._follow()
-        return self._launch.call("restore", absolute(path), model_only)["extra"]
+        loaded = self._launch.call("restore", absolute(path), model_only)
+        self._history.note_load(loaded, model_only)
+        return loaded.caller["extra"]
 
     def fit(
         self,
@@ -346,7 +351,7 @@ class Pipeline:
         settings = Settings(
             steps, epochs, eval_every, on_step, on_eval, path, save_every, keep, background, extra, restarts, progress
         )
-        return Run(self, self._launch, self._options, settings, self._restart, self._fit_folders).fit(data, eval_data)
+        return Run(self, self._launch, self._options, settings, self._restart, self._history).fit(data, eval_data)
 
     def save_pretrained(self, path: str | os.PathLike[str]) -> None:
         """Write a folder that `from_pretrained` loads; for a PEFT model, the adapter's."""

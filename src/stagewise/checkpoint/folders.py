@@ -4,21 +4,27 @@
     path/save-000008/stagewise.unfinished    being written or removed, or left by a kill
 
 No file of a complete checkpoint is ever written to. Files are removed only from a folder that has one of those
-two, and only if they bear the names that saving gives.
+two, and only if they bear the names that saving gives. A reader has a shared lock on the manifest, and a checkpoint
+is not removed while it has readers.
 """
 
 import contextlib
 import errno
 import os
 import re
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
+from stagewise.checkpoint.locks import Lock
 from stagewise.errors import ConfigError
 
 MANIFEST, UNFINISHED = "stagewise.json", "stagewise.unfinished"
 SHARD = re.compile(r"stagewise-\d+-\d+\.safetensors")
 _RECEIPT = re.compile(r"stagewise-\d+\.(receipt|draft)")
 _NUMBERED = re.compile(r"save-(\d{6,})")
+_ABANDONED = 3600.0
+"""Without locks, the seconds for which an unfinished checkpoint must lie unchanged to count as left by a kill."""
 
 
 def shard(rank: int, number: int) -> str:
@@ -39,7 +45,11 @@ def absolute(path: str | os.PathLike[str]) -> Path:
 def complete(path: Path) -> list[Path]:
     """The checkpoints at `path`, oldest first. It may be one itself."""
     try:
-        return [folder for folder in (path, *_numbered(path).values()) if (folder / MANIFEST).is_file()]
+        while True:
+            numbered = _numbered(path)
+            found = [folder for folder in (path, *numbered.values()) if (folder / MANIFEST).is_file()]
+            if found or _numbered(path) == numbered:  # or another job has just replaced them all
+                return found
     except OSError as error:
         raise ConfigError(f"Cannot look into {path}: {error}. Give a folder that can be read.") from None
 
@@ -50,18 +60,41 @@ def latest(path: Path) -> Path:
     return found[-1]
 
 
+@contextlib.contextmanager
+def reading_latest(path: Path) -> Iterator[Path]:
+    """Find the latest checkpoint at `path`, and keep other jobs from removing it."""
+    while True:
+        folder = latest(path)
+        try:
+            lock = Lock(folder / MANIFEST, "r")
+            break
+        except (BlockingIOError, FileNotFoundError):  # it is being removed, so there is a newer one
+            time.sleep(0.01)
+        except OSError as error:
+            raise damaged(folder, f"{MANIFEST} cannot be read: {error}") from None
+    with lock:
+        yield folder
+
+
 def damaged(folder: Path, fault: str) -> ConfigError:
+    if not os.path.lexists(folder / MANIFEST):  # as happens on a file system without locks
+        return ConfigError(f"The checkpoint {folder} was removed while it was being read. Load {folder.parent} again.")
     older = [other for other in complete(folder.parent) if _NUMBERED.fullmatch(other.name) and other < folder]
     remedy = f"Copy it again, or remove it to go on from {older[-1]}." if older else "Copy it again, or load another."
     return ConfigError(f"The checkpoint {folder} is damaged: {fault}. {remedy}")
 
 
-def begin(path: Path) -> Path:
-    """A new, unfinished checkpoint."""
-    path.mkdir(parents=True, exist_ok=True)
-    tidy(path)
-    folder = path / f"save-{max(_numbered(path), default=0) + 1:06}"
-    folder.mkdir()
+def begin(path: Path, alone: bool) -> Path:
+    """Make a new, unfinished checkpoint. `alone` says that a lock keeps other jobs from saving to `path`."""
+    # A killed job's other ranks may still be writing, so the number of its unfinished checkpoint is not used again.
+    number = max(_numbered(path), default=0)
+    clear_unfinished(path, alone)
+    while True:
+        number += 1
+        folder = path / f"save-{number:06}"
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            break
     (folder / UNFINISHED).touch()
     return folder
 
@@ -87,15 +120,24 @@ def commit(folder: Path, manifest: bytes) -> None:
         _sync(changed)
 
 
-def tidy(path: Path, keep: int | None = None) -> None:
-    """Remove what is unfinished, and all but the last `keep`."""
-    for folder in complete(path)[:-keep] if keep else ():
-        if folder == path or not folder.is_symlink():
+def remove(path: Path, folder: Path) -> None:
+    """Remove a complete checkpoint at `path`, unless it is a link, is being read, or may not be changed."""
+    if folder != path and folder.is_symlink():
+        return
+    with contextlib.suppress(BlockingIOError, FileNotFoundError, PermissionError):
+        with Lock(folder / MANIFEST, "r+"):
             (folder / MANIFEST).replace(folder / UNFINISHED)
-    discard(path, itself=False)
-    for folder in _numbered(path).values():
-        if not folder.is_symlink():
-            discard(folder)
+        discard(folder, itself=folder != path)
+
+
+def clear_unfinished(path: Path, alone: bool) -> None:
+    """Remove what killed jobs have left. Unless this job is `alone`, a recent one may be another's save."""
+    for folder in (path, *_numbered(path).values()):
+        if folder != path and folder.is_symlink():
+            continue
+        with contextlib.suppress(FileNotFoundError):
+            if alone or time.time() - folder.stat().st_mtime > _ABANDONED:
+                discard(folder, itself=folder != path)
 
 
 def discard(folder: Path, itself: bool = True) -> None:

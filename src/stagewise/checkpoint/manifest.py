@@ -37,7 +37,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path, progress: Callable[[], None] = lambda: None) -> None:
         body = _read(folder)
-        self.folder, self._state = folder, body["state"]
+        self.folder, self._state, self._tensors = folder, body["state"], body["tensors"]
         self._reader = shards.Reader(folder, body["tensors"], progress)
 
     def names(self, section: str) -> list[str]:
@@ -52,6 +52,12 @@ class Checkpoint:
 
     def section(self, section: str) -> dict[str, Any]:
         return {name: self.read(section, name) for name in self.names(section)}
+
+    def checksum(self, section: str) -> int:
+        """Return a checksum of a section's tensors, which does not depend on the ranks that wrote them."""
+        names = sorted(name for name in self._tensors if name.startswith(f"{section}/"))
+        slices = {name: [place["crc32"] for place in self._tensors[name]["slices"]] for name in names}
+        return zlib.crc32(_compact(slices))
 
     def check(self, section: str, names: Iterable[str]) -> None:
         """Read entries for their checksums alone, so that memory is needed for only one at a time."""

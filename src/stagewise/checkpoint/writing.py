@@ -2,6 +2,7 @@
 
 The thread cannot use the transport, which training may be using. So each rank leaves a receipt beside its files,
 and rank 0 makes the manifest from the receipts as soon as it sees them all, whatever the caller is doing by then.
+Rank 0 has the folder's lock until the checkpoint is complete, or no rank writes to it any more.
 """
 
 import contextlib
@@ -11,10 +12,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+from safetensors import SafetensorError
 from torch import Tensor
 
-from stagewise.checkpoint import folders, manifest, shards
+from stagewise.checkpoint import folders, manifest, rotation, shards
+from stagewise.checkpoint.locks import Lock
 from stagewise.checkpoint.manifest import Sections
 from stagewise.errors import ConfigError, listing
 
@@ -27,16 +31,24 @@ _WATCH = 3600.0
 def saving_to(path: Path) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
+    except (OSError, SafetensorError) as error:
         raise ConfigError(
-            f"Cannot save to {path}: {error}. Give a folder that all ranks can write to, with room for one more "
-            "checkpoint."
+            f"Cannot save to {path}: {error}. Give a folder that all ranks can write to, with room for the new "
+            "files beside the old ones."
         ) from None
 
 
+class Turn(NamedTuple):
+    """Rank 0's turn at the folder, and what it needs to remove older checkpoints."""
+
+    lock: Lock
+    mark: rotation.Mark
+    keep: int | None
+
+
 class Writing:
-    def __init__(self, folder: Path, rank: int, ranks: int, keep: int | None) -> None:
-        self._folder, self._rank, self._ranks, self._keep = folder, rank, ranks, keep
+    def __init__(self, folder: Path, rank: int, ranks: int, turn: Turn | None) -> None:
+        self._folder, self._rank, self._ranks, self._turn = folder, rank, ranks, turn
         self._written, self._asked = threading.Event(), threading.Event()
         self._error: Exception | None = None
         self._committed = False
@@ -77,6 +89,11 @@ class Writing:
             with contextlib.suppress(OSError):  # the next save tries again
                 folders.discard(self._folder)
 
+    def release(self) -> None:
+        """Let other jobs save to the folder."""
+        if self._turn:
+            self._turn.lock.release()
+
     def _run(self, state: Sections, tensors: dict[str, Tensor]) -> None:
         try:
             part = {"state": state, "tensors": shards.write(self._folder, self._rank, tensors, self._count)}
@@ -109,4 +126,8 @@ class Writing:
         receipts = (self._folder / folders.receipt(rank) for rank in range(self._ranks))
         folders.commit(self._folder, manifest.joined(json.loads(file.read_bytes()) for file in receipts))
         self._committed = True
-        folders.tidy(self._folder.parent, self._keep)
+        assert self._turn is not None
+        path = self._folder.parent
+        with self._turn.lock:
+            for folder in rotation.superseded(path, self._turn.mark, self._turn.keep):
+                folders.remove(path, folder)

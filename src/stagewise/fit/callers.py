@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from stagewise.errors import RankLost
+from stagewise.fit.loaders import Loaders
 from stagewise.launch.base import Launch
 from stagewise.launch.torchrun import Torchrun
 from stagewise.options import Options
@@ -26,6 +27,7 @@ class Callers:
         """The signal that the processes know one of them to have got."""
         self.received = 0
         """The signal that this one has got."""
+        self.loaders = Loaders(lambda: bool(self.received))
 
     def share(self, topic: str, work: Callable[[], T]) -> list[T]:
         """Run `work` in every process, for however long it takes. If it fails anywhere, raise everywhere."""
@@ -60,7 +62,8 @@ class Callers:
         handled = [number for number in numbers if signal.getsignal(number) not in (signal.SIG_IGN, None)]
         before: dict[int, Any] = {number: signal.signal(number, note) for number in handled}
         try:
-            yield
+            with self.loaders.guarded() if handled else contextlib.nullcontext():
+                yield
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)

@@ -9,7 +9,6 @@ import contextlib
 import copy
 import functools
 import itertools
-import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
@@ -63,12 +62,13 @@ class Data:
         """Learn which processes have data, and how much."""
         shares = self._callers.shares
         found = self._callers.share(
-            self._name, lambda: None if self._source is None else (self._length(), len(self._generators()))
+            self._name, lambda: None if self._source is None else (self._length(), len(self._generators()), self.once)
         )
         known = {rank: facts for rank, facts in enumerate(found) if facts}
         self._holders = [[rank for rank in known if shares[rank] == share] for share in range(max(shares) + 1)]
-        lengths, counts = zip(*(known[ranks[0]] for ranks in self._holders), strict=True)
+        lengths, counts, _ = zip(*(known[ranks[0]] for ranks in self._holders), strict=True)
         self.length: int | None = None if None in lengths else max(lengths)
+        self.once = any(once for _, _, once in known.values())
         self._earlier_generators = sum(counts[: self._share])
 
     def generators(self) -> list[Tensor]:
@@ -91,16 +91,18 @@ class Data:
         def fetch(index: int) -> tuple[int, str] | None:
             with randomness.preserved([_CPU]):
                 draws.reseed(index)
-                given = next(batches, _END)
+                given = self._callers.loaders.fetch(batches, _END)
             own[:] = (None, Batch((), {})) if given is _END else (given, self._read(given))
             return None if given is _END else (_rows(own[1]), _fingerprint(own[1]) if fingerprints else "")
 
-        with contextlib.closing(batches):  # which ends a loader's workers
+        try:
             for index in itertools.count():
                 found = self._callers.share(f"fetching from {self._name}", functools.partial(fetch, index))
                 if self._callers.signal or not (shares := self._going(found, index)):
                     return
                 yield Item(own[0], own[1], sum(rows for rows, _ in shares), " | ".join(mark for _, mark in shares))
+        finally:
+            self._callers.loaders.close(batches)
 
     def _going(self, found: list[Any], index: int) -> list[Any]:
         """What was found for each share that has not run out."""
@@ -173,12 +175,5 @@ def _with_fresh_workers(source: Any) -> Any:
     if type(source) is not DataLoader or not source.num_workers:
         return source
     loader = copy.copy(source)
-    vars(loader).update(persistent_workers=False, worker_init_fn=functools.partial(_detach, source.worker_init_fn))
+    vars(loader).update(persistent_workers=False)
     return loader
-
-
-def _detach(initialize: Callable[[int], None] | None, worker: int) -> None:
-    """torchrun signals a whole process group, and a loader whose worker dies raises at once, even while saving."""
-    os.setsid()
-    if initialize:
-        initialize(worker)

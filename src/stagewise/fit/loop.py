@@ -4,39 +4,19 @@ import contextlib
 import dataclasses
 import math
 import time
-import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from stagewise.errors import ConfigError
 from stagewise.fit.callers import Callers
+from stagewise.fit.cursor import Cursor
 from stagewise.fit.data import Data, Item
+from stagewise.fit.position import Position
 from stagewise.fit.progress import Bar
 from stagewise.fit.reports import EvalReport, StepReport
 from stagewise.fit.settings import Settings
-
-
-@dataclass
-class Position:
-    """Stored in checkpoints, so its fields are part of their format."""
-
-    key: list[int]
-    """The root of the data's randomness."""
-    generators: list[Tensor]
-    """The states of the data's own generators when the epoch began."""
-    step: int = 0
-    epoch: int = 0
-    batch: int = 0
-    """How many of the epoch's batches are done."""
-    fingerprint: str = ""
-    """Of the last of those."""
-    loss: float = math.nan
-    evaluation: dict[str, Any] | None = None
-    skipped: int = 0
 
 
 @dataclass
@@ -44,13 +24,18 @@ class Loop:
     pipe: Any
     settings: Settings
     callers: Callers
-    data: Data
+    cursor: Cursor
     eval_data: Data | None
     bar: Bar
-    at: Position
-    save: Callable[[Position, bool], None]
+    save: Callable[[bool], None]
     """Takes whether it may go on in the background."""
+    check_weights: Callable[[], None]
+    """Raises if training has made them NaN or infinite."""
     stopped: bool = False
+
+    @property
+    def at(self) -> Position:
+        return self.cursor.at
 
     def run(self) -> None:
         self._saved = self._mark()
@@ -59,45 +44,30 @@ class Loop:
             self._epoch()
             self._between_steps()
         if self._mark() != self._saved:
-            self.save(self.at, False)
+            self.save(False)
         self.pipe.wait_for_save()
 
     def _epoch(self) -> None:
-        at, count = self.at, 0
-        self.data.rewind(at.generators)
-        with contextlib.closing(self.data.epoch(at.key, at.epoch, bool(self.settings.checkpoints))) as items:
+        began = time.perf_counter()
+        for item in self.cursor.items:
+            self._step(item, began)
+            self._between_steps()
+            if self._ended():
+                return
             began = time.perf_counter()
-            for count, item in enumerate(items, start=1):
-                if count > at.batch:
-                    self._step(item, began)
-                    self._between_steps()
-                    if self._ended():
-                        return
-                elif count == at.batch and self.callers.rank == 0 and item.fingerprint != at.fingerprint:
-                    warnings.warn(
-                        f"Batch {count} of epoch {at.epoch} is not what it was before the checkpoint, so this run "
-                        "will differ from an uninterrupted one. Give data whose order can be repeated.",
-                        stacklevel=1,
-                    )
-                began = time.perf_counter()
         if not self.callers.signal:
-            self._next_epoch(count)
+            self._next_epoch()
 
-    def _next_epoch(self, count: int) -> None:
+    def _next_epoch(self) -> None:
         at = self.at
-        if count < at.batch:
-            raise ConfigError(
-                f"The checkpoint was saved after batch {at.batch} of epoch {at.epoch}, but data has only {count}. "
-                "Give the same data, or another folder for checkpoints."
-            )
-        if count == 0:
+        if at.batch == 0:
             if self._mark() != self._saved:
-                self.save(at, False)
+                self.save(False)
             raise ConfigError(
                 f"data has no batches for epoch {at.epoch}, after {at.step} steps. "
                 "Give data that is not empty and can be gone through again, such as a list or a DataLoader."
             )
-        at.epoch, at.batch, at.generators = at.epoch + 1, 0, self.data.generators()
+        self.cursor.next_epoch()
 
     def _step(self, item: Item, began: float) -> None:
         at, result = self.at, item.passed_to(self.pipe.train_step)
@@ -106,6 +76,8 @@ class Loop:
         report = StepReport(at.step, at.epoch, result, item.given, item.rows, time.perf_counter() - began)
         self.bar.stepped(report, at.skipped)
         self._call("on_step", self.settings.on_step, report)
+        if not math.isfinite(result.loss + (result.grad_norm or 0)):  # the weights may still be sound, as after a skip
+            self.check_weights()
 
     def _between_steps(self) -> None:
         at, every, save_every = self.at, self.settings.eval_every, self.settings.save_every
@@ -113,7 +85,7 @@ class Loop:
         if self.eval_data and due and at.step > self._mark()[1] and not self.callers.signal:
             self._evaluate(self.eval_data)
         if save_every and at.step % save_every == 0 and at.step > self._saved[0] and not self._ended():
-            self.save(at, True)
+            self.save(True)
             self._saved = self._mark()
 
     def _evaluate(self, data: Data) -> None:
@@ -137,15 +109,17 @@ class Loop:
         self._call("on_eval", self.settings.on_eval, report)
 
     def _call(self, name: str, callback: Callable[[Any], object] | None, report: object) -> None:
-        self.stopped |= any(self.callers.share(name, lambda: callback is not None and callback(report) is True))
+        def stops() -> bool:
+            return callback is not None and self.callers.loaders.call(lambda: callback(report)) is True
+
+        self.stopped |= any(self.callers.share(name, stops))
 
     def _mark(self) -> tuple[int, int]:
         """The steps of the latest work that a checkpoint should hold: training, and evaluation."""
         return self.at.step, self.at.evaluation["step"] if self.at.evaluation else 0
 
     def _finished(self) -> bool:
-        steps, epochs = self.settings.steps or math.inf, self.settings.last_epoch or math.inf
-        return self.stopped or self.at.step >= steps or self.at.epoch >= epochs
+        return self.stopped or self.settings.reached(self.at)
 
     def _ended(self) -> bool:
         return self._finished() or bool(self.callers.signal)

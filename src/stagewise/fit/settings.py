@@ -1,11 +1,13 @@
 """The options of `fit`, checked all at once before anything starts."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from stagewise.errors import ConfigError
+from stagewise.fit.position import Position
 from stagewise.fit.reports import EvalReport, StepReport
 from stagewise.runtime.checkpoints import check_keep
 
@@ -30,6 +32,10 @@ class Settings:
     @property
     def last_epoch(self) -> int | None:
         return 1 if self.steps is None and self.epochs is None else self.epochs
+
+    def reached(self, at: Position) -> bool:
+        """Return whether a run has made its steps or its epochs."""
+        return at.step >= (self.steps or math.inf) or at.epoch >= (self.last_epoch or math.inf)
 
     def check(self) -> None:
         if mistakes := list(self._mistakes()):

@@ -4,20 +4,22 @@ Neither has start-up's long allowance. `timeout` applies to each file, so a larg
 it needs, and a rank that stops in the middle of one is still noticed in time.
 """
 
+import contextlib
 import dataclasses
 import functools
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from stagewise.checkpoint import folders
+from stagewise.checkpoint import folders, locks, rotation
 from stagewise.checkpoint.encoding import Encoder
 from stagewise.checkpoint.manifest import Checkpoint, Sections
-from stagewise.checkpoint.writing import Writing, saving_to
+from stagewise.checkpoint.writing import Turn, Writing, saving_to
 from stagewise.errors import ConfigError, PipelineError, RankLost
 from stagewise.results import StepResult
-from stagewise.runtime import saved_optimizer
+from stagewise.runtime import nonfinite, saved_optimizer
 from stagewise.runtime.part import Part
 from stagewise.runtime.saved_model import SavedModel
 from stagewise.runtime.state import on_cpu
@@ -34,6 +36,15 @@ class Request(NamedTuple):
     background: bool = False
 
 
+class Loaded(NamedTuple):
+    folder: Path
+    caller: dict[str, Any]
+    """What the `Request` had."""
+    steps: int
+    weights: int
+    """The checksum of the model's tensors."""
+
+
 def check_keep(keep: object) -> None:
     if keep is not None and not (type(keep) is int and keep > 0):
         raise ConfigError(f"keep={keep!r} is not a count. Give a whole number from 1 up, or None to keep all.")
@@ -43,6 +54,7 @@ class Checkpoints:
     def __init__(self, part: Part) -> None:
         self._part, self._team, self._model = part, part.team, SavedModel(part)
         self._writing: Writing | None = None
+        self._branch = rotation.Branch()
 
     def save(self, request: Request) -> None:
         part, team = self._part, self._team
@@ -51,22 +63,18 @@ class Checkpoints:
         def survey() -> tuple[Any, ...]:
             check_keep(request.keep)
             summary = {"path": str(request.path), "background": str(bool(request.background))}
-            return summary, self._model.claims(), saved_optimizer.groups(self._part)
+            return summary, self._model.claims(), saved_optimizer.groups(part), nonfinite.find(part)
 
-        def begin() -> Path:
-            with saving_to(request.path):
-                return folders.begin(request.path)
-
-        summaries, claims, groups = map(list, zip(*team.everyone("save", survey), strict=True))
+        summaries, claims, groups, findings = map(list, zip(*team.everyone("save", survey), strict=True))
         team.same("the checkpoint", summaries, "Give each the same.")
+        mark = self._branch.next_mark(request.keep is None, set().union(*findings))
         own = team.agree(
             "collecting state", lambda: self._model.sections(claims) | saved_optimizer.sections(part, groups)
         )
         with team.activity.unhurried():
             own |= {key: part.holdings.slices.whole(own[key]) for key in _BY_TENSOR if key in own}
-        state, tensors = team.agree("collecting state", lambda: self._encode(request, own))
-        folder = team.lead("starting a checkpoint", begin)
-        self._writing = Writing(folder, team.worker, team.workers, request.keep)
+        state, tensors = team.agree("collecting state", lambda: self._encode(request, mark, own))
+        self._writing = self._begin(request, mark)
         self._writing.start(state, tensors)
         if not request.background:
             self.wait()
@@ -83,8 +91,10 @@ class Checkpoints:
             if not isinstance(error, RankLost):
                 team.share("removing a failed checkpoint", writing.abandon)
             raise
+        finally:
+            writing.release()
 
-    def load(self, path: Path, model_only: bool) -> dict[str, Any]:
+    def load(self, path: Path, model_only: bool) -> Loaded:
         """Nothing changes until every rank has found all that it needs to fit and to be whole."""
         part, team = self._part, self._team
         self.wait()
@@ -102,17 +112,44 @@ class Checkpoints:
                 self._model.load_gradients(checkpoint)
                 saved_optimizer.load(part, checkpoint)
                 self._resume(training)
+                self._branch = rotation.Branch(checkpoint)
 
         summaries = team.everyone("load", lambda: {"path": str(path), "model_only": str(bool(model_only))})
         team.same("the checkpoint", summaries, "Give each the same.")
-        folder = team.lead("finding a checkpoint", lambda: folders.latest(path))
-        checkpoint, training, caller = team.agree("checking a checkpoint", check)
-        team.share("loading a checkpoint", take)
-        return caller
+        with contextlib.ExitStack() as held:
+            folder = team.lead("finding a checkpoint", lambda: held.enter_context(folders.reading_latest(path)))
+            checkpoint, training, caller = team.agree("checking a checkpoint", check)
+            team.share("loading a checkpoint", take)
+        return Loaded(folder, caller, training["steps"], checkpoint.checksum("model"))
 
-    def _encode(self, request: Request, sections: Sections) -> tuple[Sections, dict[str, Tensor]]:
+    def _begin(self, request: Request, mark: rotation.Mark) -> Writing:
+        """Wait for this job's turn at the folder, and make the new checkpoint's."""
+        team, path = self._team, request.path
+        turn = None
+
+        def begin() -> Path:
+            nonlocal turn
+            with saving_to(path):
+                progress = self._progress("waiting for another job's save")
+                lock = held.enter_context(locks.for_save(path, self._part.options.timeout, progress))
+                turn = Turn(lock, mark, request.keep)
+                # fit has looked at the folder already, and decided what it goes on from.
+                if "fit" not in request.caller and (other := rotation.displaced(path, mark)):
+                    warnings.warn(
+                        f"{other} is not known to belong to this run, so it stays, but loading {path} will now give "
+                        "this run's checkpoint. Remove it if it is not needed, or give each run a folder of its own.",
+                        stacklevel=1,
+                    )
+                return folders.begin(path, alone=lock.effective)
+
+        with contextlib.ExitStack() as held:
+            folder = team.lead("starting a checkpoint", begin)
+            held.pop_all()
+        return Writing(folder, team.worker, team.workers, turn)
+
+    def _encode(self, request: Request, mark: rotation.Mark, sections: Sections) -> tuple[Sections, dict[str, Tensor]]:
         if self._team.worker == 0:
-            sections |= {"training": self._training(), "caller": request.caller}
+            sections |= {"training": self._training(), "caller": request.caller, "rotation": vars(mark)}
         encoder = Encoder()
         state = {
             section: {name: encoder.encode(value, (section, name)) for name, value in entries.items()}

@@ -4,7 +4,9 @@
 to the parameter's dtype. So state is taken and put back by name, as it is when a parameter moves.
 """
 
+import contextlib
 import copy
+import itertools
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -13,7 +15,11 @@ from stagewise.checkpoint.manifest import Checkpoint, Sections
 from stagewise.errors import ConfigError, listing
 from stagewise.runtime.optimizer import Optimization
 from stagewise.runtime.part import Part
-from stagewise.values.nested import map_tensors
+from stagewise.values.nested import leaves, map_tensors
+
+_NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
+_ITEMS = 100
+"""How many items of one setting are compared. A scheduler may hold a rate for every step."""
 
 
 class Group(NamedTuple):
@@ -29,6 +35,30 @@ def groups(part: Part) -> list[Group]:
         Group([names[id(p)] for p in group["params"]], {key: item for key, item in group.items() if key != "params"})
         for group in (part.optimization.optimizer.param_groups if part.optimization else ())
     ]
+
+
+def settings(part: Part) -> dict[str, str]:
+    """Return the numbers and flags of the optimizer and the scheduler, which a load would replace."""
+    if part.optimization is None:
+        return {}
+    optimizer, scheduler = part.optimization.optimizer, part.optimization.scheduler
+    values: dict[str, Any] = {}
+    for index, group in enumerate(optimizer.param_groups):
+        place = f" of parameter group {index}" if index else ""
+        values |= {f"{key}{place}": value for key, value in group.items() if key not in _NOT_SETTINGS}
+    if scheduler is not None:
+        with contextlib.suppress(Exception):  # a pipeline that never saves needs no state_dict
+            values |= {f"the scheduler's {key}": value for key, value in scheduler.state_dict().items()}
+    found = {}
+    for name, value in values.items():
+        for path, leaf in itertools.islice(leaves(value, name), _ITEMS):
+            if isinstance(leaf, Tensor) and leaf.numel() == 1:
+                leaf = leaf.item()
+            if isinstance(leaf, float):
+                found[path] = f"{leaf:.12g}"
+            elif isinstance(leaf, int | str | None):
+                found[path] = str(leaf)
+    return found
 
 
 def sections(part: Part, views: list[list[Group]]) -> Sections:

@@ -23,10 +23,10 @@ from stagewise.plan.plan import Plan
 from stagewise.plan.profile import Profile
 from stagewise.plan.step import Step
 from stagewise.results import EvalResult, StepResult, Verification
-from stagewise.runtime import files, intake, optimizer_trial, passes, startup, state, streaming, versions
+from stagewise.runtime import files, intake, nonfinite, optimizer_trial, passes, startup, state, streaming, versions
 from stagewise.runtime.backup import Backup
 from stagewise.runtime.calls import Calls
-from stagewise.runtime.checkpoints import Checkpoints, Request
+from stagewise.runtime.checkpoints import Checkpoints, Loaded, Request
 from stagewise.runtime.decisions import Need
 from stagewise.runtime.example import batch_of
 from stagewise.runtime.generation import generate
@@ -36,6 +36,7 @@ from stagewise.runtime.losses.sums import SumsObjective
 from stagewise.runtime.optimizer import Optimization
 from stagewise.runtime.pauses import Output, Pauses
 from stagewise.runtime.profiling import profile
+from stagewise.runtime.saved_optimizer import settings
 from stagewise.runtime.slice_checks import WrongPlan
 from stagewise.runtime.update import check_whole, mend, update
 from stagewise.runtime.verify import verify
@@ -46,7 +47,7 @@ from stagewise.values.parcel import Parcel
 _SYNCHRONOUS = {"forward_backward", "optimizer_step", "forward", "verify", "profile"}
 _KEEPING_FULL = {
     *("start", "train_step", "share", "reading", "wait_for_save", "set_lr", "set_loss_scale", "follow"),
-    *("plan", "lr", "steps", "transport", "loss_scale", "device_type"),
+    *("plan", "lr", "steps", "transport", "loss_scale", "device_type", "nonfinite", "initial_settings"),
 }
 
 
@@ -96,6 +97,7 @@ class Worker:
         if part.optimization and part.options.asynchronous:
             versions.check_optimizer(part.options.asynchronous, part.optimization.optimizer)
             streaming.check_ties(part)
+        self._initial_settings = settings(part)
 
     def plan_with(self, example: Any) -> None:
         self._calls.portion(Need("planning", "gradients", example=True), self.reading(example))
@@ -210,11 +212,18 @@ class Worker:
     def wait_for_save(self) -> None:
         self._checkpoints.wait()
 
-    def restore(self, path: Path, model_only: bool) -> dict[str, Any]:
+    def restore(self, path: Path, model_only: bool) -> Loaded:
         found = self._checkpoints.load(path, model_only)
         mend(self._part)
         self._part.following.has_news = True  # a checkpoint says which parameters are frozen
         return found
+
+    def nonfinite(self) -> dict[str, bool]:
+        found = self.team.everyone("looking for NaN", lambda: nonfinite.find(self._part))
+        return {finding: unsound for share in found for finding, unsound in share.items()}
+
+    def initial_settings(self) -> dict[str, str]:
+        return self._initial_settings
 
     def share(self, topic: str, value: Any) -> list[Any]:
         return self.team.everyone(topic, lambda: value)

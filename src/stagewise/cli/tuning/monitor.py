@@ -11,7 +11,6 @@ from rich.console import Console
 from stagewise.cli.data.batches import Batches
 from stagewise.cli.terminal import is_first, is_watched, say
 from stagewise.cli.tuning.recipe import Recipe
-from stagewise.errors import ConfigError
 
 
 class Monitor:
@@ -35,11 +34,6 @@ class Monitor:
         figures = {"loss": result.loss, "grad_norm": result.grad_norm, "lr": self.state["lr"], "tokens": tokens}
         self._write(report.step, epoch=round(epochs, 6), **figures, tokens_per_second=round(speed, 1))
         self.state["lr"] = self._pipe.lr
-        if not (math.isfinite(result.loss) and math.isfinite(result.grad_norm or 0)) and not result.skipped:
-            raise ConfigError(
-                f"Training diverged at step {report.step}: the loss is {result.loss:.4g} and the gradient's norm "
-                f"{result.grad_norm}, so the model was not saved. Start again with a lower --lr, or with --warmup."
-            )
         total = f"/{self._recipe.steps}" if self._recipe.steps else ""
         line = f"step {report.step}{total}  epoch {epochs:.2f}  loss {result.loss:.4f}  {speed:,.0f} tokens/s"
         done = self._share(report.step, epochs)
