@@ -1,6 +1,5 @@
 """The `stagewise` command. Ranks take turns in this process, except where processes are the point."""
 
-import fcntl
 import functools
 import importlib.metadata
 import json
@@ -18,6 +17,7 @@ from oracle import assert_same
 from processes import job, python
 
 import stagewise as sw
+from stagewise.checkpoint import locks
 from stagewise.cli import options, terminal
 from stagewise.cli.generate import Printer
 from stagewise.cli.tuning.monitor import Monitor
@@ -325,15 +325,28 @@ def test_a_run_that_diverges_saves_no_model(train, model, tmp_path):
 def test_a_folder_that_is_in_use_or_damaged_is_left_alone(train, model, tmp_path):
     train(model, "--ranks", 1)
     before, record = metrics(tmp_path / "out"), tmp_path / "out" / "stagewise-run.json"
-    fcntl.flock(descriptor := os.open("out", os.O_RDONLY), fcntl.LOCK_EX)
-    assert "Another run is using" in train(model, "--ranks", 1, "--overwrite", "--lr", 1, status=1).err
-    os.close(descriptor)
+    with locks.for_run(tmp_path / "out"):
+        assert "Another run is using" in train(model, "--ranks", 1, "--overwrite", "--lr", 1, status=1).err
     for content, message in {'{"format": 2}': "Upgrade Stagewise", "{": "is damaged"}.items():
         record.write_text(content)
         assert message in train(model, "--resume", status=1).err
     shutil.rmtree(tmp_path / "out" / "checkpoints")
     assert "no checkpoint to resume" in train(model, "--resume", status=1).err
     assert metrics(tmp_path / "out") == before
+
+
+def test_a_full_disk_leaves_the_earlier_model_and_tokenizer(train, model, tmp_path, monkeypatch):
+    def contents():
+        return {file.name: file.is_file() and file.read_bytes() for file in (tmp_path / "out").iterdir()}
+
+    def fail(*_, **__):
+        raise Exception("No space left on device (os error 28)")  # as tokenizers does
+
+    train(model, "--ranks", 1)
+    before = contents()
+    monkeypatch.setattr(type(hf.AutoTokenizer.from_pretrained(model)), "_save_pretrained", fail)
+    assert "No space left" in train(model, "--ranks", 1, "--resume", status=1).err
+    assert contents() == before
 
 
 def test_a_run_is_saved_when_its_reader_has_gone(train, model, tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from stagewise.checkpoint.weights import INDEX, SINGLE
+from stagewise.checkpoint.writing import saving_to
 from stagewise.errors import ConfigError, listing
 
 _SHARD_BYTES = 2**30
@@ -22,6 +24,18 @@ _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 
 Shards = dict[str, dict[str, int]]
 """For each file, the bytes of each tensor in it."""
+
+
+@contextlib.contextmanager
+def scratch_in(folder: Path) -> Iterator[Path]:
+    """Make a scratch folder, and remove it afterwards with whatever has not been published."""
+    with saving_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=".saving-", dir=folder))
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_shards(scratch: Path, rank: int, tensors: dict[str, Tensor]) -> Shards:
@@ -55,9 +69,20 @@ def publish(scratch: Path, folder: Path) -> None:
     new = sorted(path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file())
     (ordinary := scratch / ".ordinary").touch()
     for name in new:
+        with (scratch / name).open("rb") as stream:  # a network file system may report a full disk only now
+            os.fsync(stream.fileno())
         with contextlib.suppress(OSError):  # safetensors ignores the umask, and lets only the owner read
             shutil.copymode(ordinary, scratch / name)
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    # Only a name that the folder lacks needs room, so those come first, while all can still be undone.
+    replacing = [name for name in new if os.path.lexists(folder / name)]
+    with contextlib.ExitStack() as undo:
+        for name in new:
+            if name not in replacing:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                os.replace(scratch / name, folder / name)
+                undo.callback(os.unlink, folder / name)
+        undo.pop_all()
+    for name in replacing:
         os.replace(scratch / name, folder / name)
     for old in list(folder.iterdir()) if Path(INDEX) in new else ():
         if (old.name == SINGLE or _SHARD.fullmatch(old.name)) and Path(old.name) not in new:

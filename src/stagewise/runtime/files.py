@@ -1,13 +1,13 @@
 """A rank's side of reading weights from files and of `save_pretrained`."""
 
-import shutil
-import tempfile
+import contextlib
 from pathlib import Path
 
 import torch
 
-from stagewise.checkpoint import pretrained
+from stagewise.checkpoint import locks, pretrained
 from stagewise.checkpoint.weights import WeightFiles
+from stagewise.checkpoint.writing import saving_to
 from stagewise.errors import ConfigError
 from stagewise.model import huggingface
 from stagewise.model.scope import Scope
@@ -35,30 +35,27 @@ def save_pretrained(part: Part, path: str) -> None:
             f"save_pretrained is for transformers and PEFT, not a {type(root).__name__}. Use state_dict()."
         )
 
-    def prepare() -> str:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            return tempfile.mkdtemp(prefix=".saving-", dir=folder)
-        except OSError as error:
-            raise ConfigError(f"Cannot save to {path}: {error}. Give a folder that can be written to.") from None
+    def publish() -> None:
+        with saving_to(folder), locks.for_save(folder, part.options.timeout):
+            pretrained.publish(scratch, folder)
 
-    scratch = Path(team.lead("save_pretrained", prepare))
-    try:
+    with contextlib.ExitStack() as held:
+        scratch = team.lead("save_pretrained", lambda: held.enter_context(pretrained.scratch_in(folder)))
         (_write_adapter if huggingface.is_peft(root) else _write_model)(part, scratch)
-        team.lead("save_pretrained", lambda: pretrained.publish(scratch, folder))
-    finally:
-        if team.worker == 0:
-            shutil.rmtree(scratch, ignore_errors=True)
+        team.lead("save_pretrained", publish)
 
 
 def _write_model(part: Part, scratch: Path) -> None:
     def write() -> pretrained.Shards:
         keys = huggingface.saved_keys(part.front.root, state.contents(part).names)
-        return pretrained.write_shards(scratch, part.team.worker, {k: owned[n] for k, n in keys.items() if n in owned})
+        tensors = {key: owned[name] for key, name in keys.items() if name in owned}
+        with saving_to(scratch.parent):
+            return pretrained.write_shards(scratch, part.team.worker, tensors)
 
     def describe() -> None:
-        pretrained.write_index(scratch, shards)
-        huggingface.save_configuration(part.front.root, str(scratch))
+        with saving_to(scratch.parent):
+            pretrained.write_index(scratch, shards)
+            huggingface.save_configuration(part.front.root, str(scratch))
 
     owned = part.holdings.slices.whole(part.holdings.owned())
     shards = {name: sizes for own in part.team.everyone("writing shards", write) for name, sizes in own.items()}
@@ -70,7 +67,7 @@ def _write_adapter(part: Part, scratch: Path) -> None:
 
     def write(borrow: Borrow) -> None:
         root = throwaway_copy(part)[0].root
-        with Scope(part.draws()) as scope, torch.no_grad():
+        with Scope(part.draws()) as scope, torch.no_grad(), saving_to(scratch.parent):
             scope.supply = Loans(Tensors(root), borrow, part.team.device).take  # type: ignore[method-assign]
             root.save_pretrained(str(scratch), state_dict=root.state_dict(keep_vars=True))  # type: ignore[operator]
 

@@ -8,7 +8,6 @@ checkpoints/          `fit`'s
 
 import contextlib
 import dataclasses
-import fcntl
 import json
 import os
 import shutil
@@ -16,6 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from stagewise.checkpoint import locks
 from stagewise.cli.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
 from stagewise.cli.terminal import is_first
 from stagewise.cli.tuning.recipe import Recipe
@@ -31,6 +31,7 @@ _TOKENIZER = [
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
 ]
 
 
@@ -55,28 +56,36 @@ class Folder:
         if not is_first():
             yield
             return
-        self.path.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            self._lock(descriptor)
+        with locks.for_run(self.path):
             if self._examined() != self.recipe:
-                raise self._taken()
+                raise ConfigError(f"Another run has used {self.path} since this one began. Give another --output.")
             self._begin(recipe)
             yield
-        finally:
-            os.close(descriptor)
 
     def save(self, pipe: Any, tokenizer: Any, adapter: bool) -> None:
-        card = self.path / "README.md"  # PEFT writes one, which the user may have filled in since
-        written = card.read_bytes() if is_first() and not self._overwrite and card.is_file() else None
-        pipe.save_pretrained(self.path)
-        if is_first():
-            if written is not None:
-                card.write_bytes(written)
+        """Nothing is replaced or removed until all has been written, so a full disk leaves the earlier model whole."""
+        from stagewise.checkpoint import pretrained
+
+        if not is_first():
+            pipe.save_pretrained(self.path)
+            return
+        with pretrained.scratch_in(self.path) as scratch:
+            try:
+                tokenizer.save_pretrained(scratch)
+            except Exception as error:  # tokenizers raises a bare Exception for a full disk
+                raise ConfigError(
+                    f"Cannot save the tokenizer to {self.path}: {error}. Make room there, and add --resume."
+                ) from error
+            card = self.path / "README.md"  # PEFT writes one, which the user may have filled in since
+            if adapter and not self._overwrite and card.is_file():
+                shutil.copy(card, scratch)
+            pipe.save_pretrained(self.path)
             other = [*_MODEL, _SHARDS] if adapter else [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
-            for file in [file for pattern in (*other, *_TOKENIZER) for file in self.path.glob(pattern)]:
+            stale = [file for pattern in (*other, *_TOKENIZER) for file in self.path.glob(pattern)]
+            stale = [file for file in stale if not (scratch / file.relative_to(self.path)).exists()]
+            pretrained.publish(scratch, self.path)
+            for file in stale:
                 file.unlink()
-            tokenizer.save_pretrained(self.path)
 
     def _examined(self) -> Recipe | None:
         found = sorted(file.name for file in self.path.glob("[!.]*"))
@@ -111,16 +120,6 @@ class Folder:
         except (ValueError, KeyError, TypeError) as error:
             raise ConfigError(f"{self._record} is damaged: {error}. Restore it, or give another --output.") from None
         raise ConfigError(f"{self._record} has format {record['format']}, not {_FORMAT}. Upgrade Stagewise.")
-
-    def _lock(self, descriptor: int) -> None:
-        with contextlib.suppress(OSError):  # some network file systems have no locks
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise self._taken() from None
-
-    def _taken(self) -> ConfigError:
-        return ConfigError(f"Another run is using {self.path}. Give another --output.")
 
     def _begin(self, recipe: Recipe) -> None:
         if self.recipe is None:
