@@ -402,10 +402,13 @@ def test_changes_survive_a_restart(tmp_path):
     def on_step(report):
         if report.step == 1:
             model.config.gain = 2.0
-        if report.step == 3 and doomed:
+        if report.step == 4:  # the checkpoint of this step has the block frozen
+            model.blocks[1].requires_grad_(True)
+        if report.step == 5 and doomed:
             os.kill(doomed.pop(), signal.SIGKILL)
 
-    first, data, states = Net(), [rows() for _ in range(5)], []
+    first, data, states = Net(), [rows() for _ in range(6)], []
+    first.blocks[1].requires_grad_(False)
     for launch in ("inline", "local"):
         model = copy.deepcopy(first)
         with pipeline(model, launch=launch, optimizer=sgd) as pipe, pytest.warns(UserWarning) as caught:

@@ -65,8 +65,8 @@ def test_on_a_cluster_of_its_own(script, tmp_path):
     source = """
         class Chatty(nn.Linear):
             def forward(self, x):
-                if len(x) == 3:
-                    print("three rows")
+                if len(x) == 7:
+                    print("seven rows")
                     warnings.warn("few rows", FutureWarning)
                 return super().forward(x)
 
@@ -78,7 +78,7 @@ def test_on_a_cluster_of_its_own(script, tmp_path):
             assert pipe.transport == "shared memory" and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
             assert_matches(pipe, model, F.mse_loss(model(x), y), x, target=y)
             with pytest.warns(FutureWarning, match="few rows"):
-                pipe.forward_backward(x[:3], target=y[:3])
+                pipe.forward_backward(x[:7], target=y[:7])
             large = torch.randn(6, 5000).T  # goes through the object store
             torch.testing.assert_close(pipe(large), model(large))
             with pytest.raises(sw.RankError, match="ZeroDivisionError"):
@@ -114,7 +114,7 @@ def test_on_a_cluster_of_its_own(script, tmp_path):
             assert_ended([process.pid for process in processes], seconds=0)
         assert not sys.modules["ray"].is_initialized()
     """
-    assert run(script(source), cwd=tmp_path).count("three rows") == 1
+    assert run(script(source), cwd=tmp_path).count("seven rows") == 1
 
 
 @needs_ray

@@ -351,6 +351,7 @@ class Pipeline:
         settings = Settings(
             steps, epochs, eval_every, on_step, on_eval, path, save_every, keep, background, extra, restarts, progress
         )
+        self._follow()
         return Run(self, self._launch, self._options, settings, self._restart, self._history).fit(data, eval_data)
 
     def save_pretrained(self, path: str | os.PathLike[str]) -> None:

@@ -101,7 +101,7 @@ class Original:
                 "copy: sw.Pipeline(copy.deepcopy(model), ...). If an adapter is switched off, train outside that block."
             )
         self._trained |= changed
-        return [Change((Root("requires_grad", name),), value) for name, value in changed.items()]
+        return [Change((Root("requires_grad", name),), flag, holder=id(alive[name])) for name, flag in changed.items()]
 
     def _check_weights(self, training: bool) -> None:
         """After the first step, the original's weights are free to change, as they do in a reference that trains."""

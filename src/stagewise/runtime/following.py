@@ -41,6 +41,7 @@ class Following:
         """Those that differ from the first now."""
         self._flags: dict[str, bool] = {}
         """The changes to `requires_grad` that wait for an asynchronous schedule to drain."""
+        self._callers_flags: dict[str, bool] = {}
         self._planned = self._trained()
         self.has_news = False
         """Whether `settle` must be called before the next batch."""
@@ -59,6 +60,8 @@ class Following:
             root = change.path[0]
             if root.kind == "requires_grad":
                 self._flags[root.name], self.has_news = change.value, True
+                if change.holder:  # it comes from the original, and not from on_ranks
+                    self._callers_flags[root.name] = change.value
                 continue
             holder = holders.find(start, change.path if change.in_place else change.path[:-1])
             if holder is Deleted:
@@ -76,6 +79,11 @@ class Following:
         if not part.streaming:
             self._set_flags()
         return problems
+
+    def after_load(self) -> None:
+        """A checkpoint says which parameters are frozen, but what the caller has set in the original still holds."""
+        self._flags, self.has_news = self._callers_flags | self._flags, True
+        self._set_flags()
 
     def settle(self) -> None:
         """Agree on what has changed. All workers call this once any of them has news."""

@@ -215,7 +215,7 @@ class Worker:
     def restore(self, path: Path, model_only: bool) -> Loaded:
         found = self._checkpoints.load(path, model_only)
         mend(self._part)
-        self._part.following.has_news = True  # a checkpoint says which parameters are frozen
+        self._part.following.after_load()
         return found
 
     def nonfinite(self) -> dict[str, bool]:
