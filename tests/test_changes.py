@@ -82,6 +82,13 @@ def a_keyword_of_a_partial():
     return loss_fn, lambda value: loss_fn.keywords.update(delta=0.1 + value)
 
 
+def an_attribute_of_the_function():
+    def loss_fn(output, target):
+        return loss_fn.beta * F.mse_loss(output, target)
+
+    return loss_fn, functools.partial(setattr, loss_fn, "beta")
+
+
 def held_in(holder, read, change):
     return lambda output, target: F.mse_loss(output, target) * (1 + read(holder)), functools.partial(change, holder)
 
@@ -94,6 +101,7 @@ def a_reference_model():
 LOSSES = {
     "closure": a_closure_variable,
     "global": a_global_of_an_imported_module,
+    "function": an_attribute_of_the_function,
     "trainer": an_attribute_of_a_trainer,
     "torch's loss": an_attribute_of_a_torch_loss,
     "partial": a_keyword_of_a_partial,

@@ -78,7 +78,7 @@ def parts(holder: Any) -> Mapping[Any, Any] | None:
             return {"length": len(holder)}
         return holder if isinstance(holder, dict) else dict(enumerate(holder))
     if isinstance(holder, types.FunctionType):
-        return code.variables_of(holder)
+        return code.variables_of(holder) | {"__dict__": vars(holder)}
     if type(holder) in _WRAPPERS:
         return {name: getattr(holder, name) for name in _WRAPPERS[type(holder)]}
     if isinstance(holder, type | types.ModuleType):

@@ -157,7 +157,9 @@ class Original:
         owner = entry.classes[-1] if is_data and entry.classes else type(holder)
         if any(code.is_library(cls.__module__) and cls.__module__ not in _PLAIN for cls in owner.__mro__):
             return True  # code that is not looked into may read it
-        keys = [key for own in (entry, *entry.aliases) for key in own.path] if is_data else change.path[-1:]
+        keys = change.path[-1:]
+        if is_data:
+            keys += tuple(key for own in (entry, *entry.aliases) for key in own.path)
         names = [key for key in keys if isinstance(key, str)]
         return not names or any(map(self._watch.uses.may_read, names))
 

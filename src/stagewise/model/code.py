@@ -17,7 +17,7 @@ _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _MUTATORS = frozenset(
     ("append", "appendleft", "extend", "insert", "add", "update", "setdefault", "pop", "popleft", "remove", "clear")
 )
-_SETTERS = frozenset(("setattr", "register_buffer", "globals"))
+_SETTERS = frozenset(("setattr", "register_buffer"))
 
 
 class Names(NamedTuple):
