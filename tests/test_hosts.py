@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import pickle
+import secrets
 import signal
 import subprocess
 import sys
@@ -16,18 +18,19 @@ from namespaces import wait_until
 from processes import environment, write
 
 import stagewise as sw
-from stagewise.transport import connect
+from stagewise.errors import RankLost
+from stagewise.transport import connect, liveness
 from stagewise.transport.bulletin import InStore
 from stagewise.transport.pulse import Activity, Monitor
 from stagewise.values.parcel import Parcel
 
 
 @contextlib.contextmanager
-def transports(monkeypatch, hosts):
+def transports(monkeypatch, hosts, store=None):
     """Ranks of this process, each of which believes itself to be on the host given."""
-    store, own = dist.HashStore(), threading.local()
+    store, own = store or dist.HashStore(), threading.local()
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setattr(connect, "_host", lambda: own.host)
+    monkeypatch.setattr(liveness, "host", lambda: own.host)
 
     def join(rank):
         own.host, monitor = hosts[rank], Monitor(InStore(store, len(hosts)), 30)
@@ -51,6 +54,44 @@ def test_a_rank_that_waits_for_another_host_does_not_stall_its_neighbour(monkeyp
         for got in (far_one(), near_one()):
             assert (got.structure, got.note) == (parcel.structure, parcel.note)
             torch.testing.assert_close(list(got.tensors), parcel.tensors, rtol=0, atol=0, check_stride=True)
+
+
+class Remembering(dist.HashStore):
+    """Has all that was ever set through Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.history = {}
+
+    def set(self, key, value):
+        self.history[key] = value
+        super().set(key, value)
+
+
+@on_linux
+@pytest.mark.parametrize(("hosts", "transport"), [("aaa", "auto"), ("aaa", "gloo"), ("aab", "auto")])
+def test_the_key_does_not_stay_in_the_store(monkeypatch, hosts, transport):
+    store, token, draw = Remembering(), secrets.token_bytes(32), secrets.token_bytes
+    monkeypatch.setenv("STAGEWISE_TRANSPORT", transport)
+    monkeypatch.setattr(secrets, "token_bytes", lambda size: token if size == len(token) else draw(size))
+    with transports(monkeypatch, hosts, store) as (_, ends):
+        ends[0].send(2, Parcel(b"", [], "a note"))
+        assert ends[2].receive(0)().note == "a note"
+    keys = [key for key, value in store.history.items() if token.hex() in value]
+    assert len(keys) == ("b" in hosts) and not any(store.check([key]) for key in keys)
+
+
+def test_what_an_outsider_writes_to_the_store_is_not_unpickled(tmp_path):
+    class Planted:
+        def __reduce__(self):
+            return (tmp_path / "unpickled").touch, ()
+
+    store, loss = dist.HashStore(), RankLost(1, "Rank 1 has gone.")
+    for key, value in {"pulse/0": pickle.dumps(Planted()), "pulse/1": "[1]", "lost": pickle.dumps(Planted())}.items():
+        store.set(key, value)
+    bulletin = InStore(store, 2)
+    Monitor(bulletin, 30).check()
+    assert bulletin.first_loss(loss) is loss and not (tmp_path / "unpickled").exists()
 
 
 @on_linux

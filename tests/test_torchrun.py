@@ -72,6 +72,10 @@ def test_processes_act_as_one(tmp_path):
         make(microbatches=2 + rank)
     with pytest.raises(sw.ConfigError, match=r"0.0.weight: .6, 6.*on rank 0, .7, 7.*on rank 1"):
         make(mlp(4, 6 + rank))
+    os.environ["STAGEWISE_SECRET"] = str(rank)
+    with pytest.raises(sw.ConfigError, match="different values of STAGEWISE_SECRET"):
+        make()
+    del os.environ["STAGEWISE_SECRET"]
     with pytest.raises(sw.ConfigError, match="ranks=3, but the job has 2"):
         make(ranks=3)
     with pytest.raises(sw.ConfigError, match='(?s)disagree on the batch.*data="first".*target'):

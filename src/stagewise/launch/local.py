@@ -5,6 +5,7 @@ are fresh interpreters that import only what the model needs, so a script needs 
 """
 
 import contextlib
+import errno
 import json
 import os
 import select
@@ -22,9 +23,10 @@ from stagewise.launch.remote import KEEP_MEMORY, Remote, on_loopback, threads_ea
 from stagewise.launch.serving import Settings
 from stagewise.model.front import Front
 from stagewise.options import Options
+from stagewise.transport import descriptors
 from stagewise.transport.bulletin import Bulletin, InFile
 from stagewise.transport.link import Board, Link
-from stagewise.transport.pulse import TICK
+from stagewise.transport.pulse import TICK, announce
 from stagewise.transport.segment import nameless_file
 from stagewise.values.parcel import Parcel
 
@@ -45,6 +47,7 @@ class Local(Remote):
         self._devices = devices
         super().__init__(front, options)
 
+    @descriptors.explained(None)
     def _open(self) -> tuple[Bulletin, list[Settings]]:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._links: list[Link] = []
@@ -53,9 +56,11 @@ class Local(Remote):
         inherited, store = _meeting_place(self._held)
         self._held.callback(self._end_processes)
         threads = threads_each(self.workers)
-        for _ in self._devices:
+        reports = InFile(bulletin, self.workers)
+        for rank in range(self.workers):
             self._spawn(threads, [bulletin, inherited])
-        return InFile(bulletin, self.workers), [
+            announce(reports, rank, self._processes[rank].pid, self._timeout)
+        return reports, [
             Settings.here(rank, self.workers, device, store, threads, self._timeout)
             for rank, device in enumerate(self._devices)
         ]
@@ -89,6 +94,9 @@ class Local(Remote):
         except ConnectionError:
             while True:  # until the link that has closed shows itself
                 self._listen(TICK)
+        except OSError:
+            with descriptors.explained(None):
+                raise
 
     def _receive(self, seconds: float) -> None:
         poll, ranks = select.poll(), {link.fileno(): rank for rank, link in enumerate(self._links)}
@@ -99,6 +107,9 @@ class Local(Remote):
                 message = self._links[ranks[descriptor]].receive()
             except ConnectionError:
                 raise self._death(ranks[descriptor]) from None
+            except OSError:
+                with descriptors.explained(None):
+                    raise
             self._take(ranks[descriptor], message)
 
     def _cause(self, error: RankLost) -> RankLost:
@@ -109,6 +120,8 @@ class Local(Remote):
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._processes[rank].wait(1.0)
         code = self._processes[rank].returncode or 0
+        if code == errno.EMFILE:
+            return descriptors.shortage(rank)
         how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
         hint = " The system does that when memory runs out." if code == -signal.SIGKILL else ""
         return RankLost(rank, f"Rank {rank} has gone: its process {how}.{hint}")

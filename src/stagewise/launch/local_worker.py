@@ -1,6 +1,6 @@
 """The main function of a local worker process: it serves its parent's calls, and dies with it."""
 
-import contextlib
+import errno
 import os
 import socket
 import threading
@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from stagewise.launch.serving import Meeting, Server, Settings, forward_output, forward_warnings, message
+from stagewise.transport import descriptors
 from stagewise.transport.bulletin import InFile
 from stagewise.transport.link import Link
 from stagewise.values.parcel import Parcel
@@ -31,9 +32,15 @@ def main(parent_id: int, descriptor: int, bulletin_file: int, store_file: int) -
     forward_output(lambda stream, text: tell(message(stream, text)))
     forward_warnings(tell)
     server = Server(meet)
-    with contextlib.suppress(ConnectionError):
+    try:
         while True:
             tell(*server.answer(parent.receive()))
+    except ConnectionError:
+        pass
+    except OSError as error:
+        if descriptors.is_shortage(error):
+            os._exit(errno.EMFILE)  # a message would need another descriptor
+        raise
     os._exit(0)  # there is nothing to save, and tearing torch down takes a second
 
 

@@ -4,7 +4,6 @@ import contextlib
 import datetime
 import json
 import os
-import socket
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from stagewise import private
 from stagewise.launch.remote import echo
 from stagewise.launch.serving import Meeting, forward_output
 from stagewise.transport.bulletin import InFile, InStore
+from stagewise.transport.liveness import serve_store
 
 
 class Folder(NamedTuple):
@@ -57,10 +57,8 @@ class InFolder:
 
 class AtPort:
     def __init__(self, host: str, workers: int) -> None:
-        # Left to itself, the store would listen on every address.
-        with socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0]) as listener:
-            self.address = Port(host, listener.getsockname()[1])
-            store = dist.TCPStore(*self.address, is_master=True, master_listen_fd=listener.detach())
+        store = serve_store(host)
+        self.address = Port(host, store.port)
         self.bulletin = InStore(store, workers)
 
     def relay(self) -> None:

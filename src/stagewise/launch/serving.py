@@ -13,6 +13,7 @@ from stagewise.errors import ConfigError, PipelineError, RankLost
 from stagewise.model import blueprint
 from stagewise.parallel.team import rank_error
 from stagewise.runtime.worker import Worker
+from stagewise.transport import descriptors
 from stagewise.transport.bulletin import Bulletin
 from stagewise.transport.connect import connect
 from stagewise.transport.pulse import Activity, Heart, Monitor
@@ -81,7 +82,8 @@ class Server:
         try:
             method, args, bulk = unpack(request)
             if self._worker is None:
-                self._start(*args)
+                with descriptors.explained(args[0].rank):
+                    self._start(*args)
             else:
                 result = self._worker.call(method, *args)
         except PipelineError as error:
@@ -100,7 +102,7 @@ class Server:
         store, reading, posting = self._meet(settings)
         activity, monitor = Activity(settings.timeout), Monitor(reading, settings.timeout)
         transport = connect(store, monitor, settings.rank, settings.ranks, settings.device, activity)
-        Heart(posting, settings.rank, activity)
+        Heart(posting, settings.rank, activity, transport.address)
         self._worker = Worker(transport, front, options)
 
 

@@ -17,6 +17,7 @@ from stagewise.model import randomness
 from stagewise.model.front import Front
 from stagewise.options import Options
 from stagewise.runtime.worker import Worker
+from stagewise.transport import descriptors
 from stagewise.transport.bulletin import InStore
 from stagewise.transport.connect import connect, own_address
 from stagewise.transport.pulse import ALLOWANCE, Activity, Heart, Monitor
@@ -43,13 +44,16 @@ class Torchrun(Launch):
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
         (model,) = copies(front, options, [self._device])
-        self._store, activity = _pipeline_store(self.processes, self._rank), Activity(options.timeout)
-        self._bulletin = InStore(private.own_connection(self._store), size)
-        monitor = Monitor(self._bulletin, options.timeout)
-        self._transport = connect(self._store, monitor, self._rank, size, self._device, activity)
-        self._worker = Worker(self._transport, *model)
-        self._team = self._worker.team
-        self._heart = Heart(self._bulletin, self._rank, activity)
+        activity = Activity(options.timeout)
+        descriptors.require(self._rank, size)
+        with descriptors.explained(self._rank):
+            self._store = _pipeline_store(self.processes, self._rank)
+            self._bulletin = InStore(private.own_connection(self._store), size)
+            monitor = Monitor(self._bulletin, options.timeout)
+            self._transport = connect(self._store, monitor, self._rank, size, self._device, activity)
+            self._worker = Worker(self._transport, *model)
+            self._team = self._worker.team
+            self._heart = Heart(self._bulletin, self._rank, activity, self._transport.address)
 
     def broadcast(self, value: Any) -> Any:
         return self._guarded("broadcast", lambda: self._team.lead("the batch", lambda: value))

@@ -21,6 +21,8 @@ class Transport(ABC):
     """
 
     name: str
+    address: str | None = None
+    """Where the ranks on other hosts reach this one's host, if there are any."""
 
     def __init__(self, rank: int, ranks: int, device: torch.device, activity: Activity) -> None:
         self.rank, self.ranks, self.device, self.activity = rank, ranks, device, activity

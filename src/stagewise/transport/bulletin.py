@@ -54,14 +54,14 @@ class InStore:
     def read(self) -> list[Any]:
         store, keys = self._store, self._keys
         texts = self._ask("read", lambda: store.multi_get(keys) if store.check(keys) else ["null"] * len(keys))
-        return list(map(json.loads, texts))
+        return list(map(_decoded, texts))
 
     def first_loss(self, error: RankLost) -> RankLost:
         """The first that any rank has told of, of which this one may be a consequence."""
         offer = functools.partial(self._store.compare_set, "lost", "", json.dumps([error.rank, str(error)]))
         try:
             return RankLost(*json.loads(self._ask("loss", offer)))
-        except RankLost:  # the store has gone with a process
+        except (RankLost, ValueError, TypeError):  # the store has gone with a process, or holds something else
             return error
         except Unanswered as silence:
             return error if error.rank == 0 else RankLost(0, f"{cut_off(silence.seconds)} {error}")
@@ -77,6 +77,14 @@ class InStore:
             raise Unanswered(time.monotonic() - since) from None
         except RuntimeError as error:
             raise RankLost(0, f"The job's store, which rank 0 or its launcher keeps, is gone: {error}") from None
+
+
+def _decoded(text: bytes | str) -> Any:
+    """Anyone who reaches the store can write to it, so it holds JSON and never a pickle. Return None for the rest."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return None
 
 
 def cut_off(seconds: float) -> RankLost:

@@ -13,8 +13,7 @@ import os
 import secrets
 import socket
 import struct
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -22,16 +21,18 @@ import torch.distributed as dist
 
 from stagewise import private
 from stagewise.errors import ConfigError, RankLost, unknown
+from stagewise.transport import descriptors, liveness
 from stagewise.transport.base import Transport
 from stagewise.transport.gloo import GlooTransport
 from stagewise.transport.mixed import MixedTransport
 from stagewise.transport.nccl import NcclTransport
-from stagewise.transport.pulse import Activity, Monitor
+from stagewise.transport.pulse import Activity, Monitor, Stopwatch
 from stagewise.transport.routes import address_towards, is_loopback
 from stagewise.transport.shared import SharedMemoryTransport
 from stagewise.transport.wire import Wire
 
 _WEEK = datetime.timedelta(days=7)  # for NCCL's own timeout: `Monitor` judges instead
+_TOKEN_BYTES = 32
 
 
 def connect(
@@ -39,11 +40,11 @@ def connect(
 ) -> Transport:
     """NCCL if each rank has a GPU of its own; else shared memory within a host, and gloo between hosts."""
     allowance = datetime.timedelta(seconds=activity.allowance)
-    gather = functools.partial(_gather, store, rank, ranks, allowance)
+    gather, waiting = functools.partial(_gather, store, rank, ranks, allowance), Stopwatch()
 
     def check(waited: float) -> None:
         monitor.check()
-        if waited > activity.allowance + activity.timeout * ranks:
+        if waiting.read(waited) > activity.allowance + activity.timeout * ranks:
             raise RankLost(
                 rank, f"Rank {rank} waited {waited:.0f} s for the others. Every process must make each call."
             )
@@ -53,30 +54,82 @@ def connect(
         with _meeting(rank):
             return dist.ProcessGroupGloo(dist.PrefixStore(name, store), rank, ranks, terms)
 
-    with socket.socket(socket.AF_UNIX) as listener:
-        if host := _host():
+    with socket.socket(socket.AF_UNIX) as listener, contextlib.ExitStack() as unused:
+        if host := liveness.host():
             listener.bind(f"\0stagewise-{secrets.token_hex(8)}")  # an abstract name, which leaves no file
             listener.listen(ranks)
             listener.settimeout(activity.allowance)
-        own = [host, host and listener.getsockname().decode(), _gpu(device), forced_transport(), secrets.token_hex()]
-        hosts, names, gpus, wishes, tokens = zip(*gather("address", own), strict=True)
-        key = hashlib.blake2b((os.environ.get("STAGEWISE_SECRET", "") + tokens[0]).encode()).digest()
-        if len(set(gather("proof", _proof(key, "secret", 0).hex()))) > 1:
-            raise ConfigError("The processes have different values of STAGEWISE_SECRET. Give each the same.")
+        own = [host, host and listener.getsockname().decode(), _gpu(device), forced_transport()]
+        hosts, names, gpus, wishes = zip(*gather("address", own), strict=True)
+        neighbours = {peer: name for peer, name in enumerate(names) if host and hosts[peer] == host}
+        connections = _sockets(listener, rank, neighbours, hashlib.blake2b("".join(names).encode()).digest())
+        for connection in connections.values():
+            unused.enter_context(connection)
+        one_host = len(neighbours) == ranks
+        key = _key(store, gather, rank, connections if one_host else None)
         on_nccl = None not in gpus and len(set(gpus)) == ranks > 1 and "gloo" not in wishes
         near = None
         if all(hosts) and len(set(hosts)) < max(ranks, 2) and not on_nccl and "gloo" not in wishes:
-            neighbours = {peer: name for peer, name in enumerate(names) if hosts[peer] == host}
-            near = SharedMemoryTransport(rank, _sockets(listener, rank, neighbours, key), device, activity, check)
-    if near and near.ranks == ranks:
+            near = SharedMemoryTransport(rank, connections, device, activity, check)
+            unused.pop_all()
+    if near and one_host:
         return near
-    address = own_address(store, rank, ranks, allowance)
+    descriptors.require(rank, ranks)
+    route = _route(store, rank, ranks, allowance)
+    address = None if os.environ.get("GLOO_SOCKET_IFNAME") else route
+    transport: Transport
     if on_nccl:
         nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, ranks, private.nccl_options(_WEEK))
-        return NcclTransport(Wire([gloo("headers")] * 2, nccl, key, device), nccl, activity, check)
-    # On one connection, a receiver's word that it is ready would queue behind all that it sends itself.
-    far = GlooTransport(Wire([gloo("down"), gloo("up")], None, key, device), activity, check)
-    return MixedTransport(near, far) if near else far
+        transport = NcclTransport(Wire([gloo("headers")] * 2, nccl, key, device), nccl, activity, check)
+    else:
+        # On one connection, a receiver's word that it is ready would queue behind all that it sends itself.
+        far = GlooTransport(Wire([gloo("down"), gloo("up")], None, key, device), activity, check)
+        transport = MixedTransport(near, far) if near else far
+    if not one_host:
+        transport.address = route or "127.0.0.1"  # without a route, the store is a file on this machine
+    return transport
+
+
+def _key(
+    store: dist.Store, gather: Callable[[str, Any], list[Any]], rank: int, connections: dict[int, socket.socket] | None
+) -> bytes:
+    """Agree on the key that seals messages, from a token that rank 0 draws.
+
+    Anyone who reaches the store can read it. So the token goes over the `connections` if they join all ranks, and
+    otherwise lies in the store only until every rank has shown that it has the key.
+    """
+    token = secrets.token_bytes(_TOKEN_BYTES)
+    with contextlib.ExitStack() as cleanup:
+        if connections is None:
+            if rank == 0:
+                cleanup.callback(_remove, store, "token/0")
+            token = bytes.fromhex(gather("token", token.hex() if rank == 0 else None)[0])
+        elif rank == 0:
+            for peer, connection in connections.items():
+                with _joining(peer):
+                    connection.sendall(token)
+        else:
+            with _joining(0):
+                token = connections[0].recv(_TOKEN_BYTES, socket.MSG_WAITALL)
+                if not token:
+                    raise ConnectionResetError
+        key = hashlib.blake2b(os.fsencode(os.environ.get("STAGEWISE_SECRET", "")) + token).digest()
+        if len(set(gather("proof", _proof(key, "secret", 0).hex()))) > 1:
+            raise ConfigError("The processes have different values of STAGEWISE_SECRET. Give each the same.")
+    return key
+
+
+def _remove(store: dist.Store, name: str) -> None:
+    with _meeting(0):
+        store.delete_key(name)
+
+
+@contextlib.contextmanager
+def _joining(peer: int) -> Iterator[None]:
+    try:
+        yield
+    except ConnectionError:
+        raise RankLost(peer, f"Rank {peer} failed or ended while the ranks were joining.") from None
 
 
 def _gather(store: dist.Store, rank: int, ranks: int, limit: datetime.timedelta, topic: str, value: Any) -> list[Any]:
@@ -92,6 +145,8 @@ def _meeting(rank: int) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        if descriptors.is_shortage(error):
+            raise
         raise RankLost(
             rank,
             f"Rank {rank} could not join the others: {error}\nEvery process must make the pipeline. "
@@ -100,16 +155,22 @@ def _meeting(rank: int) -> Iterator[None]:
 
 
 def own_address(store: dist.Store, rank: int, ranks: int, limit: datetime.timedelta) -> str | None:
-    """Where gloo is to listen, or None to leave that to it: on the route to the store, which all hosts reach.
+    """Where gloo is to listen, or None to leave that to it. All ranks must call this."""
+    route = _route(store, rank, ranks, limit)
+    return None if os.environ.get("GLOO_SOCKET_IFNAME") else route
 
-    The store's own host may find that to be loopback, and then takes its route to another. All ranks must call this.
+
+def _route(store: dist.Store, rank: int, ranks: int, limit: datetime.timedelta) -> str | None:
+    """Return this host's address on the route to the store, which all hosts reach.
+
+    The store's own host may find that to be loopback, and then takes its route to another.
     """
     server = store
     while isinstance(server, dist.PrefixStore):
         server = server.underlying_store
     own = address_towards([server.host]) if isinstance(server, dist.TCPStore) else None
     everyone = _gather(store, rank, ranks, limit, "route", own)
-    if own is None or os.environ.get("GLOO_SOCKET_IFNAME"):
+    if own is None:
         return None
     return address_towards(filter(None, everyone)) if is_loopback(own) else own
 
@@ -120,15 +181,6 @@ def forced_transport() -> str:
     if name not in ("auto", "gloo"):
         raise ConfigError(unknown("STAGEWISE_TRANSPORT", name, ("auto", "gloo")))
     return name
-
-
-def _host() -> str:
-    """Equal for the processes of one user that can reach each other's abstract sockets. Only Linux has those."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-        return f"{boot} {os.stat('/proc/self/ns/net').st_ino} {os.getuid()}"
-    except OSError:
-        return ""
 
 
 def _gpu(device: torch.device) -> str | None:
@@ -143,14 +195,15 @@ def _proof(key: bytes, purpose: str, rank: int) -> bytes:
 
 
 def _sockets(listener: socket.socket, rank: int, names: dict[int, str], key: bytes) -> dict[int, socket.socket]:
-    """Any process can reach an abstract socket, so each end checks the other's user, and the caller gives a proof."""
+    """Any process can reach an abstract socket, so each end checks the other's user. `key` tells jobs apart."""
     connections = {}
     for peer in filter(lambda peer: peer < rank, names):
         connections[peer] = connection = socket.socket(socket.AF_UNIX)
-        connection.connect(names[peer])
-        if not _is_ours(connection):
-            raise RankLost(peer, f"Another user's process answers at the address of rank {peer}.")
-        connection.sendall(_proof(key, f"to {peer}", rank))
+        with _joining(peer):
+            connection.connect(names[peer])
+            if not _is_ours(connection):
+                raise RankLost(peer, f"Another user's process answers at the address of rank {peer}.")
+            connection.sendall(_proof(key, f"to {peer}", rank))
     expected = {_proof(key, f"to {rank}", peer): peer for peer in names if peer > rank}
     while expected:
         connection, _ = listener.accept()

@@ -4,6 +4,7 @@ The sender copies a parcel into a segment of its own and sends a notice; the rec
 frees the segment for the next.
 """
 
+import errno
 import os
 import socket
 import sys
@@ -60,13 +61,18 @@ class Link:
 
     def receive(self) -> Parcel:
         """Blocks until a notice comes."""
-        notice, fresh, _, _ = self.connection.recvmsg(NOTICE.size, _DESCRIPTOR)
+        notice, fresh, flags, _ = self.connection.recvmsg(NOTICE.size, _DESCRIPTOR)
         if not notice:
             raise ConnectionResetError
+        if flags & socket.MSG_CTRUNC:  # the kernel has dropped the new segment, and the old one holds an old parcel
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         index = NOTICE.unpack(notice)[0]
         for _, _, data in fresh:
-            self._incoming[index] = Segment(descriptor := int.from_bytes(data, sys.byteorder))
-            os.close(descriptor)
+            descriptor = int.from_bytes(data, sys.byteorder)
+            try:
+                self._incoming[index] = Segment(descriptor)
+            finally:
+                os.close(descriptor)
         segment = self._incoming.pop(index) if index == _BULK else self._incoming[index]
         return segment.read(notice, None if index == _BOARD else self._device)
 

@@ -59,8 +59,12 @@ class Segment:
     def new(cls, size: int) -> tuple[Self, int]:
         """With its descriptor, which the caller closes."""
         descriptor = nameless_file()
-        os.ftruncate(descriptor, size + size // 4)  # pages cost nothing until touched, and shapes may grow
-        return cls(descriptor), descriptor
+        try:
+            os.ftruncate(descriptor, size + size // 4)  # pages cost nothing until touched, and shapes may grow
+            return cls(descriptor), descriptor
+        except BaseException:
+            os.close(descriptor)
+            raise
 
     def write(self, index: int, contents: Contents, like: list[Any] | None) -> None:
         self._lay_out(contents.header, contents.structure)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 
 from stagewise.errors import RankLost
+from stagewise.transport import descriptors
 from stagewise.transport.base import Pending, Transport
 from stagewise.transport.link import Link
 from stagewise.transport.pulse import TICK, Activity
@@ -61,6 +62,9 @@ class SharedMemoryTransport(Transport):
             self._links[peer].send(parcel, bulk, pause)
         except ConnectionError:
             raise _gone(peer) from None
+        except OSError:
+            with descriptors.explained(self.rank):
+                raise
 
     def receive(self, peer: int) -> Pending:
         box: list[Parcel] = []
@@ -96,6 +100,9 @@ class SharedMemoryTransport(Transport):
                 self._posted[peer].popleft().append(self._links[peer].receive())
             except ConnectionError:
                 raise _gone(peer) from None
+            except OSError:
+                with descriptors.explained(self.rank):
+                    raise
             if not self._posted[peer]:
                 self._poll.unregister(descriptor)
         if not events and not seconds:

@@ -1,0 +1,87 @@
+"""Tell a stopped process from one that holds the GIL in a long native call.
+
+The heartbeat is a Python thread, so both fall silent. On the same host, the kernel knows which it is. For other hosts
+a rank keeps a port open that a native thread serves: that thread needs no GIL, but it stops with its process.
+"""
+
+import contextlib
+import os
+import socket
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+PATIENCE = 5.0
+"""Seconds in which a running process gives a sign of life."""
+
+
+class Process(NamedTuple):
+    """Where a rank can be looked for."""
+
+    namespace: str
+    """The value of `pid_namespace` under which `pid` is valid."""
+    pid: int
+    address: str = ""
+    port: int = 0
+
+    def has_stopped(self) -> bool:
+        """Return whether it is suspended, gone or cut off. Where there is no way to tell, return False."""
+        if self.namespace and self.namespace == pid_namespace():
+            return not _is_scheduled(self.pid)
+        if self.address:
+            return not _answers(self.address, self.port)
+        return False
+
+
+def host() -> str:
+    """Equal for the processes of one user that can reach each other's abstract sockets. Only Linux has those."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        return f"{boot} {os.stat('/proc/self/ns/net').st_ino} {os.getuid()}"
+    except OSError:
+        return ""
+
+
+def pid_namespace() -> str:
+    """Return a text that is equal for the processes of one host that see each other in /proc, or an empty one."""
+    with contextlib.suppress(OSError):
+        if os.readlink("/proc/self") == str(os.getpid()):  # or /proc is that of another namespace
+            return f"{host()} {os.stat('/proc/self/ns/pid').st_ino}"
+    return ""
+
+
+def serve_store(address: str) -> dist.TCPStore:
+    """Start a key-value store on a free port of this address. Left to itself, it would listen on every address."""
+    family = socket.getaddrinfo(address, 0)[0][0]
+    with socket.create_server((address, 0), family=family) as listener:
+        port = listener.getsockname()[1]
+        return dist.TCPStore(address, port, is_master=True, master_listen_fd=listener.detach())
+
+
+def _is_scheduled(pid: int) -> bool:
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        try:
+            state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
+        except (FileNotFoundError, ProcessLookupError):
+            return False
+        if state not in (b"T", b"t", b"Z"):
+            return True
+        if time.monotonic() > deadline:  # a profiler stops a process too, but only for a moment
+            return False
+        time.sleep(0.1)
+
+
+def _answers(address: str, port: int) -> bool:
+    """The kernel accepts a connection even for a stopped process, but only a running store closes it in turn."""
+    try:
+        with socket.create_connection((address, port), PATIENCE) as connection:
+            connection.shutdown(socket.SHUT_WR)
+            connection.recv(1)
+    except ConnectionResetError:
+        return True
+    except OSError:
+        return False
+    return True
