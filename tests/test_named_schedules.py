@@ -165,3 +165,20 @@ def test_loops_of_any_number_of_laps(name):
         assert list(make_schedule(name, ranks, microbatches, laps=laps).placement) == [*range(ranks)] * laps
     with pytest.raises(ConfigError, match="zb_v does not go round the ranks"):
         make_schedule("zb_v", 2, 4, laps=3)
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "microbatches", "laps", "limit"),
+    [
+        ("1f1b", 1025, 1, None, "1,024"),
+        ("zb_v", 10**400, 1, None, "1,024"),
+        ("interleaved", 2, 2, 10**9, "1,024"),
+        ("auto", 4, 10**9, None, "262,144"),
+        ("pipedream", 2, 2**17 + 1, None, "262,144"),
+        ("interleaved", 2, 2**16, 3, "262,144"),
+    ],
+    ids=range(6),
+)
+def test_a_schedule_past_the_limit_is_refused(name, ranks, microbatches, laps, limit):
+    with pytest.raises(ConfigError, match=f"past the limit of {limit}"):
+        make_schedule(name, ranks, microbatches, laps=laps)

@@ -12,6 +12,9 @@ from stagewise.plan.search import ROUNDING, Problem, peaks, solve, thorough
 from stagewise.plan.streams import ASYNCHRONOUS
 from stagewise.plan.units import Cost
 
+MOST_RANKS, MOST_WORK = 2**10, 2**18
+"""The limits on ranks, and on ranks times microbatches. Time grows with the square of the one, and with the other."""
+
 
 def make_schedule(
     name: str,
@@ -31,11 +34,15 @@ def make_schedule(
     hold; for `"auto"` it defaults to `ranks`, as under 1F1B. Where a rank has two stages, each
     takes half the time and holds half as much. `laps` gives `interleaved`, `interleaved_zb` and
     `breadth_first` that many stages on each rank, in place of two.
+
+    There may be up to 1,024 ranks, and `ranks * microbatches` may be up to 262,144. With `laps`, each
+    rank counts that many times. Past that, or for any other wrong argument, it raises `ConfigError`.
     """
     counts = {"ranks": ranks, "microbatches": microbatches, "max_stages_per_rank": max_stages_per_rank}
     counts |= {} if laps is None else {"laps": laps}
     if faults := list(_faults(name, counts, costs, latency, max_activations)):
         raise ConfigError(" ".join(faults))
+    _check_size(int(ranks), int(microbatches), laps)
     if laps is not None:
         if name == "auto" or NAMED[name].place is not loop:
             looped = ", ".join(other for other, recipe in NAMED.items() if recipe.place is loop)
@@ -49,6 +56,19 @@ def make_schedule(
         _named(name, NAMED[name], ranks, microbatches, max_activations, max_stages_per_rank),
         name * (name in ASYNCHRONOUS),
     )
+
+
+def _check_size(ranks: int, microbatches: int, laps: int | None) -> None:
+    size, what = ranks, f"ranks={ranks}"
+    if laps is not None:
+        size, what = ranks * int(laps), f"ranks={ranks} x laps={laps}"
+    if size > MOST_RANKS:
+        raise ConfigError(f"{what} is past the limit of {MOST_RANKS:,} for a schedule. Use fewer.")
+    if size * microbatches > MOST_WORK:
+        raise ConfigError(
+            f"{what} x microbatches={microbatches} is past the limit of {MOST_WORK:,} for a schedule. "
+            f"Use at most {MOST_WORK // size:,} microbatches, and accumulate gradients over several calls."
+        )
 
 
 def _searched(ranks: int, microbatches: int, costs: Sequence[float], latency: float, limit: float, most: int) -> Orders:
@@ -101,7 +121,7 @@ def _faults(name: object, counts: Mapping[str, object], costs: object, latency: 
 
 
 def _at_least(value: object, least: int) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) >= least
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and value >= least  # type: ignore[operator]
 
 
 def _is_time(value: object) -> bool:
