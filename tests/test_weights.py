@@ -93,3 +93,7 @@ def test_what_cannot_be_known_or_read(tmp_path):
     refused("part 0.safetensors cannot be read")
     (tmp_path / "model.safetensors.index.json").write_text("[]")
     refused("not an index")
+    (tmp_path / "config.json").write_text('{"transformers_weights": "lost.safetensors"}')
+    refused("lacks lost.safetensors")
+    (tmp_path / "config.json").write_text('{"transformers_weights": "lost.safetensors",}')
+    refused("config.json is not a JSON object")

@@ -15,7 +15,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
-from stagewise.checkpoint.weights import INDEX, SINGLE
+from stagewise.checkpoint.weight_files import INDEX, SINGLE
 from stagewise.checkpoint.writing import saving_to
 from stagewise.errors import ConfigError, listing
 

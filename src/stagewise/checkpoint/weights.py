@@ -1,45 +1,38 @@
-"""Read a model's weights from a safetensors file, or from a Hugging Face folder, sharded or not."""
+"""Read a model's weights from a file, or from a Hugging Face folder, sharded or not."""
 
 import copy
-import json
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
-import safetensors
 import torch
 from torch import Tensor, nn
 
+from stagewise import private
 from stagewise.checkpoint import adapters
+from stagewise.checkpoint.weight_files import StoredTensors, warn_of_extra
 from stagewise.errors import ConfigError, listing
 from stagewise.model import huggingface, randomness
-from stagewise.model.huggingface import Conversion
 from stagewise.model.tensors import Tensors
-
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-_INDEX_BYTES = 256 * 2**20
+from stagewise.private.transformers import Conversion
 
 
 class WeightFiles:
     """Checks from the files' headers alone that they fit the model, and have every saved tensor among `needed`."""
 
     def __init__(self, path: str, root: nn.Module, needed: Collection[str]) -> None:
-        self._tensors, self._files, shapes = Tensors(root), {}, {}
-        for file in _files(Path(path)):
-            with _open(file) as stored:
-                for key in stored.keys():  # noqa: SIM118
-                    self._files[key], shapes[key] = file, stored.get_slice(key).get_shape()
-        state, base = root.state_dict(keep_vars=True), huggingface.unwrapped(root)
-        self._targets = {key: {name} for key, name in self._tensors.names.items()}
+        self._tensors, self._stored = Tensors(root), StoredTensors(Path(path))
+        shapes, state, base = self._stored.shapes, root.state_dict(keep_vars=True), huggingface.unwrapped(root)
+        self._targets: dict[str, set[str]] = {}
         """The tensors that a stored one goes to."""
-        base_names = adapters.base_names(root, list(self._tensors.names))
+        base_names, from_adapter = adapters.base_names(root, list(self._tensors.names)), adapters.loaded(root)
         for key, name in self._tensors.names.items():
-            self._targets.setdefault(base_names[key], set()).add(name)
+            for stored_key in (key, base_names[key]):
+                self._targets.setdefault(stored_key, set()).update({name} - from_adapter)
         if pretrained := huggingface.is_pretrained(base):
             known = state | {base_names[key]: value for key, value in state.items() if key in base_names}
-            conversions = huggingface.conversions(base, self._files, known)
+            conversions = private.transformers.conversions(base, shapes, known)
         else:
-            conversions = [Conversion([key], lambda read, key=key: {key: read(key)}) for key in self._files]  # type: ignore[misc]
+            conversions = [Conversion([key], lambda read, key=key: {key: read(key)}) for key in shapes]  # type: ignore[misc]
         self._conversions: list[tuple[Conversion, set[str]]] = []
         extra, misshapen = [], []
         for conversion in conversions:
@@ -62,7 +55,11 @@ class WeightFiles:
         saved = dict.fromkeys(self._tensors.names[key] for key in state if key in self._tensors.names)
         missing = [name for name in saved if name not in self.names and name in needed]
         faults = {"missing": missing, "not in the model": extra, "of another shape": misshapen}
-        if found := [f"{what}: {listing(keys, 30)}" for what, keys in faults.items() if keys]:
+        self.extra = extra
+        """The stored tensors that the model has no place for."""
+        # As for transformers itself, those alone are no fault: a folder may also have a value head, for example.
+        if missing or misshapen or (extra and not pretrained):
+            found = [f"{what}: {listing(keys, 30)}" for what, keys in faults.items() if keys]
             advice = f"The weights in {path} do not fit the model. Build it as it was when they were saved."
             raise ConfigError("\n  ".join([advice, *found]))
 
@@ -75,8 +72,7 @@ class WeightFiles:
                         yield name, (tensor.clone() if count else tensor).contiguous()
 
     def _read(self, key: str) -> Tensor:
-        with _open(self._files[key]) as stored:  # for each tensor anew, or all that was read would stay mapped
-            return stored.get_tensor(key).clone()
+        return self._stored.read(key)
 
 
 def survey_files(path: str, root: nn.Module) -> tuple[set[str], dict[str, Tensor]]:
@@ -86,8 +82,10 @@ def survey_files(path: str, root: nn.Module) -> tuple[set[str], dict[str, Tensor
     """
     tensors, unmade = Tensors(root), adapters.unmade(root)
     hollow = {name for name, tensor in tensors.items() if tensor.is_meta}
-    stored = WeightFiles(path, root, (hollow or set(tensors)) - unmade).names
-    stored -= {name for name in stored if hollow and name not in hollow and adapters.is_copy(name)}
+    files = WeightFiles(path, root, (hollow or set(tensors)) - unmade)
+    if files.extra:
+        warn_of_extra(path, files.extra)
+    stored = {name for name in files.names if not (hollow and name not in hollow and private.peft.is_copy(name))}
     return stored, _rebuilt_buffers(root, stored | unmade) | _new_adapters(root, unmade - stored)
 
 
@@ -136,34 +134,3 @@ def _initialized(root: nn.Module, names: list[str], filling: int) -> dict[str, T
 
 def _hollow_copy(root: nn.Module) -> nn.Module:
     return copy.deepcopy(root, {id(t): type(t)(t.detach().to("meta")) for t in root.parameters()})
-
-
-def _files(path: Path) -> list[Path]:
-    if not path.exists():
-        raise ConfigError(f"weights={str(path)!r} does not exist. Give a safetensors file or a model's folder.")
-    if path.is_dir():
-        found = [path / name for name in (SINGLE, INDEX) if (path / name).exists()]
-        found = found or [file for file in path.iterdir() if file.name.lower().endswith(".safetensors")]
-        if not found or (len(found) > 1 and found[0].name != SINGLE):
-            raise ConfigError(
-                f"{path} has neither {SINGLE} nor {INDEX}. Save the model as safetensors, or name the file."
-            )
-        path = found[0]
-    if path.suffix.lower() != ".json":
-        return [path]
-    try:
-        if path.stat().st_size > _INDEX_BYTES:
-            raise ValueError(f"it is larger than {_INDEX_BYTES // 2**20} MiB")
-        names = set(json.loads(path.read_bytes())["weight_map"].values())
-        return [path.parent / name for name in sorted(names)]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ConfigError(
-            f"{path} is not an index with a weight_map: {error}. Save or download the model again."
-        ) from None
-
-
-def _open(file: Path) -> Any:
-    try:
-        return safetensors.safe_open(file, "pt")
-    except (safetensors.SafetensorError, OSError) as error:
-        raise ConfigError(f"{file} cannot be read as safetensors: {error}. Save or download it again.") from None

@@ -1,18 +1,23 @@
 """A model on the meta device, and its tokenizer. No code that comes with a model is ever run."""
 
 import contextlib
+import copy
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from stagewise import private
+from stagewise.checkpoint import adapters
+from stagewise.checkpoint.weight_files import StoredTensors
 from stagewise.cli.extras import require
-from stagewise.cli.source import ADAPTER_WEIGHTS, Source
+from stagewise.cli.source import Source
 from stagewise.cli.terminal import warn
 from stagewise.errors import ConfigError, PipelineError
 
 _USUAL_LENGTH = 1024
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # others, such as PiSSA, also change the base's weights
 
 
 def configuration(source: Source) -> Any:
@@ -29,6 +34,8 @@ def configuration(source: Source) -> Any:
         )
     if getattr(config, "quantization_config", None):
         raise ConfigError(f"{name} is quantised. Give the model that it was made from.")
+    if source.is_adapter:
+        _fit_vocabulary(config, source)
     return config
 
 
@@ -66,10 +73,7 @@ def empty_model(source: Source, config: Any, dtype: torch.dtype | None, lora_ran
     """With the source's adapter if it has one, or else with a new one of that rank."""
     import transformers as hf
 
-    with _loading("model", source.base), torch.device("meta"):
-        # A configuration may name kernels, which would be downloaded and run.
-        own = {"attn_implementation": None, "experts_implementation": None, "trust_remote_code": False}
-        model = hf.AutoModelForCausalLM.from_config(config, dtype=dtype or config.dtype, **own)
+    model = _hollow(source, config, dtype)
     model.name_or_path = source.base.name  # by which an adapter finds its base again
     with contextlib.suppress(OSError, ValueError):
         model.generation_config = _savable(hf.GenerationConfig.from_pretrained(source.base.folder))
@@ -81,6 +85,15 @@ def empty_model(source: Source, config: Any, dtype: torch.dtype | None, lora_ran
 def described(model: Any) -> str:
     total, trained = (sum(p.numel() for p in model.parameters() if p.requires_grad or all_) for all_ in (True, False))
     return f"{total:,} parameters" + (f", of which {trained:,} are trained" if trained < total else "")
+
+
+def _hollow(source: Source, config: Any, dtype: torch.dtype | None) -> Any:
+    import transformers as hf
+
+    with _loading("model", source.base), torch.device("meta"):
+        # A configuration may name kernels, which would be downloaded and run.
+        own = {"attn_implementation": None, "experts_implementation": None, "trust_remote_code": False}
+        return hf.AutoModelForCausalLM.from_config(config, dtype=dtype or config.dtype, **own)
 
 
 def _savable(settings: Any) -> Any:
@@ -104,23 +117,30 @@ def _with_new_adapter(model: Any, source: Source, rank: int) -> Any:
             return peft.get_peft_model(model, settings)
 
 
+def _fit_vocabulary(config: Any, source: Source) -> None:
+    """An adapter that was trained with added tokens carries the larger embeddings."""
+    model = _hollow(source, copy.deepcopy(config), None)
+    embedding = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
+    for key, shape in StoredTensors(source.adapter_file()).shapes.items():
+        if private.peft.unwrapped_name(key).endswith(f".{embedding}.weight"):
+            config.get_text_config().vocab_size = shape[0]
+
+
 def _with_saved_adapter(model: Any, source: Source) -> Any:
-    """PEFT's own loading would move the adapter to the meta device, where the model is."""
     require("peft", "A LoRA adapter")
     import peft
-    from safetensors.torch import load_file
 
-    with _loading("adapter", source), warnings.catch_warnings(action="ignore"):
-        settings, saved = peft.PeftConfig.from_pretrained(source.folder), load_file(source.weights() / ADAPTER_WEIGHTS)
-        settings.inference_mode = False
-        model = peft.get_peft_model(model, settings)
-        for name, module in model.named_modules():
-            if ".lora_" in name or ".modules_to_save." in name:
-                module.to_empty(device="cpu", recurse=False)
-        peft.set_peft_model_state_dict(model, dict(saved))
-        own = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-    if own.keys() != saved.keys() or any(tensor.is_meta for tensor in own.values()):
-        raise ConfigError(f"{source.name} is not a plain LoRA adapter of {source.base.name}. Merge it with PEFT first.")
+    with _loading("adapter", source):
+        with warnings.catch_warnings(action="ignore"):  # of settings that it mends itself
+            settings = peft.PeftConfig.from_pretrained(source.folder)
+            if settings.is_prompt_learning or getattr(settings, "init_lora_weights", True) not in _PLAIN_STARTS:
+                raise ConfigError(
+                    f"{source.name} is not a plain LoRA adapter of {source.base.name}. Merge it with PEFT first."
+                )
+            settings.inference_mode = False
+            model = peft.get_peft_model(model, settings)
+        stored = StoredTensors(source.adapter_file())
+        adapters.load(model, {key: stored.read(key) for key in stored.shapes}, source.name)
     return model
 
 

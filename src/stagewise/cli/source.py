@@ -1,6 +1,7 @@
 """Where a model's files are. Its weights are fetched last, once nothing else can be wrong."""
 
 import contextlib
+import glob
 import json
 import os
 import sys
@@ -11,8 +12,10 @@ from stagewise.cli.terminal import is_first
 from stagewise.errors import ConfigError
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_DESCRIPTION = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
-_WEIGHTS = ["model*.safetensors", ADAPTER_WEIGHTS]
+_OLD_ADAPTER_WEIGHTS = "adapter_model.bin"
+_DESCRIPTION = ["*.json", "*.txt", "*.model", "*.tiktoken"]
+_ELSEWHERE = [f"*/{pattern}" for pattern in _DESCRIPTION]  # of exports for other runtimes, and of old checkpoints
+_TEMPLATES = "*.jinja"  # additional ones lie in a subfolder
 
 
 class Source:
@@ -25,7 +28,7 @@ class Source:
             raise ConfigError(f"{name} is a file, not a model. Give a model's folder or name, and then the data.")
         self.name = str(path.resolve()) if self._local else name
         """It means the same in any working folder."""
-        self.folder = Path(self.name) if self._local else self._fetched(_DESCRIPTION, shown=False)
+        self.folder = Path(self.name) if self._local else self._fetched([*_DESCRIPTION, _TEMPLATES], _ELSEWHERE)
         self.base = self
         if not adapted and (self.folder / ADAPTER_CONFIG).exists():
             self.base = Source(self._base_name(), adapted=True)
@@ -38,7 +41,25 @@ class Source:
 
     def weights(self) -> Path:
         """The folder that has them."""
-        return self.folder if self._local else self._fetched(_WEIGHTS, shown=is_first() and sys.stderr.isatty())
+        from stagewise.checkpoint import weight_files
+
+        if self._local:
+            return self.folder
+        for name in weight_files.candidates(self.folder):
+            folder = self._with_files([name])
+            if (file := folder / name).exists():
+                if file.suffix == ".json":  # an index may give its shards any names
+                    shards = weight_files.shard_names(file)
+                    return self._with_files([str(Path(name).parent / shard) for shard in shards])
+                return folder
+        return self._fetched(["model*.safetensors"], ["*/*"], shown=True)
+
+    def adapter_file(self) -> Path:
+        """Return the file with the adapter's weights."""
+        for name in (ADAPTER_WEIGHTS, _OLD_ADAPTER_WEIGHTS):
+            if (file := (self.folder if self._local else self._with_files([name])) / name).exists():
+                return file
+        raise ConfigError(f"The adapter {self.name} has no {ADAPTER_WEIGHTS}. Save or download it again.")
 
     def _base_name(self) -> str:
         with contextlib.suppress(ValueError, TypeError, KeyError):
@@ -48,15 +69,18 @@ class Source:
                 return name
         raise ConfigError(f"{self.folder / ADAPTER_CONFIG} names no base_model_name_or_path. Write the model's there.")
 
-    def _fetched(self, patterns: list[str], shown: bool) -> Path:
+    def _with_files(self, names: list[str]) -> Path:
+        return self._fetched([glob.escape(name) for name in names], [], shown=True)
+
+    def _fetched(self, patterns: list[str], ignored: list[str], shown: bool = False) -> Path:
         require("huggingface_hub", "Loading a model")
         from huggingface_hub import snapshot_download
         from huggingface_hub.errors import HFValidationError
         from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
-        (enable_progress_bars if shown else disable_progress_bars)()
+        (enable_progress_bars if shown and is_first() and sys.stderr.isatty() else disable_progress_bars)()
         try:
-            return Path(snapshot_download(self.name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+            return Path(snapshot_download(self.name, allow_patterns=patterns, ignore_patterns=ignored))
         except HFValidationError:
             raise ConfigError(
                 f"Cannot find the model {self.name!r}: there is no such folder. Check its path."

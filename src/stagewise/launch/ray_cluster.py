@@ -5,6 +5,7 @@ Ray lets a process have one connection, so pipelines have to share it.
 
 import contextlib
 import importlib
+import json
 import logging
 import os
 import shutil
@@ -20,15 +21,9 @@ from typing import Any
 
 import torch
 
+from stagewise import private
 from stagewise.errors import ConfigError, PipelineError
 
-_QUIET = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps to loopback, and looks for no other address
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_enable_worker_prestart": "0",
-    "RAY_prestart_worker_first_driver": "0",
-}
 _LONGEST_FOLDER = 24  # characters, after which the names of Ray's sockets would be too long
 
 
@@ -123,36 +118,27 @@ def _join(address: str) -> None:
 
 
 def _join_local(address: str) -> None:
-    """Ray read these two of `_QUIET` when it was imported, and would put the host's public address for loopback."""
-    constants = vars(importlib.import_module("ray._private.ray_constants"))
-    before = {name: constants.get(name) for name in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV")}
-    constants.update(dict.fromkeys(before, False))
-    try:
+    with private.ray.on_loopback():
         library().init(address, logging_level=logging.WARNING, log_to_driver=False)
-    finally:
-        constants.update(before)
 
 
 @contextlib.contextmanager
 def local_cluster() -> Iterator[tuple[str, str]]:
     """Its address, and its folder."""
+    private.ray.check()
     short = len(tempfile.gettempdir()) <= _LONGEST_FOLDER
     folder = tempfile.mkdtemp(prefix="stagewise-", dir=None if short else "/tmp")
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "stagewise.launch.ray_keeper",
-        os.getpid(),
-        torch.cuda.device_count(),
-        folder,
-    ]
-    environment = os.environ | _QUIET | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    # Ray would ask a metadata server about any device that may be a TPU.
+    options = {"num_gpus": torch.cuda.device_count(), "resources": {"TPU": 0}, "include_dashboard": False}
+    orders = [os.getpid(), folder, options | private.ray.folder_option(folder), private.ray.STARTERS]
+    command = [sys.executable, "-P", "-m", "stagewise.launch.ray_keeper", json.dumps(orders)]
+    environment = os.environ | private.ray.local_environment()
+    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     with contextlib.ExitStack() as held:
         held.callback(shutil.rmtree, folder, ignore_errors=True)
         log = held.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-        keeper = subprocess.Popen(list(map(str, command)), env=environment, start_new_session=True, text=True, **pipes)
+        keeper = subprocess.Popen(command, env=environment, start_new_session=True, text=True, **pipes)
         held.callback(_dismiss, keeper)
         address = next((line.split()[1] for line in keeper.stdout or () if line.startswith("address ")), None)
         if address is None:

@@ -5,23 +5,24 @@ environment, end with the thread that started it, and leave its folder behind.
 """
 
 import contextlib
+import json
 import os
 import select
 import shutil
 import sys
 import time
+from typing import Any
+from unittest import mock
 
 
-def main(parent_id: int, gpus: int, folder: str) -> None:
+def main(parent_id: int, folder: str, options: dict[str, Any], starters: list[str]) -> None:
+    """The parent gives the private names, so that this process need not import torch with them."""
     import ray
-    from ray._private.node import Node
 
-    # The dashboard's process starts even without a dashboard, and asks the clouds' metadata servers where it is,
-    # even with usage reporting off. The other two serve autoscaling and forward logs.
-    Node.start_api_server = Node.start_monitor = Node.start_log_monitor = lambda *_, **__: None
     try:
-        # Ray would ask a metadata server about any device that may be a TPU, too.
-        cluster = ray.init("local", num_gpus=gpus, resources={"TPU": 0}, include_dashboard=False, _temp_dir=folder)
+        for name in starters:
+            mock.patch(name, lambda *_, **__: None).start()  # which refuses a name that does not exist
+        cluster = ray.init("local", **options)
         print(f"address {cluster.address_info['gcs_address']}", flush=True)
         # A fork of the parent may hold the pipe open.
         while os.getppid() == parent_id and not select.select([sys.stdin], [], [], 0.25)[0]:
@@ -48,4 +49,4 @@ def _end_descendants() -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
+    main(*json.loads(sys.argv[1]))

@@ -4,10 +4,12 @@ import copy
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor, nn
+
+from stagewise import private
 
 
 def is_pretrained(module: nn.Module) -> bool:
@@ -52,9 +54,7 @@ def register(root: nn.Module) -> None:
     Without the note a worker would collect no router logits, and lose the balance loss without a sound.
     """
     for model in filter(is_pretrained, root.modules()):
-        capturing = sys.modules.get("transformers.utils.output_capturing") or sys.modules["transformers.utils.generic"]
-        registry, outputs = capturing._CAN_RECORD_REGISTRY, getattr(model, "_can_record_outputs", None)
-        registry[str(type(model)) if type(registry) is dict else model] = outputs
+        private.transformers.register_outputs(model)
 
 
 def is_output_hook(hook: Any) -> bool:
@@ -75,56 +75,19 @@ def initialize(root: nn.Module) -> None:
     """Run the initialisers, which is how transformers itself rebuilds the buffers that it does not save."""
     for model in filter(is_pretrained, root.modules()):
         for module in model.modules():
-            vars(module).pop("_is_hf_initialized", None)
+            private.transformers.mark_uninitialized(module)
         model.initialize_weights()  # type: ignore[operator]
-
-
-class Conversion(NamedTuple):
-    """Stored tensors, and how they become the model's."""
-
-    keys: list[str]
-    convert: Callable[[Callable[[str], Tensor]], dict[str, Tensor]]
-    """Takes a function that reads a stored tensor."""
-
-
-def conversions(model: Any, keys: Iterable[str], state: Mapping[str, Any]) -> list[Conversion]:
-    """Checkpoints keep the names and layouts of older releases, such as one matrix for each expert."""
-    from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
-    rules = get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    groups: dict[str, list[tuple[str, Any]]] = {}
-    for key in sorted(keys, key=loading.dot_natural_key):
-        name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, dict(state))
-        name, pattern = (key, None) if name not in state and key in state else (name, pattern)
-        groups.setdefault(name, []).append((key, pattern))
-
-    def conversion(name: str, sources: list[tuple[str, Any]]) -> Conversion:
-        def convert(read: Callable[[str], Tensor]) -> dict[str, Tensor]:
-            if sources[0][1] is None:
-                return {name: read(sources[0][0])}
-            converter: Any = copy.deepcopy(next(rule for rule in converters if sources[0][1] in rule.source_patterns))
-            for key, pattern in sources:
-                converter.add_tensor(name, key, pattern, read(key))
-            made = converter.convert(name, model=model, config=model.config)
-            return {target: value[0] if isinstance(value, list) else value for target, value in made.items()}
-
-        return Conversion([key for key, _ in sources], convert)
-
-    return [conversion(name, sources) for name, sources in groups.items()]
 
 
 def is_obsolete(model: Any, key: str) -> bool:
     """Whether transformers would pass over this stored tensor in silence."""
-    patterns = [*(model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$"]
+    patterns = [*private.transformers.ignored_on_load(model), r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$"]
     return any(re.search(pattern, key) for pattern in patterns)
 
 
 def saved_keys(model: Any, names: Mapping[str, str | None]) -> dict[str, str]:
     """The key to save each tensor under. Of tied ones, `from_pretrained` wants only the source."""
-    tied, keys = getattr(model, "all_tied_weights_keys", {}), {}
+    tied, keys = private.transformers.tied_keys(model), {}
     for key, name in names.items():
         if name and not (key in tied and names.get(tied[key]) == name):
             keys[key] = name

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from stagewise import private
 from stagewise.errors import ConfigError, unknown
 from stagewise.model import huggingface
 from stagewise.model.tensors import Tensors
@@ -88,7 +89,8 @@ def _own_plan(modules: dict[str, nn.Module]) -> dict[str, str]:
     for name, module in modules.items():
         if huggingface.is_pretrained(module) and not name.startswith(tuple(outer)):
             outer.append(prefix := f"{name}." if name else "")
-            plan |= {prefix + pattern: style for pattern, style in (getattr(module, "_tp_plan", None) or {}).items()}
+            for pattern, style in private.transformers.tensor_parallel_plan(module).items():
+                plan[prefix + pattern] = style
     return plan
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from stagewise.checkpoint import locks, pretrained
+from stagewise.checkpoint import adapters, locks, pretrained
 from stagewise.checkpoint.weights import WeightFiles
 from stagewise.checkpoint.writing import saving_to
 from stagewise.errors import ConfigError
@@ -69,6 +69,7 @@ def _write_adapter(part: Part, scratch: Path) -> None:
         root = throwaway_copy(part)[0].root
         with Scope(part.draws()) as scope, torch.no_grad(), saving_to(scratch.parent):
             scope.supply = Loans(Tensors(root), borrow, part.team.device).take  # type: ignore[method-assign]
-            root.save_pretrained(str(scratch), state_dict=root.state_dict(keep_vars=True))  # type: ignore[operator]
+            embeddings = {"save_embedding_layers": True} if adapters.carries_embeddings(root) else {}
+            root.save_pretrained(str(scratch), state_dict=root.state_dict(keep_vars=True), **embeddings)  # type: ignore[operator]
 
     on_first_rank(part, "writing the adapter", write)

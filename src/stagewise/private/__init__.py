@@ -1,4 +1,7 @@
-"""Every private PyTorch name that Stagewise needs. Each has a test in tests/test_private.py."""
+"""Every private name that Stagewise needs: PyTorch's here, and other libraries' in a module for each.
+
+Each has a test, in tests/test_private.py or tests/test_private_libraries.py.
+"""
 
 import contextlib
 import datetime
@@ -13,6 +16,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from stagewise.private import peft as peft
+from stagewise.private import ray as ray
+from stagewise.private import transformers as transformers
 
 _ENGINE: Any = torch.autograd.Variable._execution_engine
 

@@ -1,0 +1,39 @@
+"""The names that Stagewise needs from within PEFT's layers, which it does not promise to keep."""
+
+import re
+from typing import Any
+
+from torch import Tensor, nn
+
+_WRAPPING = re.compile(r"(?<=\.)(base_layer|original_module|token_adapter|modules_to_save\.[^.]+)\.")
+
+
+def unwrapped_name(name: str) -> str:
+    """Return a tensor's name without the parts that PEFT's wrappers of single layers have added."""
+    return _WRAPPING.sub("", name)
+
+
+def is_copy(name: str) -> bool:
+    """Return whether the tensor is PEFT's copy of one in a module that is trained whole."""
+    return ".modules_to_save." in name
+
+
+def is_for_unmerging(name: str) -> bool:
+    """Return whether the buffer is a copy of some of the base's rows, which only `unmerge` reads."""
+    return ".trainable_tokens_original." in name
+
+
+def lora_matrices(module: Any, adapter: str) -> list[Tensor]:
+    """Return the adapter's parameters that `reset_lora` fills, or none if the module is no LoRA layer of it."""
+    if not hasattr(type(module), "reset_lora_parameters"):
+        return []
+    if adapter in module.lora_A:
+        return [*module.lora_A[adapter].parameters(), *module.lora_B[adapter].parameters()]
+    if adapter in module.lora_embedding_A:
+        return [module.lora_embedding_A[adapter], module.lora_embedding_B[adapter]]
+    return []
+
+
+def reset_lora(layer: nn.Module, adapter: str, way: bool | str) -> None:
+    """Give the adapter's matrices their first values. `way` is the configuration's `init_lora_weights`."""
+    layer.reset_lora_parameters(adapter, way)  # type: ignore[operator]

@@ -1,0 +1,73 @@
+"""The names that Stagewise needs from transformers, and that it does not promise to keep."""
+
+import copy
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+
+def register_outputs(model: nn.Module) -> None:
+    """Note for the whole process which outputs the model can collect, as its constructor does."""
+    registry = sys.modules["transformers.utils.output_capturing"]._CAN_RECORD_REGISTRY
+    key = str(type(model)) if type(registry) is dict else model  # older versions have a plain dict
+    registry[key] = getattr(model, "_can_record_outputs", None)
+
+
+def mark_uninitialized(module: nn.Module) -> None:
+    """Make `initialize_weights` treat the module again."""
+    vars(module).pop("_is_hf_initialized", None)
+
+
+def ignored_on_load(model: Any) -> list[str]:
+    """Return the patterns of the stored tensors that the model knows it has no use for."""
+    return list(model._keys_to_ignore_on_load_unexpected or ())
+
+
+def tied_keys(model: nn.Module) -> dict[str, str]:
+    """Return the key of each tied weight's source."""
+    return getattr(model, "all_tied_weights_keys", {})
+
+
+def tensor_parallel_plan(model: nn.Module) -> dict[str, str]:
+    """Return the style for each pattern of module names, including those of the models within this one."""
+    return getattr(model, "_tp_plan", None) or {}
+
+
+class Conversion(NamedTuple):
+    """Stored tensors, and how they become the model's."""
+
+    keys: list[str]
+    convert: Callable[[Callable[[str], Tensor]], dict[str, Tensor]]
+    """Takes a function that reads a stored tensor."""
+
+
+def conversions(model: Any, keys: Iterable[str], state: Mapping[str, Any]) -> list[Conversion]:
+    """Checkpoints keep the names and layouts of older releases, such as one matrix for each expert."""
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    groups: dict[str, list[tuple[str, Any]]] = {}
+    for key in sorted(keys, key=loading.dot_natural_key):
+        name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, dict(state))
+        if name not in state and (key in state or pattern is not None):  # the rule is not meant for this tensor
+            name, pattern = key, None
+        groups.setdefault(name, []).append((key, pattern))
+
+    def conversion(name: str, sources: list[tuple[str, Any]]) -> Conversion:
+        def convert(read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+            if sources[0][1] is None:
+                return {name: read(sources[0][0])}
+            converter: Any = copy.deepcopy(next(rule for rule in converters if sources[0][1] in rule.source_patterns))
+            for key, pattern in sources:
+                converter.add_tensor(name, key, pattern, read(key))
+            made = converter.convert(name, model=model, config=model.config)
+            return {target: value[0] if isinstance(value, list) else value for target, value in made.items()}
+
+        return Conversion([key for key, _ in sources], convert)
+
+    return [conversion(name, sources) for name, sources in groups.items()]
