@@ -5,8 +5,13 @@ TORCH ?= 2.13.0
 DEMO := .venv-demo-$(TORCH)
 DEV := .venv-dev-$(TORCH)
 BENCH := .venv-bench-$(TORCH)
+FLOORS := .venv-floors-$(TORCH)
 
-.PHONY: demo test lint differential bench clean
+# The tests that lean most on other libraries.
+FLOOR_TESTS := $(addprefix tests/test_,private.py private_libraries.py folders.py huggingface.py losses_huggingface.py \
+	weights.py pretrained.py checkpoints.py data.py command.py ray.py)
+
+.PHONY: demo test lint floors differential bench clean
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/stagewise demo
@@ -19,6 +24,9 @@ lint: $(DEV)/ready
 	$(DEV)/bin/ruff format --check .
 	$(DEV)/bin/mypy
 	$(DEV)/bin/lint-imports
+
+floors: $(FLOORS)/ready
+	$(FLOORS)/bin/python -m pytest $(FLOOR_TESTS) -k 'not resnet and not t5-small and not busy_cluster' $(ARGS)
 
 differential: $(BENCH)/peers
 	PATH="$(CURDIR)/$(BENCH)/bin:$$PATH" python -m pytest -o addopts= tests/differential $(ARGS)
@@ -33,6 +41,13 @@ clean:
 $(BENCH)/peers: $(BENCH)/ready
 	$(BENCH)/bin/pip install --quiet setuptools wheel pytest pytest-timeout
 	DS_BUILD_OPS=0 $(BENCH)/bin/pip install --quiet --no-build-isolation deepspeed==0.20.3 fairscale==0.4.13
+	touch $@
+
+$(FLOORS)/ready: pyproject.toml tests/floors.py
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python tests/floors.py > $(@D)/floors.txt
+	$(@D)/bin/pip install --quiet torch==$(TORCH)
+	$(@D)/bin/pip install --quiet --requirement $(@D)/floors.txt --editable . pytest pytest-timeout
 	touch $@
 
 $(DEV)/ready: EXTRAS := [dev]

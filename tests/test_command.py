@@ -308,6 +308,12 @@ def test_mistakes_get_one_message_before_any_weight_is_read(stagewise, model, tm
         refused(f'pip install "stagewise[{extra}]"', "train", light, *arguments)
 
 
+def test_a_missing_argument_is_named(stagewise):
+    status, _, err = stagewise("train", "model", "data")
+    assert status == 2 and "Missing option" in err
+    assert "Usage" in (outcome := stagewise()).out and "Error" not in outcome.err
+
+
 def test_a_name_that_the_hub_does_not_have(stagewise, monkeypatch):
     def lost(name, **_):
         raise OSError("404 Client Error\nand much more")

@@ -66,6 +66,8 @@ def assert_gradients(pipe, model, inputs):
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("lora", [False, True])
 def test_gradient_checkpointing_and_lora(reentrant, lora):
+    if reentrant and "__call__" in vars(hf.GradientCheckpointingLayer):
+        pytest.skip("this transformers checkpoints a layer's whole call, within which no stage can begin")
     model = build("llama")
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     if lora:
