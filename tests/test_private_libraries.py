@@ -90,7 +90,7 @@ def test_lora_matrices_and_reset_lora():
 
 def test_rays_names():
     ray = pytest.importorskip("ray")
-    private.ray.check()
+    assert not private.ray.missing_names()
     assert all(
         f"self.{name.rpartition('.')[2]}(" in inspect.getsource(ray._private.node) for name in private.ray.STARTERS
     )

@@ -22,7 +22,7 @@ from typing import Any
 import torch
 
 from stagewise import private
-from stagewise.errors import ConfigError, PipelineError
+from stagewise.errors import ConfigError, PipelineError, listing
 
 _LONGEST_FOLDER = 24  # characters, after which the names of Ray's sockets would be too long
 
@@ -125,7 +125,11 @@ def _join_local(address: str) -> None:
 @contextlib.contextmanager
 def local_cluster() -> Iterator[tuple[str, str]]:
     """Its address, and its folder."""
-    private.ray.check()
+    if missing := private.ray.missing_names():
+        raise ConfigError(
+            f"Ray {library().__version__} has no {listing(missing)}, without which a local cluster might reach the "
+            'network, so none is started. Use launch="local", install Ray 2.61, or start a cluster with ray.init().'
+        )
     short = len(tempfile.gettempdir()) <= _LONGEST_FOLDER
     folder = tempfile.mkdtemp(prefix="stagewise-", dir=None if short else "/tmp")
     # Ray would ask a metadata server about any device that may be a TPU.

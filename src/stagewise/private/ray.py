@@ -1,6 +1,6 @@
 """The private names of Ray that keep a local cluster off the network.
 
-Setting a name that Ray no longer reads would fail in silence, so `check` comes first.
+Setting a name that Ray no longer reads would fail in silence, so ask `missing_names` first.
 """
 
 import contextlib
@@ -8,8 +8,6 @@ import pkgutil
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
-
-from stagewise.errors import ConfigError, listing
 
 _CONSTANTS = "ray._private.ray_constants"
 _SWITCHES = [f"{_CONSTANTS}.ENABLE_RAY_CLUSTER", f"{_CONSTANTS}.RAY_ENABLE_UV_RUN_RUNTIME_ENV"]
@@ -23,20 +21,15 @@ usage reporting off. The other two serve autoscaling and forward logs.
 """
 
 
-def check() -> None:
-    """Raise `ConfigError` if the installed Ray lacks one of the names."""
+def missing_names() -> list[str]:
+    """Return those that the installed Ray lacks."""
     missing = []
     for name in [*STARTERS, *_SWITCHES, _CLUSTER_VARIABLE]:
         try:
             pkgutil.resolve_name(name)
         except (ImportError, AttributeError):
             missing.append(name)
-    if missing:
-        raise ConfigError(
-            f"Ray {pkgutil.resolve_name('ray.__version__')} has no {listing(missing)}, without which a local cluster "
-            'might reach the network, so none is started. Use launch="local", install a version of Ray that '
-            "docs/ray.md names, or start a cluster yourself with ray.init()."
-        )
+    return missing
 
 
 def local_environment() -> dict[str, str]:

@@ -22,7 +22,7 @@ class Transport(ABC):
 
     name: str
     address: str | None = None
-    """Where the ranks on other hosts reach this one's host, if there are any."""
+    """Where the ranks on other hosts reach this one's host, if there are any and the store's route tells."""
 
     def __init__(self, rank: int, ranks: int, device: torch.device, activity: Activity) -> None:
         self.rank, self.ranks, self.device, self.activity = rank, ranks, device, activity

@@ -86,7 +86,8 @@ def connect(
         far = GlooTransport(Wire([gloo("down"), gloo("up")], None, key, device), activity, check)
         transport = MixedTransport(near, far) if near else far
     if not one_host:
-        transport.address = route or "127.0.0.1"  # without a route, the store is a file on this machine
+        on_loopback = os.environ.get("GLOO_SOCKET_IFNAME") in ("lo", "lo0")  # as for local workers on macOS
+        transport.address = "127.0.0.1" if on_loopback else route
     return transport
 
 
