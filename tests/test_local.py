@@ -141,13 +141,13 @@ def test_a_lost_worker_is_named(sent, message):
 
 def test_a_stuck_worker_shows_its_stack():
     def dawdle(x):
-        time.sleep(100 if len(x) == 3 else 0)
+        time.sleep(100 if len(x) == 7 else 0)
         return x
 
     x, y = rows()
     with local([dense(), dawdle], microbatches=1, timeout=3, example=(x, y)) as pipe:
         with pytest.raises(sw.RankError, match=r"(?s)more than 3 s.*in dawdle") as caught:
-            pipe.forward_backward(x[:3], target=y[:3])
+            pipe.forward_backward(x[:7], target=y[:7])
         assert caught.value.rank == 1
 
 
