@@ -188,10 +188,10 @@ def test_a_host_that_is_cut_off_in_mid_step_is_an_error_on_both_sides(network, t
         import os, time
         from oracle import *
         torch.manual_seed(0)
-        x, y = rows(120)
+        x, y = rows(280)
 
         def slow(x):
-            if len(x) == 3:
+            if len(x) == 7:
                 print("in a step", flush=True)
                 time.sleep(0.5)
             return x
