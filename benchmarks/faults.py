@@ -2,9 +2,12 @@
 
     python benchmarks/faults.py [--faults 100] [--seed 0] [--ranks 2] [--cold]
 
-A fault is an exception, a SIGKILL or a SIGSTOP. It strikes a rank from within, in forward, in backward, in the
-optimizer or at one of the file operations of a save; or from outside, after a random delay, and a kill also while
-workers start. `fit` restarts lost workers by itself. After an exception it is called again, as a user would.
+A fault is an exception, a SIGKILL or a SIGSTOP of a rank, or a Ctrl-C. It strikes from within a rank, in forward, in
+backward, in the optimizer or at one of the file operations of a save; or from outside, after a random delay, and a
+kill also while workers start. `fit` restarts lost workers by itself. After an exception or a Ctrl-C it is called again,
+as a user would. The last kind of fault is a second pipeline that saves to the run's folder while the run does.
+
+Afterwards, a plain loop of steps and saves gets as many Ctrl-Cs as the run did.
 
 A new interpreter takes seconds to import torch, so unless `--cold`, workers are forked from one that has done so.
 They then run the same code as any worker. Needs Linux's /proc.
@@ -17,6 +20,7 @@ import functools
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -25,6 +29,7 @@ import threading
 import time
 import warnings
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -39,11 +44,13 @@ from forks import PRELOADED, Forked, workers_from
 
 PRELOADED[:] = ["stagewise.pipeline", "torch._dynamo"]
 
-SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}
+SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP, "ctrl-c": signal.SIGINT}
 PLACES = {
     "exception": ["forward", "backward", "optimizer", "saving", "saving"],
     "kill": ["forward", "backward", "optimizer", "saving", "saving", "saving", "any moment", "any moment", "start-up"],
     "stop": ["forward", "backward", "optimizer", "saving", "saving", "any moment", "any moment"],
+    "ctrl-c": ["forward", "backward", "optimizer", "saving", "saving", "any moment", "any moment"],
+    "second saver": ["saving"],
 }
 STEPS_PER_FAULT, SAVE_EVERY = 6, 2
 
@@ -57,7 +64,7 @@ def reach(place):
             Path(fault["proof"]).touch()
             if fault["kind"] == "exception":
                 raise OSError("injected")
-            os.kill(os.getpid(), SIGNALS[fault["kind"]])
+            os.kill(fault["target"], SIGNALS[fault["kind"]])
 
 
 def arm(pid, fault, *_):
@@ -91,7 +98,7 @@ def optimizer(parameters):
     return adam
 
 
-def training(options):
+def training(options, timeout=None):
     """A new pipeline, and its `fit` with the data."""
     torch.manual_seed(options.seed)
     blocks = [Block() for _ in range(2 * options.ranks)]
@@ -107,19 +114,45 @@ def training(options):
         clip_norm=1.0,
         device="cpu",
         launch="local",
-        timeout=options.timeout,
+        timeout=timeout or options.timeout,
     )
     data = DataLoader(TensorDataset(torch.randn(56, 16), torch.randn(56, 16)), batch_size=8, shuffle=True)
     return pipe, functools.partial(pipe.fit, data, progress=False)
 
 
+class Rival:
+    """Another job, which has been given the run's folder by mistake."""
+
+    def __init__(self, pipe, folder, thread):
+        self.pipe, self.folder, self.thread, self.saving = pipe, folder, thread, None
+
+    def begin(self, pauses):
+        def save():
+            for pause in pauses:
+                time.sleep(pause)
+                self.pipe.save(self.folder, extra="rival")
+
+        self.saving = self.thread.submit(save)
+
+    def end(self):
+        """Check that both jobs have a checkpoint and that all can be loaded, and take the rival's away."""
+        self.saving.result()
+        saves = sorted(self.folder.glob("save-*"))
+        own = [save for save in saves if self.pipe.load(save) == "rival"]
+        if len(own) != 1 or len(saves) == 1:
+            sys.exit(f"Two jobs have saved to one folder, and left {saves}, of which {own} are the second job's.")
+        self.pipe.load(own[0])  # or its next saves would follow the run's, and so replace them
+        shutil.rmtree(own[0])
+
+
 class Injector:
     """Starts the workers, so that it knows them all, and has one fault under way at a time."""
 
-    def __init__(self, options, proof):
+    def __init__(self, options, proof, rival):
+        self.rival, self.interrupted = rival, False
         self.random, self.options, self.proof = random.Random(options.seed), options, proof
         self.processes, self.struck, self.fault = [], Counter(), None
-        self.kinds = (["exception", "kill", "stop"] * options.faults)[: options.faults]
+        self.kinds = (list(PLACES) * options.faults)[: options.faults]
         self.random.shuffle(self.kinds)
         self.pids, self.started, self.calm_until, self.at_start = [], 0, 0, None
 
@@ -135,12 +168,12 @@ class Injector:
         return process
 
     def on_step(self, pipe, report):
-        """Ends the run some steps after the last fault. A fault from outside is over once there are new workers."""
+        """Ends the run some steps after the last fault."""
         restarted = len(self.pids) > self.started
         if self.fault and restarted and not self.proof.exists():  # on a busy machine, a worker may just be too slow
             self.kinds.append(self.fault[0])
             self.fault = None
-        if self.fault and self.proof.exists() and (self.fault[0] == "exception" or restarted):
+        if self.fault and self.proof.exists() and self._is_over(pipe, restarted):
             self.proof.unlink()
             self.struck[self.fault] += 1
             self.fault, self.calm_until = None, report.step + self.random.randrange(STEPS_PER_FAULT)
@@ -150,6 +183,16 @@ class Injector:
             self._begin(pipe, self.kinds.pop())
         return False
 
+    def _is_over(self, pipe, restarted):
+        kind = self.fault[0]
+        if kind == "second saver":
+            if not self.rival.saving.done():
+                return False
+            pipe.wait_for_save()
+            self.rival.end()
+            return True
+        return {"exception": True, "ctrl-c": self.interrupted}.get(kind, restarted)
+
     def _begin(self, pipe, kind):
         place, rank = self.random.choice(PLACES[kind]), self.random.randrange(self.options.ranks)
         if place == "start-up":  # it needs another kill to follow
@@ -158,19 +201,24 @@ class Injector:
                 self.kinds.remove("kill")
                 self.at_start = self.random.randrange(self.options.ranks)
         self.fault, self.started, pid = (kind, place), len(self.pids), self.processes[rank].pid
-        if place == "any moment":
+        self.interrupted, target = False, os.getpid() if kind == "ctrl-c" else pid
+        if kind == "second saver":
             self.proof.touch()
-            threading.Timer(self.random.uniform(0, 0.1), os.kill, (pid, SIGNALS[kind])).start()
+            self.rival.begin([self.random.uniform(0, 0.05) for _ in range(5)])
+        elif place == "any moment":
+            self.proof.touch()
+            threading.Timer(self.random.uniform(0, 0.1), os.kill, (target, SIGNALS[kind])).start()
         else:
             count = self.random.randrange({"saving": 16, "optimizer": 2}.get(place, 8))
-            fault = {"kind": kind, "place": place, "count": count, "proof": str(self.proof)}
+            fault = {"kind": kind, "place": place, "count": count, "target": target, "proof": str(self.proof)}
             pipe.on_ranks(functools.partial(arm, pid, fault))
 
 
-def with_faults(options, folder):
-    injector = Injector(options, folder / "struck")
+def with_faults(options, folder, rival):
+    injector = Injector(options, folder / "struck", rival)
     with workers_from(injector.popen), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*Starting again")
+        warnings.filterwarnings("ignore", ".*is not known to belong to this run")
         pipe, fit = training(options)
         with pipe:
             while True:
@@ -187,6 +235,31 @@ def with_faults(options, folder):
                 except sw.PipelineError as error:
                     if "injected" not in str(error):
                         raise
+                except KeyboardInterrupt:
+                    if not injector.fault or injector.fault[0] != "ctrl-c":
+                        raise
+                    injector.interrupted = True
+
+
+def interrupted_loop(pipe, folder, count, seed):
+    """Return the weights after `count` Ctrl-Cs in a loop without `fit`, and those of the same steps undisturbed."""
+    generator, batch = random.Random(seed), torch.randn(8, 16)
+    pipe.save(folder / "start")
+    for _ in range(count):
+        with contextlib.suppress(KeyboardInterrupt):
+            threading.Timer(generator.uniform(0.01, 0.1), os.kill, (os.getpid(), signal.SIGINT)).start()
+            while True:
+                pipe.train_step(batch, target=batch)
+                pipe.save(folder / "loop", background=generator.random() < 0.5)
+    steps, got = pipe.steps, pipe.state_dict()
+    pipe.load(folder / "start")
+    while pipe.steps < steps:
+        pipe.train_step(batch, target=batch)
+    return got, pipe.state_dict()
+
+
+def differing(got, expected):
+    return [name for name in expected if not torch.equal(got[name], expected[name])]
 
 
 def watched(injector, pipe, report):
@@ -210,22 +283,27 @@ def main(arguments=None):
     parser.add_argument("--timeout", type=float, default=1.0, help="the pipeline's; a stop takes this long to show")
     parser.add_argument("--cold", action="store_true", help="start each worker as a new interpreter")
     options, began = parser.parse_args(arguments), time.monotonic()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a job in the background with it ignored
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         folder = Path(name)
         stack.callback(faulthandler.cancel_dump_traceback_later)
         with workers_from(subprocess.Popen if options.cold else Forked):
-            pipe, fit = training(options)
+            pipe, fit = training(options, timeout=60)
+            second = stack.enter_context(training(options, timeout=60)[0])
+        rival = Rival(second, folder / "run", stack.enter_context(ThreadPoolExecutor(1)))
         (folder / "tmp").mkdir()
         with pipe, mock.patch.dict(os.environ, TMPDIR=str(folder / "tmp")):
-            got, steps, injector = with_faults(options, folder)
+            got, steps, injector = with_faults(options, folder, rival)
             fit(steps=steps)
-            expected = pipe.state_dict()
+            wrong = differing(got, pipe.state_dict())
+            presses = sum(count for (kind, _), count in injector.struck.items() if kind == "ctrl-c")
+            wrong += differing(*interrupted_loop(pipe, folder, presses, options.seed))
         left = list(leftovers(folder, injector.pids))
     for (kind, place), count in sorted(injector.struck.items()):
-        print(f"{count:4} {kind:10} {place}")
+        print(f"{count:4} {kind:12} {place}")
     restarts = len(injector.pids) // options.ranks - 1
     print(f"{injector.struck.total()} faults, {restarts} restarts, {steps} steps, {time.monotonic() - began:.0f} s")
-    if wrong := [name for name in expected if not torch.equal(got[name], expected[name])]:
+    if wrong:
         sys.exit(f"These differ from the uninterrupted run's: {wrong}")
     if left:
         sys.exit(f"Left behind: {left}")

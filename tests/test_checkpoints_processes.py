@@ -170,5 +170,5 @@ def test_under_torchrun(tmp_path):
 
 @linux
 def test_injected_faults():
-    output = python(BENCHMARKS / "faults.py", "--faults", 6, "--timeout", 3)
-    assert all(text in output for text in ("6 faults", "saving", "bit for bit"))
+    output = python(BENCHMARKS / "faults.py", "--faults", 5, "--timeout", 3)
+    assert all(text in output for text in ("5 faults", "ctrl-c", "second saver", "bit for bit"))

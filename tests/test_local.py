@@ -163,9 +163,12 @@ def test_busy_workers_die_with_their_parent(tmp_path, sent):
     )
     (temporary := tmp_path / "t").mkdir()
     variables = environment(TMPDIR=str(temporary))
-    with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, env=variables) as parent:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, script], env=variables, **pipes) as parent:
         try:
             workers = [int(parent.stdout.readline()) for _ in range(2)]
+            parent.send_signal(sent)
+            assert sent == signal.SIGKILL or any(b"second Ctrl-C" in line for line in parent.stderr)
         finally:
             parent.send_signal(sent)
         assert_ended([parent.pid, *workers])

@@ -162,6 +162,17 @@ def test_on_the_users_cluster(script):
 
 
 @needs_ray
+def test_ctrl_c_leaves_the_actors_alive(script, tmp_path):
+    source = """
+        from interruptions import survive_each_call
+        os.setpgid(0, 0)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        survive_each_call(sys.argv[1], "ray", whole_group=True)
+    """
+    run([*script(source), tmp_path])
+
+
+@needs_ray
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGINT])
 def test_a_busy_cluster_ends_with_the_script(script, sent):
     source = """
@@ -169,10 +180,13 @@ def test_a_busy_cluster_ends_with_the_script(script, sent):
         print(*(process.pid for process in descendants()), flush=True)
         pipe.on_ranks(lambda *_: (print("busy"), time.sleep(100)))
     """
-    with subprocess.Popen(script(source), stdout=subprocess.PIPE, env=environment(), text=True) as parent:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(script(source), env=environment(), text=True, **pipes) as parent:
         try:
             processes = list(map(int, parent.stdout.readline().split()))
             assert len(processes) >= 4 and parent.stdout.readline() == "busy\n"
+            parent.send_signal(sent)
+            assert sent == signal.SIGKILL or any("second Ctrl-C" in line for line in parent.stderr)
         finally:
             parent.send_signal(sent)
         assert_ended([parent.pid, *processes])

@@ -26,6 +26,7 @@ from stagewise.fit.reports import EvalReport, FitResult, StepReport
 from stagewise.fit.run import Run
 from stagewise.fit.settings import Settings
 from stagewise.launch import choose
+from stagewise.launch.base import uninterrupted
 from stagewise.launch.devices import Device
 from stagewise.launch.mesh import mesh_of
 from stagewise.launch.torchrun import job
@@ -157,15 +158,19 @@ class Pipeline:
         except BaseException:
             self._finalizer()
             raise
+        self._launch.started = True
 
+    @uninterrupted
     def train_step(self, /, *args: Any, **kwargs: Any) -> StepResult:
         """Forward, backward, clip, optimizer, scheduler, and clear the gradients. `target=` goes to `loss_fn`."""
         return self._launch.call("train_step", self._batch(args, kwargs, training=True))
 
+    @uninterrupted
     def forward_backward(self, /, *args: Any, **kwargs: Any) -> StepResult:
         """Add the gradient of this batch's loss to what is pending, as `.backward()` does."""
         return self._launch.call("forward_backward", self._batch(args, kwargs, training=True))
 
+    @uninterrupted
     def forward(self, /, *args: Any, **kwargs: Any) -> PausedStep:
         """Run a training batch's forwards and pause, for a loss that needs the whole batch's output."""
         options, launch, key = self._options, self._launch, next(self._pauses)
@@ -183,31 +188,38 @@ class Pipeline:
         weakref.finalize(step, self._dropped.append, key)
         return step
 
+    @uninterrupted
     def optimizer_step(self) -> StepResult:
         """Clip, optimizer, scheduler, and clear the gradients. The result's loss is the latest batch's."""
         return self._launch.call("optimizer_step")
 
+    @uninterrupted
     def zero_grad(self) -> None:
         """Drop the pending gradients."""
         self._launch.call("zero_grad")
 
+    @uninterrupted
     def drain(self) -> None:
         """Under an asynchronous schedule, run the backwards and updates that are still to come."""
         self._launch.call("drain")
 
+    @uninterrupted
     def eval_step(self, /, *args: Any, **kwargs: Any) -> EvalResult:
         """The loss in eval mode, without gradients."""
         return self._launch.call("eval_step", self._batch(args, kwargs))
 
+    @uninterrupted
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The model's output for the whole batch, in eval mode, without gradients, on the inputs' device."""
         found = collections.ChainMap(*self._launch.gather("infer", self._batch(args, kwargs, loss=False)))
         return _beside(found.get(self.replica if self._options.own_shares else 0), (args, kwargs))
 
+    @uninterrupted
     def generate(self, /, *args: Any, **kwargs: Any) -> Any:
         """The model's own `generate`, with its arguments. Each rank keeps the cache of its own layers."""
         return _beside(self._launch.call("generate", self._batch(args, kwargs, loss=False)), (args, kwargs))
 
+    @uninterrupted
     def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
         """Compare the loss and every gradient with the unsplit model's, and raise with the names that differ.
 
@@ -216,6 +228,7 @@ class Pipeline:
         """
         return self._launch.call("verify", self._batch(args, kwargs, training=True, trial=True))
 
+    @uninterrupted
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Measure a training step on this batch, to be shown beside the plan's prediction. It changes nothing.
 
@@ -249,6 +262,7 @@ class Pipeline:
         return self._launch.call("loss_scale")
 
     @loss_scale.setter
+    @uninterrupted
     def loss_scale(self, scale: float) -> None:
         self._launch.call("set_loss_scale", float(LossScale(scale).initial))
 
@@ -258,12 +272,14 @@ class Pipeline:
         return self._launch.call("lr")
 
     @lr.setter
+    @uninterrupted
     def lr(self, rate: float) -> None:
         if not isinstance(rate, numbers.Real) or not float(rate) >= 0:
             raise ConfigError(f"lr={rate!r} is not a learning rate. Give a number, 0 or more.")
         self._launch.call("set_lr", float(rate))
         self._history.lr = float(rate)
 
+    @uninterrupted
     def on_ranks(self, fn: Callable[[nn.ModuleDict, Any], Any]) -> list[Any]:
         """Call `fn(modules, optimizer)` on each rank, its modules under their original names; return the results."""
         self._follow()
@@ -271,16 +287,19 @@ class Pipeline:
         self._original.note(found[0][1])
         return [result for result, _ in found]
 
+    @uninterrupted
     def gradients(self) -> dict[str, Tensor]:
         """The pending gradients on the CPU, named as in `named_parameters()`. A parameter without one is absent."""
         found = {name: gradient for share in self._launch.gather("gradients") for name, gradient in share.items()}
         return {name: found[name] for name in self._names if name in found}
 
+    @uninterrupted
     def state_dict(self) -> dict[str, Any]:
         """The whole model on the CPU, under the unsplit model's keys."""
         self._follow()
         return self._launch.call("contents").joined(self._launch.gather("state"))
 
+    @uninterrupted
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load the whole model, or nothing if a key or shape is wrong. Under torchrun, process 0's `state` counts."""
         self._original.forget_weights()
@@ -289,6 +308,7 @@ class Pipeline:
         self._launch.scatter("load", lambda: contents.divided(state, self._options.workers))
         self._history.new_weights = True
 
+    @uninterrupted
     def copy_to(self, model: nn.Module | Sequence[Any]) -> None:
         """Write the weights and buffers into a plain model of the same structure."""
         state, root = self.state_dict(), model if isinstance(model, nn.Module) else front_for(model).root
@@ -309,6 +329,7 @@ class Pipeline:
         """How many steps the optimizer has made, those before a loaded checkpoint included."""
         return self._launch.call("steps")
 
+    @uninterrupted
     def save(
         self, path: str | os.PathLike[str], *, extra: Any = None, keep: int | None = 1, background: bool = False
     ) -> None:
@@ -320,6 +341,7 @@ class Pipeline:
         """Wait for a save in the background, and raise its failure. So do `save`, `load` and `close`."""
         self._launch.wait_for_save()
 
+    @uninterrupted
     def load(self, path: str | os.PathLike[str], *, model_only: bool = False) -> Any:
         """Go on from the latest checkpoint at `path`, whatever plan wrote it, and return its `extra`."""
         self._original.forget_weights()
@@ -354,6 +376,7 @@ class Pipeline:
         self._follow()
         return Run(self, self._launch, self._options, settings, self._restart, self._history).fit(data, eval_data)
 
+    @uninterrupted
     def save_pretrained(self, path: str | os.PathLike[str]) -> None:
         """Write a folder that `from_pretrained` loads; for a PEFT model, the adapter's."""
         self._follow()
@@ -366,7 +389,7 @@ class Pipeline:
                 with contextlib.suppress(RankLost, ConfigError):  # it has ended already
                     self.drain()
         finally:
-            self._finalizer()
+            self._end()
 
     def __repr__(self) -> str:
         options = self._options
@@ -378,7 +401,12 @@ class Pipeline:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        self._finalizer() if kind else self.close()  # after an exception, other processes may not come to drain
+        self._end() if kind else self.close()  # after an exception, other processes may not come to drain
+
+    def _end(self) -> None:
+        self._example = None
+        self._original.close()
+        self._finalizer()
 
     def _restart(self, checkpoint: Path) -> None:
         try:
@@ -418,7 +446,7 @@ class Pipeline:
                 "torch.autocast around a call does not reach the ranks. Give precision=, or put it inside the model."
             )
         if training and any(tensor.grad_fn is not None for tensor in tensors_in((args, kwargs))):
-            warnings.warn("No gradient flows from the pipeline back into its arguments; detach them.", stacklevel=3)
+            warnings.warn("No gradient flows from the pipeline back into its arguments; detach them.", stacklevel=4)
         self._follow(training)
         if training and not trial:
             self._original.forget_weights()
@@ -430,6 +458,7 @@ class Pipeline:
         if changes := self._original.changes(training):
             self._original.warn(self._launch.call("follow", changes))
 
+    @uninterrupted
     def _backward(self, key: int, answers: Any) -> None:
         self._follow()  # a recomputation must find the model as the caller has it, whatever calls came between
         self._launch.call("backward", key, answers)

@@ -81,6 +81,11 @@ class Original:
         """Stop comparing the original's weights, since the pipeline's have been loaded or trained."""
         self._samples = {}
 
+    def close(self) -> None:
+        """Let go of the original, and of the copies of its values."""
+        self._watch = Watch({}, set())
+        self._parameters, self._samples, self.journal = {}, {}, {}
+
     def warn(self, problems: Iterable[tuple[str, str]]) -> None:
         """Name, once, each change that the workers cannot follow. Each is a kind of problem and a name."""
         names: dict[str, list[str]] = {}

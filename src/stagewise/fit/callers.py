@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from stagewise.errors import RankLost
 from stagewise.fit.loaders import Loaders
+from stagewise.launch import interrupts
 from stagewise.launch.base import Launch
 from stagewise.launch.torchrun import Torchrun
 from stagewise.options import Options
@@ -52,10 +53,14 @@ class Callers:
     def deferring_signals(self) -> Iterator[None]:
         """Note SIGTERM and Ctrl-C, and let them take their course only on leaving. A second Ctrl-C acts at once."""
 
+        @interrupts.defers
         def note(number: int, frame: Any) -> None:
             # torchrun passes a signal on twice, so there a second Ctrl-C would be no sign of impatience.
             if self.received and number == signal.SIGINT and not self._several:
                 raise KeyboardInterrupt
+            if number == signal.SIGINT and not (self.received or self.rank):
+                second = "" if self._several else " A second Ctrl-C does not wait."
+                interrupts.announce(f"Ctrl-C: fit will finish the step and save.{second}")
             self.received = int(number)
 
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from stagewise.launch.base import Arguments, Launch, copies
+from stagewise.launch.base import Arguments, Launch, close_workers, copies
 from stagewise.model import randomness
 from stagewise.model.front import Front
 from stagewise.options import Options
@@ -29,4 +29,5 @@ class Inline(Launch):
             return self._turns.run(call)
 
     def _release(self) -> None:
-        self._workers = []
+        self._turns.offers.clear()
+        close_workers(self._workers)

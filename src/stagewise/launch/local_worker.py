@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 import socket
 import threading
 import time
@@ -17,6 +18,7 @@ from stagewise.values.parcel import Parcel
 
 
 def main(parent_id: int, descriptor: int, bulletin_file: int, store_file: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a job scheduler sends it to every process, and the parent decides
     threading.Thread(target=_die_with, args=(parent_id,), daemon=True).start()
     parent, lock = Link(socket.socket(fileno=descriptor), torch.device("cpu")), threading.RLock()
     parent.connection.set_inheritable(False)

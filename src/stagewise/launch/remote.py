@@ -27,6 +27,9 @@ from stagewise.values.parcel import Parcel, pack, unpack
 # Or glibc returns a step's activations to the system, and each page costs a fault in the next step.
 KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
+_NAP = 0.05
+"""Seconds of one wait for replies. Ray hears no signal while it waits, so two Ctrl-Cs within that time count as one."""
+
 
 class Remote(Launch):
     def __init__(self, front: Front, options: Options) -> None:
@@ -72,13 +75,14 @@ class Remote(Launch):
         batch = len(packed) == 1 and any(isinstance(first, Batch) for first in arguments[0][:1])
         self._send([packed[id(args)] for args in arguments], bulk, batch)
         while len(self._replies) < self.workers:
-            self._listen(TICK)
+            self._listen(_NAP)
+        replies, self._replies = self._replies, {}  # they may hold the whole model
         for message, category, file, line in self._warnings:  # only now, as a filter may turn one into an error
             warnings.warn_explicit(message, category, file, line, registry=self._warned)
-        for _, reply in sorted(self._replies.items()):
+        for _, reply in sorted(replies.items()):
             if reply.note == "error":
                 raise unpack(reply)[0]
-        return [unpack(self._replies[rank])[0] for rank in range(self.workers)]
+        return [unpack(replies[rank])[0] for rank in range(self.workers)]
 
     def _listen(self, seconds: float) -> None:
         self._receive(seconds)
@@ -101,6 +105,7 @@ class Remote(Launch):
                 self._replies[rank] = message
 
     def _release(self) -> None:
+        self._replies = {}
         if os.getpid() == self._owner:  # and not a forked copy, such as a data loader's worker
             self._held.close()
 

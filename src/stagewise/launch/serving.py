@@ -78,7 +78,7 @@ class Server:
 
     def answer(self, request: Parcel) -> tuple[Parcel, bool]:
         """The reply, and whether it may be large."""
-        kind, result, bulk = "result", None, False
+        result, bulk = None, False
         try:
             method, args, bulk = unpack(request)
             if self._worker is None:
@@ -86,14 +86,16 @@ class Server:
                     self._start(*args)
             else:
                 result = self._worker.call(method, *args)
+            reply = message("result", result)
         except PipelineError as error:
             # The others would wait for a worker that could not start.
-            kind, result = "lost" if isinstance(error, RankLost) or self._worker is None else "error", error
+            reply = message("lost" if isinstance(error, RankLost) or self._worker is None else "error", error)
         except BaseException as error:
-            kind, result = "lost", rank_error(self._rank, "taking a call or the model from its parent", error, RankLost)
+            doing = "taking a call or the model from its parent"
+            reply = message("lost", rank_error(self._rank, doing, error, RankLost))
         sys.stdout.flush()
         sys.stderr.flush()
-        return message(kind, result), bulk
+        return reply, bulk
 
     def _start(self, settings: Settings, model: Parcel) -> None:
         self._rank = settings.rank

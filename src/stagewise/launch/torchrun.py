@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from stagewise import private
 from stagewise.errors import ConfigError, RankError, RankLost
-from stagewise.launch.base import Arguments, Launch, copies
+from stagewise.launch.base import Arguments, Launch, close_workers, copies
 from stagewise.model import randomness
 from stagewise.model.front import Front
 from stagewise.options import Options
@@ -34,6 +34,8 @@ def job() -> tuple[int, int] | None:
 
 
 class Torchrun(Launch):
+    several_callers = True
+
     def __init__(self, front: Front, options: Options, devices: list[torch.device]) -> None:
         super().__init__(options.workers)
         if (found := job()) is None:
@@ -71,6 +73,13 @@ class Torchrun(Launch):
         with randomness.preserved([self._device]):
             return [self._worker.call(method, *arguments[self._rank])]
 
+    def _exchanged(self, call: str, value: Any) -> list[Any]:
+        self._team.activity.call = call
+        try:
+            return self._team.everyone("the start of a call", lambda: value)
+        finally:
+            self._team.activity.call = ""
+
     def _gathered(self, results: list[Any]) -> list[Any]:
         return self._team.everyone("gathering results", lambda: results[0], bulk=True)
 
@@ -88,7 +97,7 @@ class Torchrun(Launch):
     def _release(self) -> None:
         self._heart.stop()
         self._transport.close()
-        del self._worker
+        close_workers([self._worker])
 
 
 def make_default_group() -> None:

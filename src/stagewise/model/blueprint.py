@@ -5,7 +5,6 @@ using the original's weight, and its gradient would be lost without a sound. A b
 which such functions are copied along, and in which each parameter and buffer is left absent.
 """
 
-import functools
 import gc
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -169,8 +168,8 @@ def _finish(tensor: Tensor, state: Any) -> None:
 class _Local(_Drawing):
     def __init__(self, weights: Mapping[str, Tensor], parts: set[int]) -> None:
         super().__init__(weights)
-        self.reaches = functools.cache(lambda key: any(id(item) in parts for item in reachable(self.alive[key])))
-        self.alive: dict[int, Any] = {}
+        self._parts = parts
+        self._reaches: dict[int, tuple[Any, bool]] = {}  # the value is kept, so that no other gets its id
 
     def persistent_id(self, value: Any) -> int | None:
         if isinstance(value, type | types.ModuleType):
@@ -183,8 +182,9 @@ class _Local(_Drawing):
         return super().persistent_id(value)
 
     def _leads_to_model(self, value: Any) -> bool:
-        self.alive[id(value)] = value
-        return self.reaches(id(value))
+        if id(value) not in self._reaches:
+            self._reaches[id(value)] = value, any(id(item) in self._parts for item in reachable(value))
+        return self._reaches[id(value)][1]
 
     def keep(self, value: Any) -> None:
         if id(value) not in self.indices:

@@ -21,12 +21,13 @@ _ARGUMENTS = -1
 class Node:
     """Stands for a node's result, or an input of the graph, while the graph is built. `node[key]` is a part of it."""
 
-    graph: "Graph" = dataclasses.field(compare=False, repr=False)
+    owner: object = dataclasses.field(compare=False, repr=False)
+    """The graph's token. The graph itself would be in a cycle with its nodes, and its weights would outlast it."""
     position: int
     keys: tuple[int | str, ...] = ()
 
     def __getitem__(self, key: int | str) -> "Node":
-        return Node(self.graph, self.position, (*self.keys, key))
+        return Node(self.owner, self.position, (*self.keys, key))
 
     def __iter__(self) -> Iterator["Node"]:
         raise ConfigError("A node can be unpacked only if its results are counted. Give add() outputs=, or index it.")
@@ -56,6 +57,7 @@ class Graph(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
+        self._token = object()
         self._inputs: list[str | None] = []
         self._steps: list[_Step] = []
         self._layers: dict[str, Any] = {}
@@ -64,7 +66,7 @@ class Graph(nn.Module):
     def input(self, name: str | None = None) -> Node:
         """The graph's next argument, which may also be passed by `name`."""
         self._inputs.append(name)
-        return Node(self, _ARGUMENTS, (len(self._inputs) - 1,))
+        return Node(self._token, _ARGUMENTS, (len(self._inputs) - 1,))
 
     def add(
         self,
@@ -110,7 +112,7 @@ class Graph(nn.Module):
     def _append(self, name: str, layer: Any, call: Call, rank: int | None) -> Node:
         self._steps.append(_Step(name, call, rank))
         self._set(name, layer)
-        return Node(self, len(self._steps) - 1)
+        return Node(self._token, len(self._steps) - 1)
 
     def _set(self, name: str, layer: Any) -> None:
         self._layers[name] = layer
@@ -118,7 +120,7 @@ class Graph(nn.Module):
             private.child_table(self)[name] = layer if isinstance(layer, nn.Module) else None
 
     def _result(self) -> Any:
-        return Node(self, len(self._steps) - 1) if self._output is None else self._output
+        return Node(self._token, len(self._steps) - 1) if self._output is None else self._output
 
     def _bound(self, call: Call) -> dict[Value, Any]:
         rest = self._inputs[len(call.args) :]
@@ -130,7 +132,7 @@ class Graph(nn.Module):
         return {Value(_ARGUMENTS): [*call.args, *(call.kwargs[str(name)] for name in rest)]}
 
     def _check_own(self, value: Any) -> None:
-        if any(node.graph is not self for node in _nodes(value)):
+        if any(node.owner is not self._token for node in _nodes(value)):
             raise ConfigError(
                 "A node of another graph was given. Use only what this graph's input() and add() returned."
             )

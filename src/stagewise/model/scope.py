@@ -95,8 +95,10 @@ class Scope:
         self._token = _current.set(self)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
         _current.reset(self._token)
+        if failure:
+            self.observer = None  # it refers to the scope, and the cycle would keep the forward's tensors
 
     def run_unit(self, name: str, layer: Callable[..., Any], call: Call, run: Callable[..., Any] | None = None) -> Any:
         """Front ends run every unit through here, so that planning can watch. `run` does so in place of `layer`."""

@@ -110,7 +110,10 @@ class Team:
         if len(carrying) + len(others) > len(self._sides):  # all took part
             self.activity.round += 1
         if failure is not None:
-            raise failure from (cause if getattr(failure, "rank", None) == self.worker else None)
+            try:
+                raise failure from (cause if getattr(failure, "rank", None) == self.worker else None)
+            finally:  # the traceback has this frame, and the cycle would keep the tensors of the frames that called it
+                del failure, cause, outcomes
         return results
 
 

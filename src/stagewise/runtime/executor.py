@@ -95,7 +95,10 @@ class Executor:
     def finish(self, complete: bool) -> bool:
         """Raise this rank's own failure, if it had one. False if it gave up for another's."""
         if self._failure:
-            raise self._failure
+            try:
+                raise self._failure
+            finally:  # its traceback leads back to this executor, and the cycle would keep the stages' tensors
+                self._failure = None
         for stage in self._stages.values() if complete and not self._abandoned else ():
             stage.finish()
         return not self._abandoned

@@ -75,7 +75,8 @@ class Flow:
     def backward(self, microbatch: int, gradients: Parcels, split: bool) -> Parcels:
         slot = self._slots[microbatch]
         stage = slot.batch.stages[self._rank]
-        self._stage, stage.seed = stage, lambda loss, weight: torch.full_like(loss, weight * slot.factor)
+        factor = slot.factor  # through the slot, the stage would refer to itself and outlast its batch
+        self._stage, stage.seed = stage, lambda loss, weight: torch.full_like(loss, weight * factor)
         self.rescale(slot.batch.scale)
         return stage.backward(slot.microbatch, gradients, split)
 

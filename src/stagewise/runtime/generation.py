@@ -32,7 +32,7 @@ _TOPIC = "generate"
 
 
 class _Agreed(BaseException):
-    """Carries an error that all ranks know of out through the model's code."""
+    """Carries an error that all ranks know of out through the model's code, in a list from which it is taken."""
 
 
 def generate(part: Part, call: Call | None, draws: Draws) -> Any:
@@ -57,7 +57,7 @@ class _Relay:
     def generate(self, call: Call) -> Any:
         if self._part.holdings.one_model:
             raise ConfigError('generate needs a model for each rank. Use copy=True with launch="inline".')
-        failure: PipelineError | None = None
+        failures: list[PipelineError] = []  # emptied by the raise, or the error would be in a cycle with its frames
         inner, output = {module for block in self._front.blocks for module in block.modules[1:]}, None
         outer = [module for module in self._front.root.modules() if module not in inner]
         rounds = Overrides((m, private.CALL, functools.partial(self._round, m, private.call_of(m))) for m in outer)
@@ -67,21 +67,21 @@ class _Relay:
             with rounds, self._scope, torch.no_grad(), self._part.holdings.guarded(), autocast:
                 output = self._front.root.generate(*call.args, **call.kwargs)  # type: ignore[operator]
         except _Agreed as agreed:
-            raise agreed.args[0] from None
+            raise agreed.args[0].pop() from None
         except Deserted:
             pass  # the other slice says why
         except Missing as missing:
-            failure = Unplanned.of(missing, self._part.pieces[0].index, self._scope)
+            failures.append(Unplanned.of(missing, self._part.pieces[0].index, self._scope))
         except Exception as error:
-            failure = self._team.blame(error, _TOPIC)
-        return self._finish(output, failure)
+            failures.append(self._team.blame(error, _TOPIC))
+        return self._finish(output, failures)
 
-    def _finish(self, output: Any, failure: PipelineError | None) -> Any:
+    def _finish(self, output: Any, failures: list[PipelineError]) -> Any:
         """A rank that has failed meets the others here, at whichever handover they have come to."""
 
         def tokens() -> Any:
-            if failure:
-                raise failure
+            if failures:
+                raise failures.pop()
             return [tensor.tolist() for tensor in tensors_in(getattr(output, "sequences", output))[:1]]
 
         self._part.holdings.slices.settle()
@@ -130,7 +130,7 @@ class _Relay:
                 leader = self._team.transport.members[self._leader]
                 raise RankLost(leader, f"Rank {leader} ended its generation before rank {self._team.worker}.")
         except PipelineError as error:
-            raise _Agreed(error) from None
+            raise _Agreed([error]) from None
         self._team.activity.begin(_TOPIC)
         self._leader = news[0]
         if given is None:

@@ -12,6 +12,7 @@ from stagewise.model.front import Front
 from stagewise.model.tensors import Tensors
 from stagewise.options import Options
 from stagewise.runtime.part import Part
+from stagewise.runtime.release import dismantle
 from stagewise.runtime.snapshot import same
 
 _LARGE = 2**20  # elements
@@ -47,13 +48,16 @@ def on_first_rank(part: Part, topic: str, work: Callable[[Borrow], T]) -> T:
             job.give(0, part.tensors[name].detach())
 
     with team.activity.unhurried():
-        return team.everyone(topic, lend if team.worker else lead)[0]  # type: ignore[return-value]
+        result = team.everyone(topic, lend if team.worker else lead)[0]
+    dismantle(part.throwaways)
+    return result  # type: ignore[return-value]
 
 
 def throwaway_copy(part: Part) -> tuple[Front, Options]:
     """The unsliced model with every tensor absent, and options whose functions refer to that copy."""
     drawn = blueprint.for_this_process((part.front, part.options), part.tensors, part.front.root.modules())
     front, options = drawn.build(blueprint.copier(part.team.device))
+    part.throwaways.update(set(front.root.modules()) - set(part.front.root.modules()))
     tensors = Tensors(front.root)
     for name, shape in part.holdings.slices.shapes.items():
         absent.fill(tensors[name], absent.placeholder(shape, tensors[name].dtype, "cpu"))

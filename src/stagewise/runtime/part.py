@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -68,6 +69,8 @@ class Part:
         self.modes = Modes(front.root, options.keep_eval)
         self._compiler = Compiler(options, team.activity) if options.compile else None
         self.graphs: Keeper | None = None
+        self.throwaways = weakref.WeakSet[nn.Module]()
+        """The modules of the model's throwaway copies."""
         self.state_checks = StateChecks(self)
         self.tensors.generators = self.state_checks.generators.current
         self.following = Following(self)

@@ -1,5 +1,6 @@
 """The layers whose weight gradient can be computed apart from their input gradient, and their arithmetic."""
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ class Product(NamedTuple):
 
 
 class Layer(ABC):
-    """One module during one pass. `take` is offered each product, and says whether it will see to it."""
+    """One module during one pass. The method `take` is offered each product, and says whether it will see to it."""
 
     joins = False
     """Whether several products are quicker as one."""
@@ -32,7 +33,8 @@ class Layer(ABC):
     """Whether such modules have a place for a bias."""
 
     def __init__(self, module: Any, take: Callable[[Product], bool]) -> None:
-        self.module, self.take, self._table = module, take, private.parameter_table(module)
+        self.module, self._table = module, private.parameter_table(module)
+        self._take = weakref.WeakMethod(take)  # its object holds this layer, and a cycle would keep the weight's cast
         weight: Any = self._table.get("weight")  # not through the module, where a parametrization would run
         bias: Any = self._table.get("bias")
         self.weight, self.bias = weight, bias
@@ -49,9 +51,6 @@ class Layer(ABC):
         self.bytes = weight.numel() * weight.dtype.itemsize if self._plain else 0
         self.keeps_cast = True
         self._cast: Tensor | None = None
-        self.waiting: list[Product] = []
-        self.rows = 0
-        """Of the products that wait to be joined."""
 
     @staticmethod
     def suits(module: Any) -> bool:
@@ -78,6 +77,11 @@ class Layer(ABC):
             if input.dtype == weight.dtype or not input.is_floating_point() or self._autocasts():
                 return _apply(input, weight, bias, self)
         return type(self.module).forward(self.module, input)
+
+    def offer(self, product: Product) -> bool:
+        """Return whether the product has been taken. After the pass, nobody takes it."""
+        take = self._take()
+        return take is not None and take(product)
 
     def cast(self, weight: Tensor, input: Tensor) -> Tensor:
         """The weight as autocast has it. Autograd would keep such a copy for every microbatch."""
@@ -150,7 +154,7 @@ class _Deferring(torch.autograd.Function):
         (input, weight), layer, needs = context.saved_tensors, context.layer, context.needs_input_grad
         of_input, input, gradient = layer.backward(input, layer.cast(weight, input), gradient, needs[0])
         versions = private.version(input), private.version(gradient)
-        if layer.take(Product(layer, input, gradient, versions)):
+        if layer.offer(Product(layer, input, gradient, versions)):
             return of_input, None, None, None
         return of_input, layer.product(weight, input, gradient), _of_bias(gradient) if needs[2] else None, None
 

@@ -38,19 +38,22 @@ def run(part: Part, sample: Batch | None) -> None:
     own = [] if team.replica or sample is None else [sample]
     work = Work("output", own, [1.0], part.draws(), (1, *[0] * (team.replicas - 1)), team.replica)
 
-    def unsplit(borrow: Borrow, mixed: bool = False) -> _Expected:
-        """Without autocast if the model can do without, since its rounding would hide a small fault."""
+    def attempt(borrow: Borrow, mixed: bool) -> _Expected:
         (front, options), draws = throwaway_copy(part), work.draws_of(0)
         survey = Survey(front, options, draws, Loans(Tensors(front.root), borrow, draws.device))
         survey.mixed, inputs = mixed, _noting_inputs(part, front.root)
         dtypes = _rounding_alike(part, front.root)
-        try:
-            survey.run(own[0], "output", False)
-        except Exception:
-            if mixed or not options.precision:
-                raise
-            return unsplit(borrow, mixed=True)
+        survey.run(own[0], "output", False)
         return _Expected(sketches(survey.output), inputs, mixed, dtypes)
+
+    def unsplit(borrow: Borrow) -> _Expected:
+        """Without autocast if the model can do without, since its rounding would hide a small fault."""
+        try:
+            return attempt(borrow, mixed=False)
+        except Exception:
+            if not part.options.precision:
+                raise
+            return attempt(borrow, mixed=True)
 
     expected = on_first_rank(part, "planning", unsplit)
     work.mixed, layers.inputs = expected.mixed, (inputs := dict[str, Sketch]())

@@ -134,6 +134,7 @@ class _Reference:
             scope.watches = scope.observer is not None
             self._backward(self._forward(microbatch, scope, objective.computes_loss), work.all_weights[at])
             results.append(objective.hand_over(scope))
+            scope.observer = None  # it refers to the scope
         if isinstance(objective, JoinObjective):
             scope = Scope(work.draws_of("whole"))
             with self._autocast():

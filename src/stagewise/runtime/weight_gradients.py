@@ -56,6 +56,7 @@ class WeightGradients(Overrides):
         self._unsplit = Overrides((layer.module, "forward", _where_it_pays(layer)) for layer in self._layers)
         self._spares = spares or Spares()
         self._queue: list[Product] | None = None
+        self._waiting: dict[Layer, list[Product]] = {}
         self._split = False
         self.added: Callable[[Tensor], None] | None = None
         """Told of each parameter whose gradient a product has been added to."""
@@ -88,11 +89,11 @@ class WeightGradients(Overrides):
 
     def waiting(self) -> list[Product]:
         """The products that wait to be joined."""
-        return [product for layer in self._layers for product in layer.waiting]
+        return [product for group in self._waiting.values() for product in group]
 
     def flush(self) -> bool:
         """Add the products that still wait to be joined, and say whether there were any."""
-        waiting = [layer for layer in self._layers if layer.waiting]
+        waiting = [layer for layer in self._layers if layer in self._waiting]
         for layer in waiting:
             self._add(layer)
         return bool(waiting)
@@ -109,13 +110,13 @@ class WeightGradients(Overrides):
 
     def _join(self, product: Product) -> None:
         layer = product.layer
-        layer.waiting.append(product)
-        layer.rows += product.gradient.shape[0]
-        if layer.rows >= _JOINED_ROWS or not layer.joins:
+        group = self._waiting.setdefault(layer, [])
+        group.append(product)
+        if not layer.joins or sum(member.gradient.shape[0] for member in group) >= _JOINED_ROWS:
             self._add(layer)
 
     def _add(self, layer: Layer) -> None:
-        group, layer.waiting, layer.rows = layer.waiting, [], 0
+        group = self._waiting.pop(layer)
         _, input, gradient, _ = group[0]
         if any(p.versions != (private.version(p.input), private.version(p.gradient)) for p in group):
             raise ConfigError(

@@ -1,7 +1,9 @@
 """One rank's side of every call. Each launch does no more than start one of these per rank and call them all."""
 
 import functools
+import sys
 import warnings
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -36,6 +38,7 @@ from stagewise.runtime.losses.sums import SumsObjective
 from stagewise.runtime.optimizer import Optimization
 from stagewise.runtime.pauses import Output, Pauses
 from stagewise.runtime.profiling import profile
+from stagewise.runtime.release import drop_tracebacks
 from stagewise.runtime.saved_optimizer import settings
 from stagewise.runtime.slice_checks import WrongPlan
 from stagewise.runtime.update import check_whole, mend, update
@@ -62,19 +65,29 @@ class Worker:
         )
 
     def call(self, method: str, *args: Any) -> Any:
-        activity = self.team.activity
+        activity, earlier = self.team.activity, sys.exception()
         try:
             activity.call = method
             with torch.inference_mode(False):
                 if self._options.asynchronous:
                     self._before(method)
                 return getattr(self, method)(*args)
-        except PipelineError:
+        except PipelineError as error:
+            drop_tracebacks(error, earlier)
             raise
         except Exception as error:  # only this rank knows of it, so the ranks are out of step
             raise rank_error(self.team.worker, method, error, RankLost) from error
         finally:
             activity.call = ""
+
+    def close(self) -> list[weakref.ref[Any]]:
+        """Let go of all tensors, and return references to the weights and the optimizer, which should now be gone."""
+        owned: list[Any] = list(self._front.root.parameters()) if self._options.copy else []
+        if part := vars(self).get("_part"):
+            owned += [part.optimization.optimizer] if part.optimization else []
+            vars(part).clear()  # many of its members refer back to it, so dropping it would not do
+        vars(self).clear()
+        return [weakref.ref(item) for item in owned]
 
     def start(self) -> state.Contents:
         with self.team.activity.unhurried():

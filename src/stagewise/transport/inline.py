@@ -51,7 +51,10 @@ class Turns:
         self._signals[0].release()
         self._supervise(threads)
         if errors:
-            raise errors[0]
+            try:
+                raise errors[0]
+            finally:  # their tracebacks lead back to the list
+                errors.clear()
         return [results[rank] for rank in ranks]
 
     def wait(self, rank: int, ready: Callable[[], bool]) -> None:

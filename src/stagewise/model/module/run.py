@@ -103,7 +103,13 @@ class Run(TorchFunctionMode):
             self._resume, self._scope.muted = "", False
 
     def close(self) -> None:
+        """Let go of all that leads back here, since a cycle would keep the forward's tensors.
+
+        A checkpoint that was given a block's `forward` still calls it through this run, in backward.
+        """
         self._ledger.clear()
+        self._scope = Scope(self._scope.draws)
+        del self._arrive
 
     # Operations between units
 

@@ -27,7 +27,7 @@ class StandIn(Tensor):
 
     @classmethod
     def of(cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str, place: str) -> "StandIn":
-        made: Any = _template(shape, dtype, device).detach()
+        made: Any = _element(dtype, device).expand(shape).detach()
         made.__class__, made.place = cls, place
         return made
 
@@ -48,7 +48,9 @@ class StandIn(Tensor):
         raise _objection(used.place)
 
 
-_template = functools.lru_cache(64)(placeholder)  # nothing is ever written to a stand-in
+@functools.cache  # nothing is ever written to a stand-in
+def _element(dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    return placeholder((), dtype, device)
 
 
 def arm(withheld: list[StandIn], anchor: Tensor) -> None:

@@ -178,16 +178,16 @@ class WholeRun(Tracer):
         return super().run_unit(name, layer, call, run)
 
     def apply(self, site: Site, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        lacking, device = self._lacking, self.scope.draws.device  # the trace keeps the function, so that lacks `self`
+
+        def zeros_if_lacking(tensor: Tensor) -> Tensor:
+            return torch.zeros(tensor.shape, dtype=tensor.dtype, device=device) if id(tensor) in lacking else tensor
+
         def without_lacking(*args: Any, **kwargs: Any) -> Any:
-            args, kwargs = map_tensors(self._zeros_if_lacking, (args, kwargs))
+            args, kwargs = map_tensors(zeros_if_lacking, (args, kwargs))
             return function(*args, **kwargs)
 
         return super().apply(site, without_lacking, *args, **kwargs)
-
-    def _zeros_if_lacking(self, tensor: Tensor) -> Tensor:
-        if id(tensor) not in self._lacking:
-            return tensor
-        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=self.scope.draws.device)
 
     def _inputs_of(self, unit: str) -> list[Node]:
         return next(operation.inputs for operation in self.operations.values() if operation.unit == unit)

@@ -8,6 +8,7 @@ otherwise. Passes on meta or fake tensors would need no weights, but fail on man
 import contextlib
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -96,6 +97,7 @@ class Survey(Scope):
             self.output = [tensor.detach() for tensor in tensors_in(output)]
             self.results = [*(loss.detach() for loss in self.losses), *self.output]
         self._walked.clear()
+        self.observer = None  # it refers to this survey
         units = self._costs.applied(self._units) if self._costs else self._units
         units = [dataclasses.replace(u, stateful=not self._loans.written.isdisjoint(u.tensors)) for u in units]
         for positions, why in [*self._joins, *self._shared_buffers()]:
@@ -181,16 +183,18 @@ class Survey(Scope):
 
     def _forgetting(self) -> contextlib.AbstractContextManager[Any]:
         """Build the graph, which tells what needs gradients, but keep a unit's activations only while it runs."""
+        # The survey holds the graph, which holds these hooks. Not even the collector finds a cycle through a graph.
+        saved, survey = self._saved, weakref.proxy(self)
 
         def keep(tensor: Tensor) -> list[Tensor]:
             with private.plain_tensors():
-                self._saved.append(_Box([tensor.detach()]))
-            return self._saved[-1]
+                saved.append(_Box([tensor.detach()]))
+            return saved[-1]
 
         def fetch(box: list[Tensor]) -> Tensor:
             if not box:
                 raise ConfigError(
-                    f"The model differentiates, at {self.unit or 'its outer code'}, through an "
+                    f"The model differentiates, at {survey.unit or 'its outer code'}, through an "
                     "earlier unit during forward, which cannot be done across stages. Put those layers into one unit."
                 )
             return box[0]

@@ -108,6 +108,11 @@ class Tracer(Watcher):
         self.outputs: list[Node] = []
         self.dtypes: set[torch.dtype] = set()
 
+    def __del__(self) -> None:
+        """Unlink the nodes from their operations, which list them, since the cycles would keep the samples."""
+        for node in self.nodes.values():
+            node.origin = None
+
     def begin(self, arguments: Mapping[str, Any]) -> None:
         with private.plain_tensors():
             for path, leaf in arguments.items():

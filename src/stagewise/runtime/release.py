@@ -1,0 +1,22 @@
+"""Free tensors that would otherwise wait for the cycle collector, which knows nothing of how large they are."""
+
+from collections.abc import Iterable
+
+from torch import nn
+
+
+def drop_tracebacks(error: BaseException, earlier: BaseException | None) -> None:
+    """Strip an error and its causes of their frames, so that whoever keeps it, as a notebook does, keeps no tensors.
+
+    A rank's error has the traceback in its text. `earlier` is the caller's own error, if it is handling one.
+    """
+    error.__traceback__ = None
+    for link in (error.__cause__, error.__context__):
+        if link is not None and link is not earlier and link.__traceback__ is not None:
+            drop_tracebacks(link, earlier)
+
+
+def dismantle(modules: Iterable[nn.Module]) -> None:
+    """Empty modules that nothing will use again. A hook that is a method, for one, puts a model into a cycle."""
+    for module in list(modules):
+        vars(module).clear()
