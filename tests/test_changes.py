@@ -341,6 +341,15 @@ def test_what_cannot_be_followed_is_named_once(change, message):
     assert losses == pytest.approx([expected] * 2)
 
 
+def test_a_change_that_the_copy_cannot_take_leaves_the_pipeline_alive():
+    model, (x, y) = plain(mlp(2)), rows()
+    model[0].table = torch.ones(2).numpy().copy()
+    with pipeline(model) as pipe:
+        model[0].table.resize(3, refcheck=False)
+        with pytest.warns(UserWarning, match=r"model\.0\.table .* cannot be copied"):
+            assert_matches(pipe, model, F.mse_loss(model(x), y), x, target=y)
+
+
 def test_weights_that_are_given_to_the_pipeline_too_are_not_named():
     model = plain(mlp(2))
     with pipeline(model) as pipe:

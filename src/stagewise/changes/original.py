@@ -30,7 +30,7 @@ _PROBLEMS = {
     "Register a hook before making the pipeline, or within pipe.on_ranks(fn).",
     "structure": "The pipeline has copied the model, and does not follow the addition, removal or replacement of "
     "{}. Make a new pipeline. For new values alone, call pipe.load_state_dict(model.state_dict()).",
-    "value": "The new value of {} refers to the original model or cannot be pickled, so the pipeline keeps the old "
+    "value": "The new value of {} refers to the original model or cannot be copied, so the pipeline keeps the old "
     "one. Set it within pipe.on_ranks(fn).",
     "state": "The pipeline does not follow the change to {}, because running the model or the loss changes that "
     "too, and each copy keeps its own. To set it, use pipe.on_ranks(fn).",

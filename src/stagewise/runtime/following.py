@@ -73,9 +73,13 @@ class Following:
             elif is_shared:
                 self._note(change, change.value)
             else:
-                value = self._own(change.value)
-                self._note(change, value)
-                self._apply(holder, change, value)
+                try:
+                    value = self._own(change.value)
+                    self._apply(holder, change, value)
+                except Exception:  # the copy may not take it, as an array takes no other shape; the pipeline goes on
+                    problems.append(("value", holders.describe(change.path)))
+                else:
+                    self._note(change, value)
         if not part.streaming:
             self._set_flags()
         return problems
