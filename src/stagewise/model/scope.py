@@ -37,6 +37,9 @@ LOSS_FN = "loss_fn"
 class Observer:
     """Sees one forward and may change what it computes. This base class changes nothing."""
 
+    sees_units = True
+    """Whether units run through `run_unit`, and not `loss_fn` alone."""
+
     def begin(self, arguments: Mapping[str, Any]) -> None:
         """Note the leaves of the batch, by their names. Only planning's forwards call this."""
 
@@ -103,7 +106,7 @@ class Scope:
     def run_unit(self, name: str, layer: Callable[..., Any], call: Call, run: Callable[..., Any] | None = None) -> Any:
         """Front ends run every unit through here, so that planning can watch. `run` does so in place of `layer`."""
         self.unit = self.place = name
-        if self.observer is None:
+        if self.observer is None or not self.observer.sees_units:
             result = (run or layer)(*call.args, **call.kwargs)
         else:
             result = self.observer.run_unit(name, layer, call, lambda: (run or layer)(*call.args, **call.kwargs))

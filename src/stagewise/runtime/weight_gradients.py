@@ -57,6 +57,8 @@ class WeightGradients(Overrides):
         self._spares = spares or Spares()
         self._queue: list[Product] | None = None
         self._waiting: dict[Layer, list[Product]] = {}
+        self._rows: dict[Layer, int] = {}
+        """In each layer's waiting products."""
         self._split = False
         self.added: Callable[[Tensor], None] | None = None
         """Told of each parameter whose gradient a product has been added to."""
@@ -110,13 +112,14 @@ class WeightGradients(Overrides):
 
     def _join(self, product: Product) -> None:
         layer = product.layer
-        group = self._waiting.setdefault(layer, [])
-        group.append(product)
-        if not layer.joins or sum(member.gradient.shape[0] for member in group) >= _JOINED_ROWS:
+        self._waiting.setdefault(layer, []).append(product)
+        self._rows[layer] = self._rows.get(layer, 0) + (product.gradient.shape[0] if layer.joins else _JOINED_ROWS)
+        if self._rows[layer] >= _JOINED_ROWS:
             self._add(layer)
 
     def _add(self, layer: Layer) -> None:
         group = self._waiting.pop(layer)
+        del self._rows[layer]
         _, input, gradient, _ = group[0]
         if any(p.versions != (private.version(p.input), private.version(p.gradient)) for p in group):
             raise ConfigError(

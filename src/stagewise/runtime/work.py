@@ -1,5 +1,6 @@
 """One pass of a batch through the model: what every stage needs to know, and what the stages find."""
 
+import functools
 import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -59,7 +60,7 @@ class Work:
         """All replicas run the program for the most microbatches that any has, and skip those that they lack."""
         return max(self.counts, default=len(self.microbatches))
 
-    @property
+    @functools.cached_property
     def first(self) -> int:
         """The number of this replica's first microbatch among all."""
         return sum(self.counts[: self.replica])

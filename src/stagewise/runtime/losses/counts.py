@@ -89,6 +89,8 @@ class Step(Formula):
 
 def _filled(item: Any, microbatch: Batch, known: dict[int, Any]) -> Any:
     """Return an argument of a step, with the value in place of each formula in it."""
+    if item is None or type(item) is int:
+        return item
     if isinstance(item, Formula):
         return item.value(microbatch, known)
     if isinstance(item, (list, tuple, slice, dict)):
@@ -102,10 +104,9 @@ def predict(formulas: dict[Any, Formula], microbatches: list[Batch]) -> list[dic
     for microbatch in microbatches:
         known: dict[int, Any] = {}
         try:
-            counts = {key: formula.value(microbatch, known) for key, formula in formulas.items()}
+            found.append({key: _widened(formula.value(microbatch, known)) for key, formula in formulas.items()})
         except (RuntimeError, AttributeError, IndexError, TypeError, ValueError):  # a forward counts instead
             return None
-        found.append({key: _widened(count) for key, count in counts.items()})
     return found
 
 

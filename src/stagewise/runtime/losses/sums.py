@@ -117,6 +117,7 @@ class SumsObjective(Objective):
         self.shares: dict[Site, list[float]] = {}
         """For each mean, each microbatch's share of its count."""
         self.totals: Amounts = {}
+        self._is_loss_fn_alone = recipe.terms == 1 and recipe.lines.keys() == {LOSS_FN}
         self.plain: set[int] = set()
         """The microbatches that need no watching if one that looks the same has been watched."""
         self.watched: set[Hashable] = set()
@@ -132,10 +133,12 @@ class SumsObjective(Objective):
     def observer(self, scope: Scope, last_stage: bool, microbatch: int) -> Observer | None:
         return _Substituting(scope, self, microbatch) if self._watches(last_stage) else None
 
-    def record(self, scope: Scope) -> _Record | int:
-        """Return what the forward was seen to do, or just the number of its loss's terms if it was not watched."""
+    def record(self, scope: Scope) -> _Record | int | None:
+        """Return what the forward was seen to do. If it was not watched, return the number of its loss's terms."""
         if isinstance(observer := scope.observer, _Substituting) and not observer.skipped:
             return _Record(observer.amounts, observer.lines, len(scope.losses))
+        if self._is_loss_fn_alone and len(scope.losses) == (observer is not None):  # as expected
+            return None
         return len(scope.losses)
 
     def check(self, records: dict[tuple[int, int], _Record | int], stages: int) -> None:
@@ -146,6 +149,8 @@ class SumsObjective(Objective):
         terms: dict[int, list[int]] = collections.defaultdict(list)
         seen: dict[int, list[_Record]] = collections.defaultdict(list)
         for (_, microbatch), record in records.items():  # a CUDA graph leaves no record
+            if is_final and self._is_loss_fn_alone and (isinstance(record, int) or record.terms != 1):
+                raise OtherPath(microbatch)
             if isinstance(record, _Record):
                 seen[microbatch].append(record)
             terms[microbatch].append(record if isinstance(record, int) else record.terms)
@@ -253,10 +258,9 @@ class _Substituting(Watcher):
         self.amounts: Amounts = {}
         self.lines: dict[Line, int] = {}
         self.skipped, self._is_plain = False, microbatch in objective.plain
+        self.sees_units = bool(objective.recipe.units)
 
     def run_unit(self, name: str, layer: Any, call: Call, run: Callable[[], Any]) -> Any:
-        if name not in self._recipe.lines:
-            return run()
         if not self._is_plain:
             return super().run_unit(name, layer, call, run)
         looks = lookalikes.looks_of(call.args)

@@ -17,6 +17,7 @@ from stagewise.values.nested import children, rebuilt
 from stagewise.values.parcel import pack
 
 _SELECTIONS = ("__getitem__", "masked_select", "index")
+_RESHAPINGS = ("reshape", "flatten", "contiguous", "view")
 
 
 class _NoFormula(Exception):
@@ -66,7 +67,10 @@ class _Writer:
     def _count_of_mean(self, operation: Operation, counts: list[float]) -> Formula:
         assert operation.function is not None
         if labels := means.labels_of(operation.function, *operation.arguments):
-            return Step(means.count_labels, tuple(self._of(x) if isinstance(x, Node) else x for x in labels), {})
+            target, *settings = (self._of(x) if isinstance(x, Node) else x for x in labels)
+            while isinstance(target, Step) and target.args and getattr(target.function, "__name__", "") in _RESHAPINGS:
+                target = target.args[0]  # the count is the same in any shape
+            return Step(means.count_labels, (target, *settings), {})
         return self._count(operation, counts)
 
     def _count(self, operation: Operation, values: Sequence[float]) -> Formula:
