@@ -21,6 +21,7 @@ SEGMENTS = 8
 _KINDS = 4  # segments that are made before any is rewritten, so that each kind of parcel can keep one
 _BULK, _BOARD = -1, -2
 _DESCRIPTOR = socket.CMSG_LEN(4)
+_TRUNCATED = int(socket.MSG_CTRUNC)  # the flag itself would run Python for each notice
 
 
 class Link:
@@ -64,7 +65,7 @@ class Link:
         notice, fresh, flags, _ = self.connection.recvmsg(NOTICE.size, _DESCRIPTOR)
         if not notice:
             raise ConnectionResetError
-        if flags & socket.MSG_CTRUNC:  # the kernel has dropped the new segment, and the old one holds an old parcel
+        if flags & _TRUNCATED:  # the kernel has dropped the new segment, and the old one holds an old parcel
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         index = NOTICE.unpack(notice)[0]
         for _, _, data in fresh:

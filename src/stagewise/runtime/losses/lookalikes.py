@@ -31,6 +31,9 @@ def looks_of(arguments: tuple[Any, ...]) -> Hashable | None:
     """Return all that the code can tell of its arguments without reading a tensor, or None if there are objects."""
     looks: list[Hashable] = []
     for argument in arguments:
+        if isinstance(argument, Tensor):
+            looks += argument.shape, argument.dtype
+            continue
         for path, leaf in leaves(argument):
             if isinstance(leaf, Tensor):
                 looks.append((path, leaf.shape, leaf.dtype))
