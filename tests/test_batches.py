@@ -10,7 +10,7 @@ from torch import nn
 
 import stagewise as sw
 from stagewise.batch.arguments import Batch, summary
-from stagewise.batch.readings import form, readings
+from stagewise.batch.readings import form_and_rows, readings
 from stagewise.batch.rows import Rows, joined
 
 transformers = pytest.importorskip("transformers")
@@ -35,6 +35,10 @@ def _all_in_float64(monkeypatch):
 
     monkeypatch.setattr(torch.Tensor, "to", precise_to)
     monkeypatch.setattr(torch.Tensor, "float", torch.Tensor.double)
+
+
+def form(batch, model):
+    return form_and_rows(batch, model)[0]
 
 
 def note_tokens(module, args):

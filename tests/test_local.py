@@ -77,8 +77,8 @@ def test_one_script_gives_the_same_results_under_every_launch(tmp_path):
 @pytest.mark.cold
 def test_workers_are_good_citizens(capsys, tmp_path):
     def chatty(x):
-        if len(x) == 3:
-            print("three rows")
+        if len(x) == 7:
+            print("seven rows")
             print("to stderr", file=sys.stderr)
             warnings.warn("few rows", FutureWarning, stacklevel=1)
         return x
@@ -93,8 +93,8 @@ def test_workers_are_good_citizens(capsys, tmp_path):
         a.forward_backward(x, target=y)
         assert_matches(b, model, F.mse_loss(model(x), y), x, target=y)
         with pytest.warns(FutureWarning, match="few rows"):
-            a.forward_backward(x[:3], target=y[:3])
-        assert capsys.readouterr() == ("three rows\n", "to stderr\n")
+            a.forward_backward(x[:7], target=y[:7])
+        assert capsys.readouterr() == ("seven rows\n", "to stderr\n")
         assert {path.name for path in tmp_path.iterdir()} == set(map("{}-{}".format, ("first", "second"), pids(a)))
         assert a.on_ranks(lambda *_: torch.get_num_threads()) == [1, 1]
         with pytest.raises(sw.ConfigError, match="cannot be pickled"):

@@ -167,6 +167,9 @@ def test_any_loss_in_any_place_and_what_it_costs(name, place):
         for shape in ((8, 5, False), (8, 5), (16 if count == 2 else 10, 7)):
             model.check(pipe, *losses.batch(*shape))
         x, target = losses.batch(8, 4)
+        if name == "skips empty":  # it is a sum over rows until a microbatch takes the other branch
+            target["mask"][:2] = False
+            model.check(pipe, x, target)
         seen.clear()
         pipe.forward_backward(**model.arguments(x, target))
         assert seen == [8 // count] * count * (1 if kind == "LINEAR" else 2)

@@ -131,10 +131,9 @@ def test_a_job_that_is_suspended_for_longer_than_its_timeout_goes_on(tmp_path):
         from test_pulse import *
 
         def suspend(x):
-            if os.environ.pop("SUSPEND", ""):
+            if both := os.environ.pop("SUSPEND", ""):
                 time.sleep(0.6)  # rank 0 is now waiting, and it resumes first
-                both = " ".join(map(str, pids))
-                command = f"kill -STOP {both}; sleep 4; kill -CONT {pids[0]}; sleep 0.3; kill -CONT {both}"
+                command = f"kill -STOP {both}; sleep 4; kill -CONT {both.split()[0]}; sleep 0.3; kill -CONT {both}"
                 subprocess.run(["sh", "-c", command], check=True)
                 time.sleep(0.6)
             return x
@@ -142,8 +141,7 @@ def test_a_job_that_is_suspended_for_longer_than_its_timeout_goes_on(tmp_path):
         torch.manual_seed(0)
         (x, y), options = rows(), {"launch": "torchrun", "microbatches": 1, "timeout": 3}
         with pipeline([dense(), suspend], example=(x, y), **options) as pipe:
-            pids = pipe.on_ranks(lambda *_: os.getpid())
-            os.environ["SUSPEND"] = "now"
+            os.environ["SUSPEND"] = " ".join(pipe.on_ranks(lambda *_: str(os.getpid())))
             pipe.forward_backward(x, target=y)
         assert ("SUSPEND" in os.environ) == (os.environ["RANK"] == "0")
         """,

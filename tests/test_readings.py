@@ -9,8 +9,12 @@ from torch import randn
 
 import stagewise as sw
 from stagewise.batch.arguments import Batch, is_empty, summary
-from stagewise.batch.readings import UNCUT, form, readings, unchecked
+from stagewise.batch.readings import UNCUT, form_and_rows, readings, unchecked
 from stagewise.batch.rows import Rows, joined
+
+
+def form(batch, model):
+    return form_and_rows(batch, model)[0]
 
 
 def call(*args, target=None, **kwargs):

@@ -48,8 +48,8 @@ def unchecked(batch: Batch, model: nn.Module | None) -> Reading:
     raise ConfigError(doubt)
 
 
-def form(batch: Batch, model: nn.Module | None) -> Hashable:
-    """Return a value that is equal for batches that can be read in the same way, whatever their rows and lengths."""
+def form_and_rows(batch: Batch, model: nn.Module | None) -> tuple[Hashable, int | None]:
+    """Return a value that is equal for batches that can be read in the same way, and the likely number of rows."""
     tree = Tree(batch, model)
     conventions = collators.conventions(tree, model)
     collated = conventions[0]
@@ -77,7 +77,7 @@ def form(batch: Batch, model: nn.Module | None) -> Hashable:
 
     arguments = sorted((root.name, outline(root, True)) for root in tree.roots[:-1])
     agreed = len(set(_sizes(tree, collated).values())) <= 1
-    return tuple(arguments), outline(tree.target, True), agreed
+    return (tuple(arguments), outline(tree.target, True), agreed), rows
 
 
 def disagreement(counts: dict[str, int]) -> str:

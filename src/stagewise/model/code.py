@@ -15,8 +15,9 @@ _ATTRIBUTE_STORES = ("STORE_ATTR", "DELETE_ATTR")
 _ITEM_STORES = ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _MUTATORS = frozenset(
-    ("append", "appendleft", "extend", "insert", "add", "update", "setdefault", "pop", "popleft", "remove", "clear")
+    ("append", "appendleft", "extend", "insert", "update", "setdefault", "pop", "popleft", "remove", "clear")
 )
+_MOVES = ("to", "cuda", "type_as")
 _SETTERS = frozenset(("setattr", "register_buffer"))
 
 
@@ -25,6 +26,8 @@ class Names(NamedTuple):
 
     read: frozenset[str]
     """Its globals, closure variables and attributes, and its strings, which may be meant for `getattr`."""
+    called: frozenset[str]
+    """The functions and methods that it calls, but for those that containers have too."""
     globals: tuple[str, ...]
     changed_variables: frozenset[str]
     """The globals and closure variables that it assigns to or changes in place."""
@@ -40,12 +43,27 @@ def names_of(code: types.CodeType) -> Names:
     found = [instruction for own in codes for instruction in dis.get_instructions(own)]
     loaded = dict.fromkeys(own.argval for own in found if own.opname == "LOAD_GLOBAL")
     changes = [own for own in found if own.opname in (*_VARIABLE_STORES, *_ATTRIBUTE_STORES)]
-    changes += _changed_in_place(found)
+    called, moved = set(), set()
+    for instruction, subject in _with_subjects(found):
+        name = instruction.argval
+        if instruction.opname in _ATTRIBUTE_LOADS and name in _MOVES:
+            moved.add((subject.argval, _line(subject)))
+        elif instruction.opname.startswith("CALL"):
+            called.add(subject.argval)
+        elif _changes_in_place(instruction):
+            changes.append(subject)
+    changes = [own for own in changes if (own.argval, _line(own)) not in moved]  # as in `self.w = self.w.to(device)`
     variables = {own.argval for own in changes if "GLOBAL" in own.opname or own.argval in code.co_freevars}
     attributes = {own.argval for own in changes if own.opname in (*_ATTRIBUTE_STORES, *_ATTRIBUTE_LOADS)}
     if read & _SETTERS:
         attributes |= strings
-    return Names(frozenset(read | strings), tuple(loaded), frozenset(variables), frozenset(attributes))
+    return Names(
+        frozenset(read | strings),
+        frozenset(called - _MUTATORS),
+        tuple(loaded),
+        frozenset(variables),
+        frozenset(attributes),
+    )
 
 
 def variables_of(function: types.FunctionType) -> dict[str, Any]:
@@ -78,7 +96,11 @@ def is_library(module: str | None) -> bool:
         return False
     file = getattr(sys.modules.get(module), "__file__", None)
     top = module.partition(".")[0]
-    return top in sys.stdlib_module_names or top == "stagewise" or bool(file and file.startswith(_LIBRARIES))
+    return top in sys.stdlib_module_names or top == "stagewise" or bool(file and is_installed(file))
+
+
+def is_installed(file: str) -> bool:
+    return file.startswith(_LIBRARIES)
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -88,20 +110,27 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _nested(constant)
 
 
-def _changed_in_place(instructions: list[dis.Instruction]) -> Iterator[dis.Instruction]:
-    """Yield the loads of `log` in `self.log.append(x)`, `log[key] = x` and `self.log.data.mul_(2)`.
+def _with_subjects(instructions: list[dis.Instruction]) -> Iterator[tuple[dis.Instruction, dis.Instruction]]:
+    """Pair instructions with the load of what they act on, which is `log` for `append` in `self.log.append(x)`.
 
-    Such a load begins at the same place in the source as the expression that changes it.
+    That load is the latest to begin at the same place in the source.
     """
     latest: dict[tuple[Any, Any], dis.Instruction] = {}
     for instruction in instructions:
         position: Any = instruction.positions
-        start, name = (position.lineno, position.col_offset), instruction.argval
-        is_attribute = instruction.opname in _ATTRIBUTE_LOADS
-        mutates = is_attribute and (name in _MUTATORS or (name.endswith("_") and not name.endswith("__")))
-        sets_data = instruction.opname == "STORE_ATTR" and name == "data"
-        if mutates or sets_data or instruction.opname in _ITEM_STORES:
-            if start in latest:
-                yield latest[start]
-        elif (is_attribute and name != "data") or instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
+        start = position.lineno, position.col_offset
+        if start in latest:
+            yield instruction, latest[start]
+        if instruction.opname in (*_ATTRIBUTE_LOADS, "LOAD_GLOBAL", "LOAD_DEREF") and instruction.argval != "data":
             latest[start] = instruction
+
+
+def _changes_in_place(instruction: dis.Instruction) -> bool:
+    name = instruction.argval
+    if instruction.opname in _ATTRIBUTE_LOADS:
+        return name in _MUTATORS or (name.endswith("_") and not name.endswith("__"))
+    return instruction.opname in _ITEM_STORES or (instruction.opname == "STORE_ATTR" and name == "data")
+
+
+def _line(instruction: dis.Instruction) -> int | None:
+    return instruction.positions.lineno if instruction.positions else None

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 from stagewise.batch import arguments as batches
 from stagewise.batch.arguments import Batch
-from stagewise.batch.readings import UNCUT, form, unchecked
+from stagewise.batch.readings import UNCUT, form_and_rows, unchecked
 from stagewise.batch.rows import Rows
 from stagewise.errors import ConfigError
 from stagewise.runtime.part import Part
 from stagewise.runtime.probing.probe import Decision
+from stagewise.runtime.probing.rows import MOST_ROWS
 from stagewise.values.nested import tensors_in
 
 
@@ -64,7 +65,7 @@ def take(
         if decided is None:
             microbatches[:] = [] if own_share and _has_no_prompt(batch) else [batch]
         elif not (own_share and batches.is_empty(batch)):
-            key = form(batch, part.front.root) if options.survey else None
+            key = _form_and_size(part, batch) if options.survey else None
             if decision := decided(key) if options.survey else Decision(unchecked(batch, part.front.root)):
                 microbatches[:] = _cut(part, batch, decision)
             known = decision is not None
@@ -115,6 +116,15 @@ def from_replica(part: Part, replica: int, value: Any) -> Any:
     return axis.take(replica) if replica and not axis.rank else value
 
 
+def _form_and_size(part: Part, batch: Batch) -> Hashable:
+    """A batch with far more rows than the probe has seen is probed too, as is one with microbatches of one row."""
+    form, rows = form_and_rows(batch, part.front.root)
+    pieces = part.microbatches * (1 if part.options.own_shares else part.team.replicas)
+    if pieces == 1 or rows is None:
+        return form
+    return form, min(max(rows, 4), MOST_ROWS).bit_length(), rows < 2 * pieces
+
+
 def _cut(part: Part, batch: Batch, decision: Decision) -> list[Batch]:
     team = part.team
     replica, replicas = (0, 1) if part.options.own_shares else (team.replica, team.replicas)
@@ -123,7 +133,12 @@ def _cut(part: Part, batch: Batch, decision: Decision) -> list[Batch]:
         return rows.cut_for(replica, replicas, part.microbatches)
     if decision.uncut_because(part.options) or rows.count % decision.group:
         return [] if replica else rows.cut(1)
-    return rows.cut_for(replica, replicas, part.microbatches, decision.group)
+    count = part.microbatches
+    if decision.least_rows > 1:
+        count = min(count, rows.count // replicas // decision.least_rows)
+    if not count:
+        return [] if replica else rows.cut(1)
+    return rows.cut_for(replica, replicas, count, decision.group)
 
 
 def _has_no_prompt(batch: Batch) -> bool:

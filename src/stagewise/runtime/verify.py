@@ -139,7 +139,7 @@ class _Reference:
             scope = Scope(work.draws_of("whole"))
             with self._autocast():
                 whole = WholeRun(self._front, scope, objective.join, results, self._tensors)
-                whole.run(objective.whole or objective.rejoin(microbatches), self._options.loss_fn)
+                whole.run(objective.whole or objective.rejoin(microbatches), work.rows, self._options.loss_fn)
             self._backward(scope.losses, 1.0)
         return self._expected()
 

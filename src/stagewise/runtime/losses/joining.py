@@ -151,9 +151,9 @@ class WholeRun(Tracer):
         self.used: set[Use] = set()
         self.weights: set[str] = set()
 
-    def run(self, batch: Batch, loss_fn: Any) -> None:
-        """Run it. The scope then has the losses and the metrics."""
-        scope = self.scope
+    def run(self, batch: Batch, rows: int, loss_fn: Any) -> None:
+        """Run it on a batch of so many rows. The scope then has the losses and the metrics."""
+        scope, self._rows = self.scope, rows
         scope.observer = self
         with scope:
             if OUTPUT in self._join.layouts:
@@ -219,7 +219,8 @@ class WholeRun(Tracer):
             return tensors[0].clone()
         if len(tensors) < len(self._parts):
             raise Unjoinable(f"{name} runs for only some of the microbatches")
-        if layout.blocks > 1:  # their number may be a length, which need not be the probe's
+        # The number of blocks may be a length, which need not be the probe's.
+        if layout.blocks > 1 and sum(tensor.shape[layout.dim] for tensor in tensors) != layout.blocks * self._rows:
             raise Unjoinable(f"{name} returns its rows interleaved")
         try:
             return layout.join(tensors)

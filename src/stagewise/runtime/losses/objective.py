@@ -54,6 +54,22 @@ class Objective:
         return True
 
 
+class Unprobed(Objective):
+    """For a model that has failed in the probe. The step shows where; if it succeeds, its weights were a guess."""
+
+    def __init__(self, failure: str) -> None:
+        self._failure = failure
+
+    def record(self, scope: Scope) -> bool:
+        return True
+
+    def check(self, records: dict[tuple[int, int], Any], stages: int) -> None:
+        raise ConfigError(
+            f"Stagewise cannot find out how the loss adds up, because in its trial {self._failure}. "
+            "If the loss is a mean, say what it is a mean over with loss_weight=. Else give microbatches=1."
+        )
+
+
 def stated_sizes(microbatches: list[Batch], loss_weight: Callable[[Any], Any]) -> list[float]:
     """Return what the user's `loss_weight` says that each microbatch's loss is a mean over."""
     sizes = []

@@ -11,7 +11,7 @@ from stagewise.runtime.intake import Portion
 from stagewise.runtime.losses import objective as stated
 from stagewise.runtime.losses.counts import predict
 from stagewise.runtime.losses.joining import Join, JoinObjective
-from stagewise.runtime.losses.objective import Objective, shares
+from stagewise.runtime.losses.objective import Objective, Unprobed, shares
 from stagewise.runtime.losses.sums import Amounts, Miscounted, OtherPath, Sums, SumsObjective
 from stagewise.runtime.part import Part
 from stagewise.runtime.work import Goal, Work
@@ -55,6 +55,8 @@ class Weighing:
         work = _weighted(work, shares(rows), sum(rows))
         if isinstance(method, Sums):
             return self._by_sums(work, method, rows)
+        if portion.decision.failure and len(rows) > 1 and not pauses:
+            return dataclasses.replace(work, objective=Unprobed(portion.decision.failure))
         if isinstance(method, Join) and len(rows) > 1:
             return dataclasses.replace(work, objective=self._joining(portion, method))
         return work

@@ -104,7 +104,7 @@ def _compute(
         # A unit that also runs by microbatch, for the sake of later units, must not change its buffers twice.
         stack.callback(Snapshot(part.tensors, _also_by_microbatch(part, objective)).restore)
         with custody.saving(None), part.options.autocast(device, work.mixed):
-            whole.run(batch, part.options.loss_fn)
+            whole.run(batch, work.rows, part.options.loss_fn)
         if more := whole.used - objective.join.used:
             raise UsesMore(more)
         if lacking := whole.weights - available:

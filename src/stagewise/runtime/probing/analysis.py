@@ -14,13 +14,12 @@ from typing import Any, Literal, NamedTuple
 from stagewise.batch.arguments import Batch
 from stagewise.model.scope import LOSS_FN, after, describe_place
 from stagewise.runtime.losses.sums import Sum, Sums
+from stagewise.runtime.probing import escapes
 from stagewise.runtime.probing.comparison import Comparison
 from stagewise.runtime.probing.formulas import formulas_for
 from stagewise.runtime.tracing.samples import Layout
 from stagewise.runtime.tracing.trace import Node, Operation, ancestors, plain_values
 from stagewise.runtime.tracing.watching import Line, Site
-
-_DIVISIONS = ("div", "div_", "true_divide", "__truediv__", "__itruediv__")
 
 
 class MixesRows(Exception):
@@ -82,6 +81,9 @@ class Analysis:
             if (role := self._role(node)).kind not in ("total", "constant"):
                 raise MixesRows(role.why or "it depends on the rows in a way that is no sum")
         places = self._places()
+        between_units = places - self._trace.units.keys()
+        if why := escapes.find(self._comparison, between_units, lambda node: self._role(node).kind):
+            raise MixesRows(why)
         roots = [*self._losses, *self._metrics()]
         linear = all(self._role(node).degree < 2 for node in self._losses)
         for read in self._reads(places):
@@ -138,7 +140,9 @@ class Analysis:
     def _with_use(self, operation: Operation, operations: list[Operation]) -> Sum:
         result = operation.results[0]
         users = [other for other in (*operations, *self._trace.reads) if result in other.inputs]
-        divides = all(user.site.line.function in _DIVISIONS and user.arguments[0][-1] is result for user in users)
+        divides = all(
+            user.site.line.function in escapes.DIVISIONS and user.arguments[0][-1] is result for user in users
+        )
         return self._sums[operation]._replace(divisor=bool(users) and divides and not result.derived)
 
     def _check_replaceable(self, operations: list[Operation], linear: bool) -> None:
@@ -210,6 +214,8 @@ class Analysis:
             return Role("mixed", why=f"{operation.site.line} runs differently for other rows")
         rows = {other: role.layout for other, role in roles.items() if role.kind in ("rows", "indices")}
         totals = {other: role.degree for other, role in roles.items() if role.kind == "total"}
+        if totals and operation.site.line.function in ("grad", "backward"):  # a microbatch has only its own part
+            return mixes
         real = not totals and all(role.real for role in roles.values())
         if comparison.grows(node) or rows:
             if any(totals.values()):  # its gradient would come from the other microbatches' rows too

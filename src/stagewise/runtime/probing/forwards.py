@@ -14,6 +14,7 @@ from torch.autograd.graph import GradientEdge
 from stagewise import private
 from stagewise.batch.arguments import Batch
 from stagewise.errors import RankLost
+from stagewise.model.code import is_installed, names_of
 from stagewise.model.front import Front
 from stagewise.model.layers import Layers
 from stagewise.model.scope import LOSS_FN, Call, describe_place
@@ -23,6 +24,8 @@ from stagewise.runtime.loans import Borrow, Loans, throwaway_copy
 from stagewise.runtime.part import Part
 from stagewise.runtime.surveying.hidden_state import HiddenState
 from stagewise.runtime.surveying.survey import Survey
+from stagewise.runtime.surveying.variables import explore
+from stagewise.runtime.tracing.samples import SMALL, Sample
 from stagewise.runtime.tracing.stillness import Stillness
 from stagewise.runtime.tracing.trace import Tracer
 from stagewise.runtime.tracing.watching import Site
@@ -30,6 +33,7 @@ from stagewise.runtime.work import Goal
 from stagewise.values.nested import map_tensors, tensors_in
 
 _NUDGED = 2**20  # elements
+_STEERING = frozenset(("detach", "data", "no_grad", "register_hook", "apply"))
 
 
 @dataclasses.dataclass
@@ -45,6 +49,8 @@ class Forward:
     """The first place where batch norm ran in train mode."""
     adds_gradient: str = ""
     """The first unit whose backward adds a gradient of its own."""
+    gradients: dict[str, dict[int, Sample]] = dataclasses.field(default_factory=dict)
+    """If the model's code may steer backward: for each unit, those of its inputs and weights for a made-up loss."""
     beyond_torch: bool = False
     """Whether it drew from Python's or NumPy's generator, which cannot be held still."""
     state: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -65,16 +71,49 @@ class _CheckingBackward(Tracer):
     """
 
     adds_gradient = ""
+    has_batch_norm = False
+    """Its forward has then been replaced, and has not saved what its backward would read."""
+    gradients: dict[str, dict[int, Sample]] | None = None
+    """They are found only if this is set."""
 
     def run_unit(self, name: str, layer: Any, call: Call, run: Callable[[], Any]) -> Any:
         with private.plain_tensors():
             earlier = {tensor.grad_fn for tensor in tensors_in(call)}
         result = super().run_unit(name, layer, call, run)
-        if name != LOSS_FN and not (self.adds_gradient or private.checkpoint_region()):
+        if name != LOSS_FN and not (self.adds_gradient or self.has_batch_norm or private.checkpoint_region()):
             with private.plain_tensors():
                 if _has_gradient_from_nothing(tensors_in(result), earlier):
                     self.adds_gradient = name
+                if self.gradients is not None:
+                    weights = layer.parameters() if isinstance(layer, torch.nn.Module) else ()
+                    small = [weight for weight in weights if weight.numel() <= SMALL]
+                    self.gradients[name] = _gradients(tensors_in(result), [*tensors_in(call), *small])
         return result
+
+
+def _gradients(results: list[Tensor], inputs: list[Tensor]) -> dict[int, Sample]:
+    """Return, by position, the inputs' gradients for a loss that is a sum over the results' elements."""
+    results = [result for result in results if result.grad_fn is not None and result.layout == torch.strided]
+    wanted = {at: tensor for at, tensor in enumerate(inputs) if tensor.requires_grad}
+    if not (results and wanted):
+        return {}
+    try:
+        seeds = [result.detach().cos() for result in results]
+        found = torch.autograd.grad(results, list(wanted.values()), seeds, retain_graph=True, allow_unused=True)
+    except RankLost:
+        raise
+    except Exception:  # it may lead through an earlier unit or a reentrant checkpoint, or a hook may need the real one
+        return {}
+    with private.no_dispatch_modes():
+        return {at: Sample(gradient) for at, gradient in zip(wanted, found, strict=True) if gradient is not None}
+
+
+def _may_steer_backward(front: Front) -> bool:
+    """Return whether the user's own code has any means to make a gradient other than its forward's."""
+    if any(any(private.hook_tables(module)[2:4]) for module in front.root.modules()):
+        return True
+    _, codes = explore(front.root, front.layers().values())
+    return any(not _STEERING.isdisjoint(names_of(code).read) for code in codes if not is_installed(code.co_filename))
 
 
 def _has_gradient_from_nothing(results: list[Tensor], earlier: set[Any]) -> bool:
@@ -108,6 +147,7 @@ class Forwards:
         self.mixed = False
         """Whether `precision` applies. Its rounding would hide a small fault, so it does only if it must."""
         self._hidden: HiddenState | None = None
+        self._steers = goal == "gradients" and not loss_alone and _may_steer_backward(part.front)
 
     def run(self, batch: Batch, into_units: bool = False, reads: Mapping[Site, Any] | None = None) -> Forward:
         with self.copy() as copy:
@@ -119,9 +159,12 @@ class Forwards:
         survey = self.survey(copy)
         trace = survey.observer = _CheckingBackward(survey, copy.loans.tensors, into_units, reads=reads)
         forward = Forward(trace)
+        if self._steers:
+            trace.gradients = forward.gradients
 
         def at_batch_norm() -> bool:
             if survey.place != LOSS_FN:
+                trace.has_batch_norm = True
                 forward.batch_norm = forward.batch_norm or describe_place(survey.place)
             return survey.place != LOSS_FN
 

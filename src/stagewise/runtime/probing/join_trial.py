@@ -99,7 +99,7 @@ def _ordinary_forward(forwards: Forwards, experiment: Experiment) -> tuple[Batch
             except Exception:  # it may take more rows
                 continue
         return batch, kept
-    raise LayersMix(experiment.error)
+    raise LayersMix(experiment.culprit())
 
 
 def _tried(forwards: Forwards, experiment: Experiment, batch: Batch, kept: _Keeping, layouts: Layouts) -> Join | None:
@@ -145,7 +145,7 @@ def _whole_run(forwards: Forwards, batch: Batch, kept: _Keeping, join: Join) -> 
         try:
             with Stillness(), copy.options.autocast(survey.draws.device, forwards.mixed):
                 with torch.set_grad_enabled(forwards.goal == "gradients"):
-                    whole.run(batch, copy.options.loss_fn)
+                    whole.run(batch, batch.rows, copy.options.loss_fn)
         except RankLost:
             raise
         except Exception:  # the code needs more of its units than their results, such as what their hooks collect

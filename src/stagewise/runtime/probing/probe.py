@@ -26,7 +26,7 @@ from stagewise.runtime.probing.analysis import Analysis, MixesRows, lines_in
 from stagewise.runtime.probing.comparison import Assumption
 from stagewise.runtime.probing.forwards import Forwards
 from stagewise.runtime.probing.join_trial import join_for
-from stagewise.runtime.probing.rows import Experiment, LayersMix, tolerance_of
+from stagewise.runtime.probing.rows import MOST_ROWS, Experiment, LayersMix, tolerance_of
 from stagewise.runtime.tracing.samples import Layout
 from stagewise.values.nested import map_tensors, tensors_in
 
@@ -50,6 +50,8 @@ class Decision:
     """What else forbids a cut."""
     group: int = 1
     """The number of consecutive rows that belong together, and that no cut may part."""
+    least_rows: int = 1
+    """In a microbatch. One row alone may lose its dimension to `squeeze`."""
     users_cut: bool = False
     """Whether the user has made the microbatches, or has made the model for them."""
     unsteady: bool = False
@@ -58,6 +60,8 @@ class Decision:
     """How to join each tensor of the output, where the call returns that and the probe has seen how."""
     lasting: bool = True
     """Whether it holds for later batches. It does not if the model failed, or if the batch had nothing for the loss."""
+    failure: str = ""
+    """How the model has failed in the probe, if it has on all rows that were tried."""
     documents_mix: bool = False
     """Whether the batch is one row of flattened documents, which the model does not keep apart."""
     output_only: bool = False
@@ -124,18 +128,23 @@ class Probe:
         among: Sequence[int] = range(rows.count)
         if around is not None and around < len(sizes) and sizes[around] > 1:
             among = range(sum(sizes[:around]), sum(sizes[: around + 1]))
+        more, least_rows = len(sizes) > 1 or users_cut, 1
         # One row may be all that fits in memory. But it can lose its dimension to `squeeze`, so it has no last word.
-        if max(sizes) == 1:
+        if min(sizes) == 1:
+            experiment = Experiment(self._forwards, rows, reading, (1, 2), among, more)
             with contextlib.suppress(MixesRows, LayersMix):
-                return self._tried(Experiment(self._forwards, rows, reading, (1, 2), among), users_cut, may_join=False)
-        experiment = Experiment(self._forwards, rows, reading, (2, 3), among)
-        if (
-            experiment.failed_in_unit() and not experiment.together.error
-        ):  # a layer may take 2 or 3 rows for the channels of a single image
+                return self._tried(experiment, users_cut, may_join=False)
+            least_rows = 2
+        experiment = Experiment(self._forwards, rows, reading, (2, 3) if len(among) % 2 else (3, 2), among, more)
+        # A layer may take 2 or 3 rows for the channels of a single image.
+        if experiment.failed_in_unit() and not experiment.together.error:
             other = Experiment(self._forwards, rows, reading, (1, 4), among)
             experiment = experiment if other.error else other
         try:
-            return self._tried(experiment, users_cut, may_join=True)
+            decision = self._tried(experiment, users_cut, may_join=True)
+            return (
+                decision if isinstance(decision.method, Join) else dataclasses.replace(decision, least_rows=least_rows)
+            )
         except LayersMix:
             # The model may take its rows in pairs or groups, which microbatches must then keep whole.
             groups = [size for size in range(2, min(rows.count // 2, _LARGEST_GROUP) + 1) if rows.count % size == 0]
@@ -209,6 +218,8 @@ class Probe:
         if experiment.error:
             raise MixesRows(experiment.error)
         recipe = Analysis(experiment.comparison, trusts_units).recipe(experiment.batches)
+        if recipe.lines.keys() == {LOSS_FN} and not self._forwards.loss_alone:
+            self._check_on_all_rows(experiment)
         if self._part.options.precision and not self._forwards.mixed:  # code may branch on a dtype
             self._forwards.mixed = True
             calls = self._forwards.run(experiment.batches[0], into_units, reads).trace.calls
@@ -216,6 +227,16 @@ class Probe:
             if not reads:
                 recipe = dataclasses.replace(recipe, lines=lines_in(recipe.lines, calls))
         return recipe
+
+    def _check_on_all_rows(self, experiment: Experiment) -> None:
+        """Try `loss_fn` alone on repeats of the output, where the model is too large to be tried on all rows."""
+        output, some, rows = experiment.together.trace.output, experiment.batches[2].rows, experiment.rows
+        count = min(rows.count, MOST_ROWS)
+        if count <= some or not all(tensor.shape[:1] == (some,) for tensor in tensors_in(output)):
+            return
+        repeats = map_tensors(lambda tensor: tensor.detach()[[row % some for row in range(count)]], output)
+        if tensors_in(repeats) and isinstance(method := self._for_loss_alone(repeats, rows.take(range(count))), Join):
+            raise MixesRows(method.why)
 
     def _joined(self, experiment: Experiment, decision: Decision, why: str) -> Decision:
         if self._purpose == "pause":
@@ -241,7 +262,7 @@ class Probe:
         forward = forwards.run(microbatch, into_units=True)
         decision = Decision(reading, state="the model takes only microbatches", users_cut=True)
         if forward.error:  # the step will report that
-            return Decision(reading, lasting=False)
+            return Decision(reading, lasting=False, failure=forward.error)
         if self._purpose == "output" or options.loss_weight or not forward.trace.losses:
             return dataclasses.replace(decision, lasting=self._purpose != "loss" or forwards.with_loss)
         why = "its code takes other paths for some microbatches"

@@ -1,6 +1,7 @@
 """Run rows A, rows B and both together, and see whether the model's layers keep the rows apart."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,32 +20,59 @@ from stagewise.runtime.tracing.trace import Node, Tracer, ancestors
 from stagewise.runtime.tracing.watching import Site
 from stagewise.values.nested import map_tensors, tensors_in
 
+MOST_ROWS = 128
+"""That a probe runs together."""
+
 
 class LayersMix(Exception):
     """Under this reading, the model's layers do not give a row what the whole batch would. The message says where."""
 
 
 class Experiment:
-    """The three forwards. `sizes` are the rows in A and in B, which are taken from `among`."""
+    """The three forwards. `sizes` are the rows in A and in B, which are taken from `among`.
+
+    With `more`, B also takes as many of the other rows as are cheap, since code may go by their number.
+    """
 
     def __init__(
-        self, forwards: Forwards, rows: Rows, reading: Reading, sizes: tuple[int, int], among: Sequence[int]
+        self,
+        forwards: Forwards,
+        rows: Rows,
+        reading: Reading,
+        sizes: tuple[int, int],
+        among: Sequence[int],
+        more: bool = False,
     ) -> None:
-        self._forwards, self.rows, self.reading, self._sizes = forwards, rows, reading, sizes
-        count = sum(sizes)
-        spread = len(among) >= count
-        self._indices = [among[at * len(among) // count if spread else at % len(among)] for at in range(count)]
-        both = _made_distinct(rows, self._indices)
-        self.batches = [*Rows(both, reading, forwards.part.front.root).cut_to(sizes), both]
-        together = forwards.run(both)
+        self._forwards, self.rows, self.reading = forwards, rows, reading
+        self._take(sizes, _spread(among, sum(sizes)))
+        first = self._run_first()
+        count = min(len(among), _affordable(first, sizes[0]))
+        if math.gcd(count, sizes[0]) > 1:  # or a model that takes its rows in pairs or threes would not show that
+            count -= 1
+        if more and self._is_as_given and not first.error and count > sum(sizes):
+            own = self._indices[: sizes[0]]
+            others = _spread([index for index in among if index not in own], count - len(own))
+            self._take((len(own), len(others)), own + others)
+        together = forwards.run(self.batches[2])
         if together.error and forwards.part.options.precision and not forwards.mixed:
             forwards.mixed = True
-            together = forwards.run(both)
-        with forwards.copy() as copy:
-            self._before = numbers_of(copy.front)
-            first = forwards.run_on(copy, self.batches[0])
-            self._repeated = first if first.error else forwards.run_on(copy, self.batches[0])
+            first, together = self._run_first(), forwards.run(self.batches[2])
         self._adopt([first, forwards.run(self.batches[1]), together])
+
+    def _take(self, sizes: tuple[int, int], indices: list[int]) -> None:
+        self._sizes, self._indices = sizes, indices
+        given = self.rows.take(indices)
+        both = _made_distinct(self.rows, indices, given)
+        self._is_as_given = both is given
+        self.batches = [*Rows(both, self.reading, self._forwards.part.front.root).cut_to(sizes), both]
+
+    def _run_first(self) -> Forward:
+        """Run A twice on one copy of the model, which shows whether that keeps state."""
+        with self._forwards.copy() as copy:
+            self._before = numbers_of(copy.front)
+            first = self._forwards.run_on(copy, self.batches[0])
+            self._repeated = first if first.error else self._forwards.run_on(copy, self.batches[0])
+        return first
 
     def again(self, into_units: bool, reads: Mapping[Site, Any] | None = None) -> None:
         """Trace once more: into the units, or with the answers that all rows give to the code's `reads`."""
@@ -62,6 +90,8 @@ class Experiment:
             return f"unit {self.together.adds_gradient} adds a gradient of its own in backward"
         if self.error:
             return ""
+        if unit := self._mixes_in_backward():
+            return f"unit {unit} mixes the rows' gradients in backward"
         for name in self.together.state:
             if self._is_state(name):
                 return f"{name} changes with each forward"
@@ -154,6 +184,29 @@ class Experiment:
         first, second, both = (forward.trace for forward in forwards)
         self.comparison = Comparison(first, second, both, tolerance_of(self._forwards, self.together))
 
+    def _mixes_in_backward(self) -> str:
+        """Return the first unit that keeps the rows apart in its forward only, as a hook that normalises does."""
+        comparison = self.comparison
+        if comparison.tolerance.relative > 1e-2:  # in 16 bits, rounding would pass for that
+            return ""
+        tolerance = Tolerance(30 * comparison.tolerance.relative, 0.1)
+        for unit, results in self.together.trace.units.items():
+            found = [forward.gradients.get(unit, {}) for forward in self.forwards]
+            if not all(comparison.layout(node) for node in results if node.dtype.is_floating_point):
+                continue
+            for key in found[0].keys() & found[1].keys() & found[2].keys():
+                first, second, both = (own[key] for own in found)
+                if first.shape != second.shape or first.shape != both.shape:
+                    adds_up = next(samples.layouts(first, second, both, tolerance), None) is not None
+                elif first.whole is None or second.whole is None or both.whole is None:
+                    continue
+                else:
+                    error = (first.whole + second.whole - both.whole).norm()
+                    adds_up = not error > tolerance.relative * (first.whole.norm() + second.whole.norm()) + 1e-5
+                if not adds_up:
+                    return unit
+        return ""
+
     def _is_mixed(self, node: Node) -> bool:
         return self.comparison.grows(node) and self.comparison.layout(node) is None
 
@@ -168,13 +221,13 @@ class Experiment:
         part = self._forwards.part
         is_buffer = name in part.tensors
         values = [forward.state.get(name) for forward in (*self.forwards, self._repeated)]
-        if not is_buffer and values[3] == values[0]:
+        if not is_buffer and repr(values[3]) == repr(values[0]):  # it may be NaN
             return False
         start = self._forwards.borrow(name) if name in part.holdings.holders else self._before.get(name, 0)
         start, *ends = (torch.as_tensor(start if own is None else own).cpu().double() for own in (start, *values))
         if len({tensor.shape for tensor in (start, *ends)}) == 1:
             first, second, both, twice = (end - start for end in ends)
-            close = functools.partial(torch.allclose, rtol=1e-3, atol=1e-3 * float(both.abs().mean()))
+            close = functools.partial(torch.allclose, rtol=1e-3, atol=1e-3 * float(both.abs().mean().nan_to_num()))
             if first.any() and close(first + second, both) and close(2 * first, twice):
                 return False  # it counts rows
         saved = is_buffer and name in _saved_buffers(part.front.root)
@@ -195,10 +248,22 @@ def _saved_buffers(root: torch.nn.Module) -> set[str]:
     return {f"{path}.{key}".lstrip(".") for path, module in modules for key in private.persistent_buffers(module)}
 
 
-def _made_distinct(rows: Rows, indices: list[int]) -> Batch:
-    """Take the rows. If they are all alike in the first input, as in a dummy batch, vary them there."""
-    batch = rows.take(indices)
-    firsts = [tensors_in(rows.take([index])[:2])[:1] for index in indices]
+def _spread(among: Sequence[int], count: int) -> list[int]:
+    """Return that many of the rows, evenly spaced, or repeated if there are too few."""
+    if len(among) < count:
+        return [among[at % len(among)] for at in range(count)]
+    return [among[at * len(among) // count] for at in range(count)]
+
+
+def _affordable(forward: Forward, rows: int) -> int:
+    """Return for how many rows no traced tensor would be large, given a forward on some."""
+    largest = max((math.prod(node.shape) for node in forward.trace.nodes.values() if not node.weight), default=0)
+    return min(MOST_ROWS, samples.SMALL * rows // max(largest, 1))
+
+
+def _made_distinct(rows: Rows, indices: list[int], batch: Batch) -> Batch:
+    """Return the batch of those rows. If they are all alike in the first input, as in a dummy one, vary them there."""
+    firsts = [tensors_in(rows.take([index])[:2])[:1] for index in indices[:5]]
     if not all(firsts) or firsts[0][0].layout != torch.strided:
         return batch
     if not all(torch.equal(first, firsts[0][0]) for (first,) in firsts):

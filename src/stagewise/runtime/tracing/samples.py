@@ -70,8 +70,8 @@ class Tolerance(NamedTuple):
         if bits <= 16:
             return cls(5e-2, 0.1)
         if bits == 32:
-            return cls(2e-4 if device.type == "cpu" else 5e-3, 0.02)  # a GPU may multiply in TF32
-        return cls(1e-6, 0.02)
+            return cls(2e-4, 0.002) if device.type == "cpu" else cls(5e-3, 0.02)  # a GPU may multiply in TF32
+        return cls(1e-6, 0.002)
 
     def close(self, a: Tensor, b: Tensor) -> bool:
         if a.shape != b.shape:

@@ -121,7 +121,7 @@ class Tracer(Watcher):
 
     def end(self, output: Any) -> None:
         with private.plain_tensors():
-            if self._into_units:
+            if self._into_units or sum(map(Tensor.numel, tensors_in(output))) <= SMALL:
                 self.output = output
             self.outputs = [self.node_of(tensor, ("output", at)) for at, tensor in enumerate(tensors_in(output))]
 
@@ -281,4 +281,4 @@ def _view(tensor: Tensor) -> Hashable:
         return None
     # A view of the same shape may have other strides along the dimensions of size 1.
     strides = tuple(stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.storage_offset(), tuple(tensor.shape), strides, tensor.dtype
+    return tensor.storage_offset(), tuple(tensor.shape), strides, tensor.dtype, tensor.requires_grad

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from stagewise import private
+from stagewise import errors
 from stagewise.model.module.stand_in import QUERIES
 from stagewise.model.scope import Call, Observer, Scope, describe_place
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LAYERS = os.path.join(_TORCH, "nn", "modules")
-_OURS = os.path.dirname(private.__file__) + os.sep
+_OURS = os.path.dirname(errors.__file__) + os.sep
 
 
 class Line(NamedTuple):
