@@ -8,6 +8,7 @@ import gc
 import os
 import signal
 import sys
+import warnings
 import weakref
 
 import pytest
@@ -89,6 +90,25 @@ def an_attribute_of_the_function():
     return loss_fn, functools.partial(setattr, loss_fn, "beta")
 
 
+class Schedule:
+    scale = 1.0
+
+    def __getitem__(self, step):
+        return self.scale / step
+
+
+class Settings(dict):
+    def __setattr__(self, name, value):
+        self[name] = vars(self)[name] = value
+
+
+def in_a_default_argument():
+    settings = {"beta": 1.0}
+    return lambda output, target, own=settings: own["beta"] * F.mse_loss(output, target), lambda v: settings.update(
+        beta=v
+    )
+
+
 def held_in(holder, read, change):
     return lambda output, target: F.mse_loss(output, target) * (1 + read(holder)), functools.partial(change, holder)
 
@@ -111,6 +131,9 @@ LOSSES = {
     "list": lambda: held_in([1.0], sum, list.append),
     "namespace": lambda: held_in(argparse.Namespace(b=1.0), lambda n: n.b, lambda n, v: setattr(n, "b", v)),
     "slots": lambda: held_in(Slotted(), lambda s: s.beta, lambda s, v: setattr(s, "beta", v)),
+    "default": in_a_default_argument,
+    "operator": lambda: held_in(Schedule(), lambda s: s[2], lambda s, v: setattr(s, "scale", v)),
+    "dict with attributes": lambda: held_in(Settings(), lambda s: s.beta, lambda s, v: setattr(s, "beta", v)),
     "tensor": lambda: held_in(torch.tensor(1.0), lambda t: t, lambda t, v: t.data.fill_(v)),
     "array": lambda: held_in(torch.ones(2).numpy(), lambda a: a[1], lambda a, v: a.fill(v)),
 }
@@ -319,13 +342,116 @@ def test_the_original_trains_beside_the_pipeline_as_a_reference(launch):
     assert len(caught) == 1
 
 
+def average_into(average, value):
+    average.lerp_(value, 0.5)
+
+
+class Averaging(nn.Linear):
+    """Its code does not show that it changes `mean`, and seems to show that it changes `tau`."""
+
+    def __init__(self):
+        super().__init__(6, 6)
+        self.register_buffer("mean", torch.zeros(6))
+        self.register_buffer("table", torch.arange(6.0))
+        self.tau, self.criterion = torch.tensor(1.0), nn.BCEWithLogitsLoss(pos_weight=torch.ones(6))
+
+    def forward(self, x):
+        average_into(self.mean, x.detach().mean(0))
+        self.tau = self.tau.to(x.device)
+        return super().forward(x) * self.table * self.criterion.pos_weight / self.tau
+
+
+@pytest.mark.parametrize("use", ["run", "load", "empty", "cast"])
+def test_the_originals_buffers_do_not_replace_the_pipelines(use):
+    model, (x, y) = plain([dense(), Averaging()]), rows()
+    with pipeline(model, microbatches=1) as pipe:
+        pipe.forward_backward(x, target=y)
+        expected = pipe.state_dict()
+        if use == "run":
+            model(100 * x)
+        elif use == "load":
+            model.load_state_dict({name: value + 1 for name, value in expected.items()})
+        elif use == "empty":
+            model.to_empty(device="cpu")
+        else:
+            model.bfloat16()
+        with warnings.catch_warnings(action="ignore"):
+            assert_same(pipe.state_dict(), expected, exact=True)
+
+
+def test_a_tensor_that_the_forward_turns_out_to_leave_alone():
+    model = plain([dense(), Averaging()])
+    reference = copy.deepcopy(model)
+    with pipeline(model, microbatches=1) as pipe:
+        matches(pipe, reference)
+        for own in (model, reference):
+            own[1].tau = torch.tensor(3.0)
+            own[1].criterion.pos_weight.fill_(2.0)
+        matches(pipe, reference)
+
+
+def test_layers_that_are_all_put_into_eval_mode_still_train():
+    layers = [dense(), nn.BatchNorm1d(6)]
+    reference = copy.deepcopy(plain(layers))
+    with pipeline(layers, microbatches=1) as pipe:
+        plain(layers).eval()
+        matches(pipe, reference)
+
+
+def test_what_no_forward_reads_is_not_probed_again():
+    model, seen = Net(), []
+    model.history, model.best = {}, float("nan")
+    model.blocks[0].register_forward_hook(lambda _, inputs, __: seen.append(len(inputs[0])))
+    with pipeline(model, microbatches=2) as pipe:
+        for step in range(3):
+            seen.clear()
+            model.history[step], model.status = 1.0, f"step {step}"
+            pipe.forward_backward(rows()[0], target=rows()[1])
+    assert set(seen) == {4}
+
+
+def test_a_class_that_is_defined_again():
+    def settings_with(factor):
+        class Redefined:
+            def beta(self):
+                return factor
+
+        return Redefined()
+
+    def loss_fn(output, target):
+        return settings.beta() * F.mse_loss(output, target)
+
+    model, settings = plain(mlp(2)), settings_with(1.0)
+    with pipeline(model, launch="local", loss_fn=loss_fn) as pipe:
+        settings = settings_with(2.0)
+        matches(pipe, model, loss_fn)
+
+
+@launches
+def test_hooks_from_on_ranks_are_neither_doubled_nor_take_anothers_place(launch):
+    def add_hook(modules, optimizer=None):
+        for module in modules.modules():
+            if isinstance(module, nn.Tanh):
+                module.register_forward_hook(lambda *given: 2 * given[2])
+
+    shared = nn.Tanh()
+    shared._forward_hooks.update(dict.fromkeys(range(4), lambda *given: given[2] + 1))  # a new process's first numbers
+    model = plain([nn.Linear(6, 6), shared, nn.Linear(6, 6), shared])
+    reference = copy.deepcopy(model)
+    with pipeline(model, launch=launch) as pipe:
+        pipe.on_ranks(add_hook)
+        reference[1]._forward_hooks[-1] = lambda *given: 2 * given[2]
+        matches(pipe, reference)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda model: model[1].register_forward_hook(lambda *_: None), r"hooks of model\.1 .*pipe\.on_ranks"),
         (lambda model: model[1].register_full_backward_hook(lambda *_: None), r"hooks of model\.1 "),
         (lambda model: model.load_state_dict(plain(mlp(2)).state_dict()), r"0\.0\.weight.*pipe\.load_state_dict"),
-        (lambda model: model[1][0].bias.data.zero_(), r"original's 1\.0\.bias changed"),
+        (lambda model: model[1][0].weight.data[4, 1:3].zero_(), r"original's 1\.0\.weight changed"),
+        (lambda model: model[1][0].bias.register_hook(torch.neg), r"hooks of model\.1\.0\.bias"),
         (lambda model: model[1].__setitem__(1, nn.ReLU()), r"replacement of model\.1\.1\. Make a new pipeline"),
         (lambda model: setattr(model[0], "forward", lambda x: model[1](x)), r"model\.0\.forward refers to the orig"),
     ],

@@ -64,6 +64,15 @@ def test_adapter_names_hold_for_one_call(microbatches):
         infers(pipe, model)
 
 
+def test_a_prompt_adapter_that_is_switched_off():
+    model = peft.get_peft_model(llama(), peft.PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"))
+    with pipeline(model, loss_fn=None, microbatches=2) as pipe:
+        infers(pipe, model)
+        with model.disable_adapter():
+            infers(pipe, model)
+        infers(pipe, model)
+
+
 def test_configurations(tmp_path):
     model, ids = llama().eval(), torch.tensor([[1, 3, 4]])
     with pipeline(model, launch="local", loss_fn=None) as pipe:

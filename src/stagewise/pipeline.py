@@ -456,7 +456,8 @@ class Pipeline:
     def _follow(self, training: bool = False) -> None:
         """Give the workers what has been changed in the original model and loss since the last call."""
         if changes := self._original.changes(training):
-            self._original.warn(self._launch.call("follow", changes))
+            problems = [problem for own in self._launch.each("follow", changes) for problem in own]
+            self._original.settle(changes, problems)
 
     @uninterrupted
     def _backward(self, key: int, answers: Any) -> None:

@@ -34,6 +34,7 @@ ARRAYS = (Tensor, np.ndarray)
 
 _BREADTH = 2000  # the items of a larger container, such as a vocabulary, are not looked at
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", private.BACKWARD_HOOK_KIND}
+_OF_FUNCTIONS = ("__dict__", "__defaults__", "__kwdefaults__", "__code__")
 _WRAPPERS = {
     types.MethodType: ("__self__", "__func__"),
     functools.partial: ("func", "args", "keywords"),
@@ -56,6 +57,13 @@ class Hook(NamedTuple):
     number: int
 
 
+class Bound(NamedTuple):
+    """Stands for a method of one of the model's modules."""
+
+    root: Root
+    function: Any
+
+
 class Deleted:
     """Stands for the value of a part that is gone."""
 
@@ -76,15 +84,19 @@ def parts(holder: Any) -> Mapping[Any, Any] | None:
     if isinstance(holder, (dict, tuple, *COLLECTIONS)):
         if len(holder) > _BREADTH:
             return {"length": len(holder)}
-        return holder if isinstance(holder, dict) else dict(enumerate(holder))
+        if not isinstance(holder, dict):
+            return dict(enumerate(holder))
+        attributes = getattr(holder, "__dict__", None)  # a subclass may keep each item as an attribute too
+        return {**holder, "__dict__": attributes} if attributes and attributes is not holder else holder
     if isinstance(holder, types.FunctionType):
-        return code.variables_of(holder) | {"__dict__": vars(holder)}
+        if _package(holder) == "stagewise":
+            return None
+        return code.variables_of(holder) | {name: getattr(holder, name) for name in _OF_FUNCTIONS}
     if type(holder) in _WRAPPERS:
         return {name: getattr(holder, name) for name in _WRAPPERS[type(holder)]}
     if isinstance(holder, type | types.ModuleType):
         return _parts_of_namespace(holder)
-    package = type(holder).__module__.partition(".")[0]
-    if package in ("torch", "stagewise", "numpy") or isinstance(holder, (*ATOMS, *ARRAYS)):
+    if _package(type(holder)) in ("torch", "stagewise", "numpy") or isinstance(holder, (*ATOMS, *ARRAYS)):
         return None
     if (attributes := mutable.store_of(holder)) is None and not code.is_library(type(holder).__module__):
         attributes = {name: getattr(holder, name, None) for name in getattr(holder, "__slots__", ())}
@@ -105,6 +117,10 @@ def glance(holder: Any) -> list[Any]:
     return list(map(id, (parts(holder) or {}).values()))
 
 
+def is_oversized(holder: Any) -> bool:
+    return isinstance(holder, (dict, *COLLECTIONS)) and len(holder) > _BREADTH
+
+
 def find(start: Mapping[Any, Any], path: Path) -> Any:
     """Return the value at a path, or `Deleted` if this copy has none."""
     value = start.get(path[0], Deleted)
@@ -120,7 +136,8 @@ def put(holder: Any, key: Any, value: Any) -> None:
         if value is not Deleted:
             cells[holder.__code__.co_freevars.index(key)].cell_contents = value
         return
-    if isinstance(holder, type) or not (isinstance(holder, dict) or hasattr(holder, "__dict__")):
+    has_table = isinstance(holder, dict) or (hasattr(holder, "__dict__") and not isinstance(holder, type))
+    if not has_table or key in (*_OF_FUNCTIONS, "__class__"):
         if value is not Deleted:
             setattr(holder, key, value)
         return
@@ -146,7 +163,13 @@ def describe(path: Path) -> str:
 _tables = operator.itemgetter(*private.MODULE_TABLES)
 
 
+def _package(value: Any) -> str:
+    return str(value.__module__).partition(".")[0]
+
+
 def _parts_of_module(module: nn.Module) -> dict[Any, Any]:
+    if _package(type(module)) == "stagewise":  # an adapter's wrapper keeps its own state in step
+        return {"training": module.training}
     found: dict[Any, Any] = {key: value for key, value in vars(module).items() if key not in _BOOKKEEPING}
     found |= private.parameter_table(module) | private.buffer_table(module) | private.child_table(module)
     for position, table in enumerate(private.hook_tables(module)):

@@ -12,7 +12,20 @@ from typing import Any
 from stagewise.model import code
 
 _ENTRIES = ("forward", "__call__")
+_BUILDING = (
+    "__init__",
+    "__post_init__",
+    "__new__",
+    "__setstate__",
+    "__setattr__",
+    "__setitem__",
+    "__enter__",
+    "__exit__",
+)
 _DYNAMIC = frozenset(("getattr", "vars", "__dict__", "asdict"))
+
+_Reached = tuple[type | None, Any, bool]
+"""A class, its method or else a function, and whether that is called and not just a namesake of something read."""
 
 
 class Uses:
@@ -24,7 +37,7 @@ class Uses:
     def __init__(self, entries: Iterable[Any], named: Iterable[tuple[str, Any]], classes: Iterable[type]) -> None:
         self._read = set(_ENTRIES)
         self._changed: dict[type | None, set[str]] = collections.defaultdict(set)
-        """By the class whose methods change them. Under None are those that any other code changes."""
+        """By the library's class whose methods change them. Under None are those that any other code changes."""
         self._dynamic = False
         members: dict[str, list[tuple[type | None, Any]]] = collections.defaultdict(list)
         for name, function in named:
@@ -33,43 +46,54 @@ class Uses:
             for base in filter(_is_followed, cls.__mro__):
                 for name, member in vars(base).items():
                     members[name].append((cls, member))
-        left: list[tuple[type | None, Any]] = [(None, entry) for entry in entries]
-        left += [found for name in _ENTRIES for found in members[name]]
+        left: list[_Reached] = [(None, entry, True) for entry in entries]
+        for name, found in members.items():
+            is_operator = name.startswith("__") and name not in _BUILDING  # code calls those without naming them
+            left += [
+                (cls, member, True) for cls, member in found if name in _ENTRIES or (is_operator and _is_own(member))
+            ]
         seen = set()
         while left:
-            owner, member = left.pop()
+            owner, member, runs = left.pop()
             function = getattr(member, "fget", None) if isinstance(member, property) else member
             function = function.__func__ if isinstance(function, staticmethod | classmethod) else function
-            if not isinstance(function, types.FunctionType) or (owner, function) in seen:
+            if not isinstance(function, types.FunctionType) or (owner, function, runs) in seen:
                 continue
-            seen.add((owner, function))
-            left += [(owner, helper) for helper in _helpers(function)]
-            if _is_followed(function):
-                called = [found for name in self._note(owner, function).read for found in members.get(name, ())]
-                # A library's classes have so many methods that a name in another of them is likely a namesake.
-                is_own = not code.is_library(function.__module__)
-                left += [found for found in called if is_own or found[0] in (owner, None)]
+            seen.add((owner, function, runs))
+            left += [(owner, helper, runs) for helper in _helpers(function)]
+            if not _is_followed(function):
+                continue
+            names = self._note(owner, function, runs)
+            for name in names.read:
+                for home, other in members.get(name, ()):
+                    # A library's classes have so many methods that a name in another of them is likely a namesake.
+                    if _is_own(function) or home in (owner, None):
+                        left.append((home, other, runs and (name in names.called or isinstance(other, property))))
 
     def mentions(self, name: str) -> bool:
         return name in self._read
 
     def may_read(self, name: str) -> bool:
         """Return whether the code has this name, or may get at attributes without naming them."""
-        return self._dynamic or name in self._read
+        return self._dynamic or name in self._read or name.startswith("__")
 
     def changes(self, names: Iterable[Any], classes: Iterable[type]) -> bool:
-        """Return whether a function, or a method of one of the classes, changes anything of one of those names."""
+        """Return whether the user's code, or a library's method of one of the classes, changes any of those names."""
         return any(not self._changed[owner].isdisjoint(names) for owner in (None, *classes))
 
-    def _note(self, owner: type | None, function: types.FunctionType) -> code.Names:
+    def _note(self, owner: type | None, function: types.FunctionType, runs: bool) -> code.Names:
         names = code.names_of(function.__code__)
         self._read |= names.read
-        self._changed[owner] |= names.changed_attributes
-        if code.is_library(function.__module__):
-            return names
-        self._changed[None] |= names.changed_variables
-        self._dynamic |= not names.read.isdisjoint(_DYNAMIC)
+        self._dynamic |= _is_own(function) and not names.read.isdisjoint(_DYNAMIC)
+        if runs and _is_own(function):
+            self._changed[None] |= names.changed_variables | names.changed_attributes  # they may be another object's
+        elif runs:
+            self._changed[owner] |= names.changed_attributes
         return names
+
+
+def _is_own(function: Any) -> bool:
+    return not code.is_library(getattr(function, "__module__", "builtins"))
 
 
 def _package(value: Any) -> str:

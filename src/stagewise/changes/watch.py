@@ -20,6 +20,8 @@ from stagewise.changes.uses import Uses
 from stagewise.model import code
 from stagewise.values import classes
 
+_PLAIN = ("builtins", "types", "argparse", "abc", "typing", "torch.nn.modules.module", "torch.nn.modules.container")
+"""The modules of the classes that do nothing with their instances' attributes."""
 _DEPTH = 10
 _MOST = 50_000  # holders
 _SMALL = 4096  # elements of a tensor whose values are compared, since a write through `.data` leaves no other trace
@@ -36,6 +38,10 @@ class Change(NamedTuple):
     """The id of the object that has been changed, by which a worker in this process knows that it shares it."""
     problem: str = ""
     """What kind of change this is, if it cannot be followed."""
+    doubtful: bool = False
+    """Whether it is to a buffer that the forward may change in a library's code, which is not looked into."""
+    unread: bool = False
+    """Whether the forward and the loss have no use for the value."""
 
 
 @dataclasses.dataclass
@@ -55,6 +61,8 @@ class Entry:
     parts: dict[Any, Any] = dataclasses.field(default_factory=dict)
     """The values, or `_Unheld` for those that would keep weights alive."""
     rough: str = ""
+    ignored: frozenset[Any] = frozenset()
+    """The keys of the parts that are not looked into."""
     aliases: list["Entry"] = dataclasses.field(default_factory=list)
     """The other paths that lead to it."""
 
@@ -97,10 +105,21 @@ class Watch:
             if isinstance(holder, (*ARRAYS, *COLLECTIONS)):
                 if isinstance(holder, ARRAYS) or all(isinstance(item, ATOMS) for item in holder):
                     yield entry, Change(entry.path, holder, True, entry.rough, id(holder))
-            elif not isinstance(holder, dict) or holders.parts(holder) is holder:
+            elif not holders.is_oversized(holder):
                 for key, value in entry.parts.items():
                     if isinstance(value, ATOMS) and key != "training":
                         yield entry, Change((*entry.path, key), value, False, rough(value), id(holder))
+
+    def ignore_unread(self) -> None:
+        """Stop looking into the attributes of the user's objects that no code reads, such as a trainer's data."""
+        for key, entry in list(self._entries.items()):
+            holder = entry.holder()
+            if self._entries.get(key) is entry and entry.classes[-1:] == (type(holder),) and is_plain(type(holder)):
+                inner = {name: value for name, value in entry.parts.items() if not isinstance(value, ATOMS)}
+                if not isinstance(holder, nn.Module) and inner.keys() - {"__class__"}:
+                    uses = self.uses
+                    entry.ignored = frozenset(name for name in inner if not uses.may_read(name))
+                    self._watch_anew(entry, dict.fromkeys(entry.ignored))
 
     @property
     def uses(self) -> Uses:
@@ -121,7 +140,8 @@ class Watch:
         old, before = entry.parts, entry.rough
         new = _look(entry, holder)
         keys = [key for key in {**old, **new} if not _is_same(old, new, key)]
-        if isinstance(holder, (*ARRAYS, *COLLECTIONS)) or (isinstance(holder, dict) and new is not holder):
+        reordered = isinstance(holder, dict) and not keys and list(old) != list(new)
+        if isinstance(holder, (*ARRAYS, *COLLECTIONS)) or holders.is_oversized(holder) or reordered:
             changes, keys = [Change(entry.path, holder, True, before, id(holder))], list({**old, **new})
         else:
             changes = [
@@ -129,12 +149,15 @@ class Watch:
                 for key in keys
                 if not _is_equal(old.get(key, Deleted), new.get(key, Deleted))
             ]
-        if keys := [key for key in keys if not (isinstance(old.get(key), ATOMS) and isinstance(new.get(key), ATOMS))]:
+        keys = [key for key in keys if not (isinstance(old.get(key), ATOMS) and isinstance(new.get(key), ATOMS))]
+        if keys := [key for key in keys if key not in entry.ignored]:
             self._watch_anew(entry, {key: new.get(key) for key in keys})
         return changes
 
     def _watch_anew(self, entry: Entry, parts: dict[Any, Any]) -> None:
         """Watch what the replaced parts lead to now, in place of what they led to."""
+        if not parts:
+            return
         paths, length = {(*entry.path, key) for key in parts}, len(entry.path) + 1
         orphans = []
         for key, other in list(self._entries.items()):
@@ -188,6 +211,20 @@ def is_mode(change: Change) -> bool:
     return change.path[0].kind == "module" and change.path[1:] == ("training",)
 
 
+def may_be_meant(change: Change) -> bool:
+    """Return whether the caller may have made a change by hand. A longer log or a kept activation is a forward's."""
+    if str(change.path[-1]).startswith("_"):
+        return False
+    if isinstance(change.value, Tensor):
+        return change.in_place or change.value.numel() == 1
+    return isinstance(change.value, ATOMS)
+
+
+def is_plain(cls: type) -> bool:
+    """Return whether only the user's code reads the attributes of the class's instances."""
+    return all(base.__module__ in _PLAIN or not code.is_library(base.__module__) for base in cls.__mro__)
+
+
 def rough(value: Any) -> str:
     """Describe what code is likely to branch on: a flag or a text, the sign and size of a number, or a shape."""
     if isinstance(value, Tensor) and value.numel() == 1 and _is_readable(value):
@@ -216,12 +253,14 @@ def _look(entry: Entry, holder: Any) -> Mapping[Any, Any]:
 
 def _glance(holder: Any) -> list[Any]:
     if isinstance(holder, np.ndarray):
-        return [holder.tobytes() if holder.size <= _SMALL else holder.shape]
+        return [holder.shape, holder.flat[:: holder.size // _SMALL + 1].tobytes()]
     if not isinstance(holder, Tensor):
         return holders.glance(holder)
-    if holder.is_cpu and holder.numel() <= _SMALL and _is_readable(holder):
-        return [holder.detach().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()]
-    return [private.version(holder)]
+    with private.plain_tensors():
+        if holder.is_cpu and holder.numel() <= _SMALL and _is_readable(holder):
+            flat = holder.detach().flatten().resolve_neg().clone(memory_format=torch.contiguous_format)
+            return [flat.view(torch.uint8).numpy().tobytes()]
+        return [private.version(holder)]
 
 
 def _is_readable(tensor: Tensor) -> bool:
@@ -247,21 +286,4 @@ def _is_equal(old: Any, new: Any) -> bool:
         return repr(old) == repr(new)
     if not (isinstance(old, Tensor) and isinstance(new, Tensor)):
         return False
-    return new.is_meta or (_is_readable(old) and _is_readable(new) and torch.equal(old.to(new), new))
-
-
-def unwatched_tensors(root: nn.Module) -> set[int]:
-    """Return the ids of the model's parameters, and of the buffers of libraries' modules, which those keep up."""
-    found = {id(parameter) for parameter in root.parameters()}
-    for module in root.modules():
-        for name, buffer in private.buffer_table(module).items():
-            if is_weight(module, name):
-                found.add(id(buffer))
-    return found
-
-
-def is_weight(module: nn.Module, name: str) -> bool:
-    """Return whether a module's part is a parameter, or a buffer that is more likely to be state than a setting."""
-    if name in private.buffer_table(module):
-        return code.is_library(type(module).__module__) or name.startswith(("running_", "num_batches"))
-    return name in private.parameter_table(module)
+    return old.is_meta or new.is_meta or (_is_readable(old) and _is_readable(new) and torch.equal(old.to(new), new))

@@ -49,6 +49,10 @@ class Launch(ABC):
         """Call a method that gives the same result on every worker."""
         return self._guarded(method, lambda: self._run(method, [args] * self.workers))[0]
 
+    def each(self, method: str, *args: Any) -> list[Any]:
+        """Call a method, and get the results of the workers that this process calls."""
+        return self._guarded(method, lambda: self._run(method, [args] * self.workers))
+
     def gather(self, method: str, *args: Any) -> list[Any]:
         """Call a method, and get every worker's result."""
         return self._guarded(method, lambda: self._gathered(self._run(method, [args] * self.workers, bulk=True)))

@@ -1,18 +1,21 @@
 """A worker's side of following changes: the caller's between calls, and those that `on_ranks` makes on other ranks."""
 
 import collections
+import contextlib
 import functools
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from stagewise import private
 from stagewise.changes import holders
-from stagewise.changes.holders import ATOMS, Deleted, Path, Root
-from stagewise.changes.watch import Change, Watch, is_mode, rough
+from stagewise.changes.holders import ATOMS, Bound, Deleted, Hook, Path, Root
+from stagewise.changes.watch import Change, Watch, is_mode, may_be_meant, rough
 from stagewise.model import blueprint
 from stagewise.values import mutable
 from stagewise.values.nested import map_tensors
@@ -43,7 +46,11 @@ class Following:
         """The changes to `requires_grad` that wait for an asynchronous schedule to drain."""
         self._callers_flags: dict[str, bool] = {}
         self._planned = self._trained()
-        self.has_news = False
+        self._watch: Watch | None = None
+        self._state: set[Path] = set()
+        """The paths at which this worker's own forwards have made changes."""
+        _spare_hook_numbers(self._modules)
+        self.has_news = True
         """Whether `settle` must be called before the next batch."""
         self.is_probed = self.has_changed = False
         """Whether a value has changed after the first probe."""
@@ -52,9 +59,27 @@ class Following:
         self.regime: tuple[Any, ...] = ()
         """It is the same on all workers, and for as long as the model and the loss are much the same."""
 
-    def follow(self, changes: list[Change]) -> list[tuple[str, str]]:
-        """Apply the changes, and return the kind and the name of each that cannot be followed."""
-        part, problems = self._part, []
+    @contextlib.contextmanager
+    def from_outside(self) -> Iterator[list[Change]]:
+        """Wrap whatever changes the model other than its forwards. Afterwards, the list has those changes."""
+        if self._watch is None:
+            part = self._part
+            self._watch = Watch(holders.roots(part.front, part.options), set(map(id, part.tensors.parameters.values())))
+            self._watch.ignore_unread()
+        self._state.update(change.path for _, change in self._watch.changes() if not is_mode(change))
+        made: list[Change] = []
+        try:
+            yield made
+        finally:
+            made += [change for _, change in self._watch.changes()]
+
+    def follow(self, changes: list[Change]) -> list[tuple[str, Path]]:
+        """Apply the caller's changes, and return the kind and the path of each that cannot be followed."""
+        with self.from_outside():
+            return self._follow(changes, may_be_state=True)
+
+    def _follow(self, changes: list[Change], may_be_state: bool) -> list[tuple[str, Path]]:
+        part, problems, own = self._part, [], []
         start = holders.roots(part.front, part.options)
         for change in changes:
             root = change.path[0]
@@ -64,22 +89,19 @@ class Following:
                     self._callers_flags[root.name] = change.value
                 continue
             holder = holders.find(start, change.path if change.in_place else change.path[:-1])
-            if holder is Deleted:
-                continue
-            is_shared = id(holder) == change.holder and part.options.launch in ("inline", "torchrun")
-            if change.problem:
-                if not is_shared:
-                    problems.append((change.problem, holders.describe(change.path)))
-            elif is_shared:
+            if id(holder) != change.holder or part.options.launch not in ("inline", "torchrun"):
+                own.append(change)
+            elif not change.problem:  # this worker has the caller's very object
                 self._note(change, change.value)
-            else:
-                try:
-                    value = self._own(change.value)
-                    self._apply(holder, change, value)
-                except Exception:  # the copy may not take it, as an array takes no other shape; the pipeline goes on
-                    problems.append(("value", holders.describe(change.path)))
-                else:
-                    self._note(change, value)
+        # If the original has changed what this copy's forwards change, it has been run, as a reference is.
+        state = {change.path for change in own if may_be_state and self._is_state(change.path)}
+        for change in own:
+            if change.problem:
+                problems.append((change.problem, change.path))
+            elif change.path in state or (change.doubtful and (state or not part.training_calls)):
+                problems.append(("state" if may_be_meant(change) else "", change.path))
+            elif not self._apply(start, change):
+                problems.append(("value", change.path))
         if not part.streaming:
             self._set_flags()
         return problems
@@ -110,31 +132,43 @@ class Following:
         Return its result, and the changes that a worker which starts anew would need.
         """
         part, trained = self._part, self._trained()
-        watch = Watch(holders.roots(part.front, part.options), set(map(id, part.tensors.values())))
         results: list[Any] = []
 
         def changes() -> list[Change]:
-            results.append(run())
-            found = [self._drawn(change) for _, change in watch.changes() if not self._is_weight(change)]
+            with self.from_outside() as made:
+                results.append(run())
+            found = [self._drawn(change) for change in made if not self._is_weight(change)]
             for name in trained ^ self._trained():
                 found.append(Change((Root("requires_grad", name),), name not in trained))
             return [change for change in found if change is not None]
 
         shares = part.team.share("on_ranks", changes)
-        own = {change.path: change for change in shares[part.team.rank]}
-        # A rank keeps what it has set itself. Else the first rank that has set a value prevails.
-        foreign = {change.path: change for share in reversed(shares) for change in share if change.path not in own}
-        self.follow(list(foreign.values()))
-        for change in own.values():
+        own = shares[part.team.rank]
+        # A rank keeps what it has set itself. Else the first rank that has set a value, or a module's hooks, prevails.
+        setters = {_subject(change): share for share in reversed([own, *shares]) for change in share}
+        foreign = [change for share in shares for change in share if setters[_subject(change)] is share is not own]
+        if foreign:
+            with self.from_outside():
+                self._follow(foreign, may_be_state=False)
+            _spare_hook_numbers(self._modules)
+        for change in own:
             self._note(change, self._own(change.value))
-        return results[0], [*foreign.values(), *own.values()]
+        return results[0], [*foreign, *own]
+
+    def _is_state(self, path: Path) -> bool:
+        return any(own[: len(path)] == path[: len(own)] for own in self._state)
 
     def _note(self, change: Change, value: Any) -> None:
         if is_mode(change) or len(change.path) == 1:
             self.has_news = True
             return
         self.has_changed |= self.is_probed
-        kinds, kind, name = self._kinds[change.path], rough(value), repr(change.path)
+        if change.unread:
+            return
+        path, kind = change.path, rough(value)
+        if change.before == rough(Deleted) and len(path) > 2:  # a log may get a new key in every step
+            path, kind = path[:-1], f"{path[-1]!r} {kind}"
+        kinds, name = self._kinds[path], repr(path)
         for new in (kinds[0] if kinds else change.before, kind):
             if new not in kinds and len(kinds) < _MOST_KINDS:
                 kinds.append(new)
@@ -143,7 +177,23 @@ class Following:
             if kind == kinds[0]:
                 del self._unlike[name]
 
-    def _apply(self, holder: Any, change: Change, value: Any) -> None:
+    def _apply(self, start: dict[Root, Any], change: Change) -> bool:
+        """Return False if this copy cannot take the change, as an array cannot take another shape."""
+        holder = holders.find(start, change.path if change.in_place else change.path[:-1])
+        if holder is Deleted:
+            return True
+        try:
+            if isinstance(change.value, Bound):
+                value = types.MethodType(change.value.function, start[change.value.root])
+            else:
+                value = self._own(change.value)
+            self._write(holder, change, value)
+        except Exception:  # that must not end the pipeline, which has the weights
+            return False
+        self._note(change, value)
+        return True
+
+    def _write(self, holder: Any, change: Change, value: Any) -> None:
         old = holder if change.in_place else (holders.parts(holder) or {}).get(change.path[-1])
         name = next((name for name, tensor in self._part.tensors.items() if tensor is old), None)
         if name is not None and isinstance(old, Tensor) and isinstance(value, Tensor):  # it is a buffer
@@ -165,7 +215,7 @@ class Following:
         copier = blueprint.copier(self._part.team.device)
         if isinstance(value, Drawn):
             return blueprint.Blueprint(value.parcel, self._common).build(copier)
-        if isinstance(value, ATOMS) or value is Deleted:
+        if isinstance(value, (*ATOMS, types.CodeType)) or value is Deleted:
             return value
         with torch.no_grad():
             return map_tensors(copier, blueprint.for_arguments(value, ())())
@@ -200,3 +250,14 @@ class Following:
         for name, flag in self._flags.items():
             self._part.tensors.parameters[name].requires_grad_(flag)
         self._flags = {}
+
+
+def _subject(change: Change) -> Path:
+    """Return a change's path, with all hooks of one module as one. Each rank has its own numbers for them."""
+    return (*change.path[:-1], Hook) if isinstance(change.path[-1], Hook) else change.path
+
+
+def _spare_hook_numbers(modules: list[nn.Module]) -> None:
+    """Each process numbers its hooks from 0, so a new one would replace one that has been copied from another."""
+    numbers = (number for module in modules for table in private.hook_tables(module) for number in table)
+    RemovableHandle.next_id = max(RemovableHandle.next_id, max(numbers, default=-1) + 1)

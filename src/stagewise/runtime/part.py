@@ -85,7 +85,8 @@ class Part:
         """Follow another plan from now on. Every rank must."""
         optimization = self.optimization
         plan = plan if plan.grid == self.options.grid() else dataclasses.replace(plan, grid=self.options.grid())
-        self.holdings.move(plan, optimization.optimizer.state if optimization else {})
+        with self.following.from_outside():
+            self.holdings.move(plan, optimization.optimizer.state if optimization else {})
         if optimization:
             optimization.narrow(self.holdings.updated)
         self.plan, self.slices_agree = plan, False

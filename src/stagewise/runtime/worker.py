@@ -211,7 +211,7 @@ class Worker:
         return passes.supplying(part, attempt)
 
     def read_weights(self, source: tuple[str, set[str]]) -> None:
-        with self.team.activity.unhurried():
+        with self.team.activity.unhurried(), self._part.following.from_outside():
             self.team.share("reading weights", lambda: files.read(self._part, *source))
 
     def save_pretrained(self, path: str) -> None:
@@ -226,7 +226,8 @@ class Worker:
         self._checkpoints.wait()
 
     def restore(self, path: Path, model_only: bool) -> Loaded:
-        found = self._checkpoints.load(path, model_only)
+        with self._part.following.from_outside():
+            found = self._checkpoints.load(path, model_only)
         mend(self._part)
         self._part.following.after_load()
         return found
@@ -282,7 +283,7 @@ class Worker:
         with ties.refreshed(holdings, self.team, frozen_too=True), replicas.gathered(holdings, self.team):
             return self._part.following.sharing(lambda: function(self._part.modules(), optimizer))
 
-    def follow(self, changes: list[Change]) -> list[tuple[str, str]]:
+    def follow(self, changes: list[Change]) -> list[tuple[str, Any]]:
         """Apply the caller's changes, and return those that cannot be followed. No other worker takes part."""
         return self._part.following.follow(changes)
 
@@ -293,7 +294,7 @@ class Worker:
         return self.team.agree("state_dict", lambda: state.share(self._part))
 
     def load(self, values: dict[str, Any]) -> None:
-        with self.team.activity.unhurried():
+        with self.team.activity.unhurried(), self._part.following.from_outside():
             state.load(self._part, values)
         mend(self._part)
 

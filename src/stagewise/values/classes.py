@@ -49,7 +49,13 @@ def reference(cls: type, stranger: bool) -> tuple[Any, ...]:
     if cls not in _references:
         register(cls, uuid.uuid4().hex, _definition(cls))
     name, definition = _references[cls]
-    return _resolve, (name, cls.__module__, cls.__qualname__, definition or (_definition(cls) if stranger else None))
+    return _resolve, (
+        name,
+        cls.__module__,
+        cls.__qualname__,
+        definition or (_definition(cls) if stranger else None),
+        stranger,
+    )
 
 
 def _definition(cls: type) -> bytes | None:
@@ -58,11 +64,13 @@ def _definition(cls: type) -> bytes | None:
     return None
 
 
-def _resolve(name: str, module: str, qualname: str, definition: bytes | None) -> type:
+def _resolve(name: str, module: str, qualname: str, definition: bytes | None, stranger: bool) -> type:
     if (known := _classes.get(name)) is not None:
         return known
     # Under torchrun each process has made the class for itself.
     namesakes = {cls for cls in _all_classes() if cls.__qualname__ == qualname and cls.__module__ == module}
+    if stranger and definition is not None:  # a namesake here is from a notebook's cell that has been run again
+        namesakes = set()
     if len(namesakes) != 1 and definition is None:
         raise ConfigError(f"The class {qualname} cannot be sent to another process. Define it in an importable module.")
     cls = namesakes.pop() if len(namesakes) == 1 else cloudpickle.loads(definition)
