@@ -123,8 +123,10 @@ class Original:
         module = self._modules.get(change.path[0].name) if in_model and len(change.path) == 2 else None
         if module is not None and isinstance(value, Tensor) and key in private.buffer_table(module):
             # What has been loaded or cast along with the parameters is a weight too.
-            if key in _STATISTICS or self._weights.moved or (self._weights.written and value.numel() > 1):
+            if key in _STATISTICS or self._weights.moved:
                 return None
+            if self._weights.written and value.numel() > 1:
+                return _unfollowed(change, "weights") if may_be_meant(change) else None
             doubtful = code.is_library(type(module).__module__) or uses.mentions("batch_norm")
         if isinstance(value, Tensor) and (value.is_meta or value.grad_fn is not None):
             return None
