@@ -105,15 +105,15 @@ def test_faults_in_a_job(tmp_path, transport):
         rank, done = int(os.environ["RANK"]), []
         torch.manual_seed(0)
         torch.set_default_dtype(torch.float64)
-        x, y = rows(120)
+        x, y = rows(360)
 
         def slow(x):
             done.append(len(x))
-            time.sleep(0.3 * (len(x) == 3) + 6 * (len(x) == 2 and rank == 0))
+            time.sleep(0.3 * (len(x) == 9) + 6 * (len(x) == 7 and rank == 0))
             return x
 
         def fail(x):
-            assert len(x) != 3, "a bad batch"
+            assert len(x) != 9, "a bad batch"
             return x
 
         layers = [slow, dense(), dense(), dense(), fail, dense()]
@@ -122,13 +122,13 @@ def test_faults_in_a_job(tmp_path, transport):
             # Rank 0 has 12 s of forwards before any gradient could tell it of rank 2's failure.
             with pytest.raises(sw.RankError, match=r"(?s)forward .F. of stage 2, microbatch 0.*in fail") as caught:
                 pipe.train_step(x, target=y)
-            assert caught.value.rank == 2 and done.count(3) < 10
+            assert caught.value.rank == 2 and done.count(9) < 10
             assert_matches(pipe, model := plain(layers), F.mse_loss(model(x[:4]), y[:4]), x[:4], target=y[:4])
 
             with pytest.raises(sw.ConfigError, match="lr: 1.0 on rank 0, 2.0 on rank 1"):
                 pipe.lr = 1 + rank
             with pytest.raises(sw.RankError, match=r"(?s)in slow.*rank 0: in the forward.*rank 2: waiting in"):
-                pipe.train_step(x[:80], target=y[:80])
+                pipe.train_step(x[:280], target=y[:280])
         print("finished", flush=True)
         """,
     )

@@ -45,7 +45,7 @@ class Following:
         self._flags: dict[str, bool] = {}
         """The changes to `requires_grad` that wait for an asynchronous schedule to drain."""
         self._callers_flags: dict[str, bool] = {}
-        self._planned = self._trained()
+        self._planned = frozenset[str]()
         self._watch: Watch | None = None
         self._state: set[Path] = set()
         """The paths at which this worker's own forwards have made changes."""
@@ -120,8 +120,10 @@ class Following:
         self._set_flags()
         trained, kept = self._trained(), part.modes.kept_in_eval()
         found = part.team.everyone("following changes", lambda: (trained, (kept, *sorted(self._unlike.items()))))
-        flags = [{name: str(name in own) for name in part.tensors.parameters} for own, _ in found]
-        part.team.same("requires_grad", flags, "Freeze and unfreeze the same parameters in each.")
+        if part.options.copy:  # a process that trains its model in place may look after its own stages alone
+            flags = [{name: str(name in own) for name in part.tensors.parameters} for own, _ in found]
+            part.team.same("requires_grad", flags, "Freeze and unfreeze the same parameters in each.")
+        trained = frozenset[str]().union(*(own for own, _ in found))
         self.has_news, self.regime = False, (trained, *(values for _, values in found))
         self.needs_plan |= not trained <= self._planned
         self._planned |= trained
