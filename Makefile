@@ -8,8 +8,8 @@ BENCH := .venv-bench-$(TORCH)
 FLOORS := .venv-floors-$(TORCH)
 
 # The tests that lean most on other libraries.
-FLOOR_TESTS := $(addprefix tests/test_,private.py private_libraries.py folders.py huggingface.py losses_huggingface.py \
-	weights.py pretrained.py checkpoints.py data.py command.py ray.py)
+FLOOR_TESTS := $(addprefix tests/,private model/test_huggingface.py runtime/losses/test_losses_huggingface.py launch/test_ray.py \
+	$(addprefix checkpoint/test_,folders.py weights.py pretrained.py checkpoints.py) cli/test_data.py cli/test_command.py)
 
 .PHONY: demo test lint floors differential bench clean
 

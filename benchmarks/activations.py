@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from workloads import join, pipeline, transformer
 
-from stagewise.runtime.meter import Meter
+from stagewise.runtime.tracking.meter import Meter
 
 BOUNDS = {"1f1b": (0, 5, 9), "zb_v": (0, 3, 5, 7, 9), "dualpipe_v": (0, 3, 5, 7, 9)}
 

@@ -8,8 +8,8 @@ import dataclasses
 
 from workloads import build, pipeline
 
-from stagewise.plan.layouts import Request
-from stagewise.plan.planner import best_plan
+from stagewise.plan.planner.choose import best_plan
+from stagewise.plan.planner.layouts import Request
 from stagewise.plan.units import Value
 
 

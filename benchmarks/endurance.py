@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import stagewise as sw
-from stagewise.transport.link import SEGMENTS
+from stagewise.transport.shm.link import SEGMENTS
 
 SAMPLES = 20
 SLACK = {"MiB": 4, "threads": 0, "other descriptors": 0}

@@ -39,7 +39,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import stagewise as sw
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "helpers"))
 from forks import PRELOADED, Forked, workers_from
 
 PRELOADED[:] = ["stagewise.pipeline", "torch._dynamo"]

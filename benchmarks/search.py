@@ -10,9 +10,9 @@ from pathlib import Path
 from stagewise.plan.actions import chain
 from stagewise.plan.make import make_schedule
 from stagewise.plan.named import v
+from stagewise.plan.programs.timeline import makespan, simulate
 from stagewise.plan.schedule import Schedule
 from stagewise.plan.search import QUICK, search
-from stagewise.plan.timeline import makespan, simulate
 from stagewise.plan.units import Cost
 
 REFERENCE = Path(__file__).parents[1] / "tests" / "data" / "schedule_reference.json"

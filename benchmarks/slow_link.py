@@ -22,7 +22,7 @@ from torch import nn
 from torch.distributed import pipelining
 from workloads import Workload, join, pipeline, ratio, take_turns
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "helpers"))
 import namespaces
 
 ROWS, WIDTH, MICROBATCHES = 256, 512, 8

@@ -31,7 +31,7 @@ from stagewise.launch.devices import Device
 from stagewise.launch.mesh import mesh_of
 from stagewise.launch.torchrun import job
 from stagewise.model.choose import check_tensors, front_for
-from stagewise.model.tensors import Tensors
+from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
 from stagewise.options.loss_scale import LossScale
 from stagewise.paused import PausedStep
@@ -39,8 +39,8 @@ from stagewise.plan.plan import Plan
 from stagewise.plan.profile import Profile
 from stagewise.plan.schedule import Schedule
 from stagewise.results import EvalResult, StepResult, Verification
-from stagewise.runtime import startup
-from stagewise.runtime.checkpoints import Request
+from stagewise.runtime.autoplan import startup
+from stagewise.runtime.saving.checkpoints import Request
 from stagewise.values.nested import map_tensors, tensors_in
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from stagewise.errors import ConfigError
-from stagewise.model import blueprint
 from stagewise.model.scope import Call
+from stagewise.model.state import blueprint
 from stagewise.values.nested import leaves, map_leaves, map_tensors, tensors_in
 
 _SIMPLE = (Tensor, int, float, str, type(None))

@@ -17,11 +17,12 @@ from stagewise.changes.holders import ARRAYS, ATOMS, COLLECTIONS, Bound, Deleted
 from stagewise.changes.watch import Change, Entry, Watch, is_mode, is_plain, may_be_meant
 from stagewise.changes.weights import Weights
 from stagewise.errors import listing
-from stagewise.model import blueprint, code, huggingface
+from stagewise.model import code, huggingface
 from stagewise.model.front import Front
-from stagewise.model.tensors import Tensors
+from stagewise.model.state import blueprint
+from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
-from stagewise.values.parcel import pack
+from stagewise.values.message import pack
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _PROBLEMS = {

@@ -11,7 +11,7 @@ from stagewise import private
 from stagewise.checkpoint.weight_files import warn_of_extra
 from stagewise.errors import ConfigError, listing
 from stagewise.model import huggingface
-from stagewise.model.tensors import Tensors
+from stagewise.model.state.tensors import Tensors
 
 _LOADED = "_stagewise_from_adapter"
 

@@ -12,7 +12,7 @@ from stagewise.checkpoint import adapters
 from stagewise.checkpoint.weight_files import StoredTensors, warn_of_extra
 from stagewise.errors import ConfigError, listing
 from stagewise.model import huggingface, randomness
-from stagewise.model.tensors import Tensors
+from stagewise.model.state.tensors import Tensors
 from stagewise.private.transformers import Conversion
 
 

@@ -14,11 +14,11 @@ from stagewise.estimate.kernels import Kernels
 from stagewise.estimate.operations import Counting, Tally
 from stagewise.model.scope import Call, Scope
 from stagewise.plan.units import Cost, Footprint, Unit, total
-from stagewise.runtime.loans import Loans
-from stagewise.runtime.measure import Prepare, likeness
-from stagewise.runtime.meter import Meter, bytes_in, storages_in
+from stagewise.runtime.autograd.weight_gradients import WeightGradients, joined
 from stagewise.runtime.surveying.costs import Costs
-from stagewise.runtime.weight_gradients import WeightGradients, joined
+from stagewise.runtime.surveying.measure import Prepare, likeness
+from stagewise.runtime.surveying.remote_weights import RemoteWeights
+from stagewise.runtime.tracking.meter import Meter, bytes_in, storages_in
 from stagewise.values.nested import tensors_in
 
 
@@ -36,9 +36,15 @@ class Counts(Costs):
     """The units' costs are those on `device`."""
 
     def __init__(
-        self, root: nn.Module, loans: Loans, microbatches: int, counting: Counting, kernels: Kernels, device: Hardware
+        self,
+        root: nn.Module,
+        remote_weights: RemoteWeights,
+        microbatches: int,
+        counting: Counting,
+        kernels: Kernels,
+        device: Hardware,
     ) -> None:
-        super().__init__(root, loans, microbatches)
+        super().__init__(root, remote_weights, microbatches)
         self._counting, self._kernels, self._device = counting, kernels, device
         self._rehearsed: dict[Hashable, tuple[_Actions, Footprint] | None] = {}
         self._actions: dict[int, list[_Actions]] = defaultdict(list)

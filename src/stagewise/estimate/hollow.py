@@ -17,7 +17,7 @@ from torch import Tensor
 from stagewise import private
 from stagewise.errors import PipelineError
 from stagewise.estimate.guesses import guess
-from stagewise.runtime.meter import storages_in
+from stagewise.runtime.tracking.meter import storages_in
 from stagewise.values.nested import leaves, map_leaves, map_tensors, tensors_in
 
 _MOST_REALS, _MOST_INTEGERS = 2**20, 2**26  # elements of a tensor that is computed; a mask has a length squared

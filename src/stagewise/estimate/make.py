@@ -15,16 +15,16 @@ from stagewise.estimate.survey import Estimation, with_lazy_built
 from stagewise.estimate.update import update_on
 from stagewise.model import randomness, slicing
 from stagewise.model.choose import check_tensors, front_for
-from stagewise.model.tensors import Tensors
+from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
 from stagewise.plan.amounts import read_bytes
-from stagewise.plan.machine import Machine
+from stagewise.plan.costs.machine import Machine
 from stagewise.plan.plan import Plan
-from stagewise.plan.planner import best_plan
+from stagewise.plan.planner.choose import best_plan
 from stagewise.plan.schedule import Schedule
-from stagewise.runtime import startup
-from stagewise.runtime.example import batch_of, check_arguments
-from stagewise.runtime.planning import variants_of
+from stagewise.runtime.autoplan import startup
+from stagewise.runtime.autoplan.planning import variants_of
+from stagewise.runtime.steps.example import batch_of, check_arguments
 
 _NO_LOSS = "The example gives no loss, so the loss's time and memory are left out. Add labels, or a target and loss_fn."
 

@@ -15,15 +15,16 @@ from stagewise.estimate.hollow import Hollow, ValuesNeeded
 from stagewise.estimate.kernels import Kernels
 from stagewise.estimate.operations import Counting
 from stagewise.launch.base import copying
-from stagewise.model import absent, blueprint, huggingface, randomness
+from stagewise.model import huggingface, randomness
 from stagewise.model.front import Front
-from stagewise.model.modes import Modes
-from stagewise.model.randomness import Draws
-from stagewise.model.tensors import Tensors
+from stagewise.model.randomness import RngKey
+from stagewise.model.state import absent, blueprint
+from stagewise.model.state.modes import Modes
+from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
 from stagewise.plan.units import Unit
-from stagewise.runtime.loans import Loans
 from stagewise.runtime.surveying.hidden_state import HiddenState
+from stagewise.runtime.surveying.remote_weights import RemoteWeights
 from stagewise.runtime.surveying.survey import Facts, Survey
 
 _CPU = torch.device("cpu")
@@ -66,10 +67,10 @@ class Estimation:
             """Put Python state back. Without values, no change of it can be shown to bar a cut; the pipeline checks."""
             return hidden.judge(units, [], lambda _: [])
 
-        counting, loans = Counting(), _HollowLoans(Tensors(front.root), self._originals, self._hollow)
+        counting, remote_weights = Counting(), _HollowWeights(Tensors(front.root), self._originals, self._hollow)
         kernels, hidden = Kernels(self._hollow, counting), HiddenState(front, options.loss_fn)
-        counts = Counts(front.root, loans, microbatches, counting, kernels, self._devices[0])
-        survey = Survey(front, options, Draws((0,), _CPU), loans, counts)
+        counts = Counts(front.root, remote_weights, microbatches, counting, kernels, self._devices[0])
+        survey = Survey(front, options, RngKey((0,), _CPU), remote_weights, counts)
         survey.around = around
         try:
             with counting, kernels:
@@ -82,7 +83,7 @@ class Estimation:
         return facts._replace(units=front.link(judged(facts.units)))
 
 
-class _HollowLoans(Loans):
+class _HollowWeights(RemoteWeights):
     """Parameters are hollow, and a buffer has its values if the model has them."""
 
     def __init__(self, tensors: Tensors, originals: Tensors, hollow: Hollow) -> None:
@@ -93,22 +94,22 @@ class _HollowLoans(Loans):
 
         super().__init__(tensors, borrow, _CPU)
         self._hollow = hollow
-        self._versions: dict[str, int] = {}
+        self._stash: dict[str, int] = {}
 
     def take(self, name: str) -> None:
         super().take(name)
         with private.plain_tensors():
-            self._versions.setdefault(name, private.version(self.tensors[name]))
+            self._stash.setdefault(name, private.version(self.tensors[name]))
 
     def settle(self) -> list[str]:
         """Hollow values cannot be compared, so such a buffer counts as changed if it has been written to."""
         with private.plain_tensors():
             for name, first in self.open.items():
                 if first is not None and (tensor := self.tensors[name]) in self._hollow:
-                    if first not in self._hollow or private.version(tensor) != self._versions[name]:
+                    if first not in self._hollow or private.version(tensor) != self._stash[name]:
                         self.written.add(name)
                     self.open[name] = None
-        self._versions.clear()
+        self._stash.clear()
         return super().settle()
 
 

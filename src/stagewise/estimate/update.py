@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from stagewise.estimate.hardware import Hardware
 from stagewise.estimate.operations import Counting
-from stagewise.model import absent
+from stagewise.model.state import absent
 from stagewise.parallel import gradients
-from stagewise.plan.machine import Update
+from stagewise.plan.costs.machine import Update
 from stagewise.runtime.surveying import calibration
 
 _SIDE = 512  # of the matrix that stands in for the weights

@@ -12,7 +12,7 @@ from stagewise.launch import interrupts
 from stagewise.launch.base import Launch
 from stagewise.launch.torchrun import Torchrun
 from stagewise.options import Options
-from stagewise.parallel.team import rank_error
+from stagewise.parallel.context import rank_error
 
 T = TypeVar("T")
 

@@ -23,7 +23,7 @@ from stagewise.batch.tree import rows_of
 from stagewise.errors import ConfigError
 from stagewise.fit.callers import Callers
 from stagewise.model import randomness
-from stagewise.model.randomness import Draws
+from stagewise.model.randomness import RngKey
 
 _CPU = torch.device("cpu")
 _END = object()
@@ -85,12 +85,12 @@ class Data:
 
         It ends early once the processes know of a signal.
         """
-        draws = Draws((*key, self._name, number, *[self._share] * bool(self._share)), _CPU)
+        rng_key = RngKey((*key, self._name, number, *[self._share] * bool(self._share)), _CPU)
         batches, own = self._batches(number), list[Any]()
 
         def fetch(index: int) -> tuple[int, str] | None:
             with randomness.preserved([_CPU]):
-                draws.reseed(index)
+                rng_key.reseed(index)
                 given = self._callers.loaders.fetch(batches, _END)
             own[:] = (None, Batch((), {})) if given is _END else (given, self._read(given))
             return None if given is _END else (_rows(own[1]), _fingerprint(own[1]) if fingerprints else "")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from stagewise.runtime.checkpoints import Loaded
+from stagewise.runtime.saving.checkpoints import Loaded
 
 
 class Ending(NamedTuple):

@@ -25,7 +25,7 @@ from stagewise.fit.resuming import Start
 from stagewise.fit.settings import Settings
 from stagewise.launch.base import Launch
 from stagewise.options import Options
-from stagewise.runtime.checkpoints import Request
+from stagewise.runtime.saving.checkpoints import Request
 
 T = TypeVar("T")
 

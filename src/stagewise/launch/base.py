@@ -13,11 +13,11 @@ import torch
 
 from stagewise.errors import ConfigError, RankLost
 from stagewise.launch.interrupts import Arrival, Deferral, must_give_up
-from stagewise.model import blueprint
 from stagewise.model.front import Front
-from stagewise.model.tensors import Tensors
+from stagewise.model.state import blueprint
+from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
-from stagewise.runtime.checkpoints import Request
+from stagewise.runtime.saving.checkpoints import Request
 from stagewise.runtime.worker import Worker
 
 Arguments = tuple[Any, ...]

@@ -32,6 +32,6 @@ def launch(front: Front, options: Options, device: Device | Sequence[Device]) ->
 
 
 def _ray() -> Any:
-    from stagewise.launch import ray
+    from stagewise.launch.ray import launch as ray
 
     return ray

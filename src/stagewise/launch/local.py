@@ -24,11 +24,11 @@ from stagewise.launch.serving import Settings
 from stagewise.model.front import Front
 from stagewise.options import Options
 from stagewise.transport import descriptors
-from stagewise.transport.bulletin import Bulletin, InFile
-from stagewise.transport.link import Board, Link
-from stagewise.transport.pulse import TICK, announce
-from stagewise.transport.segment import nameless_file
-from stagewise.values.parcel import Parcel
+from stagewise.transport.health.heartbeat import TICK, announce
+from stagewise.transport.health.status_store import InFile, StatusStore
+from stagewise.transport.shm.link import Board, Link
+from stagewise.transport.shm.segment import nameless_file
+from stagewise.values.message import Message
 
 _BOOTSTRAP = """
 import gc, json, sys
@@ -48,17 +48,17 @@ class Local(Remote):
         super().__init__(front, options)
 
     @descriptors.explained(None)
-    def _open(self) -> tuple[Bulletin, list[Settings]]:
+    def _open(self) -> tuple[StatusStore, list[Settings]]:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._links: list[Link] = []
         self._board = Board(self._links)
-        self._held.callback(os.close, bulletin := nameless_file())
+        self._held.callback(os.close, status_store := nameless_file())
         inherited, store = _meeting_place(self._held)
         self._held.callback(self._end_processes)
         threads = threads_each(self.workers)
-        reports = InFile(bulletin, self.workers)
+        reports = InFile(status_store, self.workers)
         for rank in range(self.workers):
-            self._spawn(threads, [bulletin, inherited])
+            self._spawn(threads, [status_store, inherited])
             announce(reports, rank, self._processes[rank].pid, self._timeout)
         return reports, [
             Settings.here(rank, self.workers, device, store, threads, self._timeout)
@@ -84,7 +84,7 @@ class Local(Remote):
             )
         self._processes.append(process)
 
-    def _send(self, requests: list[Parcel], bulk: bool, batch: bool) -> None:
+    def _send(self, requests: list[Message], bulk: bool, batch: bool) -> None:
         try:
             if batch:  # each rank reads just the part that it needs
                 self._board.show(requests[0])

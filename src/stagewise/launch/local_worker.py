@@ -10,28 +10,28 @@ import time
 import torch
 import torch.distributed as dist
 
-from stagewise.launch.serving import Meeting, Server, Settings, forward_output, forward_warnings, message
+from stagewise.launch.serving import Meeting, Server, Settings, forward_output, forward_warnings, tagged
 from stagewise.transport import descriptors
-from stagewise.transport.bulletin import InFile
-from stagewise.transport.link import Link
-from stagewise.values.parcel import Parcel
+from stagewise.transport.health.status_store import InFile
+from stagewise.transport.shm.link import Link
+from stagewise.values.message import Message
 
 
-def main(parent_id: int, descriptor: int, bulletin_file: int, store_file: int) -> None:
+def main(parent_id: int, descriptor: int, status_file: int, store_file: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a job scheduler sends it to every process, and the parent decides
     threading.Thread(target=_die_with, args=(parent_id,), daemon=True).start()
     parent, lock = Link(socket.socket(fileno=descriptor), torch.device("cpu")), threading.RLock()
     parent.connection.set_inheritable(False)
 
-    def tell(parcel: Parcel, bulk: bool = False) -> None:
+    def tell(message: Message, bulk: bool = False) -> None:
         with lock:
-            parent.send(parcel, bulk, lambda: time.sleep(0.0005))
+            parent.send(message, bulk, lambda: time.sleep(0.0005))
 
     def meet(settings: Settings) -> Meeting:
-        bulletin = InFile(bulletin_file, settings.ranks)
-        return Meeting(dist.FileStore(settings.store or f"/proc/self/fd/{store_file}", -1), bulletin, bulletin)
+        status_store = InFile(status_file, settings.ranks)
+        return Meeting(dist.FileStore(settings.store or f"/proc/self/fd/{store_file}", -1), status_store, status_store)
 
-    forward_output(lambda stream, text: tell(message(stream, text)))
+    forward_output(lambda stream, text: tell(tagged(stream, text)))
     forward_warnings(tell)
     server = Server(meet)
     try:

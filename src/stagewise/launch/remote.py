@@ -14,15 +14,15 @@ from stagewise.batch.arguments import Batch
 from stagewise.errors import PipelineError, RankLost
 from stagewise.launch.base import Arguments, Launch, copying
 from stagewise.launch.serving import Settings
-from stagewise.model import blueprint
 from stagewise.model.front import Front
-from stagewise.model.tensors import Tensors
+from stagewise.model.state import blueprint
+from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
-from stagewise.transport.bulletin import Bulletin
 from stagewise.transport.connect import forced_transport
-from stagewise.transport.pulse import TICK, Activity, Monitor
-from stagewise.transport.shared import cores
-from stagewise.values.parcel import Parcel, pack, unpack
+from stagewise.transport.health.heartbeat import TICK, Activity, Monitor
+from stagewise.transport.health.status_store import StatusStore
+from stagewise.transport.shm.transport import cores
+from stagewise.values.message import Message, pack, unpack
 
 # Or glibc returns a step's activations to the system, and each page costs a fault in the next step.
 KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
@@ -36,7 +36,7 @@ class Remote(Launch):
         super().__init__(options.workers)
         forced_transport()
         with copying():
-            self._model = blueprint.for_workers((front, options), Tensors(front.root)).parcel
+            self._model = blueprint.for_workers((front, options), Tensors(front.root)).message
         self._timeout = options.timeout
         self.restart()
 
@@ -44,8 +44,8 @@ class Remote(Launch):
         self._ended, self._owner, self._held = None, os.getpid(), contextlib.ExitStack()
         self._warned: dict[Any, Any] = {}
         try:
-            bulletin, settings = self._open()
-            self._monitor = Monitor(bulletin, self._timeout)
+            status_store, settings = self._open()
+            self._monitor = Monitor(status_store, self._timeout)
             self._held.callback(delattr, self, "_monitor")  # a store listens for as long as it is referred to
             self._deadline: float | None = time.monotonic() + Activity(self._timeout).allowance
             self._guarded("start-up", lambda: self._run("", [(own, self._model) for own in settings], bulk=True))
@@ -55,11 +55,11 @@ class Remote(Launch):
         self._deadline = None
 
     @abstractmethod
-    def _open(self) -> tuple[Bulletin, list[Settings]]:
+    def _open(self) -> tuple[StatusStore, list[Settings]]:
         """Start the processes, and leave it to `_held` to end them."""
 
     @abstractmethod
-    def _send(self, requests: list[Parcel], bulk: bool, batch: bool) -> None:
+    def _send(self, requests: list[Message], bulk: bool, batch: bool) -> None:
         """`batch`: all requests are the same, and the workers only read its tensors."""
 
     @abstractmethod
@@ -69,7 +69,7 @@ class Remote(Launch):
     def _run(self, method: str, arguments: list[Arguments], bulk: bool = False) -> list[Any]:
         with copying():
             packed = {key: pack([method, args, bulk], True) for key, args in {id(a): a for a in arguments}.items()}
-        self._replies: dict[int, Parcel] = {}
+        self._replies: dict[int, Message] = {}
         self._warnings: list[tuple[Any, ...]] = []
         self._checked = time.monotonic()
         batch = len(packed) == 1 and any(isinstance(first, Batch) for first in arguments[0][:1])
@@ -92,7 +92,7 @@ class Remote(Launch):
             if self._deadline and self._checked > self._deadline and len(self._replies) < self.workers:
                 raise late(min(set(range(self.workers)) - self._replies.keys()))
 
-    def _take(self, rank: int, message: Parcel) -> None:
+    def _take(self, rank: int, message: Message) -> None:
         match message.note:
             case "stdout" | "stderr":
                 echo(str(message.note), *unpack(message))

@@ -10,14 +10,14 @@ import torch
 import torch.distributed as dist
 
 from stagewise.errors import ConfigError, PipelineError, RankLost
-from stagewise.model import blueprint
-from stagewise.parallel.team import rank_error
+from stagewise.model.state import blueprint
+from stagewise.parallel.context import rank_error
 from stagewise.runtime.worker import Worker
 from stagewise.transport import descriptors
-from stagewise.transport.bulletin import Bulletin
 from stagewise.transport.connect import connect
-from stagewise.transport.pulse import Activity, Heart, Monitor
-from stagewise.values.parcel import Parcel, pack, unpack
+from stagewise.transport.health.heartbeat import Activity, Heartbeat, Monitor
+from stagewise.transport.health.status_store import StatusStore
+from stagewise.values.message import Message, pack, unpack
 
 
 class Settings(NamedTuple):
@@ -64,8 +64,8 @@ def _matmul_precision() -> str:
 
 class Meeting(NamedTuple):
     store: dist.Store
-    reading: Bulletin
-    posting: Bulletin
+    reading: StatusStore
+    posting: StatusStore
     """The same bulletin, for the heart's thread."""
 
 
@@ -76,7 +76,7 @@ class Server:
         self._meet, self._rank = meet, 0
         self._worker: Worker | None = None
 
-    def answer(self, request: Parcel) -> tuple[Parcel, bool]:
+    def answer(self, request: Message) -> tuple[Message, bool]:
         """The reply, and whether it may be large."""
         result, bulk = None, False
         try:
@@ -86,33 +86,33 @@ class Server:
                     self._start(*args)
             else:
                 result = self._worker.call(method, *args)
-            reply = message("result", result)
+            reply = tagged("result", result)
         except PipelineError as error:
             # The others would wait for a worker that could not start.
-            reply = message("lost" if isinstance(error, RankLost) or self._worker is None else "error", error)
+            reply = tagged("lost" if isinstance(error, RankLost) or self._worker is None else "error", error)
         except BaseException as error:
             doing = "taking a call or the model from its parent"
-            reply = message("lost", rank_error(self._rank, doing, error, RankLost))
+            reply = tagged("lost", rank_error(self._rank, doing, error, RankLost))
         sys.stdout.flush()
         sys.stderr.flush()
         return reply, bulk
 
-    def _start(self, settings: Settings, model: Parcel) -> None:
+    def _start(self, settings: Settings, model: Message) -> None:
         self._rank = settings.rank
         settings.apply()
         front, options = blueprint.in_worker(model, settings.device)
         store, reading, posting = self._meet(settings)
         activity, monitor = Activity(settings.timeout), Monitor(reading, settings.timeout)
         transport = connect(store, monitor, settings.rank, settings.ranks, settings.device, activity)
-        Heart(posting, settings.rank, activity, transport.address)
+        Heartbeat(posting, settings.rank, activity, transport.address)
         self._worker = Worker(transport, front, options)
 
 
-def message(kind: str, value: Any) -> Parcel:
+def tagged(kind: str, value: Any) -> Message:
     try:
         return pack([value])._replace(note=kind)
     except Exception as error:
-        return message("error", ConfigError(f"A rank's result cannot be pickled: {error}. Return plain data."))
+        return tagged("error", ConfigError(f"A rank's result cannot be pickled: {error}. Return plain data."))
 
 
 def forward_output(printed: Callable[[str, str], object]) -> None:
@@ -120,8 +120,8 @@ def forward_output(printed: Callable[[str, str], object]) -> None:
     sys.stdout, sys.stderr = _Forwarded(printed, "stdout"), _Forwarded(printed, "stderr")
 
 
-def forward_warnings(warned: Callable[[Parcel], None]) -> None:
-    warnings.showwarning = lambda text, *where: warned(message("warning", [str(text), *where[:3]]))
+def forward_warnings(warned: Callable[[Message], None]) -> None:
+    warnings.showwarning = lambda text, *where: warned(tagged("warning", [str(text), *where[:3]]))
     warnings.simplefilter("default")  # the caller's filters decide
 
 

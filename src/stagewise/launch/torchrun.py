@@ -18,9 +18,9 @@ from stagewise.model.front import Front
 from stagewise.options import Options
 from stagewise.runtime.worker import Worker
 from stagewise.transport import descriptors
-from stagewise.transport.bulletin import InStore
 from stagewise.transport.connect import connect, own_address
-from stagewise.transport.pulse import ALLOWANCE, Activity, Heart, Monitor
+from stagewise.transport.health.heartbeat import ALLOWANCE, Activity, Heartbeat, Monitor
+from stagewise.transport.health.status_store import InStore
 from stagewise.transport.routes import interface_of
 
 
@@ -50,15 +50,15 @@ class Torchrun(Launch):
         descriptors.require(self._rank, size)
         with descriptors.explained(self._rank):
             self._store = _pipeline_store(self.processes, self._rank)
-            self._bulletin = InStore(private.own_connection(self._store), size)
-            monitor = Monitor(self._bulletin, options.timeout)
+            self._status_store = InStore(private.own_connection(self._store), size)
+            monitor = Monitor(self._status_store, options.timeout)
             self._transport = connect(self._store, monitor, self._rank, size, self._device, activity)
             self._worker = Worker(self._transport, *model)
-            self._team = self._worker.team
-            self._heart = Heart(self._bulletin, self._rank, activity, self._transport.address)
+            self._context = self._worker.context
+            self._heart = Heartbeat(self._status_store, self._rank, activity, self._transport.address)
 
     def broadcast(self, value: Any) -> Any:
-        return self._guarded("broadcast", lambda: self._team.lead("the batch", lambda: value))
+        return self._guarded("broadcast", lambda: self._context.broadcast("the batch", lambda: value))
 
     def _guarded(self, method: str, action: Callable[[], Any]) -> Any:
         try:
@@ -74,25 +74,25 @@ class Torchrun(Launch):
             return [self._worker.call(method, *arguments[self._rank])]
 
     def _exchanged(self, call: str, value: Any) -> list[Any]:
-        self._team.activity.call = call
+        self._context.activity.call = call
         try:
-            return self._team.everyone("the start of a call", lambda: value)
+            return self._context.all_gather("the start of a call", lambda: value)
         finally:
-            self._team.activity.call = ""
+            self._context.activity.call = ""
 
     def _gathered(self, results: list[Any]) -> list[Any]:
-        return self._team.everyone("gathering results", lambda: results[0], bulk=True)
+        return self._context.all_gather("gathering results", lambda: results[0], bulk=True)
 
     def _scattered(self, make: Callable[[], list[Any]]) -> list[Any]:
-        parts = self._team.agree("dividing weights", lambda: [None] * self.workers if self._rank else make())
+        parts = self._context.run_on_all("dividing weights", lambda: [None] * self.workers if self._rank else make())
         if self._rank:
-            parts[self._rank] = self._team.job.take(0)
+            parts[self._rank] = self._context.world_group.take(0)
         for peer in range(1, self.workers) if self._rank == 0 else ():
-            self._team.job.give(peer, parts[peer])
+            self._context.world_group.give(peer, parts[peer])
         return parts
 
     def _cause(self, error: RankLost) -> RankLost:
-        return self._bulletin.first_loss(error)
+        return self._status_store.first_loss(error)
 
     def _release(self) -> None:
         self._heart.stop()

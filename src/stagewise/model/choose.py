@@ -8,13 +8,13 @@ from torch import nn
 
 from stagewise import private
 from stagewise.errors import ConfigError, listing
-from stagewise.model import blueprint
 from stagewise.model.exported import Exported
 from stagewise.model.front import Front
 from stagewise.model.graph import Graph, Nodes
 from stagewise.model.layers import Layers
 from stagewise.model.module.front import AnyModule
-from stagewise.model.tensors import Tensors
+from stagewise.model.state import blueprint
+from stagewise.model.state.tensors import Tensors
 from stagewise.plan.plan import Plan
 from stagewise.plan.units import Unit
 

@@ -73,7 +73,7 @@ class _Segment:
 
         def fetch(leaf: Any) -> Any:
             if isinstance(leaf, torch.device) and running and leaf == self.home:
-                return running.draws.device
+                return running.rng_key.device
             if isinstance(leaf, _Weight):
                 return operator.attrgetter(leaf.name)(self.root)
             return values[leaf.name] if isinstance(leaf, _Result) else leaf

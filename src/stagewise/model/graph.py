@@ -207,7 +207,7 @@ class Nodes(Front):
                     source = steps[node.position].name if node.position >= 0 else ""
                     why = f"a node changes in place what node {step.name} reads later. Let it work on a clone."
                     scope.keep_together(source, why)
-            scope.draws.reseed(step.name)
+            scope.rng_key.reseed(step.name)
             result = values[Value(position)] = scope.run_unit(
                 step.name, self.layers()[step.name], _filled(step.call, values)
             )

@@ -64,6 +64,6 @@ class Layers(Front):
 def _run(layers: Iterable[tuple[str, Any]], call: Call, scope: Scope) -> Any:
     args, kwargs = call
     for name, layer in layers:
-        scope.draws.reseed(name)
+        scope.rng_key.reseed(name)
         args, kwargs = (scope.run_unit(name, layer, Call(args, kwargs)),), {}
     return args[0]

@@ -19,7 +19,7 @@ GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.Ran
 """The kinds of generator that a model may have of its own."""
 
 
-class Draws(NamedTuple):
+class RngKey(NamedTuple):
     """The randomness of one microbatch, or of building the model."""
 
     key: tuple[int | str, ...]
@@ -95,24 +95,24 @@ def set_state(generator: Any, state: bytes) -> None:
 class Follower:
     """Follows the generators, to tell another rank where they have got to."""
 
-    def __init__(self, draws: Draws) -> None:
-        self._draws, self._generators = draws, _generators(draws.device)
+    def __init__(self, rng_key: RngKey) -> None:
+        self._rng_key, self._generators = rng_key, _generators(rng_key.device)
         self._torch = [generator.get_state() for generator in self._generators]
-        self._other = other_state() if draws.beyond_torch else None
+        self._other = other_state() if rng_key.beyond_torch else None
 
     def moved(self, others_too: bool) -> Moves:
         """The state of torch's generators and of the others, each if it has changed since the last look."""
         moves: list[Any] = [None, None]
         now = [generator.get_state() for generator in self._generators]
         if not all(map(torch.equal, now, self._torch)):
-            self._torch, moves[0] = now, torch_state(self._draws.device)
-        if others_too and self._draws.beyond_torch and (other := other_state()) != self._other:
+            self._torch, moves[0] = now, torch_state(self._rng_key.device)
+        if others_too and self._rng_key.beyond_torch and (other := other_state()) != self._other:
             self._other = moves[1] = other
         return moves[0], moves[1]
 
     def follow(self, moves: Moves) -> None:
         if moves[0]:
-            set_torch_state(self._draws.device, moves[0])
+            set_torch_state(self._rng_key.device, moves[0])
             self._torch = [generator.get_state() for generator in self._generators]
         if moves[1]:
             set_other_state(moves[1])

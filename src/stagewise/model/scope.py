@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stagewise import private
 from stagewise.errors import ConfigError, listing
-from stagewise.model.randomness import Draws
+from stagewise.model.randomness import RngKey
 from stagewise.values.nested import map_tensors
 
 with torch.inference_mode(False):
@@ -79,8 +79,8 @@ class Scope:
     watches = False
     """Whether every unit must go through `run_unit`, even in the unsplit model."""
 
-    def __init__(self, draws: Draws, returns_output: bool = False) -> None:
-        self.draws, self.returns_output = draws, returns_output
+    def __init__(self, rng_key: RngKey, returns_output: bool = False) -> None:
+        self.rng_key, self.returns_output = rng_key, returns_output
         self.losses: list[Tensor] = []
         self.metrics: list[tuple[str, Tensor | float]] = []
         self.stashed: dict[str, Any] = {}

@@ -9,7 +9,7 @@ from torch import nn
 from stagewise import private
 from stagewise.errors import ConfigError, unknown
 from stagewise.model import huggingface
-from stagewise.model.tensors import Tensors
+from stagewise.model.state.tensors import Tensors
 
 _CUTS: dict[str, dict[str, int]] = {
     "colwise": {"weight": 0, "bias": 0},

@@ -15,10 +15,10 @@ from stagewise.options.loss_scale import LossScale
 from stagewise.options.mistakes import FUNCTIONS, mistakes
 from stagewise.plan.amounts import read_bytes
 from stagewise.plan.grid import Grid
-from stagewise.plan.layouts import Request
 from stagewise.plan.plan import Plan
+from stagewise.plan.planner.layouts import Request
+from stagewise.plan.programs.streams import ASYNCHRONOUS, STASHING, Stream
 from stagewise.plan.schedule import Schedule
-from stagewise.plan.streams import ASYNCHRONOUS, STASHING, Stream
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -10,8 +10,8 @@ from stagewise.plan.amounts import show_bytes
 from stagewise.plan.grid import PRECISIONS, SHARDS
 from stagewise.plan.named import NAMED
 from stagewise.plan.plan import Plan
+from stagewise.plan.programs.streams import ASYNCHRONOUS, STASHING
 from stagewise.plan.schedule import Schedule
-from stagewise.plan.streams import ASYNCHRONOUS, STASHING
 
 if TYPE_CHECKING:
     from stagewise.options import Options

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagewise.parallel.axis import Axis
-from stagewise.values.parcel import Parcel, pack, unpack
+from stagewise.parallel.group import Group
+from stagewise.values.message import Message, pack, unpack
 
 _BUCKET = {"cpu": 2**22, "cuda": 2**25}  # bytes
 _SMALL = 2**17  # bytes; below that, a copy is cheaper than a transfer of its own
@@ -20,15 +20,17 @@ _SMALL = 2**17  # bytes; below that, a copy is cheaper than a transfer of its ow
 Item = tuple[Any, Tensor]
 
 
-def deliver(axis: Axis, topic: str, outgoing: Mapping[int, Sequence[Item]], take: Callable[[Any, Tensor], Any]) -> None:
+def deliver(
+    group: Group, topic: str, outgoing: Mapping[int, Sequence[Item]], take: Callable[[Any, Tensor], Any]
+) -> None:
     """Every member calls this, with what it has for each other one. `take` may keep what it is given."""
-    limit = _BUCKET[axis.device.type]
-    for peer in axis.partners:
+    limit = _BUCKET[group.device.type]
+    for peer in group.partners:
         left, more = deque(outgoing.get(peer, ())), True
         while left or more:
             bucket = list(_bucket(left, limit))
             bulk = sum(_bytes(tensor) for _, tensor in bucket) > 2 * limit
-            more, *arrived = unpack(axis.swap(topic, {peer: _packed(bucket, bool(left))}, bulk)[peer])
+            more, *arrived = unpack(group.swap(topic, {peer: _packed(bucket, bool(left))}, bulk)[peer])
             for key, tensor in _items(*arrived):
                 take(key, tensor)
 
@@ -44,7 +46,7 @@ def _bucket(left: deque[Item], limit: int) -> Iterator[Item]:
         yield left.popleft()
 
 
-def _packed(bucket: list[Item], more: bool) -> Parcel:
+def _packed(bucket: list[Item], more: bool) -> Message:
     large: list[Item] = []
     small: dict[Any, list[Item]] = {}
     for key, tensor in bucket:

@@ -12,49 +12,58 @@ from torch import Tensor
 
 from stagewise import private
 from stagewise.errors import ConfigError, listing
-from stagewise.model import absent
+from stagewise.model.state import absent
 from stagewise.parallel.buckets import Item, deliver
+from stagewise.parallel.context import ParallelContext
 from stagewise.parallel.gradients import accumulate
-from stagewise.parallel.holdings import Holdings
-from stagewise.parallel.team import Team
+from stagewise.parallel.placement import ParameterPlacement
 
 
-def sum_gradients(holdings: Holdings, team: Team) -> None:
+def sum_gradients(param_placement: ParameterPlacement, context: ParallelContext) -> None:
     def add(name: str, gradient: Tensor) -> None:
         accumulate(parameters[name], gradient)
 
-    axis, parameters = team.across_replicas, holdings.parameters
-    if axis.partners:
-        deliver(axis, "summing gradients", give_up_gradients(holdings, team), add)
-    if axis.partners and not holdings.shard:
+    group, parameters = context.dp_group, param_placement.parameters
+    if group.partners:
+        deliver(group, "summing gradients", give_up_gradients(param_placement, context), add)
+    if group.partners and not param_placement.shard:
         sums = [(name, parameter.grad) for name, parameter in parameters.items() if parameter.grad is not None]
-        deliver(axis, "spreading gradients", dict.fromkeys(axis.partners, sums), add)
+        deliver(group, "spreading gradients", dict.fromkeys(group.partners, sums), add)
 
 
-def give_up_gradients(holdings: Holdings, team: Team) -> dict[int, list[Item]]:
+def give_up_gradients(param_placement: ParameterPlacement, context: ParallelContext) -> dict[int, list[Item]]:
     """Remove the gradients of what other replicas own, and return them by owner."""
     found: dict[int, list[Item]] = {}
     with private.plain_tensors():
-        for name, parameter in holdings.parameters.items():
-            if parameter.grad is not None and (owner := holdings.owners[name]) != team.replica:
+        for name, parameter in param_placement.parameters.items():
+            if parameter.grad is not None and (owner := param_placement.owners[name]) != context.dp_rank:
                 found.setdefault(owner, []).append((name, parameter.grad))
                 parameter.grad = None
     return found
 
 
-def spread(holdings: Holdings, team: Team, names: Iterable[str]) -> None:
+def spread(param_placement: ParameterPlacement, context: ParallelContext, names: Iterable[str]) -> None:
     """Bring those tensors from the replica that speaks for each to the others that keep it."""
-    if (axis := team.across_replicas).partners:
-        own = [name for name in names if holdings.source(name) == team.replica and not holdings.is_lent(name)]
-        deliver(axis, "spreading weights", dict.fromkeys(axis.partners, holdings.present(own)), holdings.store)
+    if (group := context.dp_group).partners:
+        own = [
+            name
+            for name in names
+            if param_placement.source(name) == context.dp_rank and not param_placement.is_lent(name)
+        ]
+        deliver(
+            group,
+            "spreading weights",
+            dict.fromkeys(group.partners, param_placement.present(own)),
+            param_placement.store,
+        )
 
 
-def watch(holdings: Holdings, team: Team) -> Callable[[], None]:
+def watch(param_placement: ParameterPlacement, context: ParallelContext) -> Callable[[], None]:
     """A check that no forward has changed a weight since now, which would be another in each replica."""
 
     def versions() -> dict[str, int]:
         with private.plain_tensors():
-            return {name: private.version(own) for name, own in holdings.parameters.items()}
+            return {name: private.version(own) for name, own in param_placement.parameters.items()}
 
     def check() -> None:
         if changed := [name for name, version in versions().items() if version != before[name]]:
@@ -63,23 +72,23 @@ def watch(holdings: Holdings, team: Team) -> Callable[[], None]:
                 "each replica would have other weights. Do that between steps, with on_ranks."
             )
 
-    if team.replicas == 1:
+    if context.dp_size == 1:
         return lambda: None
     before = versions()
     return check
 
 
 @contextlib.contextmanager
-def gathered(holdings: Holdings, team: Team) -> Iterator[None]:
+def gathered(param_placement: ParameterPlacement, context: ParallelContext) -> Iterator[None]:
     """Under `shard="parameters"`, give every replica all of its rank's weights for a while."""
-    axis, tensors = team.across_replicas, holdings.tensors
-    lent = [name for name in holdings.parameters if holdings.is_lent(name)]
+    group, tensors = context.dp_group, param_placement.tensors
+    lent = [name for name in param_placement.parameters if param_placement.is_lent(name)]
     if lent:
-        own = dict.fromkeys(axis.partners, holdings.present(lent))
-        deliver(axis, "gathering weights", own, lambda name, data: absent.fill(tensors[name], data))
+        own = dict.fromkeys(group.partners, param_placement.present(lent))
+        deliver(group, "gathering weights", own, lambda name, data: absent.fill(tensors[name], data))
     try:
         yield
     finally:
         for name in lent:
-            if holdings.owners[name] != team.replica:
-                absent.empty(tensors[name], name, team.device)
+            if param_placement.owners[name] != context.dp_rank:
+                absent.empty(tensors[name], name, context.device)

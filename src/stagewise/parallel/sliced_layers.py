@@ -15,7 +15,7 @@ from stagewise import private
 from stagewise.errors import ConfigError
 from stagewise.model.slicing import Styles
 from stagewise.parallel.sketches import Sketch
-from stagewise.parallel.slices import Slices
+from stagewise.parallel.tensor_parallel import TensorParallel
 
 Step = Callable[[Tensor], Tensor]
 
@@ -38,7 +38,7 @@ def _same(tensor: Tensor) -> Tensor:
 class SlicedLayers:
     """The change is made to these modules for good, but a copy of one does not have it."""
 
-    def __init__(self, root: nn.Module, styles: Styles, slices: Slices, position: int, count: int) -> None:
+    def __init__(self, root: nn.Module, styles: Styles, slices: TensorParallel, position: int, count: int) -> None:
         self._slices, self._position, self._count = slices, position, count
         ways = {"colwise": self._columns, "rowwise": self._rows, "embedding": self._embedding, "sliced": self._dropout}
         self._latest: tuple[Tensor, tuple[Any, ...], Tensor] | None = None

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from stagewise.errors import ConfigError, unknown
 from stagewise.plan.actions import Action, Orders
 from stagewise.plan.named import NAMED, RECIPES, Recipe, line, loop, v
+from stagewise.plan.programs.streams import ASYNCHRONOUS
 from stagewise.plan.schedule import Schedule
 from stagewise.plan.search import ROUNDING, Problem, peaks, solve, thorough
-from stagewise.plan.streams import ASYNCHRONOUS
 from stagewise.plan.units import Cost
 
 MOST_RANKS, MOST_WORK = 2**10, 2**18

@@ -7,21 +7,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 
 from stagewise.plan.actions import Action, Edge, Orders
-from stagewise.plan.check import check
-from stagewise.plan.forecast import Forecast
+from stagewise.plan.costs.forecast import Forecast
+from stagewise.plan.costs.machine import Machine
+from stagewise.plan.costs.tensor_parallel import one_slice
 from stagewise.plan.grid import SECOND, Grid, owners
-from stagewise.plan.machine import Machine
 from stagewise.plan.named import NAMED
 from stagewise.plan.pictures import Pictured
 from stagewise.plan.pictures.contents import of_plan
 from stagewise.plan.pictures.sheet import Sheet
-from stagewise.plan.program import Program, lower
+from stagewise.plan.programs.check import check
+from stagewise.plan.programs.lowering import Program, lower
+from stagewise.plan.programs.streams import ASYNCHRONOUS, Stream
 from stagewise.plan.schedule import Schedule
-from stagewise.plan.slices import one_slice
 from stagewise.plan.step import Step
 from stagewise.plan.stored import Stored
 from stagewise.plan.stored.faults import faults
-from stagewise.plan.streams import ASYNCHRONOUS, Stream
 from stagewise.plan.units import Unit, Value, tensors_of
 
 

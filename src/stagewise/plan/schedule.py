@@ -16,9 +16,9 @@ from stagewise.plan.named.lines import line, one_f_one_b
 from stagewise.plan.pictures import Pictured
 from stagewise.plan.pictures.contents import of_schedule
 from stagewise.plan.pictures.sheet import Sheet
+from stagewise.plan.programs.streams import ASYNCHRONOUS
+from stagewise.plan.programs.timeline import simulate
 from stagewise.plan.stored import Stored
-from stagewise.plan.streams import ASYNCHRONOUS
-from stagewise.plan.timeline import simulate
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Every private name that Stagewise needs: PyTorch's here, and other libraries' in a module for each.
 
-Each has a test, in tests/test_private.py or tests/test_private_libraries.py.
+Each has a test, in tests/private/test_private.py or tests/private/test_private_libraries.py.
 """
 
 import contextlib

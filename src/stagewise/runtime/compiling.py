@@ -21,12 +21,12 @@ from stagewise.model.overrides import Overrides
 from stagewise.model.scope import Call, Scope, add_loss, log_metric, pop, stash
 from stagewise.options import Options
 from stagewise.plan.plan import Plan
-from stagewise.runtime import unused
-from stagewise.runtime.attributes import Attributes
-from stagewise.runtime.products import KINDS
-from stagewise.runtime.stage import Piece, Stage
-from stagewise.runtime.work import Findings, Work
-from stagewise.transport.pulse import Activity
+from stagewise.runtime.autograd import unused
+from stagewise.runtime.autograd.split_layers import KINDS
+from stagewise.runtime.engine.stage import Stage, StageRun
+from stagewise.runtime.engine.step import StepInputs, StepOutputs
+from stagewise.runtime.tracking.attributes import Attributes
+from stagewise.transport.health.heartbeat import Activity
 from stagewise.values.mutable import INTERCEPTIONS
 
 _VARIANTS = 16
@@ -54,12 +54,12 @@ class Compiler:
         self._options, self._activity = options, activity
         self._by_kind: dict[Hashable, Callable[..., Any]] = {}
         self._forwards: dict[int, dict[nn.Module, Callable[..., Any]]] = {}
-        self._pieces: dict[int, Piece] = {}
+        self._pieces: dict[int, Stage] = {}
         self._limit = 0
         for function in (add_loss, log_metric, stash, pop):
             private.never_compile(function)
 
-    def adopt(self, pieces: list[Piece]) -> None:
+    def adopt(self, pieces: list[Stage]) -> None:
         self._forwards, self._pieces = {}, {}
         for piece in pieces:
             layers = [layer for layer in piece.layers if compiles(layer, self._options)]
@@ -73,10 +73,12 @@ class Compiler:
             # Blocks that know their own index are of one kind, and yet each needs code of its own.
             self._limit = max(self._limit, _VARIANTS * len(piece.plan.units))
 
-    def stage(self, piece: Piece, work: Work, findings: Findings, attributes: Attributes, options: Options) -> Stage:
-        if work.still or work.objective.watches_units:  # every operation must be seen
-            return Stage(piece, work, findings, attributes, options)
-        stage = _CompiledStage(self._pieces[piece.index], work, findings, attributes, options)
+    def stage(
+        self, piece: Stage, step_inputs: StepInputs, step_outputs: StepOutputs, attributes: Attributes, options: Options
+    ) -> StageRun:
+        if step_inputs.still or step_inputs.objective.watches_units:  # every operation must be seen
+            return StageRun(piece, step_inputs, step_outputs, attributes, options)
+        stage = _CompiledStage(self._pieces[piece.index], step_inputs, step_outputs, attributes, options)
         stage.compiling = functools.partial(self._compiling, self._forwards[piece.index])
         return stage
 
@@ -113,7 +115,7 @@ class Compiler:
         return self._by_kind[kind]
 
 
-class _CompiledStage(Stage):
+class _CompiledStage(StageRun):
     compiling: Callable[[], contextlib.AbstractContextManager[None]]
 
     def _run(self, *args: Any) -> Any:

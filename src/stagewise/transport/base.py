@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import torch
 
-from stagewise.transport.pulse import Activity
-from stagewise.values.parcel import Parcel
+from stagewise.transport.health.heartbeat import Activity
+from stagewise.values.message import Message
 
-Pending = Callable[[], Parcel]
+Pending = Callable[[], Message]
 """A posted receive. Call it, once, to wait for the parcel."""
 
 
@@ -28,7 +28,7 @@ class Transport(ABC):
         self.rank, self.ranks, self.device, self.activity = rank, ranks, device, activity
 
     @abstractmethod
-    def send(self, peer: int, parcel: Parcel, bulk: bool = False) -> None:
+    def send(self, peer: int, message: Message, bulk: bool = False) -> None:
         """Leave the tensors unchanged until `flush`. `bulk`: a rare, large parcel, for which no buffer is kept."""
 
     @abstractmethod

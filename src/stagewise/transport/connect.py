@@ -21,14 +21,15 @@ import torch.distributed as dist
 
 from stagewise import private
 from stagewise.errors import ConfigError, RankLost, unknown
-from stagewise.transport import descriptors, liveness
+from stagewise.transport import descriptors
 from stagewise.transport.base import Transport
 from stagewise.transport.gloo import GlooTransport
+from stagewise.transport.health import liveness
+from stagewise.transport.health.heartbeat import Activity, Monitor, Stopwatch
 from stagewise.transport.mixed import MixedTransport
 from stagewise.transport.nccl import NcclTransport
-from stagewise.transport.pulse import Activity, Monitor, Stopwatch
 from stagewise.transport.routes import address_towards, is_loopback
-from stagewise.transport.shared import SharedMemoryTransport
+from stagewise.transport.shm.transport import SharedMemoryTransport
 from stagewise.transport.wire import Wire
 
 _WEEK = datetime.timedelta(days=7)  # for NCCL's own timeout: `Monitor` judges instead

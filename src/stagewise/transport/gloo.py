@@ -15,10 +15,10 @@ from concurrent.futures import Future, wait
 from typing import TypeVar
 
 from stagewise.transport.base import Pending, Transport
-from stagewise.transport.courier import Courier
-from stagewise.transport.pulse import TICK, Activity
+from stagewise.transport.comm_thread import CommThread
+from stagewise.transport.health.heartbeat import TICK, Activity
 from stagewise.transport.wire import Arrival, Wire
-from stagewise.values.parcel import Parcel
+from stagewise.values.message import Message
 
 T = TypeVar("T")
 
@@ -28,13 +28,13 @@ _UNDER_WAY = 8  # parcels; it bounds a fast sender's memory
 
 class _Inbox:
     def __init__(self) -> None:
-        self.courier = Courier()
+        self.comm_thread = CommThread()
         self.ahead: deque[tuple[Future[Arrival], threading.Event]] = deque()
 
     def next(self, wire: Wire, peer: int) -> Future[Arrival]:
         while len(self.ahead) <= _AHEAD:
             asked = threading.Event()
-            self.ahead.append((self.courier.submit(functools.partial(wire.fetch, peer, asked)), asked))
+            self.ahead.append((self.comm_thread.submit(functools.partial(wire.fetch, peer, asked)), asked))
         future, asked = self.ahead.popleft()
         asked.set()
         return future
@@ -54,18 +54,18 @@ class GlooTransport(Transport):
         """Called during a wait. While it returns True, it is called again within a millisecond."""
         self._wire, self._check = wire, check
         self._inboxes = defaultdict[int, _Inbox](_Inbox)
-        self._courier = Courier()
+        self._comm_thread = CommThread()
         self._sent: deque[tuple[int, Future[None]]] = deque()
-        self._finalizer = weakref.finalize(self, _end, os.getpid(), wire, self._courier, self._inboxes)
+        self._finalizer = weakref.finalize(self, _end, os.getpid(), wire, self._comm_thread, self._inboxes)
 
-    def send(self, peer: int, parcel: Parcel, bulk: bool = False) -> None:
-        posted = self._wire.post(peer, self._wire.messages(peer, parcel, bulk))
-        self._sent.append((peer, self._courier.submit(functools.partial(self._wire.finish, peer, posted))))
+    def send(self, peer: int, message: Message, bulk: bool = False) -> None:
+        posted = self._wire.post(peer, self._wire.messages(peer, message, bulk))
+        self._sent.append((peer, self._comm_thread.submit(functools.partial(self._wire.finish, peer, posted))))
         self._settle(0 if bulk else _UNDER_WAY)
 
     def receive(self, peer: int) -> Pending:
         future = self._inboxes[peer].next(self._wire, peer)
-        return lambda: self._wait(peer, future).parcel(self.device)
+        return lambda: self._wait(peer, future).message(self.device)
 
     def flush(self) -> None:
         self._settle(0)
@@ -89,18 +89,18 @@ class GlooTransport(Transport):
         return future.result()
 
 
-def _end(owner: int, wire: Wire, courier: Courier, inboxes: dict[int, _Inbox]) -> None:
+def _end(owner: int, wire: Wire, comm_thread: CommThread, inboxes: dict[int, _Inbox]) -> None:
     """At exit at the latest: a courier that gloo woke while the interpreter shuts down would abort the process."""
     if os.getpid() != owner:  # a forked copy, such as a data loader's worker
         return
     wire.cut()
-    couriers, deadline = [courier, *(inbox.courier for inbox in inboxes.values())], time.monotonic() + 1.0
+    comm_threads, deadline = [comm_thread, *(inbox.comm_thread for inbox in inboxes.values())], time.monotonic() + 1.0
     for inbox in inboxes.values():
         for _, asked in inbox.ahead:
             asked.set()
     inboxes.clear()
-    for each in couriers:
+    for each in comm_threads:
         each.dismiss()
-    for each in couriers:
+    for each in comm_threads:
         if each.thread is not threading.current_thread():  # the garbage collector may run on any
             each.thread.join(max(deadline - time.monotonic(), 0.0))

@@ -13,9 +13,9 @@ import torch
 
 from stagewise.errors import RankLost
 from stagewise.transport.base import Pending, Transport
+from stagewise.transport.health.heartbeat import TICK, Activity, stuck
 from stagewise.transport.layout import put_together, take_apart
-from stagewise.transport.pulse import TICK, Activity, stuck
-from stagewise.values.parcel import Parcel
+from stagewise.values.message import Message
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ class Turns:
 
     def __init__(self, devices: Sequence[torch.device], timeout: float) -> None:
         self.transports = [InlineTransport(self, rank, devices, timeout) for rank in range(len(devices))]
-        self.offers: dict[tuple[int, int], Parcel] = {}
+        self.offers: dict[tuple[int, int], Message] = {}
         self._ready: dict[int, Callable[[], bool]] = {}
         self._signals = [threading.Semaphore(0) for _ in devices]
         self._lost: RankLost | None = None
@@ -98,14 +98,14 @@ class InlineTransport(Transport):
         for other in self._turns.transports:
             other.activity.alarm = max(other.activity.alarm, self.activity.alarm)
 
-    def send(self, peer: int, parcel: Parcel, bulk: bool = False) -> None:
-        header, payload = take_apart(parcel, self.device)
+    def send(self, peer: int, message: Message, bulk: bool = False) -> None:
+        header, payload = take_apart(message, self.device)
         device, offers = self._devices[peer], self._turns.offers
         copies = [layout.empty(device).copy_(dense) for layout, dense in zip(header.layouts, payload, strict=True)]
-        offers[self.rank, peer] = put_together(header, parcel.structure, copies, device)
+        offers[self.rank, peer] = put_together(header, message.structure, copies, device)
         self._turns.wait(self.rank, lambda: (self.rank, peer) not in offers)
 
     def receive(self, peer: int) -> Pending:
         self._turns.wait(self.rank, lambda: (peer, self.rank) in self._turns.offers)
-        parcel = self._turns.offers.pop((peer, self.rank))
-        return lambda: parcel
+        message = self._turns.offers.pop((peer, self.rank))
+        return lambda: message

@@ -14,7 +14,7 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
-from stagewise.values.parcel import Parcel
+from stagewise.values.message import Message
 
 
 class Layout(NamedTuple):
@@ -39,11 +39,11 @@ class Header(NamedTuple):
     """For each tensor: None if the payload has it as it is, a shape to expand to, or its whole pickle."""
 
 
-def take_apart(parcel: Parcel, device: torch.device) -> tuple[Header, list[Tensor]]:
+def take_apart(message: Message, device: torch.device) -> tuple[Header, list[Tensor]]:
     """The header, and the dense tensors that `header.layouts` describes."""
     forms: list[tuple[int, ...] | bytes | None] = []
     payload = []
-    for tensor in parcel.tensors:
+    for tensor in message.tensors:
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or _is_exotic(tensor):
             forms.append(cloudpickle.dumps((tensor.detach().cpu(), tensor.device == device)))
             continue
@@ -52,10 +52,10 @@ def take_apart(parcel: Parcel, device: torch.device) -> tuple[Header, list[Tenso
         forms.append(None if dense.shape == tensor.shape else tuple(tensor.shape))
         payload.append(dense)
     layouts = tuple(Layout(t.dtype, tuple(t.shape), t.stride(), t.device == device) for t in payload)
-    return Header(parcel.note, layouts, tuple(forms)), payload
+    return Header(message.note, layouts, tuple(forms)), payload
 
 
-def put_together(header: Header, structure: bytes, payload: Sequence[Tensor], device: torch.device) -> Parcel:
+def put_together(header: Header, structure: bytes, payload: Sequence[Tensor], device: torch.device) -> Message:
     tensors, dense = [], iter(payload)
     for form in header.forms:
         if isinstance(form, bytes):
@@ -63,7 +63,7 @@ def put_together(header: Header, structure: bytes, payload: Sequence[Tensor], de
             tensors.append(tensor.to(device) if at_home else tensor)
         else:
             tensors.append(next(dense) if form is None else next(dense).expand(form).detach())
-    return Parcel(structure, tensors, header.note)
+    return Message(structure, tensors, header.note)
 
 
 def dump_header(header: Header) -> bytes:

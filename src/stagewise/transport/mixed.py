@@ -2,8 +2,8 @@
 
 from stagewise.transport.base import Pending, Transport
 from stagewise.transport.gloo import GlooTransport
-from stagewise.transport.shared import SharedMemoryTransport
-from stagewise.values.parcel import Parcel
+from stagewise.transport.shm.transport import SharedMemoryTransport
+from stagewise.values.message import Message
 
 
 class MixedTransport(Transport):
@@ -14,8 +14,8 @@ class MixedTransport(Transport):
         self._near, self._far = near, far
         far.meanwhile = near.attend  # a neighbour's send may wait for that; gloo needs no such help
 
-    def send(self, peer: int, parcel: Parcel, bulk: bool = False) -> None:
-        self._to(peer).send(peer, parcel, bulk)
+    def send(self, peer: int, message: Message, bulk: bool = False) -> None:
+        self._to(peer).send(peer, message, bulk)
 
     def receive(self, peer: int) -> Pending:
         return self._to(peer).receive(peer)

@@ -14,10 +14,10 @@ from typing import Any, TypeVar
 import torch
 
 from stagewise.transport.base import Pending, Transport
-from stagewise.transport.courier import Courier
-from stagewise.transport.pulse import TICK, Activity
+from stagewise.transport.comm_thread import CommThread
+from stagewise.transport.health.heartbeat import TICK, Activity
 from stagewise.transport.wire import Posted, Wire
-from stagewise.values.parcel import Parcel
+from stagewise.values.message import Message
 
 T = TypeVar("T")
 
@@ -33,12 +33,12 @@ class NcclTransport(Transport):
         self._stream = torch.cuda.Stream(self.device)
         self._queued: deque[Future[None]] = deque()
         self._posted: deque[tuple[int, Posted]] = deque()
-        self._courier = Courier()
-        self._courier.submit(lambda: torch.cuda.set_device(self.device))
-        self._courier.submit(lambda: torch.cuda.set_stream(self._stream))
+        self._comm_thread = CommThread()
+        self._comm_thread.submit(lambda: torch.cuda.set_device(self.device))
+        self._comm_thread.submit(lambda: torch.cuda.set_stream(self._stream))
 
-    def send(self, peer: int, parcel: Parcel, bulk: bool = False) -> None:
-        messages = self._wire.messages(peer, parcel, bulk)
+    def send(self, peer: int, message: Message, bulk: bool = False) -> None:
+        messages = self._wire.messages(peer, message, bulk)
         written = torch.cuda.current_stream(self.device).record_event()
 
         def post() -> None:
@@ -49,33 +49,35 @@ class NcclTransport(Transport):
             self._posted.append((peer, self._wire.post(peer, messages)))
             self._settle(0 if bulk else _UNDER_WAY)
 
-        self._queued.append(self._courier.submit(post))
+        self._queued.append(self._comm_thread.submit(post))
         while self._queued and (bulk or len(self._queued) > _UNDER_WAY or self._queued[0].done()):
             self._wait(self._queued.popleft())
 
     def receive(self, peer: int) -> Pending:
-        future = self._courier.submit(lambda: (self._wire.fetch(peer).parcel(self.device), self._stream.record_event()))
+        future = self._comm_thread.submit(
+            lambda: (self._wire.fetch(peer).message(self.device), self._stream.record_event())
+        )
 
-        def wait() -> Parcel:
-            parcel, arrived = self._wait(future)
+        def wait() -> Message:
+            message, arrived = self._wait(future)
             stream = torch.cuda.current_stream(self.device)
             stream.wait_event(arrived)
-            for tensor in parcel.tensors:
+            for tensor in message.tensors:
                 if tensor.is_cuda and tensor.layout == torch.strided:
                     tensor.record_stream(stream)
-            return parcel
+            return message
 
         return wait
 
     def flush(self) -> None:
-        self._queued.append(self._courier.submit(lambda: self._settle(0)))
+        self._queued.append(self._comm_thread.submit(lambda: self._settle(0)))
         while self._queued:
             self._wait(self._queued.popleft())
         torch.cuda.current_stream(self.device).wait_stream(self._stream)
 
     def close(self) -> None:
-        thread = self._courier.thread
-        self._courier.dismiss()
+        thread = self._comm_thread.thread
+        self._comm_thread.dismiss()
         thread.join(TICK)
         if self._nccl is not None:
             self._nccl.abort() if thread.is_alive() else self._nccl.shutdown()

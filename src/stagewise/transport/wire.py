@@ -18,7 +18,7 @@ from torch import Tensor
 
 from stagewise.errors import RankLost
 from stagewise.transport.layout import Header, as_bytes, dump_header, load_header, put_together, take_apart
-from stagewise.values.parcel import Parcel
+from stagewise.values.message import Message
 
 _NEVER = datetime.timedelta(days=3650)  # for gloo's own timeout: `Monitor` judges instead
 _FRAME = 1024
@@ -35,7 +35,7 @@ class Arrival(NamedTuple):
     structure: bytes
     payload: list[Tensor]
 
-    def parcel(self, device: torch.device) -> Parcel:
+    def message(self, device: torch.device) -> Message:
         pairs = zip(self.payload, self.header.layouts, strict=True)
         payload = [dense.to(device) if layout.at_home else dense for dense, layout in pairs]
         return put_together(self.header, self.structure, payload, device)
@@ -50,9 +50,9 @@ class Wire:
         self._landing = torch.device("cpu") if nccl is None else device
         self._counts = Counter[tuple[int, int]]()
 
-    def messages(self, peer: int, parcel: Parcel, bulk: bool) -> list[Tensor]:
-        header, payload = take_apart(parcel, self.device)
-        text, structure = dump_header(header), parcel.structure
+    def messages(self, peer: int, message: Message, bulk: bool) -> list[Tensor]:
+        header, payload = take_apart(message, self.device)
+        text, structure = dump_header(header), message.structure
         sizes = _SIZES.pack(len(text), len(structure), bulk, self._seal(self.rank, peer, text, structure))
         frames = torch.frombuffer(bytearray((sizes + text + structure).ljust(_FRAME)), dtype=torch.uint8)
         payload = [dense if dense.device == self._landing else dense.cpu() for dense in payload]

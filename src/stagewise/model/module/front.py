@@ -15,7 +15,7 @@ from stagewise.model.module.journal import Common
 from stagewise.model.module.run import Handover, Run
 from stagewise.model.module.units import find_units
 from stagewise.model.scope import Call, Scope
-from stagewise.model.tensors import Tensors
+from stagewise.model.state.tensors import Tensors
 from stagewise.plan.plan import Plan
 from stagewise.plan.units import Unit, Value
 
@@ -90,7 +90,7 @@ class AnyModule(Front):
         return Run(scope, self._common, arrive, caching)
 
     def run_whole(self, call: Call, scope: Scope) -> Any:
-        scope.draws._replace(beyond_torch=True).reseed("forward")  # every stage must draw alike in outer code
+        scope.rng_key._replace(beyond_torch=True).reseed("forward")  # every stage must draw alike in outer code
         if not scope.watches:
             return self.root(*call.args, **call.kwargs)
 
@@ -117,7 +117,7 @@ class AnyModule(Front):
             if plan.unit_stages.get(unit, stage) > stage:
                 raise _Leave(run.give(unit, wanted))
 
-        scope.draws._replace(beyond_torch=True).reseed("forward")  # every stage must draw alike in outer code
+        scope.rng_key._replace(beyond_torch=True).reseed("forward")  # every stage must draw alike in outer code
         run = self.start(scope, arrive)
         if earlier:
             run.take(earlier)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from stagewise.errors import ConfigError
 from stagewise.model.module.ledger import Description, Ledger
 from stagewise.values import mutable
-from stagewise.values.parcel import Packer, Parcel, Unpacker
+from stagewise.values.message import Message, Packer, Unpacker
 
 Text = tuple[bytes, list[Description]]
 """A value as the journal has it: a pickle, or nothing for a lone tensor, and its derived tensors."""
@@ -26,7 +26,7 @@ class Entry(NamedTuple):
     """Each is the path of a store that the unit changed, and the difference."""
     adopted: tuple[tuple[mutable.Path, Description], ...] = ()
     """The inputs that turned into derived tensors."""
-    draws: tuple[Any, Any] = (None, None)
+    rng_key: tuple[Any, Any] = (None, None)
     """The state of torch's generators and of the others afterwards, where that has changed."""
 
 
@@ -63,7 +63,7 @@ class Codec:
         tensors = [self._ledger.recall(description) for description in text[1]]
         if not text[0]:
             return tensors[0]
-        unpacker = Unpacker(Parcel(text[0], tensors))
+        unpacker = Unpacker(Message(text[0], tensors))
         unpacker.persistent_load = (  # type: ignore[method-assign]
             lambda key: self._common[key[0]] if isinstance(key, list) else mutable.follow(roots, key)
         )

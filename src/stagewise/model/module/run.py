@@ -48,7 +48,7 @@ class Run(TorchFunctionMode):
     def __init__(self, scope: Scope, common: Common, arrive: Callable[[str], None], caching: bool) -> None:
         super().__init__()
         self._scope, self._arrive = scope, arrive
-        self._ledger = Ledger(scope.draws.device)
+        self._ledger = Ledger(scope.rng_key.device)
         self._codec = Codec(self._ledger, common)
         self._to_replay: deque[Entry] = deque()
         self._handover: Handover | None = None  # until its tensors have been grafted
@@ -85,7 +85,7 @@ class Run(TorchFunctionMode):
 
     def call(self, blocks: Sequence[Block], forward: Callable[..., Any], call: Call) -> Any:
         """Run `forward`, in which the blocks are called."""
-        self._generators = randomness.Follower(self._scope.draws)
+        self._generators = randomness.Follower(self._scope.rng_key)
         self._note_local(call)
         with calls_through(blocks, self._call_unit):
             output = self._within(False, functools.partial(forward, *call.args, **call.kwargs))
@@ -108,7 +108,7 @@ class Run(TorchFunctionMode):
         A checkpoint that was given a block's `forward` still calls it through this run, in backward.
         """
         self._ledger.clear()
-        self._scope = Scope(self._scope.draws)
+        self._scope = Scope(self._scope.rng_key)
         del self._arrive
 
     # Operations between units
@@ -260,7 +260,7 @@ class Run(TorchFunctionMode):
     def _log(self, entry: Entry, other_draws: bool) -> None:
         """Skipped work would leave the generators elsewhere, so their state is part of the journal."""
         moves = self._generators.moved(other_draws)
-        self._written.append(entry._replace(draws=moves) if any(moves) else entry)
+        self._written.append(entry._replace(rng_key=moves) if any(moves) else entry)
         self._region = private.checkpoint_region()
 
     def _replay(self, name: str, roots: dict[Hashable, Any]) -> Any:
@@ -274,7 +274,7 @@ class Run(TorchFunctionMode):
             writes = [self._codec.read(text, name, roots) for text in entry.writes]
             for store, change in [(mutable.store_of(mutable.follow(roots, path)), change) for path, change in writes]:
                 mutable.patch(store, change)
-            self._generators.follow(entry.draws)
+            self._generators.follow(entry.rng_key)
             self._region = private.checkpoint_region()
             self._graft()
         return result

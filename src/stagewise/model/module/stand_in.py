@@ -9,8 +9,8 @@ from torch import Tensor
 
 from stagewise import private
 from stagewise.errors import ConfigError
-from stagewise.model.absent import SHAPE_QUERIES, placeholder
 from stagewise.model.scope import Withheld
+from stagewise.model.state.absent import SHAPE_QUERIES, placeholder
 from stagewise.values.nested import tensors_in
 
 QUERIES = SHAPE_QUERIES - {Tensor.layout.__get__, Tensor.is_sparse.__get__, Tensor.is_nested.__get__}  # type: ignore[attr-defined]

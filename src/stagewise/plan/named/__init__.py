@@ -12,7 +12,7 @@ from stagewise.plan.named.lines import gpipe, line, one_f_one_b, zb_h1, zb_h2
 from stagewise.plan.named.loops import breadth_first, interleaved, interleaved_zb, loop
 from stagewise.plan.named.steps import Placement
 from stagewise.plan.named.vees import dualpipe_v, v, zb_v
-from stagewise.plan.streams import ASYNCHRONOUS
+from stagewise.plan.programs.streams import ASYNCHRONOUS
 
 __all__ = ["NAMED", "RECIPES", "Placement", "Recipe", "line", "loop", "v"]
 

@@ -7,10 +7,10 @@ from stagewise.plan.actions import Edge, Orders, chain
 from stagewise.plan.amounts import show_bytes
 from stagewise.plan.grid import Grid
 from stagewise.plan.pictures.sheet import Sheet, show_number, show_seconds
+from stagewise.plan.programs.streams import Stream
+from stagewise.plan.programs.timeline import makespan, simulate
 from stagewise.plan.search import peaks
 from stagewise.plan.step import Span, Step
-from stagewise.plan.streams import Stream
-from stagewise.plan.timeline import makespan, simulate
 from stagewise.plan.units import parameters
 
 if TYPE_CHECKING:

@@ -20,7 +20,7 @@ from stagewise.batch.arguments import Batch, own_copy
 from stagewise.errors import PipelineError
 from stagewise.model.front import Front
 from stagewise.model.scope import LOSS_FN, Call, Observer, Scope
-from stagewise.model.tensors import Tensors
+from stagewise.model.state.tensors import Tensors
 from stagewise.runtime.losses.objective import Objective, Stop
 from stagewise.runtime.losses.output import add_main_loss
 from stagewise.runtime.losses.sums import OtherPath
@@ -160,8 +160,8 @@ class WholeRun(Tracer):
                 output = self.run_unit(OUTPUT, None, Call((), {}), lambda: None)
             else:
                 scope.watches = True
-                output = self._front.run_whole(batch.call(scope.draws.device), scope)
-            add_main_loss(scope, output, own_copy(batch.target, scope.draws.device), loss_fn)
+                output = self._front.run_whole(batch.call(scope.rng_key.device), scope)
+            add_main_loss(scope, output, own_copy(batch.target, scope.rng_key.device), loss_fn)
         scope.observer = None
         roots = [*(node for _, node in self.losses), *self.metrics, *(n for read in self.reads for n in read.inputs)]
         roots += [node for name in self.units if name not in self._join.layouts for node in self._inputs_of(name)]
@@ -178,7 +178,7 @@ class WholeRun(Tracer):
         return super().run_unit(name, layer, call, run)
 
     def apply(self, site: Site, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        lacking, device = self._lacking, self.scope.draws.device  # the trace keeps the function, so that lacks `self`
+        lacking, device = self._lacking, self.scope.rng_key.device  # the trace keeps the function, so that lacks `self`
 
         def zeros_if_lacking(tensor: Tensor) -> Tensor:
             return torch.zeros(tensor.shape, dtype=tensor.dtype, device=device) if id(tensor) in lacking else tensor
@@ -210,7 +210,7 @@ class WholeRun(Tracer):
             shape = list(blanks[0][at].shape)
             if layout and layout != SAME:
                 shape[layout.dim] = sum(own[at].shape[layout.dim] for own in blanks)
-            tensors.append(torch.zeros(shape, dtype=blanks[0][at].dtype, device=self.scope.draws.device))
+            tensors.append(torch.zeros(shape, dtype=blanks[0][at].dtype, device=self.scope.rng_key.device))
         remaining = iter(tensors)
         return map_leaves(lambda leaf: next(remaining) if isinstance(leaf, Blank) else leaf, results[0].outline)
 

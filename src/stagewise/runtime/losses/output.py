@@ -11,7 +11,7 @@ from stagewise.model.scope import LOSS_FN, Call, Scope, describe
 
 def add_main_loss(scope: Scope, output: Any, target: Any, loss_fn: Callable[[Any, Any], Tensor] | None) -> None:
     """Add the result of `loss_fn`, or else the model's own loss, to the scope's losses."""
-    scope.draws.reseed("loss")
+    scope.rng_key.reseed("loss")
     if scope.observer is None:
         scope.losses.append(loss_of(output, target, loss_fn))
         return

@@ -13,8 +13,8 @@ from stagewise.runtime.losses.sums import Key, Sums
 from stagewise.runtime.probing.comparison import Comparison
 from stagewise.runtime.tracing import means
 from stagewise.runtime.tracing.trace import Blank, Node, Operation, ancestors, plain_values
+from stagewise.values.message import pack
 from stagewise.values.nested import children, rebuilt
-from stagewise.values.parcel import pack
 
 _SELECTIONS = ("__getitem__", "masked_select", "index")
 _RESHAPINGS = ("reshape", "flatten", "contiguous", "view")

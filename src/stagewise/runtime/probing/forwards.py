@@ -18,18 +18,18 @@ from stagewise.model.code import is_installed, names_of
 from stagewise.model.front import Front
 from stagewise.model.layers import Layers
 from stagewise.model.scope import LOSS_FN, Call, describe_place
-from stagewise.model.tensors import Tensors
+from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
-from stagewise.runtime.loans import Borrow, Loans, throwaway_copy
-from stagewise.runtime.part import Part
+from stagewise.runtime.engine.step import Goal
+from stagewise.runtime.rank import RankState
 from stagewise.runtime.surveying.hidden_state import HiddenState
+from stagewise.runtime.surveying.remote_weights import Borrow, RemoteWeights, throwaway_copy
 from stagewise.runtime.surveying.survey import Survey
-from stagewise.runtime.surveying.variables import explore
 from stagewise.runtime.tracing.samples import SMALL, Sample
 from stagewise.runtime.tracing.stillness import Stillness
 from stagewise.runtime.tracing.trace import Tracer
 from stagewise.runtime.tracing.watching import Site
-from stagewise.runtime.work import Goal
+from stagewise.runtime.tracking.variables import explore
 from stagewise.values.nested import map_tensors, tensors_in
 
 _NUDGED = 2**20  # elements
@@ -61,7 +61,7 @@ class Forward:
 class Copy:
     front: Front
     options: Options
-    loans: Loans
+    remote_weights: RemoteWeights
 
 
 class _CheckingBackward(Tracer):
@@ -140,7 +140,7 @@ def _has_gradient_from_nothing(results: list[Tensor], earlier: set[Any]) -> bool
 class Forwards:
     """Unless `with_loss`, the loss is computed only if the batch allows. `loss_alone` leaves the model out."""
 
-    def __init__(self, part: Part, borrow: Borrow, goal: Goal, with_loss: bool, loss_alone: bool = False) -> None:
+    def __init__(self, part: RankState, borrow: Borrow, goal: Goal, with_loss: bool, loss_alone: bool = False) -> None:
         self.part, self.borrow, self.goal, self.with_loss = part, borrow, goal, with_loss
         self.loss_alone = loss_alone
         self.computes_loss = True
@@ -157,7 +157,7 @@ class Forwards:
         self, copy: Copy, batch: Batch, into_units: bool = False, reads: Mapping[Site, Any] | None = None
     ) -> Forward:
         survey = self.survey(copy)
-        trace = survey.observer = _CheckingBackward(survey, copy.loans.tensors, into_units, reads=reads)
+        trace = survey.observer = _CheckingBackward(survey, copy.remote_weights.tensors, into_units, reads=reads)
         forward = Forward(trace)
         if self._steers:
             trace.gradients = forward.gradients
@@ -179,14 +179,14 @@ class Forwards:
             forward.error = f"{where} fails on {batch.rows} rows ({type(error).__name__}: {error})".splitlines()[0]
             forward.failed_in_unit = survey.unit not in ("", LOSS_FN)
         with private.plain_tensors():
-            written = {name: copy.loans.tensors[name] for name in copy.loans.written}
+            written = {name: copy.remote_weights.tensors[name] for name in copy.remote_weights.written}
             forward.state = {name: tensor.detach().clone() for name, tensor in written.items() if tensor is not None}
         forward.state |= numbers_of(copy.front)
         forward.adds_gradient = trace.adds_gradient
         return forward
 
     def survey(self, copy: Copy) -> Survey:
-        survey = Survey(copy.front, copy.options, self.part.draws(), copy.loans)
+        survey = Survey(copy.front, copy.options, self.part.rng_key(), copy.remote_weights)
         survey.mixed, survey.computes_loss = self.mixed, self.computes_loss
         return survey
 
@@ -194,11 +194,11 @@ class Forwards:
     def copy(self) -> Iterator[Copy]:
         """Make a copy of the model. What it does to the globals that it shares with the original is undone."""
         front, options = throwaway_copy(self.part)
-        loans = Loans(Tensors(front.root), self._nudged, self.part.team.device)
+        remote_weights = RemoteWeights(Tensors(front.root), self._nudged, self.part.context.device)
         self._hidden = self._hidden or HiddenState(front, options.loss_fn)
         with self._hidden.unchanged(in_full=True), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they are about rows that the user never passed
-            yield Copy(Layers([_copied]) if self.loss_alone else front, options, loans)
+            yield Copy(Layers([_copied]) if self.loss_alone else front, options, remote_weights)
 
     def _nudged(self, name: str) -> Tensor:
         """Borrow a weight as it might be after some training.

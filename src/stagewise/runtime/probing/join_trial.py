@@ -141,9 +141,9 @@ def _is_layer(forwards: Forwards, experiment: Experiment, unit: str) -> bool:
 def _whole_run(forwards: Forwards, batch: Batch, kept: _Keeping, join: Join) -> WholeRun | None:
     with forwards.copy() as copy:
         survey = forwards.survey(copy)
-        whole = WholeRun(copy.front, survey, join, [kept.results], copy.loans.tensors)
+        whole = WholeRun(copy.front, survey, join, [kept.results], copy.remote_weights.tensors)
         try:
-            with Stillness(), copy.options.autocast(survey.draws.device, forwards.mixed):
+            with Stillness(), copy.options.autocast(survey.rng_key.device, forwards.mixed):
                 with torch.set_grad_enabled(forwards.goal == "gradients"):
                     whole.run(batch, batch.rows, copy.options.loss_fn)
         except RankLost:

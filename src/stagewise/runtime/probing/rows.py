@@ -223,7 +223,7 @@ class Experiment:
         values = [forward.state.get(name) for forward in (*self.forwards, self._repeated)]
         if not is_buffer and repr(values[3]) == repr(values[0]):  # it may be NaN
             return False
-        start = self._forwards.borrow(name) if name in part.holdings.holders else self._before.get(name, 0)
+        start = self._forwards.borrow(name) if name in part.param_placement.holders else self._before.get(name, 0)
         start, *ends = (torch.as_tensor(start if own is None else own).cpu().double() for own in (start, *values))
         if len({tensor.shape for tensor in (start, *ends)}) == 1:
             first, second, both, twice = (end - start for end in ends)
@@ -236,7 +236,7 @@ class Experiment:
 
 def tolerance_of(forwards: Forwards, forward: Forward) -> Tolerance:
     weights = {parameter.dtype for parameter in forwards.part.tensors.parameters.values()}
-    return Tolerance.of(weights | forward.trace.dtypes, forwards.part.team.device)
+    return Tolerance.of(weights | forward.trace.dtypes, forwards.part.context.device)
 
 
 def _ends(trace: Tracer) -> list[Node]:

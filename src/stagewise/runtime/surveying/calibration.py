@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from stagewise.parallel import gradients
-from stagewise.parallel.team import Team
-from stagewise.plan.machine import Machine, Update
-from stagewise.runtime.measure import clock, empty_backward
-from stagewise.runtime.meter import Meter
-from stagewise.values.parcel import Parcel
+from stagewise.parallel.context import ParallelContext
+from stagewise.plan.costs.machine import Machine, Update
+from stagewise.runtime.surveying.measure import clock, empty_backward
+from stagewise.runtime.tracking.meter import Meter
+from stagewise.values.message import Message
 
 _SAMPLE = 2**21  # elements; enough to leave the caches that a real model would leave
 _USABLE = 0.92  # of a GPU's memory; CUDA, NCCL and the allocator's gaps take the rest
@@ -27,23 +27,23 @@ _ACTION, _REPLAY, _STEP = 6, 10, 70  # the engine's work within a real step, in 
 _LIKE_ADAM = Update(state=2.0, scratch=2.0)
 
 
-def machine(team: Team, limits: Sequence[int] | None, largest: int, replaying: bool) -> Machine:
+def machine(context: ParallelContext, limits: Sequence[int] | None, largest: int, replaying: bool) -> Machine:
     """All ranks call this together, and rank 0's result counts. `largest` bounds the samples, in elements.
 
     `replaying`: each stage runs the model's outer code.
     """
-    device, size = team.device, min(_SAMPLE, max(largest, 2**12))
-    found = team.everyone("planning", lambda: (socket.gethostname(), *_identity(device)))
-    hosts, places, kinds, memories = zip(*(found[worker] for worker in team.transport.members), strict=True)
+    device, size = context.device, min(_SAMPLE, max(largest, 2**12))
+    found = context.all_gather("planning", lambda: (socket.gethostname(), *_identity(device)))
+    hosts, places, kinds, memories = zip(*(found[worker] for worker in context.pp_group.members), strict=True)
     sharers = Counter(place for _, place, _, _ in found)
-    speeds = [1.0] * team.ranks
+    speeds = [1.0] * context.pp_size
     if len({kind for _, _, kind, _ in found}) > 1:  # not only this replica's, as all must make the same calls
-        seconds = team.share("planning", lambda: _multiplying(device))
+        seconds = context.all_gather_pp("planning", lambda: _multiplying(device))
         usual = [statistics.median(s for s, other in zip(seconds, kinds, strict=True) if other == k) for k in kinds]
         speeds = [1.0 if 1 / _ALIKE < usual[0] / own < _ALIKE else usual[0] / own for own in usual]
-    first = next((rank for rank in range(team.ranks - 1) if hosts[rank] != hosts[rank + 1]), 0)
-    trips = [_round_trip(team, first, elements) / 2 for elements in (1, size // 8)]
-    latency, slow = team.share("planning", lambda: trips)[first]
+    first = next((rank for rank in range(context.pp_size - 1) if hosts[rank] != hosts[rank + 1]), 0)
+    trips = [_round_trip(context, first, elements) / 2 for elements in (1, size // 8)]
+    latency, slow = context.all_gather_pp("planning", lambda: trips)[first]
     empty = empty_backward(device)  # the engine is Python too, and so keeps pace with this
     return Machine(
         tuple(speeds),
@@ -108,19 +108,22 @@ def _multiplying(device: torch.device) -> float:
     return _quickest(device, lambda: matrix @ matrix) / side**3
 
 
-def _round_trip(team: Team, first: int, elements: int) -> float:
+def _round_trip(context: ParallelContext, first: int, elements: int) -> float:
     """Between that rank and the next. It is the transport's own time, so no rank may be asleep."""
-    transport, parcel = team.transport, Parcel(b"", [torch.ones(elements, dtype=torch.float32, device=team.device)])
+    transport, message = (
+        context.pp_group,
+        Message(b"", [torch.ones(elements, dtype=torch.float32, device=context.device)]),
+    )
 
     def trip() -> None:
-        if team.rank == first:
-            transport.send(first + 1, parcel)
-        transport.receive(2 * first + 1 - team.rank)()
-        if team.rank != first:
-            transport.send(first, parcel)
+        if context.pp_rank == first:
+            transport.send(first + 1, message)
+        transport.receive(2 * first + 1 - context.pp_rank)()
+        if context.pp_rank != first:
+            transport.send(first, message)
         transport.flush()
 
-    return _quickest(team.device, trip, 5) if first <= team.rank <= first + 1 < team.ranks else 0.0
+    return _quickest(context.device, trip, 5) if first <= context.pp_rank <= first + 1 < context.pp_size else 0.0
 
 
 def _host_link(device: torch.device) -> float:
@@ -131,10 +134,10 @@ def _host_link(device: torch.device) -> float:
     return len(source) / _quickest(device, lambda: target.copy_(source, non_blocking=True))
 
 
-def _quickest(device: torch.device, work: Callable[[], object], repeats: int = 3) -> float:
+def _quickest(device: torch.device, step_inputs: Callable[[], object], repeats: int = 3) -> float:
     def once() -> float:
         start = clock(device)
-        work()
+        step_inputs()
         return clock(device) - start
 
     return min(once() for _ in range(repeats))

@@ -13,24 +13,36 @@ from torch import Tensor, nn
 
 from stagewise import private
 from stagewise.errors import PipelineError
-from stagewise.model import blueprint, randomness
+from stagewise.model import randomness
 from stagewise.model.module.blocks import prepares_weight
 from stagewise.model.scope import Call, Scope
+from stagewise.model.state import blueprint
 from stagewise.plan.units import LARGE, Cost, Footprint, Unit, total
-from stagewise.runtime.attributes import stores_of
-from stagewise.runtime.loans import Loans
-from stagewise.runtime.measure import ROUGH, Effort, Pace, Prepare, Timed, likeness, passing_memory, time_actions
-from stagewise.runtime.meter import bytes_in, storages_in
-from stagewise.runtime.products import KINDS
-from stagewise.runtime.snapshot import Snapshot
+from stagewise.runtime.autograd.split_layers import KINDS
+from stagewise.runtime.surveying.measure import (
+    ROUGH,
+    Effort,
+    Pace,
+    Prepare,
+    Timed,
+    likeness,
+    passing_memory,
+    time_actions,
+)
+from stagewise.runtime.surveying.remote_weights import RemoteWeights
+from stagewise.runtime.tracking.attributes import stores_of
+from stagewise.runtime.tracking.meter import bytes_in, storages_in
+from stagewise.runtime.tracking.snapshot import Snapshot
 from stagewise.values import mutable
 
 
 class Costs:
     """By timing. A subclass may find them in another way, with the same `rehearsal` and `footprints`."""
 
-    def __init__(self, root: nn.Module, loans: Loans, microbatches: int, effort: Effort = ROUGH) -> None:
-        self._root, self._loans, self.microbatches, self._effort = root, loans, microbatches, effort
+    def __init__(
+        self, root: nn.Module, remote_weights: RemoteWeights, microbatches: int, effort: Effort = ROUGH
+    ) -> None:
+        self._root, self._remote_weights, self.microbatches, self._effort = root, remote_weights, microbatches, effort
         self._known: dict[Hashable, tuple[Timed, Footprint]] = {}
         self._charges: dict[int, list[Timed]] = defaultdict(list)
         self._outer: dict[int, float] = defaultdict(float)
@@ -43,7 +55,7 @@ class Costs:
             if (key := likeness(layer, call) or object()) not in self._known:
                 self._known[key] = Timed(Cost()), Footprint()
                 with self.rehearsal(layer, call, survey) as prepare:
-                    count, device = self.microbatches, survey.draws.device
+                    count, device = self.microbatches, survey.rng_key.device
                     timed = time_actions(prepare(), layer, device, count, self._effort, self._pace)
                     self._known[key] = timed, passing_memory(prepare(), layer, count)
         self._charges[position].append(self._known[key][0])
@@ -65,13 +77,13 @@ class Costs:
     @contextlib.contextmanager
     def rehearsal(self, layer: Callable[..., Any], call: Call, survey: Scope) -> Iterator[Callable[[], Prepare]]:
         """Within this the layer may run any number of times, and leaves no trace. If it fails, the block just ends."""
-        tensors, device = self._loans.tensors, survey.draws.device
+        tensors, device = self._remote_weights.tensors, survey.rng_key.device
         modules = list(layer.modules()) if isinstance(layer, nn.Module) else []
         attributes = mutable.Watch(stores_of(modules))
         for table in (table for module in modules for table in private.forward_hooks(module)):
             for handle in [handle for handle, hook in table.items() if not prepares_weight(hook)]:
                 del table[handle]  # it may collect for the forward that is under way; `attributes` puts it back
-        buffers = Snapshot(tensors, self._loans.open)
+        buffers = Snapshot(tensors, self._remote_weights.open)
 
         def preparing() -> Prepare:
             arguments = blueprint.for_arguments((call, survey.stashed), [*self._root.modules(), *tensors.values()])
@@ -82,7 +94,7 @@ class Costs:
             stack.callback(attributes.revert)
             stack.enter_context(randomness.preserved([device]))
             stack.enter_context(_own_forward(layer))
-            _share_gradients([tensors[name] for name in self._loans.open.keys() & tensors.parameters.keys()])
+            _share_gradients([tensors[name] for name in self._remote_weights.open.keys() & tensors.parameters.keys()])
             try:
                 yield preparing
             except PipelineError:
@@ -90,7 +102,7 @@ class Costs:
             except Exception:  # a unit that cannot run by itself is taken as cheap; a real fault shows in the real run
                 pass
             finally:
-                for name in self._loans.open.keys() & tensors.parameters.keys():
+                for name in self._remote_weights.open.keys() & tensors.parameters.keys():
                     tensors[name].grad = None
 
 
@@ -149,7 +161,7 @@ def _own_forward(layer: Any) -> Iterator[None]:
 
 
 def _rehearsed(layer: Callable[..., Any], survey: Scope, call: Call, stashed: dict[str, Any]) -> Callable[[], Any]:
-    rehearsal, before = Scope(survey.draws), set(stashed)  # it borrows through the survey; what it reports is dropped
+    rehearsal, before = Scope(survey.rng_key), set(stashed)  # it borrows through the survey; what it reports is dropped
     rehearsal.supply, rehearsal.stashed = survey.supply, stashed  # type: ignore[method-assign]
 
     def run() -> Any:

@@ -21,7 +21,7 @@ from stagewise.model.front import Front
 from stagewise.model.scope import Call
 from stagewise.plan.units import Unit
 from stagewise.runtime.surveying.survey import Around, joined
-from stagewise.runtime.surveying.variables import Variable, differ, preserved, variables
+from stagewise.runtime.tracking.variables import Variable, differ, preserved, variables
 from stagewise.values import mutable
 
 

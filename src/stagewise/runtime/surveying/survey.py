@@ -20,16 +20,16 @@ from stagewise.batch.arguments import Batch, own_copy
 from stagewise.errors import ConfigError, listing
 from stagewise.model import randomness
 from stagewise.model.front import STASH, Front
-from stagewise.model.randomness import Draws
+from stagewise.model.randomness import RngKey
 from stagewise.model.scope import LOSS_FN, Call, Observer, Scope
 from stagewise.options import Options
 from stagewise.plan.units import Unit, Value
-from stagewise.runtime.boundary import storage_of
-from stagewise.runtime.loans import Loans
+from stagewise.runtime.autograd.boundary import storage_of
+from stagewise.runtime.engine.step import Goal
 from stagewise.runtime.losses.output import add_main_loss, has_own_loss, loss_of
-from stagewise.runtime.measure import clock
 from stagewise.runtime.surveying.costs import Costs
-from stagewise.runtime.work import Goal
+from stagewise.runtime.surveying.measure import clock
+from stagewise.runtime.surveying.remote_weights import RemoteWeights
 from stagewise.values.nested import tensors_in
 
 
@@ -53,10 +53,12 @@ class _Box(list[Tensor]):
 class Survey(Scope):
     watches = True
 
-    def __init__(self, front: Front, options: Options, draws: Draws, loans: Loans, costs: Costs | None = None) -> None:
-        super().__init__(draws._replace(beyond_torch=True))
-        self._front, self._options, self._loans, self._costs = front, options, loans, costs
-        self._ours = {id(tensor) for tensor in self._loans.tensors.values()}
+    def __init__(
+        self, front: Front, options: Options, rng_key: RngKey, remote_weights: RemoteWeights, costs: Costs | None = None
+    ) -> None:
+        super().__init__(rng_key._replace(beyond_torch=True))
+        self._front, self._options, self._remote_weights, self._costs = front, options, remote_weights, costs
+        self._ours = {id(tensor) for tensor in self._remote_weights.tensors.values()}
         self._units: list[Unit] = []
         self._stashers: dict[str, int] = {}
         self._saved: list[list[Tensor]] = []
@@ -76,12 +78,12 @@ class Survey(Scope):
 
     def run(self, microbatch: Batch, goal: Goal, with_loss: bool) -> Facts:
         """Without `with_loss`, the loss is looked at only if the microbatch allows."""
-        device, observer = self.draws.device, self.observer or Observer()
+        device, observer = self.rng_key.device, self.observer or Observer()
         call, target = microbatch.call(device), own_copy(microbatch.target, device)
         observer.begin(Batch(*call, target).leaves())
         autocast = self._options.autocast(device, self.mixed)
         with self, torch.set_grad_enabled(goal == "gradients"), self._forgetting(), autocast:
-            self.draws.reseed("forward")
+            self.rng_key.reseed("forward")
             seeded = randomness.other_state()
             output = self._front.run_whole(call, self)
             self._beyond_torch |= self._front.has_outer_code and randomness.other_state() != seeded
@@ -99,7 +101,7 @@ class Survey(Scope):
         self._walked.clear()
         self.observer = None  # it refers to this survey
         units = self._costs.applied(self._units) if self._costs else self._units
-        units = [dataclasses.replace(u, stateful=not self._loans.written.isdisjoint(u.tensors)) for u in units]
+        units = [dataclasses.replace(u, stateful=not self._remote_weights.written.isdisjoint(u.tensors)) for u in units]
         for positions, why in [*self._joins, *self._shared_buffers()]:
             units = joined(units, positions, why)
         return Facts(units, has_loss, self._beyond_torch)
@@ -109,12 +111,12 @@ class Survey(Scope):
             self._close_unit()
         self._units.append(Unit(name, marked=self._marked))
         self.unit, self._marked = name, False
-        for used in self._loans.tensors.within(layer):
+        for used in self._remote_weights.tensors.within(layer):
             self.supply(used)
         return self._observed(layer, call, lambda: super(Survey, self).run_unit(name, layer, call, run))
 
     def supply(self, name: str) -> None:
-        self._loans.take(name)
+        self._remote_weights.take(name)
 
     def keep_together(self, since: str | None, why: str) -> None:
         names = [unit.name for unit in self._units]
@@ -146,7 +148,7 @@ class Survey(Scope):
             self._check_leaves(self.losses, "The model")
             return
         self.unit = LOSS_FN
-        self.draws.reseed("loss")  # or its seeding would be taken for a draw
+        self.rng_key.reseed("loss")  # or its seeding would be taken for a draw
         rehearsed = functools.partial(loss_of, loss_fn=loss_fn)
         self._observed(rehearsed, Call((output, target), {}), lambda: add_main_loss(self, output, target, loss_fn))
 
@@ -165,21 +167,23 @@ class Survey(Scope):
         self._check_leaves((result, self.losses), name if name == LOSS_FN else f"Unit {name}")
         if self._costs and name != LOSS_FN:
             self._costs.footprints.gave(position, result)
-        self._since = clock(self.draws.device)
+        self._since = clock(self.rng_key.device)
         return result
 
     def _charge_outer(self) -> None:
         if self._costs and self._front.has_outer_code:
-            self._costs.charge_outer(len(self._units) - 1, clock(self.draws.device) - self._since)
+            self._costs.charge_outer(len(self._units) - 1, clock(self.rng_key.device) - self._since)
 
     def _close_unit(self) -> None:
         self._charge_outer()
         if self._costs:
-            weights = [self._loans.tensors[name] for name in self._loans.open]
+            weights = [self._remote_weights.tensors[name] for name in self._remote_weights.open]
             self._costs.footprints.saved(len(self._units) - 1, [t for box in self._saved for t in box], weights)
         while self._saved:
             self._saved.pop().clear()
-        self._units[-1] = dataclasses.replace(self._units[-1], tensors=self._loans.tensors.sizes(self._loans.settle()))
+        self._units[-1] = dataclasses.replace(
+            self._units[-1], tensors=self._remote_weights.tensors.sizes(self._remote_weights.settle())
+        )
 
     def _forgetting(self) -> contextlib.AbstractContextManager[Any]:
         """Build the graph, which tells what needs gradients, but keep a unit's activations only while it runs."""
@@ -223,8 +227,10 @@ class Survey(Scope):
         """Refuse hooks that keep a borrowed weight, which is gone by backward."""
         with private.plain_tensors():
             kept = tensors_in([packed for packed in private.packed_by_hooks(node) if not isinstance(packed, _Box)])
-            storages, parameters = {*map(storage_of, kept)} - {0}, self._loans.tensors.parameters
-            if weights := [n for n in self._loans.open if n in parameters and storage_of(parameters[n]) in storages]:
+            storages, parameters = {*map(storage_of, kept)} - {0}, self._remote_weights.tensors.parameters
+            if weights := [
+                n for n in self._remote_weights.open if n in parameters and storage_of(parameters[n]) in storages
+            ]:
                 raise ConfigError(
                     f'{who} keeps {weights[0]} for backward in its own saved_tensors_hooks, but shard="parameters" '
                     'has given it back by then. Let the hooks keep a copy, or use shard="gradients".'
@@ -232,7 +238,7 @@ class Survey(Scope):
 
     def _shared_buffers(self) -> Iterable[tuple[range, str]]:
         """Two stages see the microbatches in another order than one does, so they cannot share a changing buffer."""
-        for name in sorted(self._loans.written):
+        for name in sorted(self._remote_weights.written):
             users = [position for position, unit in enumerate(self._units) if name in unit.tensors]
             why = (
                 f"the buffer {name} changes during forward, and units {listing(self._units[i].name for i in users)} "

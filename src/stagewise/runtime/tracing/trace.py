@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from stagewise import private
-from stagewise.model import absent
 from stagewise.model.scope import LOSS_FN, Call, Scope
+from stagewise.model.state import absent
 from stagewise.runtime.tracing import means
 from stagewise.runtime.tracing.samples import SMALL, Sample
 from stagewise.runtime.tracing.watching import Line, Site, Watcher

@@ -1,0 +1,1 @@
+"""A model's tensors and modes, and copies of a model without its weights."""

@@ -1,0 +1,1 @@
+"""The cost model, which predicts a plan's time and memory."""

@@ -1,0 +1,1 @@
+"""Make the first plan at start-up, and a measured one once there is a batch."""

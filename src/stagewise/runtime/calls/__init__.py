@@ -1,0 +1,1 @@
+"""The calls that a worker serves, from taking a batch to returning a result."""

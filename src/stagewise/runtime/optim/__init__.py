@@ -1,0 +1,1 @@
+"""The optimizer, its scheduler and the loss scale. Nothing here communicates."""

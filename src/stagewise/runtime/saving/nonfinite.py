@@ -1,0 +1,38 @@
+"""Find the NaN and infinite values in a rank's part of the model."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from stagewise.runtime.rank import RankState
+
+
+def find(part: RankState) -> dict[str, bool]:
+    """Return findings such as "NaN in 0.weight", each with whether no sound model would have it.
+
+    A sound model may have -inf in a parameter to rule something out, and any value in what is not trained.
+    """
+    found = {}
+    for name, tensor in part.param_placement.owned().items():
+        if tensor is None:
+            continue
+        for kind in _kinds(tensor.detach()):
+            if kind != "-inf" or name in part.tensors.parameters:  # a buffer may be a mask that is made on demand
+                found[f"{kind} in {name}"] = tensor.requires_grad and kind != "-inf"
+    return found
+
+
+def _kinds(tensor: Tensor) -> list[str]:
+    """Reduce the tensor to its extremes, as `isfinite` would need memory for each element."""
+    if tensor.is_sparse:
+        tensor = tensor.coalesce().values()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    if tensor.layout != torch.strided or not tensor.is_floating_point() or not tensor.numel():
+        return []
+    if tensor.element_size() == 1:  # float8 has no reductions
+        tensor = tensor.bfloat16()
+    least, most = tensor.amin().item(), tensor.amax().item()
+    present = {"NaN": math.isnan(most), "inf": most == math.inf, "-inf": least == -math.inf}
+    return [kind for kind in present if present[kind]]

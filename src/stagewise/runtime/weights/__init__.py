@@ -1,0 +1,1 @@
+"""Weights that move during a pass, as under ZeRO and weight stashing."""

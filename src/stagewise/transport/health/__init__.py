@@ -1,0 +1,1 @@
+"""Heartbeats, which tell a slow rank from one that is stuck or gone."""

@@ -1,0 +1,1 @@
+"""The transport over shared memory, between the processes of one host."""

@@ -1,0 +1,114 @@
+"""If a new transformers, PEFT or Ray changes one of the private names, the test of that name says so."""
+
+import copy
+import inspect
+import pkgutil
+
+import peft
+import pytest
+import torch
+import transformers as hf
+from oracle import mlp, pipeline
+from safetensors.torch import load_file
+
+import stagewise as sw
+from stagewise import private
+
+SIZES = {"vocab_size": 20, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def llama(**settings):
+    return hf.LlamaForCausalLM(hf.LlamaConfig(**SIZES, **settings))
+
+
+def test_register_outputs():
+    model, ids = llama(attn_implementation="eager").model, torch.ones(1, 2, dtype=torch.long)
+    model._can_record_outputs = {"attentions": type(model.layers[0].self_attn)}  # and no longer hidden states
+    private.transformers.register_outputs(model)
+    output = model(ids, output_attentions=True, output_hidden_states=True)
+    assert len(output.attentions) == 1 and output.hidden_states is None
+
+
+def test_mark_uninitialized():
+    model = llama()
+    (table := model.model.rotary_emb.inv_freq).zero_()
+    model.initialize_weights()
+    assert not table.any()
+    for module in model.modules():
+        private.transformers.mark_uninitialized(module)
+    model.initialize_weights()
+    assert table.all()
+
+
+def test_ignored_on_load():
+    model = hf.T5ForConditionalGeneration(hf.T5Config(vocab_size=20, d_model=8, d_kv=2, d_ff=8, num_layers=1))
+    assert any("relative_attention_bias" in pattern for pattern in private.transformers.ignored_on_load(model))
+
+
+def test_tied_keys():
+    tied = private.transformers.tied_keys(llama(tie_word_embeddings=True))
+    assert tied == {"lm_head.weight": "model.embed_tokens.weight"}
+
+
+def test_tensor_parallel_plan():
+    assert private.transformers.tensor_parallel_plan(llama())["model.layers.*.mlp.up_proj"] == "colwise"
+
+
+def test_conversions(tmp_path):
+    model = hf.MixtralForCausalLM(hf.MixtralConfig(**SIZES, num_key_value_heads=2, num_local_experts=2))
+    model.save_pretrained(tmp_path)
+    stored, state, made = load_file(tmp_path / "model.safetensors"), model.state_dict(), {}
+    assert stored.keys() != state.keys()
+    for conversion in private.transformers.conversions(model, stored, state):
+        made |= conversion.convert(stored.__getitem__)
+    torch.testing.assert_close(made, dict(state), rtol=0, atol=0)
+
+
+def test_the_names_within_pefts_wrappers():
+    base = llama()
+    settings = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"], trainable_token_indices=[1])
+    model = peft.get_peft_model(copy.deepcopy(base), settings).get_base_model()
+    names = list(model.state_dict())
+    originals = {private.peft.unwrapped_name(name) for name in names if name.endswith("weight") and "lora_" not in name}
+    assert originals == set(base.state_dict())
+    assert list(filter(private.peft.is_copy, names)) == ["lm_head.modules_to_save.default.weight"]
+    assert sum(private.peft.is_for_unmerging(name) for name, _ in model.named_buffers()) == 1
+
+
+def test_lora_matrices_and_reset_lora():
+    model = peft.get_peft_model(llama(), peft.LoraConfig(target_modules=["q_proj", "embed_tokens"]))
+    found = []
+    for module in model.modules():
+        if matrices := private.peft.lora_matrices(module, "default"):
+            for matrix in matrices:
+                matrix.data.fill_(torch.nan)
+            private.peft.reset_lora(module, "default", True)
+            found += matrices
+    assert set(found) == {parameter for parameter in model.parameters() if parameter.requires_grad}
+    assert len(found) == 4 and all(matrix.isfinite().all() for matrix in found)
+
+
+def test_rays_names():
+    ray = pytest.importorskip("ray")
+    assert not private.ray.missing_names()
+    assert all(
+        f"self.{name.rpartition('.')[2]}(" in inspect.getsource(ray._private.node) for name in private.ray.STARTERS
+    )
+    assert all(f'"{name}"' in inspect.getsource(ray.init) for name in private.ray.folder_option("folder"))
+    assert "ENABLE_RAY_CLUSTER" in inspect.getsource(ray._private.services.get_node_ip_address)
+    with private.ray.on_loopback():
+        assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER
+    assert private.ray.local_environment()["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+
+
+@pytest.mark.parametrize("name", ["node.Node.start_api_server", "ray_constants.ENABLE_RAY_CLUSTER"])
+def test_no_local_cluster_starts_without_a_name(monkeypatch, name):
+    pytest.importorskip("ray")
+    owner, _, attribute = f"ray._private.{name}".rpartition(".")
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.delattr(pkgutil.resolve_name(owner), attribute)
+    monkeypatch.setattr(
+        "stagewise.launch.ray.cluster.subprocess.Popen", lambda *_, **__: pytest.fail("A process was started.")
+    )
+    with pytest.raises(sw.ConfigError, match=f"has no .*{attribute}.*might reach the network"):
+        pipeline(mlp(), launch="ray")

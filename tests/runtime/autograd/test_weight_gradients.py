@@ -1,0 +1,121 @@
+"""Splitting backward must never change a gradient, whatever a layer does."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import assert_same, check, dense, mlp, pipeline, rows
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+from stagewise.runtime.autograd.weight_gradients import WeightGradients
+
+
+class Wrapped(nn.Module):
+    def __init__(self, function, layer=None):
+        super().__init__()
+        self.function, self.layer = function, layer or nn.Linear(6, 6)
+
+    def forward(self, x):
+        return self.function(self.layer, x)
+
+
+def with_inner_gradient(layer, x):
+    out = layer(x).tanh()
+    return out + torch.autograd.grad(out.sum(), x, create_graph=True)[0]
+
+
+def with_gradient_in_a_hook(layer, x):
+    """As implicit layers do: the inner graph is differentiated during backward, and must not reach the weights."""
+    probe = x.detach().requires_grad_()
+    inner, out = layer(probe), layer(x)
+    out.register_hook(lambda gradient: gradient + torch.autograd.grad(inner, probe, gradient)[0])
+    return out
+
+
+def hooked():
+    layer = nn.Linear(6, 6)
+    layer.weight.register_hook(lambda gradient: 3 * gradient)
+    return layer
+
+
+def transposed():
+    layer = nn.Linear(6, 6)
+    layer.weight = nn.Parameter(torch.randn(6, 6).t())
+    return layer
+
+
+def image(layer, x):
+    return layer(x.view(len(x), 2, 3, 1).expand(-1, -1, -1, 4))[..., 0].flatten(1)
+
+
+class Positioned(nn.Linear):
+    """The position's gradient is a view of the one that the queued product needs."""
+
+    def __init__(self):
+        super().__init__(6, 6)
+        self.inner, self.position = nn.Linear(6, 6), nn.Parameter(torch.randn(6))
+
+    def forward(self, x):
+        return self.inner(x) + self.position[None]
+
+
+LAYERS = {
+    "three dimensions, then in place": lambda: Wrapped(lambda layer, x: layer(x[:, None]).relu_()[:, 0]),
+    "twice": lambda: Wrapped(lambda layer, x: layer(layer(x).tanh())),
+    "also read directly": lambda: Wrapped(lambda layer, x: layer(x) @ layer.weight),
+    "by keyword": lambda: Wrapped(lambda layer, x: layer(input=x)),
+    "output unused": lambda: Wrapped(lambda layer, x: (layer(x), x)[1]),
+    "under no_grad": lambda: Wrapped(lambda layer, x: x + torch.no_grad()(layer)(x)),
+    "checkpoint": lambda: Wrapped(lambda layer, x: checkpoint(layer, x, use_reentrant=False), dense()),
+    "reentrant checkpoint": lambda: Wrapped(lambda layer, x: checkpoint(layer, x, use_reentrant=True), dense()),
+    "inner gradient": lambda: Wrapped(with_inner_gradient),
+    "gradient in a hook": lambda: Wrapped(with_gradient_in_a_hook),
+    "vmap": lambda: Wrapped(lambda layer, x: torch.vmap(layer)(x)),
+    "hook on the weight": hooked,
+    "transposed weight": transposed,
+    "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(6, 6)),
+    "convolution": lambda: Wrapped(image, nn.Conv2d(2, 2, 3, (1, 2), 1, groups=2)),
+    "reflected convolution": lambda: Wrapped(image, nn.Conv2d(2, 2, 3, padding=1, padding_mode="reflect")),
+    "embedding": lambda: Wrapped(lambda e, x: x + e((x[:, 0] > 0).long()), nn.Embedding(2, 6, padding_idx=1)),
+    "sparse embedding": lambda: Wrapped(lambda e, x: x + e((x[:, 0] > 0).long()), nn.Embedding(2, 6, sparse=True)),
+    "stolen gradient": Positioned,
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("schedule", ["zb_v", "1f1b", "auto"])
+def test_layer(name, schedule):
+    layers = [dense(), LAYERS[name](), LAYERS[name](), LAYERS[name]()]
+    check(layers, *rows(), schedule, microbatches=8, recompute="except_last")
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_layer_that_counts_as_large_in_an_unsplit_backward(name, monkeypatch):
+    monkeypatch.setattr("stagewise.runtime.autograd.weight_gradients.LARGE", 0)
+    check([dense(), LAYERS[name](), LAYERS[name](), LAYERS[name]()], *rows(300), "1f1b", microbatches=4)
+
+
+def test_small_microbatches_give_the_same_bits_under_every_schedule():
+    layers, (x, y), found = [LAYERS[name]() for name in ("twice", "convolution", "embedding", "twice")], rows(), []
+    for schedule in ("1f1b", "zb_h2", "zb_v"):
+        with pipeline(layers, schedule) as pipe:
+            pipe.forward_backward(x, target=y)
+            found.append(pipe.gradients())
+        assert_same(found[-1], found[0], exact=True)
+
+
+def test_large_products_are_not_joined_and_still_right():
+    check(mlp(4), *rows(600), "zb_v", microbatches=4)
+
+
+def test_the_weights_product_is_put_off_and_done_once():
+    layer, x = nn.Linear(64, 64, bias=False), torch.randn(128, 64, requires_grad=True)
+    with WeightGradients([layer]) as deferral:
+        loss = F.mse_loss(layer(x), x)
+    with FlopCounterMode(display=False) as first:
+        products = deferral.collect(loss.backward, split=True)
+    assert layer.weight.grad is None
+    with FlopCounterMode(display=False) as second:
+        deferral.apply(products)
+    assert first.get_total_flops() == second.get_total_flops() == 2 * 128 * 64**2
