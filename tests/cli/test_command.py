@@ -17,10 +17,10 @@ from oracle import assert_same
 from processes import job, python
 
 import stagewise as sw
-from stagewise.checkpoint import locks
 from stagewise.cli import options, terminal
 from stagewise.cli.generate import Printer
 from stagewise.cli.tuning.monitor import Monitor
+from stagewise.utils import locks
 
 PAIRS = [{"prompt": f"{i} and {i}{'?' * i}", "completion": f" make {2 * i}{'!' * (5 - i)}"} for i in range(5)]
 FIXED = ["--schedule", "1f1b", "--microbatches", 2]

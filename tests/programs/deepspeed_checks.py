@@ -30,7 +30,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import stagewise as sw
-from stagewise.checkpoint import locks
+from stagewise.utils import locks
 
 FOLDER = Path(sys.argv[1])
 SGD = {"optimizer": {"type": "SGD", "params": {"lr": 0.1, "momentum": 0.9}}}

@@ -16,8 +16,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from stagewise.checkpoint.locks import Lock
 from stagewise.errors import ConfigError
+from stagewise.utils.locks import Lock
 
 MANIFEST, UNFINISHED = "stagewise.json", "stagewise.unfinished"
 SHARD = re.compile(r"stagewise-\d+-\d+\.safetensors")

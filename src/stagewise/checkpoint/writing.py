@@ -18,9 +18,9 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from stagewise.checkpoint import folders, manifest, rotation, shards
-from stagewise.checkpoint.locks import Lock
 from stagewise.checkpoint.manifest import Sections
 from stagewise.errors import ConfigError, listing
+from stagewise.utils.locks import Lock
 
 _POLL = 0.1
 _WATCH = 3600.0

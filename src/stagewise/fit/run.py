@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from stagewise.checkpoint import folders, locks
+from stagewise.checkpoint import folders
 from stagewise.checkpoint.writing import saving_to
 from stagewise.errors import ConfigError, PipelineError, RankLost, listing
 from stagewise.fit import resuming
@@ -26,6 +26,7 @@ from stagewise.fit.settings import Settings
 from stagewise.launch.base import Launch
 from stagewise.options import Options
 from stagewise.runtime.saving.checkpoints import Request
+from stagewise.utils import locks
 
 T = TypeVar("T")
 

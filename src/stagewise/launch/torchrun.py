@@ -21,7 +21,7 @@ from stagewise.transport import descriptors
 from stagewise.transport.connect import connect, own_address
 from stagewise.transport.health.heartbeat import ALLOWANCE, Activity, Heartbeat, Monitor
 from stagewise.transport.health.status_store import InStore
-from stagewise.transport.routes import interface_of
+from stagewise.utils.routes import interface_of
 
 
 def job() -> tuple[int, int] | None:

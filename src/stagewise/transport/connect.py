@@ -28,9 +28,9 @@ from stagewise.transport.health import liveness
 from stagewise.transport.health.heartbeat import Activity, Monitor, Stopwatch
 from stagewise.transport.mixed import MixedTransport
 from stagewise.transport.nccl import NcclTransport
-from stagewise.transport.routes import address_towards, is_loopback
 from stagewise.transport.shm.transport import SharedMemoryTransport
 from stagewise.transport.wire import Wire
+from stagewise.utils.routes import address_towards, is_loopback
 
 _WEEK = datetime.timedelta(days=7)  # for NCCL's own timeout: `Monitor` judges instead
 _TOKEN_BYTES = 32

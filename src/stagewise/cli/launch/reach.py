@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stagewise.errors import ConfigError
-from stagewise.transport.routes import address_towards, is_loopback
+from stagewise.utils.routes import address_towards, is_loopback
 
 # The variables come first, as PYTHONPATH or LD_LIBRARY_PATH may be needed to import anything.
 _BOOTSTRAP = (

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from stagewise.cli.launch.orders import Orders
-from stagewise.transport.routes import address_towards, interface_of
+from stagewise.utils.routes import address_towards, interface_of
 
 _LOOPBACK, _PORT = "127.0.0.1", 29500
 

@@ -15,11 +15,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from stagewise.checkpoint import locks
 from stagewise.cli.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
 from stagewise.cli.terminal import is_first
 from stagewise.cli.tuning.recipe import Recipe
 from stagewise.errors import ConfigError, listing
+from stagewise.utils import locks
 
 _FORMAT = 1
 # Left from another model, these would be loaded with the new one.

@@ -12,10 +12,10 @@ import torch.distributed as dist
 from torch import nn
 
 import stagewise as sw
-from stagewise.checkpoint import locks
 from stagewise.compat.deepspeed.driver import Driver
 from stagewise.compat.deepspeed.joining import agreed
 from stagewise.compat.deepspeed.layout import MARK, VERSION, Folder, unreadable
+from stagewise.utils import locks
 
 RELEASE = "0.20.3"
 """Of DeepSpeed, whose behaviour the adapter follows."""

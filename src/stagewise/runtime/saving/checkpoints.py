@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from stagewise.checkpoint import folders, locks, rotation
+from stagewise.checkpoint import folders, rotation
 from stagewise.checkpoint.encoding import Encoder
 from stagewise.checkpoint.manifest import Checkpoint, Sections
 from stagewise.checkpoint.writing import Turn, Writing, saving_to
@@ -23,6 +23,7 @@ from stagewise.runtime.rank import RankState
 from stagewise.runtime.saving import nonfinite, saved_optimizer
 from stagewise.runtime.saving.saved_model import SavedModel
 from stagewise.runtime.saving.state_dict import on_cpu
+from stagewise.utils import locks
 
 _BY_TENSOR = ("model", "gradients", "requires_grad", "optimizer_state")
 """The sections whose entries slices divide among them."""

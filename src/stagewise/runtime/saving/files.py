@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from stagewise.checkpoint import adapters, locks, pretrained
+from stagewise.checkpoint import adapters, pretrained
 from stagewise.checkpoint.weights import WeightFiles
 from stagewise.checkpoint.writing import saving_to
 from stagewise.errors import ConfigError
@@ -15,6 +15,7 @@ from stagewise.model.state.tensors import Tensors
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.saving import state_dict
 from stagewise.runtime.surveying.remote_weights import Borrow, RemoteWeights, on_first_rank, throwaway_copy
+from stagewise.utils import locks
 
 
 def read(part: RankState, path: str, names: set[str]) -> None:
