@@ -67,7 +67,8 @@ class Worker:
             options,
         )
 
-    def call(self, method: str, *args: Any) -> Any:
+    def call(self, method: str | Callable[..., Any], *args: Any) -> Any:
+        method = method if isinstance(method, str) else method.__name__
         activity, earlier = self.context.activity, sys.exception()
         try:
             activity.call = method
