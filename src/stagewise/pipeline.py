@@ -26,7 +26,6 @@ from stagewise.fit.reports import EvalReport, FitResult, StepReport
 from stagewise.fit.run import Run
 from stagewise.fit.settings import Settings
 from stagewise.launch import choose
-from stagewise.launch.base import uninterrupted
 from stagewise.launch.devices import Device
 from stagewise.launch.mesh import mesh_of
 from stagewise.launch.torchrun import job
@@ -41,6 +40,7 @@ from stagewise.plan.schedule import Schedule
 from stagewise.results import EvalResult, StepResult, Verification
 from stagewise.runtime.autoplan import startup
 from stagewise.runtime.saving.checkpoints import Request
+from stagewise.runtime.worker import Worker
 from stagewise.values.nested import map_tensors, tensors_in
 
 
@@ -160,91 +160,92 @@ class Pipeline:
             raise
         self._launch.started = True
 
-    @uninterrupted
     def train_step(self, /, *args: Any, **kwargs: Any) -> StepResult:
         """Forward, backward, clip, optimizer, scheduler, and clear the gradients. `target=` goes to `loss_fn`."""
-        return self._launch.call("train_step", self._batch(args, kwargs, training=True))
+        with self._launch.uninterrupted("train_step"):
+            return self._launch.call(Worker.train_step, self._batch(args, kwargs, training=True))
 
-    @uninterrupted
     def forward_backward(self, /, *args: Any, **kwargs: Any) -> StepResult:
         """Add the gradient of this batch's loss to what is pending, as `.backward()` does."""
-        return self._launch.call("forward_backward", self._batch(args, kwargs, training=True))
+        with self._launch.uninterrupted("forward_backward"):
+            return self._launch.call(Worker.forward_backward, self._batch(args, kwargs, training=True))
 
-    @uninterrupted
     def forward(self, /, *args: Any, **kwargs: Any) -> PausedStep:
         """Run a training batch's forwards and pause, for a loss that needs the whole batch's output."""
-        options, launch, key = self._options, self._launch, next(self._pauses)
-        if options.scales_loss:
-            raise ConfigError(
-                'forward() cannot scale a loss that it does not see. Use precision="bf16", or train_step.'
+        with self._launch.uninterrupted("forward"):
+            options, launch, key = self._options, self._launch, next(self._pauses)
+            if options.scales_loss:
+                raise ConfigError(
+                    'forward() cannot scale a loss that it does not see. Use precision="bf16", or train_step.'
+                )
+            dropped, self._dropped[:] = self._dropped[:], []
+            call = self._batch(args, kwargs, training=True, loss=False), key, dropped
+            found = (
+                [launch.call(Worker.forward, *call)]
+                if options.own_shares and options.data == "ends"
+                else launch.gather(Worker.forward, *call)
             )
-        dropped, self._dropped[:] = self._dropped[:], []
-        call = "forward", self._batch(args, kwargs, training=True, loss=False), key, dropped
-        found = [launch.call(*call)] if options.own_shares and options.data == "ends" else launch.gather(*call)
-        made = sorted((output for _, own in found for output in own), key=lambda output: output.replica)
-        share = found[launch.caller % len(found)][0] if options.own_shares else 1.0
-        made = [output for output in made if not options.own_shares or output.replica == self.replica]
-        step = PausedStep(made, _device_of((args, kwargs, made)), share, functools.partial(self._backward, key))
-        weakref.finalize(step, self._dropped.append, key)
-        return step
+            made = sorted((output for _, own in found for output in own), key=lambda output: output.replica)
+            share = found[launch.caller % len(found)][0] if options.own_shares else 1.0
+            made = [output for output in made if not options.own_shares or output.replica == self.replica]
+            step = PausedStep(made, _device_of((args, kwargs, made)), share, functools.partial(self._backward, key))
+            weakref.finalize(step, self._dropped.append, key)
+            return step
 
-    @uninterrupted
     def optimizer_step(self) -> StepResult:
         """Clip, optimizer, scheduler, and clear the gradients. The result's loss is the latest batch's."""
-        return self._launch.call("optimizer_step")
+        return self._launch.call(Worker.optimizer_step)
 
-    @uninterrupted
     def zero_grad(self) -> None:
         """Drop the pending gradients."""
-        self._launch.call("zero_grad")
+        self._launch.call(Worker.zero_grad)
 
-    @uninterrupted
     def drain(self) -> None:
         """Under an asynchronous schedule, run the backwards and updates that are still to come."""
-        self._launch.call("drain")
+        self._launch.call(Worker.drain)
 
-    @uninterrupted
     def eval_step(self, /, *args: Any, **kwargs: Any) -> EvalResult:
         """The loss in eval mode, without gradients."""
-        return self._launch.call("eval_step", self._batch(args, kwargs))
+        with self._launch.uninterrupted("eval_step"):
+            return self._launch.call(Worker.eval_step, self._batch(args, kwargs))
 
-    @uninterrupted
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The model's output for the whole batch, in eval mode, without gradients, on the inputs' device."""
-        found = collections.ChainMap(*self._launch.gather("infer", self._batch(args, kwargs, loss=False)))
-        return _beside(found.get(self.replica if self._options.own_shares else 0), (args, kwargs))
+        with self._launch.uninterrupted("pipe(...)"):
+            found = collections.ChainMap(*self._launch.gather(Worker.infer, self._batch(args, kwargs, loss=False)))
+            return _beside(found.get(self.replica if self._options.own_shares else 0), (args, kwargs))
 
-    @uninterrupted
     def generate(self, /, *args: Any, **kwargs: Any) -> Any:
         """The model's own `generate`, with its arguments. Each rank keeps the cache of its own layers."""
-        return _beside(self._launch.call("generate", self._batch(args, kwargs, loss=False)), (args, kwargs))
+        with self._launch.uninterrupted("generate"):
+            return _beside(self._launch.call(Worker.generate, self._batch(args, kwargs, loss=False)), (args, kwargs))
 
-    @uninterrupted
     def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
         """Compare the loss and every gradient with the unsplit model's, and raise with the names that differ.
 
         The reference is the whole batch, unless the result's `reference` says otherwise. It changes nothing.
         Rank 0 needs the memory for the whole model and two sets of gradients.
         """
-        return self._launch.call("verify", self._batch(args, kwargs, training=True, trial=True))
+        with self._launch.uninterrupted("verify"):
+            return self._launch.call(Worker.verify, self._batch(args, kwargs, training=True, trial=True))
 
-    @uninterrupted
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Measure a training step on this batch, to be shown beside the plan's prediction. It changes nothing.
 
         Some real steps are taken and undone, for which each rank copies its weights and optimizer state to the host.
         """
-        return self._launch.call("profile", self._batch(args, kwargs, training=True, trial=True))
+        with self._launch.uninterrupted("profile"):
+            return self._launch.call(Worker.profile, self._batch(args, kwargs, training=True, trial=True))
 
     @property
     def plan(self) -> Plan:
         """What was chosen and why. Print it."""
-        return self._launch.call("plan")
+        return self._launch.call(Worker.plan)
 
     @property
     def transport(self) -> str:
         """What carries values: "inline", "shared memory", "gloo", "shared memory and gloo" or "nccl"."""
-        return self._launch.call("transport")
+        return self._launch.call(Worker.transport)
 
     @property
     def replica(self) -> int:
@@ -259,96 +260,100 @@ class Pipeline:
     @property
     def loss_scale(self) -> float:
         """What the loss is multiplied by for backward: 1 unless `precision="fp16"`."""
-        return self._launch.call("loss_scale")
+        return self._launch.call(Worker.loss_scale)
 
     @loss_scale.setter
-    @uninterrupted
     def loss_scale(self, scale: float) -> None:
-        self._launch.call("set_loss_scale", float(LossScale(scale).initial))
+        with self._launch.uninterrupted("loss_scale"):
+            self._launch.call(Worker.set_loss_scale, float(LossScale(scale).initial))
 
     @property
     def lr(self) -> float:
         """The learning rate. Setting it keeps the rates that `param_groups` gave in proportion."""
-        return self._launch.call("lr")
+        return self._launch.call(Worker.lr)
 
     @lr.setter
-    @uninterrupted
     def lr(self, rate: float) -> None:
-        if not isinstance(rate, numbers.Real) or not float(rate) >= 0:
-            raise ConfigError(f"lr={rate!r} is not a learning rate. Give a number, 0 or more.")
-        self._launch.call("set_lr", float(rate))
-        self._history.lr = float(rate)
+        with self._launch.uninterrupted("lr"):
+            if not isinstance(rate, numbers.Real) or not float(rate) >= 0:
+                raise ConfigError(f"lr={rate!r} is not a learning rate. Give a number, 0 or more.")
+            self._launch.call(Worker.set_lr, float(rate))
+            self._history.lr = float(rate)
 
-    @uninterrupted
     def on_ranks(self, fn: Callable[[nn.ModuleDict, Any], Any]) -> list[Any]:
         """Call `fn(modules, optimizer)` on each rank, its modules under their original names; return the results."""
-        self._follow()
-        found = self._launch.gather("on_ranks", fn)
-        self._original.note(found[0][1])
-        return [result for result, _ in found]
+        with self._launch.uninterrupted("on_ranks"):
+            self._follow()
+            found = self._launch.gather(Worker.on_ranks, fn)
+            self._original.note(found[0][1])
+            return [result for result, _ in found]
 
-    @uninterrupted
     def gradients(self) -> dict[str, Tensor]:
         """The pending gradients on the CPU, named as in `named_parameters()`. A parameter without one is absent."""
-        found = {name: gradient for share in self._launch.gather("gradients") for name, gradient in share.items()}
-        return {name: found[name] for name in self._names if name in found}
+        with self._launch.uninterrupted("gradients"):
+            found = {
+                name: gradient for share in self._launch.gather(Worker.gradients) for name, gradient in share.items()
+            }
+            return {name: found[name] for name in self._names if name in found}
 
-    @uninterrupted
     def state_dict(self) -> dict[str, Any]:
         """The whole model on the CPU, under the unsplit model's keys."""
-        self._follow()
-        return self._launch.call("contents").joined(self._launch.gather("state"))
+        with self._launch.uninterrupted("state_dict"):
+            self._follow()
+            return self._launch.call(Worker.contents).joined(self._launch.gather(Worker.state))
 
-    @uninterrupted
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load the whole model, or nothing if a key or shape is wrong. Under torchrun, process 0's `state` counts."""
-        self._original.forget_weights()
-        self._follow()
-        contents = self._launch.call("contents")
-        self._launch.scatter("load", lambda: contents.divided(state, self._options.workers))
-        self._history.new_weights = True
+        with self._launch.uninterrupted("load_state_dict"):
+            self._original.forget_weights()
+            self._follow()
+            contents = self._launch.call(Worker.contents)
+            self._launch.scatter(Worker.load, lambda: contents.divided(state, self._options.workers))
+            self._history.new_weights = True
 
-    @uninterrupted
     def copy_to(self, model: nn.Module | Sequence[Any]) -> None:
         """Write the weights and buffers into a plain model of the same structure."""
-        state, root = self.state_dict(), model if isinstance(model, nn.Module) else front_for(model).root
-        shapes = [
-            {key: list(getattr(value, "shape", ())) for key, value in d.items()} for d in (state, root.state_dict())
-        ]
-        if wrong := [key for key in shapes[0] | shapes[1] if shapes[0].get(key) != shapes[1].get(key)]:
-            found = listing(
-                f"{key} ({shapes[1].get(key, 'absent')} for {shapes[0].get(key, 'absent')})" for key in wrong
-            )
-            raise ConfigError(f"The model differs from the pipeline's in {found}. Give one built in the same way.")
-        if any(tensor.is_meta for tensor in Tensors(root).values()):
-            raise ConfigError("The model is on the meta device, so it cannot take weights. Give one on a real device.")
-        root.load_state_dict(state)
+        with self._launch.uninterrupted("copy_to"):
+            state, root = self.state_dict(), model if isinstance(model, nn.Module) else front_for(model).root
+            shapes = [
+                {key: list(getattr(value, "shape", ())) for key, value in d.items()} for d in (state, root.state_dict())
+            ]
+            if wrong := [key for key in shapes[0] | shapes[1] if shapes[0].get(key) != shapes[1].get(key)]:
+                found = listing(
+                    f"{key} ({shapes[1].get(key, 'absent')} for {shapes[0].get(key, 'absent')})" for key in wrong
+                )
+                raise ConfigError(f"The model differs from the pipeline's in {found}. Give one built in the same way.")
+            if any(tensor.is_meta for tensor in Tensors(root).values()):
+                raise ConfigError(
+                    "The model is on the meta device, so it cannot take weights. Give one on a real device."
+                )
+            root.load_state_dict(state)
 
     @property
     def steps(self) -> int:
         """How many steps the optimizer has made, those before a loaded checkpoint included."""
-        return self._launch.call("steps")
+        return self._launch.call(Worker.steps)
 
-    @uninterrupted
     def save(
         self, path: str | os.PathLike[str], *, extra: Any = None, keep: int | None = 1, background: bool = False
     ) -> None:
         """Write all that is needed to go on training, and `extra`. The folder keeps this run's last `keep`."""
-        self._follow()
-        self._launch.save(Request(absolute(path), {"extra": extra}, keep, background))
+        with self._launch.uninterrupted("save"):
+            self._follow()
+            self._launch.save(Request(absolute(path), {"extra": extra}, keep, background))
 
     def wait_for_save(self) -> None:
         """Wait for a save in the background, and raise its failure. So do `save`, `load` and `close`."""
         self._launch.wait_for_save()
 
-    @uninterrupted
     def load(self, path: str | os.PathLike[str], *, model_only: bool = False) -> Any:
         """Go on from the latest checkpoint at `path`, whatever plan wrote it, and return its `extra`."""
-        self._original.forget_weights()
-        self._follow()
-        loaded = self._launch.call("restore", absolute(path), model_only)
-        self._history.note_load(loaded, model_only)
-        return loaded.caller["extra"]
+        with self._launch.uninterrupted("load"):
+            self._original.forget_weights()
+            self._follow()
+            loaded = self._launch.call(Worker.restore, absolute(path), model_only)
+            self._history.note_load(loaded, model_only)
+            return loaded.caller["extra"]
 
     def fit(
         self,
@@ -376,11 +381,11 @@ class Pipeline:
         self._follow()
         return Run(self, self._launch, self._options, settings, self._restart, self._history).fit(data, eval_data)
 
-    @uninterrupted
     def save_pretrained(self, path: str | os.PathLike[str]) -> None:
         """Write a folder that `from_pretrained` loads; for a PEFT model, the adapter's."""
-        self._follow()
-        self._launch.call("save_pretrained", os.path.abspath(os.path.expanduser(path)))
+        with self._launch.uninterrupted("save_pretrained"):
+            self._follow()
+            self._launch.call(Worker.save_pretrained, os.path.abspath(os.path.expanduser(path)))
 
     def close(self) -> None:
         """End the workers. That also happens on leaving `with`, at exit, and when this process dies."""
@@ -419,19 +424,19 @@ class Pipeline:
     def _start(
         self, weights: dict[str, Tensor], source: tuple[str, set[str]] | None, example: Any, saved: Path | None = None
     ) -> None:
-        contents = self._launch.call("start")
+        contents = self._launch.call(Worker.start)
         self._names = list(contents.takers)
         given = {contents.aliases[name]: tensor.detach() for name, tensor in weights.items()}
-        self._launch.scatter("load", lambda: contents.shared_out(given, self._options.workers))
+        self._launch.scatter(Worker.load, lambda: contents.shared_out(given, self._options.workers))
         if source:
-            self._launch.call("read_weights", source)
+            self._launch.call(Worker.read_weights, source)
         if saved:
-            self._launch.call("restore", saved, True)
-        self._launch.call("complete")
+            self._launch.call(Worker.restore, saved, True)
+        self._launch.call(Worker.complete)
         if known := list(self._original.journal.values()):
-            self._launch.call("follow", known)
+            self._launch.call(Worker.follow, known)
         if (example := self._first(example)) is not None:
-            self._launch.call("plan_with", example)
+            self._launch.call(Worker.plan_with, example)
 
     def _batch(
         self,
@@ -446,7 +451,7 @@ class Pipeline:
                 "torch.autocast around a call does not reach the ranks. Give precision=, or put it inside the model."
             )
         if training and any(tensor.grad_fn is not None for tensor in tensors_in((args, kwargs))):
-            warnings.warn("No gradient flows from the pipeline back into its arguments; detach them.", stacklevel=4)
+            warnings.warn("No gradient flows from the pipeline back into its arguments; detach them.", stacklevel=3)
         self._follow(training)
         if training and not trial:
             self._original.forget_weights()
@@ -456,13 +461,13 @@ class Pipeline:
     def _follow(self, training: bool = False) -> None:
         """Give the workers what has been changed in the original model and loss since the last call."""
         if changes := self._original.changes(training):
-            problems = [problem for own in self._launch.each("follow", changes) for problem in own]
+            problems = [problem for own in self._launch.each(Worker.follow, changes) for problem in own]
             self._original.settle(changes, problems)
 
-    @uninterrupted
     def _backward(self, key: int, answers: Any) -> None:
-        self._follow()  # a recomputation must find the model as the caller has it, whatever calls came between
-        self._launch.call("backward", key, answers)
+        with self._launch.uninterrupted("backward"):
+            self._follow()  # a recomputation must find the model as the caller has it, whatever calls came between
+            self._launch.call(Worker.backward, key, answers)
 
     def _first(self, value: Any) -> Any:
         return self._launch.broadcast(value) if self._options.data == "first" else value

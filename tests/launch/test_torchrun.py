@@ -127,3 +127,21 @@ def test_a_stuck_rank_and_one_that_leaves_are_named(tmp_path, transport):
     """,
     )
     assert job(script, 3, STAGEWISE_TRANSPORT=transport).count("finished") == 3
+
+
+def test_a_lost_process_is_named_by_its_number_in_the_job(tmp_path):
+    """`fit` notices the loss while it waits for the other process to begin a call."""
+    script = write(
+        tmp_path,
+        PRELUDE
+        + """
+    with make(processes=[1, 0], optimizer=sgd) as pipe:
+        if rank == 1:
+            os._exit(0)
+        with pytest.raises(sw.RankError) as caught:
+            pipe.fit([(x, y)])
+        assert caught.value.rank == 1 and str(caught.value).count("Here ranks count") == 1
+    print("finished", flush=True)
+    """,
+    )
+    assert job(script, 2).count("finished") == 1

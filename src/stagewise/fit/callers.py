@@ -13,6 +13,7 @@ from stagewise.launch.base import Launch
 from stagewise.launch.torchrun import Torchrun
 from stagewise.options import Options
 from stagewise.parallel.context import rank_error
+from stagewise.runtime.worker import Worker
 
 T = TypeVar("T")
 
@@ -41,9 +42,9 @@ class Callers:
         except RankLost:
             raise
         except Exception as error:
-            self._launch.call("share", topic, (None, 0, rank_error(self._process, topic, error)))
+            self._launch.call(Worker.share, topic, (None, 0, rank_error(self._process, topic, error)))
             raise
-        outcomes = self._launch.call("share", topic, (own, self.received, None))
+        outcomes = self._launch.call(Worker.share, topic, (own, self.received, None))
         if failure := next((failure for _, _, failure in outcomes if failure), None):
             raise failure
         self.signal = max(received for _, received, _ in outcomes)

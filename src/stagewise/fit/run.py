@@ -26,6 +26,7 @@ from stagewise.fit.settings import Settings
 from stagewise.launch.base import Launch
 from stagewise.options import Options
 from stagewise.runtime.saving.checkpoints import Request
+from stagewise.runtime.worker import Worker
 from stagewise.utils import locks
 
 T = TypeVar("T")
@@ -50,7 +51,7 @@ class Run:
         self._callers, self._path = Callers(launch, options), settings.checkpoints
 
     def fit(self, data: Any, eval_data: Any) -> FitResult:
-        callers, reading = self._callers, functools.partial(self._launch.call, "reading")
+        callers, reading = self._callers, lambda example: self._launch.call(Worker.reading, example)
         ignored = self._options.data == "first" and callers.rank != 0
         self._data = Data("data", None if ignored else data, callers, reading)
         evaluation = Data("eval_data", None if ignored else eval_data, callers, reading)
@@ -192,7 +193,7 @@ class Run:
         """Return the options that make it another run. The layout does not, and functions cannot be compared."""
         limit = self._options.clip_norm
         options = {"clip_norm": str(limit and float(limit)), "precision": str(self._options.precision)}
-        return self._launch.call("initial_settings") | options
+        return self._launch.call(Worker.initial_settings) | options
 
     def _cursor_at(self, start: Start | None, options: dict[str, str]) -> Cursor:
         if start is None:
@@ -225,7 +226,7 @@ class Run:
         ahead = start.ahead
         if start.load:
             lr = self._history.lr if self._has_checkpoint() and not self._begun else None
-            self._launch.call("restore", start.folder, False)
+            self._launch.call(Worker.restore, start.folder, False)
             self._begun = True
             if lr is not None:  # the user has set it since this pipeline's last call failed
                 self._pipe.lr, ahead = lr, True
@@ -249,7 +250,7 @@ class Run:
 
     def _note_nonfinite(self) -> None:
         """Note the infinite values that the model has by design, which are no sign of divergence."""
-        found = self._launch.call("nonfinite")
+        found = self._launch.call(Worker.nonfinite)
         if unsound := [finding for finding in found if found[finding]]:
             raise ConfigError(
                 f"The model has {listing(unsound, 3)}, so fit cannot train it. Load an earlier checkpoint, or give "
@@ -269,7 +270,7 @@ class Run:
         self._begun = True
 
     def _check_weights(self) -> None:
-        found = [finding for finding in self._launch.call("nonfinite") if finding not in self._tolerated]
+        found = [finding for finding in self._launch.call(Worker.nonfinite) if finding not in self._tolerated]
         if not found:
             return
         step, path = self._cursor.at.step, self._path

@@ -1,10 +1,10 @@
-"""All ranks in the caller's process, taking turns: for debugging and tests."""
+"""The inline launch, for debugging and tests: all workers live in the caller's process, on threads that take turns."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
-from stagewise.launch.base import Arguments, Launch, close_workers, copies
+from stagewise.launch.base import Arguments, Launch, R, close_workers, model_copies
 from stagewise.model import randomness
 from stagewise.model.front import Front
 from stagewise.options import Options
@@ -13,20 +13,23 @@ from stagewise.transport.inline import Turns
 
 
 class Inline(Launch):
+    """Runs each call on one thread for each worker, of which only one runs at a time."""
+
     def __init__(self, front: Front, options: Options, devices: list[torch.device]) -> None:
         super().__init__(options.workers)
-        self._devices, self._turns = devices, Turns(devices, options.timeout)
-        models = copies(front, options, devices)
-        self._workers = [Worker(t, *model) for t, model in zip(self._turns.transports, models, strict=True)]
+        self._devices = devices
+        self._turns = Turns(devices, options.timeout)
+        pairs = zip(self._turns.transports, model_copies(front, options, devices), strict=True)
+        self._workers = [Worker(transport, *model) for transport, model in pairs]
 
-    def _run(self, method: str, arguments: list[Arguments], bulk: bool = False) -> list[Any]:
-        def call(rank: int) -> Any:
+    def _run(self, method: Callable[..., R], arguments: list[Arguments], bulk: bool = False) -> list[R]:
+        def call_worker(rank: int) -> R:
             if self._devices[rank].type == "cuda":
                 torch.cuda.set_device(self._devices[rank])
             return self._workers[rank].call(method, *arguments[rank])
 
         with randomness.preserved(self._devices):
-            return self._turns.run(call)
+            return self._turns.run(call_worker)
 
     def _release(self) -> None:
         self._turns.offers.clear()

@@ -19,7 +19,7 @@ import time
 import torch
 
 from stagewise.errors import RankLost
-from stagewise.launch.remote import KEEP_MEMORY, Remote, on_loopback, threads_each
+from stagewise.launch.remote import KEEP_MEMORY, ON_LOOPBACK, Remote, threads_per_worker
 from stagewise.launch.serving import Settings
 from stagewise.model.front import Front
 from stagewise.options import Options
@@ -48,26 +48,26 @@ class Local(Remote):
         super().__init__(front, options)
 
     @descriptors.explained(None)
-    def _open(self) -> tuple[StatusStore, list[Settings]]:
+    def _start_processes(self) -> tuple[StatusStore, list[Settings]]:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._links: list[Link] = []
         self._board = Board(self._links)
-        self._held.callback(os.close, status_store := nameless_file())
-        inherited, store = _meeting_place(self._held)
-        self._held.callback(self._end_processes)
-        threads = threads_each(self.workers)
-        reports = InFile(status_store, self.workers)
-        for rank in range(self.workers):
+        self._cleanup.callback(os.close, status_store := nameless_file())
+        inherited, store = _meeting_place(self._cleanup)
+        self._cleanup.callback(self._end_processes)
+        threads = threads_per_worker(self.world_size)
+        reports = InFile(status_store, self.world_size)
+        for rank in range(self.world_size):
             self._spawn(threads, [status_store, inherited])
             announce(reports, rank, self._processes[rank].pid, self._timeout)
         return reports, [
-            Settings.here(rank, self.workers, device, store, threads, self._timeout)
+            Settings.like_this_process(rank, self.world_size, device, store, threads, self._timeout)
             for rank, device in enumerate(self._devices)
         ]
 
     def _spawn(self, threads: int, files: list[int]) -> None:
         environment = {name: value for name, value in os.environ.items() if name not in _JOB_VARIABLES}
-        environment = KEEP_MEMORY | environment | on_loopback() | {"OMP_NUM_THREADS": str(threads)}
+        environment = KEEP_MEMORY | environment | ON_LOOPBACK | {"OMP_NUM_THREADS": str(threads)}
         ours, theirs = socket.socketpair()
         self._links.append(Link(ours, torch.device("cpu")))
         path = json.dumps([os.fspath(entry) for entry in sys.path])
@@ -84,9 +84,9 @@ class Local(Remote):
             )
         self._processes.append(process)
 
-    def _send(self, requests: list[Message], bulk: bool, batch: bool) -> None:
+    def _send(self, requests: list[Message], bulk: bool, same_batch: bool) -> None:
         try:
-            if batch:  # each rank reads just the part that it needs
+            if same_batch:  # each rank reads just the part that it needs
                 self._board.show(requests[0])
             else:
                 for link, request in zip(self._links, requests, strict=True):
@@ -110,9 +110,9 @@ class Local(Remote):
             except OSError:
                 with descriptors.explained(None):
                     raise
-            self._take(ranks[descriptor], message)
+            self._handle(ranks[descriptor], message)
 
-    def _cause(self, error: RankLost) -> RankLost:
+    def _root_cause(self, error: RankLost) -> RankLost:
         dead = [rank for rank, process in enumerate(self._processes) if process.poll() is not None]
         return self._death(dead[0]) if dead else error
 
@@ -131,7 +131,7 @@ class Local(Remote):
             with contextlib.suppress(OSError):
                 link.connection.shutdown(socket.SHUT_RDWR)  # reaches the worker even if a fork holds the socket too
             link.close()
-        deadline = time.monotonic() + (0.0 if isinstance(self._ended, RankLost) else 2.0)
+        deadline = time.monotonic() + (0.0 if isinstance(self._end_reason, RankLost) else 2.0)
         for process in self._processes:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(max(deadline - time.monotonic(), 0.0))

@@ -10,7 +10,7 @@ import time
 import torch
 import torch.distributed as dist
 
-from stagewise.launch.serving import Meeting, Server, Settings, forward_output, forward_warnings, tagged
+from stagewise.launch.serving import Server, Settings, Stores, forward_output, forward_warnings, tagged
 from stagewise.transport import descriptors
 from stagewise.transport.health.status_store import InFile
 from stagewise.transport.shm.link import Link
@@ -27,9 +27,9 @@ def main(parent_id: int, descriptor: int, status_file: int, store_file: int) -> 
         with lock:
             parent.send(message, bulk, lambda: time.sleep(0.0005))
 
-    def meet(settings: Settings) -> Meeting:
-        status_store = InFile(status_file, settings.ranks)
-        return Meeting(dist.FileStore(settings.store or f"/proc/self/fd/{store_file}", -1), status_store, status_store)
+    def meet(settings: Settings) -> Stores:
+        status_store = InFile(status_file, settings.world_size)
+        return dist.FileStore(settings.store_path or f"/proc/self/fd/{store_file}", -1), status_store
 
     forward_output(lambda stream, text: tell(tagged(stream, text)))
     forward_warnings(tell)

@@ -5,17 +5,20 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from stagewise import private
 from stagewise.launch.base import Launch
-from stagewise.launch.torchrun import Torchrun, job, make_default_group
+from stagewise.launch.torchrun import job, make_default_group
 from stagewise.options import Options
+from stagewise.runtime.worker import Worker
 
-_NAMES = ("pp", "dp", "tp")
+_DIMENSIONS = ("pp", "dp", "tp")
 
 
 def mesh_of(launch: Launch, options: Options) -> DeviceMesh:
-    kind, found = launch.call("device_type"), job() if isinstance(launch, Torchrun) else None
-    numbers = torch.tensor(options.processes or range(options.workers), device="cpu")
-    grid = numbers.view(options.ranks, options.replicas, options.tensor_parallel)
-    if found is None or found[1] != options.workers:
-        return private.mesh_without_groups(kind, grid, _NAMES, found[0] if found else 0)
+    """Return the mesh of the workers' process numbers. It has process groups only if the workers are a whole job."""
+    device_type = launch.call(Worker.device_type)
+    processes = torch.tensor(options.processes or range(options.workers), device="cpu")
+    grid = processes.view(options.ranks, options.replicas, options.tensor_parallel)
+    this_job = job() if launch.several_callers else None
+    if this_job is None or this_job[1] != options.workers:
+        return private.mesh_without_groups(device_type, grid, _DIMENSIONS, launch.processes[launch.caller])
     make_default_group()
-    return DeviceMesh(kind, grid, mesh_dim_names=_NAMES)
+    return DeviceMesh(device_type, grid, mesh_dim_names=_DIMENSIONS)

@@ -1,4 +1,13 @@
-"""A worker in a process of its own: it takes on the caller's settings, and answers its calls."""
+"""The side of a worker that has a process to itself: it adopts the caller's settings, and answers its requests.
+
+A request is a packed `[method, args, bulk]`. The note of a message to the caller says what the message holds:
+
+    "result"            the method's result
+    "error"             an error after which the pipeline can go on
+    "lost"              an error that ends the pipeline
+    "warning"           a warning, for the caller to issue
+    "stdout", "stderr"  text that the worker has printed
+"""
 
 import io
 import sys
@@ -19,38 +28,57 @@ from stagewise.transport.health.heartbeat import Activity, Heartbeat, Monitor
 from stagewise.transport.health.status_store import StatusStore
 from stagewise.values.message import Message, pack, unpack
 
+Stores = tuple[dist.Store, StatusStore]
+"""The store through which the workers connect to each other, and the store that takes their heartbeats."""
+
 
 class Settings(NamedTuple):
+    """What a new worker process must know before it builds the model."""
+
     rank: int
-    ranks: int
+    world_size: int
     device: torch.device
-    store: str
-    """The name of its file, if a local worker needs one."""
+    store_path: str
+    """The file of the local workers' store, on a system where they cannot open it through its descriptor."""
     threads: int
     timeout: float
-    # What the script may have set for the whole process, and what changes results:
+    # The script may have set these for its whole process, and they change results:
     dtype: torch.dtype
     matmul_precision: str
-    deterministic: tuple[bool, bool]
-    cudnn: tuple[bool, bool]
+    deterministic: bool
+    deterministic_warn_only: bool
+    cudnn_deterministic: bool
+    cudnn_benchmark: bool
 
     @classmethod
-    def here(cls, rank: int, ranks: int, device: torch.device, store: str, threads: int, timeout: float) -> Self:
-        deterministic = (
+    def like_this_process(
+        cls, rank: int, world_size: int, device: torch.device, store_path: str, threads: int, timeout: float
+    ) -> Self:
+        """Return settings that give a worker the numerical behaviour of the calling process."""
+        return cls(
+            rank,
+            world_size,
+            device,
+            store_path,
+            threads,
+            timeout,
+            torch.get_default_dtype(),
+            _matmul_precision(),
             torch.are_deterministic_algorithms_enabled(),
             torch.is_deterministic_algorithms_warn_only_enabled(),
+            torch.backends.cudnn.deterministic,
+            torch.backends.cudnn.benchmark,
         )
-        cudnn = torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark
-        numerics = torch.get_default_dtype(), _matmul_precision(), deterministic, cudnn
-        return cls(rank, ranks, device, store, threads, timeout, *numerics)
 
     def apply(self) -> None:
+        """Configure torch in the worker's process."""
         torch.set_num_threads(self.threads)
         torch.set_default_dtype(self.dtype)
         torch.set_float32_matmul_precision(self.matmul_precision)
-        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = self.cudnn
-        if self.deterministic[0]:
-            torch.use_deterministic_algorithms(True, warn_only=self.deterministic[1])
+        torch.backends.cudnn.deterministic = self.cudnn_deterministic
+        torch.backends.cudnn.benchmark = self.cudnn_benchmark
+        if self.deterministic:
+            torch.use_deterministic_algorithms(True, warn_only=self.deterministic_warn_only)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
 
@@ -58,41 +86,36 @@ class Settings(NamedTuple):
 def _matmul_precision() -> str:
     try:
         return torch.get_float32_matmul_precision()
-    except RuntimeError:  # it was set for each backend separately
+    except RuntimeError:  # the script has set the precision for each backend separately
         return "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
 
 
-class Meeting(NamedTuple):
-    store: dist.Store
-    reading: StatusStore
-    posting: StatusStore
-    """The same bulletin, for the heart's thread."""
-
-
 class Server:
-    """The first request holds the settings and the model."""
+    """Answers the caller's requests. It builds its worker from the first one, which has the settings and the model."""
 
-    def __init__(self, meet: Callable[[Settings], Meeting]) -> None:
-        self._meet, self._rank = meet, 0
+    def __init__(self, open_stores: Callable[[Settings], Stores]) -> None:
+        self._open_stores = open_stores
+        self._rank = 0
         self._worker: Worker | None = None
 
     def answer(self, request: Message) -> tuple[Message, bool]:
-        """The reply, and whether it may be large."""
-        result, bulk = None, False
+        """Return the reply to `request`, and whether the reply may be large. A failure becomes a reply too."""
+        bulk = False
         try:
             method, args, bulk = unpack(request)
             if self._worker is None:
                 with descriptors.explained(args[0].rank):
                     self._start(*args)
+                reply = tagged("result", None)
             else:
-                result = self._worker.call(method, *args)
-            reply = tagged("result", result)
+                reply = tagged("result", self._worker.call(method, *args))
         except PipelineError as error:
-            # The others would wait for a worker that could not start.
+            # A worker that could not start counts as lost, because the others would wait for it.
             reply = tagged("lost" if isinstance(error, RankLost) or self._worker is None else "error", error)
         except BaseException as error:
-            doing = "taking a call or the model from its parent"
-            reply = tagged("lost", rank_error(self._rank, doing, error, RankLost))
+            reply = tagged(
+                "lost", rank_error(self._rank, "taking a call or the model from its parent", error, RankLost)
+            )
         sys.stdout.flush()
         sys.stderr.flush()
         return reply, bulk
@@ -101,48 +124,53 @@ class Server:
         self._rank = settings.rank
         settings.apply()
         front, options = blueprint.in_worker(model, settings.device)
-        store, reading, posting = self._meet(settings)
-        activity, monitor = Activity(settings.timeout), Monitor(reading, settings.timeout)
-        transport = connect(store, monitor, settings.rank, settings.ranks, settings.device, activity)
-        Heartbeat(posting, settings.rank, activity, transport.address)
+        store, status_store = self._open_stores(settings)
+        activity = Activity(settings.timeout)
+        monitor = Monitor(status_store, settings.timeout)
+        transport = connect(store, monitor, settings.rank, settings.world_size, settings.device, activity)
+        Heartbeat(status_store, settings.rank, activity, transport.address)
         self._worker = Worker(transport, front, options)
 
 
 def tagged(kind: str, value: Any) -> Message:
+    """Pack `value` for the caller, with `kind` as the note. A value that cannot be pickled gives an error message."""
     try:
         return pack([value])._replace(note=kind)
     except Exception as error:
         return tagged("error", ConfigError(f"A rank's result cannot be pickled: {error}. Return plain data."))
 
 
-def forward_output(printed: Callable[[str, str], object]) -> None:
-    """`printed` takes the name of the stream, and the text."""
-    sys.stdout, sys.stderr = _Forwarded(printed, "stdout"), _Forwarded(printed, "stderr")
+def forward_output(send: Callable[[str, str], object]) -> None:
+    """Pass all that this process prints to `send`, which takes the name of the stream and the text."""
+    sys.stdout, sys.stderr = _ForwardedStream(send, "stdout"), _ForwardedStream(send, "stderr")
 
 
-def forward_warnings(warned: Callable[[Message], None]) -> None:
-    warnings.showwarning = lambda text, *where: warned(tagged("warning", [str(text), *where[:3]]))
-    warnings.simplefilter("default")  # the caller's filters decide
+def forward_warnings(send: Callable[[Message], None]) -> None:
+    """Pass this process's warnings to `send`, in place of showing them."""
+    warnings.showwarning = lambda text, *origin: send(tagged("warning", [str(text), *origin[:3]]))
+    warnings.simplefilter("default")  # the caller's filters decide what is shown
 
 
-class _Forwarded(io.TextIOBase):
-    """A standard stream that writes to the caller's, which in a notebook is no file that we could inherit."""
+class _ForwardedStream(io.TextIOBase):
+    """A standard stream that writes to the caller's. In a notebook, the caller's is no file that could be inherited."""
 
-    def __init__(self, printed: Callable[[str, str], object], name: str) -> None:
-        self._printed, self._name, self._text = printed, name, ""
+    def __init__(self, send: Callable[[str, str], object], name: str) -> None:
+        self._send, self._name = send, name
+        self._buffered = ""
         self._original = getattr(sys, name)
 
     def write(self, text: str) -> int:
-        self._text += text
+        self._buffered += text
         if "\n" in text:
             self.flush()
         return len(text)
 
     def flush(self) -> None:
-        text, self._text = self._text, ""
+        text, self._buffered = self._buffered, ""
         if text:
-            self._printed(self._name, text)
+            self._send(self._name, text)
 
     def __getattribute__(self, name: str) -> Any:
-        inherited = name in ("fileno", "buffer", "encoding", "errors")
-        return getattr(self._original, name) if inherited else super().__getattribute__(name)
+        if name in ("fileno", "buffer", "encoding", "errors"):
+            return getattr(self._original, name)
+        return super().__getattribute__(name)

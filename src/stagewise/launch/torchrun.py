@@ -1,10 +1,14 @@
-"""Each process of a job that torchrun or the like has started is one rank, and runs the user's script."""
+"""The torchrun launch: each process of a job runs the user's script and holds one worker.
 
+Any launcher will do that sets `RANK`, `WORLD_SIZE` and the address of the job's store, as torchrun does.
+"""
+
+import contextlib
 import datetime
 import functools
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +16,8 @@ import torch.distributed as dist
 
 from stagewise import private
 from stagewise.errors import ConfigError, RankError, RankLost
-from stagewise.launch.base import Arguments, Launch, close_workers, copies
+from stagewise.launch.base import Arguments, Launch, R, close_workers, model_copies
+from stagewise.launch.interrupts import Arrival, DeferredInterrupt, must_give_up
 from stagewise.model import randomness
 from stagewise.model.front import Front
 from stagewise.options import Options
@@ -25,7 +30,7 @@ from stagewise.utils.routes import interface_of
 
 
 def job() -> tuple[int, int] | None:
-    """This process's number and the number of processes, if it is part of a job."""
+    """Return this process's number and the number of processes in its job, or None if it is not part of a job."""
     if dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
@@ -34,107 +39,136 @@ def job() -> tuple[int, int] | None:
 
 
 class Torchrun(Launch):
+    """Calls this process's worker directly, while the job's other processes do the same with theirs."""
+
     several_callers = True
 
     def __init__(self, front: Front, options: Options, devices: list[torch.device]) -> None:
         super().__init__(options.workers)
-        if (found := job()) is None:
+        if (this_job := job()) is None:
             raise ConfigError('launch="torchrun", but this process is not part of a job. Start it with torchrun.')
-        self.processes, size = _processes(options, *found), options.workers
-        self.caller = self._rank = self.processes.index(found[0])
-        self._device = devices[self._rank]
+        self.processes = _checked_processes(options, *this_job)
+        self.caller = rank = self.processes.index(this_job[0])
+        self._device = devices[rank]
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-        (model,) = copies(front, options, [self._device])
+        (model,) = model_copies(front, options, [self._device])
         activity = Activity(options.timeout)
-        descriptors.require(self._rank, size)
-        with descriptors.explained(self._rank):
-            self._store = _pipeline_store(self.processes, self._rank)
-            self._status_store = InStore(private.own_connection(self._store), size)
+        descriptors.require(rank, self.world_size)
+        with descriptors.explained(rank):
+            self._store = _pipeline_store(self.processes, rank)
+            self._status_store = InStore(private.own_connection(self._store), self.world_size)
             monitor = Monitor(self._status_store, options.timeout)
-            self._transport = connect(self._store, monitor, self._rank, size, self._device, activity)
+            self._transport = connect(self._store, monitor, rank, self.world_size, self._device, activity)
             self._worker = Worker(self._transport, *model)
             self._context = self._worker.context
-            self._heart = Heartbeat(self._status_store, self._rank, activity, self._transport.address)
+            self._heartbeat = Heartbeat(self._status_store, rank, activity, self._transport.address)
+        self.coordinates = [self._context.coordinates_of(global_rank) for global_rank in range(self.world_size)]
 
-    def broadcast(self, value: Any) -> Any:
-        return self._guarded("broadcast", lambda: self._context.broadcast("the batch", lambda: value))
+    def broadcast(self, value: R) -> R:
+        with self._guarded("broadcast"):
+            return self._context.broadcast("the batch", lambda: value)
 
-    def _guarded(self, method: str, action: Callable[[], Any]) -> Any:
+    def _run(self, method: Callable[..., R], arguments: list[Arguments], bulk: bool = False) -> list[R]:
+        with randomness.preserved([self._device]):
+            return [self._worker.call(method, *arguments[self.caller])]
+
+    @contextlib.contextmanager
+    def _guarded(self, call: str) -> Iterator[None]:
+        """Also give an error the failed process's number in the job, which `processes=` makes differ from its rank."""
         try:
-            return super()._guarded(method, action)
+            with super()._guarded(call):
+                yield
         except RankError as error:
             if (number := self.processes[error.rank]) == error.rank:
                 raise
             note = f"Here ranks count through processes={list(self.processes)}: this is process {number} of the job."
             raise type(error)(number, f"{error}\n{note}") from error.__cause__
 
-    def _run(self, method: str, arguments: list[Arguments], bulk: bool = False) -> list[Any]:
-        with randomness.preserved([self._device]):
-            return [self._worker.call(method, *arguments[self._rank])]
+    def _meet_other_callers(self, call: str, interrupt: DeferredInterrupt) -> None:
+        """Wait for the other processes, and give the call up if a Ctrl-C has made them skip it."""
+        while len({(arrival.call, arrival.interrupted) for arrival in self._arrivals(call, interrupt)}) > 1:
+            giving_up = must_give_up(self._arrivals(call, interrupt))  # the signal may have come during the first wait
+            if giving_up[self.caller]:
+                self._interrupted = True
+                raise KeyboardInterrupt
+            if not any(giving_up):  # if the processes make different calls, the workers will report that
+                break
+        self._interrupted = False
 
-    def _exchanged(self, call: str, value: Any) -> list[Any]:
-        self._context.activity.call = call
-        try:
-            return self._context.all_gather("the start of a call", lambda: value)
-        finally:
-            self._context.activity.call = ""
+    def _arrivals(self, call: str, interrupt: DeferredInterrupt) -> list[Arrival]:
+        with self._guarded(call):
+            arrival = Arrival(call, self._interrupted, interrupt.pending)
+            self._context.activity.call = call
+            try:
+                return self._context.all_gather("the start of a call", lambda: arrival)
+            finally:
+                self._context.activity.call = ""
 
-    def _gathered(self, results: list[Any]) -> list[Any]:
+    def _gather_results(self, results: list[R]) -> list[R]:
         return self._context.all_gather("gathering results", lambda: results[0], bulk=True)
 
-    def _scattered(self, make: Callable[[], list[Any]]) -> list[Any]:
-        parts = self._context.run_on_all("dividing weights", lambda: [None] * self.workers if self._rank else make())
-        if self._rank:
-            parts[self._rank] = self._context.world_group.take(0)
-        for peer in range(1, self.workers) if self._rank == 0 else ():
-            self._context.world_group.give(peer, parts[peer])
-        return parts
+    def _scatter_arguments(self, make_arguments: Callable[[], list[R]]) -> list[R]:
+        """Return a list in which at least this process's entry is valid."""
+        arguments: list[Any] = self._context.run_on_all(
+            "dividing weights", make_arguments if self.caller == 0 else lambda: [None] * self.world_size
+        )
+        if self.caller == 0:
+            for peer in range(1, self.world_size):
+                self._context.world_group.give(peer, arguments[peer])
+        else:
+            arguments[self.caller] = self._context.world_group.take(0)
+        return arguments
 
-    def _cause(self, error: RankLost) -> RankLost:
+    def _root_cause(self, error: RankLost) -> RankLost:
         return self._status_store.first_loss(error)
 
     def _release(self) -> None:
-        self._heart.stop()
+        self._heartbeat.stop()
         self._transport.close()
         close_workers([self._worker])
 
 
 def make_default_group() -> None:
-    """For what PyTorch builds on it, such as a mesh. Every process of the job must call this."""
-    if not dist.is_initialized() and (found := job()):
-        store = dist.PrefixStore(f"stagewise/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/default", _job_store())
-        if interface := interface_of(own_address(store, *found, datetime.timedelta(seconds=ALLOWANCE))):
-            os.environ["GLOO_SOCKET_IFNAME"] = interface  # PyTorch's groups can be told in no other way
-        dist.init_process_group(store=store, rank=found[0], world_size=found[1])
+    """Create PyTorch's default process group, which a mesh needs, unless it exists. Every process must call this."""
+    if not dist.is_initialized() and (this_job := job()):
+        store = dist.PrefixStore(f"{_store_prefix()}/default", _job_store())
+        if interface := interface_of(own_address(store, *this_job, datetime.timedelta(seconds=ALLOWANCE))):
+            os.environ["GLOO_SOCKET_IFNAME"] = interface  # PyTorch's process groups can be told in no other way
+        dist.init_process_group(store=store, rank=this_job[0], world_size=this_job[1])
 
 
-def _processes(options: Options, own: int, size: int) -> tuple[int, ...]:
-    processes = tuple(range(size)) if options.processes is None else options.processes
-    if own not in processes or len(set(processes) & set(range(size))) != len(processes):
+def _checked_processes(options: Options, this_process: int, job_size: int) -> tuple[int, ...]:
+    """Return the job's processes that make the pipeline, in the order of their global ranks."""
+    processes = tuple(range(job_size)) if options.processes is None else options.processes
+    if this_process not in processes or len(set(processes) & set(range(job_size))) != len(processes):
         raise ConfigError(
-            f"processes={list(processes)} must name some of the job's {size} processes, each once, and only those "
-            f"make the pipeline. This is process {own}."
+            f"processes={list(processes)} must name some of the job's {job_size} processes, each once, and only those "
+            f"make the pipeline. This is process {this_process}."
         )
-    if len(processes) != options.workers:
-        sides = f" x replicas={options.replicas} x tensor_parallel={options.tensor_parallel}"
-        raise ConfigError(
-            f"ranks={options.ranks}{sides * (options.workers > options.ranks)}, but the "
-            f"{'job' if options.processes is None else 'pipeline'} has {len(processes)} processes. Leave ranks out"
-            + (", and start a multiple of the others." if options.workers > options.ranks else ".")
-        )
-    return processes
+    if len(processes) == options.workers:
+        return processes
+    problem = f"the {'job' if options.processes is None else 'pipeline'} has {len(processes)} processes"
+    if options.workers == options.ranks:
+        raise ConfigError(f"ranks={options.ranks}, but {problem}. Leave ranks out.")
+    raise ConfigError(
+        f"ranks={options.ranks} x replicas={options.replicas} x tensor_parallel={options.tensor_parallel}, but "
+        f"{problem}. Leave ranks out, and start a multiple of the others."
+    )
 
 
-def _pipeline_store(processes: tuple[int, ...], rank: int) -> dist.Store:
-    """A corner of the job's store. The processes' nth pipelines meet in the same one."""
-    store = private.default_store() if dist.is_initialized() else _job_store()
-    store = dist.PrefixStore(f"stagewise/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+def _pipeline_store(processes: Sequence[int], rank: int) -> dist.Store:
+    """Return a part of the job's store for one pipeline. The nth pipeline of each of `processes` gets the same part."""
+    store = dist.PrefixStore(_store_prefix(), private.default_store() if dist.is_initialized() else _job_store())
     store = dist.PrefixStore(hashlib.blake2b(repr(processes).encode(), digest_size=8).hexdigest(), store)
     return dist.PrefixStore(str(store.add(f"pipelines/{rank}", 1)), store)
 
 
-@functools.cache  # process 0 may be its server, and must not stop while the others still use it
+def _store_prefix() -> str:
+    """Return a prefix that is new each time torchrun restarts the job, because the store keeps the old keys."""
+    return f"stagewise/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+
+
+@functools.cache  # process 0 may be the store's server, which must not stop while the others still use it
 def _job_store() -> dist.Store:
-    store, _, _ = next(dist.rendezvous("env://", timeout=datetime.timedelta(seconds=ALLOWANCE)))
-    return store
+    return next(dist.rendezvous("env://", timeout=datetime.timedelta(seconds=ALLOWANCE)))[0]

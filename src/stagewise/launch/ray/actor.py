@@ -54,7 +54,7 @@ class StagewiseWorker:
         os.environ.update(_interface() | environment)
         sys.path[:] = search_path(sys.path, *paths)
         self._warnings: list[Message] = []
-        self._server = Server(lambda settings: address.join(settings.ranks))
+        self._server = Server(lambda settings: address.join(settings.world_size))
         forward_warnings(self._warnings.append)
 
     def answer(self, request: Crate) -> list[Crate]:

@@ -15,7 +15,7 @@ from stagewise.launch.ray.actor import Crate, StagewiseWorker, script_paths
 from stagewise.launch.ray.cluster import cluster, library, users_cluster
 from stagewise.launch.ray.meeting import AtPort, InFolder
 from stagewise.launch.ray.placement import Place
-from stagewise.launch.remote import KEEP_MEMORY, Remote, late, on_loopback, threads_each
+from stagewise.launch.remote import KEEP_MEMORY, ON_LOOPBACK, Remote, not_started, threads_per_worker
 from stagewise.launch.serving import Settings
 from stagewise.model.front import Front
 from stagewise.options import Options
@@ -40,36 +40,36 @@ class Ray(Remote):
         self._ray, self._kinds = library(), placement.kinds(device, options.workers)
         super().__init__(front, options)
 
-    def _open(self) -> tuple[StatusStore, list[Settings]]:
-        self._cluster = self._held.enter_context(cluster())
+    def _start_processes(self) -> tuple[StatusStore, list[Settings]]:
+        self._cluster = self._cleanup.enter_context(cluster())
         atexit.register(self.finish)  # before Ray's own handler ends the connection
-        self._held.callback(atexit.unregister, self.finish)
+        self._cleanup.callback(atexit.unregister, self.finish)
         if "auto" in self._kinds:  # settled once, so that a lost node does not move the run to CPUs
             found = "cuda" if self._ray.cluster_resources().get("GPU") else "cpu"
             self._kinds = [found if kind == "auto" else kind for kind in self._kinds]
         self._meeting = (
-            InFolder(self._cluster.folder, self.workers, self._held)
+            InFolder(self._cluster.folder, self.world_size, self._cleanup)
             if self._cluster.folder
-            else AtPort(self._ray.util.get_node_ip_address(), self.workers)
+            else AtPort(self._ray.util.get_node_ip_address(), self.world_size)
         )
-        self._held.callback(delattr, self, "_meeting")
+        self._cleanup.callback(delattr, self, "_meeting")
         places = self._start_actors()
-        threads = threads_each(self.workers) if self._cluster.folder else 1
+        threads = threads_per_worker(self.world_size) if self._cluster.folder else 1
         common = {"STAGEWISE_SECRET": secrets.token_hex(), "STAGEWISE_TRANSPORT": forced_transport()}
-        common |= on_loopback() if self._cluster.folder else {}
+        common |= ON_LOOPBACK if self._cluster.folder else {}
         paths, calls, settings = script_paths(), [], []
         for rank, (actor, place) in enumerate(zip(self._actors, places, strict=True)):
             device, visible = placement.device_at(place, places)
             calls.append(actor.prepare.remote(common | visible, paths, self._meeting.address))
-            settings.append(Settings.here(rank, self.workers, device, "", threads, self._timeout))
+            settings.append(Settings.like_this_process(rank, self.world_size, device, "", threads, self._timeout))
         self._results(calls)
         return self._meeting.status_store, settings
 
     def _start_actors(self) -> list[Place]:
         needs = placement.bundles(self._kinds, self._cluster)
-        group = self._held.enter_context(placement.reserved(needs, self._cluster, self._timeout))
+        group = self._cleanup.enter_context(placement.reserved(needs, self._cluster, self._timeout))
         self._actors: list[Any] = []
-        self._held.callback(self._end_actors)
+        self._cleanup.callback(self._end_actors)
         memory = {name: os.environ.get(name, value) for name, value in KEEP_MEMORY.items()}
         actor = self._ray.remote(max_restarts=0, runtime_env={"env_vars": memory})(StagewiseWorker)
         for index, need in enumerate(needs):
@@ -88,14 +88,14 @@ class Ray(Remote):
         while self._pending:
             results |= self._arrivals(TICK)
             if self._pending and time.monotonic() > deadline:
-                raise late(min(self._pending.values()))
-        return [results[rank] for rank in range(self.workers)]
+                raise not_started(min(self._pending.values()))
+        return [results[rank] for rank in range(self.world_size)]
 
-    def _send(self, requests: list[Message], bulk: bool, batch: bool) -> None:
+    def _send(self, requests: list[Message], bulk: bool, same_batch: bool) -> None:
         self._check_connection()
-        if batch:
+        if same_batch:
             crate = Crate.of(requests[0])
-            crates: Any = [self._ray.put(crate) if crate.size() > _INLINE else crate] * self.workers
+            crates: Any = [self._ray.put(crate) if crate.size() > _INLINE else crate] * self.world_size
         else:
             crates = map(Crate.of, requests)
         calls = (actor.answer.remote(crate) for actor, crate in zip(self._actors, crates, strict=True))
@@ -108,7 +108,7 @@ class Ray(Remote):
             self._meeting.relay()
         for rank, messages in arrived.items():
             for crate in messages:
-                self._take(rank, crate.message())
+                self._handle(rank, crate.message())
 
     def _arrivals(self, seconds: float) -> dict[int, Any]:
         self._check_connection()
@@ -122,7 +122,7 @@ class Ray(Remote):
         except self._ray.exceptions.RayError as error:
             raise RankLost(rank, f"Rank {rank} has gone: its Ray actor was lost.\n{error}") from None
 
-    def _cause(self, error: RankLost) -> RankLost:
+    def _root_cause(self, error: RankLost) -> RankLost:
         """A worker notices its neighbour's death before Ray does, which knows why."""
         calls = [call for call, rank in self._pending.items() if rank == error.rank]
         try:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from stagewise import private
 from stagewise.launch.remote import echo
-from stagewise.launch.serving import Meeting, forward_output
+from stagewise.launch.serving import Stores, forward_output
 from stagewise.transport.health.liveness import serve_store
 from stagewise.transport.health.status_store import InFile, InStore
 
@@ -22,11 +22,11 @@ class Folder(NamedTuple):
 
     path: Path
 
-    def join(self, workers: int) -> Meeting:
+    def join(self, workers: int) -> Stores:
         printed = os.open(self.path / "printed", os.O_WRONLY | os.O_APPEND)
         forward_output(lambda stream, text: os.write(printed, f"{json.dumps([stream, text])}\n".encode()))
         status_store = InFile(os.open(self.path / "bulletin", os.O_RDWR), workers)
-        return Meeting(dist.FileStore(str(self.path / "store"), -1), status_store, status_store)
+        return dist.FileStore(str(self.path / "store"), -1), status_store
 
 
 class Port(NamedTuple):
@@ -35,10 +35,10 @@ class Port(NamedTuple):
     host: str
     port: int
 
-    def join(self, workers: int) -> Meeting:
+    def join(self, workers: int) -> Stores:
         store = dist.TCPStore(self.host, self.port, timeout=datetime.timedelta(seconds=60))
         status_store = InStore(private.own_connection(store), workers)  # NCCL makes long waits on the other connection
-        return Meeting(store, status_store, status_store)
+        return store, status_store
 
 
 class InFolder:
