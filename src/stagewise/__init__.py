@@ -1,4 +1,4 @@
-"""Pipeline parallelism for PyTorch, with the unsplit model's results.
+"""Pipeline parallelism for PyTorch that gives the unsplit model's results. Start with `help(stagewise.Pipeline)`.
 
 Names are imported when they are first used, so that the command's help and its launcher do not wait for torch.
 """
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from stagewise.plan.plan import Plan as Plan
     from stagewise.plan.schedule import Schedule as Schedule
 
-_HOMES = {
+_MODULES = {
     "Along": "batch.arguments",
     "ConfigError": "errors",
     "Graph": "model.graph",
@@ -50,15 +50,15 @@ _HOMES = {
     "pop": "model.scope",
     "stash": "model.scope",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
-if not TYPE_CHECKING:  # or type checkers would accept any name
+if not TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any name
 
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'stagewise' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(f"stagewise.{_HOMES[name]}"), name)
+        value = globals()[name] = getattr(importlib.import_module(f"stagewise.{_MODULES[name]}"), name)
         return value
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *_HOMES})
+        return sorted({*globals(), *_MODULES})

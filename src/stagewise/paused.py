@@ -6,60 +6,88 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from stagewise.errors import ConfigError
-from stagewise.runtime.calls import outputs
+from stagewise.runtime.calls.outputs import Unjoinable, join
 from stagewise.runtime.calls.pauses import Output
 from stagewise.values.message import Message, unpack
-from stagewise.values.nested import map_tensors, tensors_in
+from stagewise.values.nested import map_tensors
+
+RunBackwards = Callable[[dict[int, list[Message]]], None]
+"""Runs the stages' backwards. For each replica, it takes a message with each microbatch's output gradients."""
 
 
 class PausedStep:
-    """Compute any loss of `output`, call its `backward()`, and then this step's. `Pipeline.forward` makes one."""
+    """A training step whose forwards have run, and whose backwards wait for your loss. `Pipeline.forward` returns one.
 
-    def __init__(
-        self, made: list[Output], device: torch.device, share: float, finish: Callable[[dict[int, list[Message]]], None]
-    ) -> None:
-        self._made, self._share = made, share
-        self._finish: Callable[[dict[int, list[Message]]], None] | None = finish
-        self._leaves: list[list[Tensor]] = []
-        self._joined: list[tuple[Tensor, Tensor]] = []
+    Compute any loss from `output` or `outputs`, call that loss's `backward()`, and then call this step's `backward()`.
+
+    Attributes:
+        output: The whole batch's output.
+        outputs: A list with each microbatch's output. Its tensors are leaves, like those of `output`.
+    """
+
+    def __init__(self, microbatches: list[Output], device: torch.device, share: float, resume: RunBackwards) -> None:
+        """`share` scales the gradients. It is this replica's fraction of all rows if each passes its own, or else 1."""
+        self._microbatches = microbatches
+        self._share = share
+        self._resume: RunBackwards | None = resume
+        self._leaves: list[list[torch.Tensor]] = []
+        self._joined: list[tuple[torch.Tensor, torch.Tensor]] = []
+        """Each tensor that was joined from the microbatches' leaves, with the leaf that stands for it in `output`."""
         self.outputs: list[Any] = []
-        """Each microbatch's output."""
-        for message in (own.message for own in made):
-            note: Any = message.note
-            tensors = [t.detach().to(device).requires_grad_(on) for t, on in zip(message.tensors, note[0], strict=True)]
+        for microbatch in microbatches:
+            note: Any = microbatch.message.note  # its first entry says which tensors require gradients
+            tensors = [
+                tensor.detach().to(device).requires_grad_(requires_grad)
+                for tensor, requires_grad in zip(microbatch.message.tensors, note[0], strict=True)
+            ]
             self._leaves.append(list(itertools.compress(tensors, note[0])))
-            self.outputs.append(unpack(message._replace(tensors=tensors)))
+            self.outputs.append(unpack(microbatch.message._replace(tensors=tensors)))
 
     @functools.cached_property
     def output(self) -> Any:
-        """The whole batch's output. Its tensors are leaves, and their `.grad` is what `backward` carries on."""
+        """The whole batch's output. Its tensors are leaves, whose `.grad` the step's `backward` carries on.
 
-        def leaf(joined: Tensor) -> Tensor:
-            self._joined.append((joined, joined.detach().requires_grad_(joined.requires_grad)))
-            return self._joined[-1][1]
+        Under torchrun with `data="ends"`, it is None except in the last stage's process.
 
-        rows, layouts = [own.rows for own in self._made], self._made[0].layouts if self._made else ()
+        Raises:
+            ConfigError: The microbatches' outputs cannot be joined, as when each has a scalar. Use `outputs` then.
+        """
+
+        def as_leaf(joined: torch.Tensor) -> torch.Tensor:
+            leaf = joined.detach().requires_grad_(joined.requires_grad)
+            self._joined.append((joined, leaf))
+            return leaf
+
+        rows = [microbatch.rows for microbatch in self._microbatches]
+        layouts = self._microbatches[0].layouts if self._microbatches else ()
         try:
             with torch.enable_grad():
-                return map_tensors(leaf, outputs.join(self.outputs or [None], rows, layouts))
-        except outputs.Unjoinable:
+                return map_tensors(as_leaf, join(self.outputs or [None], rows, layouts))
+        except Unjoinable:
             raise ConfigError("The microbatches' outputs cannot be joined. Use .outputs, which has each.") from None
 
     def backward(self) -> None:
-        """Run the stages' backwards, and add to the pending gradients."""
-        finish, self._finish = self._finish, None
-        if finish is None:
+        """Carry the outputs' `.grad` back through the stages, and add the result to the pending gradients.
+
+        The terms of `sw.add_loss` are added too. Under torchrun, the gradients in the last stage's process count.
+
+        Raises:
+            ConfigError: This step's backward has run already, or the weights may have changed since its forward.
+            RankError: A backward failed on a rank.
+        """
+        resume, self._resume = self._resume, None
+        if resume is None:
             raise ConfigError("This step's backward has run already. Call forward again.")
+        # First carry the gradients of `output` back to the leaves of `outputs`.
         if pairs := [(joined, leaf.grad) for joined, leaf in self._joined if leaf.grad is not None]:
-            torch.autograd.backward(tensors_in([joined for joined, _ in pairs]), [gradient for _, gradient in pairs])
-        answers: dict[int, list[Message]] = {}
-        for made, leaves in zip(self._made, self._leaves, strict=True):
-            found = [
+            torch.autograd.backward([joined for joined, _ in pairs], [gradient for _, gradient in pairs])
+        by_replica: dict[int, list[Message]] = {}
+        for microbatch, leaves in zip(self._microbatches, self._leaves, strict=True):
+            gradients = [
                 leaf.grad if self._share == 1 else leaf.grad * self._share for leaf in leaves if leaf.grad is not None
             ]
-            exists = tuple(leaf.grad is not None for leaf in leaves)
-            answers.setdefault(made.replica, []).append(Message(b"", found, exists))
-        finish(answers)
+            has_gradient = tuple(leaf.grad is not None for leaf in leaves)
+            by_replica.setdefault(microbatch.replica, []).append(Message(b"", gradients, has_gradient))
+        resume(by_replica)

@@ -122,12 +122,12 @@ def test_on_the_users_cluster(script):
     source = """
         os.environ |= {"RAY_OVERRIDE_RESOURCES": '{"CPU": 4, "GPU": 3}', "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         import ray
-        from stagewise.launch.ray.launch import count
+        from stagewise.launch.ray.launch import device_count
         from stagewise.launch.ray.cluster import local_cluster
 
         with local_cluster() as (address, _):
             os.environ["RAY_ADDRESS"] = address
-            assert (count("auto"), count("cpu"), ray.is_initialized()) == (3, 0, False)
+            assert (device_count("auto"), device_count("cpu"), ray.is_initialized()) == (3, 0, False)
             os.mkdir(folder := Path.home() / "mine")
             (folder / "this.py").write_text("whose = 'mine'")
             sys.path.insert(0, str(folder))  # it hides a module that the cluster has

@@ -15,8 +15,8 @@ from stagewise.fit.cursor import Cursor
 from stagewise.fit.data import Data, Item
 from stagewise.fit.position import Position
 from stagewise.fit.progress import Bar
-from stagewise.fit.reports import EvalReport, StepReport
 from stagewise.fit.settings import Settings
+from stagewise.results import EvalReport, StepReport
 
 
 @dataclass

@@ -5,7 +5,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 
-from stagewise.fit.reports import EvalReport, StepReport
+from stagewise.results import EvalReport, StepReport
 
 
 class Bar:

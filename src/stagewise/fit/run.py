@@ -20,11 +20,11 @@ from stagewise.fit.history import Ending, History
 from stagewise.fit.loop import Loop
 from stagewise.fit.position import Position, Setup
 from stagewise.fit.progress import Bar
-from stagewise.fit.reports import EvalReport, FitResult
 from stagewise.fit.resuming import Start
 from stagewise.fit.settings import Settings
 from stagewise.launch.base import Launch
 from stagewise.options import Options
+from stagewise.results import EvalReport, FitResult
 from stagewise.runtime.saving.checkpoints import Request
 from stagewise.runtime.worker import Worker
 from stagewise.utils import locks

@@ -8,7 +8,7 @@ from typing import Any
 
 from stagewise.errors import ConfigError
 from stagewise.fit.position import Position
-from stagewise.fit.reports import EvalReport, StepReport
+from stagewise.results import EvalReport, StepReport
 from stagewise.runtime.saving.checkpoints import check_keep
 
 _LEAST = {"steps": 1, "epochs": 1, "eval_every": 1, "save_every": 1, "restarts": 0}

@@ -1,11 +1,10 @@
-"""From the user's options to a launch."""
+"""Choose the number of ranks and the launch from the user's options."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from stagewise.launch import devices
 from stagewise.launch.base import Launch
-from stagewise.launch.devices import Device
 from stagewise.launch.inline import Inline
 from stagewise.launch.local import Local
 from stagewise.launch.torchrun import Torchrun, job
@@ -13,25 +12,40 @@ from stagewise.model.front import Front
 from stagewise.options import Options
 
 
-def ranks(
-    name: str, device: Device | Sequence[Device], processes: Sequence[int] | None, wanted: int | None, *sides: Any
+def default_ranks(
+    launch: str,
+    device: devices.Device | Sequence[devices.Device],
+    processes: Sequence[int] | None,
+    required_ranks: int | None,
+    replicas: int,
+    tensor_parallel: int,
 ) -> int:
-    """As many as fill the job or the devices. `wanted` is what the plan or model calls for; `sides` multiply a rank."""
-    each = sides[0] * sides[1] if all(type(side) is int and side > 0 for side in sides) else 1
-    if name == "torchrun" and (found := job()):
-        return max(1, (found[1] if processes is None else len(processes)) // each)
-    count = 0 if wanted else _ray().count(device) if name == "ray" else devices.count(device)
-    return wanted or (max(1, count // each) if count else 2)
+    """Return the number of pipeline ranks for a user who has not given one.
+
+    Under torchrun, the workers fill the job. Otherwise `required_ranks` counts, which a plan, a schedule or the model
+    may call for. Failing that, the workers fill the devices, or there are 2 ranks on the CPU.
+    """
+    are_counts = all(type(size) is int and size > 0 for size in (replicas, tensor_parallel))  # `Options` checks later
+    workers_per_rank = replicas * tensor_parallel if are_counts else 1
+    if launch == "torchrun" and (this_job := job()):
+        return max(1, (this_job[1] if processes is None else len(processes)) // workers_per_rank)
+    if required_ranks:
+        return required_ranks
+    device_count = _ray_module().device_count(device) if launch == "ray" else devices.device_count(device)
+    return max(1, device_count // workers_per_rank) if device_count else 2
 
 
-def launch(front: Front, options: Options, device: Device | Sequence[Device]) -> Launch:
-    if options.launch == "ray":  # the driver may have no GPU while the cluster does
-        return _ray().Ray(front, options, device)
-    kind: Any = {"inline": Inline, "local": Local, "torchrun": Torchrun}[options.launch]
-    return kind(front, options, devices.devices_for(device, options.workers, own_process=kind is Torchrun))
+def start(front: Front, options: Options, device: devices.Device | Sequence[devices.Device]) -> Launch:
+    """Start the workers with the launch that `options` names. They have no weights yet."""
+    if (
+        options.launch == "ray"
+    ):  # Ray chooses the devices itself, and this process may have no GPU while the cluster has
+        return _ray_module().Ray(front, options, device)
+    launch_class: Any = {"inline": Inline, "local": Local, "torchrun": Torchrun}[options.launch]
+    return launch_class(front, options, devices.devices_for(device, options.workers, in_job=launch_class is Torchrun))
 
 
-def _ray() -> Any:
-    from stagewise.launch.ray import launch as ray
+def _ray_module() -> Any:
+    from stagewise.launch.ray import launch
 
-    return ray
+    return launch

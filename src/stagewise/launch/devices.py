@@ -1,4 +1,4 @@
-"""Which device each rank gets."""
+"""Decide which device each worker gets."""
 
 import os
 from collections.abc import Sequence
@@ -10,31 +10,38 @@ from stagewise.errors import ConfigError, unknown
 Device = str | torch.device
 
 
-def devices_for(device: Device | Sequence[Device], ranks: int, own_process: bool) -> list[torch.device]:
-    """`own_process`: each rank is a process of a job, and only its own entry matters."""
-    if isinstance(device, list | tuple) and len(device) != ranks:
-        raise ConfigError(f"device lists {len(device)} devices, but there are {ranks} workers. Give one for each.")
-    wanted = device if isinstance(device, list | tuple) else [device] * ranks
+def per_worker(device: Device | Sequence[Device], world_size: int) -> Sequence[object]:
+    """Return the `device` option with one entry for each worker."""
+    entries = device if isinstance(device, list | tuple) else [device] * world_size
+    if len(entries) != world_size:
+        raise ConfigError(
+            f"device lists {len(entries)} devices, but there are {world_size} workers. Give one for each."
+        )
+    return entries
+
+
+def devices_for(device: Device | Sequence[Device], world_size: int, in_job: bool) -> list[torch.device]:
+    """Return each worker's device. `in_job`, GPUs go by `LOCAL_RANK`, so only this process's entry is right."""
     return [
-        _device(name, int(os.environ.get("LOCAL_RANK", rank)) if own_process else rank)
-        for rank, name in enumerate(wanted)
+        _resolve(name, int(os.environ.get("LOCAL_RANK", rank)) if in_job else rank)
+        for rank, name in enumerate(per_worker(device, world_size))
     ]
 
 
-def count(device: Device | Sequence[Device]) -> int:
-    """How many devices there are to fill, or 0 for the CPU."""
+def device_count(device: Device | Sequence[Device]) -> int:
+    """Return how many devices the `device` option offers to fill with workers, or 0 for the CPU."""
     if isinstance(device, list | tuple):
         return len(device)
     return torch.cuda.device_count() if str(device) != "cpu" else 0
 
 
-def _device(name: object, position: int) -> torch.device:
+def _resolve(name: object, local_rank: int) -> torch.device:
     gpus = torch.cuda.device_count()
-    kind, _, index = str(name if name != "auto" else "cuda" if gpus else "cpu").partition(":")
-    if kind == "cpu":
+    kind, _, index = str(name).partition(":")
+    if kind == "cpu" or (name == "auto" and not gpus):
         return torch.device("cpu")
-    if kind != "cuda" or (index and not index.isdigit()):
+    if name != "auto" and (kind != "cuda" or (index and not index.isdigit())):
         raise ConfigError(unknown("device", name, ("auto", "cpu", "cuda")))
     if int(index or 0) >= gpus:
         raise ConfigError(f'device={name!r}, but torch finds {gpus} GPUs here. Name one that exists, or use "cpu".')
-    return torch.device("cuda", int(index) if index else position % gpus)
+    return torch.device("cuda", int(index) if index else local_rank % gpus)

@@ -27,10 +27,10 @@ from stagewise.values.message import Message
 _INLINE = 100_000  # bytes, beyond which Ray would put a batch into its object store once for each actor
 
 
-def count(device: Device | Sequence[Device]) -> int:
+def device_count(device: Device | Sequence[Device]) -> int:
     """How many devices there are to fill, or 0 for the CPU."""
     if str(device) not in ("auto", "cuda") or not users_cluster():
-        return devices.count(device)
+        return devices.device_count(device)
     with cluster():
         return int(library().cluster_resources().get("GPU", 0))
 
