@@ -1,4 +1,4 @@
-"""Batches in other layouts than rows along dimension 0, against the unsplit model on the whole batch."""
+"""Compare the pipeline with the unsplit model, for batches whose rows do not lie along dimension 0."""
 
 import copy
 
@@ -21,7 +21,7 @@ IMAGE, VIDEO, START, END = 3, 4, 5, 6
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 TEXT = SIZES | {"vocab_size": 40, "num_key_value_heads": 2, "head_dim": 8, "use_cache": False}
 CLIP = SIZES | {"model_type": "clip_vision_model", "image_size": 8, "patch_size": 4}
-# The number of images in each row. In the first two they add up to the rows.
+# Each entry has the number of images in each row. In the first two entries, those add up to the number of rows.
 COUNTS = [(3, 0, 0, 1), (0, 0, 2, 2), (1, 2, 0, 3, 1)]
 
 
@@ -203,10 +203,10 @@ def test_images_passed_by_position_to_a_module_around_the_model():
 
 def test_given_images_that_add_up_to_the_rows_by_chance():
     model, batch = llava(), llava_batch((3, 0, 0, 1))
-    given = {"pixel_values": sw.Microbatches(batch["pixel_values"].split([3, 1]))}
-    given |= {name: value for name, value in batch.items() if name not in given}
+    arguments = {"pixel_values": sw.Microbatches(batch["pixel_values"].split([3, 1]))}
+    arguments |= {name: value for name, value in batch.items() if name not in arguments}
     with pipeline(model, loss_fn=None) as pipe:
-        assert_matches(pipe, model, model(**batch).loss, **given)
+        assert_matches(pipe, model, model(**batch).loss, **arguments)
 
 
 COLLATIONS = [{}, {"return_flash_attn_kwargs": True}, {"return_flash_attn_kwargs": True, "return_seq_idx": True}]

@@ -1,4 +1,4 @@
-"""The candidate readings of a batch, its form, and cutting and joining under a reading. No pipeline is needed."""
+"""Test the candidate readings of a batch, its form, and cutting and joining under a reading, without a pipeline."""
 
 import pickle
 
@@ -38,7 +38,7 @@ def pick(tensor, indices, dim=0):
 
 
 def seeded(*shape):
-    """The same tensor for the same shape, so that a layout can be made again with some of its rows."""
+    """Return the same tensor for the same shape, so that a batch can be rebuilt with some of its rows."""
     return randn(shape, generator=torch.Generator().manual_seed(len(shape) + sum(shape)))
 
 

@@ -1,1 +1,1 @@
-"""A call's arguments, the ways in which they may be cut into microbatches, and the cutting itself."""
+"""Represent a call's arguments, list the ways to cut them into microbatches, cut them, and join them again."""

@@ -1,4 +1,4 @@
-"""A call's arguments, and the wrappers with which a user says how one of them is cut."""
+"""A call's arguments, and the wrappers with which a user says how an argument is cut into microbatches."""
 
 import zlib
 from collections.abc import Iterable
@@ -13,43 +13,83 @@ from stagewise.model.state import blueprint
 from stagewise.values.nested import leaves, map_leaves, map_tensors, tensors_in
 
 _SIMPLE = (Tensor, int, float, str, type(None))
+"""Arguments of these types are immutable or are copied by `own_copy`, so they need no deep copy."""
 
 
 class Whole:
-    """An argument that goes uncut to every microbatch."""
+    """Mark an argument that goes uncut to every microbatch.
+
+    By default, tensors are cut along dimension 0, and so is a list with an entry for each row. Wrap one that has no
+    batch dimension, such as an attention mask that all rows share. The model receives the value without the wrapper.
+
+    Args:
+        value: A tensor, a list, or any other value. Nothing within a container is cut.
+
+    The wrapper itself raises no error. Without it, a call raises `sw.ConfigError` if the arguments disagree on the
+    number of rows and planning finds no other cut that works.
+
+    Example:
+        mask = torch.nn.Transformer.generate_square_subsequent_mask(x.shape[1])
+        pipe.train_step(x, mask=sw.Whole(mask), target=y)
+    """
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
 
 class Microbatches:
-    """An argument or target that is cut already: one part, of any shape, for each microbatch."""
+    """Mark an argument or target that is already cut, with one part for each microbatch.
+
+    The parts may differ in shape. Each part gets a forward of its own, and the loss is still the whole batch's.
+    Arguments that are not wrapped follow the parts of the model's first input if those add up to their rows, and are
+    otherwise cut evenly. `pipe(...)` also returns an `sw.Microbatches` if the parts' outputs cannot be joined.
+
+    Args:
+        parts: What each microbatch receives for this argument, in order: a tensor, a container, or an `sw.Along`.
+            They are kept as a list in the attribute `parts`.
+
+    Raises:
+        sw.ConfigError: From the call that receives the wrapper, if it has no parts, if two wrappers have different
+            numbers of parts, or if the arguments that are not wrapped cannot be divided among the parts.
+
+    Example:
+        short, long = torch.randn(4, 16, 8), torch.randn(2, 64, 8)
+        pipe.train_step(sw.Microbatches([short, long]), target=sw.Microbatches([y_short, y_long]))
+    """
 
     def __init__(self, parts: Iterable[Any]) -> None:
         self.parts = list(parts)
 
 
 class Along:
-    """An argument or target whose rows lie along dimension `dim`, which may be negative.
+    """Mark an argument or target whose batch dimension is `dim`, so that it is cut along that dimension.
 
-    `x` is a tensor, or a tuple, list or mapping of tensors. For an LSTM in torch's default layout:
+    The model receives the value without the wrapper.
 
+    Args:
+        x: A tensor, or a tuple, list or mapping of tensors, all of which have their rows along `dim`.
+        dim: The batch dimension. It may be negative.
+
+    Raises:
+        sw.ConfigError: If `dim` is not an integer, or if `x` has no tensor with a dimension, has a tensor that lacks
+            `dim`, or contains an `sw.Along`, `sw.Whole` or `sw.Microbatches`.
+
+    Example:
+        # An LSTM in torch's default layout takes [length, rows, features].
         pipe.train_step(sw.Along(x, 1), sw.Along((h0, c0), 1), target=y)
-
-    It raises `sw.ConfigError` if `x` has no tensor, or one that lacks the dimension.
     """
 
     def __init__(self, x: Any, dim: int) -> None:
         if isinstance(dim, bool) or not isinstance(dim, int):
             raise ConfigError(f"sw.Along takes an integer as dim, but got {dim!r}. Write sw.Along(x, 1), for example.")
-        found = [leaf for _, leaf in leaves(x)]
-        for leaf in found:
+        contents = [leaf for _, leaf in leaves(x)]
+        for leaf in contents:
             if isinstance(leaf, Whole | Microbatches | Along):
                 raise ConfigError(
                     f"sw.Along cannot hold an sw.{type(leaf).__name__}. Wrap each tensor once. "
                     "The parts of an sw.Microbatches may each be an sw.Along."
                 )
-        tensors = [leaf for leaf in found if has_dimensions(leaf)]
+        tensors = [leaf for leaf in contents if has_dimensions(leaf)]
         if not tensors:
             raise ConfigError(
                 f"sw.Along got a {type(x).__name__} that has no tensor with a dimension. "
@@ -73,68 +113,73 @@ class Batch(NamedTuple):
     kwargs: dict[str, Any]
     target: Any = None
     rows: int = 0
-    """Known once it is a microbatch."""
+    """The number of rows. It is 0 until `Rows` or `joined` has made the batch."""
 
     def leaves(self) -> dict[str, Any]:
-        """Everything in it, by a name that the user will know."""
+        """Return every leaf of the arguments and the target by its path, such as `argument 0['mask']`."""
         named = {f"argument {i}": value for i, value in enumerate(self.args)} | self.kwargs
         roots = named if self.target is None else named | {"target": self.target}
         return {path: leaf for name, value in roots.items() for path, leaf in leaves(value, name)}
 
     def at(self, path: str) -> Any:
-        """The leaf of that name, or None."""
-        if path in self.kwargs or path == "target":  # as it mostly is, and much quicker
+        """Return the leaf at a path of `leaves`, or None if there is none."""
+        if path in self.kwargs or path == "target":  # the usual case, which needs no walk through the batch
             return self.kwargs.get(path, self.target)
         return self.leaves().get(path)
 
     def call(self, device: torch.device) -> Call:
-        """The arguments for one forward, which it may change as it likes."""
+        """Return a copy of the arguments on `device` for one forward, which may change them in place."""
         args, kwargs = self.args, self.kwargs
         if not all(isinstance(value, _SIMPLE) for value in (*args, *kwargs.values())):
             args, kwargs = blueprint.for_arguments((args, kwargs), ())()
-        return Call(tuple([own_copy(a, device) for a in args]), {k: own_copy(v, device) for k, v in kwargs.items()})
+        return Call(
+            tuple([own_copy(value, device) for value in args]),
+            {name: own_copy(value, device) for name, value in kwargs.items()},
+        )
 
 
 def own_copy(value: Any, device: torch.device) -> Any:
-    """Microbatches are views of one tensor, so a layer that changed one in place would spoil the others' backward."""
+    """Return the value with each of its tensors copied to `device`, and detached from the caller's graph.
+
+    Microbatches are views of one tensor, so a layer that changed one in place would spoil the backward of the others.
+    """
     if not isinstance(value, Tensor):
         return map_tensors(lambda tensor: own_copy(tensor, device), value)
     if value.requires_grad:
         value = value.detach().requires_grad_()
     elif device.type == "cuda" and value.is_cpu and value.layout == torch.strided:
-        return value.clone().pin_memory().to(device, non_blocking=True)  # from other memory, the host would wait
+        # A copy from pageable memory would block the host.
+        return value.clone().pin_memory().to(device, non_blocking=True)
     return value.to(device, copy=True)
 
 
 def is_empty(batch: Batch) -> bool:
     """Return whether the batch has no arguments, or no rows in any of them."""
-    found = batch.leaves().values()
+    contents = batch.leaves().values()
     sizes = []
-    for leaf in found:
+    for leaf in contents:
         if isinstance(leaf, Microbatches):
             sizes.append(len(leaf.parts))
         elif isinstance(leaf, Along):
             sizes.append(leaf.rows)
         elif has_dimensions(leaf):
             sizes.append(len(leaf))
-    return not found or (bool(sizes) and not any(sizes))
+    return not contents or (bool(sizes) and not any(sizes))
 
 
 def summary(batch: Batch) -> dict[str, str]:
-    """Enough of a batch to notice, cheaply, that two processes have different ones."""
+    """Return each argument's shapes and sampled checksums, which show cheaply that two processes' batches differ."""
 
-    def brief(tensor: Tensor) -> str:
+    def describe(tensor: Tensor) -> str:
         if tensor.layout != torch.strided or not tensor.numel():
             return f"shape {list(tensor.shape)}"
         sample = tensor.detach().reshape(-1)[:: tensor.numel() // 1021 + 1].clone(memory_format=torch.contiguous_format)
         return f"shape {list(tensor.shape)}, checksum {zlib.crc32(sample.cpu().view(torch.uint8).numpy().data):08x}"
 
     def tensors(leaf: Any) -> list[Tensor]:
-        if isinstance(leaf, Microbatches):
-            return tensors_in(unwrapped(leaf.parts))
-        return tensors_in(unwrapped(leaf))
+        return tensors_in(unwrapped(leaf.parts if isinstance(leaf, Microbatches) else leaf))
 
-    return {name: "; ".join(map(brief, tensors(leaf))) or "no tensor" for name, leaf in batch.leaves().items()}
+    return {name: "; ".join(map(describe, tensors(leaf))) or "no tensor" for name, leaf in batch.leaves().items()}
 
 
 def unwrapped(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The layouts in which transformers' processors and collators make batches, where dimension 0 is not the rows.
+"""Cut the batches of transformers' processors and collators, in which dimension 0 is not always the rows.
 
 - The images or videos of all rows lie end to end, in the order of their placeholder tokens in `input_ids`.
 - Multimodal rotary positions have the shape [3, rows, length], or [4, rows, length] with the text's positions first.
@@ -15,20 +15,20 @@ from torch import Tensor, nn
 
 from stagewise.batch.arguments import has_dimensions
 from stagewise.batch.cuts import FLATTENED, MEDIA, WHOLE, Cut, Kind
-from stagewise.batch.tree import Node, Tree
+from stagewise.batch.tree import Node, Tree, is_unwrapped
 from stagewise.errors import ConfigError
 
 
 class _Medium(NamedTuple):
-    """The names under which images, or videos, are passed."""
+    """The names of the arguments and of the config field that describe images, or videos."""
 
     token: str
     """The field of the config that has the placeholder token."""
     pixels: tuple[str, ...]
     grid: str
-    """If this argument is there, the pixels are patches, and it says how many each image has."""
-    others: tuple[str, ...]
-    """These have an entry for each image."""
+    """The argument that says how many patches each image has. If it is passed, the pixels are patches."""
+    per_image: tuple[str, ...]
+    """Further arguments, which have an entry for each image."""
 
 
 _MEDIA: dict[Kind, _Medium] = {
@@ -52,7 +52,9 @@ _MEDIA: dict[Kind, _Medium] = {
         ("second_per_grid_ts", "image_sizes_videos", "video_position_ids", "video_merge_sizes"),
     ),
 }
-MEDIA_KEYWORDS = frozenset(name for medium in _MEDIA.values() for name in (*medium.pixels, medium.grid, *medium.others))
+MEDIA_KEYWORDS = frozenset(
+    name for medium in _MEDIA.values() for name in (*medium.pixels, medium.grid, *medium.per_image)
+)
 _BOUNDARIES: dict[str, Kind] = {
     "cu_seq_lens_q": "cu_seq_lens",
     "cu_seq_lens_k": "cu_seq_lens",
@@ -64,26 +66,29 @@ _IGNORED_LABEL = -100
 
 
 def conventions(tree: Tree, model: nn.Module | None) -> list[dict[str, Cut]]:
-    """Return the cuts that the conventions call for, by name. A flattened batch has two sets: the second is one row."""
+    """Return the cuts, by argument name, that transformers' conventions call for.
+
+    The list has one set of cuts, or two for a flattened batch. The first of two cuts between the documents, and the
+    second treats the whole sequence as one row.
+    """
     named = _by_keyword(tree)
-    found = []
-    if documents := _documents(named):
-        found.append(_flattened_cuts(tree, documents[-1]) | _media_cuts(named, model, documents))
     cuts = _position_cuts(named) | _media_cuts(named, model, None)
     for keyword in ("cu_seq_lens_q", "cu_seq_lens_k"):
-        if _is_free(named.get(keyword)) and _token_shape(named)[:1] == (1,):
+        if is_unwrapped(named.get(keyword)) and _token_shape(named)[:1] == (1,):
             cuts[named[keyword].name] = WHOLE
-    return [*found, cuts]
+    if documents := _documents(named):
+        return [_flattened_cuts(tree, documents[-1]) | _media_cuts(named, model, documents), cuts]
+    return [cuts]
 
 
 class Layout:
-    """Where each row lies in the arguments that `cuts` leaves to a convention."""
+    """Finds each row's entries in the arguments that are cut by image, by video or by document."""
 
     def __init__(self, tree: Tree, cuts: dict[str, Cut], model: nn.Module | None) -> None:
         kinds = {cut.kind for cut in cuts.values()}
         named = _by_keyword(tree)
         self.documents: list[int] | None = None
-        """Where each document begins, and where the last ends."""
+        """The offset of each document and the end of the last one, or None if the batch is not flattened."""
         self._offsets: dict[str, list[int]] = {}
         if kinds.intersection(FLATTENED):
             self.documents = _documents(named)
@@ -91,15 +96,12 @@ class Layout:
                 raise ConfigError(
                     "The batch does not show where its documents begin. Give it already cut in sw.Microbatches."
                 )
-        for kind in MEDIA:
-            if kind in kinds:
-                self._offsets |= _media_offsets(named, _MEDIA[kind], model, self.documents)
+        for kind in kinds.intersection(MEDIA):
+            self._offsets |= _media_offsets(named, _MEDIA[kind], model, self.documents)
 
     def take(self, node: Node, cut: Cut, rows: Sequence[int]) -> Any:
         """Return the argument as a collator would have made it for these rows."""
         value = node.value
-        if value is None:
-            return None
         if cut.kind in MEDIA:
             if node.name not in self._offsets:
                 raise ConfigError(
@@ -129,7 +131,7 @@ def joined_boundaries(cut: Cut, values: list[Any]) -> Any:
 
 
 def _by_keyword(tree: Tree) -> dict[str, Node]:
-    """Return the arguments that are not None. A keyword that occurs twice belongs to no single convention."""
+    """Return the arguments that are not None, by keyword. A keyword that occurs twice is ambiguous and is left out."""
     named: dict[str, Node] = {}
     repeated = set()
     for node in tree.nodes:
@@ -144,13 +146,8 @@ def _by_keyword(tree: Tree) -> dict[str, Node]:
     return {keyword: node for keyword, node in named.items() if keyword not in repeated}
 
 
-def _is_free(node: Node | None) -> bool:
-    """Return whether the argument is there, and no wrapper says how it is cut."""
-    return node is not None and all(below.stated is None and not below.is_given for below in node.walk())
-
-
 def _token_shape(named: dict[str, Node]) -> tuple[int, ...]:
-    """Return the rows and the length of the text, or nothing if there is none."""
+    """Return the number of rows and the length of the text input, or () if there is none."""
     for keyword, ndim in (("input_ids", 2), ("inputs_embeds", 3)):
         node = named.get(keyword)
         if node and node.is_tensor and node.value.ndim == ndim:
@@ -159,8 +156,9 @@ def _token_shape(named: dict[str, Node]) -> tuple[int, ...]:
 
 
 def _position_cuts(named: dict[str, Node]) -> dict[str, Cut]:
+    """Cut multimodal rotary `position_ids` along dimension 1."""
     node = named.get("position_ids")
-    if node is None or node.stated or not node.is_tensor:
+    if node is None or node.wrapper_cut or not node.is_tensor:
         return {}
     shape = tuple(node.value.shape)
     if len(shape) == 3 and shape[0] in (3, 4) and shape[1:] == _token_shape(named):
@@ -169,7 +167,7 @@ def _position_cuts(named: dict[str, Node]) -> dict[str, Cut]:
 
 
 def _spans(value: Any, dim: int, offsets: list[int], rows: Sequence[int]) -> Any:
-    """Return the part of a tensor or list that these rows own. Row i owns from `offsets[i]` to `offsets[i + 1]`."""
+    """Return the entries of a tensor or list that belong to these rows. Row i has `offsets[i]:offsets[i + 1]`."""
     if isinstance(value, Tensor) and isinstance(rows, range) and rows.step == 1:
         return value.narrow(dim, offsets[rows.start], offsets[rows.stop] - offsets[rows.start])
     indices = [index for row in rows for index in range(offsets[row], offsets[row + 1])]
@@ -186,17 +184,17 @@ def _offsets(sizes: Sequence[int]) -> list[int]:
 
 
 def _documents(named: dict[str, Node]) -> list[int] | None:
-    """Return where each document begins and where the last ends, or None if the batch is not flattened."""
+    """Return the offset of each document and the end of the last one, or None if the batch is not flattened."""
     shape = _token_shape(named)
     if not shape or shape[0] != 1 or not shape[1] or "attention_mask" in named:
         return None
     for keyword in ("input_ids", "inputs_embeds", "labels", "position_ids", *_BOUNDARIES):
-        if keyword in named and not _is_free(named[keyword]):
+        if keyword in named and not is_unwrapped(named[keyword]):
             return None
-    found = list(_stated_documents(named, shape[1]))
-    if not found or any(documents != found[0] for documents in found):
+    candidates = list(_document_offsets(named, shape[1]))
+    if not candidates or any(offsets != candidates[0] for offsets in candidates):
         return None
-    documents = found[0]
+    documents = candidates[0]
     if documents[:1] != [0] or documents[-1] != shape[1] or documents != sorted(set(documents)):
         return None
     # A causal loss predicts a document's first label from the document before it, which a cut would take away.
@@ -208,7 +206,7 @@ def _documents(named: dict[str, Node]) -> list[int] | None:
     return documents
 
 
-def _stated_documents(named: dict[str, Node], length: int) -> Iterator[list[int]]:
+def _document_offsets(named: dict[str, Node], length: int) -> Iterator[list[int]]:
     """Yield the documents' offsets according to each argument that shows them."""
 
     def offsets(begins_anew: Tensor) -> list[int]:
@@ -227,9 +225,10 @@ def _stated_documents(named: dict[str, Node], length: int) -> Iterator[list[int]
 
 
 def _flattened_cuts(tree: Tree, length: int) -> dict[str, Cut]:
+    """Return the cuts that divide a flattened sequence of `length` tokens between its documents."""
     cuts = {}
     for node in tree.nodes:
-        if node.value is None or node.stated or node.keyword in MEDIA_KEYWORDS:
+        if node.value is None or node.wrapper_cut or node.keyword in MEDIA_KEYWORDS:
             continue
         if node.keyword in _BOUNDARIES:
             cuts[node.name] = Cut(_BOUNDARIES[node.keyword])
@@ -241,7 +240,7 @@ def _flattened_cuts(tree: Tree, length: int) -> dict[str, Cut]:
 
 
 def _boundaries(cut: Cut, like: Any, lengths: list[int]) -> Any:
-    """Describe documents of these lengths in the way that `like` describes others."""
+    """Build `max_length`, `cu_seq_lens` or `seq_idx` for documents of these lengths, with the type of `like`."""
     values: Any
     if cut.kind == "max_length":
         values = max(lengths)
@@ -258,25 +257,28 @@ def _boundaries(cut: Cut, like: Any, lengths: list[int]) -> Any:
 
 
 def _media_cuts(named: dict[str, Node], model: nn.Module | None, documents: list[int] | None) -> dict[str, Cut]:
-    cuts = {}
-    for kind, medium in _MEDIA.items():
-        for name in _media_offsets(named, medium, model, documents):
-            cuts[name] = Cut(kind)
-    return cuts
+    """Return the cuts of the image and video arguments that can be matched to placeholder tokens."""
+    return {name: Cut(kind) for kind in MEDIA for name in _media_offsets(named, _MEDIA[kind], model, documents)}
 
 
 def _media_offsets(
     named: dict[str, Node], medium: _Medium, model: nn.Module | None, documents: list[int] | None
 ) -> dict[str, list[int]]:
-    """Return where each row's entries lie in each of the medium's arguments, or nothing if they follow no tokens."""
+    """Return, for each argument of the medium, the offset of each row's entries and the end of the last.
+
+    The result is empty if the entries cannot be matched to placeholder tokens.
+    """
     pixels = next((named[keyword] for keyword in medium.pixels if keyword in named), None)
     if pixels is None or "input_ids" not in named:
         return {}
-    described = {keyword: named[keyword] for keyword in (medium.grid, *medium.others) if keyword in named}
+    described = {keyword: named[keyword] for keyword in (medium.grid, *medium.per_image) if keyword in named}
     members = [pixels, *described.values()]
-    if not all(_is_free(node) and (node.is_tensor or node.is_list) for node in members):
+    if not all(is_unwrapped(node) and (node.is_tensor or node.is_list) for node in members):
         return {}
-    if pixels.keyword == "pixel_values" and _is_padded_by_row(pixels.value, described):
+    # Pixels of the shape [rows, images, channels, height, width] are cut by row. Tiles of images look the same, but
+    # come with the images' sizes.
+    has_sizes = described.keys() & {"image_sizes", "image_grid_thw"}
+    if pixels.keyword == "pixel_values" and pixels.is_tensor and pixels.value.ndim > 4 and not has_sizes:
         return {}
     config = _config_with(model, medium.token)
     if config is None:
@@ -285,10 +287,10 @@ def _media_offsets(
     count = len(described.get(medium.grid, pixels).value)
     by_row = _images_by_row(placeholders, count, _token_estimates(described, medium, config))
     # Some processors count each row's images themselves, and tile an image only if it is alone in its row.
-    if pixels.keyword == "pixel_values" and _is_free(named.get("batch_num_images")):
-        stated = [int(number) for number in named["batch_num_images"].value]
-        if len(stated) == len(placeholders) and sum(stated) == count:
-            by_row = _offsets(stated)
+    if pixels.keyword == "pixel_values" and is_unwrapped(named.get("batch_num_images")):
+        images_per_row = [int(number) for number in named["batch_num_images"].value]
+        if len(images_per_row) == len(placeholders) and sum(images_per_row) == count:
+            by_row = _offsets(images_per_row)
     if by_row is None:
         return {}
     patches = _offsets([1] * count)
@@ -305,13 +307,8 @@ def _media_offsets(
     return offsets
 
 
-def _is_padded_by_row(pixels: Any, described: dict[str, Node]) -> bool:
-    """Return whether the pixels are [rows, images, channels, height, width], and not the tiles of each image."""
-    return isinstance(pixels, Tensor) and pixels.ndim > 4 and not described.keys() & {"image_sizes", "image_grid_thw"}
-
-
 def _config_with(model: nn.Module | None, field: str) -> Any:
-    """Find the config that names a placeholder token, within any wrappers around the model."""
+    """Return the first config in the model that has this token field. The model may be wrapped, as by PEFT."""
     if model is None:
         return None
     for module in model.modules():
@@ -324,9 +321,9 @@ def _config_with(model: nn.Module | None, field: str) -> Any:
 def _placeholders(input_ids: Node, token: int, documents: list[int] | None) -> list[Tensor]:
     """Return a mask of the placeholder tokens for each row."""
     parts = [input_ids.value]
-    if input_ids.is_given:
+    if input_ids.is_precut:
         parts = input_ids.value.parts
-    if input_ids.stated or not all(has_dimensions(part) and part.ndim == 2 for part in parts):
+    if input_ids.wrapper_cut or not all(has_dimensions(part) and part.ndim == 2 for part in parts):
         return []
     masks = [row for part in parts for row in (part == token).cpu()]
     if documents:
@@ -335,16 +332,16 @@ def _placeholders(input_ids: Node, token: int, documents: list[int] | None) -> l
 
 
 def _images_by_row(placeholders: list[Tensor], count: int, estimate: list[int] | None) -> list[int] | None:
-    """Return the index of each row's first image, and `count` at the end. None if the tokens do not tell.
+    """Return the index of each row's first image, followed by `count`, or None if the tokens do not tell.
 
-    The model fills the placeholders with the images' features in order, and raises an error if their numbers differ.
-    So a wrong answer here cannot give a wrong result.
+    The model fills the placeholders with the images' features in order, and raises an error if their numbers differ. So
+    a wrong answer here cannot give a wrong result.
     """
     tokens = [int(mask.sum()) for mask in placeholders]
     if not tokens or any(tokens) != bool(count):
         return None
     if sum(map(bool, tokens)) <= 1:
-        return _offsets([count * bool(number) for number in tokens])
+        return _offsets([count if number else 0 for number in tokens])
     if estimate and (by_row := _in_proportion(tokens, estimate)):
         return by_row
     # Most templates put other tokens between two images, so that each run of placeholders is one image.
@@ -355,7 +352,10 @@ def _images_by_row(placeholders: list[Tensor], count: int, estimate: list[int] |
 
 
 def _in_proportion(tokens: list[int], sizes: list[int]) -> list[int] | None:
-    """Give the rows their images, if each image has tokens in proportion to its size and no row ends within one."""
+    """Return the index of each row's first image, assuming that an image has tokens in proportion to its size.
+
+    Return None if a row would then end in the middle of an image.
+    """
     total_tokens, total_size = sum(tokens), sum(sizes)
     images = {offset * total_tokens: index for index, offset in enumerate(_offsets(sizes))}
     ends = [offset * total_size for offset in _offsets(tokens)]

@@ -1,4 +1,4 @@
-"""How one argument is cut, and a reading, which says that for all arguments of a batch."""
+"""A `Cut` says how one argument is divided among microbatches. A `Reading` gives the cut of every argument."""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -9,7 +9,16 @@ Kind = Literal["rows", "whole", "list", "images", "videos", "tokens", "seq_idx",
 
 
 class Cut(NamedTuple):
-    """How one argument is cut. Only "rows" and "tokens" have a use for `dim`."""
+    """How one argument is divided among microbatches.
+
+        rows             a tensor is split along `dim`
+        whole            every microbatch gets all of it
+        list             a list, tuple or NumPy array has an entry for each row
+        images, videos   each row gets the entries that its placeholder tokens stand for
+        tokens           a flattened sequence is split along `dim`, between documents
+
+    "seq_idx", "cu_seq_lens" and "max_length" describe the documents' boundaries, and are rebuilt for each microbatch.
+    """
 
     kind: Kind
     dim: int = 0
@@ -20,21 +29,24 @@ WHOLE = Cut("whole")
 LIST = Cut("list")
 
 MEDIA: tuple[Kind, ...] = ("images", "videos")
-"""The kinds that follow their rows' placeholder tokens."""
+"""The kinds of cut that follow each row's placeholder tokens."""
 FLATTENED: tuple[Kind, ...] = ("tokens", "seq_idx", "cu_seq_lens", "max_length")
-"""The kinds of a batch whose documents lie end to end in one sequence. Its rows are the documents."""
+"""The kinds of cut for a batch whose documents lie end to end in one sequence. Each document counts as a row."""
 
 
 @dataclass(frozen=True)
 class Reading:
-    """One way to cut batches of a certain form."""
+    """One way to cut a batch. It holds for all batches of the same form (see `readings.form_and_rows`)."""
 
     cuts: tuple[tuple[str, Cut], ...] = ()
-    """By the argument's name. Any other tensor is cut along dimension 0, and anything else goes whole."""
+    """The cuts by argument name.
+
+    A tensor that is not listed is cut along dimension 0, and any other value goes whole.
+    """
     guessed: bool = False
-    """Whether it may be used only after a trial on the model has confirmed it."""
+    """Whether the reading may be used only after the probe has confirmed it on the model."""
     doubt: str = field(default="", compare=False)
-    """The error to raise if no reading is confirmed. It is empty if the usual rule applies to the batch."""
+    """The error message for when no reading is confirmed. It is empty if the default cut fits the batch."""
     uncut: bool = False
     """Whether the whole batch counts as a single row."""
 

@@ -1,7 +1,7 @@
-"""The ways in which a batch might be cut, most likely first.
+"""List the ways in which a batch might be cut, most likely first.
 
 Shapes alone cannot tell a square mask from a tensor with rows, or a time-major input from a batch-first one. So this
-module only lists what the shapes allow, and planning tries the candidates on the model.
+module only lists the readings that the shapes allow, and the probe tries them on the model.
 """
 
 import itertools
@@ -14,11 +14,11 @@ from stagewise.batch import collators
 from stagewise.batch.arguments import Batch
 from stagewise.batch.cuts import FLATTENED, LIST, ROWS, WHOLE, Cut
 from stagewise.batch.cuts import Reading as Reading
-from stagewise.batch.tree import Node, Tree, node_of, rows_of
+from stagewise.batch.tree import Node, Tree, is_unwrapped, node_of, rows_of
 from stagewise.errors import ConfigError, listing
 
 UNCUT = Reading(uncut=True)
-"""Under this reading a batch is one row. Parts that the user has cut stay apart."""
+"""The reading under which a batch is a single row. Parts that the user has cut still stay apart."""
 
 _MOST_CANDIDATES = 10
 
@@ -26,9 +26,10 @@ Cuts = dict[str, Cut]
 
 
 def readings(batch: Batch, model: nn.Module | None) -> list[Reading]:
-    """Return the candidates, most likely first. Raise `ConfigError` if there is none.
+    """Return the candidate readings, most likely first. Raise `ConfigError` if there is none.
 
-    At most one is not `guessed`. It is the first, except in a flattened batch, where it is the one that does not cut.
+    At most one is not `guessed`, and it normally comes first. A flattened batch is the exception: the guess that cuts
+    between documents comes before the certain reading, which does not cut.
     """
     return list(itertools.islice(_distinct(batch, model), _MOST_CANDIDATES))
 
@@ -39,7 +40,7 @@ def likeliest(batch: Batch, model: nn.Module | None) -> Reading:
 
 
 def unchecked(batch: Batch, model: nn.Module | None) -> Reading:
-    """Return the reading to use where none can be tried on the model. Raise `ConfigError` if all are guesses."""
+    """Return the reading that needs no trial on the model. Raise `ConfigError` if all readings are guesses."""
     doubt = ""
     for reading in _distinct(batch, model):
         if not reading.guessed:
@@ -49,29 +50,32 @@ def unchecked(batch: Batch, model: nn.Module | None) -> Reading:
 
 
 def form_and_rows(batch: Batch, model: nn.Module | None) -> tuple[Hashable, int | None]:
-    """Return a value that is equal for batches that can be read in the same way, and the likely number of rows."""
+    """Return the batch's form and its likely number of rows.
+
+    The form is a hashable value that is equal for batches to which the same readings apply. It covers the arguments'
+    names, nesting, numbers of dimensions, kinds of dtype and boolean switches, but not their sizes.
+    """
     tree = Tree(batch, model)
-    conventions = collators.conventions(tree, model)
-    collated = conventions[0]
+    collated, *as_one_row = collators.conventions(tree, model)
     rows = _leading_size(tree, collated)
-    if len(conventions) > 1:
+    if as_one_row:  # only a flattened batch has a second convention
         rows = len(collators.Layout(tree, collated, model).documents or ()) - 1
 
     def outline(node: Node, sized: bool) -> Hashable:
         if node.name in collated:
             return collated[node.name]
-        if node.stated == WHOLE:
+        if node.wrapper_cut == WHOLE:
             return WHOLE
-        if node.is_given:
+        if node.is_precut:
             return "given", *(outline(node_of("", "", part), False) for part in node.value.parts[:1])
         if node.is_tensor:
-            has_rows = sized and node.value.shape[(node.stated or ROWS).dim] == rows
-            return node.value.ndim, _dtype_kind(node.value), node.stated, has_rows
+            has_rows = sized and node.value.shape[(node.wrapper_cut or ROWS).dim] == rows
+            return node.value.ndim, _dtype_kind(node.value), node.wrapper_cut, has_rows
         if node.is_list and len(node.value) == rows:
             return "for each row", *dict.fromkeys(outline(child, False) for child in node.children)
         if node.children:
             return tuple((child.name.removeprefix(node.name), outline(child, sized)) for child in node.children)
-        if node.value is None or isinstance(node.value, bool):  # a switch such as `use_cache` changes what mixes
+        if node.value is None or isinstance(node.value, bool):  # a switch such as `use_cache` may make rows mix
             return node.value
         return "other"
 
@@ -81,39 +85,41 @@ def form_and_rows(batch: Batch, model: nn.Module | None) -> tuple[Hashable, int 
 
 
 def disagreement(counts: dict[str, int]) -> str:
-    """Return the error for arguments with these numbers of rows, or "" if they agree."""
+    """Return the error message for arguments with these numbers of rows, or "" if the numbers agree."""
     if len(set(counts.values())) <= 1:
         return ""
-    found = listing(f"{name} has {count}" for name, count in counts.items())
+    details = listing(f"{name} has {count}" for name, count in counts.items())
     return (
-        f"The arguments disagree on the number of rows: {found}. Tensors are cut along dimension 0. "
+        f"The arguments disagree on the number of rows: {details}. Tensors are cut along dimension 0. "
         "Wrap one that has no batch dimension in sw.Whole, and one that has it elsewhere in sw.Along, "
         "or give it already cut in sw.Microbatches."
     )
 
 
 def check_filled(tree: Tree, counts: dict[str, int]) -> None:
-    """Refuse a batch with no arguments, with no rows in `counts`, or whose `Microbatches` do not go together."""
+    """Raise `ConfigError` if the batch has no arguments or no rows, or its `Microbatches` differ in length."""
     if not tree.args and not tree.kwargs and tree.target.value is None:
         raise ConfigError("The batch has no arguments. Pass the model's inputs, as you would to the model.")
-    parts = {node.name: len(node.value.parts) for node in tree.nodes if node.is_given}
+    parts = {node.name: len(node.value.parts) for node in tree.nodes if node.is_precut}
     if len(set(parts.values())) > 1:
-        found = listing(f"{name} has {count}" for name, count in parts.items())
-        raise ConfigError(f"The arguments disagree on the number of parts: {found}. Give each the same number.")
+        details = listing(f"{name} has {count}" for name, count in parts.items())
+        raise ConfigError(f"The arguments disagree on the number of parts: {details}. Give each the same number.")
     for sizes in (counts, parts):
         if sizes and not any(sizes.values()):
             raise ConfigError(f"The batch is empty: {listing(sizes)} has no rows. Skip such a batch.")
 
 
 def _distinct(batch: Batch, model: nn.Module | None) -> Iterator[Reading]:
+    """Yield the candidates as readings, without duplicates. Raise `ConfigError` if there is none."""
     tree = Tree(batch, model)
     *flattened, collated = collators.conventions(tree, model)
     sizes = _sizes(tree, collated)
     check_filled(tree, sizes)
-    doubt, stated = disagreement(sizes), _stated(tree)
+    doubt = disagreement(sizes)
+    wrapper_cuts = _wrapper_cuts(tree)
     seen = set()
     for cuts, guessed in _candidates(tree, flattened, collated, model):
-        unusual = tuple(sorted((name, cut) for name, cut in (cuts | stated).items() if cut != ROWS))
+        unusual = tuple(sorted((name, cut) for name, cut in (cuts | wrapper_cuts).items() if cut != ROWS))
         if unusual not in seen:
             seen.add(unusual)
             yield Reading(unusual, guessed, doubt)
@@ -127,47 +133,50 @@ def _candidates(
     """Yield each candidate's cuts, and whether it is a guess."""
     for cuts in flattened:
         documents = len(collators.Layout(tree, cuts, model).documents or ()) - 1
-        for candidate in _Shapes(tree, cuts).along(documents, (0,)):
+        for candidate in _CutGuesser(tree, cuts).along(documents, (0,)):
             yield candidate, True
-    shapes = _Shapes(tree, collated)
+    guesser = _CutGuesser(tree, collated)
     sizes = set(_sizes(tree, collated).values())
     if len(sizes) <= 1:
-        rows = max(sizes, default=_given_rows(tree))
-        yield collated | shapes.lists_for(rows), False
-    # The names may be a convention's by chance, in a model that means something else by them.
+        rows = max(sizes, default=_precut_rows(tree))
+        yield collated | guesser.lists_for(rows), False
+    # A model may use a collator's argument names by chance, and mean something else by them.
     plain_sizes = set(_sizes(tree, {}).values())
     if collated and len(plain_sizes) == 1:
-        yield _Shapes(tree, {}).lists_for(plain_sizes.pop()), True
-    for candidate in shapes.guesses():
+        yield _CutGuesser(tree, {}).lists_for(plain_sizes.pop()), True
+    for candidate in guesser.guesses():
         yield candidate, True
 
 
-class _Shapes:
-    """Guesses how to cut the arguments for which neither a wrapper nor `fixed` says it."""
+class _CutGuesser:
+    """Guesses how to cut the arguments that neither a wrapper nor the `fixed` cuts cover."""
 
     def __init__(self, tree: Tree, fixed: Cuts) -> None:
         self._tree = tree
         self._fixed = fixed
         nodes = _outside(tree.by_importance(), fixed)
-        self._tensors = [node for node in nodes if node.is_tensor and not node.stated]
+        self._tensors = [node for node in nodes if node.is_tensor and not node.wrapper_cut]
         self._lists = [node for node in nodes if node.is_list and not node.children]
-        self._tensor_lists = [node for node in nodes if node.is_list and node.children and _is_unwrapped(node)]
-        self._known_rows = {node.value.shape[node.stated.dim] for node in nodes if node.is_tensor and node.stated}
-        # The main input and the first target have rows, or there would be nothing to cut or to compare.
-        main = [node for node in nodes if node.is_tensor or node.is_given][:1]
-        answer = [node for node in tree.answers() if node.is_tensor][:1]
-        self._with_rows = {node.name for node in main + answer}
+        self._tensor_lists = [node for node in nodes if node.is_list and node.children and is_unwrapped(node)]
+        self._known_rows = {
+            node.value.shape[node.wrapper_cut.dim] for node in nodes if node.is_tensor and node.wrapper_cut
+        }
+        # The main input and the first target must have rows, or there would be nothing to cut or to compare.
+        main = [node for node in nodes if node.is_tensor or node.is_precut][:1]
+        target = [node for node in tree.target_nodes() if node.is_tensor][:1]
+        self._with_rows = {node.name for node in main + target}
         if any(cut.kind in FLATTENED for cut in fixed.values()):
-            self._with_rows = {node.name for node in answer}
+            self._with_rows = {node.name for node in target}
 
     def lists_for(self, rows: int | None) -> Cuts:
         """Return the cuts of the plain lists that have an entry for each row."""
         return {node.name: LIST for node in self._lists if len(node.value) == rows}
 
     def along(self, rows: int, dims: Sequence[int], fixed: Cuts | None = None) -> list[Cuts]:
-        """Cut each tensor along the first of `dims` that has `rows` entries, and leave it whole if none has.
+        """Cut each tensor along the first of `dims` whose size is `rows`, and leave it whole if there is none.
 
-        The list is empty if that makes no sense, and else has one candidate.
+        Return a list with that one candidate, or an empty list if it contradicts a wrapper or leaves the main input or
+        the first target whole.
         """
         if not rows or self._known_rows - {rows}:
             return []
@@ -184,7 +193,7 @@ class _Shapes:
         return [cuts]
 
     def guesses(self) -> Iterator[Cuts]:
-        """Yield the candidates in an order in which each kind of layout has its turn before the rare variants."""
+        """Yield the candidates, with every common layout before the rare variants of any."""
         batch_first = self._layouts(0)
         time_major = self._layouts(1)
         main_is_list = bool(self._tensors) and any(
@@ -212,7 +221,7 @@ class _Shapes:
         elif self._tensors and self._tensors[0].value.ndim > dim:
             rows = self._tensors[0].value.shape[dim]
         elif not self._tensors and dim == 0:
-            rows = _given_rows(self._tree) or 0
+            rows = _precut_rows(self._tree) or 0
         else:
             return []
         if dim == 0:
@@ -230,14 +239,20 @@ class _Shapes:
                 yield {name: cut for name, cut in cuts.items() if not _is_within(name, lists)}
 
     def _lists_whole(self, cuts: Cuts) -> Iterator[Cuts]:
+        """Yield the variant in which no list is cut."""
         yield cuts | {name: WHOLE for name, cut in cuts.items() if cut == LIST}
 
     def _squares_whole(self, cuts: Cuts) -> Iterator[Cuts]:
+        """Yield the variant in which square matrices, such as attention masks, are not cut."""
         squares = [node for node in self._optional(cuts) if node.value.shape == (len(node.value),) * 2]
         yield cuts | {node.name: WHOLE for node in squares}
 
     def _variants(self, cuts: Cuts) -> Iterator[Cuts]:
-        """Yield the candidates in which one argument, or all of one shape, has the rows' size only by chance."""
+        """Yield variants for the case that a size equals the number of rows only by chance.
+
+        Each variant changes one argument, or all tensors of one shape and dtype. It leaves them whole, or cuts them
+        along the other of their first two dimensions.
+        """
         optional = self._optional(cuts)
         alike: dict[Hashable, list[Node]] = {}
         for node in optional:
@@ -245,74 +260,71 @@ class _Shapes:
         groups = [*alike.values(), *([node] for node in optional)]
         for group in groups:
             yield cuts | {node.name: WHOLE for node in group}
-            shape, dim = group[0].value.shape, cuts[group[0].name].dim
-            if len(shape) > 1 and shape[0] == shape[1]:
-                yield cuts | {node.name: Cut("rows", 1 - dim) for node in group}
+            if _starts_square(group[0]):
+                yield cuts | {node.name: Cut("rows", 1 - cuts[group[0].name].dim) for node in group}
         for node in self._tensors[1:]:
-            shape = node.value.shape
-            if node.name in self._with_rows and len(shape) > 1 and shape[0] == shape[1]:
+            if node.name in self._with_rows and _starts_square(node):
                 yield cuts | {node.name: Cut("rows", 1 - cuts[node.name].dim)}
         for name, cut in cuts.items():
             if cut == LIST:
                 yield cuts | {name: WHOLE}
 
     def _optional(self, cuts: Cuts) -> list[Node]:
-        """Return the tensors that are cut here, but need not have rows."""
+        """Return the tensors that `cuts` divides, but that need not have rows."""
         return [node for node in self._tensors if cuts[node.name] != WHOLE and node.name not in self._with_rows]
 
 
-def _stated(tree: Tree) -> Cuts:
-    """Return what the wrappers say. A reading keeps that, since microbatches have lost their wrappers."""
-    cuts = {node.name: node.stated for node in tree.nodes if node.stated}
-    for given in tree.nodes:
-        if not given.is_given:
+def _wrapper_cuts(tree: Tree) -> Cuts:
+    """Return the cuts that the user's wrappers prescribe. A reading keeps them, since microbatches have no wrappers."""
+    cuts = {node.name: node.wrapper_cut for node in tree.nodes if node.wrapper_cut}
+    for precut in tree.nodes:
+        if not precut.is_precut:
             continue
-        in_parts = []
-        for part in given.value.parts:
-            nodes = list(node_of(given.name, "", part).walk())
-            cuts |= {node.name: node.stated for node in nodes if node.stated}
-            rows = rows_of(part) or _length(part)
-            in_parts.append({n.name for n in nodes if n.is_list and not n.children and len(n.value) == rows})
-        cuts |= dict.fromkeys(set.intersection(*in_parts), LIST)
+        row_lists = []  # for each part, the names of its plain lists that have an entry for each row
+        for part in precut.value.parts:
+            nodes = list(node_of(precut.name, "", part).walk())
+            cuts |= {node.name: node.wrapper_cut for node in nodes if node.wrapper_cut}
+            length = len(part) if isinstance(part, list) else None
+            rows = rows_of(part) or length
+            row_lists.append(
+                {node.name for node in nodes if node.is_list and not node.children and len(node.value) == rows}
+            )
+        cuts |= dict.fromkeys(set.intersection(*row_lists), LIST)
     return cuts
 
 
-def _length(part: object) -> int | None:
-    return len(part) if isinstance(part, list) else None
-
-
 def _sizes(tree: Tree, collated: Cuts) -> dict[str, int]:
-    """Return the rows of each tensor under the usual rule."""
+    """Return each tensor's number of rows: its size along dimension 0, unless a wrapper or a collator names another."""
     sizes = {}
     for node in _outside(tree.nodes, {name: cut for name, cut in collated.items() if cut.kind != "rows"}):
         if node.is_tensor:
-            sizes[node.name] = node.value.shape[(node.stated or collated.get(node.name, ROWS)).dim]
+            sizes[node.name] = node.value.shape[(node.wrapper_cut or collated.get(node.name, ROWS)).dim]
     return sizes
 
 
-def _given_rows(tree: Tree) -> int | None:
-    """Return the rows in all parts of the main input, if the user has cut it."""
+def _precut_rows(tree: Tree) -> int | None:
+    """Return the total number of rows in the parts of the most important `Microbatches`, if there is one."""
     for node in tree.by_importance():
-        if node.is_given:
+        if node.is_precut:
             return sum(rows_of(part) or 0 for part in node.value.parts) or None
     return None
 
 
 def _leading_size(tree: Tree, collated: Cuts) -> int | None:
-    """Return the size that `form` compares the others with: the first tensor's outside lists, or else a list's."""
+    """Return the likely number of rows: the size of the first tensor outside a list, or else a list's length."""
     nodes = _outside(tree.by_importance(), collated)
     lists = {node.name: LIST for node in nodes if node.is_list and node.children}
     for node in _outside(nodes, lists):
         if node.is_tensor:
-            return int(node.value.shape[(node.stated or ROWS).dim])
+            return int(node.value.shape[(node.wrapper_cut or ROWS).dim])
     for node in nodes:
         if node.name in lists:
             return len(node.value)
-    return _given_rows(tree)
+    return _precut_rows(tree)
 
 
 def _outside(nodes: list[Node], cuts: Cuts) -> list[Node]:
-    """Return the nodes that are neither named in `cuts` nor within one that is."""
+    """Return the nodes that are neither named in `cuts` nor inside a container that is."""
     if not cuts:
         return nodes
     return [node for node in nodes if node.name not in cuts and not _is_within(node.name, cuts)]
@@ -322,8 +334,9 @@ def _is_within(name: str, cuts: Cuts) -> bool:
     return "[" in name and any(name.startswith(f"{outer}[") for outer in cuts)
 
 
-def _is_unwrapped(node: Node) -> bool:
-    return not any(below.stated or below.is_given for below in node.walk())
+def _starts_square(node: Node) -> bool:
+    """Return whether the tensor's first two dimensions have the same size, so that either could be the rows."""
+    return bool(node.value.ndim > 1 and node.value.shape[0] == node.value.shape[1])
 
 
 def _dtype_kind(tensor: Tensor) -> str:

@@ -1,4 +1,4 @@
-"""Cut a batch into microbatches under a reading, and join them again."""
+"""Cut a batch into microbatches, or select rows from it, as a `Reading` prescribes."""
 
 import itertools
 from collections.abc import Sequence
@@ -19,19 +19,19 @@ from stagewise.values.nested import rebuilt
 
 
 class Rows:
-    """The rows of a batch under a reading. It raises `ConfigError` if the batch does not fit the reading.
+    """A batch seen as rows under a reading. The constructor raises `ConfigError` if the reading does not fit.
 
-    The batch may also be one that `take` or `cut` has made under the same reading.
+    The batch may also be one that `take` or `cut` has returned under the same reading.
     """
 
     count: int
     """The number of rows, or of documents in a flattened batch."""
     given: bool
-    """Whether the batch has `Microbatches`, so that the user has chosen the cut."""
+    """Whether the batch contains `Microbatches`, in which case the user has chosen the cut."""
 
     def __init__(self, batch: Batch, reading: Reading, model: nn.Module | None) -> None:
         self._tree = tree = Tree(batch, model)
-        self.given = any(node.is_given for node in tree.nodes)
+        self.given = any(node.is_precut for node in tree.nodes)
         if reading.uncut and self.given:
             reading = unchecked(batch, model)
         self._uncut = reading.uncut
@@ -46,10 +46,10 @@ class Rows:
         if error := disagreement(counts):
             raise ConfigError(error)
         self.count = next(iter(counts.values()), 1)
-        self._given_sizes: list[int] = []
+        self._part_sizes: list[int] = []
         if self.given:
-            self._given_sizes = self._sizes_of_parts(counts)
-            self.count = sum(self._given_sizes)
+            self._part_sizes = self._sizes_of_parts(counts)
+            self.count = sum(self._part_sizes)
 
     def take(self, indices: Sequence[int]) -> Batch:
         """Return a batch of these rows, which may be in any order and may repeat."""
@@ -60,9 +60,12 @@ class Rows:
         return self._batches([list(indices)], range(1))[0]
 
     def sizes(self, count: int) -> list[int]:
-        """Return the rows of `count` microbatches, or of fewer if the rows run out, or of the user's parts."""
+        """Return the number of rows in each of `count` microbatches.
+
+        There are fewer microbatches if the rows run out. If the user has cut the batch, its parts decide instead.
+        """
         if self.given:
-            return list(self._given_sizes)
+            return list(self._part_sizes)
         return even(self.count, min(count, self.count))
 
     def cut(self, count: int) -> list[Batch]:
@@ -74,13 +77,13 @@ class Rows:
         return self._batches(_ranges(0, sizes), range(len(sizes)))
 
     def cut_for(self, replica: int, replicas: int, count: int, multiple: int = 1) -> list[Batch]:
-        """Return a replica's microbatches: its rows in `count` pieces, or its share of the user's parts.
+        """Return one replica's microbatches: its rows in at most `count` pieces, or its share of the user's parts.
 
-        The rows of each piece are a `multiple` of that number, as those of the batch must be.
+        The number of rows in each piece is a multiple of `multiple`, which must divide the batch's rows.
         """
         if self.given:
-            parts = _ranges(0, even(len(self._given_sizes), replicas))[replica]
-            groups = _ranges(0, self._given_sizes)[parts.start : parts.stop]
+            parts = _ranges(0, even(len(self._part_sizes), replicas))[replica]
+            groups = _ranges(0, self._part_sizes)[parts.start : parts.stop]
         else:
             share = _ranges(0, even(self.count // multiple, replicas))[replica]
             sizes = [multiple * size for size in even(len(share), min(count, len(share)))]
@@ -92,17 +95,18 @@ class Rows:
 
     def _cut_of(self, node: Node) -> Cut | None:
         """Return how the node is cut, or None if its children or the user's parts decide that."""
-        if node.is_given:
+        if node.is_precut:
             return None
         if self._uncut or node.value is None:
             return WHOLE
-        if cut := node.stated or self._cuts.get(node.name):
+        if cut := node.wrapper_cut or self._cuts.get(node.name):
             return cut
         if node.children:
             return None
         return ROWS if node.is_tensor else WHOLE
 
     def _count(self, node: Node, counts: dict[str, int]) -> None:
+        """Add the number of rows of each cut tensor or list under `node` to `counts`."""
         cut = self._cut_of(node)
         if cut is None:
             for child in node.children:
@@ -113,28 +117,29 @@ class Rows:
             counts[node.name] = len(node.value)
 
     def _sizes_of_parts(self, counts: dict[str, int]) -> list[int]:
-        """Return the rows of each of the user's microbatches.
+        """Return the number of rows in each of the user's microbatches.
 
-        Other arguments follow the parts of the main input only. Those of any other input, such as patches of images,
-        may add up to the rows by chance.
+        `counts` has the rows of the arguments that are not yet cut. Those follow the parts of the main input only,
+        since the parts of another input, such as patches of images, may add up to the rows by chance.
         """
-        nodes, answers = self._tree.by_importance(), self._tree.answers()
-        given = [node for node in answers + nodes if node.is_given]
-        parts = len(given[0].value.parts)
+        nodes = self._tree.by_importance()
+        targets = self._tree.target_nodes()
+        precut = [node for node in targets + nodes if node.is_precut]
+        parts = len(precut[0].value.parts)
         if not counts:
-            # The loss is a mean over the target's rows, which packed inputs need not share.
-            found = [rows_of([node.value.parts[index] for node in given]) for index in range(parts)]
-            return [1 if rows is None else rows for rows in found]
+            # Targets come first, since the loss is a mean over their rows, and packed inputs may have other rows.
+            part_rows = [rows_of([node.value.parts[index] for node in precut]) for index in range(parts)]
+            return [1 if rows is None else rows for rows in part_rows]
         main = next(node for node in nodes if node.is_tensor or node.name in counts or _part_rows(node))
         if sum(_part_rows(main)) == self.count:
             return _part_rows(main)
         if parts > self.count:
-            names = listing(dict.fromkeys(node.name for node in given))
+            names = listing(dict.fromkeys(node.name for node in precut))
             raise ConfigError(
                 f"{names} has {parts} parts, but {listing(counts)} has only {self.count} rows. Give all cut."
             )
         sizes = even(self.count, parts)
-        for node in answers:
+        for node in targets:
             if sum(_part_rows(node)) == self.count and _part_rows(node) != sizes:
                 raise ConfigError(
                     f"The parts of {node.name} have {listing(_part_rows(node))} entries, which may or may not be the "
@@ -143,11 +148,10 @@ class Rows:
         return sizes
 
     def _batches(self, groups: Sequence[Sequence[int]], parts: range) -> list[Batch]:
-        """Return a batch for each group of rows, with the user's part that `parts` gives it."""
-        tree = self._tree
-        args = [self._column(node, groups, parts) for node in tree.args]
-        kwargs = {node.name: self._column(node, groups, parts) for node in tree.kwargs}
-        targets = self._column(tree.target, groups, parts)
+        """Return a batch for each group of row indices. `parts` has each group's index into any `Microbatches`."""
+        args = [self._column(node, groups, parts) for node in self._tree.args]
+        kwargs = {node.name: self._column(node, groups, parts) for node in self._tree.kwargs}
+        targets = self._column(self._tree.target, groups, parts)
         batches = []
         for index, group in enumerate(groups):
             keywords = {name: column[index] for name, column in kwargs.items()}
@@ -155,9 +159,10 @@ class Rows:
         return batches
 
     def _column(self, node: Node, groups: Sequence[Sequence[int]], parts: range) -> Sequence[Any]:
-        """Return the node's value as each microbatch has it."""
-        value, cut = node.value, self._cut_of(node)
-        if node.is_given:
+        """Return the node's value in each microbatch."""
+        value = node.value
+        cut = self._cut_of(node)
+        if node.is_precut:
             return [unwrapped(value.parts[index]) for index in parts]
         if cut is None:
             columns = [self._column(child, groups, parts) for child in node.children]
@@ -186,18 +191,16 @@ def _ranges(start: int, sizes: Sequence[int]) -> list[range]:
 
 
 def _part_rows(node: Node) -> list[int]:
-    """Return the rows of each part, or nothing unless the user has cut the node into parts with tensors."""
-    if not node.is_given:
+    """Return the rows of each part, or an empty list unless the node is `Microbatches` with a tensor in every part."""
+    if not node.is_precut:
         return []
-    rows = [rows_of(part) for part in node.value.parts]
-    if None in rows:
-        return []
-    return [count or 0 for count in rows]
+    rows: list[Any] = [rows_of(part) for part in node.value.parts]
+    return [] if None in rows else rows
 
 
 def _with_items(node: Node, items: Sequence[Any]) -> Any:
-    """Rebuild a container. One in which nothing is cut stays the same object, since its class may not be copyable."""
-    if not any(below.is_tensor or below.is_list or below.is_given or below.stated for below in node.walk()):
+    """Rebuild a container from new items. If nothing in it is cut, reuse it, since it may not be copyable."""
+    if not any(inner.is_tensor or inner.is_list or inner.is_precut or inner.wrapper_cut for inner in node.walk()):
         return node.value
     return rebuilt(node.value, list(items))
 

@@ -17,51 +17,47 @@ from stagewise.values.nested import children, leaves
 
 
 class Node(NamedTuple):
-    """An argument, or an item within one."""
+    """An argument, or an item within a container that is an argument."""
 
     name: str
-    """The path that the user would write, such as `argument 0['mask']`. Wrappers leave no trace in it."""
+    """The path that the user would write, such as `argument 0['mask']`. Wrappers do not appear in it."""
     keyword: str
-    """Its key in a mapping, or its parameter's name in the model's forward. An entry of a list has none."""
+    """The node's key in a mapping, or its parameter's name in the model's forward. It is empty for a list's entry."""
     value: Any
     """The value without its `Whole` or `Along`."""
-    stated: Cut | None = None
-    """What the user's wrapper says."""
+    wrapper_cut: Cut | None = None
+    """The cut that the user's `Whole` or `Along` prescribes, if there is one."""
     children: Sequence["Node"] = ()
 
     @property
     def is_tensor(self) -> bool:
-        """Whether it is a tensor that could be cut."""
-        return self.stated != WHOLE and has_dimensions(self.value)
+        """Whether the value is a tensor that could be cut."""
+        return self.wrapper_cut != WHOLE and has_dimensions(self.value)
 
     @property
     def is_list(self) -> bool:
-        """Whether it could have an entry for each row. A named tuple or a `torch.Size` has other meanings."""
-        return self.stated is None and _is_list(self.value)
+        """Whether the value could have an entry for each row. Named tuples and `torch.Size` do not count."""
+        return self.wrapper_cut is None and _is_list(self.value)
 
     @property
-    def is_given(self) -> bool:
-        """Whether the user has cut it."""
+    def is_precut(self) -> bool:
+        """Whether the user has already cut the value, by passing `Microbatches`."""
         return isinstance(self.value, Microbatches)
 
     def walk(self) -> Iterator["Node"]:
-        """Yield this node and all below it, parents first."""
+        """Yield this node and its descendants, parents first."""
         yield self
         for child in self.children:
             yield from child.walk()
 
 
 class Tree:
-    """The nodes of a batch. `model` only lends names to positional arguments, and may be None."""
+    """The nodes of a batch. `model` only supplies the names of positional arguments, and may be None."""
 
     def __init__(self, batch: Batch, model: nn.Module | None) -> None:
         self._parameters = _parameter_names(getattr(type(model), "forward", None))
-        self.args = []
-        for position, value in enumerate(batch.args):
-            keyword = ""
-            if position < len(self._parameters):
-                keyword = self._parameters[position]
-            self.args.append(node_of(f"argument {position}", keyword, value))
+        keywords = dict(enumerate(self._parameters))
+        self.args = [node_of(f"argument {i}", keywords.get(i, ""), value) for i, value in enumerate(batch.args)]
         self.kwargs = [node_of(name, name, value) for name, value in batch.kwargs.items()]
         self.target = node_of("target", "", batch.target)
         self.roots = [*self.args, *self.kwargs, self.target]
@@ -69,24 +65,19 @@ class Tree:
 
     def by_importance(self) -> list[Node]:
         """Return the nodes with the model's main input first, whatever the order of the keywords in the call."""
-        order = ["input_ids", *self._parameters]
-
-        def place(node: Node) -> int:
-            if node.keyword in order:
-                return order.index(node.keyword)
-            return len(order)
-
-        roots = [*self.args, *sorted(self.kwargs, key=place), self.target]
+        order = {name: place for place, name in enumerate(self._parameters)} | {"input_ids": -1}
+        kwargs = sorted(self.kwargs, key=lambda node: order.get(node.keyword, len(order)))
+        roots = [*self.args, *kwargs, self.target]
         return [node for root in roots for node in root.walk()]
 
-    def answers(self) -> list[Node]:
+    def target_nodes(self) -> list[Node]:
         """Return the nodes that the loss compares the output with: the target's, and then those of `labels`."""
         roots = [self.target, *(node for node in self.kwargs if node.keyword == "labels")]
         return [node for root in roots for node in root.walk()]
 
 
 def node_of(name: str, keyword: str, value: Any, dim: int | None = None) -> Node:
-    """Build the tree of one value. `dim` is that of an `Along` around it."""
+    """Build the tree of one value. `dim` is the dimension of an enclosing `Along`, if there is one."""
     if has_dimensions(value):
         if dim is None:
             return Node(name, keyword, value)
@@ -97,14 +88,19 @@ def node_of(name: str, keyword: str, value: Any, dim: int | None = None) -> Node
         return node_of(name, keyword, value.value, value.dim)
     if value is None or (_is_list(value) and not _has_tensors(value)):
         return Node(name, keyword, value)
-    below = []
+    items = []
     for key, item in children(value) or ():
-        below.append(node_of(f"{name}[{key!r}]", key if isinstance(key, str) else "", item, dim))
-    return Node(name, keyword, value, None, below)
+        items.append(node_of(f"{name}[{key!r}]", key if isinstance(key, str) else "", item, dim))
+    return Node(name, keyword, value, None, items)
+
+
+def is_unwrapped(node: Node | None) -> bool:
+    """Return whether the argument is present, and no wrapper says how any part of it is cut."""
+    return node is not None and not any(inner.wrapper_cut or inner.is_precut for inner in node.walk())
 
 
 def rows_of(part: Any) -> int | None:
-    """Return the rows of the first tensor in a part that the user has cut, or None if it has no tensor."""
+    """Return the number of rows in the first tensor of a part of `Microbatches`, or None if it has no tensor."""
     for _, leaf in leaves(part):
         if isinstance(leaf, Along):
             return leaf.rows
