@@ -104,8 +104,9 @@ class Settings(dict):
 
 def in_a_default_argument():
     settings = {"beta": 1.0}
-    return lambda output, target, own=settings: own["beta"] * F.mse_loss(output, target), lambda v: settings.update(
-        beta=v
+    return (
+        lambda output, target, defaults=settings: defaults["beta"] * F.mse_loss(output, target),
+        lambda v: settings.update(beta=v),
     )
 
 
@@ -285,13 +286,13 @@ def test_freezing_drains_an_asynchronous_schedule():
     model, batches = plain(mlp(2)), [rows() for _ in range(2)]
     states = []
     for by_hand in (True, False):
-        own = copy.deepcopy(model)
-        with pipeline(own, "pipedream", optimizer=sgd, microbatches=4) as pipe:
+        original = copy.deepcopy(model)
+        with pipeline(original, "pipedream", optimizer=sgd, microbatches=4) as pipe:
             pipe.train_step(batches[0][0], target=batches[0][1])
             if by_hand:
                 pipe.on_ranks(lambda modules, _: modules["0"].requires_grad_(False) if "0" in modules else None)
             else:
-                own[0].requires_grad_(False)
+                original[0].requires_grad_(False)
             pipe.train_step(batches[1][0], target=batches[1][1])
             states.append(pipe.state_dict())
     assert_same(*states, exact=True)
@@ -347,7 +348,7 @@ def average_into(average, value):
 
 
 class Averaging(nn.Linear):
-    """Its code does not show that it changes `mean`, and seems to show that it changes `tau`."""
+    """This layer's code does not show that it changes `mean`, and seems to show that it changes `tau`."""
 
     def __init__(self):
         super().__init__(6, 6)
@@ -384,9 +385,9 @@ def test_a_tensor_that_the_forward_turns_out_to_leave_alone():
     reference = copy.deepcopy(model)
     with pipeline(model, microbatches=1) as pipe:
         matches(pipe, reference)
-        for own in (model, reference):
-            own[1].tau = torch.tensor(3.0)
-            own[1].criterion.pos_weight.fill_(2.0)
+        for twin in (model, reference):
+            twin[1].tau = torch.tensor(3.0)
+            twin[1].criterion.pos_weight.fill_(2.0)
         matches(pipe, reference)
 
 
@@ -432,15 +433,15 @@ def test_hooks_from_on_ranks_are_neither_doubled_nor_take_anothers_place(launch)
     def add_hook(modules, optimizer=None):
         for module in modules.modules():
             if isinstance(module, nn.Tanh):
-                module.register_forward_hook(lambda *given: 2 * given[2])
+                module.register_forward_hook(lambda *args: 2 * args[2])
 
     shared = nn.Tanh()
-    shared._forward_hooks.update(dict.fromkeys(range(4), lambda *given: given[2] + 1))  # a new process's first numbers
+    shared._forward_hooks.update(dict.fromkeys(range(4), lambda *args: args[2] + 1))  # a new process's first numbers
     model = plain([nn.Linear(6, 6), shared, nn.Linear(6, 6), shared])
     reference = copy.deepcopy(model)
     with pipeline(model, launch=launch) as pipe:
         pipe.on_ranks(add_hook)
-        reference[1]._forward_hooks[-1] = lambda *given: 2 * given[2]
+        reference[1]._forward_hooks[-1] = lambda *args: 2 * args[2]
         matches(pipe, reference)
 
 

@@ -91,8 +91,8 @@ def test_what_the_original_does_to_itself_is_not_followed():
     model, ids = llama().eval(), torch.randint(50, (4, 5))
     with pipeline(model, loss_fn=None) as pipe:
         expected = model(input_ids=ids, output_hidden_states=True).hidden_states  # the model gives itself hooks
-        found = pipe(input_ids=ids, output_hidden_states=True).hidden_states
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+        actual = pipe(input_ids=ids, output_hidden_states=True).hidden_states
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_gradient_checkpointing_that_is_switched_on_later():

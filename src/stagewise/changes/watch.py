@@ -21,83 +21,89 @@ from stagewise.model import code
 from stagewise.values import classes
 
 _PLAIN = ("builtins", "types", "argparse", "abc", "typing", "torch.nn.modules.module", "torch.nn.modules.container")
-"""The modules of the classes that do nothing with their instances' attributes."""
-_DEPTH = 10
-_MOST = 50_000  # holders
-_SMALL = 4096  # elements of a tensor whose values are compared, since a write through `.data` leaves no other trace
+"""The Python modules whose classes do not read the attributes that users set on their instances."""
+_MAX_DEPTH = 10
+_MAX_HOLDERS = 50_000
+_SMALL = 4096
+"""Tensors with up to this many elements are compared by value, since a write through `.data` leaves no other trace."""
 
 
 class Change(NamedTuple):
+    """A new value at a path."""
+
     path: Path
     value: Any
     in_place: bool = False
-    """Whether the tensor or container at the path has new content. Else the path leads to another object."""
+    """Whether the tensor or container at the path has new contents. Otherwise the path leads to a new object."""
     before: str = ""
     """The `rough` description of the former value."""
     holder: int = 0
-    """The id of the object that has been changed, by which a worker in this process knows that it shares it."""
+    """The id of the changed object. A worker in the caller's process tells from it whether it shares that object."""
     problem: str = ""
-    """What kind of change this is, if it cannot be followed."""
+    """Why the change cannot be followed, as a key of `original._PROBLEMS`. It is empty if it can be."""
     doubtful: bool = False
-    """Whether it is to a buffer that the forward may change in a library's code, which is not looked into."""
+    """Whether the value is a buffer that the forward may change in library code, which is not inspected."""
     unread: bool = False
-    """Whether the forward and the loss have no use for the value."""
+    """Whether neither the forward nor the loss reads the value."""
 
 
 @dataclasses.dataclass
 class Entry:
-    """One holder or tensor, as it was at the last look."""
+    """A watched holder or tensor, and its state when it was last examined."""
 
     path: Path
     target: Any
-    """A weak reference if it is one of the model's modules, so that `del model` frees the weights."""
+    """The object. For one of the model's modules it is a weak reference, so that `del model` frees the weights."""
     classes: tuple[type, ...]
-    """Those of the objects on the path."""
+    """The classes of the objects along the path."""
     imported: bool
-    """Whether another process gets it by an import, and not as a copy."""
-    copy: Hashable
-    """Objects with the same `copy` went to the workers in one piece, so what they share is shared there too."""
-    glance: list[Any] = dataclasses.field(default_factory=list)
+    """Whether another process gets the object by importing it, rather than as a copy."""
+    copy_group: Hashable
+    """Objects of one group were copied to the workers together, so what they share here is shared there too."""
+    fingerprint: list[Any] = dataclasses.field(default_factory=list)
     parts: dict[Any, Any] = dataclasses.field(default_factory=dict)
-    """The values, or `_Unheld` for those that would keep weights alive."""
+    """The parts by key, with `_IdOnly` in place of any that would keep weights alive."""
     rough: str = ""
     ignored: frozenset[Any] = frozenset()
-    """The keys of the parts that are not looked into."""
+    """The keys of the parts whose contents are not watched."""
     aliases: list["Entry"] = dataclasses.field(default_factory=list)
-    """The other paths that lead to it."""
+    """The entries for other paths to the same object."""
 
     def holder(self) -> Any:
+        """Return the watched object, or None if it has been freed."""
         return self.target() if isinstance(self.target, weakref.ref) else self.target
 
 
-class _Unheld(NamedTuple):
+class _IdOnly(NamedTuple):
+    """Remembers an object's identity without keeping it alive."""
+
     id: int
 
 
 class Watch:
-    """`start` has the roots, and `weights` the ids of the model's tensors that are not watched."""
+    """Watches all that can be reached from the roots in `start`, except the tensors whose ids are in `weights`."""
 
     def __init__(self, start: Mapping[Root, Any], weights: set[int]) -> None:
         self.modules = {id(value) for root, value in start.items() if root.kind == "module"}
         self._weights = weights
         self._uses: Uses | None = None
         self._entries: dict[tuple[Hashable, bool, int], Entry] = {}
-        # What the model and the loss share may be two objects in a worker that runs in this process.
+        # The model and the loss are separate copy groups: what they share may be two objects in an in-process worker.
         self._add([Entry((root,), value, (), False, root.kind == "module") for root, value in start.items()])
 
     def changes(self) -> list[tuple[Entry, Change]]:
-        """Return what has changed since the last call, each change with the holder that it was made in."""
-        found: list[tuple[Entry, Change]] = []
+        """Return the changes since the last call, each with the entry of the holder in which it was made."""
+        changes: list[tuple[Entry, Change]] = []
         for key, entry in list(self._entries.items()):
             holder = entry.holder()
             if holder is None:
                 self._entries.pop(key, None)
-            elif _glance(holder) != entry.glance and self._entries.get(key) is entry:
-                found += [(entry, change) for change in self._differences(entry, holder)]
-        return found
+            elif _fingerprint(holder) != entry.fingerprint and self._entries.get(key) is entry:
+                changes += [(entry, change) for change in self._differences(entry, holder)]
+        return changes
 
     def imported(self) -> Iterator[tuple[Entry, Change]]:
-        """Yield the plain values that another process would take from an import, which may give it older ones."""
+        """Yield, as changes, the plain values that another process gets by import, which may give it stale ones."""
         for entry in self._entries.values():
             holder = entry.holder()
             if not entry.imported or isinstance(holder, tuple):
@@ -111,23 +117,23 @@ class Watch:
                         yield entry, Change((*entry.path, key), value, False, rough(value), id(holder))
 
     def ignore_unread(self) -> None:
-        """Stop looking into the attributes of the user's objects that no code reads, such as a trainer's data."""
+        """Stop watching inside those attributes of the user's objects that no code reads, such as a data set."""
         for key, entry in list(self._entries.items()):
             holder = entry.holder()
             if self._entries.get(key) is entry and entry.classes[-1:] == (type(holder),) and is_plain(type(holder)):
                 inner = {name: value for name, value in entry.parts.items() if not isinstance(value, ATOMS)}
                 if not isinstance(holder, nn.Module) and inner.keys() - {"__class__"}:
-                    uses = self.uses
-                    entry.ignored = frozenset(name for name in inner if not uses.may_read(name))
-                    self._watch_anew(entry, dict.fromkeys(entry.ignored))
+                    entry.ignored = frozenset(name for name in inner if not self.uses.may_read(name))
+                    self._rewatch(entry, dict.fromkeys(entry.ignored))
 
     @property
     def uses(self) -> Uses:
-        """What the code does with these values. It is only worked out once something has changed."""
+        """The names that the watched code reads and changes. They are worked out only when needed."""
         if self._uses is None:
             entries, named = [], []
             for entry in self._entries.values():
-                if isinstance(function := entry.holder(), types.FunctionType) and "__class__" not in entry.path:
+                function = entry.holder()
+                if isinstance(function, types.FunctionType) and "__class__" not in entry.path:
                     names = [key for key in entry.path if isinstance(key, str) and key not in ("func", "__func__")]
                     if names:
                         named.append((names[-1], function))
@@ -137,12 +143,15 @@ class Watch:
         return self._uses
 
     def _differences(self, entry: Entry, holder: Any) -> list[Change]:
-        old, before = entry.parts, entry.rough
-        new = _look(entry, holder)
-        keys = [key for key in {**old, **new} if not _is_same(old, new, key)]
+        """Return how the holder differs from its entry, and bring the entry and those below it up to date."""
+        old = entry.parts
+        before = entry.rough
+        new = _snapshot(entry, holder)
+        keys = [key for key in {**old, **new} if not _is_same(old.get(key, Deleted), new.get(key, Deleted))]
         reordered = isinstance(holder, dict) and not keys and list(old) != list(new)
         if isinstance(holder, (*ARRAYS, *COLLECTIONS)) or holders.is_oversized(holder) or reordered:
-            changes, keys = [Change(entry.path, holder, True, before, id(holder))], list({**old, **new})
+            changes = [Change(entry.path, holder, True, before, id(holder))]
+            keys = list({**old, **new})
         else:
             changes = [
                 Change((*entry.path, key), new.get(key, Deleted), False, rough(old.get(key, Deleted)), id(holder))
@@ -150,32 +159,35 @@ class Watch:
                 if not _is_equal(old.get(key, Deleted), new.get(key, Deleted))
             ]
         keys = [key for key in keys if not (isinstance(old.get(key), ATOMS) and isinstance(new.get(key), ATOMS))]
-        if keys := [key for key in keys if key not in entry.ignored]:
-            self._watch_anew(entry, {key: new.get(key) for key in keys})
+        self._rewatch(entry, {key: new.get(key) for key in keys if key not in entry.ignored})
         return changes
 
-    def _watch_anew(self, entry: Entry, parts: dict[Any, Any]) -> None:
-        """Watch what the replaced parts lead to now, in place of what they led to."""
+    def _rewatch(self, entry: Entry, parts: dict[Any, Any]) -> None:
+        """Drop the entries below the keys of `parts`, and watch the new values in `parts` instead."""
         if not parts:
             return
-        paths, length = {(*entry.path, key) for key in parts}, len(entry.path) + 1
-        orphans = []
-        for key, other in list(self._entries.items()):
-            if other.aliases:
-                other.aliases = [alias for alias in other.aliases if alias.path[:length] not in paths]
-            if other.path[:length] in paths:
+        paths = {(*entry.path, key) for key in parts}
+        length = len(entry.path) + 1
+        orphans = []  # other paths to the dropped objects, under which those are still watched
+        for key, watched in list(self._entries.items()):
+            if watched.aliases:
+                watched.aliases = [alias for alias in watched.aliases if alias.path[:length] not in paths]
+            if watched.path[:length] in paths:
                 del self._entries[key]
-                orphans += other.aliases
+                orphans += watched.aliases
         if not all(isinstance(value, (*ATOMS, *ARRAYS)) for value in parts.values()):
             self._uses = None
-        self._add([*orphans, *(dataclasses.replace(own, copy=own.path) for own in self._inner(entry, parts))])
+        # Each new value goes to the workers by itself, and so starts a copy group.
+        children = [dataclasses.replace(child, copy_group=child.path) for child in self._child_entries(entry, parts)]
+        self._add(orphans + children)
 
     def _add(self, entries: list[Entry]) -> None:
-        left = collections.deque(entries)
-        while left and len(self._entries) < _MOST:
-            entry = left.popleft()
+        """Watch the entries' objects and what they lead to, breadth first, up to the limits on depth and number."""
+        pending = collections.deque(entries)
+        while pending and len(self._entries) < _MAX_HOLDERS:
+            entry = pending.popleft()
             holder = entry.target
-            key = entry.copy, entry.imported, id(holder)
+            key = entry.copy_group, entry.imported, id(holder)
             if key in self._entries:
                 if not isinstance(holder, type | types.ModuleType):
                     self._entries[key].aliases.append(entry)
@@ -194,25 +206,28 @@ class Watch:
             elif not isinstance(holder, (dict, tuple, *COLLECTIONS, *ARRAYS)):
                 entry.classes = (*entry.classes, type(holder))
             self._entries[key] = entry
-            parts = _look(entry, holder)
-            if len(entry.path) < _DEPTH:
-                left += self._inner(entry, parts)
+            parts = _snapshot(entry, holder)
+            if len(entry.path) < _MAX_DEPTH:
+                pending += self._child_entries(entry, parts)
 
-    def _inner(self, entry: Entry, parts: Mapping[Any, Any]) -> Iterator[Entry]:
+    def _child_entries(self, entry: Entry, parts: Mapping[Any, Any]) -> Iterator[Entry]:
         for key, value in parts.items():
             if isinstance(value, ATOMS) or id(value) in self.modules or id(value) in self._weights:
                 continue
-            if isinstance(key, (*ATOMS, Hook, tuple)):  # another key would not be the same in a copy
-                yield Entry((*entry.path, key), value, entry.classes, entry.imported, entry.copy)
+            if isinstance(key, (*ATOMS, Hook, tuple)):  # a key of another type would not be equal in a copy
+                yield Entry((*entry.path, key), value, entry.classes, entry.imported, entry.copy_group)
 
 
 def is_mode(change: Change) -> bool:
-    """Return whether one of the model's modules has been put into train or eval mode."""
+    """Return whether the change puts one of the model's modules into train or eval mode."""
     return change.path[0].kind == "module" and change.path[1:] == ("training",)
 
 
 def may_be_meant(change: Change) -> bool:
-    """Return whether the caller may have made a change by hand. A longer log or a kept activation is a forward's."""
+    """Return whether the caller may have made a change deliberately, so that ignoring it deserves a warning.
+
+    A log that has grown, or a stored activation, is taken to come from a forward.
+    """
     if str(change.path[-1]).startswith("_"):
         return False
     if isinstance(change.value, Tensor):
@@ -226,7 +241,10 @@ def is_plain(cls: type) -> bool:
 
 
 def rough(value: Any) -> str:
-    """Describe what code is likely to branch on: a flag or a text, the sign and size of a number, or a shape."""
+    """Describe what code is likely to branch on: a flag, a text, a number's sign and magnitude, or a shape.
+
+    The batch is probed again when this description of a value changes.
+    """
     if isinstance(value, Tensor) and value.numel() == 1 and _is_readable(value):
         value = value.item()
     if isinstance(value, numbers.Real) and not isinstance(value, bool) and value not in (0, 1):
@@ -241,21 +259,22 @@ def rough(value: Any) -> str:
     return getattr(value, "__qualname__", type(value).__name__) if callable(value) else type(value).__name__
 
 
-def _look(entry: Entry, holder: Any) -> Mapping[Any, Any]:
-    """Remember the holder as it is now, and return its parts."""
+def _snapshot(entry: Entry, holder: Any) -> Mapping[Any, Any]:
+    """Record the holder's present state in its entry, and return its parts."""
     parts = holders.parts(holder) or {}
-    entry.glance = _glance(holder)
-    entry.parts = {key: _Unheld(id(value)) if _would_keep_weights(value) else value for key, value in parts.items()}
+    entry.fingerprint = _fingerprint(holder)
+    entry.parts = {key: _IdOnly(id(value)) if _would_keep_weights(value) else value for key, value in parts.items()}
     if isinstance(holder, (*ARRAYS, *COLLECTIONS)):
         entry.rough = rough(holder)
     return parts
 
 
-def _glance(holder: Any) -> list[Any]:
+def _fingerprint(holder: Any) -> list[Any]:
+    """Extend `holders.fingerprint` to arrays and tensors, by their bytes or their version counter."""
     if isinstance(holder, np.ndarray):
         return [holder.shape, holder.flat[:: holder.size // _SMALL + 1].tobytes()]
     if not isinstance(holder, Tensor):
-        return holders.glance(holder)
+        return holders.fingerprint(holder)
     with private.plain_tensors():
         if holder.is_cpu and holder.numel() <= _SMALL and _is_readable(holder):
             flat = holder.detach().flatten().resolve_neg().clone(memory_format=torch.contiguous_format)
@@ -264,6 +283,7 @@ def _glance(holder: Any) -> list[Any]:
 
 
 def _is_readable(tensor: Tensor) -> bool:
+    """Return whether the tensor is an ordinary dense one that has values to read."""
     plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and tensor.numel() > 0
     return plain and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.is_conj())
 
@@ -275,13 +295,12 @@ def _would_keep_weights(value: Any) -> bool:
     return isinstance(value.__self__ if isinstance(value, types.MethodType) else value, nn.Module | nn.Parameter)
 
 
-def _is_same(old: Mapping[Any, Any], new: Mapping[Any, Any], key: Any) -> bool:
-    former, value = old.get(key, Deleted), new.get(key, Deleted)
-    return former.id == id(value) if isinstance(former, _Unheld) else former is value
+def _is_same(old: Any, new: Any) -> bool:
+    return old.id == id(new) if isinstance(old, _IdOnly) else old is new
 
 
 def _is_equal(old: Any, new: Any) -> bool:
-    """Return whether a new object is as good as the old one. `model.to(device)` makes such tensors."""
+    """Return whether a new object has the old one's value, as a tensor has after `model.to(device)`."""
     if isinstance(old, ATOMS) and type(old) is type(new):
         return repr(old) == repr(new)
     if not (isinstance(old, Tensor) and isinstance(new, Tensor)):

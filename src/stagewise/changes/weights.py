@@ -1,4 +1,4 @@
-"""Watch the original's parameters, without keeping them alive."""
+"""Watch the parameters of the caller's model, without keeping them alive."""
 
 import weakref
 from collections.abc import Mapping
@@ -15,26 +15,33 @@ _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Weights:
-    """Unless the parameters have been `copied`, the pipeline trains these very ones."""
+    """Notices changes to the values, hooks and `requires_grad` of the original's parameters.
+
+    `copied` says whether the pipeline trains a copy of them. If not, it trains these very tensors, and only
+    `requires_grad` is watched. Freezing all parameters of a copied model is an error, unless `may_freeze_all`.
+    """
 
     def __init__(self, parameters: Mapping[str, Tensor], copied: bool, may_freeze_all: bool) -> None:
         self._references = {name: weakref.ref(parameter) for name, parameter in parameters.items()}
-        self._copied, self._may_freeze_all = copied, may_freeze_all or not copied
+        self._copied = copied
+        self._may_freeze_all = may_freeze_all or not copied
         self._trained = {name: parameter.requires_grad for name, parameter in parameters.items()}
         self._hooked = {name for name, parameter in parameters.items() if private.has_gradient_hooks(parameter)}
         self._checksums = {name: _checksum(parameter) for name, parameter in parameters.items() if copied}
-        """They are kept until the first step."""
+        """The checksums of the values that the pipeline copied. They are kept until the first step."""
         self._versions, self._addresses = self._state()
-        self._looked = False
+        self._checked = False
         self.written = self.moved = False
-        """Whether any were changed in place before the last look, or were given other memory, as by `to`."""
+        """Whether the last `check` found a parameter changed in place, or moved to other memory, as by `to`."""
 
     def alive(self) -> dict[str, Tensor]:
-        return {name: parameter for name, own in self._references.items() if (parameter := own()) is not None}
+        """Return the parameters that have not been freed, by name."""
+        parameters = {name: reference() for name, reference in self._references.items()}
+        return {name: parameter for name, parameter in parameters.items() if parameter is not None}
 
     def flags(self) -> list[Change]:
         """Return the changes to `requires_grad` since the last call."""
-        changed = {name: own for name, own in self.alive().items() if own.requires_grad != self._trained[name]}
+        changed = {name: tensor for name, tensor in self.alive().items() if tensor.requires_grad != self._trained[name]}
         flags = {name: parameter.requires_grad for name, parameter in changed.items()}
         if flags and not (self._may_freeze_all or any((self._trained | flags).values())):
             raise ConfigError(
@@ -45,30 +52,37 @@ class Weights:
         self._trained |= flags
         return [Change((Root("requires_grad", name),), flag, holder=id(changed[name])) for name, flag in flags.items()]
 
-    def look(self, training: bool) -> list[tuple[str, str]]:
-        """Return what cannot be followed. After the first step the values are free to change, as a reference's do."""
+    def check(self, training: bool) -> list[tuple[str, str]]:
+        """Return the kind and the name of each change that the workers cannot follow: new values or a new hook.
+
+        After the first step, new values are no longer reported, since the original may be trained as a reference.
+        """
         if not self._copied:
             return []
         versions, addresses = self._state()
         self.written, self.moved = versions != self._versions, addresses != self._addresses
         self._versions, self._addresses = versions, addresses
         problems = []
-        if self._checksums and (training or self.written or self.moved or not self._looked):
+        if self._checksums and (training or self.written or self.moved or not self._checked):
             for name, parameter in self.alive().items():
-                if None not in (sums := {_checksum(parameter), self._checksums[name]}) and len(sums) > 1:
+                checksums = {_checksum(parameter), self._checksums[name]}
+                if None not in checksums and len(checksums) > 1:
                     problems.append(("weights", name))
             if problems:
                 self.forget_values()
-        self._looked = True
-        for name, parameter in self.alive().items() if training else ():
-            if name not in self._hooked and private.has_gradient_hooks(parameter):
-                problems.append(("hook", f"model.{name}"))
+        self._checked = True
+        if training:
+            for name, parameter in self.alive().items():
+                if name not in self._hooked and private.has_gradient_hooks(parameter):
+                    problems.append(("hook", f"model.{name}"))
         return problems
 
     def forget_values(self) -> None:
+        """Stop comparing the parameters' values with those that the pipeline copied."""
         self._checksums = {}
 
     def _state(self) -> tuple[list[int], list[int]]:
+        """Return the version counters and the addresses of the ordinary parameters."""
         plain = [parameter for parameter in self.alive().values() if _is_plain(parameter)]
         return list(map(private.version, plain)), list(map(Tensor.data_ptr, plain))
 
@@ -78,7 +92,7 @@ def _is_plain(parameter: Tensor) -> bool:
 
 
 def _checksum(parameter: Tensor) -> int | None:
-    """Return the sum of an ordinary parameter's bits, which is the same on any device."""
+    """Return the sum of a parameter's bits, which is the same on any device, or None if it is not a plain float."""
     if not (_is_plain(parameter) and parameter.is_floating_point() and parameter.itemsize in _INTEGERS):
         return None
     bits = parameter.detach().view(_INTEGERS[parameter.itemsize])
