@@ -227,8 +227,8 @@ def test_replicas_that_pass_their_own_shares(tmp_path):
             with model.pipeline(replicas=2, microbatches=2, launch="torchrun", data="replica") as pipe:
                 for first in (3, 0, 6):
                     x, target = losses.batch(8)
-                    own = slice(first, None) if pipe.replica else slice(first)
-                    share = model.arguments(x[own], {key: value[own] for key, value in target.items()})
+                    local_rows = slice(first, None) if pipe.replica else slice(first)
+                    share = model.arguments(x[local_rows], {key: value[local_rows] for key, value in target.items()})
                     assert_matches(pipe, model, model.expected(x, target), **share)
         print("all exact")
     """
@@ -291,7 +291,7 @@ def test_ragged_microbatches_count_by_their_sums(name):
     loss_fn = ALL.get(name, lambda out, target: F.mse_loss(out, target["y"]))
     model, parts = plain(layers := mlp(3)), [losses.batch(*shape) for shape in ((2, 3), (1, 7), (3, 4))]
     out = torch.cat([model(x).flatten(0, 1) for x, _ in parts])[None]
-    target = {key: torch.cat([own[key].flatten(0, 1) for _, own in parts])[None] for key in ("y", "mask")}
+    target = {key: torch.cat([part[key].flatten(0, 1) for _, part in parts])[None] for key in ("y", "mask")}
     inputs, targets = map(sw.Microbatches, zip(*parts, strict=True))
     with pipeline(layers, loss_fn=loss_fn) as pipe:
         assert_matches(pipe, model, loss_fn(out, target), inputs, target=targets)

@@ -1,4 +1,4 @@
-"""The losses that people use with transformers' models, written as they would be without a pipeline."""
+"""Test the losses that people use with transformers' models, written as they would be without a pipeline."""
 
 import copy
 

@@ -1,4 +1,4 @@
-"""Losses and layers that look like sums over rows on a few rows, and are not."""
+"""Test losses and layers that look like sums over rows on the probe's few rows, but are not."""
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ from stagewise.runtime.probing import rows as experiments
 from stagewise.runtime.tracing.stillness import Stillness
 
 
-def each(output, labels):
+def row_losses(output, labels):
     return F.cross_entropy(output, labels % 4, reduction="none")
 
 
@@ -27,20 +27,20 @@ def mined_pairs(output, labels):
 
 def guarded_pairs(output, labels):
     same = (labels[:, None] == labels[None]).triu(1)
-    return each(output, labels).mean() + (torch.cdist(output, output)[same].mean() if same.any() else 0)
+    return row_losses(output, labels).mean() + (torch.cdist(output, output)[same].mean() if same.any() else 0)
 
 
 def grouped_in_python(output, labels):
     listed = labels.tolist()
-    return (each(output, labels) * torch.tensor([1 / listed.count(label) for label in listed])).mean()
+    return (row_losses(output, labels) * torch.tensor([1 / listed.count(label) for label in listed])).mean()
 
 
 def weights_from_numpy(output, labels):
-    return (each(output, labels) / torch.from_numpy(np.bincount(labels.numpy())[labels.numpy()])).mean()
+    return (row_losses(output, labels) / torch.from_numpy(np.bincount(labels.numpy())[labels.numpy()])).mean()
 
 
 def trimmed(output, labels):
-    values, dropped = each(output, labels), len(output) // 10
+    values, dropped = row_losses(output, labels), len(output) // 10
     return (values.sum() - values.topk(dropped).values.sum()) / (len(values) - dropped)
 
 
@@ -48,27 +48,27 @@ def normalised_gradient(output, labels):
     output = output * 1
     if output.requires_grad:
         output.register_hook(lambda gradient: gradient / gradient.norm())
-    return each(output, labels).mean()
+    return row_losses(output, labels).mean()
 
 
 def invariance_penalty(output, labels):
     scale = torch.ones((), requires_grad=True)
-    return torch.autograd.grad(each(output * scale, labels).mean(), scale, create_graph=True)[0].square()
+    return torch.autograd.grad(row_losses(output * scale, labels).mean(), scale, create_graph=True)[0].square()
 
 
 def over_itself(output, labels):
-    loss = each(output, labels).mean()
+    loss = row_losses(output, labels).mean()
     return loss / loss.detach()
 
 
 LOSSES = {
-    **{own.__name__: own for own in (mined_pairs, guarded_pairs, grouped_in_python, weights_from_numpy, trimmed)},
-    **{own.__name__: own for own in (normalised_gradient, invariance_penalty, over_itself)},
-    "at least one": lambda output, labels: each(output, labels).sum() / max(1, len((labels % 7 == 3).nonzero())),
-    "at least eight": lambda output, labels: each(output, labels).sum() / max(len(labels), 8),
-    "the first eight": lambda output, labels: each(output, labels)[:8].mean(),
+    **{loss.__name__: loss for loss in (mined_pairs, guarded_pairs, grouped_in_python, weights_from_numpy, trimmed)},
+    **{loss.__name__: loss for loss in (normalised_gradient, invariance_penalty, over_itself)},
+    "at least one": lambda output, labels: row_losses(output, labels).sum() / max(1, len((labels % 7 == 3).nonzero())),
+    "at least eight": lambda output, labels: row_losses(output, labels).sum() / max(len(labels), 8),
+    "the first eight": lambda output, labels: row_losses(output, labels)[:8].mean(),
     "only if many": lambda output, labels: (
-        each(output, labels).mean() + (output.square().mean() if len(output) >= 8 else 0)
+        row_losses(output, labels).mean() + (output.square().mean() if len(output) >= 8 else 0)
     ),
 }
 
@@ -107,7 +107,7 @@ def test_a_loss_that_squeezes_gets_no_microbatch_of_one_row():
 
 
 def with_capacity(x):
-    """Like a router that drops the rows past an expert's capacity, which has a floor."""
+    """This layer acts like a router that drops the rows beyond an expert's capacity, which has a minimum."""
     chosen = x[:, :1] > 0
     return x * (~chosen | (chosen.cumsum(0) <= max(5, len(x) // 4)))
 

@@ -1,4 +1,4 @@
-"""Losses built at random from maps, masks, operations that mix rows, reductions and arithmetic on their results."""
+"""Test losses built at random from maps, masks, operations that mix rows, reductions and arithmetic."""
 
 import random
 
@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-# Each takes and gives [rows, length, width].
+# Each function takes and returns a tensor of [rows, length, width].
 MAPS = {
     "square": lambda x, t: x.square(),
     "error": lambda x, t: x - t["y"],

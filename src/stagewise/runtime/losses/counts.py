@@ -1,9 +1,11 @@
-"""Work out a loss's counts from the batch, before any forward has run.
+"""Predict a loss's counts, such as its number of valid labels, from the batch before any forward has run.
 
-The probe has seen which operations lead from the batch to each count, such as a shift of the labels and a
-comparison with -100. A formula repeats just those. It is only a prediction, which each pass checks.
+The probe has seen which operations lead from the batch to each count, such as a shift of the labels and a comparison
+with -100. A `Formula` repeats only those operations. Each pass checks the prediction against the counts that it really
+meets. `probing/formulas.py` builds the formulas.
 """
 
+import logging
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -16,14 +18,16 @@ from torch import Tensor
 from stagewise.batch.arguments import Batch
 from stagewise.values.nested import children, rebuilt
 
+logger = logging.getLogger(__name__)
+
 _CPU = torch.device("cpu")
 
 
 class Formula:
-    """Stands for a value that depends on a microbatch."""
+    """An expression that is evaluated on a microbatch, on the CPU."""
 
     def value(self, microbatch: Batch, known: dict[int, Any]) -> Any:
-        """Compute the value. `known` has the results of the steps that have run for this microbatch."""
+        """Compute the value. `known` caches the results of this microbatch's `Step`s by their ids."""
         raise NotImplementedError
 
 
@@ -40,18 +44,19 @@ class Argument(Formula):
 
 @dataclass(frozen=True)
 class Size(Formula):
-    """A number that follows the microbatch's shapes."""
+    """A number that is proportional to a product of a tensor's sizes, or the constant `factor` if `path` is empty."""
 
     factor: float
     path: str = ""
-    """The tensor whose sizes along `dims` it is proportional to, if there is one."""
+    """The tensor's path in the batch. Its sizes along `dims` are multiplied."""
     dims: tuple[int, ...] = ()
     shorter: int = 0
-    """It is 1 if one position has been dropped from the last of `dims`, as in a shift."""
+    """What to subtract from the last of those sizes: 1 if a position is dropped, as in a shift of labels, or 0."""
 
     def of(self, shape: Sequence[int]) -> Any:
-        *others, last = (shape[dim] for dim in self.dims)
-        size = self.factor * math.prod(others) * (last - self.shorter)
+        """Return the number for a tensor of this shape."""
+        *leading, last = (shape[dim] for dim in self.dims)
+        size = self.factor * math.prod(leading) * (last - self.shorter)
         return round(size) if math.isclose(size, round(size)) else size
 
     def value(self, microbatch: Batch, known: dict[int, Any]) -> Any:
@@ -60,21 +65,21 @@ class Size(Formula):
 
 @dataclass(frozen=True, eq=False)
 class Step(Formula):
-    """A call of a function on other formulas."""
+    """A call of a function, whose arguments may contain other formulas."""
 
     function: Callable[..., Any] | str
-    """A string is the path of an operator in `torch.ops`, since those cannot be pickled."""
+    """The function, or for an operator its path in `torch.ops`, since operators cannot be pickled."""
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: int | None = None
-    """Which of several results it stands for."""
+    """The index of the wanted result, if the function returns several."""
     in_place: bool = False
-    """Whether it stands for the first argument, which the function changes."""
+    """Whether the function changes its first argument. The value is then a changed copy of that argument."""
 
     def value(self, microbatch: Batch, known: dict[int, Any]) -> Any:
         if id(self) not in known:
             args = [_filled(item, microbatch, known) for item in self.args]
-            kwargs = self.kwargs and {key: _filled(item, microbatch, known) for key, item in self.kwargs.items()}
+            kwargs = {key: _filled(item, microbatch, known) for key, item in self.kwargs.items()}
             function = self.function
             if isinstance(function, str):
                 function = operator.attrgetter(function)(torch.ops)
@@ -88,7 +93,7 @@ class Step(Formula):
 
 
 def _filled(item: Any, microbatch: Batch, known: dict[int, Any]) -> Any:
-    """Return an argument of a step, with the value in place of each formula in it."""
+    """Return an argument of a `Step` with each formula in it evaluated, and each device replaced by the CPU."""
     if item is None or type(item) is int:
         return item
     if isinstance(item, Formula):
@@ -100,17 +105,19 @@ def _filled(item: Any, microbatch: Batch, known: dict[int, Any]) -> Any:
 
 def predict(formulas: dict[Any, Formula], microbatches: list[Batch]) -> list[dict[Any, Any]] | None:
     """Return each microbatch's counts, or None if the formulas do not fit this batch."""
-    found = []
+    counts = []
     for microbatch in microbatches:
         known: dict[int, Any] = {}
         try:
-            found.append({key: _widened(formula.value(microbatch, known)) for key, formula in formulas.items()})
-        except (RuntimeError, AttributeError, IndexError, TypeError, ValueError):  # a forward counts instead
+            counts.append({key: _widened(formula.value(microbatch, known)) for key, formula in formulas.items()})
+        except (RuntimeError, AttributeError, IndexError, TypeError, ValueError) as error:
+            logger.debug("The loss's counts cannot be predicted for this batch, so a forward must count: %r", error)
             return None
-    return found
+    return counts
 
 
 def _widened(count: Any) -> Any:
+    """Return a count as a Python number, or as a float64 tensor if it has dimensions."""
     if not isinstance(count, Tensor):
         return count
     return count.double() if count.ndim else count.item()

@@ -1,6 +1,6 @@
 """Compute a loss that mixes rows, such as a contrastive one, once for the whole batch.
 
-The microbatches go through the units as ever, and hand over those results that the loss uses. The model's own code
+The microbatches go through the units as usual, and hand over the results that the loss uses. The model's own code
 then runs once more, on the whole batch, with the joined results in place of its units. That gives the loss, and a
 gradient for each result, from which the microbatches' backwards start.
 
@@ -25,12 +25,12 @@ from stagewise.runtime.losses.objective import Objective, Stop
 from stagewise.runtime.losses.output import add_main_loss
 from stagewise.runtime.losses.sums import OtherPath
 from stagewise.runtime.tracing.samples import SAME, Layout
-from stagewise.runtime.tracing.trace import Blank, Node, Tracer, ancestors
+from stagewise.runtime.tracing.trace import Blank, Tracer, ancestors
 from stagewise.runtime.tracing.watching import Site
 from stagewise.values.nested import leaves, map_leaves, map_tensors, tensors_in
 
 OUTPUT = "the model's output"
-"""Stands for a unit where only `loss_fn` needs the whole batch."""
+"""The name that replaces a unit's if only `loss_fn` needs the whole batch, so that the model's output is joined."""
 
 Use = tuple[str, int]
 """A unit, and the position of a tensor in its result."""
@@ -38,27 +38,30 @@ Use = tuple[str, int]
 
 @dataclass(frozen=True)
 class Join:
-    """How a loss that mixes rows is computed, as the probe has found."""
+    """The probe's recipe for computing a loss that mixes rows."""
 
     layouts: dict[str, tuple[Layout | None, ...]]
-    """For each unit that runs by microbatch, in order, how to join each tensor of its result, if that can be done.
+    """For each unit that runs by microbatch, in order, the layout of each tensor of its result.
 
-    Any other unit is a part of the loss, and runs on the whole batch.
+    The layout is None for a tensor that cannot be joined. A unit that is not listed is a part of the loss, and runs on
+    the whole batch.
     """
     used: frozenset[Use]
+    """The tensors that the microbatches hand over."""
     why: str = ""
+    """Why the loss needs the whole batch, for messages."""
     weights: tuple[str, ...] = ()
     """The parameters and buffers that the loss uses, and that the last stage must therefore have."""
     row_bytes: int = 0
-    """The size of what is joined, for each row."""
+    """The bytes of joined results for each row."""
 
 
 class Unjoinable(PipelineError):
-    """The microbatches' results do not make up the whole batch's. The argument says why."""
+    """The microbatches' results cannot be joined into the whole batch's. The exception's argument says why."""
 
 
 class UsesMore(PipelineError):
-    """The loss has taken a path on which it uses results that were not handed over. The argument lists them."""
+    """The loss has taken a path that uses results that were not handed over. The exception's argument lists them."""
 
 
 class Result(NamedTuple):
@@ -67,22 +70,27 @@ class Result(NamedTuple):
     outline: Any
     """The result with a `Blank` for each tensor."""
     tensors: dict[int, Tensor]
-    """Those that the loss uses, by position."""
+    """The tensors that the loss uses, by their position in the result."""
 
     @classmethod
     def of(cls, result: Any, wanted: Callable[[int], bool]) -> "Result":
+        """Outline a unit's result, and copy the tensors at the positions for which `wanted` is true."""
+
         def outline(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
                 return Blank(tuple(leaf.shape), leaf.dtype)
             return leaf if isinstance(leaf, int | float | str) else None  # a cache has no meaning for the whole batch
 
-        # Copies, since a later unit may change its input in place.
-        tensors = {at: tensor.clone() for at, tensor in enumerate(tensors_in(result)) if wanted(at)}
+        # Copy the tensors, since a later unit may change its input in place.
+        tensors = {index: tensor.clone() for index, tensor in enumerate(tensors_in(result)) if wanted(index)}
         return cls(map_leaves(outline, result), tensors)
 
 
 class JoinObjective(Objective):
-    """`whole` is the whole batch, or None if it must be put together from the microbatches."""
+    """Makes each microbatch hand over the results that the loss uses, in place of computing a loss.
+
+    `whole` is the whole batch. If it is None, `rejoin` must put it together from the microbatches.
+    """
 
     computes_loss = False
 
@@ -91,17 +99,19 @@ class JoinObjective(Objective):
         self.last_unit = None if OUTPUT in join.layouts else list(join.layouts)[-1]
 
     def observer(self, scope: Scope, last_stage: bool, microbatch: int) -> Observer:
-        return _Collecting(scope, self, microbatch)
+        return _ResultCollector(scope, self, microbatch)
 
     def hand_over(self, scope: Scope) -> dict[str, Result]:
-        assert isinstance(scope.observer, _Collecting)
+        assert isinstance(scope.observer, _ResultCollector)
         return scope.observer.results
 
     def can_replay(self, last_stage: bool, microbatch: int) -> bool:
         return False
 
 
-class _Collecting(Observer):
+class _ResultCollector(Observer):
+    """Keeps the results of one microbatch that the loss uses, and stops the forward after the last."""
+
     def __init__(self, scope: Scope, objective: JoinObjective, microbatch: int) -> None:
         self._scope, self._objective, self._microbatch = scope, objective, microbatch
         self.results: dict[str, Result] = {}
@@ -112,7 +122,7 @@ class _Collecting(Observer):
 
     def _keep(self, name: str, result: Any) -> None:
         with private.no_modes():
-            self.results[name] = Result.of(result, lambda at: (name, at) in self._objective.join.used)
+            self.results[name] = Result.of(result, lambda index: (name, index) in self._objective.join.used)
 
     def run_unit(self, name: str, layer: Any, call: Call, run: Callable[[], Any]) -> Any:
         result = run()
@@ -123,7 +133,7 @@ class _Collecting(Observer):
         return result
 
     def add_loss(self, loss: Tensor) -> bool:
-        if self._runs_only_here():  # the probe saw no such term, so the whole batch's run would lack it
+        if self._runs_only_here():  # the probe saw no such term, so `WholeRun` would leave it out
             raise OtherPath(self._microbatch)
         return False
 
@@ -131,14 +141,16 @@ class _Collecting(Observer):
         return self._runs_only_here()
 
     def _runs_only_here(self) -> bool:
+        """Return whether the current code runs only by microbatch, and not again in `WholeRun`."""
         return self._objective.last_unit is None or self._scope.place in self._objective.join.layouts
 
 
 class WholeRun(Tracer):
     """Runs the model on the whole batch, with the microbatches' joined results in place of its units.
 
-    Results that were not handed over are zeros, and so are the weights that are not `available`. `used` and `weights`
-    say afterwards whether the loss has depended on any of those.
+    Zeros stand in for results that were not handed over, and for weights that are not `available`. Afterwards, `used`
+    and `weights` list the results and the weights that the loss depended on, so that the caller can check that none of
+    them was a stand-in.
     """
 
     def __init__(
@@ -147,13 +159,14 @@ class WholeRun(Tracer):
         self._tensors = Tensors(front.root)
         super().__init__(scope, self._tensors, sampling=False)
         self._front, self._join, self._parts = front, join, parts
-        self._lacking = {id(tensor) for name, tensor in self._tensors.items() if name not in available}
+        self._unavailable = {id(tensor) for name, tensor in self._tensors.items() if name not in available}
         self.used: set[Use] = set()
         self.weights: set[str] = set()
 
     def run(self, batch: Batch, rows: int, loss_fn: Any) -> None:
-        """Run it on a batch of so many rows. The scope then has the losses and the metrics."""
-        scope, self._rows = self.scope, rows
+        """Run the model and the loss on the whole batch, of `rows` rows. The scope then has the losses and metrics."""
+        self._rows = rows
+        scope = self.scope
         scope.observer = self
         with scope:
             if OUTPUT in self._join.layouts:
@@ -163,12 +176,16 @@ class WholeRun(Tracer):
                 output = self._front.run_whole(batch.call(scope.rng_key.device), scope)
             add_main_loss(scope, output, own_copy(batch.target, scope.rng_key.device), loss_fn)
         scope.observer = None
-        roots = [*(node for _, node in self.losses), *self.metrics, *(n for read in self.reads for n in read.inputs)]
-        roots += [node for name in self.units if name not in self._join.layouts for node in self._inputs_of(name)]
-        found = set(ancestors(roots, self._is_joined))
-        self.weights |= {node.weight for node in found if node.weight}
+        # Besides the losses and metrics, count what was read into Python or passed to a unit that really ran.
+        consumers = [op for op in self.operations.values() if op.unit and op.unit not in self._join.layouts]
+        roots = [node for _, node in self.losses] + self.metrics
+        roots += [node for operation in self.reads + consumers for node in operation.inputs]
+        upstream = set(
+            ancestors(roots, lambda node: node.origin is not None and node.origin.unit in self._join.layouts)
+        )
+        self.weights |= {node.weight for node in upstream if node.weight}
         for name in self.units.keys() & self._join.layouts.keys():
-            self.used |= {(name, at) for at, node in enumerate(self.units[name]) if node in found}
+            self.used |= {(name, index) for index, node in enumerate(self.units[name]) if node in upstream}
 
     def run_unit(self, name: str, layer: Any, call: Call, run: Callable[[], Any]) -> Any:
         if name in self._join.layouts:
@@ -178,39 +195,35 @@ class WholeRun(Tracer):
         return super().run_unit(name, layer, call, run)
 
     def apply(self, site: Site, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        lacking, device = self._lacking, self.scope.rng_key.device  # the trace keeps the function, so that lacks `self`
+        # The trace keeps `with_zeros`, so the closures must not refer to `self`, which would make a reference cycle.
+        unavailable, device = self._unavailable, self.scope.rng_key.device
 
-        def zeros_if_lacking(tensor: Tensor) -> Tensor:
-            return torch.zeros(tensor.shape, dtype=tensor.dtype, device=device) if id(tensor) in lacking else tensor
+        def zeros_if_unavailable(tensor: Tensor) -> Tensor:
+            return torch.zeros(tensor.shape, dtype=tensor.dtype, device=device) if id(tensor) in unavailable else tensor
 
-        def without_lacking(*args: Any, **kwargs: Any) -> Any:
-            args, kwargs = map_tensors(zeros_if_lacking, (args, kwargs))
+        def with_zeros(*args: Any, **kwargs: Any) -> Any:
+            args, kwargs = map_tensors(zeros_if_unavailable, (args, kwargs))
             return function(*args, **kwargs)
 
-        return super().apply(site, without_lacking, *args, **kwargs)
-
-    def _inputs_of(self, unit: str) -> list[Node]:
-        return next(operation.inputs for operation in self.operations.values() if operation.unit == unit)
-
-    def _is_joined(self, node: Node) -> bool:
-        return node.origin is not None and node.origin.unit in self._join.layouts
+        return super().apply(site, with_zeros, *args, **kwargs)
 
     def _joined(self, name: str) -> Any:
+        """Return a unit's result for the whole batch, with zeros for the tensors that were not handed over."""
         results = [part[name] for part in self._parts if name in part]
         if not results:
             raise Unjoinable(f"the whole batch comes to {name}, which no microbatch did")
         blanks = [[leaf for _, leaf in leaves(result.outline) if isinstance(leaf, Blank)] for result in results]
-        if {len(own) for own in blanks} != {len(self._join.layouts[name])}:
+        if {len(part_blanks) for part_blanks in blanks} != {len(self._join.layouts[name])}:
             raise Unjoinable(f"{name} returns other tensors for some microbatches")
         tensors = []
-        for at, layout in enumerate(self._join.layouts[name]):
-            if (name, at) in self._join.used:
-                tensors.append(self._concatenated(name, layout, [result.tensors[at] for result in results]))
+        for index, layout in enumerate(self._join.layouts[name]):
+            if (name, index) in self._join.used:
+                tensors.append(self._concatenated(name, layout, [result.tensors[index] for result in results]))
                 continue
-            shape = list(blanks[0][at].shape)
+            shape = list(blanks[0][index].shape)
             if layout and layout != SAME:
-                shape[layout.dim] = sum(own[at].shape[layout.dim] for own in blanks)
-            tensors.append(torch.zeros(shape, dtype=blanks[0][at].dtype, device=self.scope.rng_key.device))
+                shape[layout.dim] = sum(part_blanks[index].shape[layout.dim] for part_blanks in blanks)
+            tensors.append(torch.zeros(shape, dtype=blanks[0][index].dtype, device=self.scope.rng_key.device))
         remaining = iter(tensors)
         return map_leaves(lambda leaf: next(remaining) if isinstance(leaf, Blank) else leaf, results[0].outline)
 
@@ -219,7 +232,7 @@ class WholeRun(Tracer):
             return tensors[0].clone()
         if len(tensors) < len(self._parts):
             raise Unjoinable(f"{name} runs for only some of the microbatches")
-        # The number of blocks may be a length, which need not be the probe's.
+        # The number of blocks may be a sequence length, which may differ from that in the probe's batch.
         if layout.blocks > 1 and sum(tensor.shape[layout.dim] for tensor in tensors) != layout.blocks * self._rows:
             raise Unjoinable(f"{name} returns its rows interleaved")
         try:

@@ -1,7 +1,8 @@
-"""Spare a plain `loss_fn` from being watched in every microbatch, which costs small models a tenth of their step.
+"""Avoid watching a simple `loss_fn` in every microbatch, which costs small models a tenth of their step time.
 
-A loss that only reshapes its arguments and takes torch's own means has no value to branch on. So once one microbatch
-of a pass has been watched, those with arguments of the same shapes are known to go the same way.
+A loss that only reshapes its arguments, does elementwise arithmetic and takes torch's built-in means has no value to
+branch on. So once one microbatch of a pass has been watched, all with arguments of the same shapes are known to take
+the same path.
 """
 
 from collections.abc import Hashable
@@ -27,18 +28,21 @@ def has_fixed_shape(function: str, args: tuple[Any, ...]) -> bool:
     return function in _FIXED_SHAPE
 
 
-def looks_of(arguments: tuple[Any, ...]) -> Hashable | None:
-    """Return all that the code can tell of its arguments without reading a tensor, or None if there are objects."""
-    looks: list[Hashable] = []
+def signature_of(arguments: tuple[Any, ...]) -> Hashable | None:
+    """Return all that code can learn of its arguments without reading a tensor: shapes, dtypes and plain values.
+
+    Return None if the arguments contain any other object.
+    """
+    signature: list[Hashable] = []
     for argument in arguments:
         if isinstance(argument, Tensor):
-            looks += argument.shape, argument.dtype
+            signature += argument.shape, argument.dtype
             continue
         for path, leaf in leaves(argument):
             if isinstance(leaf, Tensor):
-                looks.append((path, leaf.shape, leaf.dtype))
+                signature.append((path, leaf.shape, leaf.dtype))
             elif leaf is None or isinstance(leaf, int | float | str):
-                looks.append((path, leaf))
+                signature.append((path, leaf))
             else:
                 return None
-    return tuple(looks)
+    return tuple(signature)

@@ -1,4 +1,4 @@
-"""What the stages need to know to turn one microbatch's forward into its part of the batch's loss."""
+"""Tell the stages how to turn one microbatch's forward into its part of the batch's loss."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ from stagewise.errors import ConfigError
 from stagewise.model.scope import Observer, Scope
 
 NEGLIGIBLE = 2.0**-40
-"""The weight of a microbatch that has nothing to average. With 0, its gradients would be absent instead of zero."""
+"""The weight of a microbatch that has nothing to average. With a weight of 0, its gradients would be None."""
 
 _IGNORE = -100
 
@@ -21,7 +21,10 @@ class Stop(BaseException):
 
 
 class Objective:
-    """This base class leaves each microbatch's loss as it is, so the batch's loss is their weighted sum."""
+    """The rule by which one pass combines its microbatches' losses.
+
+    This base class leaves each microbatch's loss as it is, so the batch's loss is their weighted sum.
+    """
 
     computes_loss = True
     """Whether the last stage computes the microbatch's loss."""
@@ -35,7 +38,7 @@ class Objective:
         return None
 
     def hand_over(self, scope: Scope) -> Any:
-        """Return the values whose gradients are found outside the stages, if there are any."""
+        """Return the results of a forward that go into a loss outside the stages, if there are any."""
         return None
 
     def record(self, scope: Scope) -> Any:
@@ -43,19 +46,23 @@ class Objective:
         return None
 
     def check(self, records: dict[tuple[int, int], Any], stages: int) -> None:
-        """Raise if the records of all workers, by stage and microbatch, show that the pass was not exact."""
+        """Raise an error if the records of all workers, by stage and microbatch, show that the pass was not exact."""
 
     def is_sum(self) -> bool:
         """Return whether the loss is known to be a sum that divides by no count of the batch."""
         return False
 
     def can_replay(self, last_stage: bool, microbatch: int) -> bool:
-        """Return whether a CUDA graph, which was captured without any observer, can stand for this microbatch."""
+        """Return whether this microbatch may replay a CUDA graph, which was captured without any observer."""
         return True
 
 
 class Unprobed(Objective):
-    """For a model that has failed in the probe. The step shows where; if it succeeds, its weights were a guess."""
+    """The objective for a model that failed in the probe.
+
+    The step runs anyway, so that the user sees the model's own error. If it succeeds instead, `check` refuses it, since
+    the microbatches' weights were a guess.
+    """
 
     def __init__(self, failure: str) -> None:
         self._failure = failure
@@ -71,7 +78,7 @@ class Unprobed(Objective):
 
 
 def stated_sizes(microbatches: list[Batch], loss_weight: Callable[[Any], Any]) -> list[float]:
-    """Return what the user's `loss_weight` says that each microbatch's loss is a mean over."""
+    """Return the result of the user's `loss_weight` for each microbatch: the count that its loss is a mean over."""
     sizes = []
     for microbatch in microbatches:
         size = loss_weight(_target(microbatch))
@@ -82,7 +89,10 @@ def stated_sizes(microbatches: list[Batch], loss_weight: Callable[[Any], Any]) -
 
 
 def valid_labels(microbatch: Batch) -> tuple[int, int] | None:
-    """Return how many of the target's integer labels are not -100 and how many there are, for `survey=False`."""
+    """Return the number of labels that are not -100 and the number of all labels, for `survey=False`.
+
+    Return None if the target is not a tensor of integers.
+    """
     labels = _target(microbatch)
     if not isinstance(labels, Tensor) or labels.is_floating_point() or labels.dtype == torch.bool:
         return None
@@ -90,12 +100,13 @@ def valid_labels(microbatch: Batch) -> tuple[int, int] | None:
 
 
 def shares(amounts: list[Any]) -> list[float]:
-    """Return each amount over their sum, or zeros if that is zero."""
+    """Return each amount divided by the sum of all, or zeros if the sum is zero."""
     total = sum(amounts)
     return [amount / total if total else 0.0 for amount in amounts]
 
 
 def _target(microbatch: Batch) -> Any:
+    """Return the microbatch's target, or else its `labels`, or else all its keyword arguments."""
     if microbatch.target is None:
         return microbatch.kwargs.get("labels", microbatch.kwargs)
     return microbatch.target

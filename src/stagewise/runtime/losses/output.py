@@ -26,6 +26,7 @@ def add_main_loss(scope: Scope, output: Any, target: Any, loss_fn: Callable[[Any
 
 
 def loss_of(output: Any, target: Any, loss_fn: Callable[[Any, Any], Tensor] | None) -> Tensor:
+    """Return the result of `loss_fn`, or else the model's own loss. Raise `ConfigError` unless it is a scalar."""
     if loss_fn is None:
         return _own_loss(output)
     try:
@@ -42,6 +43,7 @@ def loss_of(output: Any, target: Any, loss_fn: Callable[[Any, Any], Tensor] | No
 
 
 def has_own_loss(output: Any) -> bool:
+    """Return whether the model's output is a scalar, or has a scalar in `.loss` or `["loss"]`."""
     try:
         _own_loss(output)
     except ConfigError:
@@ -50,13 +52,13 @@ def has_own_loss(output: Any) -> bool:
 
 
 def _own_loss(output: Any) -> Tensor:
-    named = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    if isinstance(named, Tensor) and named.numel() == 1:
-        return named.reshape(()) if named.ndim else named
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if isinstance(loss, Tensor) and loss.numel() == 1:
+        return loss.reshape(()) if loss.ndim else loss
     if isinstance(output, Tensor) and not output.ndim:
         return output
-    found = f"its output is {describe(output)}" if named is None else f"its loss is {describe(named)}"
+    cause = f"its output is {describe(output)}" if loss is None else f"its loss is {describe(loss)}"
     raise ConfigError(
-        f"The model gives no scalar loss: {found}. Pass loss_fn=, or have the model return a scalar, "
+        f"The model gives no scalar loss: {cause}. Pass loss_fn=, or have the model return a scalar, "
         'or an object with .loss or ["loss"], which may need labels among the arguments.'
     )

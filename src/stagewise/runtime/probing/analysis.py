@@ -1,6 +1,6 @@
 """Find out whether a loss is a function of sums over rows, and which operations those sums are.
 
-It follows the traces from the loss back to the units' results and the batch, and gives each tensor a role:
+The analysis follows the traces from the loss back to the units' results and the batch, and gives each tensor a role:
 
     units, batch --> rows --> (sum) --> totals --> loss
 
@@ -23,37 +23,51 @@ from stagewise.runtime.tracing.watching import Line, Site
 
 
 class MixesRows(Exception):
-    """The loss is no function of sums over rows. The message says where that shows."""
+    """The loss is not a function of sums over rows. The message says where that shows."""
 
 
 class Role(NamedTuple):
+    """How a tensor depends on the rows of the batch.
+
+    constant   it is the same for any rows
+    rows       it has separate entries for each row, in `layout`
+    indices    it has integers for each row that depend on the row's position, as `arange` or `nonzero` gives
+    total      it is a sum over the rows, or is computed from such sums
+    mixed      it depends on the rows in any other way, which `why` describes
+    """
+
     kind: Literal["constant", "rows", "indices", "total", "mixed"]
     layout: Layout | None = None
     degree: int = 0
-    """For a total: 0 if it depends on the batch alone, 1 if it is linear in the other sums, and else 2."""
+    """For a total: 0 if it depends on the batch alone, 1 if it is linear in sums that depend on weights, else 2."""
     real: bool = True
-    """Whether its recorded values can be compared. They cannot once each forward has used its own count."""
+    """Whether the recorded values can be compared. They cannot once each forward has used its own count."""
     why: str = ""
     hidden: bool = False
-    """Whether it mixes rows though its recorded values do not show that, as for a mask without padding."""
+    """Whether the tensor mixes rows though its recorded values do not show that, as for a mask without padding."""
 
 
 class Analysis:
-    """With `trusts_units`, whatever a unit returns is taken to have rows if its shape says so."""
+    """Gives the traced tensors their roles, and derives the loss's `Sums` from those.
+
+    With `trusts_units`, a unit's result is taken to keep the rows apart if its shape says so, whatever its values are.
+    """
 
     def __init__(self, comparison: Comparison, trusts_units: bool = False) -> None:
-        self._comparison, self._trace, self._trusts_units = comparison, comparison.both, trusts_units
+        self._comparison, self._trace = comparison, comparison.both
+        self._trusts_units = trusts_units
         self._roles: dict[Node, Role] = {}
         self._sums: dict[Operation, Sum] = {}
         self._numbers: dict[Operation, dict[int, int]] = {}
-        self._vouched: set[Node] = set()
+        self._confirmed_rows: set[Node] = set()
+        """The nodes before the loss whose values show separate rows, however they were computed."""
         self._unit_results = {node for results in self._trace.units.values() for node in results}
         self._losses = [node for _, node in self._trace.losses]
         self._tail = {LOSS_FN, after(list(self._trace.units)[-1])}
         """The places that follow the last unit."""
 
     def needs_units(self) -> bool:
-        """Return whether the loss is partly computed within units, so that the traces must look into those."""
+        """Return whether the loss is partly computed within units, so that the units must be traced too."""
         if any(place in self._trace.units for place, _ in self._trace.losses):
             return True
         for loss in self._losses:
@@ -65,20 +79,20 @@ class Analysis:
         return False
 
     def counts_read(self) -> dict[Site, Any]:
-        """Return the totals that the code hands to Python and that a real step replaces, as all rows have them."""
-        found = {}
+        """Return the whole batch's value of each total that the code reads into Python and a real step replaces."""
+        values = {}
         for read in self._reads(self._places()):
             role = self._role(read.inputs[0])
             if role.kind == "total" and (not role.degree or isinstance(read.value, bool)):
-                found[read.site] = read.value
-        return found
+                values[read.site] = read.value
+        return values
 
     def recipe(self, batches: list[Batch]) -> Sums:
         """Return the loss as a function of sums, or raise `MixesRows`. `batches` are those that were traced."""
         if len({len(trace.losses) for trace in self._comparison.traces}) > 1:
             raise MixesRows("the number of its terms changes with the rows")
-        for node in self._losses:
-            if (role := self._role(node)).kind not in ("total", "constant"):
+        for role in map(self._role, self._losses):
+            if role.kind not in ("total", "constant"):
                 raise MixesRows(role.why or "it depends on the rows in a way that is no sum")
         places = self._places()
         between_units = places - self._trace.units.keys()
@@ -91,11 +105,11 @@ class Analysis:
             if role.kind == "mixed" and not isinstance(read.value, bool) and read.site.line.place in self._tail:
                 raise MixesRows(role.why)
             if role.kind == "total" and isinstance(read.value, bool) and role.degree:
-                linear = False  # the code branches on it
+                linear = False  # the code branches on this total
             if role.kind == "total" and (role.degree < 2 or not linear):
                 roots.append(read.inputs[0])
         operations = self._operations(roots)
-        sums = {op.site: self._with_use(op, operations) for op in operations if op in self._sums}
+        sums = {op.site: self._sum_with_divisor(op, operations) for op in operations if op in self._sums}
         numbers = {op.site: self._numbers[op] for op in operations if op in self._numbers}
         self._check_replaceable(operations, linear)
         places |= {site.line.place for site in (*sums, *numbers)}
@@ -109,13 +123,13 @@ class Analysis:
         """Return the places in which the loss is computed."""
         places = {place for place, _ in self._trace.losses} | {LOSS_FN}
         for operation in self._operations(self._losses):
-            role, place = self._roles[operation.results[0]], operation.site.line.place
-            if not operation.unit and (place in self._tail or role.kind == "total"):
+            place = operation.site.line.place
+            if not operation.unit and (place in self._tail or self._roles[operation.results[0]].kind == "total"):
                 places.add(place)
         return places
 
     def _operations(self, roots: list[Node]) -> list[Operation]:
-        """Return the operations that the roots come from, all of whose results then have roles."""
+        """Return the operations that the roots are computed from, and give their results roles."""
         for root in roots:
             self._role(root)
         nodes = [node for node in ancestors(roots, self._is_leaf) if node.origin and not self._is_leaf(node)]
@@ -130,23 +144,29 @@ class Analysis:
     def _metrics(self) -> list[Node]:
         """Return the metrics that share a sum with the loss. Their other sums must be replaced too."""
         shared = self._sums.keys() & set(self._operations(self._losses))
-        found = []
+        metrics = []
         for node in self._trace.metrics:
-            upstream = {other.origin for other in ancestors([node], self._is_leaf)}
+            upstream = {ancestor.origin for ancestor in ancestors([node], self._is_leaf)}
             if shared & upstream and self._role(node).kind == "total":
-                found.append(node)
-        return found
+                metrics.append(node)
+        return metrics
 
-    def _with_use(self, operation: Operation, operations: list[Operation]) -> Sum:
+    def _sum_with_divisor(self, operation: Operation, operations: list[Operation]) -> Sum:
+        """Return the operation's `Sum`, with `divisor` set if its result is only ever divided by."""
         result = operation.results[0]
-        users = [other for other in (*operations, *self._trace.reads) if result in other.inputs]
+        users = [op for op in (*operations, *self._trace.reads) if result in op.inputs]
         divides = all(
             user.site.line.function in escapes.DIVISIONS and user.arguments[0][-1] is result for user in users
         )
         return self._sums[operation]._replace(divisor=bool(users) and divides and not result.derived)
 
     def _check_replaceable(self, operations: list[Operation], linear: bool) -> None:
-        """Refuse to replace a total where backward would not see that, since it runs the code again or not at all."""
+        """Raise `MixesRows` where a total cannot be replaced.
+
+        Backward would miss the replacement in an activation checkpoint, whose code it runs again, and in a custom
+        autograd function, whose code it does not follow. A number that was read from a tensor that depends on the
+        weights cannot be replaced either.
+        """
         derived_reads = [read.value for read in self._trace.reads if read.inputs and read.inputs[0].derived]
         for operation in operations:
             role = self._roles[operation.results[0]]
@@ -166,62 +186,63 @@ class Analysis:
 
     def _is_leaf(self, node: Node) -> bool:
         """Return whether the node is judged by its values alone, and not by how it was computed."""
-        if node.origin is None or node.origin.unit or node in self._vouched:
+        if node.origin is None or node.origin.unit or node in self._confirmed_rows:
             return True
         if node not in self._unit_results or not (node.derived and self._comparison.grows(node)):
             return False
         return self._trusts_units or self._comparison.layout(node) is not None
 
     def _role(self, root: Node) -> Role:
+        """Return the node's role, after working out those of its ancestors."""
         for node in ancestors([root], lambda node: node in self._roles or self._is_leaf(node)):
             if node in self._roles:
                 continue
             role = self._role_of_leaf(node) if self._is_leaf(node) else self._role_of_result(node)
-            # Before the loss, a model may well sort its rows, or count them, if it puts them back as they were.
+            # Before the loss, a model may sort or count its rows, as long as its result has them apart and in order.
             before_tail = node.origin is not None and node.origin.site.line.place not in self._tail
-            if before_tail and node.derived and not role.hidden and (layout := self._comparison.layout(node)):
-                self._vouched.add(node)
-                role = Role("rows", layout)
+            if before_tail and node.derived and not role.hidden and self._comparison.layout(node):
+                self._confirmed_rows.add(node)
+                role = Role("rows", self._comparison.layout(node))
             self._roles[node] = role
         return self._roles[root]
 
     def _role_of_leaf(self, node: Node) -> Role:
-        comparison = self._comparison
         if node.weight:
             return Role("constant")
-        if comparison.grows(node):
-            if layout := comparison.layout(node):
+        if self._comparison.grows(node):
+            if layout := self._comparison.layout(node):
                 return Role("rows", layout)
-            if self._trusts_units and (layout := comparison.layout_of_shape(node)):
+            if self._trusts_units and (layout := self._comparison.layout_of_shape(node)):
                 return Role("rows", layout, real=False)
-        elif comparison.is_same(node):
+        elif self._comparison.is_same(node):
             return Role("constant")
-        source = (
-            describe_place(node.origin.site.line.place)
-            if node.origin
-            else node.path or "a tensor from outside the model"
-        )
-        return Role("mixed", why=f"{source} does not keep the rows apart")
+        source = describe_place(node.origin.site.line.place) if node.origin else node.path
+        return Role("mixed", why=f"{source or 'a tensor from outside the model'} does not keep the rows apart")
 
     def _role_of_result(self, node: Node) -> Role:
-        comparison, operation = self._comparison, node.origin
+        """Return the role of an operation's result, given the roles of its inputs."""
+        comparison = self._comparison
+        operation = node.origin
         assert operation is not None
-        roles = {other: self._roles[other] for other in operation.inputs}
+        roles = {source: self._roles[source] for source in operation.inputs}
         if mixed := [role for role in roles.values() if role.kind == "mixed"]:
             return max(mixed, key=lambda role: role.hidden)
         mixes = Role("mixed", why=f"{operation.site.line} mixes rows")
         if not comparison.nodes(node) or (operation.function and not comparison.operations(operation)):
             return Role("mixed", why=f"{operation.site.line} runs differently for other rows")
-        rows = {other: role.layout for other, role in roles.items() if role.kind in ("rows", "indices")}
-        totals = {other: role.degree for other, role in roles.items() if role.kind == "total"}
-        if totals and operation.site.line.function in ("grad", "backward"):  # a microbatch has only its own part
-            return mixes
+        rows = {source: role.layout for source, role in roles.items() if role.kind in ("rows", "indices")}
+        totals = {source: role.degree for source, role in roles.items() if role.kind == "total"}
+        if totals and operation.site.line.function in ("grad", "backward"):
+            return mixes  # a microbatch would find only its own part of the total's gradient
         real = not totals and all(role.real for role in roles.values())
         if comparison.grows(node) or rows:
-            if any(totals.values()):  # its gradient would come from the other microbatches' rows too
+            if any(totals.values()):  # the total's gradient would come from the other microbatches' rows too
                 return mixes
             if not comparison.grows(node):
-                return self._role_of_sum(node, rows, real) or mixes
+                if operation.function is None or not comparison.is_sum(node, rows, real):
+                    return mixes
+                self._sums[operation] = Sum(operation.count is not None, node.derived)
+                return Role("total", degree=int(node.derived))
             if layout := comparison.layout_of_result(node, rows, real):
                 return Role("rows", layout, real=real)
             is_index = not (node.dtype.is_floating_point or node.dtype.is_complex) and comparison.layout_of_shape(node)
@@ -236,22 +257,18 @@ class Analysis:
         if not (numbers or totals):
             return Role("constant")
         degree = max(totals.values(), default=0)
-        if degree == 1 and not comparison.is_linear(node, {other for other, own in totals.items() if own}):
+        if degree == 1 and not comparison.is_linear(node, {source for source, power in totals.items() if power}):
             degree = 2
         return Role("total", degree=degree)
 
-    def _role_of_sum(self, node: Node, rows: dict[Node, Layout | None], real: bool) -> Role | None:
-        operation = node.origin
-        if operation is None or operation.function is None or not self._comparison.is_sum(node, rows, real):
-            return None
-        self._sums[operation] = Sum(operation.count is not None, node.derived)
-        return Role("total", degree=int(node.derived))
-
     def _growing_numbers(self, operation: Operation) -> dict[int, int] | None:
-        """Return the operation's Python numbers that change with the rows, or None unless all are counts."""
+        """Return the positions of the operation's Python numbers that change with the rows.
+
+        Each maps to 1 for a count, or to -1 for the reciprocal of one. Return None if any such number is neither.
+        """
         if operation.function is None:
             return {}
-        arguments = [plain_values(other) for other in self._comparison.operations(operation)]
+        arguments = [plain_values(traced) for traced in self._comparison.operations(operation)]
         if len(set(map(len, arguments))) > 1:
             return None
         powers = {}

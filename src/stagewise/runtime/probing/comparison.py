@@ -5,6 +5,7 @@ the maximum of zeros is also their sum. So operations are tried on made-up value
 """
 
 import itertools
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -20,12 +21,18 @@ from stagewise.runtime.tracing.stillness import Stillness
 from stagewise.runtime.tracing.trace import Blank, Node, Operation, Tracer
 from stagewise.values.nested import map_leaves, tensors_in
 
+logger = logging.getLogger(__name__)
+
 _CPU = torch.device("cpu")
 _MADE_UP_ROWS = (2, 3)
 
 
 class Comparison:
-    """Its methods take the nodes and operations of `both`, and find their counterparts in the other two traces."""
+    """Compares the traces of rows A (`first`), rows B (`second`) and both together.
+
+    The methods take nodes and operations of `both`, and find their counterparts in the other two traces. Lists with an
+    entry for each trace are in that order, so index 2 is for all rows.
+    """
 
     def __init__(self, first: Tracer, second: Tracer, both: Tracer, tolerance: Tolerance) -> None:
         self.traces, self.both, self.tolerance = (first, second, both), both, tolerance
@@ -33,65 +40,69 @@ class Comparison:
         self._generator = torch.Generator().manual_seed(0)
 
     def nodes(self, node: Node) -> list[Node]:
-        """Return the node in each trace, or nothing if one of them lacks it."""
-        found = [trace.nodes[node.key] for trace in self.traces[:2] if node.key in trace.nodes]
-        return [*found, node] if len(found) == 2 else []
+        """Return the node's counterpart in each trace, or an empty list if a trace lacks it."""
+        apart = [trace.nodes[node.key] for trace in self.traces[:2] if node.key in trace.nodes]
+        return [*apart, node] if len(apart) == 2 else []
 
     def operations(self, operation: Operation) -> list[Operation]:
-        """Return the operation in each trace, or nothing unless they all have it, with as many tensors."""
-        found = [trace.operations.get(operation.site) for trace in self.traces]
+        """Return the operation in each trace, or an empty list unless all have it with equally many tensors."""
+        counterparts = [trace.operations.get(operation.site) for trace in self.traces]
         sizes = len(operation.inputs), len(operation.results)
-        alike = [other for other in found if other and (len(other.inputs), len(other.results)) == sizes]
+        alike = [op for op in counterparts if op and (len(op.inputs), len(op.results)) == sizes]
         return alike if len(alike) == 3 else []
 
     def grows(self, node: Node) -> bool:
-        """Return whether the node's shape follows the rows. A selection that is empty in all three is taken to."""
-        return len({other.shape for other in self.nodes(node)}) != 1 or (0 in node.shape and node.origin is not None)
+        """Return whether the node's shape depends on the rows. A selection that is empty in all traces counts."""
+        return len({traced.shape for traced in self.nodes(node)}) != 1 or (0 in node.shape and node.origin is not None)
 
     def layout(self, node: Node) -> Layout | None:
-        """Return the layout under which its values for all rows are those for the rows apart, if there is one."""
+        """Return the layout under which the node's values for A and B join into those for both, or None."""
         if node not in self._layouts:
-            found = self._samples(node)
-            self._layouts[node] = next(samples.layouts(*found, self.tolerance), None) if found else None
+            sampled = self._samples(node)
+            self._layouts[node] = next(samples.layouts(*sampled, self.tolerance), None) if sampled else None
         return self._layouts[node]
 
     def layout_of_shape(self, node: Node) -> Layout | None:
-        """Return the layout that its shapes suggest, whatever its values."""
+        """Return the layout that the node's shapes suggest, whatever its values are."""
         nodes = self.nodes(node)
-        dim = samples.growing_dim(*(other.shape for other in nodes)) if nodes else None
+        dim = samples.growing_dim(*(traced.shape for traced in nodes)) if nodes else None
         return None if dim is None else Layout(dim)
 
     def is_same(self, node: Node) -> bool:
-        found = self._samples(node)
-        return found is not None and all(samples.same(other, found[2], self.tolerance) for other in found[:2])
+        """Return whether the node has the same values in all three traces."""
+        sampled = self._samples(node)
+        return sampled is not None and all(samples.same(sample, sampled[2], self.tolerance) for sample in sampled[:2])
 
     def layout_of_result(self, node: Node, inputs: Mapping[Node, Layout | None], real: bool) -> Layout | None:
-        """Return the layout of an operation's result, if the operation treats each row by itself.
+        """Return the layout of an operation's result, or None unless the operation treats each row separately.
 
-        `inputs` has the layouts of the inputs that follow the rows, or None for indices. Unless `real`, the values
-        that the traces have recorded say nothing.
+        `inputs` has the layout of each input that depends on the rows, or None for an input of indices. `real` says
+        whether the values that the traces recorded can be compared.
         """
         if real and self.layout(node) is None:
             return None
-        tried = self._tried(node, inputs, real)
+        tried = self._try_on_made_up_rows(node, inputs, real)
         if tried is None:
             return self.layout(node) if real else self.layout_of_shape(node)
         first, second, both = (Sample(result) for result, _ in tried)
         return next(samples.layouts(first, second, both, Tolerance.of({both.dtype}, _CPU)), None)
 
     def is_sum(self, node: Node, inputs: Mapping[Node, Layout | None], real: bool) -> bool:
-        """Return whether an operation's result is a sum over the rows, or one of torch's own means."""
+        """Return whether the node is a sum over the rows, or a built-in mean.
+
+        See `layout_of_result` for the arguments.
+        """
         assert node.origin is not None
         if node.dtype == torch.bool or len(node.origin.results) > 1:
             return False
-        if tried := self._tried(node, inputs, real):
-            # A minimum of zeros and ones is zero for any rows, and so adds up too.
-            is_telling = all(bool(result.any()) for result, _ in tried)
-            return is_telling and _adds_up(tried, Tolerance.of({tried[2][0].dtype}, _CPU))
-        found, operations = self._samples(node), self.operations(node.origin)
-        if not real or found is None or found[2].whole is None:
+        if tried := self._try_on_made_up_rows(node, inputs, real):
+            # Results of zero prove nothing: a minimum of zeros and ones is zero for any rows, and so adds up too.
+            is_conclusive = all(bool(result.any()) for result, _ in tried)
+            return is_conclusive and _adds_up(tried, Tolerance.of({tried[2][0].dtype}, _CPU))
+        sampled = self._samples(node)
+        if not real or sampled is None or sampled[2].whole is None:
             return bool(means.reduction_of(node.origin.function, *node.origin.arguments))  # type: ignore[arg-type]
-        recorded = [(sample.whole, operation.count) for sample, operation in zip(found, operations, strict=True)]
+        recorded = [(sample.whole, op.count) for sample, op in zip(sampled, self.operations(node.origin), strict=True)]
         return _adds_up(recorded, self.tolerance)  # type: ignore[arg-type]
 
     def is_linear(self, node: Node, inputs: set[Node]) -> bool:
@@ -100,66 +111,71 @@ class Comparison:
         assert operation is not None
         if node.dtype == torch.bool:
             return False
-        others = {other: self._fixed(other, made_up=other.origin is not None) for other in operation.inputs}
+        fixed = {
+            source: self._real_or_made_up(source, avoid_zeros=source.origin is not None) for source in operation.inputs
+        }
         # Each input moves alone, and then all together, along lines that cross zero and miss the origin.
-        for scale, moving in itertools.product((1e-6, 1.0, 1e6), [*({other} for other in inputs), inputs]):
-            starts = {other: self._made_up(other.shape, torch.float64) * scale for other in operation.inputs}
-            moves = {other: (self._made_up(other.shape, torch.float64) + 0.5) * scale for other in operation.inputs}
+        for scale, moving in itertools.product((1e-6, 1.0, 1e6), [*({source} for source in inputs), inputs]):
+            starts = {source: self._made_up(source.shape, torch.float64) * scale for source in operation.inputs}
+            moves = {source: (self._made_up(source.shape, torch.float64) + 0.5) * scale for source in operation.inputs}
             results = []
             for step in (-3.0, 0.5, 4.0):
-                point = {other: starts[other] + step * (other in moving) * moves[other] for other in inputs}
-                result = _run(operation, others | point)
+                point = {source: starts[source] for source in inputs}
+                point |= {source: starts[source] + step * moves[source] for source in moving}
+                result = _run(operation, fixed | point)
                 if result is None or not result[operation.results.index(node)].is_floating_point():
                     return False
                 results.append(result[operation.results.index(node)])
+            # The steps are evenly spaced, so the second difference of an affine function is zero.
             slack = 64 * torch.finfo(results[0].dtype).eps * sum(result.abs() for result in results)
             if not ((results[0] + results[2] - 2 * results[1]).abs() <= slack).all():
                 return False
         return True
 
     def _samples(self, node: Node) -> tuple[Sample, Sample, Sample] | None:
-        found = [other.sample for other in self.nodes(node) if other.sample]
-        return (found[0], found[1], found[2]) if len(found) == 3 else None
+        sampled = [traced.sample for traced in self.nodes(node) if traced.sample]
+        return (sampled[0], sampled[1], sampled[2]) if len(sampled) == 3 else None
 
-    def _tried(
+    def _try_on_made_up_rows(
         self, node: Node, inputs: Mapping[Node, Layout | None], real: bool
     ) -> list[tuple[Tensor, float | None]] | None:
         """Run the node's operation on made-up rows, apart and together, and return each result with its count.
 
-        Return None if the operation refuses them, or if it is large and the real values tell enough.
+        Return None if the operation fails on them, or if it is large and the real values are conclusive.
         """
         operation = node.origin
         assert operation is not None
-        large = any(math.prod(other.shape) > samples.SMALL for other in (node, *operation.inputs))
-        telling = real and not any(other.sample is None or other.sample.is_uniform() for other in inputs)
-        if operation.function is None or (large and telling):
+        large = any(math.prod(tensor.shape) > samples.SMALL for tensor in (node, *operation.inputs))
+        conclusive = real and not any(source.sample is None or source.sample.is_uniform() for source in inputs)
+        if operation.function is None or (large and conclusive):
             return None
         operations = self.operations(operation)
-        values: list[dict[Node, Tensor]] = [{}, {}, {}]
-        for nodes in zip(*(other.inputs for other in operations), strict=True):
+        values_by_trace: list[dict[Node, Tensor]] = [{}, {}, {}]
+        for nodes in zip(*(traced.inputs for traced in operations), strict=True):
             if nodes[2] not in inputs:
-                tensors = [self._fixed(nodes[2], made_up=False)] * 3
+                tensors = [self._real_or_made_up(nodes[2], avoid_zeros=False)] * 3
             elif layout := inputs[nodes[2]]:
                 tensors = self._made_up_rows(nodes, layout)
             else:
-                tensors = [self._fixed(other, made_up=False) for other in nodes]
-            for own, other, tensor in zip(values, nodes, tensors, strict=True):
-                own.setdefault(other, tensor)
-        found = []
-        for other, own in zip(operations, values, strict=True):
-            results = _run(other, own)
+                tensors = [self._real_or_made_up(source, avoid_zeros=False) for source in nodes]
+            for values, source, tensor in zip(values_by_trace, nodes, tensors, strict=True):
+                values.setdefault(source, tensor)
+        outcomes = []
+        for traced, values in zip(operations, values_by_trace, strict=True):
+            results = _run(traced, values)
             if results is None or len(results) != len(operation.results):
                 return None
             result = results[operation.results.index(node)]
             if not node.shape and not result.isfinite().all():
                 return None
             count = None
-            if other.count is not None:
-                count = float(means.count_of(operation.function, *_filled(other, own)))
-            found.append((result, count))
-        return found
+            if traced.count is not None:
+                count = float(means.count_of(operation.function, *_filled(traced, values)))
+            outcomes.append((result, count))
+        return outcomes
 
     def _made_up_rows(self, nodes: tuple[Node, ...], layout: Layout) -> list[Tensor]:
+        """Return made-up values of one input for rows A, for rows B, and for both joined."""
         shapes = [list(node.shape) for node in nodes[:2]]
         if not all(shape[layout.dim] for shape in shapes):  # an empty selection would show nothing
             for shape, rows in zip(shapes, _MADE_UP_ROWS, strict=True):
@@ -175,20 +191,20 @@ class Comparison:
         values.view(-1)[:1] = 1
         return (values > 0.5).to(dtype)
 
-    def _fixed(self, node: Node, made_up: bool) -> Tensor:
-        """Return the node's real value if that is known and of use, and else a made-up one."""
+    def _real_or_made_up(self, node: Node, avoid_zeros: bool) -> Tensor:
+        """Return the node's real value if that was kept whole and has no NaN, and otherwise a made-up one."""
         whole = node.sample.whole if node.sample else None
         if whole is None or whole.isnan().any():
             return self._made_up(node.shape, node.dtype)
-        if made_up and not whole.any():  # a count of zero would hide what it multiplies
+        if avoid_zeros and not whole.any():  # a count of zero would hide what it multiplies
             return torch.ones_like(whole, dtype=_wide(node.dtype))
         return whole.to(_wide(node.dtype))
 
 
 class Assumption(Comparison):
-    """For a model that takes only the microbatches that its user made, so that there is a single trace.
+    """Replaces a `Comparison` for a model that takes only its user's microbatches, so that there is a single trace.
 
-    All that comes from the batch is taken to have rows until an operation makes a scalar of it.
+    Every tensor that comes from the batch is assumed to have rows, until an operation reduces it to a scalar.
     """
 
     def __init__(self, trace: Tracer, tolerance: Tolerance) -> None:
@@ -219,6 +235,8 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def _filled(operation: Operation, values: Mapping[Node, Tensor]) -> Any:
+    """Return an operation's arguments with `values` in place of its nodes, for a run on the CPU in float64."""
+
     def fill(leaf: Any) -> Any:
         if isinstance(leaf, Node):
             return values[leaf].clone() if operation.in_place else values[leaf]
@@ -232,7 +250,10 @@ def _filled(operation: Operation, values: Mapping[Node, Tensor]) -> Any:
 
 
 def _run(operation: Operation, values: Mapping[Node, Tensor]) -> list[Tensor] | None:
-    """Run an operation on other values, on the CPU, where an index out of range is a harmless error."""
+    """Run an operation on other values, and return its tensors, or None if it fails.
+
+    It runs on the CPU, where an index out of range is a harmless error.
+    """
     if operation.function is None:
         return None
     args, kwargs = _filled(operation, values)
@@ -241,13 +262,15 @@ def _run(operation: Operation, values: Mapping[Node, Tensor]) -> list[Tensor] | 
     try:
         with torch.no_grad(), Stillness(lambda: operation.site.line.place != LOSS_FN):
             result = operation.function(*args, **kwargs)
-    except Exception:  # made-up values need not suit it, and the real ones then decide
+    except Exception as error:  # an operation need not accept made-up values
+        logger.debug("%s fails on made-up values: %r", operation.site.line, error)
         return None
     changed = [tensor for tensor, version in zip(tensors, versions, strict=True) if private.version(tensor) != version]
     return [tensor.cpu() for tensor in changed or tensors_in(result)]
 
 
 def _adds_up(results: list[tuple[Tensor, float | None]], tolerance: Tolerance) -> bool:
+    """Return whether the results for A and B add up to that for both. A mean is first multiplied by its count."""
     sums = []
     for result, count in results:
         value = result.to(torch.promote_types(result.dtype, torch.float64))

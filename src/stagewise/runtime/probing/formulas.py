@@ -1,5 +1,9 @@
-"""Turn the traced operations that lead from the batch to a loss's counts into formulas for any batch."""
+"""Turn the traced operations that lead from the batch to a loss's counts into formulas for any batch.
 
+Lists of values here have an entry for each trace: rows A, rows B, and both together at index 2.
+"""
+
+import logging
 import math
 import operator
 from collections.abc import Iterator, Sequence
@@ -16,30 +20,36 @@ from stagewise.runtime.tracing.trace import Blank, Node, Operation, ancestors, p
 from stagewise.values.message import pack
 from stagewise.values.nested import children, rebuilt
 
+logger = logging.getLogger(__name__)
+
 _SELECTIONS = ("__getitem__", "masked_select", "index")
 _RESHAPINGS = ("reshape", "flatten", "contiguous", "view")
 
 
 class _NoFormula(Exception):
-    """The count depends on more than the batch."""
+    """The count cannot be computed from the batch alone."""
 
 
 def formulas_for(recipe: Sums, comparison: Comparison, batches: list[Batch]) -> dict[Key, Formula]:
-    """Return the formulas that can be had, and that give the right values for the traced `batches`."""
-    writer, found = _Writer(recipe, comparison), {}
+    """Return a formula for each needed amount where one can be built and is right for the traced `batches`."""
+    builder = _FormulaBuilder(recipe, comparison)
+    formulas = {}
     for key in recipe.needed():
         try:
-            formula, expected = writer.formula_for(key)
+            formula, expected = builder.formula_for(key)
             pack(formula)
-        except (_NoFormula, TypeError):  # the latter for a function that cannot be pickled
+        except (_NoFormula, TypeError) as error:  # `pack` raises TypeError for a function that cannot be pickled
+            logger.debug("No formula gives the total of %s from the batch: %r", key[0].line, error)
             continue
         predicted = predict({key: formula}, batches)
         if predicted and all(_equal(counts[key], value) for counts, value in zip(predicted, expected, strict=False)):
-            found[key] = formula
-    return found
+            formulas[key] = formula
+    return formulas
 
 
-class _Writer:
+class _FormulaBuilder:
+    """Builds formulas by walking back through the traces. Its methods raise `_NoFormula` where they cannot."""
+
     def __init__(self, recipe: Sums, comparison: Comparison) -> None:
         self._recipe, self._comparison = recipe, comparison
         self._known: dict[Node, Any] = {}
@@ -50,12 +60,12 @@ class _Writer:
         operation = self._comparison.both.operations[site]
         operations = self._comparison.operations(operation)
         if isinstance(what, int):
-            numbers = [plain_values(other)[what] ** self._recipe.numbers[site][what] for other in operations]
+            numbers = [plain_values(traced)[what] ** self._recipe.numbers[site][what] for traced in operations]
             return self._count(operation, numbers), numbers
-        counts: list[Any] = [other.count for other in operations]
+        counts: list[Any] = [traced.count for traced in operations]
         if what == "count":
             return self._count_of_mean(operation, counts), counts
-        sums: list[Any] = [other.results[0].sample and other.results[0].sample.whole for other in operations]
+        sums: list[Any] = [traced.results[0].sample and traced.results[0].sample.whole for traced in operations]
         formula = self._step(operation.results[0])
         if operation.count is None:
             return formula, sums
@@ -65,9 +75,10 @@ class _Writer:
         return formula, [mean.nan_to_num() * count for mean, count in zip(sums, counts, strict=True)]
 
     def _count_of_mean(self, operation: Operation, counts: list[float]) -> Formula:
+        """Return the formula for what one of torch's built-in means divides by."""
         assert operation.function is not None
         if labels := means.labels_of(operation.function, *operation.arguments):
-            target, *settings = (self._of(x) if isinstance(x, Node) else x for x in labels)
+            target, *settings = (self._formula_of(item) if isinstance(item, Node) else item for item in labels)
             while isinstance(target, Step) and target.args and getattr(target.function, "__name__", "") in _RESHAPINGS:
                 target = target.args[0]  # the count is the same in any shape
             return Step(means.count_labels, (target, *settings), {})
@@ -84,11 +95,11 @@ class _Writer:
                     selected = int(mask.sample.whole.sum())
                     factor = values[2] / selected if selected else 1.0
                     if factor >= 1 and math.isclose(factor, round(factor)):
-                        return Step(operator.mul, (Step(torch.sum, (self._of(mask),), {}), round(factor)), {})
+                        return Step(operator.mul, (Step(torch.sum, (self._formula_of(mask),), {}), round(factor)), {})
         size = self._size(values)
         return size if isinstance(size, Size) else Size(size)
 
-    def _of(self, node: Node) -> Any:
+    def _formula_of(self, node: Node) -> Any:
         """Return a formula for the node, or the tensor itself if it is a constant."""
         if node not in self._known:
             if node.path:
@@ -104,14 +115,15 @@ class _Writer:
         return self._known[node]
 
     def _step(self, node: Node) -> Step:
+        """Return the formula that repeats the operation that made the node."""
         operation: Any = node.origin
         operations = self._comparison.operations(operation)
         if node.derived or not operations or operation.function is None:
             raise _NoFormula
         function = operation.function
-        if space := getattr(function, "namespace", None):
-            function = f"{space}.{function.__name__}"
-        args, kwargs = self._argument([other.arguments for other in operations])
+        if namespace := getattr(function, "namespace", None):
+            function = f"{namespace}.{function.__name__}"
+        args, kwargs = self._argument([traced.arguments for traced in operations])
         result = operation.results.index(node) if len(operation.results) > 1 else None
         return Step(function, args, kwargs, result, operation.in_place)
 
@@ -119,34 +131,37 @@ class _Writer:
         """Return what stands for an argument in a formula, given its value in each trace."""
         value = values[2]
         if isinstance(value, Node):
-            return self._of(value)
+            return self._formula_of(value)
         if isinstance(value, Blank):
             return Step(torch.empty, (self._argument([blank.shape for blank in values]),), {"dtype": value.dtype})
         if type(value) is int:
             return self._size(values)
-        items = [children(other) for other in values]
-        if items[2] is None:
+        contents = [children(traced) for traced in values]
+        if contents[2] is None:
             return value
-        if any(own is None or len(own) != len(items[2]) for own in items):
+        if any(items is None or len(items) != len(contents[2]) for items in contents):
             raise _NoFormula
-        columns = [self._argument([item for _, item in column]) for column in zip(*items, strict=True)]
+        columns = [self._argument([item for _, item in column]) for column in zip(*contents, strict=True)]
         return tuple(columns) if isinstance(value, torch.Size) else rebuilt(value, columns)
 
     def _size(self, values: Sequence[float]) -> Any:
-        """Return a `Size` if the number seems to come from the batch's shapes, and else the number."""
+        """Return a `Size` if the number seems to come from the batch's shapes, and otherwise the number itself."""
         varies = len(set(values)) > 1
-        if not varies and values[2] < 3:  # a dimension or a step, more likely than a size
+        if not varies and values[2] < 3:  # a small constant is more likely a dimension or a stride than a size
             return values[2]
-        found = []
+        candidates = []
         for size, measured in self._sizes():
             factor = values[2] / measured[2]
-            if all(math.isclose(value, factor * own) for value, own in zip(values, measured, strict=True)):
+            fits = all(math.isclose(value, factor * product) for value, product in zip(values, measured, strict=True))
+            if fits and (varies or math.isclose(factor, 1)):
+                # Prefer a factor of 1, then a whole factor, then no shift. After that, prefer more dimensions if
+                # the factor is whole, and fewer if it is not.
                 is_whole = math.isclose(factor, round(factor))
-                if math.isclose(factor, 1) or varies:
-                    rank = not math.isclose(factor, 1), not is_whole, size.shorter, len(size.dims) * (1 - 2 * is_whole)
-                    found.append((rank, Size(factor, size.path, size.dims, size.shorter)))
-        if found:
-            return min(found, key=operator.itemgetter(0))[1]
+                dims = -len(size.dims) if is_whole else len(size.dims)
+                preference = not math.isclose(factor, 1), not is_whole, size.shorter, dims
+                candidates.append((preference, Size(factor, size.path, size.dims, size.shorter)))
+        if candidates:
+            return min(candidates, key=operator.itemgetter(0))[1]
         if varies:
             raise _NoFormula
         return values[2]
@@ -155,12 +170,13 @@ class _Writer:
         """Yield the products of the batch's sizes that a loss is likely to use, with their values in each trace."""
         arguments = [node for node in self._comparison.both.nodes.values() if node.path and node.shape]
         for node in sorted(arguments, key=lambda node: not node.path.startswith(("target", "labels"))):
-            dims, nodes = range(len(node.shape)), self._comparison.nodes(node)
+            nodes = self._comparison.nodes(node)
+            dims = range(len(node.shape))
             groups = [*((dim,) for dim in dims), *((0, dim) for dim in dims[1:]), tuple(dims)]
             for group in dict.fromkeys(groups):
                 for shorter in (0, 1):
                     size = Size(1.0, node.path, group, shorter)
-                    measured = [size.of(other.shape) for other in nodes]
+                    measured = [size.of(traced.shape) for traced in nodes]
                     if nodes and measured[2] > 0:
                         yield size, measured
 

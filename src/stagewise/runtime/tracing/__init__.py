@@ -1,1 +1,1 @@
-"""Watch the torch functions that a forward calls, and record which tensors they make from which."""
+"""Watch the torch functions that a forward calls, and record which tensors each computes from which."""

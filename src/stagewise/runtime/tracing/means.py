@@ -1,7 +1,7 @@
-"""Say what torch's own means divide by, so that each can be treated as a sum over a count.
+"""Find what torch's built-in means divide by, so that each can be treated as a sum divided by a count.
 
-A mean that is written by hand needs none of this, since its sum and its count are operations of their own. The
-probe checks every count from here against real values, so a wrong one costs speed and never exactness.
+A mean that is written by hand needs none of this, since its sum and its count are separate operations. The probe checks
+every count from here against real values, so a wrong one costs speed but never exactness.
 """
 
 import functools
@@ -21,12 +21,12 @@ _OPERATOR_REDUCTIONS = ("none", "mean", "sum")
 
 
 def arguments_of(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Return a call's arguments by name, as far as the function tells their names."""
+    """Return a call's arguments by name. Positional ones whose names are unknown are left out."""
     return dict(zip(_argument_names(function), args, strict=False)) | kwargs
 
 
 def reduction_of(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> str:
-    """Return "mean", "batchmean", "sum" or "none" for a function that says how it reduces, and else ""."""
+    """Return how a call reduces ("mean", "batchmean", "sum" or "none"), or "" if it does not declare that."""
     name = name_of(function)
     if name in ("mean", "nanmean", "sum"):
         return name.removeprefix("nan")
@@ -36,15 +36,12 @@ def reduction_of(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     return _OPERATOR_REDUCTIONS[reduction] if isinstance(reduction, int) else reduction
 
 
-def is_mean(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
-    return reduction_of(function, args, kwargs) in ("mean", "batchmean")
-
-
 def count_of(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tensor | int:
     """Return what a mean divides by, up to a factor that is the same for all microbatches."""
     if labels := labels_of(function, args, kwargs):
         return count_labels(*labels)
-    name, tensors = name_of(function), tensors_in((args, kwargs))
+    name = name_of(function)
+    tensors = tensors_in((args, kwargs))
     if name == "nanmean":
         return (~tensors[0].isnan()).sum()
     if name == "ctc_loss":
@@ -55,7 +52,10 @@ def count_of(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) ->
 
 
 def labels_of(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, Any] | None:
-    """Return the arguments for `count_labels` if the mean is over labels. They may stand in for tensors."""
+    """Return the arguments for `count_labels` if the call is a mean over integer labels, and otherwise None.
+
+    The call may have trace nodes in place of its tensors.
+    """
     if name_of(function) not in _OVER_LABELS:
         return None
     named = arguments_of(function, args, kwargs)
@@ -65,10 +65,11 @@ def labels_of(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -
 
 
 def count_labels(labels: Tensor, ignore_index: int | None, class_weights: Tensor | None) -> Tensor:
+    """Return what cross-entropy divides by: the number of labels that are not ignored, or their total weight."""
     valid = labels != (-100 if ignore_index is None else ignore_index)
     if class_weights is None:
         return valid.sum()
-    # A label out of range is for the loss itself to report.
+    # Clamp the labels, and leave it to the loss itself to report one that is out of range.
     weights = class_weights.detach().to(labels.device, torch.float64)[labels.long().clamp(0, len(class_weights) - 1)]
     return (weights * valid).sum()
 

@@ -1,7 +1,7 @@
-"""Compare a tensor that was computed for some rows together with those for the same rows apart.
+"""Compare a tensor that was computed for some rows together with the tensors for the same rows apart.
 
-A probe runs rows A, then rows B, and then both. It keeps only a sample of each large tensor: a few whole lines
-along each dimension, since it does not know yet which one follows the rows.
+The probe runs rows A, then rows B, and then both. Of each large tensor it keeps only a sample: a few complete lines
+along every dimension, since it does not know yet which one is the batch dimension.
 """
 
 import functools
@@ -13,19 +13,19 @@ import torch
 from torch import Tensor
 
 SMALL = 2**17
-"""The elements up to which a tensor is kept whole."""
+"""A tensor with up to this many elements is kept whole."""
 _LINES = 32
 
 
 class Layout(NamedTuple):
-    """Where a tensor has its rows."""
+    """The place of the batch's rows in a tensor."""
 
     dim: int
     blocks: int = 1
     """How often the rows recur along `dim`. A [length, rows] tensor that has been flattened has `length` blocks."""
 
     def join(self, parts: Sequence[Tensor]) -> Tensor:
-        """Return the tensor for the rows of all parts."""
+        """Concatenate the tensors of several microbatches into the tensor for all their rows."""
         if self.blocks == 1:
             return torch.cat(list(parts), self.dim)
         split = [part.unflatten(self.dim, (self.blocks, part.shape[self.dim] // self.blocks)) for part in parts]
@@ -33,7 +33,7 @@ class Layout(NamedTuple):
 
 
 SAME = Layout(-1)
-"""Stands for a layout where a tensor is the same for any rows."""
+"""The layout of a tensor that is the same for any rows."""
 
 
 class Sample:
@@ -48,10 +48,11 @@ class Sample:
         self._lines = [] if self.whole is not None else [_lines(tensor, dim).cpu() for dim in range(tensor.ndim)]
 
     def lines(self, dim: int) -> Tensor:
-        """Return a matrix whose columns are lines along `dim`, at places that only the other sizes decide."""
+        """Return a matrix whose columns are lines along `dim`. Their positions depend only on the other sizes."""
         return self._lines[dim] if self.whole is None else _lines(self.whole, dim)
 
     def is_uniform(self) -> bool:
+        """Return whether all sampled values are equal."""
         values = self.whole if self.whole is not None else self._lines[0]
         return not values.numel() or bool((values == values.flatten()[0]).all())
 
@@ -60,12 +61,13 @@ class Tolerance(NamedTuple):
     """How far two computations of the same values may differ."""
 
     relative: float
-    """Of their typical size."""
+    """The allowed difference, relative to an element's magnitude plus the typical magnitude."""
     outliers: float
-    """The share of elements that may differ more, as they do where rounding tips a router's choice."""
+    """The fraction of elements that may differ by more, as they do where rounding tips a router's choice."""
 
     @classmethod
     def of(cls, dtypes: set[torch.dtype], device: torch.device) -> "Tolerance":
+        """Return the tolerance for a computation whose precision is that of the narrowest float among `dtypes`."""
         bits = min((torch.finfo(dtype).bits for dtype in dtypes if dtype.is_floating_point), default=64)
         if bits <= 16:
             return cls(5e-2, 0.1)
@@ -74,6 +76,7 @@ class Tolerance(NamedTuple):
         return cls(1e-6, 0.002)
 
     def close(self, a: Tensor, b: Tensor) -> bool:
+        """Return whether the tensors agree within this tolerance. NaNs count as equal."""
         if a.shape != b.shape:
             return False
         if not a.numel():
@@ -82,7 +85,7 @@ class Tolerance(NamedTuple):
         if a.is_floating_point() or a.is_complex():
             wide = torch.promote_types(a.dtype, torch.float32)
             a, b = a.to(wide), b.to(wide)
-            # The median, since masks hold huge numbers.
+            # Take the median as the typical magnitude, since masks hold huge numbers.
             sizes = b.abs().flatten()[:: b.numel() // 4099 + 1]
             typical = float(sizes[(sizes > 0) & sizes.isfinite()].median().nan_to_num())
             differs &= ~((a - b).abs() <= self.relative * (b.abs() + typical))
@@ -100,7 +103,7 @@ def growing_dim(a: Sequence[int], b: Sequence[int], both: Sequence[int]) -> int 
 
 
 def layouts(a: Sample, b: Sample, both: Sample, tolerance: Tolerance) -> Iterator[Layout]:
-    """Yield the layouts under which `both` is `a` and `b` joined, the plainest first."""
+    """Yield the layouts under which `both` is `a` and `b` joined, those with the fewest blocks first."""
     dim = growing_dim(a.shape, b.shape, both.shape)
     if dim is None:
         return
@@ -118,6 +121,7 @@ def layouts(a: Sample, b: Sample, both: Sample, tolerance: Tolerance) -> Iterato
 
 
 def same(a: Sample, b: Sample, tolerance: Tolerance) -> bool:
+    """Return whether two samples have the same shape and, within the tolerance, the same values."""
     if a.shape != b.shape:
         return False
     if a.whole is not None and b.whole is not None:
@@ -129,13 +133,12 @@ def _lines(tensor: Tensor, dim: int) -> Tensor:
     moved = tensor.movedim(dim, 0)
     if moved.ndim == 1:
         return moved[:, None].clone()
-    places: Any = _places(tuple(moved.shape[1:]))
-    return moved[:, *places]
+    return moved[:, *_places(tuple(moved.shape[1:]))]
 
 
 @functools.lru_cache(256)
-def _places(shape: tuple[int, ...]) -> tuple[list[int], ...]:
-    """Return the indices of evenly scattered elements. Steps by a prime keep them off any one row or column."""
+def _places(shape: tuple[int, ...]) -> Any:
+    """Return an index list per dimension for evenly scattered elements. A prime stride spreads them over all rows."""
     count = min(_LINES, math.prod(shape))
     flat = [index * 2_147_483_647 % math.prod(shape) for index in range(count)]
-    return tuple([at // math.prod(shape[dim + 1 :]) % size for at in flat] for dim, size in enumerate(shape))
+    return tuple([offset // math.prod(shape[dim + 1 :]) % size for offset in flat] for dim, size in enumerate(shape))

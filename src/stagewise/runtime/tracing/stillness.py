@@ -1,6 +1,6 @@
-"""Hold a model's randomness still, so that forwards on different numbers of rows can be compared.
+"""Make a model's random operations deterministic, so that forwards on different numbers of rows can be compared.
 
-A seed will not do, since a generator gives a row other numbers when other rows come before it.
+A seed is not enough, since the numbers that a generator gives to a row depend on how many rows come before it.
 """
 
 from collections.abc import Callable
@@ -10,29 +10,31 @@ import torch
 from torch import Tensor
 
 from stagewise import private
+from stagewise.runtime.tracing.means import arguments_of
 
-_LEFT_RANDOM = ("randperm",)  # it cannot be constant, and over rows it does mix them
+_LEFT_RANDOM = ("randperm",)  # a permutation cannot be constant, and one of the rows really does mix them
 
 
 class Stillness(private.DispatchMode):
-    """Within this, dropout keeps everything and other draws are constants.
+    """A dispatch mode in which dropout keeps every element, and other random operations return constants.
 
-    `on_batch_norm` is called at each batch norm in train mode. If it returns True, that norm ignores the other rows.
+    `on_batch_norm` is called at each batch norm in train mode. If it returns True, that norm uses fixed statistics, so
+    that each row's result is independent of the other rows.
     """
 
     def __init__(self, on_batch_norm: Callable[[], bool] | None = None) -> None:
         super().__init__()
         self._on_batch_norm = on_batch_norm
         self.drew = False
-        """Whether anything has been held still."""
+        """Whether the model has called a random operation. Dropout with a rate of 0 does not count."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.Tag.nondeterministic_seeded in getattr(function, "tags", ()):
-            return self._drawn(function, _by_name(function, args, kwargs))
+            return self._without_randomness(function, arguments_of(function, args, kwargs))
         if self._on_batch_norm and "batch_norm" in function.__name__:
-            named = _by_name(function, args, kwargs)
-            # Instance norm comes here too, with all its rows laid side by side in one.
+            named = arguments_of(function, args, kwargs)
+            # Instance norm also calls batch norm, but with all its rows folded into one, so the length excludes it.
             if named.get("training") and len(args[0]) > 1 and self._on_batch_norm():
                 like = named["weight"] if named["weight"] is not None else args[0]
                 mean, variance = like.new_zeros(args[0].shape[1]), like.new_full((args[0].shape[1],), 2.0)
@@ -42,10 +44,11 @@ class Stillness(private.DispatchMode):
                 return (*normalized, args[0].new_empty(0)) if "cudnn" in function.__name__ else normalized
         return function(*args, **kwargs)
 
-    def _drawn(self, function: Any, named: dict[str, Any]) -> Any:
+    def _without_randomness(self, function: Any, named: dict[str, Any]) -> Any:
         name = function.__name__.partition(".")[0].rstrip("_")
         rates = ["p"] if name == "native_dropout" else ["dropout_p", "dropout"]
-        if rate := next((key for key in rates if key in private.argument_names(function)), None):
+        rate = next((key for key in rates if key in private.argument_names(function)), None)
+        if rate:
             self.drew |= bool(named.get(rate))
             return function(**named | {rate: 0.0})
         self.drew = True
@@ -65,7 +68,3 @@ class Stillness(private.DispatchMode):
         if name.startswith(("randint", "random")):
             return result.fill_(named.get("low", named.get("from", 0)))
         return result.fill_(0.5)
-
-
-def _by_name(function: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip(private.argument_names(function), args, strict=False)) | kwargs

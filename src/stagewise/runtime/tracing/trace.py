@@ -1,6 +1,6 @@
-"""Record which operation made each tensor of a forward, from which others.
+"""Record which operation made each tensor of a forward, and from which other tensors.
 
-Autograd's graph will not do, since counts and masks have no place in it.
+Autograd's graph is not enough, since it leaves out counts and masks.
 """
 
 import dataclasses
@@ -26,25 +26,25 @@ _READS = frozenset(("item", "tolist", "numpy", "equal", "allclose", "is_nonzero"
 
 @dataclasses.dataclass(eq=False)
 class Node:
-    """A tensor as it was at one moment."""
+    """A tensor at one moment of a forward. An in-place change gives the tensor a new node."""
 
     key: Hashable
-    """It is the same for this tensor's counterparts in forwards on other rows."""
+    """An identifier that the corresponding tensor also has in forwards on other rows."""
     shape: tuple[int, ...]
     dtype: torch.dtype
     sample: Sample | None
     derived: bool
-    """Whether it may depend on the model's weights."""
+    """Whether the tensor may depend on the model's weights, rather than on the batch alone."""
     origin: "Operation | None" = None
     path: str = ""
-    """Its name in the batch, if it is an argument."""
+    """The tensor's path in the batch, if it is an argument."""
     weight: str = ""
-    """Its name in the model, if it is a parameter or a buffer."""
+    """The tensor's name in the model, if it is a parameter or a buffer."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Blank:
-    """An argument of which only the shape and the dtype are used, as by `ones_like` or `view_as`."""
+    """A placeholder for a tensor of which only the shape and the dtype matter, as in `ones_like` or `view_as`."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -52,34 +52,40 @@ class Blank:
 
 @dataclasses.dataclass(eq=False)
 class Operation:
+    """One recorded call of a torch function, or of a whole unit."""
+
     site: Site
     function: Callable[..., Any] | None
-    """It is None for a unit that was not looked into, and for a change that was made through a view."""
+    """The function. It is None for a whole unit, and for an in-place change that was made through a view."""
     arguments: Any
     """The positional and the keyword arguments, with a `Node` or a `Blank` in place of each tensor."""
     inputs: list[Node]
     results: list[Node] = dataclasses.field(default_factory=list)
     unit: str = ""
-    """The unit whose whole call this stands for."""
+    """The unit's name, if the operation stands for a call of a whole unit."""
     in_place: bool = False
     count: float | None = None
-    """What it divides by, if it is one of torch's own means."""
+    """What the operation divides by, if it is one of torch's built-in means."""
     value: Any = None
-    """What it handed to Python, if it is a read such as `item`."""
+    """The value that the operation handed to Python, if it is a read such as `item`."""
     custom: bool = False
-    """Whether it ran within a custom autograd function, whose backward is written by hand."""
+    """Whether the operation ran within a custom autograd function, whose backward is written by hand."""
     checkpointed: bool = False
+    """Whether the operation ran within an activation checkpoint, so that backward runs it again."""
 
 
 class _Latest(NamedTuple):
+    """A tensor's most recent node, and the tensor's version counter when that node was made."""
+
     node: Node
     version: int
 
 
 class Tracer(Watcher):
-    """Traces the outer code and `loss_fn`, and with `into_units` the units too.
+    """Traces `loss_fn` and the code between units, and with `into_units` also the code within units.
 
-    `reads` has the answers to give in place of the real ones where the code hands a tensor's value to Python.
+    `weights` has the model's parameters and buffers by name. With `sampling`, each node keeps a `Sample` of its values.
+    Where the code hands a tensor's value to Python, as `item` does, `reads` may give a value to use instead.
     """
 
     def __init__(
@@ -91,25 +97,32 @@ class Tracer(Watcher):
         reads: Mapping[Site, Any] | None = None,
     ) -> None:
         super().__init__(scope)
-        self._into_units, self._sampling, self._answers = into_units, sampling, reads or {}
+        self._into_units = into_units
+        self._sampling = sampling
+        self._answers = reads or {}
         self._weights = {id(tensor): name for name, tensor in weights.items()}
-        # By storage and view, since the front ends hand the outer code other objects than the operations return.
+        # Tensors are looked up by storage and view rather than by identity, since the front ends give the code
+        # between units other tensor objects than the operations returned.
         self._latest = WeakIdKeyDictionary()
         self._writers = WeakIdKeyDictionary()
+        """For each storage, the nodes that in-place operations on it have made."""
         self.nodes: dict[Hashable, Node] = {}
         self.operations: dict[Site, Operation] = {}
         self.units: dict[str, list[Node]] = {}
         """The tensors in each unit's result, in the order in which the units ran."""
         self.losses: list[tuple[str, Node]] = []
-        """Each with the place where it was added."""
+        """Each term of the loss, after the place where it was added."""
         self.metrics: list[Node] = []
         self.reads: list[Operation] = []
+        """The operations that handed a tensor's values to Python."""
         self.output: Any = None
+        """The model's output, if it is small or the units are traced too."""
         self.outputs: list[Node] = []
         self.dtypes: set[torch.dtype] = set()
+        """The dtypes of the tensors that depend on weights."""
 
     def __del__(self) -> None:
-        """Unlink the nodes from their operations, which list them, since the cycles would keep the samples."""
+        """Break the reference cycles between nodes and operations, which would keep the samples alive."""
         for node in self.nodes.values():
             node.origin = None
 
@@ -123,7 +136,7 @@ class Tracer(Watcher):
         with private.plain_tensors():
             if self._into_units or sum(map(Tensor.numel, tensors_in(output))) <= SMALL:
                 self.output = output
-            self.outputs = [self.node_of(tensor, ("output", at)) for at, tensor in enumerate(tensors_in(output))]
+            self.outputs = [self.node_of(tensor, ("output", index)) for index, tensor in enumerate(tensors_in(output))]
 
     def watches(self, place: str) -> bool:
         return self._into_units or place == LOSS_FN or self.scope.outer
@@ -133,15 +146,12 @@ class Tracer(Watcher):
             return super().run_unit(name, layer, call, run)
         site = Site(Line(name, "the unit", ""), 0)
         with private.plain_tensors():
-            given = tensors_in(call)
-            inputs = [self.node_of(tensor, (site, "input", at)) for at, tensor in enumerate(given)]
+            inputs = [self.node_of(tensor, (site, "input", index)) for index, tensor in enumerate(tensors_in(call))]
         result = super().run_unit(name, layer, call, run)
         operation = self.operations[site] = Operation(site, None, None, inputs, unit=name)
         with private.plain_tensors():
-            for at, tensor in enumerate(tensors_in(result)):
-                node = self._known(tensor)
-                if node is None:
-                    node = self._add(tensor, (name, at), derived=True, origin=operation)
+            for index, tensor in enumerate(tensors_in(result)):
+                node = self._known(tensor) or self._add(tensor, (name, index), derived=True, origin=operation)
                 operation.results.append(node)
         self.units[name] = operation.results
         return result
@@ -162,7 +172,7 @@ class Tracer(Watcher):
             operation = self._operation(site, function, args, kwargs)
             tensors = tensors_in((args, kwargs))
             versions = [private.version(tensor) for tensor in tensors]
-            if self._sampling and tensors and means.is_mean(function, args, kwargs):
+            if self._sampling and tensors and means.reduction_of(function, args, kwargs) in ("mean", "batchmean"):
                 operation.count = float(means.count_of(function, args, kwargs))
         result = function(*args, **kwargs)
         if site.line.function in _READS:
@@ -172,19 +182,21 @@ class Tracer(Watcher):
         with private.plain_tensors():
             for tensor in tensors:
                 self._sample_constant(tensor)
-            changed = [t for t, version in zip(tensors, versions, strict=True) if private.version(t) != version]
+            changed = [
+                tensor for tensor, version in zip(tensors, versions, strict=True) if private.version(tensor) != version
+            ]
             changed = [tensor for tensor in changed if id(tensor) not in self._weights]
             operation.in_place = bool(changed)
             derived = any(node.derived for node in operation.inputs)
-            for at, tensor in enumerate(changed or tensors_in(result)):
+            for index, tensor in enumerate(changed or tensors_in(result)):
                 if id(tensor) not in self._weights:
-                    operation.results.append(self._add(tensor, (site, at), derived, operation))
+                    operation.results.append(self._add(tensor, (site, index), derived, operation))
             for tensor, node in zip(changed, operation.results, strict=False):
                 self._writers.setdefault(_memory(tensor), []).append(node)
         return result
 
     def node_of(self, tensor: Tensor, key: Hashable) -> Node:
-        """Return the tensor's node. One that was not seen being made gets a new node, under `key`."""
+        """Return the tensor's node. If the trace did not see the tensor being made, add a node under `key`."""
         if name := self._weights.get(id(tensor)):
             node = Node(name, tuple(tensor.shape), tensor.dtype, None, tensor.requires_grad, weight=name)
             return self.nodes.setdefault(name, node)
@@ -194,27 +206,38 @@ class Tracer(Watcher):
         writers = self._writers.get(_memory(tensor), [])
         if earlier is None or not writers:
             return self._add(tensor, key, derived=tensor.requires_grad or earlier is not None)
+        # The tensor has been changed through another view of its storage.
         inputs = [earlier.node, *writers]
         change = Operation(Site(writers[-1].origin.site.line, -1), None, None, inputs)
         change.results.append(self._add(tensor, key, any(node.derived for node in inputs), change))
         return change.results[0]
 
     def _operation(self, site: Site, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Operation:
+        """Record a call that is about to run, with nodes in place of its tensors."""
         inputs: list[Node] = []
 
         def node(tensor: Tensor) -> Node:
             inputs.append(self.node_of(tensor, (site, "input", len(inputs))))
             return inputs[-1]
 
-        args, at = list(args), _blank_position(site.line.function)
-        if at is not None and at < len(args) and isinstance(args[at], Tensor):
-            args[at] = Blank(tuple(args[at].shape), args[at].dtype)
-        operation = self.operations[site] = Operation(site, function, map_tensors(node, (tuple(args), kwargs)), inputs)
-        operation.custom, operation.checkpointed = private.in_custom_function(), bool(private.checkpoint_region())
+        index = _blank_position(site.line.function)
+        if index is not None and index < len(args) and isinstance(args[index], Tensor):
+            args = (*args[:index], Blank(tuple(args[index].shape), args[index].dtype), *args[index + 1 :])
+        operation = self.operations[site] = Operation(
+            site,
+            function,
+            map_tensors(node, (args, kwargs)),
+            inputs,
+            custom=private.in_custom_function(),
+            checkpointed=bool(private.checkpoint_region()),
+        )
         return operation
 
     def _sample_constant(self, tensor: Tensor) -> None:
-        """Keep the value of a small buffer, such as class weights, which has been borrowed by now."""
+        """Sample a small frozen weight or buffer, such as class weights.
+
+        This must follow the operation, since a weight that another rank holds is fetched only when it is used.
+        """
         node = self.nodes.get(self._weights.get(id(tensor)))
         if not self._sampling or node is None or node.sample or node.derived:
             return
@@ -223,6 +246,7 @@ class Tracer(Watcher):
                 node.sample = Sample(tensor)
 
     def _known(self, tensor: Tensor) -> Node | None:
+        """Return the tensor's node, unless it has none or has been changed in place since."""
         latest = self._latest.get(_memory(tensor), {}).get(_view(tensor))
         return latest.node if latest and latest.version == private.version(tensor) else None
 
@@ -240,27 +264,30 @@ class Tracer(Watcher):
 
 
 def ancestors(roots: Iterable[Node], stops_at: Callable[[Node], bool]) -> Iterator[Node]:
-    """Yield the roots and all that they were computed from, each after its inputs."""
+    """Yield the roots and the nodes that they were computed from, each after its inputs.
+
+    A node for which `stops_at` is true is yielded, but its inputs are not followed.
+    """
     seen: set[Node] = set()
-    left = [(root, False) for root in reversed(list(roots))]
-    while left:
-        node, expanded = left.pop()
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        node, expanded = pending.pop()
         if expanded:
             yield node
         elif node not in seen:
             seen.add(node)
-            left.append((node, True))
+            pending.append((node, True))
             if node.origin and not stops_at(node):
-                left += [(parent, False) for parent in reversed(node.origin.inputs)]
+                pending += [(parent, False) for parent in reversed(node.origin.inputs)]
 
 
 def plain_values(operation: Operation) -> list[Any]:
-    """Return the leaves of an operation's arguments, in the order in which sites number them."""
+    """Return the leaves of an operation's arguments. `Sums.numbers` refers to them by their index in this list."""
     return [leaf for _, leaf in leaves(operation.arguments)]
 
 
 def _blank_position(function: str) -> int | None:
-    """Torch's names tell which argument only lends its shape or its dtype."""
+    """Return the position of the argument that supplies only a shape or a dtype, judging by the function's name."""
     if function.startswith("new_") or function.endswith("_like"):
         return 0
     if function == "to" or function.endswith("_as"):
@@ -277,6 +304,7 @@ def _memory(tensor: Tensor) -> Any:
 
 
 def _view(tensor: Tensor) -> Hashable:
+    """Return a key that tells apart the views of one storage."""
     if not _is_dense(tensor):
         return None
     # A view of the same shape may have other strides along the dimensions of size 1.

@@ -20,13 +20,13 @@ _OURS = os.path.dirname(errors.__file__) + os.sep
 
 
 class Line(NamedTuple):
-    """Where in the model's code a torch function is called."""
+    """The position in the model's code at which a torch function is called."""
 
     place: str
-    """The unit, the outer code after a unit, or `loss_fn`."""
+    """A unit's name, `LOSS_FN`, or the name that `scope.after` gives to the code between two units."""
     function: str
     source: str
-    """The file, line and column. It is empty within torch's layers, some of which a stage replaces with its own."""
+    """The file, line and column. It is empty within torch's layers, since a stage replaces some of those."""
 
     def __str__(self) -> str:
         # A script's functions reach a worker without the name of their file.
@@ -39,11 +39,11 @@ class Site(NamedTuple):
 
     line: Line
     repeat: int
-    """How often the same forward has made this call before."""
+    """How many times the same forward has already run this line."""
 
 
 class Watcher(Observer, TorchFunctionMode):
-    """Passes each torch function that is called in the watched places to `apply`."""
+    """A base class for observers that intercept torch functions. Each call in a watched place goes to `apply`."""
 
     def __init__(self, scope: Scope) -> None:
         super().__init__()
@@ -52,9 +52,11 @@ class Watcher(Observer, TorchFunctionMode):
         """How often each line has run."""
 
     def watches(self, place: str) -> bool:
+        """Return whether the calls in this place are intercepted."""
         raise NotImplementedError
 
     def apply(self, site: Site, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run one intercepted call and return its result, or a replacement for it."""
         raise NotImplementedError
 
     def run_unit(self, name: str, layer: Any, call: Call, run: Callable[[], Any]) -> Any:
@@ -72,7 +74,7 @@ class Watcher(Observer, TorchFunctionMode):
         return functools.partial(self.apply, Site(line, repeat), function)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.scope.outer or function in QUERIES:  # the front end reports the outer code's operations itself
+        if self.scope.outer or function in QUERIES:  # between units, the front end calls `operation` itself
             return function(*args, **(kwargs or {}))
         return self.operation(function)(*args, **(kwargs or {}))
 
@@ -86,6 +88,7 @@ def name_of(function: Any) -> str:
 
 
 def _caller() -> str:
+    """Return the `Line.source` of the code that has called the current torch function."""
     frame: Any = sys._getframe(2)
     while frame is not None:
         source = _source(frame.f_code, frame.f_lasti)
@@ -97,7 +100,7 @@ def _caller() -> str:
 
 @functools.lru_cache(8192)
 def _source(code: CodeType, instruction: int) -> str | None:
-    """Describe an instruction, or return None if its frame merely passes the call on."""
+    """Return the `Line.source` of an instruction, or None if its frame only passes the call on."""
     folder, file = os.path.split(code.co_filename)
     if code.co_name == "__torch_function__":
         return None
@@ -105,6 +108,6 @@ def _source(code: CodeType, instruction: int) -> str | None:
         return ""
     if code.co_filename.startswith(_TORCH):
         return None
-    # The instruction's own number will not do, since Python moves a call to its neighbour once the code is warm.
+    # The instruction's offset is not stable: once code is warm, Python may make a call from the adjacent instruction.
     _, line, _, column = list(code.co_positions())[instruction // 2]
     return f"{file}:{line}:{column}"
