@@ -1,18 +1,18 @@
 """FairScale's `DistributedPipeline`, `MultiProcessPipe`, `AsyncPipe` and `AMPnetPipe`. See docs/compat.md."""
 
 from stagewise.compat.fairscale import groups, spawning
-from stagewise.compat.fairscale.ampnet import AMPnetPipe
-from stagewise.compat.fairscale.batch_norm import DeferredBatchNorm
 from stagewise.compat.fairscale.checkpointing import is_checkpointing, is_recomputing
 from stagewise.compat.fairscale.groups import get_pipeline_parallel_group, initialize_model_parallel
-from stagewise.compat.fairscale.layout import LazyModule
-from stagewise.compat.fairscale.optimizers import MySGD, SpectrainSGDMomentum, XpipeAdam
-from stagewise.compat.fairscale.pipes import AsyncPipe, MultiProcessPipe, PipelineStyle
-from stagewise.compat.fairscale.remote_graph import PipelineModulesGraph
-from stagewise.compat.fairscale.remote_pipeline import DistributedLoss, DistributedPipeline
-from stagewise.compat.fairscale.remote_trace import make_graph
+from stagewise.compat.fairscale.multiprocess.ampnet import AMPnetPipe
+from stagewise.compat.fairscale.multiprocess.batch_norm import DeferredBatchNorm
+from stagewise.compat.fairscale.multiprocess.layout import LazyModule
+from stagewise.compat.fairscale.multiprocess.optimizers import MySGD, SpectrainSGDMomentum, XpipeAdam
+from stagewise.compat.fairscale.multiprocess.pipes import AsyncPipe, MultiProcessPipe, PipelineStyle
+from stagewise.compat.fairscale.multiprocess.skips import Namespace, pop, skippable, stash, verify_skippables
+from stagewise.compat.fairscale.remote.graph import PipelineModulesGraph
+from stagewise.compat.fairscale.remote.pipeline import DistributedLoss, DistributedPipeline
+from stagewise.compat.fairscale.remote.trace import make_graph
 from stagewise.compat.fairscale.scaler import GradScaler
-from stagewise.compat.fairscale.skips import Namespace, pop, skippable, stash, verify_skippables
 from stagewise.compat.fairscale.spawning import dist_init, get_worker_map, set_random_seed, torch_spawn
 from stagewise.compat.paths import mirror
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 import stagewise as sw
-from stagewise.compat.fairscale.calls import Surroundings
 from stagewise.compat.fairscale.chunks import checked_count, mapped, tensors_of
-from stagewise.compat.fairscale.nodes import Skips, through
-from stagewise.compat.fairscale.pipes import AsyncPipe
+from stagewise.compat.fairscale.multiprocess.calls import Surroundings
+from stagewise.compat.fairscale.multiprocess.nodes import Skips, through
+from stagewise.compat.fairscale.multiprocess.pipes import AsyncPipe
 
 
 class AMPnetPipe(AsyncPipe):

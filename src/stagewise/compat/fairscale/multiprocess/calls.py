@@ -13,9 +13,9 @@ from stagewise import private
 from stagewise.compat.ambient import Autocast
 from stagewise.compat.fairscale.checkpointing import Checkpoint, recomputes
 from stagewise.compat.fairscale.chunks import Value, filled, gather, mapped, scatter, tensors_of
-from stagewise.compat.fairscale.layout import Partition
-from stagewise.compat.fairscale.nodes import Skips, through
-from stagewise.compat.fairscale.ties import Ties
+from stagewise.compat.fairscale.multiprocess.layout import Partition
+from stagewise.compat.fairscale.multiprocess.nodes import Skips, through
+from stagewise.compat.fairscale.multiprocess.ties import Ties
 from stagewise.compat.pipelining.wrappers import average_gradients
 
 _current: ContextVar["Call"] = ContextVar("stagewise.fairscale.call")

@@ -11,15 +11,15 @@ import torch.distributed as dist
 from torch import nn
 
 import stagewise as sw
-from stagewise.compat.fairscale.batch_norm import DeferredBatchNorm
-from stagewise.compat.fairscale.calls import Call, visit
 from stagewise.compat.fairscale.checkpointing import checked_mode
 from stagewise.compat.fairscale.chunks import Value, checked_count, tensors_of
 from stagewise.compat.fairscale.groups import get_pipeline_parallel_group
-from stagewise.compat.fairscale.layout import counts_of, route_of
-from stagewise.compat.fairscale.nodes import graph_of, schedule_of
+from stagewise.compat.fairscale.multiprocess.batch_norm import DeferredBatchNorm
+from stagewise.compat.fairscale.multiprocess.calls import Call, visit
+from stagewise.compat.fairscale.multiprocess.layout import counts_of, route_of
+from stagewise.compat.fairscale.multiprocess.nodes import graph_of, schedule_of
+from stagewise.compat.fairscale.multiprocess.ties import Ties
 from stagewise.compat.fairscale.seeds import seed_of
-from stagewise.compat.fairscale.ties import Ties
 
 
 class PipelineStyle(enum.Enum):

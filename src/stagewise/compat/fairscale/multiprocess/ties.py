@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 import stagewise as sw
-from stagewise.compat.fairscale.layout import Partition
+from stagewise.compat.fairscale.multiprocess.layout import Partition
 
 
 class Ties:

@@ -12,8 +12,8 @@ from torch.distributed import rpc
 import stagewise as sw
 from stagewise.compat.fairscale.checkpointing import checked_mode, recomputes
 from stagewise.compat.fairscale.chunks import Value, checked_count, scatter
-from stagewise.compat.fairscale.remote_graph import Node, PipelineModulesGraph, chains
-from stagewise.compat.fairscale.remote_partition import Chain, Task, joined, loss_of
+from stagewise.compat.fairscale.remote.graph import Node, PipelineModulesGraph, chains
+from stagewise.compat.fairscale.remote.partition import Chain, Task, joined, loss_of
 from stagewise.compat.fairscale.seeds import seed_of
 
 

@@ -13,8 +13,8 @@ import torch
 
 import stagewise as sw
 from stagewise.compat.fairscale.chunks import mapped, tensors_of
-from stagewise.compat.fairscale.layout import Partition
-from stagewise.compat.fairscale.skips import Key, holding
+from stagewise.compat.fairscale.multiprocess.layout import Partition
+from stagewise.compat.fairscale.multiprocess.skips import Key, holding
 
 Skips = tuple[list[Key], list[Key]]
 """Those that a partition gets from earlier ones, and those that it gives to later ones."""

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 import stagewise as sw
-from stagewise.compat.fairscale.skips import Key, Skippable, verify_skippables
+from stagewise.compat.fairscale.multiprocess.skips import Key, Skippable, verify_skippables
 
 
 class LazyModule:

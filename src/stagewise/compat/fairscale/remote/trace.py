@@ -10,7 +10,7 @@ from typing import Any
 from torch import fx, nn
 from torch.distributed.nn import RemoteModule
 
-from stagewise.compat.fairscale.remote_graph import Node, PipelineModulesGraph, Source
+from stagewise.compat.fairscale.remote.graph import Node, PipelineModulesGraph, Source
 
 
 def make_graph(module: nn.Module) -> PipelineModulesGraph:
