@@ -1,4 +1,4 @@
-"""The FairScale adapter: whole programs in real processes, and the parts that need none."""
+"""Test the FairScale adapter: whole programs run in real processes, and single parts run in this process."""
 
 import copy
 import warnings
@@ -57,7 +57,7 @@ def test_what_is_not_covered_points_to_the_native_way():
 
 
 def skipping(stashes, pops, *commands):
-    """A layer that yields the commands, and adds what it gets to its input."""
+    """Return a skippable layer that yields the commands, and adds each popped value to its input."""
 
     @skippable(stashes, pops)
     class Layer(nn.Module):
@@ -106,10 +106,16 @@ def test_wrong_yields(layer, error, text):
 )
 def test_unmatched_skips(layers, text):
     with pytest.raises(TypeError, match=text):
-        verify_skippables(nn.Sequential(*(skipping(["x"] * ("s" in k), ["x"] * ("p" in k)) for k in layers)))
+        verify_skippables(nn.Sequential(*map(declaring, layers)))
+
+
+def declaring(roles):
+    """Return a layer that declares "x" as stashable if `roles` has an "s", and as poppable if it has a "p"."""
+    return skipping(["x"] if "s" in roles else [], ["x"] if "p" in roles else [])
 
 
 def stepped(optimizer, gradient):
+    """Step the optimizer's only parameter with `gradient`, and return a copy of its new value."""
     (weight,) = optimizer.param_groups[0]["params"]
     weight.grad = gradient
     optimizer.step()

@@ -1,4 +1,4 @@
-"""Runs on FairScale 0.4.13 and on the adapter alike, in three processes. Each writes down what it sees."""
+"""This program runs in three processes, on FairScale 0.4.13 or on the adapter. Each process saves its results."""
 
 import json
 import os
@@ -39,7 +39,7 @@ class Join(nn.Module):
 
 
 class Recorder(torch.optim.Optimizer):
-    """Plain SGD, and the delegate, which notes each call."""
+    """Serves both as a plain SGD optimizer and as the hooks of `interleave`, and records the calls that it gets."""
 
     def __init__(self, parameters):
         super().__init__(parameters, {})
@@ -69,7 +69,7 @@ class Recorder(torch.optim.Optimizer):
 
 
 def state_of(pipe):
-    """Without the second copy that the original lists."""
+    """Return the pipe's state as lists, without the second copy of partition 0 that the original saves."""
     return {key: value.tolist() for key, value in pipe.state_dict().items() if not key.startswith("partition.")}
 
 
@@ -100,7 +100,8 @@ def stages(batches):
     for x, y in batches:
         output = pipe(x)
         if pipe.final_stage:
-            (loss := nn.functional.mse_loss(output, y)).backward()
+            loss = nn.functional.mse_loss(output, y)
+            loss.backward()
             losses.append(loss.item())
         optimizer.step()
         optimizer.zero_grad()

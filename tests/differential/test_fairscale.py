@@ -1,4 +1,4 @@
-"""One program on FairScale 0.4.13 and on the adapter: partitions, losses, hooks' calls and weights, step by step."""
+"""Run one program on FairScale 0.4.13 and on the adapter, and compare partitions, losses, hook calls and weights."""
 
 import json
 from pathlib import Path
@@ -13,7 +13,7 @@ PROGRAM = Path(__file__).with_name("fairscale_program.py")
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
-    """What each process saw, on the original and on the adapter."""
+    """Return what each process recorded, first on the original and then on the adapter."""
     pytest.importorskip("fairscale")
     original, adapter = tmp_path_factory.mktemp("original"), tmp_path_factory.mktemp("adapter")
     job(PROGRAM, 3, original, TP_SOCKET_IFNAME=environment()["GLOO_SOCKET_IFNAME"])
@@ -23,5 +23,5 @@ def seen(tmp_path_factory):
 
 @pytest.mark.parametrize("part", ["remote", "stages", "ampnet", "prediction"])
 def test_the_adapter_does_as_the_original(seen, part):
-    original, adapter = ([own[part] for own in run] for run in seen)
+    original, adapter = ([record[part] for record in run] for run in seen)
     assert_close(adapter, original, rtol=1e-10, atol=1e-12)

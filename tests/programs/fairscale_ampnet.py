@@ -1,4 +1,4 @@
-"""A program for FairScale's `AMPnetPipe`, in three processes, beside the same epochs worked out in one."""
+"""Train FairScale's `AMPnetPipe` in three processes, and compare it with the same epochs computed without a pipe."""
 
 import copy
 import os
@@ -39,7 +39,7 @@ class Delegate:
 
 
 def by_hand(layers, optimizers, batches, interval, chunks):
-    """One epoch of stages `tanh(x @ weight.T)`, with no autograd. Returns what each stage's delegate should log."""
+    """Train stages `tanh(x @ weight.T)` for an epoch without autograd. Return what each stage's delegate should log."""
     inputs, outputs, gradients, logs = {}, {}, {}, [[] for _ in layers]
 
     def predict(stage, item, forward):
@@ -66,13 +66,16 @@ def by_hand(layers, optimizers, batches, interval, chunks):
             logs[stage].append((item + 1, error.square().mean().item(), target))
 
     for tick in range(len(batches) + STAGES - 1):
-        for stage in range(STAGES) if tick < len(batches) else ():
-            forward(stage, tick)
+        if tick < len(batches):
+            for stage in range(STAGES):
+                forward(stage, tick)
         for stage in reversed(range(STAGES)):
-            if 0 <= (item := tick - (STAGES - 1 - stage)) < len(batches):
+            item = tick - (STAGES - 1 - stage)
+            if 0 <= item < len(batches):
                 backward(stage, item)
-    for optimizer in optimizers if chunks else ():
-        optimizer.restore_weights()
+    if chunks:
+        for optimizer in optimizers:
+            optimizer.restore_weights()
     return logs
 
 
@@ -82,7 +85,7 @@ def trains_alike(kind, interval=1, chunks=None):
     model = nn.Sequential(*(layer for linear in linears for layer in (linear, nn.Tanh())))
     pipe = AMPnetPipe(module=model, balance=[2] * STAGES, chunks=chunks or 4)
     ours, theirs = kind(pipe.parameters(), lr=0.3), [kind(linear.parameters(), lr=0.3) for linear in plain]
-    for items in (8, 1):  # the second epoch is shorter than the pipeline, and inherits what the first left over
+    for items in (8, 1):  # The second epoch is shorter than the pipeline, and inherits the first one's last gradients.
         batches = [{"x": torch.randn(2 + i, 3), "y": torch.randn(6 + 3 * i)} for i in range(items)]
         delegate, before = Delegate(), torch.get_rng_state()
         assert pipe.interleave(batches, nn.MSELoss(), ours, delegate, interval, weight_prediction=bool(chunks)) is None
@@ -100,7 +103,8 @@ if __name__ == "__main__":
     trains_alike(torch.optim.Adam, interval=3)
     trains_alike(SpectrainSGDMomentum, chunks=1)
     trains_alike(XpipeAdam, chunks=3)
-    reusing = AMPnetPipe(module=[layer := nn.Linear(1, 1), nn.ReLU(), layer, nn.ReLU()], balance=[1, 1, 1])
+    layer = nn.Linear(1, 1)
+    reusing = AMPnetPipe(module=[layer, nn.ReLU(), layer, nn.ReLU()], balance=[1, 1, 1])
     with pytest.raises(ValueError, match="reused layers"):
         reusing.interleave([], nn.MSELoss(), None, Delegate())
     dist.barrier()

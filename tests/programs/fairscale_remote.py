@@ -1,4 +1,4 @@
-"""A program for FairScale's `DistributedPipeline`, in two processes. Process 0 drives, and is a worker too."""
+"""Test FairScale's `DistributedPipeline` in two processes. Process 0 drives the pipeline, and is a worker too."""
 
 import copy
 import os
@@ -42,12 +42,17 @@ class Phases(nn.Module):
         self.seen = []
 
     def forward(self, x):
-        self.seen.append("first" if is_checkpointing() else "again" if is_recomputing() else "once")
+        if is_checkpointing():
+            self.seen.append("first")
+        elif is_recomputing():
+            self.seen.append("again")
+        else:
+            self.seen.append("once")
         return x.sin()
 
 
 class Branches(nn.Module):
-    """The same code is the plain model and, with remote layers, what is traced."""
+    """With local layers this is the plain model, and with remote layers it is the model to trace."""
 
     def __init__(self, *layers):
         super().__init__()
@@ -69,8 +74,9 @@ def branches():
 
 
 def copies(remotes):
-    found = {remote: copy.deepcopy(remote.get_module_rref().to_here()) for remote in remotes}
-    return [found[remote] for remote in remotes]
+    """Return a local copy of each remote module. A module that is listed twice gets one copy."""
+    local = {remote: copy.deepcopy(remote.get_module_rref().to_here()) for remote in remotes}
+    return [local[remote] for remote in remotes]
 
 
 def sequence(*remotes, **options):
@@ -84,7 +90,7 @@ def positions(pipe, graph):
 
 
 def trains_alike(pipe, plain, inputs, **tolerance):
-    """Three steps. With a rate of 1, the weights show every gradient."""
+    """Compare three training steps. With a learning rate of 1, any wrong gradient shows in the weights."""
     references, criterion = pipe.parameter_rrefs(), DistributedLoss(nn.MSELoss, reduction="mean")
     ours, theirs = DistributedOptimizer(torch.optim.SGD, references, lr=1), torch.optim.SGD(plain.parameters(), lr=1)
     target = torch.randn_like(copy.deepcopy(plain)(*inputs))
@@ -94,7 +100,8 @@ def trains_alike(pipe, plain, inputs, **tolerance):
             loss.backward(context)
             ours.step(context)
         theirs.zero_grad()
-        (expected := nn.functional.mse_loss(plain(*inputs), target)).backward()
+        expected = nn.functional.mse_loss(plain(*inputs), target)
+        expected.backward()
         theirs.step()
         assert_close(loss.to_here(), expected, **tolerance)
         assert_close([reference.to_here() for reference in references], list(plain.parameters()), **tolerance)
@@ -118,11 +125,13 @@ def graphs():
         graph.add_layer(join, [left, right, 1])
         pipe = DistributedPipeline(graph, chunks=4, checkpoint=mode)
         assert positions(pipe, graph) == [[0, 1], [2], [3], [4]]
-        trains_alike(pipe, Branches(*copies(layers)), (torch.randn(5, 4), torch.randn(5, 1)))  # in three pieces
+        # Five rows in four chunks make three microbatches.
+        trains_alike(pipe, Branches(*copies(layers)), (torch.randn(5, 4), torch.randn(5, 1)))
 
 
 def tracing():
-    graph = make_graph(Branches(*(layers := branches())))
+    layers = branches()
+    graph = make_graph(Branches(*layers))
     pipe = DistributedPipeline(graph, chunks=2)
     assert positions(pipe, graph) == [[0, 1], [2], [3], [4]]
     trains_alike(pipe, Branches(*copies(layers)), (torch.randn(4, 4), torch.randn(4, 1)))
@@ -186,7 +195,8 @@ def dropout_is_recomputed_alike():
 
 
 def mistakes():
-    pipe = sequence(layer := RemoteModule(THERE, nn.Linear, (2, 2)), chunks=2)
+    layer = RemoteModule(THERE, nn.Linear, (2, 2))
+    pipe = sequence(layer, chunks=2)
     for move in (
         pipe.cuda,
         pipe.cpu,

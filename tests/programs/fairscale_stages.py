@@ -1,4 +1,4 @@
-"""A program for FairScale's `MultiProcessPipe` and `AsyncPipe`, in four processes."""
+"""Test FairScale's `MultiProcessPipe` and `AsyncPipe` in four processes."""
 
 import copy
 import functools
@@ -58,7 +58,10 @@ def backward(pipe, x, loss_of=lambda output: output.square().mean()):
 
 
 def trains_alike(layers, make, x, **tolerance):
-    """`make(layers)` is the pipe. Each step adds up two batches; outputs, gradients, weights and buffers must agree."""
+    """Train the pipe `make(layers)` and the plain model, and compare outputs, gradients, weights and buffers.
+
+    Unless a tolerance is given, the last step accumulates the gradients of two batches.
+    """
     whole = layers if isinstance(layers, nn.Sequential) else nn.Sequential(*layers)
     plain, pipe = copy.deepcopy(whole), make(layers)
     twins = dict(zip(whole.modules(), plain.modules(), strict=True))
@@ -67,7 +70,8 @@ def trains_alike(layers, make, x, **tolerance):
     for batches in ([x], [x], [2 * x, x][: 1 if tolerance else 2]):
         for batch in batches:
             output = backward(pipe, batch)
-            (expected := plain(batch)).square().mean().backward()
+            expected = plain(batch)
+            expected.square().mean().backward()
             if pipe.final_stage:
                 assert_close(output, expected, **tolerance)
         assert_close([p.grad for p in ours.parameters()], [p.grad for p in theirs.parameters()], **tolerance)
@@ -95,7 +99,8 @@ def reused_layers():
         pipe = trains_alike(layers, lambda model: OldAsyncPipe(model, [3, 1, 1]), torch.rand(10).float(), **EXACT)
     assert [len(pipe), pipe.final_stage, len(caught)] == [[3, 1, 1, 0][RANK], RANK == 2, RANK == 3]
     dist.barrier()
-    layers = [reused := nn.Linear(3, 3), reused, nn.Linear(3, 3), reused]  # it ends away from the final stage
+    reused = nn.Linear(3, 3)
+    layers = [reused, reused, nn.Linear(3, 3), reused]  # The last layer is not on the final stage.
     trains_alike(layers, lambda model: AsyncPipe(model, [1, 1], chunks=3), torch.randn(7, 3))
 
 
@@ -105,16 +110,16 @@ def skips_and_ties():
     layers |= {"d": Up().isolate(inner), "e": nn.Linear(3, 3), "f": Up().isolate(outer)}
     layers["e"].weight = layers["a"].module.weight
     make = functools.partial(MultiProcessPipe, balance=[1, 3, 1, 1], chunks=4)
-    pipe = trains_alike(nn.Sequential(layers), make, torch.randn(5, 3))  # in three pieces
+    pipe = trains_alike(nn.Sequential(layers), make, torch.randn(5, 3))  # Five rows make three microbatches.
     names = [["a.module"], ["b.module", "c"], ["e"], []][RANK]
     assert list(pipe.state_dict()) == [f"0.{name}.{kind}" for name in names for kind in ("weight", "bias")]
     pipe.load_state_dict(pipe.state_dict() | pipe.partition.state_dict(prefix="partition."))
-    blocks = [nn.Sequential(Down(3, 3), Up()) for _ in range(3)]  # each keeps its skips to itself
+    blocks = [nn.Sequential(Down(3, 3), Up()) for _ in range(3)]  # No skip connection leaves its block.
     trains_alike(nn.Sequential(*blocks), lambda model: AsyncPipe(model, [2, 1], chunks=2), torch.randn(4, 3))
 
 
 def lazy_layers_and_tuples():
-    """Two pipelines of two stages side by side, on data of their own. Only each first stage has the real input."""
+    """Run two pipelines of two stages side by side, on different data. Only the first stages have the real input."""
     model_parallel.destroy_model_parallel()
     model_parallel.initialize_model_parallel(1, 2)
     replica, stage = divmod(RANK, 2)
@@ -138,14 +143,22 @@ def replicas_in_ddp():
     plain, pipe = copy.deepcopy(model), AsyncPipe(model, [1, 1], chunks=3)
     wrapper = nn.parallel.DistributedDataParallel(pipe, process_group=model_parallel.get_data_parallel_group())
     output = wrapper(x[RANK // 2])
-    output.square().mean().backward() if pipe.final_stage else pipe.back_helper(output)
+    if pipe.final_stage:
+        output.square().mean().backward()
+    else:
+        pipe.back_helper(output)
     plain(x).square().mean().backward()
     assert_close([p.grad for p in pipe.parameters()], [p.grad for p in plain[RANK % 2].parameters()])
 
 
 def checkpoint_modes():
     def note(x):
-        seen.append("first" if is_checkpointing() else "again" if is_recomputing() else "once")
+        if is_checkpointing():
+            seen.append("first")
+        elif is_recomputing():
+            seen.append("again")
+        else:
+            seen.append("once")
         return x
 
     for mode, checkpoints in (("never", 0), ("except_last", 2), ("always", 3)):
@@ -158,7 +171,7 @@ def checkpoint_modes():
 
 
 def modes_and_generators_stay_the_users():
-    """Each process has its own seed and weights here."""
+    """Check that a pipe leaves the layers' modes and the generators alone, with a different seed in each process."""
     set_random_seed(RANK)
     noise = Calls(lambda x: x * random.random())
     model = nn.Sequential(nn.Dropout(), nn.Dropout(1).eval(), noise, nn.Dropout(), nn.Dropout(1).eval())
@@ -173,7 +186,7 @@ def modes_and_generators_stay_the_users():
     assert 0 < gradients[0] != gradients[1] and [layer.training for layer in pipe][:2] == [True, False]
     assert torch.equal(torch.get_rng_state(), before[0]) and random.getstate() == before[1]
     with torch.no_grad():
-        output = pipe(x)  # and nobody waits for a backward
+        output = pipe(x)  # This would hang if the first stage waited for a backward.
     assert not (pipe.final_stage and output.requires_grad)
     set_random_seed(0)
 
@@ -198,7 +211,10 @@ def autocast_and_a_scaler():
     with torch.autocast("cpu", torch.bfloat16):
         output, expected = pipe(x), plain(x)
     loss = scaler.scale(output.sum() if pipe.final_stage else torch.zeros(()))
-    loss.backward() if pipe.final_stage else pipe.back_helper(output)
+    if pipe.final_stage:
+        loss.backward()
+    else:
+        pipe.back_helper(output)
     scaler.step(optimizer)
     expected.sum().backward()
     assert_close(pipe[0].weight.grad, plain[RANK % 2].weight.grad, **EXACT)
@@ -236,7 +252,8 @@ def shards_are_neighbours():
     assert model_parallel.get_pipeline_parallel_ranks() == [RANK % 2, RANK % 2 + 2]
 
     def summed(x):
-        dist.all_reduce(x := x.clone(), group=model_parallel.get_model_parallel_group())
+        x = x.clone()
+        dist.all_reduce(x, group=model_parallel.get_model_parallel_group())
         return x
 
     with torch.no_grad():

@@ -1,4 +1,8 @@
-"""FairScale's `DistributedPipeline`, `MultiProcessPipe`, `AsyncPipe` and `AMPnetPipe`. See docs/compat.md."""
+"""The adapter for FairScale's pipelines. docs/compat.md says what it covers.
+
+`remote/` implements `DistributedPipeline`, and `multiprocess/` implements `MultiProcessPipe`, `AsyncPipe` and
+`AMPnetPipe`. FairScale's import paths, such as `fairscale.nn.pipe`, have no files: the table below creates them.
+"""
 
 from stagewise.compat.fairscale import groups, spawning
 from stagewise.compat.fairscale.checkpointing import is_checkpointing, is_recomputing

@@ -1,4 +1,4 @@
-"""The `checkpoint` modes, and what a layer sees of them."""
+"""FairScale's `checkpoint` modes for activation recomputation, and the calls with which a layer detects it."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,51 +14,60 @@ _phase = ContextVar("stagewise.fairscale.phase", default="")
 
 
 def is_checkpointing() -> bool:
-    """Whether the forward that is running will be run again during backward."""
-    return _phase.get() == "first"
+    """Return whether the running forward will be recomputed during backward."""
+    return _phase.get() == "checkpointing"
 
 
 def is_recomputing() -> bool:
-    """Whether the forward that is running is such a repetition."""
-    return _phase.get() == "again"
+    """Return whether the running forward is the recomputation of an earlier one."""
+    return _phase.get() == "recomputing"
 
 
 def checked_mode(checkpoint: str) -> str:
+    """Return the `checkpoint` argument as a string, or raise `sw.ConfigError` if it names no mode."""
     if str(checkpoint) not in ("always", "except_last", "never"):
         raise sw.ConfigError(f"checkpoint is not one of 'always', 'except_last', or 'never', but {checkpoint!r}.")
     return str(checkpoint)
 
 
 def recomputes(mode: str, microbatch: int, count: int) -> bool:
+    """Return whether `mode` recomputes this microbatch, in a batch of `count` microbatches."""
     return mode == "always" or (mode == "except_last" and microbatch < count - 1)
 
 
 class Checkpoint:
-    """One microbatch's two forwards through a module. Both begin with the same buffers, and only one changes them."""
+    """Wraps the forward of one microbatch through a module, and later its recomputation.
+
+    Both runs start from the same buffer values, and only the first run's changes to the buffers are kept.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
-        self._changed: list[_Buffer] = []
+        self._changed: list[_SavedBuffer] = []
 
     @contextlib.contextmanager
-    def first(self) -> Iterator[None]:
-        before = _buffers(self._module)
-        with _during("first"):
+    def checkpointing(self) -> Iterator[None]:
+        """Wrap the first forward, and keep the old value of each buffer that it changes."""
+        before = _save_buffers(self._module)
+        with _in_phase("checkpointing"):
             yield
         self._changed = [buffer for buffer in before if buffer.changed()]
 
     @contextlib.contextmanager
-    def again(self) -> Iterator[None]:
-        latest = _buffers(self._module)
+    def recomputing(self) -> Iterator[None]:
+        """Wrap the recomputation: rewind the buffers for it, and put their latest values back afterwards."""
+        latest = _save_buffers(self._module)
         try:
             _restore(self._changed)
-            with _during("again"):
+            with _in_phase("recomputing"):
                 yield
         finally:
             _restore(latest)
 
 
-class _Buffer(NamedTuple):
+class _SavedBuffer(NamedTuple):
+    """The tensor that was `owner`'s buffer at some moment, with a copy of its data at that moment."""
+
     owner: nn.Module
     name: str
     tensor: Tensor
@@ -68,23 +77,24 @@ class _Buffer(NamedTuple):
         return getattr(self.owner, self.name) is not self.tensor or not torch.equal(self.tensor, self.data)
 
 
-def _buffers(module: nn.Module) -> list[_Buffer]:
+def _save_buffers(module: nn.Module) -> list[_SavedBuffer]:
     return [
-        _Buffer(owner, name, tensor, tensor.detach().clone())
+        _SavedBuffer(owner, name, tensor, tensor.detach().clone())
         for owner in module.modules()
         for name, tensor in owner.named_buffers(recurse=False)
         if tensor.layout == torch.strided
     ]
 
 
-def _restore(buffers: list[_Buffer]) -> None:
-    for owner, name, tensor, data in filter(_Buffer.changed, buffers):
+def _restore(buffers: list[_SavedBuffer]) -> None:
+    for owner, name, tensor, data in filter(_SavedBuffer.changed, buffers):
         setattr(owner, name, tensor)
-        tensor.data.copy_(data)  # unseen by autograd, for which other microbatches have saved the buffer
+        # Other microbatches have saved the buffer for their backward, so the write must not raise its version.
+        tensor.data.copy_(data)
 
 
 @contextlib.contextmanager
-def _during(phase: str) -> Iterator[None]:
+def _in_phase(phase: str) -> Iterator[None]:
     token = _phase.set(phase)
     try:
         yield

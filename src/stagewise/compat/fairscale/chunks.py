@@ -1,4 +1,4 @@
-"""FairScale's batches: a tensor or a tuple of tensors, cut by `Tensor.chunk` and joined by `torch.cat`."""
+"""Cut and join batches as FairScale does. A batch is a tensor or a tuple of tensors, and its rows are dimension 0."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ Value = Tensor | tuple[Any, ...]
 
 
 def tensors_of(value: Any) -> list[Tensor]:
-    """Raises TypeError for anything but a `Value`."""
+    """Return the tensors of a tensor or of nested tuples, in order. Raise `TypeError` for anything else."""
     if isinstance(value, tuple):
         return [tensor for item in value for tensor in tensors_of(item)]
     if not isinstance(value, Tensor):
@@ -21,6 +21,7 @@ def tensors_of(value: Any) -> list[Tensor]:
 
 
 def mapped(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """Apply `function` to each tensor in `value`. Named tuples keep their type, and other items pass unchanged."""
     if isinstance(value, tuple):
         items = [mapped(function, item) for item in value]
         return getattr(value, "_make", tuple)(items)
@@ -28,13 +29,13 @@ def mapped(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def filled(value: Value, tensors: Sequence[Any]) -> Any:
-    """A value of the same form, with other tensors."""
-    left = iter(tensors)
-    return mapped(lambda _: next(left), value)
+    """Return a value with the structure of `value` that holds `tensors` instead. This undoes `tensors_of`."""
+    remaining = iter(tensors)
+    return mapped(lambda _: next(remaining), value)
 
 
 def scatter(value: Value, chunks: int) -> list[Any]:
-    """The microbatches, which may be fewer than `chunks`."""
+    """Cut a batch into microbatches with `Tensor.chunk`, which may give fewer than `chunks`."""
     columns = [tensor.chunk(chunks) for tensor in tensors_of(value)]
     if len(set(map(len, columns))) != 1:
         rows = [len(tensor) for tensor in tensors_of(value)]
@@ -43,12 +44,14 @@ def scatter(value: Value, chunks: int) -> list[Any]:
 
 
 def gather(parts: Sequence[Value]) -> Any:
+    """Concatenate the microbatches' values into the whole batch's value."""
     if len(parts) == 1:
         return parts[0]
     return filled(parts[0], [torch.cat(column) for column in zip(*map(tensors_of, parts), strict=True)])
 
 
 def checked_count(count: int, name: str = "chunks") -> int:
+    """Return the argument called `name` as an integer, or raise `sw.ConfigError` if it is not positive."""
     if int(count) <= 0:
         raise sw.ConfigError(f"{name}={count!r} is not a positive integer. Give 1 or more.")
     return int(count)

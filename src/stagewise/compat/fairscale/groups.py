@@ -1,4 +1,7 @@
-"""`fairscale.nn.model_parallel`'s process groups. Its interface makes them the process's."""
+"""The process groups of `fairscale.nn.model_parallel`, where "model parallel" means tensor parallel.
+
+FairScale's getters take no arguments, so the groups are global to the process.
+"""
 
 import torch
 import torch.distributed as dist
@@ -16,16 +19,20 @@ def initialize_model_parallel(
     pipeline_backend: str | None = None,
     ddp_backend: str | None = None,
 ) -> None:
-    """Lay the job's processes out by replica, then stage, then shard. Releases spell the first argument both ways."""
+    """Create the data-, pipeline- and tensor-parallel groups. Every process of the job must call this.
+
+    The global ranks form a grid of shape (replicas, stages, tensor-parallel ranks), so that the members of a
+    tensor-parallel group are neighbours. FairScale's releases spell the first argument in two ways, and both work.
+    """
     if not dist.is_initialized():
         raise AssertionError("There is no process group yet. Call torch.distributed.init_process_group first.")
     if _groups:
         raise AssertionError("The parallel groups are already initialized. Call destroy_model_parallel first.")
     world = dist.get_world_size()
-    shards = min(model_parallel_size_ or model_parallel_size, world)
-    if min(shards, pipeline_length) < 1 or world % (shards * pipeline_length):
-        raise AssertionError(f"{world} processes are not divisible into {pipeline_length} stages of {shards} shards.")
-    grid = torch.arange(world, device="cpu").view(-1, pipeline_length, shards)
+    tp_size = min(model_parallel_size_ or model_parallel_size, world)
+    if min(tp_size, pipeline_length) < 1 or world % (tp_size * pipeline_length):
+        raise AssertionError(f"{world} processes are not divisible into {pipeline_length} stages of {tp_size} shards.")
+    grid = torch.arange(world, device="cpu").view(-1, pipeline_length, tp_size)
     for axis, backend in enumerate((ddp_backend, pipeline_backend, model_parallel_backend)):
         members = grid.movedim(axis, -1).flatten(end_dim=1).tolist()
         _groups[_AXES[axis]], _ = dist.new_subgroups_by_enumeration(members, backend=backend)
@@ -36,6 +43,7 @@ def model_parallel_is_initialized() -> bool:
 
 
 def destroy_model_parallel() -> None:
+    """Forget the groups, so that `initialize_model_parallel` may be called again."""
     _groups.clear()
 
 
@@ -72,6 +80,7 @@ def get_model_parallel_world_size() -> int:
 
 
 def get_model_parallel_src_rank() -> int:
+    """Return the global rank of the first process in this process's tensor-parallel group."""
     return dist.get_global_rank(_group("model"), 0)
 
 

@@ -1,4 +1,4 @@
-"""`fairscale.optim.GradScaler`."""
+"""The stand-in for `fairscale.optim.GradScaler`."""
 
 from typing import Any
 
@@ -6,7 +6,10 @@ import torch
 
 
 class GradScaler(torch.amp.GradScaler):
-    """torch's, which here takes fp16 gradients too. For a `device` of "cuda", it is off where there is no GPU."""
+    """A `torch.amp.GradScaler` that also unscales fp16 gradients.
+
+    With the default `device` of "cuda", it is disabled on a machine without a GPU.
+    """
 
     def __init__(self, *args: Any, device: str = "cuda", **kwargs: Any) -> None:
         super().__init__(device, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""`AMPnetPipe`: an epoch on the "ampnet" schedule, with the program's own optimizer and hooks."""
+"""`AMPnetPipe`, which trains an epoch on Stagewise's "ampnet" schedule, with the program's optimizer and hooks."""
 
 import functools
 from collections.abc import Callable
@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 import stagewise as sw
 from stagewise.compat.fairscale.chunks import checked_count, mapped, tensors_of
-from stagewise.compat.fairscale.multiprocess.calls import Surroundings
-from stagewise.compat.fairscale.multiprocess.nodes import Skips, through
+from stagewise.compat.fairscale.multiprocess.calls import CallerContext
+from stagewise.compat.fairscale.multiprocess.nodes import Skips, run_layers
 from stagewise.compat.fairscale.multiprocess.pipes import AsyncPipe
 
 
 class AMPnetPipe(AsyncPipe):
-    """An `AsyncPipe` that can also train without ever draining, on weights that change under its microbatches."""
+    """An `AsyncPipe` that can also train asynchronously: each stage updates while microbatches are still in flight."""
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -30,7 +30,13 @@ class AMPnetPipe(AsyncPipe):
         min_update_interval: int = 1,
         weight_prediction: bool = False,
     ) -> None:
-        """Train for one epoch. Each item is one microbatch, and each stage steps on the sum of its gradients."""
+        """Train for one epoch, with each item of `lm_dataloader` as one microbatch.
+
+        Each stage steps its `optimizer` on the sum of `min_update_interval` microbatches' gradients. With
+        `weight_prediction` it steps after every `chunks` microbatches instead, and the optimizer predicts the weights
+        before each forward and backward. `transform_logger_object` has the program's hooks: `transform_input`,
+        `transform_target`, `transform_output_before_loss`, `log_loss` and `check_and_save_weights`.
+        """
         interval = self.chunks if weight_prediction else checked_count(min_update_interval, "min_update_interval")
         if self._ties.count or len(self._route) > len(self.balance):
             raise sw.ConfigError(
@@ -39,10 +45,16 @@ class AMPnetPipe(AsyncPipe):
         if self.pipeline is None:
             return
         self._epochs += 1
-        epoch = _Epoch(self, criterion, optimizer, transform_logger_object, weight_prediction)
+        epoch = _Epoch(self, self._device(()), criterion, optimizer, transform_logger_object, weight_prediction)
         update = functools.partial(epoch.update, interval)
-        options = {"schedule": "ampnet", "update_every": interval, "optimizer": lambda _: _Trigger(update)}
-        with self._start(epoch.visit, -self._epochs, microbatches=1, **options) as pipeline:
+        with self._start_pipeline(
+            epoch.visit,
+            serial=-self._epochs,  # The pipelines that `forward` starts count upwards from 0.
+            microbatches=1,
+            schedule="ampnet",
+            update_every=interval,
+            optimizer=lambda _: _CallbackOptimizer(update),
+        ) as pipeline:
             try:
                 epoch.run(pipeline, lm_dataloader)
             finally:
@@ -51,78 +63,105 @@ class AMPnetPipe(AsyncPipe):
 
 
 class _Epoch:
-    """One stage's."""
+    """The state of one `interleave` call on one stage.
 
-    def __init__(self, pipe: AMPnetPipe, criterion: Any, optimizer: Any, delegate: Any, predicts: bool) -> None:
-        self._pipe, self._criterion, self._optimizer, self._delegate = pipe, criterion, optimizer, delegate
-        self._predicts, self._first, self._last = predicts, pipe.group.rank() == 0, pipe.final_stage
-        self._surroundings, self._device = Surroundings(grad=True), pipe._device(())
+    The pipeline's batch is only a microbatch's index. Inputs, targets and losses wait here under that index.
+    """
+
+    def __init__(
+        self, pipe: AMPnetPipe, device: torch.device, criterion: Any, optimizer: Any, hooks: Any, predicts: bool
+    ) -> None:
+        self._pipe = pipe
+        self._device = device
+        self._criterion = criterion
+        self._optimizer = optimizer
+        self._hooks = hooks
+        self._predicts = predicts
+        self._is_first = pipe.group.rank() == 0
+        self._is_last = pipe.final_stage
+        self._caller = CallerContext(grad_enabled=True)
         self._inputs: dict[int, Any] = {}
         self._targets: dict[int, Any] = {}
         self._batches: dict[int, Any] = {}
         self._losses: dict[int, Tensor] = {}
-        self._backwards = self._applied = 0
+        self._backwards_begun = 0
+        self._gradients_applied = 0
 
     def run(self, pipeline: sw.Pipeline, loader: Any) -> None:
-        for number, batch in enumerate(loader if self._first or self._last else range(len(loader))):
-            if self._first:
-                self._inputs[number] = self._delegate.transform_input(batch)
-            if self._last:
-                self._batches[number], self._targets[number] = batch, self._delegate.transform_target(batch)
-            self._advance(pipeline.train_step, *(number, 1) if self._first else ())
+        """Feed every item of `loader` to the pipeline, and drain it. A middle stage uses only the loader's length."""
+        batches = loader if self._is_first or self._is_last else range(len(loader))
+        for microbatch, batch in enumerate(batches):
+            args: tuple[int, ...] = ()
+            if self._is_first:
+                self._inputs[microbatch] = self._hooks.transform_input(batch)
+                args = microbatch, 1  # The graph's inputs are the index and the number of microbatches in this step.
+            if self._is_last:
+                self._batches[microbatch] = batch
+                self._targets[microbatch] = self._hooks.transform_target(batch)
+            self._advance(pipeline.train_step, *args)
         self._advance(pipeline.drain)
 
-    def visit(self, stage: int, skips: Skips, number: int, _: int, value: Any, *popped: Any) -> tuple[Any, ...]:
-        with self._surroundings.around_layers():
-            self._predict(number, forward=True)
-            value = self._inputs.pop(number) if self._first else value
-            value, *stashed = through(self._layers, skips, value, popped, self._device)
-            if self._last:
-                value = self._loss(number, value)
+    def visit(self, stage: int, skips: Skips, microbatch: int, count: int, value: Any, *popped: Any) -> tuple[Any, ...]:
+        """Run this stage's forward, and on the last stage the loss. `graph_of` describes the arguments."""
+        with self._caller.around_layers():
+            self._predict(microbatch, forward=True)
+            if self._is_first:
+                value = self._inputs.pop(microbatch)
+            value, *stashed = run_layers(self._call_partition, skips, value, popped, self._device)
+            if self._is_last:
+                value = self._loss(microbatch, value)
         sent = [tensor for item in (value, *stashed) if item is not None for tensor in tensors_of(item)]
         torch.autograd.graph.register_multi_grad_hook(
-            sent, functools.partial(self._before_backward, number), mode="any"
+            sent, functools.partial(self._before_backward, microbatch), mode="any"
         )
         return value, *stashed
 
     def update(self, interval: int) -> None:
-        self._applied += interval
+        """Step the program's optimizer. The pipeline calls this after every `interval` backwards."""
+        self._gradients_applied += interval
         if self._optimizer is not None:
-            with self._surroundings.around_layers():
+            with self._caller.around_layers():
                 self._optimizer.step()
                 self._optimizer.zero_grad()
-                self._delegate.check_and_save_weights(self._applied)
+                self._hooks.check_and_save_weights(self._gradients_applied)
 
-    def _advance(self, call: Callable[..., Any], *args: Any) -> None:
-        with self._surroundings.around_pipeline():
-            call(*args)
-        for number in [number for number in self._losses if number < self._backwards]:
-            self._delegate.log_loss(self._batches.pop(number), self._losses.pop(number), number + 1)
+    def _advance(self, method: Callable[..., Any], *args: Any) -> None:
+        """Call a method of the pipeline, and then log the loss of each microbatch whose backward has run."""
+        with self._caller.around_pipeline():
+            method(*args)
+        finished = [microbatch for microbatch in self._losses if microbatch < self._backwards_begun]
+        for microbatch in finished:
+            self._hooks.log_loss(self._batches.pop(microbatch), self._losses.pop(microbatch), microbatch + 1)
 
-    def _layers(self, value: Any) -> Any:
+    def _call_partition(self, value: Any) -> Any:
         (module,) = self._pipe.partitions
-        return torch.func.functional_call(module, {n: _Live.apply(p) for n, p in module.named_parameters()}, (value,))
+        weights = {name: _LiveWeight.apply(parameter) for name, parameter in module.named_parameters()}
+        return torch.func.functional_call(module, weights, (value,))
 
-    def _loss(self, number: int, output: Any) -> Tensor:
-        target = mapped(lambda tensor: tensor.to(self._device), self._targets.pop(number))
-        loss = self._criterion(self._delegate.transform_output_before_loss(output), target)
-        self._losses[number] = loss.detach()
-        loss.register_hook(torch.ones_like)  # for a sum of gradients, where the pipeline would take their mean
+    def _loss(self, microbatch: int, output: Any) -> Tensor:
+        target = mapped(lambda tensor: tensor.to(self._device), self._targets.pop(microbatch))
+        loss = self._criterion(self._hooks.transform_output_before_loss(output), target)
+        self._losses[microbatch] = loss.detach()
+        # The pipeline would scale the backward to average the gradients of an update, but FairScale sums them.
+        loss.register_hook(torch.ones_like)
         return loss
 
-    def _before_backward(self, number: int, _: object) -> None:
-        self._backwards = number + 1
-        self._predict(number, forward=False)
+    def _before_backward(self, microbatch: int, _: object) -> None:
+        self._backwards_begun = microbatch + 1
+        self._predict(microbatch, forward=False)
 
-    def _predict(self, number: int, forward: bool) -> None:
+    def _predict(self, microbatch: int, forward: bool) -> None:
         pipe = self._pipe
         if self._predicts and self._optimizer is not None:
             predict = self._optimizer.update_weight_using_future_predictions
-            predict(pipe.group.rank(), len(pipe.balance), number, pipe.chunks, forward=forward)
+            predict(pipe.group.rank(), len(pipe.balance), microbatch, pipe.chunks, forward=forward)
 
 
-class _Live(torch.autograd.Function):
-    """A parameter's own memory, which autograd lets an optimizer change between a forward and its backward."""
+class _LiveWeight(torch.autograd.Function):
+    """Returns a tensor that shares a parameter's memory but not its version counter.
+
+    Any optimizer may then change the parameter between a forward and its backward, which sees the newest values.
+    """
 
     @staticmethod
     def forward(context: Any, parameter: nn.Parameter) -> Tensor:
@@ -134,8 +173,8 @@ class _Live(torch.autograd.Function):
         return gradient
 
 
-class _Trigger(torch.optim.Optimizer):
-    """The pipeline's optimizer, which only passes on that an update is due."""
+class _CallbackOptimizer(torch.optim.Optimizer):
+    """An optimizer without parameters, through which the pipeline calls `update` whenever an update is due."""
 
     def __init__(self, update: Callable[[], None]) -> None:
         super().__init__([{"params": []}], {"lr": 0.0})

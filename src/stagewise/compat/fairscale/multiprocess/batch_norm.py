@@ -1,4 +1,8 @@
-"""`deferred_batch_norm=True`. Unlike `batch_norm="deferred"`, it keeps the biased variance, and counts calls."""
+"""The batch norm that a pipe uses with `deferred_batch_norm=True`.
+
+Stagewise's `batch_norm="deferred"` would give other results: FairScale stores the biased variance, and takes a batch to
+have ended after a fixed number of calls.
+"""
 
 from typing import Any
 
@@ -9,11 +13,11 @@ from torch.nn import functional as F
 from stagewise.compat.fairscale.checkpointing import is_recomputing
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-_SHARED = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
+_REUSED_TENSORS = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 
 
 class DeferredBatchNorm(nn.BatchNorm1d):
-    """Normalises each microbatch by itself, and updates the running statistics once in `chunks` calls.
+    """Normalises each microbatch by itself, and updates the running statistics after every `chunks` calls.
 
     It takes inputs of any number of dimensions.
     """
@@ -28,15 +32,18 @@ class DeferredBatchNorm(nn.BatchNorm1d):
         self, num_features: int, eps: float = 1e-5, momentum: float | None = 0.1, affine: bool = True, chunks: int = 1
     ) -> None:
         super().__init__(num_features, eps, momentum, affine)
-        self.chunks, self._calls, self._values = chunks, 0, 0
+        self.chunks = chunks
+        self._calls = 0
+        self._values_per_feature = 0
         for name in ("sum", "sum_squares"):
             self.register_buffer(name, torch.zeros(num_features))
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.training and not is_recomputing():
-            self._add(input.detach().to(self.sum.dtype))
-        mean, variance = (None, None) if self.training else (self.running_mean, self.running_var)
-        return F.batch_norm(input, mean, variance, self.weight, self.bias, self.training, 0.0, self.eps)
+        if not self.training:
+            return F.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
+        if not is_recomputing():
+            self._accumulate(input.detach().to(self.sum.dtype))
+        return F.batch_norm(input, None, None, self.weight, self.bias, training=True, momentum=0.0, eps=self.eps)
 
     @classmethod
     def convert_deferred_batch_norm(cls, module: Any, chunks: int = 1) -> Any:
@@ -48,24 +55,26 @@ class DeferredBatchNorm(nn.BatchNorm1d):
         if isinstance(module, cls) and module.chunks == chunks:
             return module
         deferred = cls(module.num_features, module.eps, module.momentum, module.affine, chunks).to(module.running_mean)
-        for name in _SHARED:
+        for name in _REUSED_TENSORS:
             setattr(deferred, name, getattr(module, name))
         return deferred.train(module.training)
 
-    def _add(self, input: Tensor) -> None:
-        others = [0, *range(2, input.ndim)]
-        self.sum.add_(input.sum(others))
-        self.sum_squares.add_(input.square().sum(others))
-        self._calls, self._values = self._calls + 1, self._values + input.numel() // self.num_features
+    def _accumulate(self, input: Tensor) -> None:
+        reduced_dims = [0, *range(2, input.ndim)]
+        self.sum.add_(input.sum(reduced_dims))
+        self.sum_squares.add_(input.square().sum(reduced_dims))
+        self._calls += 1
+        self._values_per_feature += input.numel() // self.num_features
         if self._calls == self.chunks:
-            self._update()
+            self._update_running_stats()
 
-    def _update(self) -> None:
+    def _update_running_stats(self) -> None:
         self.num_batches_tracked.add_(1)
         weight = 1 / float(self.num_batches_tracked) if self.momentum is None else self.momentum
-        mean = self.sum / self._values
+        mean = self.sum / self._values_per_feature
         self.running_mean.lerp_(mean, weight)
-        self.running_var.lerp_(self.sum_squares / self._values - mean.square(), weight)
+        self.running_var.lerp_(self.sum_squares / self._values_per_feature - mean.square(), weight)
         self.sum.zero_()
         self.sum_squares.zero_()
-        self._calls = self._values = 0
+        self._calls = 0
+        self._values_per_feature = 0

@@ -1,4 +1,4 @@
-"""One call of a pipe in one process, from its forward to the backward that the user starts."""
+"""Run one call of a pipe in one process, from its forward to the backward that the program starts."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,28 +14,30 @@ from stagewise.compat.ambient import Autocast
 from stagewise.compat.fairscale.checkpointing import Checkpoint, recomputes
 from stagewise.compat.fairscale.chunks import Value, filled, gather, mapped, scatter, tensors_of
 from stagewise.compat.fairscale.multiprocess.layout import Partition
-from stagewise.compat.fairscale.multiprocess.nodes import Skips, through
+from stagewise.compat.fairscale.multiprocess.nodes import Skips, run_layers
 from stagewise.compat.fairscale.multiprocess.ties import Ties
 from stagewise.compat.pipelining.wrappers import average_gradients
 
 _current: ContextVar["Call"] = ContextVar("stagewise.fairscale.call")
 
 
-def visit(*args: Any) -> tuple[Any, ...]:
-    """For `graph_of`."""
+def visit_current_call(*args: Any) -> tuple[Any, ...]:
+    """Pass a graph node's arguments to the running `Call`. A pipeline is built once, and serves many calls."""
     return _current.get().visit(*args)
 
 
-class Surroundings:
-    """What a layer would have had around it in the caller, and the way back there for its exception."""
+class CallerContext:
+    """Carries the caller's grad mode and autocast state to the layers, and a layer's exception back to the caller."""
 
-    def __init__(self, grad: bool) -> None:
-        self.grad, self._autocast = grad, Autocast()
+    def __init__(self, grad_enabled: bool) -> None:
+        self.grad_enabled = grad_enabled
+        self._autocast = Autocast()
         self._errors: list[Exception] = []
 
     @contextlib.contextmanager
     def around_layers(self) -> Iterator[None]:
-        with torch.set_grad_enabled(self.grad), self._autocast.resumed():
+        """Wrap the program's code inside the pipeline: restore the caller's modes, and record any exception."""
+        with torch.set_grad_enabled(self.grad_enabled), self._autocast.resumed():
             try:
                 yield
             except Exception as error:
@@ -44,7 +46,10 @@ class Surroundings:
 
     @contextlib.contextmanager
     def around_pipeline(self) -> Iterator[None]:
-        """Where a layer fails, its own exception is raised; in the other processes, `sw.RankError`."""
+        """Wrap a call of the pipeline, which refuses to run under autocast.
+
+        If a layer fails, its process gets the layer's exception, and the other processes get `sw.RankError`.
+        """
         with Autocast().lifted():
             try:
                 yield
@@ -56,91 +61,133 @@ class Surroundings:
 
 
 class Call:
-    def __init__(self, route: list[Partition], ties: Ties, device: torch.device, checkpoint: str, grad: bool) -> None:
-        self._route, self._ties, self._device, self._checkpoint = route, ties, device, checkpoint
-        self._surroundings = Surroundings(grad)
+    """The state of one `pipe(x)` in one process, which lasts until its backward.
+
+    The pipeline's batch holds only the microbatches' indices. Their data stays here, because a pipeline lets no
+    gradient flow back into its arguments, and FairScale does.
+    """
+
+    def __init__(
+        self, route: list[Partition], ties: Ties, device: torch.device, checkpoint: str, grad_enabled: bool
+    ) -> None:
+        self._route = route
+        self._ties = ties
+        self._device = device
+        self._checkpoint_mode = checkpoint
+        self._caller = CallerContext(grad_enabled)
         self._checkpoints: dict[tuple[int, int], Checkpoint] = {}
         self._step: Any = None
-        wrapper = private.running_ddp()
-        self._wrapper = wrapper if wrapper and wrapper.require_backward_grad_sync else None
+        ddp = private.running_ddp()
+        self._syncing_ddp = ddp if ddp and ddp.require_backward_grad_sync else None
 
     def forward(self, pipeline: sw.Pipeline, input: Value, chunks: int) -> int:
-        """Returns the number of microbatches. They stay in this process, so that gradients can reach `input`."""
-        first = self._route[0].module is not None
+        """Run this process's forwards, and return the number of microbatches."""
         leaves = mapped(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), input)
         self._microbatches = scatter(leaves, chunks)
-        self._inputs, self._leaves = (tensors_of(input), tensors_of(leaves)) if first else ([], [])
         count = len(self._microbatches)
+        self._inputs: list[Tensor] = []
+        self._leaves: list[Tensor] = []
+        args: tuple[Any, ...] = ()
+        if self._route[0].module is not None:  # This process has the first stage.
+            self._inputs = tensors_of(input)
+            self._leaves = tensors_of(leaves)
+            args = sw.Microbatches(range(count)), count
         with self._running():
-            self._step = pipeline.forward(*(sw.Microbatches(range(count)), count) if first else ())
+            self._step = pipeline.forward(*args)
         self._pipeline = pipeline
         return count
 
     def output(self) -> Value:
-        """On the final stage. A backward through it goes on through all stages."""
-        with torch.set_grad_enabled(self._surroundings.grad):
+        """Return the whole batch's output, on the final stage. A backward through it continues through all stages."""
+        with torch.set_grad_enabled(self._caller.grad_enabled):
             joined = gather(self._step.outputs)
             anchor = torch.empty(0, requires_grad=True)
-            return filled(joined, _Output.apply(self, tensors_of(joined), anchor, *self._inputs))
+            return filled(joined, _PipeOutput.apply(self, tensors_of(joined), anchor, *self._inputs))
 
     def help_backward(self) -> None:
-        """On the other stages."""
+        """Run the backward on an earlier stage. On the first stage, continue it into the graph behind the input."""
         _backward(self._inputs, self.backward())
 
     def backward(self) -> list[Tensor | None]:
-        """Returns the gradients of the input's tensors."""
-        step, self._step = self._step, None
+        """Run this process's backwards. Return the gradients of the input's tensors, or [] after the first stage."""
+        step = self._step
         if step is None:
             raise RuntimeError("Each output of a pipe allows one backward. Add the losses up, or call the pipe again.")
-        with self._running(), self._ties.summed(self._pipeline):
+        self._step = None
+        with self._running(), self._ties.summing_gradients(self._pipeline):
             step.backward()
-        if self._wrapper and len(self._microbatches) > 1:  # the wrapper has seen only one microbatch's backward
-            average_gradients(self._wrapper)
+        if self._syncing_ddp and len(self._microbatches) > 1:
+            # DDP expects one backward for each forward, so it has all-reduced only one microbatch's gradients.
+            average_gradients(self._syncing_ddp)
         gradients = [leaf.grad for leaf in self._leaves]
-        self._microbatches, self._inputs, self._leaves = [], [], []  # the user may keep the loss
+        # The program may keep the loss, whose graph refers to this call, so the batch is released here.
+        self._microbatches = []
+        self._inputs = []
+        self._leaves = []
         return gradients
 
-    def visit(self, position: int, skips: Skips, number: int, count: int, value: Any, *popped: Any) -> tuple[Any, ...]:
+    def visit(
+        self, position: int, skips: Skips, microbatch: int, count: int, value: Any, *popped: Any
+    ) -> tuple[Any, ...]:
+        """Run one microbatch through the partition at `position` of the route. `graph_of` describes the arguments."""
         module = self._route[position].module
         assert module is not None
-        with self._surroundings.around_layers(), self._phase(module, (position, number), count):
-            # Microbatches are views of one tensor, and may be run twice, so a layer must not change them.
-            value = value if position else mapped(Tensor.clone, self._microbatches[number])
-            return through(module, skips, value, popped, self._device)
+        with self._caller.around_layers(), self._checkpoint_phase(module, position, microbatch, count):
+            if position == 0:
+                # Microbatches are views of one tensor, and may be run twice, so a layer must not change them.
+                value = mapped(Tensor.clone, self._microbatches[microbatch])
+            return run_layers(module, skips, value, popped, self._device)
 
-    def _phase(self, module: nn.Module, visit: tuple[int, int], count: int) -> contextlib.AbstractContextManager[None]:
-        if kept := self._checkpoints.pop(visit, None):
-            return kept.again()
-        if self._surroundings.grad and recomputes(self._checkpoint, visit[1], count):
-            return self._checkpoints.setdefault(visit, Checkpoint(module)).first()
+    def _checkpoint_phase(
+        self, module: nn.Module, position: int, microbatch: int, count: int
+    ) -> contextlib.AbstractContextManager[None]:
+        """Return the context for this forward. A second forward of the same microbatch is its recomputation."""
+        key = position, microbatch
+        if key in self._checkpoints:
+            return self._checkpoints.pop(key).recomputing()
+        if self._caller.grad_enabled and recomputes(self._checkpoint_mode, microbatch, count):
+            self._checkpoints[key] = Checkpoint(module)
+            return self._checkpoints[key].checkpointing()
         return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         token = _current.set(self)
         try:
-            with self._surroundings.around_pipeline():
+            with self._caller.around_pipeline():
                 yield
         finally:
             _current.reset(token)
 
 
-class _Output(torch.autograd.Function):
-    """Stands for the whole pipe in the final stage's graph."""
+class _PipeOutput(torch.autograd.Function):
+    """Stands for the whole pipe in the final stage's autograd graph, and starts the pipeline's backward.
+
+    `anchor` requires a gradient, so that the result does even if no input does. `joined` is passed as a list, which
+    autograd does not follow: its gradients must reach the pipeline's outputs before the pipeline's backward begins.
+    """
 
     @staticmethod
     def forward(context: Any, call: Call, joined: list[Tensor], anchor: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
         context.set_materialize_grads(False)
-        context.call, context.joined = call, joined
+        context.call = call
+        context.joined = joined
         return tuple(tensor.detach() for tensor in joined)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        joined, context.joined = context.joined, []
+        joined = context.joined
+        context.joined = []
         _backward(joined, gradients)
         return None, None, None, *context.call.backward()
 
 
 def _backward(tensors: list[Tensor], gradients: Any) -> None:
-    if pairs := [(t, g) for t, g in zip(tensors, gradients, strict=False) if t.requires_grad and g is not None]:
+    """Run autograd from those tensors that require a gradient and have been given one."""
+    pairs = [
+        (tensor, gradient)
+        for tensor, gradient in zip(tensors, gradients, strict=False)
+        if tensor.requires_grad and gradient is not None
+    ]
+    if pairs:
         torch.autograd.backward(*zip(*pairs, strict=True))

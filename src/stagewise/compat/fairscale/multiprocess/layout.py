@@ -1,4 +1,13 @@
-"""From a model and its `balance` to partitions, and the order in which a microbatch visits them."""
+"""Cut a model into partitions by its `balance`, and list them in the order in which a microbatch visits them.
+
+That list is the *route*. Usually it has one partition for each pipeline rank. In the asynchronous style a list of
+layers may repeat a layer, which then becomes a partition by itself and appears in the route once for each use:
+
+    layers = [a, b, c, a, d], balance = [2, 2]
+
+    partition   [a]  [b]  [c]  [a]  [d]
+    rank         0    0    1    0    1
+"""
 
 import itertools
 from collections import Counter, OrderedDict
@@ -13,7 +22,7 @@ from stagewise.compat.fairscale.multiprocess.skips import Key, Skippable, verify
 
 
 class LazyModule:
-    """A layer that `function()` builds, in the process that owns it."""
+    """A layer that is built by calling `function()`, only in the process whose stage contains it."""
 
     def __init__(self, function: Callable[[], nn.Module]) -> None:
         self.function = function
@@ -24,24 +33,31 @@ class LazyModule:
 
 @dataclass(eq=False)
 class Partition:
-    """Layers of one rank that always run together."""
+    """Consecutive layers on one pipeline rank that always run together."""
 
     rank: int
     layers: dict[str, Any] = field(default_factory=dict)
     module: nn.Sequential | None = None
-    """On that rank only."""
+    """`build` sets this, so it is None in every process but that of `rank`."""
     pops: list[Key] = field(default_factory=list)
-    """The skips that come from earlier partitions."""
+    """These skip connections come from earlier partitions."""
     stashes: list[Key] = field(default_factory=list)
-    """Those that go to later ones."""
+    """These skip connections go to later partitions."""
 
     def __post_init__(self) -> None:
-        for layer in (m for outer in self.built_layers() for m in outer.modules() if isinstance(m, Skippable)):
-            for key in layer.poppable():
-                self.stashes.remove(key) if key in self.stashes else self.pops.append(key)
-            self.stashes += layer.stashable()
+        modules = [module for layer in self.built_layers() for module in layer.modules()]
+        for module in modules:
+            if not isinstance(module, Skippable):
+                continue
+            for key in module.poppable():
+                if key in self.stashes:  # This skip connection stays within the partition.
+                    self.stashes.remove(key)
+                else:
+                    self.pops.append(key)
+            self.stashes += module.stashable()
 
     def build(self, may_skip: bool) -> nn.Sequential:
+        """Build the lazy layers, and set and return `module`. Skippable layers are refused unless `may_skip`."""
         layers = {name: layer() if isinstance(layer, LazyModule) else layer for name, layer in self.layers.items()}
         if not may_skip and any(isinstance(layer, Skippable) for layer in layers.values()):
             raise sw.ConfigError(
@@ -51,12 +67,15 @@ class Partition:
         return self.module
 
     def built_layers(self) -> list[nn.Module]:
-        """Those that every process has."""
+        """Return the layers that are not lazy, and that every process can therefore inspect."""
         return [layer for layer in self.layers.values() if isinstance(layer, nn.Module)]
 
 
 def route_of(module: Any, balance: list[int], reuse: bool) -> list[Partition]:
-    """With `reuse`, a layer that a list repeats counts once, and is a partition that is visited several times."""
+    """Return the partitions in the order in which a microbatch visits them.
+
+    With `reuse`, a layer that a list repeats counts once in `balance`, and stays on the rank of its first use.
+    """
     layers = _named_layers(module)
     identities = [id(layer) if reuse else position for position, layer in enumerate(layers.values())]
     uses = Counter(identities)
@@ -64,23 +83,28 @@ def route_of(module: Any, balance: list[int], reuse: bool) -> list[Partition]:
         raise _bad_balance(f"balance={balance} does not share out the model's {len(uses)} layers.")
     ranks = dict(zip(uses, (rank for rank, count in enumerate(balance) for _ in range(count)), strict=True))
 
-    def home(entry: tuple[int, Any]) -> tuple[int, int | None]:
-        return ranks[entry[0]], entry[0] if uses[entry[0]] > 1 else None
+    def partition_key(entry: tuple[int, Any]) -> tuple[int, int | None]:
+        """Group neighbouring layers by rank, and keep each reused layer apart."""
+        identity, _ = entry
+        return ranks[identity], (identity if uses[identity] > 1 else None)
 
     route: list[Partition] = []
     reused: dict[int, Partition] = {}
-    for (rank, identity), run in itertools.groupby(zip(identities, layers.items(), strict=True), home):
-        entries = [entry for _, entry in run]
+    for (rank, identity), run in itertools.groupby(zip(identities, layers.items(), strict=True), partition_key):
+        named_layers = [named_layer for _, named_layer in run]
         if identity is None:
-            route.append(Partition(rank, dict(entries)))
+            route.append(Partition(rank, dict(named_layers)))
         else:
-            route += [reused.setdefault(identity, Partition(rank, dict(entries[:1])))] * len(entries)
+            partition = reused.setdefault(identity, Partition(rank, dict(named_layers[:1])))
+            route += [partition] * len(named_layers)
     if route and route[-1].rank != len(balance) - 1:
-        route.append(Partition(len(balance) - 1))  # brings the output to the final stage
+        # The model ends in a reused layer on an earlier rank. An empty partition brings the output to the last rank.
+        route.append(Partition(len(balance) - 1))
     return route
 
 
-def counts_of(balance: Iterable[int] | None) -> list[int]:
+def checked_balance(balance: Iterable[int] | None) -> list[int]:
+    """Return `balance` as a list, or raise `sw.ConfigError` if it is missing."""
     if balance is None:
         raise _bad_balance("balance is required.")
     return list(balance)
@@ -88,7 +112,8 @@ def counts_of(balance: Iterable[int] | None) -> list[int]:
 
 def _named_layers(module: Any) -> dict[str, Any]:
     if isinstance(module, nn.Sequential):
-        if len(layers := dict(module.named_children())) != len(module):
+        layers = dict(module.named_children())
+        if len(layers) != len(module):
             raise sw.ConfigError(
                 "A module with duplicate children is not supported. To reuse a layer, give AsyncPipe a list."
             )

@@ -1,56 +1,71 @@
-"""How a pipe's partitions appear to `sw.Pipeline`: as the functions of an `sw.Graph`, each a stage.
+"""Present a pipe's route to `sw.Pipeline` as an `sw.Graph` of plain functions, each of which is one stage.
 
-A FairScale process owns its layers. It moves them, sets their mode, hooks them and steps them, and they may call
-collectives of their own. So they run under plain autograd, which also keeps one chunk exact to the bit, and the
-pipeline schedules, carries and recomputes.
+A FairScale program manages its layers itself: it moves them, sets their mode, hooks them and steps their optimizer, and
+they may call collectives. So the pipeline never sees the layers. They run under plain autograd, which also makes a
+single chunk equal the unsplit model bit for bit. The pipeline only schedules, transfers and recomputes.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 import stagewise as sw
 from stagewise.compat.fairscale.chunks import mapped, tensors_of
 from stagewise.compat.fairscale.multiprocess.layout import Partition
-from stagewise.compat.fairscale.multiprocess.skips import Key, holding
+from stagewise.compat.fairscale.multiprocess.skips import Key, use_skip_table
 
-Skips = tuple[list[Key], list[Key]]
-"""Those that a partition gets from earlier ones, and those that it gives to later ones."""
+
+class Skips(NamedTuple):
+    """The skip connections that a partition receives from earlier partitions and sends to later ones."""
+
+    pops: list[Key]
+    stashes: list[Key]
 
 
 def graph_of(route: list[Partition], visit: Callable[..., tuple[Any, ...]]) -> sw.Graph:
-    """Its arguments are a microbatch's number, and how many there are.
+    """Return a graph with one node for each entry of `route`. Its inputs are a microbatch's index and their count.
 
-    `visit(position, skips, number, count, value, *popped)` returns the next value and what was stashed. `skips`
-    names both. The first visit gets None for a value.
+    Each node calls `visit(position, skips, microbatch, count, value, *popped)`, which returns `(value, *stashed)`.
+    `value` is the previous node's result, or None at the first node. `skips` has the keys of `popped` and `stashed`.
     """
-    graph, value = sw.Graph(), None
-    arguments = graph.input(), graph.input()
-    stashed: dict[Key, Any] = {}
+    graph = sw.Graph()
+    microbatch = graph.input()
+    count = graph.input()
+    value = None
+    in_flight: dict[Key, Any] = {}
     for position, partition in enumerate(route):
-        pops, stashes = skips = [key for key in partition.pops if key in stashed], partition.stashes
-        node, popped = functools.partial(visit, position, skips), [stashed.pop(key) for key in pops]
-        value, *new = graph.add(node, *arguments, value, *popped, outputs=1 + len(stashes))
-        stashed |= zip(stashes, new, strict=True)
+        skips = Skips([key for key in partition.pops if key in in_flight], partition.stashes)
+        popped = [in_flight.pop(key) for key in skips.pops]
+        node = functools.partial(visit, position, skips)
+        value, *stashed = graph.add(node, microbatch, count, value, *popped, outputs=1 + len(skips.stashes))
+        in_flight.update(zip(skips.stashes, stashed, strict=True))
     graph.output(value)
     return graph
 
 
 def schedule_of(route: list[Partition], chunks: int) -> sw.Schedule:
-    """All forwards, then all backwards. `rank=` would merge neighbours, and so reorder a reused layer's sum."""
-    actions = [("F", stage, number) for stage in range(len(route)) for number in range(chunks)]
-    actions += [("BW", stage, number) for _, stage, number in reversed(actions)]
-    return sw.Schedule([a for a in actions if route[a[1]].rank == rank] for rank in range(route[-1].rank + 1))
+    """Return a schedule that runs all forwards, and then all backwards in reverse order.
+
+    The schedule also places the stages. Placing the graph's nodes with `rank=` would merge neighbouring nodes into one
+    stage, and so change the order in which a reused layer's gradients are summed.
+    """
+    forwards = [("F", stage, microbatch) for stage in range(len(route)) for microbatch in range(chunks)]
+    backwards = [("BW", stage, microbatch) for _, stage, microbatch in reversed(forwards)]
+    orders: list[list[tuple[str, int, int]]] = [[] for _ in range(route[-1].rank + 1)]
+    for kind, stage, microbatch in forwards + backwards:
+        orders[route[stage].rank].append((kind, stage, microbatch))
+    return sw.Schedule(orders)
 
 
-def through(
+def run_layers(
     layers: Callable[[Any], Any], skips: Skips, value: Any, popped: tuple[Any, ...], device: torch.device
 ) -> tuple[Any, ...]:
-    """The work of a visit."""
+    """Move a partition's inputs to `device` and run its layers. Return their result, followed by what they stashed."""
     value, popped = mapped(lambda tensor: tensor.to(device), (value, popped))
-    with holding(waiting := dict(zip(skips[0], popped, strict=True))):
+    skip_table = dict(zip(skips.pops, popped, strict=True))
+    with use_skip_table(skip_table):
         value = layers(value)
-    tensors_of(value)
-    return value, *(waiting[key] for key in skips[1])
+    tensors_of(value)  # This raises TypeError if the layers returned anything but tensors.
+    return value, *(skip_table[key] for key in skips.stashes)

@@ -1,6 +1,7 @@
-"""The optimizers for `AMPnetPipe`.
+"""The optimizers for `AMPnetPipe`. Two of them predict future weights, to make up for stale gradients.
 
-They write to `.data`, since autograd still holds the weights for the microbatches that are under way.
+They write to `.data`, because autograd has saved the weights for the microbatches in flight, and would refuse a
+backward after a change that it could see.
 """
 
 import math
@@ -12,10 +13,12 @@ from torch import Tensor
 
 import stagewise as sw
 
-Group = dict[str, Any]
+ParamGroup = dict[str, Any]
 
 
 class _Optimizer(torch.optim.Optimizer):
+    """An optimizer that can put predicted weights into the parameters, and always updates the true weights."""
+
     def __init__(self, params: Any, **defaults: Any) -> None:
         for name in ("lr", "momentum", "eps", "weight_decay"):
             if not defaults.get(name, 0) >= 0:
@@ -36,33 +39,34 @@ class _Optimizer(torch.optim.Optimizer):
             if "true_weight" in state:
                 parameter.data.copy_(state.pop("true_weight"))
 
-    def _predict(self, weight_of: Callable[[Tensor, dict[str, Any], Group], Tensor]) -> None:
-        """Let the next pass run on `weight_of(true weight, state, group)`."""
+    def _predict(self, weight_of: Callable[[Tensor, dict[str, Any], ParamGroup], Tensor]) -> None:
+        """Set each parameter to `weight_of(true weight, state, group)`, and keep its true weight in the state."""
         for group, parameter in self._parameters():
             state = self.state[parameter]
             if "true_weight" not in state:
                 state["true_weight"] = parameter.detach().clone()
             parameter.data.copy_(weight_of(state["true_weight"], state, group))
 
-    def _parameters(self) -> Iterator[tuple[Group, Tensor]]:
+    def _parameters(self) -> Iterator[tuple[ParamGroup, Tensor]]:
         return ((group, parameter) for group in self.param_groups for parameter in group["params"])
 
-    def _update(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: Group) -> None:
+    def _update(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: ParamGroup) -> None:
+        """Apply one step to `weight`, in place."""
         raise NotImplementedError
 
 
 class MySGD(_Optimizer):
-    """Plain SGD."""
+    """SGD without momentum or weight prediction."""
 
     def __init__(self, params: Any, lr: float) -> None:
         super().__init__(params, lr=lr)
 
-    def _update(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: Group) -> None:
+    def _update(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: ParamGroup) -> None:
         weight.add_(gradient, alpha=-group["lr"])
 
 
 class SpectrainSGDMomentum(_Optimizer):
-    """SGD on a moving average of the gradients, along which it predicts the weights."""
+    """SGD on a moving average of the gradients. It predicts the weights by taking further steps along that average."""
 
     def __init__(self, params: Any, lr: float, momentum: float = 0.9) -> None:
         super().__init__(params, lr=lr, momentum=momentum)
@@ -70,11 +74,13 @@ class SpectrainSGDMomentum(_Optimizer):
     def update_weight_using_future_predictions(
         self, model_index: int, num_gpus: int, batch_index: int, chunks: int, forward: bool
     ) -> None:
-        """Before a pass of stage `model_index` of `num_gpus`."""
-        ahead = model_index // 2 + (num_gpus - model_index - 1 if forward else 0)
-        self._predict(lambda weight, state, group: weight - group["lr"] * ahead * state.get("momentum_buffer", 0))
+        """Predict the weights for the next forward or backward of stage `model_index`, of `num_gpus` stages."""
+        steps_ahead = model_index // 2
+        if forward:
+            steps_ahead += num_gpus - model_index - 1
+        self._predict(lambda weight, state, group: weight - group["lr"] * steps_ahead * state.get("momentum_buffer", 0))
 
-    def _update(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: Group) -> None:
+    def _update(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: ParamGroup) -> None:
         average = _moment(state, "momentum_buffer", weight).lerp_(gradient, 1 - group["momentum"])
         weight.add_(average, alpha=-group["lr"])
 
@@ -98,33 +104,43 @@ class XpipeAdam(_Optimizer):
     def update_weight_using_future_predictions(
         self, model_index: int, num_gpus: int, batch_index: int, chunks: int, forward: bool
     ) -> None:
-        """Before a pass of stage `model_index` of `num_gpus`. The first of `chunks` microbatches predicts for all."""
-        if forward:
-            key, ahead = "forward_weight", round((chunks + num_gpus - model_index / 2 - 2) / chunks)
-        else:
-            key, ahead = "backward_weight", (chunks + model_index // 2 - 1) // chunks
+        """Predict the weights for the next forward or backward of stage `model_index`, of `num_gpus` stages.
 
-        def predicted(weight: Tensor, state: dict[str, Any], group: Group) -> Tensor:
+        The first of every `chunks` microbatches computes the prediction, and the others reuse it.
+        """
+        if forward:
+            key = "forward_weight"
+            steps_ahead = round((chunks + num_gpus - model_index / 2 - 2) / chunks)
+        else:
+            key = "backward_weight"
+            steps_ahead = (chunks + model_index // 2 - 1) // chunks
+
+        def predicted(weight: Tensor, state: dict[str, Any], group: ParamGroup) -> Tensor:
             if batch_index % chunks == 0 or key not in state:
-                first, second = (_moment(state, name, weight) for name in ("exp_avg", "exp_avg_sq"))
-                direction = first / (1 - group["betas"][0]) / (second / (1 - group["betas"][1]) + group["eps"]).sqrt()
-                state[key] = weight - group["lr"] * ahead * direction
+                beta1, beta2 = group["betas"]
+                exp_avg = _moment(state, "exp_avg", weight)
+                exp_avg_sq = _moment(state, "exp_avg_sq", weight)
+                direction = exp_avg / (1 - beta1) / (exp_avg_sq / (1 - beta2) + group["eps"]).sqrt()
+                state[key] = weight - group["lr"] * steps_ahead * direction
             return state[key]
 
         self._predict(predicted)
 
-    def _update(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: Group) -> None:
-        (beta1, beta2), step = group["betas"], state.get("step", 0) + 1
+    def _update(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: ParamGroup) -> None:
+        beta1, beta2 = group["betas"]
+        step = state.get("step", 0) + 1
         state["step"] = step
-        first = _moment(state, "exp_avg", weight).lerp_(gradient, 1 - beta1)
-        second = _moment(state, "exp_avg_sq", weight).lerp_(gradient.square(), 1 - beta2)
+        exp_avg = _moment(state, "exp_avg", weight).lerp_(gradient, 1 - beta1)
+        exp_avg_sq = _moment(state, "exp_avg_sq", weight).lerp_(gradient.square(), 1 - beta2)
         if group["amsgrad"]:
-            second = _moment(state, "max_exp_avg_sq", weight).clamp_(min=second)
-        size = group["lr"] * math.sqrt(1 - beta2**step) / (1 - beta1**step)
-        weight.mul_(1 - group["lr"] * group["weight_decay"]).addcdiv_(first, second.sqrt() + group["eps"], value=-size)
+            exp_avg_sq = _moment(state, "max_exp_avg_sq", weight).clamp_(min=exp_avg_sq)
+        step_size = group["lr"] * math.sqrt(1 - beta2**step) / (1 - beta1**step)
+        weight.mul_(1 - group["lr"] * group["weight_decay"])
+        weight.addcdiv_(exp_avg, exp_avg_sq.sqrt() + group["eps"], value=-step_size)
 
 
 def _moment(state: dict[str, Any], name: str, weight: Tensor) -> Tensor:
+    """Return `state[name]`, which starts as zeros of the weight's shape."""
     if name not in state:
         state[name] = torch.zeros_like(weight)
     return state[name]

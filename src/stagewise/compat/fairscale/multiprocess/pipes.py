@@ -1,7 +1,18 @@
-"""`MultiProcessPipe` and `AsyncPipe`: each process holds one stage, and the user calls `backward`."""
+"""`MultiProcessPipe` and `AsyncPipe`, in which each process holds one stage and the program starts the backward.
+
+The two styles differ in where an earlier stage runs its backward:
+
+                     earlier stages                       final stage
+    MultiProcess     output = pipe(x)                     output = pipe(x)
+                     pipe.back_helper(output)             loss(output).backward()
+
+    AsyncSchedule    pipe(x), which also waits for        output = pipe(x)
+                     the backward and runs it             loss(output).backward()
+"""
 
 import enum
 import itertools
+import logging
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -15,22 +26,29 @@ from stagewise.compat.fairscale.checkpointing import checked_mode
 from stagewise.compat.fairscale.chunks import Value, checked_count, tensors_of
 from stagewise.compat.fairscale.groups import get_pipeline_parallel_group
 from stagewise.compat.fairscale.multiprocess.batch_norm import DeferredBatchNorm
-from stagewise.compat.fairscale.multiprocess.calls import Call, visit
-from stagewise.compat.fairscale.multiprocess.layout import counts_of, route_of
+from stagewise.compat.fairscale.multiprocess.calls import Call, visit_current_call
+from stagewise.compat.fairscale.multiprocess.layout import checked_balance, route_of
 from stagewise.compat.fairscale.multiprocess.nodes import graph_of, schedule_of
 from stagewise.compat.fairscale.multiprocess.ties import Ties
 from stagewise.compat.fairscale.seeds import seed_of
 
+logger = logging.getLogger(__name__)
+
 
 class PipelineStyle(enum.Enum):
+    """The styles of `MultiProcessPipe`. Only `AsyncSchedule` keeps a repeated layer on one rank."""
+
     MultiProcess = enum.auto()
     AsyncSchedule = enum.auto()
 
 
 class MultiProcessPipe(nn.Module):
-    """This process's stage of a model. All processes of `group` call it, and the final stage gets the output.
+    """This process's stage of a model. Every process of `group` calls the pipe, and the final stage gets the output.
 
-    `worker_map`, `pipelined_backward`, `retain_graph` and `loss_fn` are kept as attributes, and change nothing.
+    `balance` gives each stage's number of layers, and `chunks` the number of microbatches. `checkpoint` says which
+    microbatches are recomputed: "always", "except_last" or "never". `group` defaults to the pipeline-parallel group of
+    `initialize_model_parallel`. `input_device` is the device of a stage that has no parameters or buffers.
+    `worker_map`, `pipelined_backward`, `retain_graph` and `loss_fn` are kept as attributes, and have no effect.
     """
 
     MultiProcess = PipelineStyle.MultiProcess
@@ -53,34 +71,44 @@ class MultiProcessPipe(nn.Module):
         loss_fn: Any = None,
     ) -> None:
         super().__init__()
-        self.style, self.balance = PipelineStyle(style), counts_of(balance)
-        self.chunks, self.checkpoint = checked_count(chunks), checked_mode(checkpoint)
-        self.worker_map, self.input_device, self.loss_fn = worker_map, input_device, loss_fn
-        self.pipelined_backward, self.retain_graph = pipelined_backward, retain_graph
+        self.style = PipelineStyle(style)
+        self.balance = checked_balance(balance)
+        self.chunks = checked_count(chunks)
+        self.checkpoint = checked_mode(checkpoint)
+        self.worker_map = worker_map
+        self.input_device = input_device
+        self.loss_fn = loss_fn
+        self.pipelined_backward = pipelined_backward
+        self.retain_graph = retain_graph
         self._route = route_of(module, self.balance, reuse=style is self.AsyncSchedule)
         self.group = get_pipeline_parallel_group() if group is None else group
-        rank, stages = self.group.rank(), len(self.balance)
+        rank = self.group.rank()
+        stages = len(self.balance)
         if self.group.size() < stages:
             raise IndexError(f"There are too few ranks, {self.group.size()}, for {stages} stages. Shorten the balance.")
         if rank >= stages:
             warnings.warn(f"More ranks than partitions, so rank {rank} has no layers.", stacklevel=2)
         self.final_stage = rank == stages - 1
         self._processes = dist.get_process_group_ranks(self.group)[:stages]
-        own = [partition for partition in dict.fromkeys(self._route) if partition.rank == rank]
-        self.partitions = [partition.build(may_skip=isinstance(module, nn.Sequential)) for partition in own]
-        for number, layers in enumerate(self.partitions):
+        local = [partition for partition in dict.fromkeys(self._route) if partition.rank == rank]
+        self.partitions = [partition.build(may_skip=isinstance(module, nn.Sequential)) for partition in local]
+        for index, layers in enumerate(self.partitions):
             if deferred_batch_norm:
                 DeferredBatchNorm.convert_deferred_batch_norm(layers, self.chunks)
-            self.add_module(str(number), layers)
+            self.add_module(str(index), layers)
         self._ties = Ties(self._route, rank)
         for partition in self._route:
-            partition.layers.clear()  # or the other stages' would stay in memory
-        self.register_load_state_dict_pre_hook(_drop_repetition)
-        self.pipeline: dict[tuple[str, int], sw.Pipeline] | None = {} if own else None
-        """By checkpoint mode and chunks. Each starts when it is first needed, after the user has moved the layers."""
+            partition.layers.clear()  # Otherwise the other stages' layers would stay in memory.
+        self.register_load_state_dict_pre_hook(_drop_duplicate_keys)
+        self.pipeline: dict[tuple[str, int], sw.Pipeline] | None = {} if local else None
+        """This holds a pipeline for each checkpoint mode and number of chunks, and is None on a rank without layers.
+
+        Each pipeline starts at its first use, since a program moves the layers to their device after construction.
+        """
 
     @property
     def partition(self) -> nn.Sequential | None:
+        """This process's first partition, or None on a rank without layers."""
         return self.partitions[0] if self.partitions else None
 
     def __iter__(self) -> Iterator[nn.Module]:
@@ -93,34 +121,47 @@ class MultiProcessPipe(nn.Module):
         return list(self)[index]
 
     def forward(self, input: Value) -> Any:
-        """The output on the final stage, a list for `back_helper` on earlier ones, and `input` on surplus ranks."""
-        tensors_of(input)
+        """Run a batch through all stages. The data of the first stage's `input` is used.
+
+        The final stage returns the output, and an earlier stage returns a list to pass to `back_helper`.
+        A rank without layers returns `input`.
+        """
+        tensors_of(input)  # This raises TypeError for anything but tensors.
         if self.pipeline is None:
             return input
-        # In this style, earlier stages wait here for the backward, and so there is none after an evaluation.
-        waits = self.style is self.AsyncSchedule and len(self.balance) > 1
-        grad = torch.is_grad_enabled() and (self.training or not waits)
+        # In the asynchronous style, earlier stages wait in this call for the backward. An evaluation may never start
+        # one, so it must not build a graph.
+        waits_for_backward = self.style is self.AsyncSchedule and len(self.balance) > 1
+        grad_enabled = torch.is_grad_enabled() and (self.training or not waits_for_backward)
         checkpoint = self.checkpoint if self.training else "never"
-        if (key := (checkpoint, self.chunks)) not in self.pipeline:
+        key = checkpoint, self.chunks
+        if key not in self.pipeline:
+            logger.debug("Starting a pipeline for checkpoint=%r and chunks=%s", checkpoint, self.chunks)
             schedule = schedule_of(self._route, self.chunks)
-            self.pipeline[key] = self._start(visit, len(self.pipeline), schedule=schedule, recompute=checkpoint)
-            self._ties.align(self.pipeline[key])
-        call = Call(self._route, self._ties, self._device(input), checkpoint, grad)
+            self.pipeline[key] = self._start_pipeline(
+                visit_current_call, len(self.pipeline), schedule=schedule, recompute=checkpoint
+            )
+            self._ties.sync_weights(self.pipeline[key])
+        call = Call(self._route, self._ties, self._device(input), checkpoint, grad_enabled)
         count = call.forward(self.pipeline[key], input, self.chunks)
         if self.final_stage:
             return call.output()
-        if waits and grad:
+        if waits_for_backward and grad_enabled:
             call.help_backward()
-        return [call] * count
+        return [call] * count  # FairScale returns one item for each microbatch.
 
     def back_helper(self, output: Any) -> None:
-        """An earlier stage's part in the backward that the final stage starts. `output` is what the pipe returned."""
+        """Run an earlier stage's part of the backward that the final stage starts.
+
+        `output` is what the pipe returned. In the asynchronous style this does nothing, as `forward` did the work.
+        """
         if self.final_stage:
             raise sw.ConfigError("back_helper is for non-final stages. On the final one, call loss.backward().")
         if self.pipeline is not None and self.style is self.MultiProcess:
             output[0].help_backward()
 
-    def _start(self, visit: Callable[..., Any], serial: int, **options: Any) -> sw.Pipeline:
+    def _start_pipeline(self, visit: Callable[..., Any], serial: int, **options: Any) -> sw.Pipeline:
+        """Start a pipeline whose stages call `visit`. Each pipeline of a pipe has its own `serial`, for its seed."""
         return sw.Pipeline(
             graph_of(self._route, visit),
             split=[1] * len(self._route),
@@ -136,23 +177,26 @@ class MultiProcessPipe(nn.Module):
         )
 
     def _device(self, input: Value) -> torch.device:
-        """Where this stage's input belongs."""
-        own = next(itertools.chain(self.parameters(), self.buffers()), None)
-        if own is None and self.input_device is not None:
+        """Return the device to which this stage's inputs must be moved."""
+        state = next(itertools.chain(self.parameters(), self.buffers()), None)
+        if state is not None:
+            return state.device
+        if self.input_device is not None:
             return torch.device(self.input_device)
-        return next((tensor.device for tensor in (own, *tensors_of(input)) if tensor is not None), torch.device("cpu"))
+        tensors = tensors_of(input)
+        return tensors[0].device if tensors else torch.device("cpu")
 
 
 class AsyncPipe(MultiProcessPipe):
-    """The later form of `style=MultiProcessPipe.AsyncSchedule`."""
+    """A `MultiProcessPipe` with `style=AsyncSchedule`, which FairScale's later releases made a separate class."""
 
     def __init__(self, module: nn.Sequential | list[Any], balance: Iterable[int] | None = None, **options: Any) -> None:
-        if gone := options.keys() & {"style", "pipelined_backward", "retain_graph", "loss_fn"}:
-            raise TypeError(f"AsyncPipe does not take {sorted(gone)}. Leave that out, or use MultiProcessPipe.")
+        if removed := options.keys() & {"style", "pipelined_backward", "retain_graph", "loss_fn"}:
+            raise TypeError(f"AsyncPipe does not take {sorted(removed)}. Leave that out, or use MultiProcessPipe.")
         super().__init__(module, balance, style=self.AsyncSchedule, **options)
 
 
-def _drop_repetition(pipe: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """FairScale's last releases saved partition 0 a second time, under this name."""
+def _drop_duplicate_keys(pipe: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Drop the second copy of partition 0, which FairScale's last releases saved under `partition.`."""
     for key in [key for key in state if key.startswith(f"{prefix}partition.")]:
         del state[key]

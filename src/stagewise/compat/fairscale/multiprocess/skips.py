@@ -1,4 +1,4 @@
-"""Skip connections: `@skippable` layers that `yield stash(...)` and `yield pop(...)`."""
+"""FairScale's skip connections, in which a `@skippable` layer yields `stash(...)` and a later one yields `pop(...)`."""
 
 import contextlib
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 
 class Namespace:
-    """Keeps skips of the same name apart; see `Skippable.isolate`."""
+    """Keeps skip connections of the same name apart. See `Skippable.isolate`."""
 
     def __deepcopy__(self, memo: Any) -> Self:
-        return self  # a copied layer still belongs with its partner
+        return self  # A copied layer must still pair up with the layer at the other end of its skip connection.
 
 
 class stash(NamedTuple):
@@ -29,21 +29,24 @@ class pop(NamedTuple):
 
 
 Key = tuple[Namespace | None, str]
-_waiting: ContextVar[dict[Key, Tensor | None]] = ContextVar("stagewise.fairscale.skips")
+"""A namespace and a name identify one skip connection."""
+
+_skip_table: ContextVar[dict[Key, Tensor | None]] = ContextVar("stagewise.fairscale.skips")
+"""This holds the values that have been stashed and not yet popped."""
 
 
 @contextlib.contextmanager
-def holding(skips: dict[Key, Tensor | None]) -> Iterator[None]:
-    """Let the layers that run within pop from `skips`, and stash into it."""
-    token = _waiting.set(skips)
+def use_skip_table(table: dict[Key, Tensor | None]) -> Iterator[None]:
+    """Let the layers that run in this context pop from `table` and stash into it."""
+    token = _skip_table.set(table)
     try:
         yield
     finally:
-        _waiting.reset(token)
+        _skip_table.reset(token)
 
 
 class Skippable(nn.Module):
-    """What `@skippable` makes of a class. The instance of that class is `module`."""
+    """The base of the classes that `@skippable` returns. It wraps an instance of the decorated class, as `module`."""
 
     module_cls: type[nn.Module]
     stashable_names: frozenset[str]
@@ -58,8 +61,10 @@ class Skippable(nn.Module):
         return f"@skippable({self.module})"
 
     def isolate(self, ns: Namespace, *, only: Iterable[str] | None = None) -> Self:
-        """Put this layer's skips, or `only` some, into a namespace."""
-        self.namespaces |= dict.fromkeys(self.stashable_names | self.poppable_names if only is None else only, ns)
+        """Put this layer's skip connections into the namespace `ns`. With `only`, move just the names listed."""
+        if only is None:
+            only = self.stashable_names | self.poppable_names
+        self.namespaces |= dict.fromkeys(only, ns)
         return self
 
     def stashable(self) -> list[Key]:
@@ -69,72 +74,82 @@ class Skippable(nn.Module):
         return [self._key(name) for name in sorted(self.poppable_names)]
 
     def forward(self, input: Any) -> Any:
-        unmet: dict[type, set[str]] = {stash: set(self.stashable_names), pop: set(self.poppable_names)}
+        """Run the module, carry out the commands that it yields, and check that it yielded all that it declared."""
+        pending: dict[type, set[str]] = {stash: set(self.stashable_names), pop: set(self.poppable_names)}
         output = self.module(input)
         if isinstance(output, Generator):
-            output = _driven(output, lambda command: self._obey(command, unmet))
-        for names, done in ((unmet[stash], "stashed"), (unmet[pop], "popped")):
+            output = _run_generator(output, lambda command: self._execute(command, pending))
+        for names, verb in ((pending[stash], "stashed"), (pending[pop], "popped")):
             if names:
                 listed = ", ".join(map(repr, sorted(names)))
-                raise RuntimeError(f"{listed} must be {done}, as @skippable declares. Yield that in every forward.")
+                raise RuntimeError(f"{listed} must be {verb}, as @skippable declares. Yield that in every forward.")
         return output
 
-    def _obey(self, command: Any, unmet: dict[type, set[str]]) -> Tensor | None:
+    def _execute(self, command: Any, pending: dict[type, set[str]]) -> Tensor | None:
+        """Carry out one `stash` or `pop`, remove its name from `pending`, and return the value of the `yield`."""
         if not isinstance(command, stash | pop):
             raise TypeError(f"A skippable layer yielded {command!r}. Yield only stash(...) and pop(...).")
-        name, stashing = command.name, isinstance(command, stash)
-        if name not in (self.stashable_names if stashing else self.poppable_names):
-            kind = "stashable" if stashing else "poppable"
-            raise RuntimeError(f"{name!r} has not been declared as {kind}. List it in @skippable.")
-        unmet[type(command)].discard(name)
-        _waiting.set(skips := _waiting.get({}))  # outside a pipe, each thread has its own
+        name = command.name
+        if isinstance(command, stash) and name not in self.stashable_names:
+            raise RuntimeError(f"{name!r} has not been declared as stashable. List it in @skippable.")
+        if isinstance(command, pop) and name not in self.poppable_names:
+            raise RuntimeError(f"{name!r} has not been declared as poppable. List it in @skippable.")
+        pending[type(command)].discard(name)
+        # Outside a pipe there is no table at first, and each thread then gets a separate one.
+        table = _skip_table.get({})
+        _skip_table.set(table)
+        key = self._key(name)
         if isinstance(command, stash):
-            skips[self._key(name)] = command.tensor
+            table[key] = command.tensor
             return None
-        if self._key(name) not in skips:
+        if key not in table:
             raise RuntimeError(f"{name!r} has not been stashed. Stash it in an earlier layer, and pop it once.")
-        return skips.pop(self._key(name))
+        return table.pop(key)
 
     def _key(self, name: str) -> Key:
         return self.namespaces.get(name), name
 
 
-def _driven(commands: Generator[Any, Any, Any], obey: Callable[[Any], Any]) -> Any:
+def _run_generator(commands: Generator[Any, Any, Any], execute: Callable[[Any], Any]) -> Any:
+    """Answer each command that the generator yields with `execute(command)`, and return the generator's result."""
     answer = None
     try:
         while True:
-            answer = obey(commands.send(answer))
+            answer = execute(commands.send(answer))
     except StopIteration as end:
         return end.value
 
 
 def skippable(stash: Iterable[str] = (), pop: Iterable[str] = ()) -> Callable[[type[nn.Module]], type[Skippable]]:
-    """Decorates a module class whose forward stashes and pops the skips of these names."""
+    """Return a decorator for a module class whose forward stashes the names in `stash` and pops those in `pop`."""
     names = {"stashable_names": frozenset(stash), "poppable_names": frozenset(pop)}
     return lambda cls: type(cls.__name__, (Skippable,), {"module_cls": cls, **names})
 
 
 def verify_skippables(module: nn.Sequential) -> None:
-    """Raise TypeError unless each skip is stashed by one layer and popped by one later layer."""
+    """Raise `TypeError` unless each skip connection is stashed by one layer and popped by one later layer."""
     layers = [(name, layer) for name, layer in module.named_children() if isinstance(layer, Skippable)]
-    if faults := list(_faults(layers)):
+    if faults := list(_pairing_faults(layers)):
         lines = "".join(f"\n* {fault}" for fault in faults)
         raise TypeError(f"Each skip needs one stash and one later pop. Pair them, or isolate them:{lines}")
 
 
-def _faults(layers: list[tuple[str, Skippable]]) -> Iterator[str]:
-    popped: dict[Key, bool] = {}  # for each that has been stashed
-    for where, layer in layers:
+def _pairing_faults(layers: list[tuple[str, Skippable]]) -> Iterator[str]:
+    popped: dict[Key, bool] = {}  # A key enters when it is stashed, and becomes True when it is popped.
+    for layer_name, layer in layers:
         stashes, pops = layer.stashable(), layer.poppable()
         for key in dict.fromkeys([*stashes, *pops]):
+            _, name = key
             if key in stashes and key in pops:
-                yield f"{where!r} declared {key[1]!r} both as stashable and as poppable"
+                yield f"{layer_name!r} declared {name!r} both as stashable and as poppable"
             elif key in stashes and key in popped:
-                yield f"{where!r} redeclared {key[1]!r} as stashable, in the same namespace"
+                yield f"{layer_name!r} redeclared {name!r} as stashable, in the same namespace"
             elif key in pops and key not in popped:
-                yield f"{where!r} declared {key[1]!r} as poppable, but no earlier layer stashes it"
+                yield f"{layer_name!r} declared {name!r} as poppable, but no earlier layer stashes it"
             elif popped.get(key):
-                yield f"{where!r} redeclared {key[1]!r} as poppable, in the same namespace"
+                yield f"{layer_name!r} redeclared {name!r} as poppable, in the same namespace"
             else:
                 popped[key] = key in pops
-    yield from (f"no module declared {name!r} as poppable" for (_, name), done in popped.items() if not done)
+    for (_, name), was_popped in popped.items():
+        if not was_popped:
+            yield f"no module declared {name!r} as poppable"

@@ -12,7 +12,7 @@ import stagewise as sw
 
 
 class Source(NamedTuple):
-    """One of a node's outputs, or without a node, one of the model's arguments."""
+    """Says where an input comes from: an output of `producer`, or a model argument if `producer` is None."""
 
     producer: "Node | None"
     output_idx: int
@@ -20,26 +20,30 @@ class Source(NamedTuple):
 
 @dataclass(eq=False)
 class Node:
+    """One call of a remote module. `num_outputs` is the length of the tuple that it returns, or None for one value."""
+
     module: RemoteModule
     inputs: list[Source]
     num_outputs: int | None = None
 
     @property
     def place(self) -> tuple[str, str]:
+        """The name of the module's RPC worker, and its device there."""
         return self.module.get_module_rref().owner_name(), self.module.device
 
 
 class PipelineModulesGraph(nn.Module):
-    """Remote modules, and where each gets its arguments."""
+    """Lists a model's remote modules, and where each gets its arguments. The last node gives the model's output."""
 
     def __init__(self) -> None:
         super().__init__()
         self.nodes: list[Node] = []
 
     def add_layer(self, module: RemoteModule, inputs: Iterable[Any], num_outputs: int | None = None) -> None:
-        """An input is the position of a model argument, a module that was added, or `(module, output_index)`.
+        """Add a call of `module`. Give `num_outputs` if the module returns a tuple of that length.
 
-        `num_outputs` says that the module returns a tuple of so many.
+        Each of `inputs` is the position of a model argument, a module that was added before, or
+        `(module, output_index)`.
         """
         if not isinstance(module, RemoteModule):
             raise TypeError(f"A layer of the graph is a RemoteModule, but got a {type(module).__name__}.")
@@ -51,10 +55,12 @@ class PipelineModulesGraph(nn.Module):
         first_module_inputs: Iterable[Any],
         last_module_num_outputs: int | None = None,
     ) -> None:
-        """Add modules of which each gets the previous one's result."""
+        """Add a sequence of modules, in which each module after the first takes the previous one's result."""
+        inputs = first_module_inputs
         for position, module in enumerate(modules):
-            inputs = [modules[position - 1]] if position else first_module_inputs
-            self.add_layer(module, inputs, last_module_num_outputs if position == len(modules) - 1 else None)
+            is_last = position == len(modules) - 1
+            self.add_layer(module, inputs, last_module_num_outputs if is_last else None)
+            inputs = [module]
 
     def _source(self, entry: Any) -> Source:
         if isinstance(entry, int):
@@ -71,19 +77,24 @@ class PipelineModulesGraph(nn.Module):
 
 
 def chains(nodes: Sequence[Node]) -> list[list[Node]]:
-    """The partitions: runs of nodes in one place, each of which only passes its result to the next."""
+    """Group the nodes into partitions.
+
+    A partition is a chain of nodes on one device, in which each node's whole result is the next node's only input, and
+    goes nowhere else.
+    """
     readers: dict[Node | None, list[Node]] = defaultdict(list)
     for node in nodes:
         for source in node.inputs:
             readers[source.producer].append(node)
-    found: list[list[Node]] = []
+    partitions: list[list[Node]] = []
     ending_at: dict[Node, list[Node]] = {}
     for node in nodes:
         tail = node.inputs[0].producer if len(node.inputs) == 1 else None
         if tail is not None and len(readers[tail]) == 1 and tail.num_outputs is None and tail.place == node.place:
             chain = ending_at.pop(tail)
         else:
-            found.append(chain := [])
+            chain = []
+            partitions.append(chain)
         chain.append(node)
         ending_at[node] = chain
-    return found
+    return partitions

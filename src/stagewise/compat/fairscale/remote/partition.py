@@ -13,114 +13,126 @@ from torch.utils.checkpoint import checkpoint
 from stagewise.compat.fairscale.checkpointing import Checkpoint
 from stagewise.compat.fairscale.chunks import filled, gather, mapped, tensors_of
 
-_GENERATORS = threading.Lock()  # they belong to the process, whose RPC threads recompute side by side
+_RNG_LOCK = threading.Lock()
+"""The random generators are global to the process, and several RPC threads may be running modules at once."""
 
 
 class Task(NamedTuple):
-    """One microbatch for one partition."""
+    """A request to run one microbatch through one partition."""
 
     inputs: list[Any]
-    """Values, or references to those that other partitions have made."""
+    """Each input is a value, or an `RRef` to an output of another partition."""
     seed: int
-    grad: bool
+    grad_enabled: bool
     recompute: bool
 
 
 class Chain(nn.ModuleList):
-    """A partition's modules."""
+    """Holds a partition's modules on their worker, and runs them in order."""
 
     def __init__(self, modules: list[Any], device: str, num_outputs: int | None) -> None:
         super().__init__(module.local_value() for module in modules)
-        self._device, self._num_outputs = torch.device(device), num_outputs
+        self._num_outputs = num_outputs
+        self._device = torch.device(device)
         if self._device.type == "cuda":
             self._device = torch.device("cuda", self._device.index or 0)
 
     def run(self, task: Task) -> list[Any]:
-        """A reference to each output."""
-        inputs = tuple(map(_unboxed, task.inputs))
-        with torch.set_grad_enabled(task.grad):
-            if task.recompute and task.grad and any(module.training for module in self):
-                # The reentrant kind would put the gradients into `.grad`, past the distributed context.
-                result = checkpoint(self._runner(task.seed), *inputs, use_reentrant=False, preserve_rng_state=False)
+        """Run one microbatch, and return an `RRef` to each output. `_fetch_input` reads such an `RRef`."""
+        inputs = tuple(map(_fetch_input, task.inputs))
+        with torch.set_grad_enabled(task.grad_enabled):
+            if task.recompute and task.grad_enabled and any(module.training for module in self):
+                # A reentrant checkpoint would put the gradients into `.grad`, and not into the distributed context.
+                forward = self._recomputable_forward(task.seed)
+                result = checkpoint(forward, *inputs, use_reentrant=False, preserve_rng_state=False)
             else:
                 with self._seeded(task.seed):
                     result = self(*inputs)
             outputs = (result,) if self._num_outputs is None else tuple(result[i] for i in range(self._num_outputs))
-            # In a list, since PyTorch corrupts its memory when it sends an `RRef(value)` of a tuple.
-            return [rpc.RRef([output]) for output in _knotted(outputs, inputs)]
+            # Each output goes into a list, because PyTorch corrupts its memory when it sends an `RRef` of a tuple.
+            return [rpc.RRef([output]) for output in _link(outputs, inputs)]
 
     def forward(self, *inputs: Any) -> Any:
-        inputs = mapped(lambda tensor: tensor.to(self._device, copy=True), inputs)  # a layer may work in place
+        # The inputs are copied because a layer may change them in place.
+        inputs = mapped(lambda tensor: tensor.to(self._device, copy=True), inputs)
         for module in self:
             inputs = (module(*inputs),)
         return inputs[0]
 
     def set_mode(self, training: bool) -> None:
-        """As `train`, which would send the modules back."""
+        """Call `train`, but return nothing. RPC would send `train`'s result, the modules, back to the caller."""
         self.train(training)
 
-    def _runner(self, seed: int) -> Any:
-        kept, ran = Checkpoint(self), False
+    def _recomputable_forward(self, seed: int) -> Any:
+        """Return a function whose first call is a microbatch's forward, and whose later calls recompute it."""
+        phases = Checkpoint(self)
+        has_run = False
 
-        def run(*inputs: Any) -> Any:
-            nonlocal ran
-            phase, ran = kept.again() if ran else kept.first(), True
+        def forward(*inputs: Any) -> Any:
+            nonlocal has_run
+            phase = phases.recomputing() if has_run else phases.checkpointing()
+            has_run = True
             with self._seeded(seed), phase:
                 return self(*inputs)
 
-        return run
+        return forward
 
     @contextlib.contextmanager
     def _seeded(self, seed: int) -> Iterator[None]:
+        """Seed the generators of the CPU and of this device for the block, and restore their states afterwards."""
         gpus = [self._device.index] if self._device.type == "cuda" else []
-        with _GENERATORS, torch.random.fork_rng(gpus):
+        with _RNG_LOCK, torch.random.fork_rng(gpus):
             for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
                 generator.manual_seed(seed)
             yield
 
 
-class _Knot(torch.autograd.Function):
-    """Ties a partition's outputs to each other and to its inputs.
+class _Link(torch.autograd.Function):
+    """Makes each output of a partition depend, for autograd, on its other outputs and on all its inputs.
 
     Distributed autograd waits for a gradient from everything that was sent. An input that the partition ignores
     would never give one, and the partitions before it would silently learn nothing.
     """
 
     @staticmethod
-    def forward(context: Any, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(context: Any, num_outputs: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """Take the outputs followed by the inputs, and return the outputs."""
         context.set_materialize_grads(False)
-        context.inputs = len(tensors) - count
-        outputs = [tensor.detach() for tensor in tensors[:count]]
-        if any(wanted := context.needs_input_grad[1 : count + 1]):
-            context.mark_non_differentiable(*(output for output, w in zip(outputs, wanted, strict=True) if not w))
+        context.num_inputs = len(tensors) - num_outputs
+        outputs = [tensor.detach() for tensor in tensors[:num_outputs]]
+        needs_grad = context.needs_input_grad[1 : num_outputs + 1]
+        if any(needs_grad):  # Otherwise the outputs must stay differentiable, so that a backward reaches the inputs.
+            constants = [output for output, needed in zip(outputs, needs_grad, strict=True) if not needed]
+            context.mark_non_differentiable(*constants)
         return tuple(outputs)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *gradients, *[None] * context.inputs
+        return None, *gradients, *[None] * context.num_inputs
 
 
-def _knotted(outputs: tuple[Any, ...], inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    made = tensors_of(outputs)
-    return filled(outputs, _Knot.apply(len(made), *made, *tensors_of(inputs)))
+def _link(outputs: tuple[Any, ...], inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    output_tensors = tensors_of(outputs)
+    return filled(outputs, _Link.apply(len(output_tensors), *output_tensors, *tensors_of(inputs)))
 
 
-def fetched(value: Any) -> Any:
+def _fetch(value: Any) -> Any:
     return value.to_here() if isinstance(value, rpc.PyRRef) else value
 
 
-def _unboxed(value: Any) -> Any:
-    """A partition's output, or one of the model's arguments."""
+def _fetch_input(value: Any) -> Any:
+    """Fetch a partition's output from the list in which `Chain.run` put it. A model argument passes unchanged."""
     return value.to_here()[0] if isinstance(value, rpc.PyRRef) else value
 
 
-def joined(outputs: list[list[Any]]) -> Any:
-    """The whole batch's output, from each microbatch's."""
-    whole = gather([tuple(map(_unboxed, references)) for references in outputs])
+def gather_outputs(outputs: list[list[Any]]) -> Any:
+    """Fetch every microbatch's outputs, and concatenate them into the whole batch's output."""
+    whole = gather([tuple(map(_fetch_input, references)) for references in outputs])
     return whole[0] if len(whole) == 1 else whole
 
 
-def loss_of(function: Any, output: Any, target: Any) -> Tensor:
-    output = fetched(output)
+def compute_loss(function: Any, output: Any, target: Any) -> Tensor:
+    """Return `function(output, target)`, computed on the output's device. Either argument may be an `RRef`."""
+    output = _fetch(output)
     device = tensors_of(output)[0].device
-    return function(output, mapped(lambda tensor: tensor.to(device), fetched(target)))
+    return function(output, mapped(lambda tensor: tensor.to(device), _fetch(target)))

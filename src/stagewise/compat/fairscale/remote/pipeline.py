@@ -1,5 +1,6 @@
-"""`DistributedPipeline`. Its modules and gradients live in PyTorch's RPC, so it is driven through that."""
+"""The part of a `DistributedPipeline` that runs in the driving process, and sends tasks to the RPC workers."""
 
+import logging
 import queue
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,15 +14,19 @@ import stagewise as sw
 from stagewise.compat.fairscale.checkpointing import checked_mode, recomputes
 from stagewise.compat.fairscale.chunks import Value, checked_count, scatter
 from stagewise.compat.fairscale.remote.graph import Node, PipelineModulesGraph, chains
-from stagewise.compat.fairscale.remote.partition import Chain, Task, joined, loss_of
+from stagewise.compat.fairscale.remote.partition import Chain, Task, compute_loss, gather_outputs
 from stagewise.compat.fairscale.seeds import seed_of
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
 class Partition:
+    """A chain of the graph's nodes that one task runs."""
+
     nodes: list[Node]
     chain: Any
-    """A reference to its modules, on their worker."""
+    """This is an `RRef` to the `Chain` that holds the nodes' modules on their worker."""
 
 
 class DistributedPipeline(nn.Module):
@@ -29,28 +34,33 @@ class DistributedPipeline(nn.Module):
 
     def __init__(self, graph: PipelineModulesGraph, chunks: int = 1, checkpoint: str = "except_last") -> None:
         super().__init__()
-        self.chunks, self.checkpoint, self.graph = checked_count(chunks), checked_mode(checkpoint), graph
+        self.chunks = checked_count(chunks)
+        self.checkpoint = checked_mode(checkpoint)
+        self.graph = graph
         if not graph.nodes:
             raise sw.ConfigError("The graph has no modules. Give it some, with add_layer or add_sequence.")
         self.partitions = [Partition(nodes, _remote_chain(nodes)) for nodes in chains(graph.nodes)]
-        self._needed = _leading_to(graph.nodes[-1], self.partitions)
+        self._needed = _needed_partitions(graph.nodes[-1], self.partitions)
+        logger.debug("The output depends on %s of %s partitions", len(self._needed), len(self.partitions))
         self._calls = 0
 
     def forward(self, *inputs: Value) -> Any:
-        """A reference to the whole batch's output, on the last partition's worker."""
-        read = [source.output_idx for node in self.graph.nodes for source in node.inputs if source.producer is None]
-        if len(inputs) <= max(read, default=0):
-            raise TypeError(f"The graph reads {max(read, default=0) + 1} arguments, but got {len(inputs)}.")
+        """Run a batch, and return an `RRef` to its output, which stays on the last partition's worker."""
+        sources = [source for node in self.graph.nodes for source in node.inputs]
+        required = 1 + max((source.output_idx for source in sources if source.producer is None), default=0)
+        if len(inputs) < required:
+            raise TypeError(f"The graph reads {required} arguments, but got {len(inputs)}.")
         self._calls += 1
         outputs = self._run(scatter(inputs, self.chunks), seed_of(self._calls))
-        return rpc.remote(self._needed[-1].chain.owner(), joined, args=(outputs,))
+        return rpc.remote(self._needed[-1].chain.owner(), gather_outputs, args=(outputs,))
 
     def parameter_rrefs(self) -> list[Any]:
-        """For a `DistributedOptimizer`."""
+        """Return an `RRef` to each parameter, for a `DistributedOptimizer`."""
         modules = dict.fromkeys(node.module for partition in self.partitions for node in partition.nodes)
         return [reference for module in modules for reference in module.remote_parameters()]
 
     def train(self, mode: bool = True) -> Self:
+        """Set the mode of this module and of all remote modules."""
         super().train(mode)
         torch.futures.wait_all([partition.chain.rpc_async().set_mode(mode) for partition in self.partitions])
         return self
@@ -67,43 +77,55 @@ class DistributedPipeline(nn.Module):
         return super().to(*args, **kwargs)
 
     def _run(self, microbatches: list[Any], seed: int) -> list[list[Any]]:
-        """References to each microbatch's outputs.
+        """Run every microbatch through the partitions, and return the `RRef`s to each microbatch's outputs.
 
-        A task is sent once its inputs exist and its device is free. One that waited on its worker would hold
-        an RPC thread, and enough of those would leave none to hand the inputs over.
+        A task is sent only when its inputs exist and its device is free. A task that waited on its worker would hold
+        an RPC thread, and enough waiting tasks would leave no thread to hand the inputs over.
         """
-        made: dict[Node | None, list[Any]] = {partition.nodes[-1]: [] for partition in self._needed}
-        made[None] = microbatches
+        # Each partition's results so far are listed under its last node, and the model's arguments under None.
+        results: dict[Node | None, list[Any]] = {partition.nodes[-1]: [] for partition in self._needed}
+        results[None] = microbatches
+        outputs = results[self._needed[-1].nodes[-1]]
+        count = len(microbatches)
         running: dict[tuple[str, str], tuple[Node, Any]] = {}
         finished = queue.SimpleQueue[tuple[str, str]]()
-        while len(outputs := made[self._needed[-1].nodes[-1]]) < len(microbatches):
+        while len(outputs) < count:
+            # Where partitions share a device, the later one goes first.
             for position, partition in reversed(list(enumerate(self._needed))):
                 head, tail = partition.nodes[0], partition.nodes[-1]
-                index, place = len(made[tail]), head.place
-                ready = index < len(microbatches) and all(index < len(made[node]) for node, _ in head.inputs)
+                place = head.place
+                microbatch = len(results[tail])
+                ready = microbatch < count and all(microbatch < len(results[node]) for node, _ in head.inputs)
                 if ready and place not in running:
-                    inputs = [made[node][index][output] for node, output in head.inputs]
-                    recompute = self.training and recomputes(self.checkpoint, index, len(microbatches))
-                    task = Task(inputs, seed + index * len(self._needed) + position, torch.is_grad_enabled(), recompute)
-                    future = rpc.rpc_async(place[0], _run_task, args=(partition.chain, task))
+                    task = Task(
+                        inputs=[results[node][microbatch][output] for node, output in head.inputs],
+                        seed=seed + microbatch * len(self._needed) + position,
+                        grad_enabled=torch.is_grad_enabled(),
+                        recompute=self.training and recomputes(self.checkpoint, microbatch, count),
+                    )
+                    worker, _ = place
+                    future = rpc.rpc_async(worker, _run_task, args=(partition.chain, task))
                     running[place] = tail, future
                     future.add_done_callback(lambda _, place=place: finished.put(place))
             tail, future = running.pop(finished.get())
             try:
-                made[tail].append(future.wait())
+                results[tail].append(future.wait())
             except Exception:
-                for _ in running:  # leave nothing under way
+                for _ in running:  # Wait for the other tasks, so that none outlives this call.
                     finished.get()
                 raise
         return outputs
 
 
 def DistributedLoss(loss: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[[Any, Any], Any]:
-    """A function from references to an output and a target, to a reference to their `loss(*args, **kwargs)`."""
+    """Build `loss(*args, **kwargs)`, and return a function that applies it on the worker that has the output.
+
+    That function takes `RRef`s to an output and a target, and returns an `RRef` to the loss.
+    """
     function = loss(*args, **kwargs)
 
     def remote_loss(input_rref: Any, target_rref: Any) -> Any:
-        return rpc.remote(input_rref.owner(), loss_of, args=(function, input_rref, target_rref))
+        return rpc.remote(input_rref.owner(), compute_loss, args=(function, input_rref, target_rref))
 
     return remote_loss
 
@@ -118,8 +140,11 @@ def _remote_chain(nodes: list[Node]) -> Any:
     return rpc.remote(worker, Chain, args=(modules, device, nodes[-1].num_outputs))
 
 
-def _leading_to(last: Node, partitions: list[Partition]) -> list[Partition]:
-    """Those that the output depends on. Any other would never send back the gradient that its source waits for."""
+def _needed_partitions(last: Node, partitions: list[Partition]) -> list[Partition]:
+    """Return the partitions on which the result of `last` depends.
+
+    Any other partition must not run: it would never send back the gradients that distributed autograd then waits for.
+    """
     wanted: set[Node | None] = {last}
     needed: list[Partition] = []
     for partition in reversed(partitions):

@@ -1,4 +1,7 @@
-"""`make_graph`. fx's own tracer lists all submodules, which a `RemoteModule` refuses, so this uses its proxies only."""
+"""Derive a `PipelineModulesGraph` from a module's forward.
+
+`fx.Tracer` lists all submodules, which a `RemoteModule` refuses. So this module uses only fx's proxies.
+"""
 
 import contextlib
 import functools
@@ -14,29 +17,36 @@ from stagewise.compat.fairscale.remote.graph import Node, PipelineModulesGraph, 
 
 
 def make_graph(module: nn.Module) -> PipelineModulesGraph:
-    """The graph of a module whose forward does nothing but call `RemoteModule`s and index their results."""
-    remotes, graph = list(dict.fromkeys(_remotes(module))), PipelineModulesGraph()
+    """Trace a module whose forward only calls `RemoteModule`s and indexes their results, and return its graph.
+
+    Any other operation raises `AssertionError`.
+    """
+    remotes = list(dict.fromkeys(_remote_modules(module)))
+    graph = PipelineModulesGraph()
     nodes: dict[fx.Node, Node] = {}
     sources: dict[Any, Source] = {}
-    for position, step in enumerate(_trace(module, remotes).nodes):
-        match step.op, step.args:
+    for position, traced in enumerate(_trace(module, remotes).nodes):
+        match traced.op, traced.args:
             case "placeholder", _:
-                sources[step] = Source(None, position)
-            case "call_module", args if not step.kwargs and all(isinstance(arg, fx.Node) for arg in args):
-                graph.nodes.append(node := Node(remotes[int(step.target)], [sources[arg] for arg in args]))
-                nodes[step], sources[step] = node, Source(node, 0)
-            case _, (fx.Node() as whole, int(index)) if _indexes(whole) and whole in nodes and index >= 0:
-                nodes[whole].num_outputs = max(nodes[whole].num_outputs or 0, index + 1)
-                sources[step] = Source(nodes[whole], index)
+                sources[traced] = Source(None, position)
+            case "call_module", args if not traced.kwargs and all(isinstance(arg, fx.Node) for arg in args):
+                node = Node(remotes[int(traced.target)], [sources[arg] for arg in args])
+                graph.nodes.append(node)
+                nodes[traced] = node
+                sources[traced] = Source(node, 0)
+            case _, (fx.Node() as call, int(index)) if _is_only_indexed(call) and call in nodes and index >= 0:
+                # This is `result[index]`, which shows that the module returns a tuple.
+                nodes[call].num_outputs = max(nodes[call].num_outputs or 0, index + 1)
+                sources[traced] = Source(nodes[call], index)
             case "output", (fx.Node() as result,) if nodes and sources[result] == (graph.nodes[-1], 0):
                 pass
             case _:
-                raise _refusal(step.format_node())
+                raise _untraceable(traced.format_node())
     return graph
 
 
 def _trace(module: nn.Module, remotes: list[RemoteModule]) -> fx.Graph:
-    """Each call of a remote module is a node whose target is its position in `remotes`."""
+    """Run the forward on proxies. A remote module's call becomes a node whose target is its position in `remotes`."""
     graph = fx.Graph()
     tracer = fx.proxy.GraphAppendingTracer(graph)
 
@@ -52,22 +62,25 @@ def _trace(module: nn.Module, remotes: list[RemoteModule]) -> fx.Graph:
             result = module.forward(*(tracer.create_proxy("placeholder", name, (), {}) for name in names))
             graph.output(tracer.create_arg(result))
         except (fx.proxy.TraceError, NotImplementedError) as error:
-            raise _refusal(error) from error
+            raise _untraceable(error) from error
     return graph
 
 
-def _remotes(module: nn.Module) -> Iterator[RemoteModule]:
+def _remote_modules(module: nn.Module) -> Iterator[RemoteModule]:
     for child in module.children():
-        yield from [child] if isinstance(child, RemoteModule) else _remotes(child)
+        if isinstance(child, RemoteModule):
+            yield child
+        else:
+            yield from _remote_modules(child)
 
 
-def _indexes(step: fx.Node) -> bool:
-    """Whether its result is used only through its parts."""
-    return all(user.target is operator.getitem for user in step.users)
+def _is_only_indexed(node: fx.Node) -> bool:
+    """Return whether every use of the node's result is an indexing."""
+    return all(user.target is operator.getitem for user in node.users)
 
 
-def _refusal(found: object) -> AssertionError:
+def _untraceable(culprit: object) -> AssertionError:
     return AssertionError(
         "make_graph takes a forward that passes its arguments, RemoteModules' results or parts of those to "
-        f"RemoteModules by position, and returns the last result. It found: {found}. Put that into a RemoteModule."
+        f"RemoteModules by position, and returns the last result. It found: {culprit}. Put that into a RemoteModule."
     )
