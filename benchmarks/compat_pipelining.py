@@ -1,4 +1,4 @@
-"""One program on PyTorch's pipelining and on its adapter, taking turns in the same two processes.
+"""Time one program on PyTorch's pipelining and on its adapter, which take turns in the same two processes.
 
 torchrun --nproc-per-node 2 benchmarks/compat_pipelining.py
 """
@@ -19,21 +19,24 @@ PLACEMENTS = {"1F1B": (0, 1), "Interleaved1F1B": (0, 1, 0, 1), "ZBVZeroBubble": 
 
 
 def program(library, work, name, bounds, traced):
-    """Its training step."""
-    own = [index for index, home in enumerate(PLACEMENTS[name]) if home == rank]
+    """Build this rank's stages and the schedule `name` with `library`, and return a function that trains one step."""
+    local_stages = [index for index, home in enumerate(PLACEMENTS[name]) if home == rank]
     parts = [nn.Sequential(*work.layers[start:end]) for start, end in itertools.pairwise(bounds)]
     if traced:
         points = {str(index): library.SplitPoint.BEGINNING for index in range(1, len(parts))}
         pipe = library.pipeline(nn.Sequential(*parts), (next(work.parts())[0],), split_spec=points)
-        stages = [pipe.build_stage(index, work.x.device) for index in own]
+        stages = [pipe.build_stage(index, work.x.device) for index in local_stages]
     else:
-        stages = [library.PipelineStage(parts[index], index, len(parts), work.x.device) for index in own]
-    schedule = getattr(library, f"Schedule{name}")(stages if len(own) > 1 else stages[0], work.microbatches, loss)
+        stages = [library.PipelineStage(parts[index], index, len(parts), work.x.device) for index in local_stages]
+    schedule = getattr(library, f"Schedule{name}")(
+        stages if len(local_stages) > 1 else stages[0], work.microbatches, loss
+    )
     stepper = optimizer([parameter for stage in stages for parameter in stage.submod.parameters()])
 
     def step():
         losses = []
-        schedule.step(*[work.x] if 0 in own else [], target=work.y if len(parts) - 1 in own else None, losses=losses)
+        args = [work.x] if 0 in local_stages else []
+        schedule.step(*args, target=work.y if len(parts) - 1 in local_stages else None, losses=losses)
         stepper.step()
         stepper.zero_grad()
         return sum(losses).item() if losses else None
@@ -55,7 +58,7 @@ for workload in arguments.workloads:
         if not all(math.isclose(a, b, rel_tol=2e-3) for a, b in zip(*losses.values(), strict=True)):
             raise RuntimeError(f"On {workload} with {name}, the losses differ: {list(losses.values())}.")
         if rank == 0:
-            before, after = (1e3 * statistics.median(own) for own in seconds.values())
+            before, after = (1e3 * statistics.median(samples) for samples in seconds.values())
             print(
                 f"{workload:8}{name:16}{'traced' if traced else 'by hand':8} original {before:.0f} ms, "
                 f"adapter {after:.0f} ms: {ratio(*seconds.values()):.2f} times as fast",

@@ -1,4 +1,4 @@
-"""The adapter for PyTorch's pipelining."""
+"""Test the adapter for `torch.distributed.pipelining`."""
 
 import copy
 
@@ -18,6 +18,7 @@ from stagewise.compat.pipelining.microbatch import (
 
 
 def names(pipe):
+    """Return the names of each stage's parameters."""
     return [[name for name, _ in pipe.get_stage_module(i).named_parameters()] for i in range(pipe.num_stages)]
 
 
@@ -76,7 +77,7 @@ def test_a_language_model_with_a_cache_and_a_tied_head():
     (loss, logits, *cache), expected = pipe(labels=labels, input_ids=tokens), plain(tokens, labels=labels)
     assert_close((loss, logits, cache[2]), (expected.loss, expected.logits, expected.past_key_values.layers[1].keys))
     (loss + expected.loss).backward()
-    assert_close([own.grad for own in model.parameters()], [own.grad for own in plain.parameters()])
+    assert_close([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
 
 
 def test_cutting_and_joining():

@@ -1,4 +1,4 @@
-"""PiPPy's adapter. What it shares with that for PyTorch's pipelining is in test_compat_pipelining.py."""
+"""Test PiPPy's adapter. test_compat_pipelining.py tests the code that it shares with the adapter for pipelining."""
 
 import itertools
 
@@ -11,11 +11,12 @@ from stagewise.compat import pippy
 
 
 def sizes(policy, widths):
+    """Cut a chain of linear layers with `policy`, and return the sizes of each stage's parameters."""
     model = nn.Sequential(*(nn.Linear(a, b, bias=False) for a, b in itertools.pairwise(widths)))
     x = torch.randn(4, widths[0])
     pipe = pippy.pipeline(model, 2, (x,), split_policy=policy)
     torch.testing.assert_close(pipe(x), (model(x),))
-    return [[own.numel() for own in stage.parameters()] for stage in pipe.split_gm.children()]
+    return [[parameter.numel() for parameter in stage.parameters()] for stage in pipe.split_gm.children()]
 
 
 def test_a_program_matches_the_plain_model():

@@ -1,4 +1,4 @@
-"""One program on PyTorch's pipelining and on the adapter: the same partitions, losses, gradients and weights."""
+"""Run one program on PyTorch's pipelining and on the adapter, and compare partitions, losses, gradients and weights."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""A program for PyTorch's pipelining, on two pipelines of two processes, compared with the plain model."""
+"""Compare the adapter for PyTorch's pipelining with the plain model, on two pipelines of two processes each."""
 
 import copy
 import threading
@@ -43,7 +43,7 @@ class Block(nn.Module):
 
 
 def batch():
-    """Each replica has its own."""
+    """Return an input and a target, which differ between the replicas."""
     return torch.randn(2, 2, 8, 6)[replica]
 
 
@@ -51,8 +51,9 @@ def stage_of(module, index=rank, count=2):
     return PipelineStage(module, index, count, "cpu", group=group)
 
 
-def step(call, own, count, x, y, **kwargs):
-    return call(*[x] if 0 in own else [], target=y if count - 1 in own else None, **kwargs)
+def step(call, local_stages, count, x, y, **kwargs):
+    args = [x] if 0 in local_stages else []
+    return call(*args, target=y if count - 1 in local_stages else None, **kwargs)
 
 
 def assert_same_gradients(module, plain):
@@ -60,39 +61,39 @@ def assert_same_gradients(module, plain):
         assert_close(parameter.grad, plain.get_parameter(name).grad)
 
 
-def by_hand(name, own):
-    """Each process passes a keyword of its own, and gradients add up over two steps."""
-    count, kind = 2 * len(own), get_schedule_class(name)
+def by_hand(name, local_stages):
+    """Each process passes a different value for a keyword, and gradients add up over two steps."""
+    count, kind = 2 * len(local_stages), get_schedule_class(name)
     plain, shifts = [Block() for _ in range(count)], torch.randn(2, 8, 6)
-    stages = [stage_of(copy.deepcopy(plain[index]), index, count) for index in own]
+    stages = [stage_of(copy.deepcopy(plain[index]), index, count) for index in local_stages]
     schedule = kind(stages[0] if name in ("GPipe", "1F1B") else stages, 4, loss_fn=F.mse_loss)
     for call in (schedule.step, schedule.eval, schedule.step):
         (x, y), losses = batch(), []
         expected = x
         for index, block in enumerate(plain):
-            expected = block(expected, shifts[rank if index in own else 1 - rank])
+            expected = block(expected, shifts[rank if index in local_stages else 1 - rank])
         if call == schedule.step:
             F.mse_loss(expected, y).backward()
-        output = step(call, own, count, x, y, losses=losses, shift=shifts[rank])
-        assert_close(output, expected if count - 1 in own else None)
-        assert_close(losses, list(map(F.mse_loss, expected.chunk(4), y.chunk(4))) if count - 1 in own else [])
+        output = step(call, local_stages, count, x, y, losses=losses, shift=shifts[rank])
+        assert_close(output, expected if count - 1 in local_stages else None)
+        assert_close(losses, list(map(F.mse_loss, expected.chunk(4), y.chunk(4))) if count - 1 in local_stages else [])
         for stage in stages:
             assert_same_gradients(stage.submod, plain[stage.stage_index])
 
 
-def tied(name, own):
-    """One weight in three stages, of which a process may have two. Only the first is trained, and all follow it."""
+def tied(name, local_stages):
+    """Tie a weight in three stages, two of which may share a process. Only the first copy is stepped; all follow it."""
     model = nn.Sequential(*(Block() for _ in range(4)))
     model[1].linear.weight = model[3].linear.weight = model[0].linear.weight
     plain = copy.deepcopy(model)
     pipe = pipeline(model, (batch()[0][:2],), split_spec=dict.fromkeys("012", SplitPoint.END))
-    stages = [pipe.build_stage(index, "cpu", group) for index in own]
+    stages = [pipe.build_stage(index, "cpu", group) for index in local_stages]
     schedule = get_schedule_class(name)(stages, 4, loss_fn=F.mse_loss, scale_grads=False)
-    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (model, plain)]
+    optimizers = [torch.optim.SGD(module.parameters(), 0.1) for module in (model, plain)]
     for _ in range(3):
         x, y = batch()
         (4 * F.mse_loss(plain(x), y)).backward()
-        step(schedule.step, own, 4, x, y)
+        step(schedule.step, local_stages, 4, x, y)
         for stage in stages:
             assert_same_gradients(stage.submod, plain)
         for optimizer in optimizers:
@@ -116,13 +117,13 @@ def with_ddp():
 
 
 def left_as_it_is():
-    """The modes, the generator, and a module that cannot be pickled and runs once for each microbatch."""
+    """A step leaves the modes and the generator alone, and runs an unpicklable module once for each microbatch."""
     module, x, calls = nn.Sequential(nn.BatchNorm1d(6).eval(), nn.Dropout()), torch.randn(64, 6), []
     module.lock = threading.Lock()
     module.register_forward_hook(lambda *_: calls.append(1))
     stage, state = stage_of(module), torch.get_rng_state()
     outputs = [ScheduleGPipe(stage, 2, loss).step(x, target=x) for loss in (F.mse_loss, F.mse_loss, None, None)]
-    assert [own.training for own in module] == [False, True] and not module[0].num_batches_tracked
+    assert [layer.training for layer in module] == [False, True] and not module[0].num_batches_tracked
     assert torch.equal(state, torch.get_rng_state()) and len(calls) == 8
     assert rank == 0 or len({output.sum().item() for output in outputs}) == 4
 
@@ -159,8 +160,8 @@ def mistakes():
 
 
 warnings.filterwarnings("error", ".*same values")
-for name, own in PLACES.items():
-    by_hand(name, own)
+for name, local_stages in PLACES.items():
+    by_hand(name, local_stages)
 for name in ("InterleavedZeroBubble", "ZBVZeroBubble"):
     tied(name, PLACES[name])
 with_ddp()

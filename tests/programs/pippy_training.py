@@ -1,4 +1,4 @@
-"""A program for PiPPy, on three processes. It compares everything with the plain model."""
+"""Compare PiPPy's adapter with the plain model, in three processes."""
 
 import copy
 import os
@@ -60,7 +60,7 @@ def traced(kind, laps):
     pipe = pipeline(model, 6, example_args=(tokens,), example_kwargs={"mask": mask, "scale": 0.5}, split_spec=points)
     stages = [PipelineStage(pipe, index, device) for index in range(rank, pipe.num_stages, 3)]
     schedule = kind(stages if laps > 1 else stages[0], 6, loss_fn=loss_fn)
-    optimizers = [torch.optim.SGD(own.parameters(), 0.05, 0.9) for own in (plain, *(s.submod for s in stages))]
+    optimizers = [torch.optim.SGD(module.parameters(), 0.05, 0.9) for module in (plain, *(s.submod for s in stages))]
     for _ in range(3):
         (tokens, mask, labels), losses = batch(), ["stale"]
         expected = plain(tokens, mask, 0.5)
@@ -80,15 +80,20 @@ def traced(kind, laps):
 
 
 def by_hand():
-    """Uneven microbatches, fewer than the stages, whose gradients add up over two steps."""
+    """Run uneven microbatches, fewer than there are stages, and add up their gradients over two steps."""
     plain = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 5), nn.Linear(5, 2))
     module, x, y = copy.deepcopy(plain[rank]), torch.randn(7, 4), torch.randn(7, 2)
     stage = ManualPipelineStage(module, rank, 3, device, 2, torch.empty(4, module.in_features))
     schedule = Schedule1F1B(stage, 2, nn.MSELoss(reduction="sum"))
     for _ in range(2):
-        schedule.step(x) if rank == 0 else schedule.step(target=y) if rank == 2 else schedule.step()
+        if rank == 0:
+            schedule.step(x)
+        elif rank == 2:
+            schedule.step(target=y)
+        else:
+            schedule.step()
         F.mse_loss(plain(x), y, reduction="sum").backward()
-    assert_close([own.grad for own in module.parameters()], [own.grad for own in plain[rank].parameters()])
+    assert_close([p.grad for p in module.parameters()], [p.grad for p in plain[rank].parameters()])
 
 
 class TimeFirst(nn.Module):
@@ -111,9 +116,12 @@ def inference():
     schedule = ScheduleGPipe(PipelineStage(pipe, rank, device), 4, output_merge_spec=(TensorChunkSpec(1),) * 2)
     output = schedule.step(x, gate=gate) if rank == 0 else schedule.step()
     assert_close(output, model(x, gate) if rank == 2 else None)
-    assert all(own.grad is None for own in model.parameters())
+    assert all(parameter.grad is None for parameter in model.parameters())
     try:
-        schedule.step(x[:3], gate=gate) if rank == 0 else schedule.step()
+        if rank == 0:
+            schedule.step(x[:3], gate=gate)
+        else:
+            schedule.step()
     except ValueError as error:
         assert "tracing fixed it as a tensor of shape [5, 2, 4]" in str(error)
     else:
@@ -122,9 +130,9 @@ def inference():
 
 def wrong_schedules():
     stages = [ManualPipelineStage(nn.Tanh(), index, 6, device, 4, torch.empty(1)) for index in (rank, rank + 3)]
-    for given, message in [(stages, "a multiple of 3"), (stages[:1], "at least 2")]:
+    for local_stages, message in [(stages, "a multiple of 3"), (stages[:1], "at least 2")]:
         try:
-            ScheduleInterleaved1F1B(given, 4)
+            ScheduleInterleaved1F1B(local_stages, 4)
         except ValueError as error:
             assert message in str(error)
         else:

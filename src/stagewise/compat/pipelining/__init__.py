@@ -1,4 +1,9 @@
-"""The API of `torch.distributed.pipelining`, on Stagewise. PiPPy's adapter is built on it too."""
+"""The adapter for `torch.distributed.pipelining`, on which PiPPy's adapter is built. See docs/compat.md.
+
+`tracing` exports a model, and `partition` cuts the graph into the stage modules of a `Pipe`. A program wraps its
+modules in the classes of `stage`, and hands those to a class of `schedules`. That class's `step`, in `base`, runs
+them on an `sw.Pipeline` through `runner`.
+"""
 
 from stagewise.compat.paths import mirror
 from stagewise.compat.pipelining.partition import CUT, pipe_split
@@ -36,8 +41,15 @@ __all__ = [
 mirror(
     __name__,
     {
-        "_IR": {each.__name__: each for each in (Pipe, SplitPoint, annotate_split_points, pipeline)}
-        | {"pipe_split": pipe_split, "aten_pipe_split_alias": CUT},
+        "_IR": {
+            "Pipe": Pipe,
+            "SplitPoint": SplitPoint,
+            "annotate_split_points": annotate_split_points,
+            "aten_pipe_split_alias": CUT,
+            "pipe_split": pipe_split,
+            "pipeline": pipeline,
+        },
+        # These three are real files. Listing them makes them refuse the names that they do not cover.
         "microbatch": [],
         "schedules": [],
         "stage": [],

@@ -1,4 +1,7 @@
-"""The arguments of a traced model. Its graph takes their leaves, and has their shapes and plain values fixed in it."""
+"""Map a traced model's arguments to the inputs of its graph.
+
+The graph has one input for each leaf of the arguments. Tracing fixes each tensor's shape and every other leaf's value.
+"""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -11,8 +14,10 @@ import stagewise as sw
 
 
 class Inputs:
+    """Remembers the structure, shapes and plain values of the example arguments with which a model was traced."""
+
     chunk_specs: tuple[Any, Any] = None, None
-    """How the positional arguments and the keywords are cut, where tracing was told."""
+    """PiPPy's `pipeline` stores here how the positional arguments and the keywords are to be cut."""
 
     def __init__(
         self,
@@ -22,20 +27,21 @@ class Inputs:
         program: torch.export.ExportedProgram,
         names: Sequence[str],
     ) -> None:
-        """`names` are those of the graph's inputs."""
+        """Record the example `args` and `kwargs`. `names` lists the graph's inputs in order."""
         parameters = inspect.signature(model.forward).parameters.values()
-        named = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-        positional = [named[i] if i < len(named) else f"argument {i}" for i in range(len(args))]
+        declared = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+        positional = [declared[i] if i < len(declared) else f"argument {i}" for i in range(len(args))]
         trees = [tree for group in program.call_spec.in_spec.children() for tree in group.children()]
-        left = iter(names)
+        remaining_names = iter(names)
+        # Each argument's name maps to its pytree structure and to the graph inputs that take its leaves.
         self._arguments = {
-            argument: (tree, [next(left) for _ in range(tree.num_leaves)])
+            argument: (tree, [next(remaining_names) for _ in range(tree.num_leaves)])
             for argument, tree in zip([*positional, *kwargs], trees, strict=True)
         }
-        self._forms = {name: _form(value) for name, value in self.bind(args, kwargs).items()}
+        self._expected = {name: _describe(value) for name, value in self.bind(args, kwargs).items()}
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of the graph's inputs that are given."""
+        """Return the arguments' leaves under the names of the graph's inputs. Arguments may be left out."""
         if len(args) > len(self._arguments) or kwargs.keys() - list(self._arguments)[len(args) :]:
             raise sw.ConfigError(
                 f"The model was traced with the arguments {list(self._arguments)}, but got {len(args)} positional "
@@ -48,14 +54,15 @@ class Inputs:
         return values
 
     def check(self, values: Mapping[str, Any]) -> None:
+        """Raise `sw.ConfigError` if a graph input among `values` has another shape or plain value than the example."""
         for name, value in values.items():
-            if name in self._forms and _form(value) != self._forms[name]:
+            if name in self._expected and _describe(value) != self._expected[name]:
                 raise sw.ConfigError(
-                    f"The input {name} of a microbatch is {_form(value)}, but tracing fixed it as {self._forms[name]}. "
-                    "Pass batches that are cut into microbatches like the example. stagewise.Pipeline(model) does "
-                    "not trace, and takes any shapes."
+                    f"The input {name} of a microbatch is {_describe(value)}, but tracing fixed it as "
+                    f"{self._expected[name]}. Pass batches that are cut into microbatches like the example. "
+                    "stagewise.Pipeline(model) does not trace, and takes any shapes."
                 )
 
 
-def _form(value: Any) -> str:
+def _describe(value: Any) -> str:
     return f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else repr(value)

@@ -15,12 +15,13 @@ import stagewise as sw
 
 @dataclass(frozen=True)
 class TensorChunkSpec:
-    """The dimension along which a tensor is cut or joined. With None in its place, the tensor stays whole."""
+    """Gives the dimension along which a tensor is cut or joined. None in place of a spec keeps the tensor whole."""
 
     split_dim: int
 
     @staticmethod
     def from_tuple(chunk_dims: Sequence[Any]) -> Any:
+        """Turn each dimension in a tuple or dict into a spec, and leave each None as it is."""
         return map_leaves(lambda dim: None if dim is None else TensorChunkSpec(dim), chunk_dims)
 
     from_dict = from_tuple
@@ -28,14 +29,14 @@ class TensorChunkSpec:
 
 @dataclass(frozen=True)
 class _CustomReducer:
-    """Joins an output by folding its parts."""
+    """A merge spec that folds the microbatches' outputs with `reduce_fn`, starting from `init_value`."""
 
     init_value: Any
     reduce_fn: Callable[[Any, Any], Any]
 
 
 class _Replicate:
-    """Keeps a tensor whole."""
+    """A spec that keeps a tensor whole, as None does. Programs import it from the original under this private name."""
 
 
 sum_reducer = _CustomReducer(0.0, operator.add)
@@ -49,20 +50,24 @@ def split_args_kwargs_into_chunks(
     args_chunk_spec: Any = None,
     kwargs_chunk_spec: Any = None,
 ) -> tuple[list[tuple[Any, ...]], list[dict[str, Any]]]:
-    """Each microbatch's positional arguments, and each one's keywords."""
-    return cut(tuple(args), chunks, args_chunk_spec or _ROWS), cut(
-        dict(kwargs or {}), chunks, kwargs_chunk_spec or _ROWS
-    )
+    """Return a list of each microbatch's positional arguments, and a list of each microbatch's keywords."""
+    args_chunks = split_value(tuple(args), chunks, args_chunk_spec or _ROWS)
+    kwargs_chunks = split_value(dict(kwargs or {}), chunks, kwargs_chunk_spec or _ROWS)
+    return args_chunks, kwargs_chunks
 
 
 def merge_chunks(chunks: list[Any], chunk_spec: Any = None) -> Any:
-    """The whole batch's output."""
-    return _joined(chunks, chunk_spec or _ROWS)
+    """Join the microbatches' outputs into the whole batch's output, by default along dimension 0."""
+    return _merge(chunks, chunk_spec or _ROWS)
 
 
-def cut(value: Any, count: int, spec: Any = _ROWS) -> list[Any]:
+def split_value(value: Any, count: int, spec: Any = _ROWS) -> list[Any]:
+    """Cut the tensors within `value` as `spec` says, and return `count` values of the same structure.
+
+    `spec` is one spec for all tensors, or a container like `value`. Scalars and other objects go to every microbatch.
+    """
     if items := _items(value):
-        columns = [cut(item, count, _spec_of(spec, key)) for key, item in items.items()]
+        columns = [split_value(item, count, _spec_of(spec, key)) for key, item in items.items()]
         return [_rebuilt(value, parts) for parts in zip(*columns, strict=True)]
     if type(value).__name__ == "BlockMask" and value.shape[0] > 1:
         raise sw.ConfigError("A BlockMask with several rows cannot be cut. Make each microbatch's inside the stage.")
@@ -77,27 +82,37 @@ def cut(value: Any, count: int, spec: Any = _ROWS) -> list[Any]:
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `function` to each leaf of nested dicts, lists and tuples, and keep the containers' types."""
     items = _items(value)
-    return function(value) if items is None else _rebuilt(value, [map_leaves(function, x) for x in items.values()])
+    if items is None:
+        return function(value)
+    return _rebuilt(value, [map_leaves(function, item) for item in items.values()])
 
 
 def leaves(value: Any) -> list[Any]:
+    """Return the leaves of nested dicts, lists and tuples, in order."""
     items = _items(value)
-    return [value] if items is None else [leaf for item in items.values() for leaf in leaves(item)]
+    if items is None:
+        return [value]
+    return [leaf for item in items.values() for leaf in leaves(item)]
 
 
 def detached(value: Any) -> Any:
+    """Return `value` with every tensor in it detached."""
     return map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, value)
 
 
-def _joined(parts: list[Any], spec: Any) -> Any:
+def _merge(parts: list[Any], spec: Any) -> Any:
     first = parts[0]
-    if (items := _items(first)) is not None:
-        return _rebuilt(first, [_joined([part[key] for part in parts], _spec_of(spec, key)) for key in items])
+    items = _items(first)
+    if items is not None:
+        return _rebuilt(first, [_merge([part[key] for part in parts], _spec_of(spec, key)) for key in items])
     if isinstance(spec, _CustomReducer):
         return functools.reduce(spec.reduce_fn, parts, spec.init_value)
     if not isinstance(first, Tensor):
-        return first if isinstance(first, int | float | str | None) and parts.count(first) == len(parts) else parts
+        # A plain value on which all microbatches agree is returned once. Anything else becomes a list.
+        is_constant = isinstance(first, int | float | str | None) and parts.count(first) == len(parts)
+        return first if is_constant else parts
     if isinstance(spec, TensorChunkSpec):
         return torch.cat(parts, spec.split_dim) if first.ndim else torch.stack(parts)
     if not all(torch.equal(part, first) for part in parts):
@@ -106,17 +121,22 @@ def _joined(parts: list[Any], spec: Any) -> Any:
 
 
 def _spec_of(spec: Any, key: Any) -> Any:
+    """Return the spec for one item of a container. An item that a container of specs leaves out is cut by rows."""
     specs = _items(spec)
     return spec if specs is None else specs.get(key, _ROWS)
 
 
 def _items(value: Any) -> dict[Any, Any] | None:
+    """Return a container's items by key or index, or None if `value` is a leaf."""
     if isinstance(value, dict):
         return dict(value.items())
-    return dict(enumerate(value)) if isinstance(value, tuple | list) and not isinstance(value, torch.Size) else None
+    if isinstance(value, tuple | list) and not isinstance(value, torch.Size):
+        return dict(enumerate(value))
+    return None
 
 
 def _rebuilt(like: Any, items: Sequence[Any]) -> Any:
+    """Return a container with the type and keys of `like` that holds `items`."""
     if not isinstance(like, dict):
         return type(like)(*items) if hasattr(like, "_fields") else type(like)(items)
     result = copy.copy(like)

@@ -1,4 +1,4 @@
-"""A traced model in stages."""
+"""`Pipe`, the result of tracing a model and cutting it into stages."""
 
 from typing import Any
 
@@ -13,11 +13,16 @@ from stagewise.compat.pipelining.stage import PipeInfo, TracedStage
 
 
 class Pipe(nn.Module):
-    """A parameter that several stages use is the model's own in the first of them, and a replica in each other."""
+    """A traced model whose `split_gm` has one child for each stage.
+
+    If several stages use a parameter, the first of them keeps the model's parameter, and each later one gets a copy.
+    `replicated_params` lists such parameters, with their name in each stage.
+    """
 
     def __init__(self, split_gm: fx.GraphModule, routes: list[partition.Route], inputs: Inputs) -> None:
         super().__init__()
-        self.split_gm, self.num_stages = split_gm, len(routes)
+        self.split_gm = split_gm
+        self.num_stages = len(routes)
         modules = dict(enumerate(split_gm.children()))
         self._info = PipeInfo(routes, inputs, [ties.replicate(places, modules) for places in partition.ties(split_gm)])
         self.replicated_params = [{f"submod_{stage}": name for stage, name in tie.places} for tie in self._info.ties]
@@ -25,7 +30,7 @@ class Pipe(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Run all stages in this process. The result is a flat tuple, even of one output."""
         values = self._info.inputs.bind(args, kwargs)
-        with ties.Shared(self._info.ties, dict(enumerate(self.split_gm.children()))).as_one():
+        with ties.LocalTies(self._info.ties, dict(enumerate(self.split_gm.children()))).retied():
             return self.split_gm(*[values.get(name) for name in self._info.routes[0].arrives])
 
     def get_stage_module(self, stage_idx: int) -> nn.Module:
@@ -34,12 +39,13 @@ class Pipe(nn.Module):
         return self.split_gm.get_submodule(f"submod_{stage_idx}")
 
     def info(self) -> PipeInfo:
-        """What `build_stage` needs. It does not keep the other stages' weights alive."""
+        """Return what `build_stage` needs to know of the pipe. The result keeps no stage's weights alive."""
         return self._info
 
     def build_stage(
         self, stage_index: int, device: torch.device | str, group: dist.ProcessGroup | None = None
     ) -> TracedStage:
+        """Move one stage's module to `device`, and wrap it for a schedule that runs on the process group `group`."""
         return TracedStage(self.get_stage_module(stage_index), stage_index, self._info, device, group)
 
     def print_readable(self) -> None:

@@ -1,7 +1,7 @@
-"""A stage that the user has made, as one layer of a pipeline.
+"""Wrap a stage's module, which the program has built in one process, as one layer of an `sw.Pipeline`.
 
-A pipeline shows each layer to the other ranks, and sets its mode. These programs expect neither: a stage's module
-need not be picklable, runs in its own process only, and keeps the mode that it was given.
+A pipeline pickles each layer for the other ranks, and sets its train or eval mode. Programs for the original libraries
+expect neither: a stage's module need not be picklable, runs only in its process, and keeps the mode that it was given.
 """
 
 from typing import Any, Self
@@ -14,13 +14,14 @@ from stagewise.compat.outline import outline
 
 
 class Resident(Drawing):
-    """Other ranks get a stand-in, which has the tensors and none of the code."""
+    """A layer whose `module` stays in this process. It pickles as a stand-in with the tensors and none of the code."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
 
     def train(self, mode: bool = True) -> Self:
+        """Set the mode of this wrapper only, and leave `module` in the mode that the program gave it."""
         self.training = mode
         return self
 
@@ -29,10 +30,15 @@ class Resident(Drawing):
 
 
 def weighted(loss: Tensor, factor: int) -> Tensor:
-    """A pipeline takes the mean of the losses, which their count turns into the sum. A double makes that exact."""
+    """Return `loss * factor` as a scalar, computed in float64 so that the scaling adds no rounding error.
+
+    A pipeline averages the microbatches' losses, so their count as the factor gives their sum.
+    """
     return loss.reshape(()) if factor == 1 else loss.reshape(()).double() * factor
 
 
 class _StandIn(nn.Module):
+    """What a `Resident` becomes when another process unpickles it."""
+
     def forward(self, *_: Any) -> Tensor:
         return torch.zeros(())

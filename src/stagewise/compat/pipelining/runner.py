@@ -1,7 +1,7 @@
-"""Run one process's stages on a pipeline, in place.
+"""Run one process's stages on an `sw.Pipeline`, which trains their modules in place.
 
-Each process has its own modules and passes its own arguments, so the layers read those from the `Step`. The pipeline's
-batch only says how many microbatches there are.
+Each process has different modules and passes different arguments, so the layers read their arguments from the `Step`.
+The pipeline's batch only says how many microbatches there are.
 """
 
 import contextlib
@@ -20,83 +20,95 @@ from torch.nn.parallel import DistributedDataParallel
 import stagewise as sw
 from stagewise.compat.ambient import Autocast
 from stagewise.compat.pipelining import ties, wrappers
-from stagewise.compat.pipelining.microbatch import cut, detached
+from stagewise.compat.pipelining.microbatch import detached, split_value
 from stagewise.compat.pipelining.resident import Resident, weighted
 from stagewise.compat.pipelining.stage import Stage
 
 
 @dataclass
 class Step:
-    """What one process gives to a step, and what it gets."""
+    """Holds one process's arguments for one step, and collects the outputs and losses of its microbatches."""
 
     count: int
-    inputs: Callable[[], tuple[list[tuple[Any, ...]], list[dict[str, Any]]]]
-    """Cuts the arguments. The stages call it, so that a batch which cannot be cut fails in every process."""
+    split_arguments: Callable[[], tuple[list[tuple[Any, ...]], list[dict[str, Any]]]]
+    """The stages call this inside the pipeline, so that a batch that cannot be cut fails in every process."""
     target: Any
     loss_fn: Callable[[Any, Any], Tensor] | None
     training: bool
-    summed: bool
+    sums_gradients: bool
     keeps_outputs: bool
     outputs: list[Any] = field(default_factory=list)
     losses: list[Tensor] = field(default_factory=list)
 
     @functools.cached_property
     def arguments(self) -> tuple[list[tuple[Any, ...]], list[dict[str, Any]]]:
-        return self.inputs()
+        return self.split_arguments()
 
     @functools.cached_property
     def targets(self) -> list[Any]:
-        return cut(self.target, self.count)
+        return split_value(self.target, self.count)
 
     def finish(self, microbatch: int, output: Any) -> Tensor:
-        """Keep what the caller wants of the last stage's output, and return what is to be differentiated."""
+        """Record the last stage's output and loss. Return the loss for the backward, or zero in an evaluation."""
         if self.keeps_outputs:
             self.outputs.append(detached(output))
         if self.loss_fn is not None:
             loss = self.loss_fn(output, self.targets[microbatch])
             self.losses.append(detached(loss))
             if self.training:
-                return weighted(loss, self.count if self.summed else 1)
+                return weighted(loss, self.count if self.sums_gradients else 1)
         return torch.zeros(())
 
 
-class _Layer(Resident):
+class _StageLayer(Resident):
+    """Presents one of the program's stages to the pipeline as a layer."""
+
     def __init__(self, stage: Stage) -> None:
-        super().__init__(wrappers.bare(stage.submod, stage.stage_index))
+        super().__init__(wrappers.unwrap(stage.submod, stage.stage_index))
+        # A copy without `runners` avoids a reference cycle, so that dropping the stage closes the pipeline at once.
         self._stage = copy.copy(stage)
-        self._stage.runners = {}  # with no cycle, dropping the stage closes the pipeline at once
+        self._stage.runners = {}
 
     @contextlib.contextmanager
-    def taking(self, step: Step, autocast: Autocast) -> Iterator[None]:
-        self._work = step, iter(range(step.count)), autocast
+    def running(self, step: Step, autocast: Autocast) -> Iterator[None]:
+        """Let the forwards in this context take their arguments from `step`, and run under the caller's autocast."""
+        self._current = step, iter(range(step.count)), autocast
         try:
             yield
         finally:
-            del self._work
+            del self._current
 
     def forward(self, received: Any) -> Any:
-        stage, (step, microbatches, autocast) = self._stage, self._work
-        microbatch, (args, kwargs) = next(microbatches), step.arguments  # every schedule runs its forwards in order
+        stage = self._stage
+        step, microbatches, autocast = self._current
+        microbatch = next(microbatches)  # Every schedule runs a stage's forwards in the order of the microbatches.
+        args, kwargs = step.arguments
+        if stage.is_first:
+            received = args[microbatch]
         self.vary_draws()
         with autocast.resumed():
-            result = stage.run(self.module, args[microbatch] if stage.is_first else received, kwargs[microbatch])
+            result = stage.run(self.module, received, kwargs[microbatch])
             return step.finish(microbatch, result) if stage.is_last else result
 
 
 class Runner:
+    """Owns the pipeline on which this process's stages run under one schedule. All processes create it together."""
+
     def __init__(self, stages: Sequence[Stage], schedule: sw.Schedule) -> None:
         first = stages[0]
-        self._layers = {stage.stage_index: _Layer(stage) for stage in stages}
-        self._wrapped = [stage.submod for stage in stages if isinstance(stage.submod, DistributedDataParallel)]
-        self._ties = ties.Shared(first.ties, {index: layer.module for index, layer in self._layers.items()})
-        if empty := [i for i, layer in self._layers.items() if any(own.is_meta for own in layer.parameters())]:
-            raise sw.ConfigError(f"Stage {empty[0]} is on the meta device. Give it weights before the first step.")
-        # What the factories refer to, the pipeline takes for common to all processes: so the ties, and not the layers.
-        factory = functools.partial(_layer, weakref.ref(self), self._ties.parameters)
-        with self._ties.as_one():
+        self._layers = {stage.stage_index: _StageLayer(stage) for stage in stages}
+        self._ddp_wrappers = [stage.submod for stage in stages if isinstance(stage.submod, DistributedDataParallel)]
+        self._ties = ties.LocalTies(first.ties, {index: layer.module for index, layer in self._layers.items()})
+        for index, layer in self._layers.items():
+            if any(parameter.is_meta for parameter in layer.parameters()):
+                raise sw.ConfigError(f"Stage {index} is on the meta device. Give it weights before the first step.")
+        # The pipeline treats whatever a lazy layer's factory refers to as common to all processes. That is right for
+        # the tied parameters, so the factory holds them. It is wrong for the layers, so a weak reference hides those.
+        factory = functools.partial(_local_layer, weakref.ref(self), self._ties.parameters)
+        with self._ties.retied():
             self._pipeline = sw.Pipeline(
-                [sw.Lazy(functools.partial(factory, index)) for index in range(schedule.stages)],
-                split=[1] * schedule.stages,
+                [sw.Lazy(functools.partial(factory, index)) for index in range(first.num_stages)],
+                split=[1] * first.num_stages,
                 schedule=schedule,
                 recompute="never",
                 copy=False,
@@ -109,23 +121,28 @@ class Runner:
         ties.warn_of_lost_ties(self._pipeline)
 
     def run(self, step: Step, has_trained: bool) -> None:
-        for wrapper in self._wrapped:
-            wrappers.share_buffers(wrapper)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context((autocast := Autocast()).lifted())
-            stack.enter_context(self._ties.as_one())
+        """Run `step`, which collects the results. `has_trained` says whether an optimizer may have run before."""
+        for wrapper in self._ddp_wrappers:
+            wrappers.broadcast_buffers(wrapper)
+        autocast = Autocast()
+        with autocast.lifted(), self._ties.retied(), contextlib.ExitStack() as stack:
             for layer in self._layers.values():
-                stack.enter_context(layer.taking(step, autocast))
+                stack.enter_context(layer.running(step, autocast))
             if has_trained and self._ties.parameters:
-                # Each process's own clipping or optimizer may have let replicas drift. This resets them to the first.
+                # Each process clips and updates by itself, so the copies of a tied weight may have drifted apart.
+                # Any `on_ranks` call gives them the first holder's value.
                 self._pipeline.on_ranks(lambda *_: None)
-            call = self._pipeline.forward_backward if step.training else self._pipeline.eval_step
-            call(sw.Microbatches(range(step.count)))
-        self._ties.hand_round()
-        for wrapper in self._wrapped if step.training else ():
-            if wrapper.require_backward_grad_sync:
+            batch = sw.Microbatches(range(step.count))
+            if step.training:
+                self._pipeline.forward_backward(batch)
+            else:
+                self._pipeline.eval_step(batch)
+        self._ties.sync_copies()
+        for wrapper in self._ddp_wrappers:
+            if step.training and wrapper.require_backward_grad_sync:
                 wrappers.average_gradients(wrapper)
 
 
-def _layer(runner: Callable[[], Any], tied: list[nn.Parameter], index: int) -> nn.Module:
+def _local_layer(runner: Callable[[], Any], tied: list[nn.Parameter], index: int) -> nn.Module:
+    """Return the runner's layer for a stage. `tied` is unused, and only shows the tied parameters to the pipeline."""
     return runner()._layers[index]

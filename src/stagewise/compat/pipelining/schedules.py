@@ -9,14 +9,17 @@ from stagewise.compat.pipelining.stage import Stage
 
 
 class PipelineScheduleSingle(Schedule):
-    """For one stage in each process. Its other arguments are those of `Schedule`."""
+    """The base of the schedules with one stage in each process. `Schedule` describes the arguments after `stage`."""
 
     def __init__(self, stage: Stage, *args: Any, **kwargs: Any) -> None:
         super().__init__([stage], *args, **kwargs)
 
 
 class PipelineScheduleMulti(Schedule):
-    """For several stages in each process. The two last options tune the original's runtime, and do nothing here."""
+    """The base of the schedules with several stages in each process. `Schedule` describes the arguments.
+
+    `backward_requires_autograd` and `defer_pp_recv` tune the original's runtime, and have no effect here.
+    """
 
     def __init__(
         self,
@@ -30,14 +33,20 @@ class PipelineScheduleMulti(Schedule):
 
 
 class ScheduleGPipe(PipelineScheduleSingle):
+    """Runs all forwards, and then all backwards."""
+
     _name = "gpipe"
 
 
 class _ScheduleForwardOnly(ScheduleGPipe):
+    """Runs no backward, even in `step`. Programs import it from the original under this private name."""
+
     step = Schedule.eval
 
 
 class Schedule1F1B(PipelineScheduleSingle):
+    """Alternates one forward with one backward, once the pipeline is full."""
+
     _name = "1f1b"
 
     def _check_microbatches(self, count: int, ranks: int, stages: int) -> None:
@@ -45,7 +54,10 @@ class Schedule1F1B(PipelineScheduleSingle):
 
 
 class ScheduleLoopedBFS(PipelineScheduleMulti):
-    _name, _loops = "breadth_first", True
+    """Runs all microbatches through one of a process's stages before it turns to the next."""
+
+    _name = "breadth_first"
+    _loops = True
 
     def __init__(
         self,
@@ -60,24 +72,34 @@ class ScheduleLoopedBFS(PipelineScheduleMulti):
 
 
 class ScheduleInterleaved1F1B(PipelineScheduleMulti):
-    _name, _loops = "interleaved", True
+    """Runs 1F1B on stages that are dealt out to the processes in a loop."""
+
+    _name = "interleaved"
+    _loops = True
 
     def _check_microbatches(self, count: int, ranks: int, stages: int) -> None:
         _check_rounds(self, count, ranks)
 
 
 class ScheduleInterleavedZeroBubble(PipelineScheduleMulti):
-    _name, _loops = "interleaved_zb", True
+    """Runs interleaved 1F1B, and defers weight gradients to fill the bubbles."""
+
+    _name = "interleaved_zb"
+    _loops = True
 
     def _check_microbatches(self, count: int, ranks: int, stages: int) -> None:
         _check_rounds(self, count, ranks)
 
 
 class ScheduleZBVZeroBubble(PipelineScheduleMulti):
+    """Runs a zero-bubble schedule on two stages in each process, which are placed in a V."""
+
     _name = "zb_v"
 
 
 class ScheduleDualPipeV(PipelineScheduleMulti):
+    """Runs DualPipeV on two stages in each process, which are placed in a V."""
+
     _name = "dualpipe_v"
 
     def _check_microbatches(self, count: int, ranks: int, stages: int) -> None:
@@ -85,10 +107,10 @@ class ScheduleDualPipeV(PipelineScheduleMulti):
 
 
 def get_schedule_class(schedule_name: str) -> type[Schedule]:
-    """The class whose name, less a leading `Schedule`, is that one in any case."""
+    """Return the schedule class for a name such as "1F1B". The name lacks the leading `Schedule`, and ignores case."""
     bases = PipelineScheduleSingle, PipelineScheduleMulti
-    ours = [kind for base in bases for kind in (base, *base.__subclasses__()) if kind.__module__ == __name__]
-    classes = {kind.__name__.removeprefix("Schedule"): kind for kind in ours}
+    built_in = [kind for base in bases for kind in (base, *base.__subclasses__()) if kind.__module__ == __name__]
+    classes = {kind.__name__.removeprefix("Schedule"): kind for kind in built_in}
     for name, kind in classes.items():
         if name.lower() == schedule_name.lower():
             return kind
@@ -103,7 +125,8 @@ def _check_one_for_each_stage(schedule: Schedule, count: int, stages: int) -> No
 
 
 def _check_rounds(schedule: Schedule, count: int, ranks: int) -> None:
-    if count % (rounds := max(1, count // ranks)):
+    rounds = max(1, count // ranks)
+    if count % rounds:
         raise sw.ConfigError(
             f"{type(schedule).__name__} cannot divide {count} microbatches into {rounds} equal rounds. "
             f"Give a multiple of the {ranks} processes."

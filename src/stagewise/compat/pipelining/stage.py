@@ -1,4 +1,4 @@
-"""A stage: a module, its position, and how it is called."""
+"""The stage classes, which pair a module with its position in the pipeline, and know how to call it."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,6 +14,8 @@ from stagewise.compat.pipelining.ties import Tie
 
 
 class Stage:
+    """The base of all stages. It passes the module's results to the next stage as positional arguments."""
+
     ties: Sequence[Tie] = ()
 
     def __init__(
@@ -26,27 +28,40 @@ class Stage:
     ) -> None:
         if not 0 <= stage_index < num_stages:
             raise sw.ConfigError(f"There is no stage {stage_index}. Give a number from 0 to {num_stages - 1}.")
-        self.submod, self.stage_index, self.num_stages = submodule, stage_index, num_stages
-        self.device, self.group = torch.device(device), group
-        self.group_rank, self.group_size = dist.get_rank(group), dist.get_world_size(group)
+        self.submod = submodule
+        self.stage_index = stage_index
+        self.num_stages = num_stages
+        self.device = torch.device(device)
+        self.group = group
+        self.group_rank = dist.get_rank(group)
+        self.group_size = dist.get_world_size(group)
         if self.group_size > num_stages:
             raise RuntimeError(
                 f"The group has {self.group_size} processes, but there are only {num_stages} stages. "
                 "Cut the model into more stages, or give a smaller group."
             )
-        self.is_first, self.is_last = stage_index == 0, stage_index == num_stages - 1
+        self.is_first = stage_index == 0
+        self.is_last = stage_index == num_stages - 1
         self.has_trained = False
         self.runners: dict[Any, Any] = {}
-        """Kept with the stage, because a program may make a new schedule for every batch."""
+        """The schedules cache their `Runner`s here, because a program may make a new schedule for every batch."""
 
     def run(self, module: nn.Module, received: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The next stage's arguments; or at the last stage, the output. `kwargs` come from this process's `step`."""
+        """Run one microbatch. Return the next stage's arguments, or at the last stage the output.
+
+        `module` is `submod` without its DDP wrapper, and `kwargs` come from this process's call of `step`.
+        """
         result = module(*received, **kwargs)
-        return result if self.is_last else tuple(result) if type(result) in (tuple, list) else (result,)
+        if self.is_last:
+            return result
+        return tuple(result) if type(result) in (tuple, list) else (result,)
 
 
 class PipelineStage(Stage):
-    """A stage made by hand. Shapes may change with every microbatch, so the examples are not needed."""
+    """A stage whose module the program has built by hand.
+
+    Shapes may change with every microbatch, so the example inputs, outputs and gradients are ignored, as is `get_mesh`.
+    """
 
     def __init__(
         self,
@@ -68,6 +83,8 @@ class PipelineStage(Stage):
 
 
 class PipeInfo(NamedTuple):
+    """Holds what a traced stage needs to know of the whole `Pipe`, without any weights."""
+
     routes: list[Route]
     inputs: Inputs
     ties: list[Tie]
@@ -78,7 +95,11 @@ class PipeInfo(NamedTuple):
 
 
 class TracedStage(Stage):
-    """An input that a later stage needs comes from the first stage's `step`, or as a keyword from its own."""
+    """A stage of a `Pipe`.
+
+    If a later stage needs a model input, the program passes it to `step` either in the first stage's process, or as a
+    keyword in the later stage's process.
+    """
 
     def __init__(
         self,
@@ -89,7 +110,8 @@ class TracedStage(Stage):
         group: dist.ProcessGroup | None = None,
     ) -> None:
         super().__init__(stage_module, stage_index, pipe_info.num_stages, device, group)
-        self.pipe_info, self.ties = pipe_info, pipe_info.ties
+        self.pipe_info = pipe_info
+        self.ties = pipe_info.ties
         if not any(parameter.is_meta for parameter in stage_module.parameters()):
             stage_module.to(self.device)
         for module in stage_module.modules():
@@ -97,11 +119,16 @@ class TracedStage(Stage):
                 _retarget(module, self.device)
 
     def run(self, module: nn.Module, received: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        route, inputs = self.pipe_info.routes[self.stage_index], self.pipe_info.inputs
-        given = inputs.bind(received if self.is_first else (), kwargs)
-        values = dict.fromkeys(route.arrives) if self.is_first else dict(zip(route.arrives, received, strict=True))
-        values |= given
-        inputs.check({name: values[name] for name in (*given, *route.takes)})
+        route = self.pipe_info.routes[self.stage_index]
+        inputs = self.pipe_info.inputs
+        if self.is_first:
+            from_caller = inputs.bind(received, kwargs)
+            values = dict.fromkeys(route.arrives)  # An input that is left out travels as None until a stage fills it.
+        else:
+            from_caller = inputs.bind((), kwargs)
+            values = dict(zip(route.arrives, received, strict=True))
+        values |= from_caller
+        inputs.check({name: values[name] for name in (*from_caller, *route.inputs)})
         return route.run(module, values)
 
 
@@ -112,12 +139,12 @@ def build_stage(
     device: torch.device | str | int,
     group: dist.ProcessGroup | None = None,
 ) -> TracedStage:
-    """As `Pipe.build_stage`, for a stage's module that has been wrapped."""
+    """Build a stage as `Pipe.build_stage` does, from a stage module that the program may have wrapped, as in DDP."""
     return TracedStage(stage_module, stage_index, pipe_info, device, group)
 
 
 def _retarget(module: fx.GraphModule, device: torch.device) -> None:
-    """Export writes the device that it saw into the operations."""
+    """Replace every device in the graph by `device`. Export writes the example's device into the operations."""
     for node in module.graph.nodes:
         node.args, node.kwargs = fx.node.map_aggregate(
             (node.args, node.kwargs), lambda argument: device if isinstance(argument, torch.device) else argument

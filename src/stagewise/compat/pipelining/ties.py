@@ -1,7 +1,7 @@
-"""Parameters that several stages use.
+"""Handle tied parameters, which several traced stages use.
 
-Each stage has a replica, so that an optimizer for each stage updates it once. While a step runs, the pipeline sees
-one parameter in all those places, and so gives each the sum of the gradients.
+Each stage has a separate copy, so that a program with one optimizer for each stage does not update a tensor twice.
+While a step runs, the pipeline sees one parameter in all those places, and so gives each the sum of the gradients.
 """
 
 import contextlib
@@ -18,78 +18,98 @@ import stagewise as sw
 from stagewise.compat.pipelining.partition import Place
 
 Modules = Mapping[int, nn.Module]
-"""By stage."""
+"""This maps a stage's index to its module."""
 
 
 class Tie(NamedTuple):
+    """Describes a tied parameter without keeping its data alive."""
+
     places: list[Place]
     shape: torch.Size
     dtype: torch.dtype
 
 
 def replicate(places: list[Place], modules: Modules) -> Tie:
-    """Give each stage but the first a copy of the parameter."""
+    """Give each stage but the first a separate copy of the parameter that is at `places`."""
     parameter = _get(modules, places[0])
-    replicas = {stage: copy.deepcopy(parameter) for stage, _ in places if stage != places[0].stage}
+    copies = {stage: copy.deepcopy(parameter) for stage, _ in places if stage != places[0].stage}
     for place in places:
-        _set(modules, place, replicas.get(place.stage, parameter))
+        _set(modules, place, copies.get(place.stage, parameter))
     return Tie(places, parameter.shape, parameter.dtype)
 
 
-class Shared:
-    """The ties as one process sees them."""
+class LocalTies:
+    """Manages the copies of the tied parameters in this process's stages."""
 
     def __init__(self, ties: Sequence[Tie], modules: Modules) -> None:
         self._modules = modules
         self.parameters: list[nn.Parameter] = []
-        """For each tie, the first replica here; or if there is none, something of its shape."""
-        self._others: list[tuple[Place, nn.Parameter, nn.Parameter]] = []
+        """This has each tie's first local copy, or a placeholder of its shape if no local stage uses it."""
+        self._later_copies: list[tuple[Place, nn.Parameter, nn.Parameter]] = []
+        """Each entry is a place, the copy that belongs there, and the first local copy of the same tie."""
         for tie in ties:
-            own = {place: _get(modules, place) for place in tie.places if place.stage in modules}
-            first = next(iter(own.values()), nn.Parameter(torch.empty((), dtype=tie.dtype).expand(tie.shape), False))
+            local = {place: _get(modules, place) for place in tie.places if place.stage in modules}
+            placeholder = nn.Parameter(torch.empty((), dtype=tie.dtype).expand(tie.shape), requires_grad=False)
+            first = next(iter(local.values()), placeholder)
             self.parameters.append(first)
-            self._others += [(place, replica, first) for place, replica in own.items() if replica is not first]
+            self._later_copies += [(place, later, first) for place, later in local.items() if later is not first]
 
     @contextlib.contextmanager
-    def as_one(self) -> Iterator[None]:
-        for place, _, first in self._others:
+    def retied(self) -> Iterator[None]:
+        """Make all local stages use each tie's first local copy, for the length of this context."""
+        for place, _, first in self._later_copies:
             _set(self._modules, place, first)
         try:
             yield
         finally:
-            for place, replica, _ in self._others:
-                _set(self._modules, place, replica)
+            for place, later, _ in self._later_copies:
+                _set(self._modules, place, later)
 
-    def hand_round(self) -> None:
-        """Give this process's other replicas the first one's value and gradient."""
-        for _, replica, first in self._others:
-            replica.detach().copy_(first.detach())
-            replica.grad = None if first.grad is None else first.grad.clone()
+    def sync_copies(self) -> None:
+        """Give each tie's later local copies the value and the gradient of its first local copy."""
+        for _, later, first in self._later_copies:
+            later.detach().copy_(first.detach())
+            later.grad = None if first.grad is None else first.grad.clone()
+
+
+class _Fingerprint(NamedTuple):
+    """Describes one embedding's or linear layer's weight. `values` is its shape followed by its last elements."""
+
+    label: str
+    is_embedding: bool
+    values: tuple[Any, ...]
 
 
 def warn_of_lost_ties(pipeline: sw.Pipeline) -> None:
-    """Stages that were made by hand in separate processes show a tie only by its values."""
-    weights = [(rank, *weight) for rank, own in enumerate(pipeline.on_ranks(_fingerprints)) for weight in own]
-    embeddings = {values: (rank, name) for rank, name, is_embedding, values in weights if is_embedding}
-    for rank, name, is_embedding, values in weights:
-        if not is_embedding and embeddings.get(values, (rank,))[0] != rank:
+    """Warn if an embedding equals the weight of a linear layer in another process.
+
+    When a program builds its stages by hand in separate processes, equal values are the only sign of a tie.
+    """
+    by_rank = pipeline.on_ranks(_fingerprints)
+    weights = [(rank, weight) for rank, fingerprints in enumerate(by_rank) for weight in fingerprints]
+    embeddings = {weight.values: (rank, weight.label) for rank, weight in weights if weight.is_embedding}
+    for rank, weight in weights:
+        if weight.is_embedding or weight.values not in embeddings:
+            continue
+        embedding_rank, embedding_label = embeddings[weight.values]
+        if embedding_rank != rank:
             warnings.warn(
-                f"{embeddings[values][1]} and {name} have the same values, but are in separate processes. If they "
+                f"{embedding_label} and {weight.label} have the same values, but are in separate processes. If they "
                 "were tied, they will drift apart unless you sum their gradients. pipeline(model, ...) and "
                 "stagewise.Pipeline(model) keep ties.",
                 stacklevel=1,
             )
 
 
-def _fingerprints(layers: nn.ModuleDict, _: Any) -> list[tuple[str, bool, tuple[Any, ...]]]:
-    found = []
+def _fingerprints(layers: nn.ModuleDict, _: Any) -> list[_Fingerprint]:
+    fingerprints = []
     for stage, layer in layers.items():
         for name, module in layer.get_submodule("module").named_modules():
             if isinstance(module, nn.Embedding | nn.Linear) and module.weight.requires_grad:
-                values = module.weight.detach().flatten()[-16:].tolist()
+                values = (*module.weight.shape, *module.weight.detach().flatten()[-16:].tolist())
                 label = f"{name}.weight of stage {stage}".removeprefix(".")
-                found.append((label, isinstance(module, nn.Embedding), (*module.weight.shape, *values)))
-    return found
+                fingerprints.append(_Fingerprint(label, isinstance(module, nn.Embedding), values))
+    return fingerprints
 
 
 def _get(modules: Modules, place: Place) -> nn.Parameter:

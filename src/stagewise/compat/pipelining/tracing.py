@@ -1,7 +1,8 @@
-"""From a model and its split points to a `Pipe`."""
+"""Trace a model with `torch.export`, and cut it at its split points into a `Pipe`."""
 
 import contextlib
 import enum
+import logging
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,18 +17,22 @@ from stagewise.compat.pipelining.inputs import Inputs
 from stagewise.compat.pipelining.microbatch import leaves, map_leaves
 from stagewise.compat.pipelining.pipe import Pipe
 
+logger = logging.getLogger(__name__)
+
 Policy = Callable[[fx.GraphModule], fx.GraphModule]
-"""Inserts calls of `pipe_split` into a graph."""
+"""A split policy inserts calls of `pipe_split` into a traced model, and returns that model."""
 
 
 class SplitPoint(enum.Enum):
+    """Says whether a new stage begins just before a submodule or just after it."""
+
     BEGINNING = 1
     END = 2
 
 
 def annotate_split_points(mod: nn.Module, spec: Mapping[str, SplitPoint]) -> None:
-    """Have `pipe_split` called before or after each submodule named."""
-    _mark(mod, spec)
+    """Add lasting hooks that call `pipe_split` before or after each submodule that `spec` names."""
+    _add_split_hooks(mod, spec)
 
 
 def pipeline(
@@ -37,32 +42,49 @@ def pipeline(
     split_spec: Mapping[str, SplitPoint] | None = None,
     split_policy: Policy | None = None,
 ) -> Pipe:
-    """Export `module` with one microbatch, and cut it into stages, which share its parameters."""
+    """Export `module` with one example microbatch, and cut it into stages that use the module's parameters.
+
+    A stage begins at each `pipe_split()` in the forward, and wherever `split_spec` or `split_policy` says. Empty
+    stages are dropped. Tracing fixes the example's shapes and the module's train or eval mode.
+
+    This raises `RuntimeError` if the model cannot be exported, and `sw.ConfigError` if it cannot be cut as asked.
+    """
     if split_spec is not None and split_policy is not None:
         raise sw.ConfigError("Both split_spec and split_policy are given. Leave one of them out.")
     args, kwargs = tuple(mb_args), dict(mb_kwargs or {})
     with contextlib.ExitStack() as hooks:
-        for hook in [*_mark(module, split_spec or {}), module.register_forward_hook(_with_open_caches)]:
+        for hook in _add_split_hooks(module, split_spec or {}):
             hooks.enter_context(hook)
+        hooks.enter_context(module.register_forward_hook(_flatten_caches))
         program = _export(module, args, kwargs)
-    whole = program.module(check_guards=False)
-    for inner in (own for own in whole.modules() if own is not whole and isinstance(own, fx.GraphModule)):
-        if any(map(partition.is_cut, inner.graph.nodes)):
-            raise sw.ConfigError(
-                "A split point lies within autocast, no_grad or a torch.cond, which export keeps in one piece. "
-                "Move it out, put autocast around the schedule's step, or use stagewise.Pipeline(model)."
-            )
-    whole.training = module.training
-    inputs = Inputs(module, args, kwargs, program, [node.name for node in whole.graph.find_nodes(op="placeholder")])
-    whole = split_policy(whole) if split_policy else whole
-    stages = [nodes for nodes in partition.runs(whole.graph) if nodes] or [[]]
-    return Pipe(*partition.split(whole, stages, _original_names(module), merge_output=True), inputs)
+    traced = program.module(check_guards=False)
+    _refuse_nested_cuts(traced)
+    traced.training = module.training
+    inputs = Inputs(module, args, kwargs, program, [node.name for node in traced.graph.find_nodes(op="placeholder")])
+    if split_policy:
+        traced = split_policy(traced)
+    # A model without any operation still needs one stage.
+    stages = [nodes for nodes in partition.runs(traced.graph) if nodes] or [[]]
+    logger.info("Cut the traced model into stages of %s operations", [len(nodes) for nodes in stages])
+    split_module, routes = partition.split(traced, stages, _original_names(module), merge_output=True)
+    return Pipe(split_module, routes, inputs)
 
 
-def _mark(model: nn.Module, spec: Mapping[str, SplitPoint]) -> list[RemovableHandle]:
+def _refuse_nested_cuts(traced: fx.GraphModule) -> None:
+    subgraphs = [module for module in traced.modules() if module is not traced and isinstance(module, fx.GraphModule)]
+    if any(partition.is_cut(node) for subgraph in subgraphs for node in subgraph.graph.nodes):
+        raise sw.ConfigError(
+            "A split point lies within autocast, no_grad or a torch.cond, which export keeps in one piece. "
+            "Move it out, put autocast around the schedule's step, or use stagewise.Pipeline(model)."
+        )
+
+
+def _add_split_hooks(model: nn.Module, spec: Mapping[str, SplitPoint]) -> list[RemovableHandle]:
+    """Check all of `spec` first, so that a mistake leaves no hook behind, and then add the hooks."""
     points = [(_submodule(model, name), point) for name, point in spec.items()]
-    if wrong := [point for _, point in points if not isinstance(point, SplitPoint)]:
-        raise sw.ConfigError(f"{wrong[0]!r} is not a split point. Give SplitPoint.BEGINNING or SplitPoint.END.")
+    for _, point in points:
+        if not isinstance(point, SplitPoint):
+            raise sw.ConfigError(f"{point!r} is not a split point. Give SplitPoint.BEGINNING or SplitPoint.END.")
     return [
         module.register_forward_hook(_cut) if point is SplitPoint.END else module.register_forward_pre_hook(_cut)
         for module, point in points
@@ -80,24 +102,30 @@ def _cut(*_: Any) -> None:
     sw.cut()
 
 
-def _with_open_caches(model: nn.Module, args: Any, output: Any) -> Any:
-    """Export rejects transformers' cache objects. Their keys and values become outputs, as they once were."""
+def _flatten_caches(model: nn.Module, args: Any, output: Any) -> Any:
+    """Replace an output that contains a transformers cache, which export rejects, by a flat tuple.
 
-    def opened(leaf: Any) -> list[Any]:
-        if not is_cache(leaf):
-            return [leaf]
-        return [tensor for layer in leaf for tensor in layer if isinstance(tensor, Tensor) and tensor.ndim]
-
-    found = leaves(output)
-    return tuple(item for leaf in found for item in opened(leaf)) if any(map(is_cache, found)) else None
+    The cache's keys and values become outputs, as they were before transformers had cache objects.
+    """
+    output_leaves = leaves(output)
+    if not any(map(is_cache, output_leaves)):
+        return None  # A forward hook that returns None leaves the output alone.
+    flat: list[Any] = []
+    for leaf in output_leaves:
+        if is_cache(leaf):
+            flat += [tensor for layer in leaf for tensor in layer if isinstance(tensor, Tensor) and tensor.ndim]
+        else:
+            flat.append(leaf)
+    return tuple(flat)
 
 
 def is_cache(value: Any) -> bool:
+    """Return whether `value` is a key-value cache of transformers, without importing that library."""
     return hasattr(type(value), "get_seq_length")
 
 
 def _export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.export.ExportedProgram:
-    # Export takes a tensor that is passed twice, such as `labels=input_ids`, for one input.
+    # Export would treat a tensor that is passed twice, as in `labels=input_ids`, as one input. Views keep them apart.
     args, kwargs = map_leaves(lambda leaf: leaf.view_as(leaf) if isinstance(leaf, Tensor) else leaf, (args, kwargs))
     try:
         return torch.export.export(model, args, kwargs)
@@ -109,16 +137,23 @@ def _export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 def _original_names(model: nn.Module) -> partition.Namer:
-    """Export knows a tied weight by one name. A stage knows it by its name in the module that uses it."""
+    """Return a `Namer` that calls a tied weight by its name in the innermost module that uses it.
+
+    Export keeps only one of a tied weight's names, but each stage's `state_dict` should have the original model's keys.
+    """
     tensors = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
     aliases: dict[int, list[str]] = {}
     for path, tensor in tensors.items():
         aliases.setdefault(id(tensor), []).append(path)
 
     def name(path: str, user: fx.Node) -> str:
-        running = [module.partition("@")[0] for module, _ in user.meta.get("nn_module_stack", {}).values()]
+        # The stack lists the running modules from the outermost inwards. A repeated call has a suffix such as "@1".
+        module_stack = [module.partition("@")[0] for module, _ in user.meta.get("nn_module_stack", {}).values()]
         names = aliases.get(id(tensors.get(path)), [path])
-        within = (own for module in reversed(running) for own in names if own.startswith(f"{module}."))
-        return next(within, names[0])
+        for module in reversed(module_stack):
+            for alias in names:
+                if alias.startswith(f"{module}."):
+                    return alias
+        return names[0]
 
     return name

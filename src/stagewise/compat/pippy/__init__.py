@@ -1,4 +1,4 @@
-"""PiPPy's API of mid-2024, on Stagewise."""
+"""The adapter for PiPPy's API of mid-2024. It is a thin layer over the adapter for `torch.distributed.pipelining`."""
 
 from stagewise.compat.paths import mirror
 from stagewise.compat.pipelining import Pipe, SplitPoint, annotate_split_points, microbatch, pipe_split
@@ -47,4 +47,5 @@ mirror(
     },
     native="Use stagewise.Pipeline(model); see docs/compat.md.",
 )
-PipelineStage = stages.PipelineStage  # the class, and not the module of the same name
+# `mirror` has just bound this name to the module `pippy.PipelineStage`, but programs expect the class.
+PipelineStage = stages.PipelineStage

@@ -1,5 +1,6 @@
-"""Split policies that go by the number of elements in parameters and buffers."""
+"""Split policies that cut a traced model by the number of elements in its parameters and buffers."""
 
+import logging
 import operator
 from collections.abc import Iterator
 
@@ -9,55 +10,65 @@ import stagewise as sw
 from stagewise.compat.pipelining.partition import CUT
 from stagewise.compat.pipelining.tracing import Policy
 
+logger = logging.getLogger(__name__)
+
 
 def split_on_size_threshold(threshold: int) -> Policy:
-    """Begin a stage wherever the last one would come to hold more than `threshold` elements."""
-    return lambda whole: _cut_before(whole, list(_starts(whole, threshold)))
+    """Return a policy that begins a new stage wherever the current one would exceed `threshold` elements."""
+    return lambda traced: _cut_before(traced, list(_stage_starts(traced, threshold)))
 
 
 def split_into_equal_size(nstages: int = 1) -> Policy:
-    """Fill each stage up to its share of the model; the last takes the rest."""
+    """Return a policy that fills each of `nstages` stages up to an equal share. The last stage takes the rest."""
 
-    def policy(whole: fx.GraphModule) -> fx.GraphModule:
-        total = sum(tensor.numel() for tensor in (*whole.parameters(), *whole.buffers()))
-        starts = list(_starts(whole, total // nstages))[: nstages - 1]
-        # Where a few weights are most of the model, the shares make too few stages.
-        spare = [node for node in _weights(whole) if node not in starts][1:]
-        if (lacking := nstages - 1 - len(starts)) > len(spare):
-            raise sw.ConfigError(f"Only {len(_weights(whole))} operations have weights. Ask for no more stages.")
-        return _cut_before(whole, starts + spare[len(spare) - lacking :])
+    def policy(traced: fx.GraphModule) -> fx.GraphModule:
+        total = sum(tensor.numel() for tensor in (*traced.parameters(), *traced.buffers()))
+        starts = list(_stage_starts(traced, total // nstages))[: nstages - 1]
+        missing = nstages - 1 - len(starts)
+        if missing > 0:
+            # A few weights are most of the model. The last operations with weights then begin the missing stages.
+            operations = _weight_sizes(traced)
+            candidates = [node for node in operations if node not in starts][1:]
+            if missing > len(candidates):
+                raise sw.ConfigError(f"Only {len(operations)} operations have weights. Ask for no more stages.")
+            logger.info(
+                "Equal shares give only %s of %s stages, so more cuts go near the end", len(starts) + 1, nstages
+            )
+            starts += candidates[-missing:]
+        return _cut_before(traced, starts)
 
     return policy
 
 
-def _starts(whole: fx.GraphModule, threshold: int) -> Iterator[fx.Node]:
-    """An operation that is too large for any stage gets one to itself."""
-    held: dict[str, int] = {}
-    for node, weights in _weights(whole).items():
-        if held and weights.keys() - held and sum((held | weights).values()) > threshold:
+def _stage_starts(traced: fx.GraphModule, threshold: int) -> Iterator[fx.Node]:
+    """Yield the operations that begin a new stage. An operation that exceeds `threshold` alone gets a whole stage."""
+    stage_sizes: dict[str, int] = {}
+    for node, sizes in _weight_sizes(traced).items():
+        adds_weights = bool(sizes.keys() - stage_sizes)
+        if stage_sizes and adds_weights and sum((stage_sizes | sizes).values()) > threshold:
             yield node
-            held = {}
-        held |= weights
+            stage_sizes = {}
+        stage_sizes |= sizes
 
 
-def _weights(whole: fx.GraphModule) -> dict[fx.Node, dict[str, int]]:
-    """The sizes of what each operation uses, by name."""
-    tensors = {
-        node: tensor
-        for node in whole.graph.find_nodes(op="get_attr")
-        if isinstance(tensor := operator.attrgetter(str(node.target))(whole), Tensor) and tensor.numel()
-    }
-    sizes = {
-        node: {str(read.target): tensors[read].numel() for read in node.all_input_nodes if read in tensors}
-        for node in whole.graph.nodes
-        if node.op != "output"
-    }
-    return {node: own for node, own in sizes.items() if own}
+def _weight_sizes(traced: fx.GraphModule) -> dict[fx.Node, dict[str, int]]:
+    """Map each operation that uses parameters or buffers to their names and numbers of elements."""
+    weights: dict[fx.Node, int] = {}
+    for node in traced.graph.find_nodes(op="get_attr"):
+        attribute = operator.attrgetter(str(node.target))(traced)
+        if isinstance(attribute, Tensor) and attribute.numel():
+            weights[node] = attribute.numel()
+    by_operation = {}
+    for node in traced.graph.nodes:
+        sizes = {str(read.target): weights[read] for read in node.all_input_nodes if read in weights}
+        if sizes and node.op != "output":
+            by_operation[node] = sizes
+    return by_operation
 
 
-def _cut_before(whole: fx.GraphModule, starts: list[fx.Node]) -> fx.GraphModule:
+def _cut_before(traced: fx.GraphModule, starts: list[fx.Node]) -> fx.GraphModule:
     for node in starts:
-        with whole.graph.inserting_before(node):
-            whole.graph.call_function(CUT)
-    whole.recompile()
-    return whole
+        with traced.graph.inserting_before(node):
+            traced.graph.call_function(CUT)
+    traced.recompile()
+    return traced

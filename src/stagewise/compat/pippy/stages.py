@@ -1,4 +1,4 @@
-"""PiPPy's stages."""
+"""PiPPy's stage classes, whose names and arguments differ from those of `torch.distributed.pipelining`."""
 
 from typing import Any
 
@@ -11,6 +11,8 @@ from stagewise.compat.pipelining.stage import Stage, TracedStage
 
 
 class PipelineStage(TracedStage):
+    """One stage of a traced `Pipe`."""
+
     def __init__(
         self, pipe: Pipe, stage_index: int, device: torch.device | str | int, group: dist.ProcessGroup | None = None
     ) -> None:
@@ -18,7 +20,10 @@ class PipelineStage(TracedStage):
 
 
 class ManualPipelineStage(Stage):
-    """Shapes may change with every microbatch, so the examples are not needed."""
+    """A stage whose module the program has built by hand. The module is moved to `device`.
+
+    Shapes may change with every microbatch, so the examples `input_args` and `output_args` are ignored.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""PiPPy traces with a whole batch, and remembers how it cut that."""
+"""PiPPy's `pipeline`, which takes a whole example batch, and remembers how to cut later batches in the same way."""
 
 import contextvars
 from collections.abc import Mapping
@@ -13,6 +13,8 @@ from stagewise.compat.pipelining.tracing import Policy
 
 
 class _ChunkSpec:
+    """A context manager that puts its chunk specs into the subclass's `current`, where `pipeline` reads them."""
+
     current: ClassVar[contextvars.ContextVar[Any]]
 
     def __init__(self, chunk_dims: Any) -> None:
@@ -27,13 +29,13 @@ class _ChunkSpec:
 
 
 class ArgsChunkSpec(_ChunkSpec):
-    """A pipe that is traced within it cuts each positional argument along the dimension given."""
+    """Makes a pipe that is traced in this context cut each positional argument along its entry of `chunk_dims`."""
 
     current = contextvars.ContextVar("pippy.args", default=None)
 
 
 class KwargsChunkSpec(_ChunkSpec):
-    """A pipe that is traced within it cuts each keyword argument along the dimension given."""
+    """Makes a pipe that is traced in this context cut each keyword argument along its entry of `chunk_dims`."""
 
     current = contextvars.ContextVar("pippy.kwargs", default=None)
 
