@@ -1,4 +1,4 @@
-"""If a new torch changes one of the private names, the test of that name says so."""
+"""One test for each private name of torch in use, so that a release which changes a name fails that name's test."""
 
 import datetime
 import pickle
@@ -95,7 +95,7 @@ def test_packed_by_hooks():
     x = torch.ones((), requires_grad=True)
     with torch.autograd.graph.saved_tensors_hooks(lambda _: "packed", print):
         hooked = x.sin()
-    assert [private.packed_by_hooks(own.grad_fn) for own in (hooked, x.sin())] == [["packed"], []]
+    assert [private.packed_by_hooks(result.grad_fn) for result in (hooked, x.sin())] == [["packed"], []]
 
 
 def test_transforming():
@@ -262,8 +262,8 @@ def test_no_dispatch_modes():
             raise AssertionError
 
     with Blind(), private.no_dispatch_modes():
-        made = torch.ones(())
-    assert made == 1
+        one = torch.ones(())
+    assert one == 1
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -290,14 +290,14 @@ def test_the_tables_of_a_module():
 
 
 def test_is_wrapped():
-    found = []
-    torch.vmap(lambda row: found.append(private.is_wrapped(row)) or row)(torch.ones(2, 2))
-    assert found == [True] and not private.is_wrapped(torch.ones(2))
+    wrapped = []
+    torch.vmap(lambda row: wrapped.append(private.is_wrapped(row)) or row)(torch.ones(2, 2))
+    assert wrapped == [True] and not private.is_wrapped(torch.ones(2))
 
 
 def test_norms():
-    found = private.norms([torch.tensor([3e4, 4e4]).half(), torch.zeros(0).half()], torch.float64)
-    assert [(norm.item(), norm.dtype) for norm in found] == [(5e4, torch.float64), (0, torch.float64)]
+    norms = private.norms([torch.tensor([3e4, 4e4]).half(), torch.zeros(0).half()], torch.float64)
+    assert [(norm.item(), norm.dtype) for norm in norms] == [(5e4, torch.float64), (0, torch.float64)]
 
 
 def test_running_ddp():

@@ -57,11 +57,11 @@ def test_tensor_parallel_plan():
 def test_conversions(tmp_path):
     model = hf.MixtralForCausalLM(hf.MixtralConfig(**SIZES, num_key_value_heads=2, num_local_experts=2))
     model.save_pretrained(tmp_path)
-    stored, state, made = load_file(tmp_path / "model.safetensors"), model.state_dict(), {}
+    stored, state, converted = load_file(tmp_path / "model.safetensors"), model.state_dict(), {}
     assert stored.keys() != state.keys()
     for conversion in private.transformers.conversions(model, stored, state):
-        made |= conversion.convert(stored.__getitem__)
-    torch.testing.assert_close(made, dict(state), rtol=0, atol=0)
+        converted |= conversion.convert(stored.__getitem__)
+    torch.testing.assert_close(converted, dict(state), rtol=0, atol=0)
 
 
 def test_the_names_within_pefts_wrappers():
@@ -77,15 +77,15 @@ def test_the_names_within_pefts_wrappers():
 
 def test_lora_matrices_and_reset_lora():
     model = peft.get_peft_model(llama(), peft.LoraConfig(target_modules=["q_proj", "embed_tokens"]))
-    found = []
+    filled = []
     for module in model.modules():
         if matrices := private.peft.lora_matrices(module, "default"):
             for matrix in matrices:
                 matrix.data.fill_(torch.nan)
             private.peft.reset_lora(module, "default", True)
-            found += matrices
-    assert set(found) == {parameter for parameter in model.parameters() if parameter.requires_grad}
-    assert len(found) == 4 and all(matrix.isfinite().all() for matrix in found)
+            filled += matrices
+    assert set(filled) == {parameter for parameter in model.parameters() if parameter.requires_grad}
+    assert len(filled) == 4 and all(matrix.isfinite().all() for matrix in filled)
 
 
 def test_rays_names():

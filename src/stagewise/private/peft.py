@@ -1,4 +1,4 @@
-"""The names that Stagewise needs from within PEFT's layers, which it does not promise to keep."""
+"""The names within PEFT's layers that Stagewise needs, and that PEFT does not promise to keep."""
 
 import re
 from typing import Any
@@ -14,17 +14,17 @@ def unwrapped_name(name: str) -> str:
 
 
 def is_copy(name: str) -> bool:
-    """Return whether the tensor is PEFT's copy of one in a module that is trained whole."""
+    """Return whether a tensor's name is that of PEFT's trainable copy of a module in `modules_to_save`."""
     return ".modules_to_save." in name
 
 
 def is_for_unmerging(name: str) -> bool:
-    """Return whether the buffer is a copy of some of the base's rows, which only `unmerge` reads."""
+    """Return whether a buffer is PEFT's copy of some rows of the base model, which only `unmerge` reads."""
     return ".trainable_tokens_original." in name
 
 
 def lora_matrices(module: Any, adapter: str) -> list[Tensor]:
-    """Return the adapter's parameters that `reset_lora` fills, or none if the module is no LoRA layer of it."""
+    """Return the adapter's parameters that `reset_lora` fills, or none if the module is not one of its LoRA layers."""
     if not hasattr(type(module), "reset_lora_parameters"):
         return []
     if adapter in module.lora_A:
@@ -34,6 +34,6 @@ def lora_matrices(module: Any, adapter: str) -> list[Tensor]:
     return []
 
 
-def reset_lora(layer: nn.Module, adapter: str, way: bool | str) -> None:
-    """Give the adapter's matrices their first values. `way` is the configuration's `init_lora_weights`."""
-    layer.reset_lora_parameters(adapter, way)  # type: ignore[operator]
+def reset_lora(layer: nn.Module, adapter: str, method: bool | str) -> None:
+    """Give the adapter's matrices their first values. `method` is the configuration's `init_lora_weights`."""
+    layer.reset_lora_parameters(adapter, method)  # type: ignore[operator]

@@ -1,6 +1,7 @@
-"""The names that Stagewise needs from transformers, and that it does not promise to keep."""
+"""The names within transformers that Stagewise needs, and that transformers does not promise to keep."""
 
 import copy
+import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -16,17 +17,17 @@ def register_outputs(model: nn.Module) -> None:
 
 
 def mark_uninitialized(module: nn.Module) -> None:
-    """Make `initialize_weights` treat the module again."""
+    """Make `initialize_weights` initialise the module again."""
     vars(module).pop("_is_hf_initialized", None)
 
 
 def ignored_on_load(model: Any) -> list[str]:
-    """Return the patterns of the stored tensors that the model knows it has no use for."""
+    """Return the patterns of the checkpoint keys that the model declares it has no use for."""
     return list(model._keys_to_ignore_on_load_unexpected or ())
 
 
 def tied_keys(model: nn.Module) -> dict[str, str]:
-    """Return the key of each tied weight's source."""
+    """Map the key of each tied weight to the key of the weight that it is tied to."""
     return getattr(model, "all_tied_weights_keys", {})
 
 
@@ -36,15 +37,18 @@ def tensor_parallel_plan(model: nn.Module) -> dict[str, str]:
 
 
 class Conversion(NamedTuple):
-    """Stored tensors, and how they become the model's."""
+    """Some keys of a checkpoint, and the function that turns their tensors into the model's."""
 
     keys: list[str]
     convert: Callable[[Callable[[str], Tensor]], dict[str, Tensor]]
-    """Takes a function that reads a stored tensor."""
+    """Takes a function that reads a stored tensor by its key, and returns the model's tensors by name."""
 
 
 def conversions(model: Any, keys: Iterable[str], state: Mapping[str, Any]) -> list[Conversion]:
-    """Checkpoints keep the names and layouts of older releases, such as one matrix for each expert."""
+    """Group a checkpoint's keys into the conversions that yield the tensors of the model's state dict, `state`.
+
+    Checkpoints keep the names and layouts of older releases, such as one matrix for each expert.
+    """
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -58,16 +62,16 @@ def conversions(model: Any, keys: Iterable[str], state: Mapping[str, Any]) -> li
             name, pattern = key, None
         groups.setdefault(name, []).append((key, pattern))
 
-    def conversion(name: str, sources: list[tuple[str, Any]]) -> Conversion:
-        def convert(read: Callable[[str], Tensor]) -> dict[str, Tensor]:
-            if sources[0][1] is None:
-                return {name: read(sources[0][0])}
-            converter: Any = copy.deepcopy(next(rule for rule in converters if sources[0][1] in rule.source_patterns))
-            for key, pattern in sources:
-                converter.add_tensor(name, key, pattern, read(key))
-            made = converter.convert(name, model=model, config=model.config)
-            return {target: value[0] if isinstance(value, list) else value for target, value in made.items()}
+    def convert(name: str, sources: list[tuple[str, Any]], read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        if sources[0][1] is None:  # no converter's pattern matched, so the tensor is at most renamed
+            return {name: read(sources[0][0])}
+        converter: Any = copy.deepcopy(next(rule for rule in converters if sources[0][1] in rule.source_patterns))
+        for key, pattern in sources:
+            converter.add_tensor(name, key, pattern, read(key))
+        converted = converter.convert(name, model=model, config=model.config)
+        return {target: value[0] if isinstance(value, list) else value for target, value in converted.items()}
 
-        return Conversion([key for key, _ in sources], convert)
-
-    return [conversion(name, sources) for name, sources in groups.items()]
+    return [
+        Conversion([key for key, _ in sources], functools.partial(convert, name, sources))
+        for name, sources in groups.items()
+    ]

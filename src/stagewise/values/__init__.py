@@ -1,1 +1,1 @@
-"""Nested Python values with tensors in them: walking them, and packing them for another process."""
+"""Walk nested Python values that hold tensors, watch them for changes, and pack them for another process."""

@@ -1,4 +1,4 @@
-"""A value taken apart for transport: its tensors, and a pickle of everything around them."""
+"""Take a value apart for transport, into its tensors and a pickle of everything around them."""
 
 import io
 import pickle
@@ -13,15 +13,17 @@ from stagewise.values import classes
 
 
 class Message(NamedTuple):
+    """A packed value. The tensors stay out of the pickle, so that a transport can send their memory directly."""
+
     structure: bytes
-    """Empty if the value is just the tuple of `tensors`."""
+    """The pickle of the value without its tensors. It is empty if the value is just the tuple of `tensors`."""
     tensors: Sequence[Tensor]
     note: Hashable = None
-    """Small plain data that travels alongside."""
+    """A small, plain value that is sent along, for the receiver to read without unpacking."""
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles a value without its tensors, which it collects. `stranger`: the receiver runs another script."""
+    """Pickles a value without its tensors, which it collects. `stranger` says that the receiver runs another script."""
 
     def __init__(self, stranger: bool = False) -> None:
         self.file = io.BytesIO()
@@ -38,7 +40,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, type) and not classes.importable(value, same_script=not self.stranger):
             return classes.reference(value, self.stranger)
         if isinstance(value, type) and value.__module__ == "__main__":
-            return NotImplemented  # by name; cloudpickle would give the receiver a second class
+            return NotImplemented  # pickle it by name, since cloudpickle would give the receiver a second class
         return super().reducer_override(value)
 
     def pack(self, value: Any) -> Message:
@@ -51,11 +53,13 @@ def _generator(device: torch.device, state: bytes) -> torch.Generator:
 
 
 def tensor_at(index: int) -> Tensor:
-    """Stands in a pickle for one of the parcel's tensors; `Unpacker` supplies the real function."""
-    raise pickle.UnpicklingError("This pickle is part of a parcel, and needs the parcel's tensors.")
+    """Stand for one of the message's tensors in a pickle. `Unpacker` substitutes a function that returns it."""
+    raise pickle.UnpicklingError("This pickle is part of a message, and needs the message's tensors.")
 
 
 class Unpacker(pickle.Unpickler):
+    """Unpickles a message's structure, and puts the message's tensors back in their places."""
+
     def __init__(self, message: Message) -> None:
         super().__init__(io.BytesIO(message.structure))
         self.tensors = message.tensors
@@ -65,11 +69,12 @@ class Unpacker(pickle.Unpickler):
 
 
 def pack(value: Any, stranger: bool = False) -> Message:
-    """Take any picklable value apart. A tensor that appears twice is one tensor afterwards too."""
+    """Take any picklable value apart. A tensor that appears twice is still one tensor after `unpack`."""
     if type(value) is tuple and len({id(item) for item in value if isinstance(item, Tensor)}) == len(value):
         return Message(b"", value)
     return Packer(stranger).pack(value)
 
 
 def unpack(message: Message) -> Any:
+    """Rebuild the value that `pack` took apart."""
     return Unpacker(message).load() if message.structure else tuple(message.tensors)

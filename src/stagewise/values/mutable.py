@@ -1,6 +1,6 @@
 """Find the mutable containers that a value leads to, and see what some code has changed in them.
 
-A store is a dict, list, set or deque; an object's store is its `__dict__`. Comparisons are by identity and
+A *store* is a dict, list, set or deque, and an object's store is its `__dict__`. Contents are compared by identity and
 one level deep, which is enough, since every nested store is watched too.
 """
 
@@ -18,17 +18,19 @@ from torch import Tensor, nn
 from stagewise import private
 
 Path = tuple[Hashable, ...]
+"""The keys, indices and attribute names that lead from a root to a value."""
 
 _STORES = (dict, list, set, deque)
 _ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
 INTERCEPTIONS = ("forward", private.CALL)
 """The attributes that Stagewise itself gives a module while it runs."""
 _BOOKKEEPING = frozenset([*vars(nn.Module()), *INTERCEPTIONS])
-_DEPTH = 6
-_BREADTH = 2000  # the items of a larger store, such as a vocabulary, are not looked into
+_MAX_DEPTH = 6
+_MAX_ITEMS = 2000  # the items of a larger store, such as a vocabulary, are not looked into
 
 
 def store_of(value: Any) -> Any:
+    """Return a container itself, or the `__dict__` of an object that holds the user's data, or else None."""
     if isinstance(value, _STORES):
         return value
     return getattr(value, "__dict__", None) if _is_plain(value.__class__) else None
@@ -36,30 +38,34 @@ def store_of(value: Any) -> Any:
 
 @functools.lru_cache(1024)
 def _is_plain(cls: Any) -> bool:
-    """Whether instances hold the user's data, as loggers, functions and tensors do not."""
+    """Return whether a class's instances hold the user's data. Loggers, functions and tensors, for example, do not."""
     if issubclass(cls, types.SimpleNamespace) or cls.__module__ in ("argparse", "collections"):
         return True
     return cls.__module__.partition(".")[0] not in sys.stdlib_module_names and not issubclass(cls, Tensor | type)
 
 
 def walk(roots: Iterable[tuple[Hashable, Any]]) -> dict[int, tuple[Path, Any]]:
-    """The tensors and the owners of stores that the roots lead to, by id. A module counts only as a root."""
-    found: dict[int, tuple[Path, Any]] = {}
-    left = deque(((key,), value) for key, value in roots)
-    while left:
-        path, value = left.popleft()
-        if type(value) in _ATOMS or id(value) in found or (isinstance(value, nn.Module) and len(path) > 1):
+    """Return the tensors, containers and objects that the `(key, value)` roots lead to, by id, each with its path.
+
+    The walk enters a module only if that module is one of the roots.
+    """
+    reached: dict[int, tuple[Path, Any]] = {}
+    pending = deque(((key,), value) for key, value in roots)
+    while pending:
+        path, value = pending.popleft()
+        if type(value) in _ATOMS or id(value) in reached or (isinstance(value, nn.Module) and len(path) > 1):
             continue
         if isinstance(value, Tensor) or store_of(value) is not None:
-            found[id(value)] = path, value
-        if len(path) < _DEPTH:
-            left += [((*path, key), item) for key, item in items(value) if type(item) not in _ATOMS]  # type: ignore[misc]
-    return found
+            reached[id(value)] = path, value
+        if len(path) < _MAX_DEPTH:
+            pending += [((*path, key), item) for key, item in items(value) if type(item) not in _ATOMS]  # type: ignore[misc]
+    return reached
 
 
 def items(value: Any) -> Iterable[tuple[Any, Any]]:
+    """Return the keys and values that `walk` follows from a value. Those that every module has are left out."""
     store: Any = value if isinstance(value, tuple) else store_of(value)
-    if store is None or isinstance(store, set) or len(store) > _BREADTH:
+    if store is None or isinstance(store, set) or len(store) > _MAX_ITEMS:
         return ()
     if isinstance(value, nn.Module):
         return [(key, store[key]) for key in sorted(store.keys() - _BOOKKEEPING)]
@@ -67,29 +73,36 @@ def items(value: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def follow(value: Any, path: Iterable[Hashable]) -> Any:
+    """Return what a path leads to from `value`."""
     for key in path:
         value = (value if isinstance(value, tuple) else store_of(value))[key]  # type: ignore[call-overload]
     return value
 
 
 def content(store: Any) -> Any:
+    """Return a shallow copy of a store, as a dict or a list."""
     return dict(store) if isinstance(store, dict) else list(store)
 
 
 def assign(store: Any, new: Any) -> None:
-    """Give the store that content."""
+    """Replace a store's content in place."""
     if isinstance(store, dict):
         patch(store, difference(content(store), new))
-        if isinstance(store, OrderedDict):  # hooks run in order
+        if isinstance(store, OrderedDict):  # the order matters, for example in a table of hooks
             for key in new:
                 store.move_to_end(key)
     else:
         store.clear()
-        store.update(new) if isinstance(store, set) else store.extend(new)
+        add_all = store.update if isinstance(store, set) else store.extend
+        add_all(new)
 
 
 def difference(old: Any, new: Any) -> tuple[Any, Any]:
-    """What was taken out, as keys or as a count from the end, and what was put in."""
+    """Return `(removed, added)` between two contents of a store.
+
+    For a dict, these are the removed keys and a dict of the new items. Otherwise they are the number of items to take
+    from the end, and the items to append.
+    """
     if isinstance(old, dict):
         return [key for key in old if key not in new], {k: v for k, v in new.items() if k not in old or old[k] is not v}
     same = next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a is not b), min(len(old), len(new)))
@@ -97,6 +110,7 @@ def difference(old: Any, new: Any) -> tuple[Any, Any]:
 
 
 def patch(store: Any, change: tuple[Any, Any]) -> None:
+    """Apply a `difference` to a store, in place."""
     removed, added = change
     if isinstance(store, dict):
         for key in removed:
@@ -108,7 +122,7 @@ def patch(store: Any, change: tuple[Any, Any]) -> None:
 
 
 class Watch:
-    """Remembers the content of some stores."""
+    """Remembers the content of some stores, to find and to undo later changes."""
 
     def __init__(self, stores: Iterable[Any]) -> None:
         self.stores = list(stores)
@@ -118,7 +132,7 @@ class Watch:
         self._items = list(itertools.chain.from_iterable(self._views))
 
     def changed(self) -> list[int]:
-        """The positions of the stores that differ now. Mostly none does, which one sweep in C shows."""
+        """Return the positions of the stores that have changed. Usually none has, which one fast sweep in C shows."""
         if self._sizes == list(map(len, self.stores)) and _identical(self._views, self._items):
             return []
         return [
@@ -128,12 +142,13 @@ class Watch:
         ]
 
     def revert(self) -> dict[int, Any]:
-        """Undo the changes, and return the content that they had led to."""
+        """Undo the changes, and return the content that each changed store had, by position."""
         changes = {position: content(self.stores[position]) for position in self.changed()}
         self.apply({position: self.before[position] for position in changes})
         return changes
 
     def apply(self, changes: dict[int, Any]) -> None:
+        """Give stores the contents that `revert` returned."""
         for position, new in changes.items():
             assign(self.stores[position], new)
 
@@ -146,10 +161,11 @@ def _identical(views: Iterable[Iterable[Any]], items: Iterable[Any]) -> bool:
     return all(map(operator.is_, itertools.chain.from_iterable(views), items))
 
 
-def stores_in(found: dict[int, tuple[Path, Any]]) -> list[Any]:
-    return [store_of(value) for _, value in found.values() if not isinstance(value, Tensor)]
+def stores_in(reached: dict[int, tuple[Path, Any]]) -> list[Any]:
+    """Return the stores in a result of `walk`."""
+    return [store_of(value) for _, value in reached.values() if not isinstance(value, Tensor)]
 
 
 def may_write(module: nn.Module) -> bool:
-    """Torch's own layers, which are most of any model, keep nothing in attributes, so watching them is a waste."""
+    """Return whether a module may write to its attributes. Torch's own layers, which are most of a model, do not."""
     return not type(module).__module__.startswith("torch.nn.modules.")

@@ -10,7 +10,7 @@ _SEQUENCES = (list, tuple)
 
 
 def children(value: Any) -> list[tuple[Any, Any]] | None:
-    """The keys and items of a container, or None for a leaf."""
+    """Return the keys and items of a container, or None for a leaf."""
     if isinstance(value, _SEQUENCES):
         return list(enumerate(value))
     if isinstance(value, slice):  # its bounds may be tensors
@@ -19,7 +19,7 @@ def children(value: Any) -> list[tuple[Any, Any]] | None:
 
 
 def rebuilt(container: Any, items: list[Any]) -> Any:
-    """A container of the same type and keys, with other items."""
+    """Return a container of the same type and keys, with other items. A read-only mapping becomes a dict."""
     if isinstance(container, slice):
         return slice(*items)
     if isinstance(container, tuple):
@@ -27,13 +27,14 @@ def rebuilt(container: Any, items: list[Any]) -> Any:
     if not isinstance(container, list | MutableMapping):
         return dict(zip(container, items, strict=True))
     result = copy.copy(container)
-    for key, item in zip(range(len(items)) if isinstance(container, list) else list(container), items, strict=True):
+    keys = range(len(items)) if isinstance(container, list) else list(container)
+    for key, item in zip(keys, items, strict=True):
         result[key] = item
     return result
 
 
 def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each leaf, with its path as a user would write it."""
+    """Yield each leaf's path, written as in Python, such as `[0]['mask']`, together with the leaf."""
     if (items := children(value)) is None:
         yield path, value
     else:
@@ -42,7 +43,7 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """Replace each leaf. A container in which nothing changed stays the same object."""
+    """Replace each leaf with `function(leaf)`. A container in which nothing changed stays the same object."""
     if isinstance(value, Tensor) or (items := children(value)) is None:
         return function(value)
     mapped = [map_leaves(function, item) for _, item in items]
@@ -50,13 +51,17 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """Replace each tensor with `function(tensor)`, and leave the other leaves as they are."""
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, value)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    """Return the tensors among a value's leaves, in order."""
     if isinstance(value, Tensor):
         return [value]
-    found: list[Tensor] = []
-    for item in value if isinstance(value, _SEQUENCES) else [item for _, item in children(value) or ()]:
-        found += [item] if isinstance(item, Tensor) else tensors_in(item) if item is not None else ()
-    return found
+    items = value if isinstance(value, _SEQUENCES) else [item for _, item in children(value) or ()]
+    tensors = []
+    for item in items:
+        if item is not None:  # this is a hot path, so neither None nor a tensor costs a recursive call
+            tensors += [item] if isinstance(item, Tensor) else tensors_in(item)
+    return tensors
