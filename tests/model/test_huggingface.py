@@ -114,9 +114,8 @@ def test_an_adapter_is_saved_as_one(tmp_path):
         pipe.save_pretrained(tmp_path)
         before, loaded = base(**inputs).logits, peft.PeftModel.from_pretrained(base, tmp_path)
         torch.testing.assert_close(pipe(**inputs).logits, loaded(**inputs).logits)
-        assert torch.equal(
-            pipe.generate(**(given := prompts()), max_new_tokens=4), loaded.generate(**given, max_new_tokens=4)
-        )
+        prompt = prompts()
+        assert torch.equal(pipe.generate(**prompt, max_new_tokens=4), loaded.generate(**prompt, max_new_tokens=4))
     assert not torch.allclose(before, loaded(**inputs).logits)
 
 
@@ -147,11 +146,11 @@ def test_each_stage_keeps_its_own_cache():
 
 
 def test_sampling_depends_on_the_seed_alone():
-    model, inputs, found = build("gpt2"), prompts() | {"max_new_tokens": 8, "do_sample": True, "temperature": 5.0}, []
+    model, inputs, samples = build("gpt2"), prompts() | {"max_new_tokens": 8, "do_sample": True, "temperature": 5.0}, []
     for ranks in (1, 3):
         with piped(model, ranks=ranks, seed=1) as pipe:
-            found.append([pipe.generate(**inputs).tolist() for _ in range(2)])
-    assert found[0] == found[1] and found[0][0] != found[0][1]
+            samples.append([pipe.generate(**inputs).tolist() for _ in range(2)])
+    assert samples[0] == samples[1] and samples[0][0] != samples[0][1]
 
 
 def test_a_failed_generation_leaves_the_pipeline_usable():

@@ -31,8 +31,8 @@ class Distillation(nn.Module):
 
 
 def modes_in(pipe):
-    found = pipe.on_ranks(lambda modules, _: {name: own.training for name, own in modules.named_modules() if name})
-    return {name: mode for share in found for name, mode in share.items()}
+    by_rank = pipe.on_ranks(lambda modules, _: {name: part.training for name, part in modules.named_modules() if name})
+    return {name: mode for modes in by_rank for name, mode in modes.items()}
 
 
 @pytest.mark.parametrize("launch", ["inline", "local"])
@@ -54,7 +54,8 @@ def as_graph(layers):
 
 
 @pytest.mark.parametrize(
-    "form", [list, plain, as_graph, lambda layers: [sw.Lazy(lambda own=own: copy.deepcopy(own)) for own in layers]]
+    "form",
+    [list, plain, as_graph, lambda layers: [sw.Lazy(lambda layer=layer: copy.deepcopy(layer)) for layer in layers]],
 )
 def test_layers_in_eval_mode_stay_so_after_evaluation(form):
     layers, (x, y) = [dense(), nn.BatchNorm1d(6).eval(), nn.Sequential(dense(), nn.Dropout().eval()), dense()], rows()

@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+import logging
 import random
+import threading
 import types
 
 import numpy as np
@@ -30,9 +32,9 @@ class Net(nn.Module):
         return self.outer(self, x)
 
 
-def through(net, x, each=lambda block, x: block(x)):
+def through(net, x, call=lambda block, x: block(x)):
     for block in net.blocks:
-        x = each(block, x)
+        x = call(block, x)
     return x
 
 
@@ -83,7 +85,7 @@ class Reverse(torch.autograd.Function):
 
 
 class Inject(torch.autograd.Function):
-    """Gives a loss a gradient without reading it."""
+    """Gives a loss a gradient without reading the loss's data."""
 
     @staticmethod
     def forward(context, x, loss):
@@ -126,17 +128,19 @@ def filled_in_place(net, x):
 
 
 def with_hooks(net, x):
-    found = []
-    handles = [block[0].register_forward_hook(lambda _, __, out: found.append(out) or out * 2) for block in net.blocks]
+    outputs = []
+    handles = [
+        block[0].register_forward_hook(lambda _, __, out: outputs.append(out) or out * 2) for block in net.blocks
+    ]
     try:
-        return through(net, x) + sum(found)
+        return through(net, x) + sum(outputs)
     finally:
         for handle in handles:
             handle.remove()
 
 
 def with_shared(shared):
-    return lambda net, x: (lambda own: through(net, x, lambda block, x: block(x, shared=own)))(shared())
+    return lambda net, x: (lambda state: through(net, x, lambda block, x: block(x, shared=state)))(shared())
 
 
 def in_place(net, x):
@@ -255,12 +259,14 @@ def test_random_outer_code_and_layer_drop():
                 x = checkpoint(block, F.dropout(x, 0.2) + noise * random.random(), use_reentrant=False)
         return x * net.gain
 
-    model, (x, y), found = Net(outer, lambda: nn.Sequential(nn.Dropout(0.2), dense())), rows(), []
+    model, (x, y), gradients = Net(outer, lambda: nn.Sequential(nn.Dropout(0.2), dense())), rows(), []
     for schedule, ranks in [("auto", 1), ("1f1b", 6), ("zb_v", 3)]:
         with pipeline(model, schedule, ranks, microbatches=8, seed=2) as pipe:
             pipe.verify(x, target=y)
-            found.append((pipe.forward_backward(x, target=y), pipe.gradients())[1])
-    assert_same(found[1], found[0]), assert_same(found[2], found[0])
+            pipe.forward_backward(x, target=y)
+            gradients.append(pipe.gradients())
+    assert_same(gradients[1], gradients[0])
+    assert_same(gradients[2], gradients[0])
 
 
 def test_units_in_another_order_than_planned():
@@ -316,8 +322,8 @@ def late(write):
 
 
 def with_callback(net, x):
-    found = []
-    return through(net, x, lambda block, x: block(x, found.append)) + sum(found)
+    outputs = []
+    return through(net, x, lambda block, x: block(x, outputs.append)) + sum(outputs)
 
 
 class Calling(Talking):
@@ -346,6 +352,21 @@ def test_what_cannot_be_cut_exactly_is_refused(model, message):
     x, y = rows()
     with pipeline(model()) as pipe, pytest.raises(sw.ConfigError, match=message):
         pipe.forward_backward(x, target=y)
+
+
+class Locking(nn.Linear):
+    def forward(self, x):
+        self.lock = threading.Lock()
+        return super().forward(x)
+
+
+def test_a_unit_that_stores_something_unpicklable_is_logged_once(caplog):
+    model, (x, y) = Net(through), rows()
+    model.blocks[5] = Locking(6, 6)
+    with caplog.at_level(logging.DEBUG, "stagewise.model.module.run"), pipeline(model, microbatches=4) as pipe:
+        pipe.forward_backward(x, target=y)
+    (message,) = [record.getMessage() for record in caplog.records if record.name == "stagewise.model.module.run"]
+    assert "blocks.5" in message and "_thread.lock" in message
 
 
 def test_harmless_global_state_is_allowed_and_planning_leaves_none():

@@ -1,5 +1,6 @@
-"""Pick the front end for a model, and refuse what no front end could train rightly."""
+"""Pick the front end for a model, and refuse a model that no front end could train correctly."""
 
+import logging
 from collections.abc import Container, Iterable
 from typing import Any
 
@@ -18,46 +19,54 @@ from stagewise.model.state.tensors import Tensors
 from stagewise.plan.plan import Plan
 from stagewise.plan.units import Unit
 
+logger = logging.getLogger(__name__)
+
 
 def front_for(model: Any, split: Any = "auto", copy: bool = True) -> Front:
-    """`split` is that option, or a plan."""
-    named = _named(model, split)
+    """Return the front end for a model. `split` is the pipeline's option of that name, or a `Plan`."""
+    named = _required_units(model, split)
     front: Front
     if isinstance(model, Graph):
         front = Nodes(model, copy)
     elif isinstance(model, torch.export.ExportedProgram):
-        front = _exported(model, split) if isinstance(split, Plan) else Exported(model, named)
+        front = _exported_for_plan(model, split) if isinstance(split, Plan) else Exported(model, named)
     elif _is_list(model) or (_is_plain_sequential(model) and not any("." in name for name in named)):
         front = Layers(model)
     elif isinstance(model, nn.Module):
         front = AnyModule(model, named)
     else:
         raise ConfigError(f"The model is a {type(model).__name__}. Give a module, a list of layers or an sw.Graph.")
-    found = (item for layer in front.lazy().values() for item in blueprint.reachable(layer.factory))
-    front.captured = list({id(item): item for item in found if isinstance(item, nn.Module | nn.Parameter)}.values())
+    logger.debug("The model, a %s, gets the front end %s.", type(model).__name__, type(front).__name__)
+    reachable = (item for layer in front.lazy().values() for item in blueprint.reachable(layer.factory))
+    front.captured = list({id(item): item for item in reachable if isinstance(item, nn.Module | nn.Parameter)}.values())
     return front
 
 
-def _named(model: Any, split: Any) -> list[str]:
-    """The modules that must be units."""
+def _required_units(model: Any, split: Any) -> list[str]:
+    """Return the names of the modules that must be units, because the split or the plan refers to them."""
     if not isinstance(split, Plan):
         return [name for name in split if isinstance(name, str)] if isinstance(split, list | tuple) else []
     paths = dict(model.named_modules(remove_duplicate=False)) if isinstance(model, nn.Module) else {}
-    return _among(split.units, paths)
+    return _module_names(split.units, paths)
 
 
-def _exported(program: torch.export.ExportedProgram, plan: Plan) -> Exported:
-    """Naming a module regroups the operations around it, so those that begin stages are named only if need be."""
+def _exported_for_plan(program: torch.export.ExportedProgram, plan: Plan) -> Exported:
+    """Return a front end whose units are those of the plan.
+
+    Naming a module regroups the operations around it, so the modules that begin stages are named only if the default
+    grouping differs from the plan's.
+    """
     front = Exported(program, ())
     if list(front.layers()) == [unit.name for unit in plan.units]:
         return front
     starts = [plan.units[stage.start] for stage in plan.stages[1:]]
-    return Exported(program, _among(starts, [entry.fqn for entry in program.module_call_graph]))
+    return Exported(program, _module_names(starts, [entry.fqn for entry in program.module_call_graph]))
 
 
-def _among(units: Iterable[Unit], paths: Container[str]) -> list[str]:
-    """Any other units are reported with the plan's other differences."""
-    return [name for unit in units if (name := unit.name.partition("#")[0]) and name in paths]
+def _module_names(units: Iterable[Unit], paths: Container[str]) -> list[str]:
+    """Return the units' modules that are among `paths`. Checking the plan against the model reports the other units."""
+    names = (unit.name.partition("#")[0] for unit in units)
+    return [name for name in names if name and name in paths]
 
 
 def _is_list(model: Any) -> bool:
@@ -67,12 +76,13 @@ def _is_list(model: Any) -> bool:
 
 
 def _is_plain_sequential(model: Any) -> bool:
-    """Whether calling it does nothing but call its children in turn."""
+    """Return whether calling the model does nothing but call its children in turn."""
     plain = isinstance(model, nn.Sequential) and type(model).forward is nn.Sequential.forward
     return plain and "forward" not in vars(model) and not private.has_hooks(model)
 
 
 def check_tensors(tensors: Tensors, from_file: bool) -> None:
+    """Refuse tensors that have no shape, meta tensors unless they are loaded `from_file`, and aliased parameters."""
     if unshaped := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
         raise ConfigError(f"These tensors have no shape yet: {listing(unshaped)}. Run the model once on a batch first.")
     if empty := [name for name, tensor in tensors.items() if tensor.is_meta and not from_file]:
@@ -80,9 +90,9 @@ def check_tensors(tensors: Tensors, from_file: bool) -> None:
     addresses: dict[tuple[torch.device, int], str] = {}
     for name, parameter in tensors.parameters.items():
         if type(parameter) is nn.Parameter and parameter.layout == torch.strided and parameter.data_ptr():
-            other = addresses.setdefault((parameter.device, parameter.data_ptr()), name)
-            if other != name and (parameter.requires_grad or tensors[other].requires_grad):
+            first_name = addresses.setdefault((parameter.device, parameter.data_ptr()), name)
+            if first_name != name and (parameter.requires_grad or tensors[first_name].requires_grad):
                 raise ConfigError(
-                    f"{other} and {name} are two parameters on the same memory, which separate processes cannot keep. "
-                    "To tie them, use one parameter in both places, as in b.weight = a.weight; or else clone one."
+                    f"{first_name} and {name} are two parameters on the same memory, which separate processes cannot "
+                    "keep. To tie them, use one parameter in both places, as in b.weight = a.weight; or else clone one."
                 )

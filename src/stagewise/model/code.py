@@ -17,18 +17,19 @@ _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _MUTATORS = frozenset(
     ("append", "appendleft", "extend", "insert", "update", "setdefault", "pop", "popleft", "remove", "clear")
 )
-_MOVES = ("to", "cuda", "type_as")
+_DEVICE_MOVES = ("to", "cuda", "type_as")
 _SETTERS = frozenset(("setattr", "register_buffer"))
 
 
 class Names(NamedTuple):
-    """The names in a function's code, and in that of the functions within it."""
+    """The names in a function's code, including the code of the functions that are nested in it."""
 
     read: frozenset[str]
-    """Its globals, closure variables and attributes, and its strings, which may be meant for `getattr`."""
+    """The globals, closure variables and attributes that it uses, and its strings, which may be meant for `getattr`."""
     called: frozenset[str]
-    """The functions and methods that it calls, but for those that containers have too."""
+    """The functions and methods that it calls, except the mutating methods of containers, such as `append`."""
     globals: tuple[str, ...]
+    """The globals that it loads, in order."""
     changed_variables: frozenset[str]
     """The globals and closure variables that it assigns to or changes in place."""
     changed_attributes: frozenset[str]
@@ -36,25 +37,26 @@ class Names(NamedTuple):
 
 @functools.lru_cache(4096)
 def names_of(code: types.CodeType) -> Names:
-    codes = list(_nested(code))
-    read = {name for own in codes for name in (*own.co_names, *own.co_freevars)}
-    constants = (constant for own in codes for constant in own.co_consts)
+    """Return the names that a code object reads, calls and changes."""
+    codes = list(nested_code(code))
+    read = {name for nested in codes for name in (*nested.co_names, *nested.co_freevars)}
+    constants = (constant for nested in codes for constant in nested.co_consts)
     strings = {constant for constant in constants if isinstance(constant, str) and constant.isidentifier()}
-    found = [instruction for own in codes for instruction in dis.get_instructions(own)]
-    loaded = dict.fromkeys(own.argval for own in found if own.opname == "LOAD_GLOBAL")
-    changes = [own for own in found if own.opname in (*_VARIABLE_STORES, *_ATTRIBUTE_STORES)]
+    instructions = [op for nested in codes for op in dis.get_instructions(nested)]
+    loaded = dict.fromkeys(op.argval for op in instructions if op.opname == "LOAD_GLOBAL")
+    changes = [op for op in instructions if op.opname in (*_VARIABLE_STORES, *_ATTRIBUTE_STORES)]
     called, moved = set(), set()
-    for instruction, subject in _with_subjects(found):
-        name = instruction.argval
-        if instruction.opname in _ATTRIBUTE_LOADS and name in _MOVES:
+    for instruction, subject in _with_subjects(instructions):
+        if instruction.opname in _ATTRIBUTE_LOADS and instruction.argval in _DEVICE_MOVES:
             moved.add((subject.argval, _line(subject)))
         elif instruction.opname.startswith("CALL"):
             called.add(subject.argval)
         elif _changes_in_place(instruction):
             changes.append(subject)
-    changes = [own for own in changes if (own.argval, _line(own)) not in moved]  # as in `self.w = self.w.to(device)`
-    variables = {own.argval for own in changes if "GLOBAL" in own.opname or own.argval in code.co_freevars}
-    attributes = {own.argval for own in changes if own.opname in (*_ATTRIBUTE_STORES, *_ATTRIBUTE_LOADS)}
+    # A mere move, as in `self.w = self.w.to(device)`, does not count as a change.
+    changes = [op for op in changes if (op.argval, _line(op)) not in moved]
+    variables = {op.argval for op in changes if "GLOBAL" in op.opname or op.argval in code.co_freevars}
+    attributes = {op.argval for op in changes if op.opname in (*_ATTRIBUTE_STORES, *_ATTRIBUTE_LOADS)}
     if read & _SETTERS:
         attributes |= strings
     return Names(
@@ -68,23 +70,23 @@ def names_of(code: types.CodeType) -> Names:
 
 def variables_of(function: types.FunctionType) -> dict[str, Any]:
     """Return a function's closure variables and, unless it is a library's, the globals that it uses."""
-    found = {}
+    variables = {}
     if not is_library(function.__module__):
-        space = function.__globals__
-        found = {name: space[name] for name in names_of(function.__code__).globals if name in space}
+        namespace = function.__globals__
+        variables = {name: namespace[name] for name in names_of(function.__code__).globals if name in namespace}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # it has no value yet
-            found[name] = cell.cell_contents
-    return found
+        with contextlib.suppress(ValueError):  # the cell has no value yet
+            variables[name] = cell.cell_contents
+    return variables
 
 
 def assigned_in(
     code: types.CodeType, instructions: tuple[str, ...] = (*_VARIABLE_STORES, *_ATTRIBUTE_STORES)
 ) -> Iterator[str]:
     """Yield the names of the globals, attributes and closure variables that code, or a function in it, assigns."""
-    for own in _nested(code):
-        for instruction in dis.get_instructions(own):
-            is_local = instruction.opname == "STORE_DEREF" and instruction.argval in own.co_cellvars
+    for nested in nested_code(code):
+        for instruction in dis.get_instructions(nested):
+            is_local = instruction.opname == "STORE_DEREF" and instruction.argval in nested.co_cellvars
             if instruction.opname in instructions and not is_local:
                 yield instruction.argval
 
@@ -100,14 +102,16 @@ def is_library(module: str | None) -> bool:
 
 
 def is_installed(file: str) -> bool:
+    """Return whether a source file is in the standard library or in site-packages."""
     return file.startswith(_LIBRARIES)
 
 
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Yield a code object, and then those of all the functions that are nested in it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
+            yield from nested_code(constant)
 
 
 def _with_subjects(instructions: list[dis.Instruction]) -> Iterator[tuple[dis.Instruction, dis.Instruction]]:

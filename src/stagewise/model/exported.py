@@ -5,7 +5,7 @@ import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -18,110 +18,123 @@ from stagewise.model.scope import Call
 from stagewise.plan.units import Unit, Value
 from stagewise.values.nested import leaves, map_leaves
 
-_FLAGS = ("train", "training", "dropout_p")  # the arguments in which train mode shows
+_TRAIN_FLAGS = ("train", "training", "dropout_p")  # the arguments in which train mode shows
 
 
 @dataclasses.dataclass(frozen=True)
 class _Result:
+    """Refers to an input of a segment, or to the result of one of its earlier operations."""
+
     name: str
 
 
 @dataclasses.dataclass(frozen=True)
 class _Weight:
-    name: str
+    """Refers to a parameter, a buffer or a constant by its path in the root module."""
 
-
-class _Operation(NamedTuple):
     name: str
-    target: Any
-    """A function, or the path of an operator in `torch.ops`, since those cannot be pickled."""
-    call: Any
 
 
 class _Segment:
-    """A run of operations. It takes the values named in `inputs`."""
+    """A picklable callable that runs consecutive operations of the program. It takes the values named in `inputs`.
+
+    `export_device` is where the program's weights were at export. Operations that name it get the rank's device.
+    """
 
     def __init__(
-        self, root: nn.Module, inputs: list[str], nodes: list[fx.Node], output: Any, home: torch.device
+        self, root: nn.Module, inputs: list[str], nodes: list[fx.Node], output: Any, export_device: torch.device
     ) -> None:
-        self.root, self.inputs, self.home = root, inputs, home
-        self.operations = [
-            _Operation(node.name, _target(node), self._portable((node.args, node.kwargs))) for node in nodes
-        ]
+        self.root, self.inputs, self.export_device = root, inputs, export_device
+        self.operations = [(node.name, _target(node), self._portable((node.args, node.kwargs))) for node in nodes]
+        """For each operation, the name of its result, its `_target`, and its `(args, kwargs)`."""
         self.output = self._portable(output)
         self.weight_names = [
             leaf.name for _, leaf in leaves((self.operations, self.output)) if isinstance(leaf, _Weight)
         ]
 
     def _portable(self, value: Any) -> Any:
+        """Return `value` with a picklable reference in place of each fx node."""
+
         def convert(node: fx.Node) -> Any:
             if node.op != "get_attr":
                 return _Result(node.name)
-            found = operator.attrgetter(str(node.target))(node.graph.owning_module)
-            if not isinstance(found, fx.GraphModule):
+            attribute = operator.attrgetter(str(node.target))(node.graph.owning_module)
+            if not isinstance(attribute, fx.GraphModule):
                 return _Weight(str(node.target))
-            inner = list(found.graph.nodes)  # the body of a branch, or of a region under no_grad or autocast
-            inputs = [node.name for node in inner if node.op == "placeholder"]
+            body = list(attribute.graph.nodes)  # of a branch, or of a region under no_grad or autocast
+            inputs = [node.name for node in body if node.op == "placeholder"]
             return _Segment(
-                self.root, inputs, [n for n in inner if n.op == "call_function"], inner[-1].args[0], self.home
+                self.root, inputs, [n for n in body if n.op == "call_function"], body[-1].args[0], self.export_device
             )
 
-        return _thawed(fx.node.map_arg(value, convert))
+        return _plain_containers(fx.node.map_arg(value, convert))
 
-    def __call__(self, *args: Any) -> Any:
-        values, running = dict(zip(self.inputs, args, strict=True)), scope.current()
+    def __call__(self, *inputs: Any) -> Any:
+        values = dict(zip(self.inputs, inputs, strict=True))
+        current_scope = scope.current()
 
         def fetch(leaf: Any) -> Any:
-            if isinstance(leaf, torch.device) and running and leaf == self.home:
-                return running.rng_key.device
+            if isinstance(leaf, torch.device) and current_scope and leaf == self.export_device:
+                return current_scope.rng_key.device
             if isinstance(leaf, _Weight):
                 return operator.attrgetter(leaf.name)(self.root)
             return values[leaf.name] if isinstance(leaf, _Result) else leaf
 
         for name, target, call in self.operations:
-            given, keywords = map_leaves(fetch, call)
-            values[name] = (_operator(target) if isinstance(target, str) else target)(*given, **keywords)
+            args, kwargs = map_leaves(fetch, call)
+            values[name] = (_operator(target) if isinstance(target, str) else target)(*args, **kwargs)
         return map_leaves(fetch, self.output)
 
 
 class Exported(Nodes):
+    """Runs an exported program as a `Graph` of segments. Each module in `named` begins a unit."""
+
     def __init__(self, program: torch.export.ExportedProgram, named: Iterable[str]) -> None:
-        module, graph = program.module(), Graph()
+        module = program.module()
+        graph = Graph()
         nodes = list(module.graph.nodes)
-        root, inputs = _tree(program, module), [node for node in nodes if node.op == "placeholder"]
-        home = next((tensor.device for tensor in root.parameters()), torch.device("cpu"))
+        root = _tensor_tree(program, module)
+        inputs = [node for node in nodes if node.op == "placeholder"]
+        export_device = next((tensor.device for tensor in root.parameters()), torch.device("cpu"))
         handles: dict[fx.Node, Any] = {node: graph.input() for node in inputs}
-        groups, self._marked = _groups([node for node in nodes if node.op == "call_function"], list(named))
+        groups, self._marked = _group_operations([node for node in nodes if node.op == "call_function"], list(named))
         for name, group in groups.items():
-            own = set(group)
-            used = {a: None for node in group for a in node.all_input_nodes if a not in own and a.op != "get_attr"}
-            results = {node.name: node for node in group if not own.issuperset(node.users)}
-            segment = _Segment(root, [node.name for node in used], group, results, home)
-            made = graph._append(name, segment, Call(tuple(handles[node] for node in used), {}), None)
-            handles |= {node: made[key] for key, node in results.items()}
-        graph.output(_thawed(fx.node.map_arg(nodes[-1].args[0], lambda node: handles[node])))
+            members = set(group)
+            used = {
+                arg: None
+                for node in group
+                for arg in node.all_input_nodes
+                if arg not in members and arg.op != "get_attr"
+            }
+            results = {node.name: node for node in group if not members.issuperset(node.users)}
+            segment = _Segment(root, [node.name for node in used], group, results, export_device)
+            segment_node = graph._append(name, segment, Call(tuple(handles[node] for node in used), {}), None)
+            handles |= {node: segment_node[key] for key, node in results.items()}
+        graph.output(_plain_containers(fx.node.map_arg(nodes[-1].args[0], lambda node: handles[node])))
         super().__init__(graph, copy=True)
-        self.root, self._spec = root, private.portable_specs(program)
-        self._shapes = {node.name: _shape(node.meta.get("val"), program) for node in inputs}
+        self.root = root
+        self._input_spec, self._output_spec = private.portable_specs(program)
+        self._shapes = {node.name: _shape_limits(node.meta.get("val"), program) for node in inputs}
         self.static = all(ranges[0][0] == ranges[0][1] for ranges in self._shapes.values() if ranges)
-        """Whether it takes only one number of rows."""
+        """Whether the program accepts only one size for the first dimension of its inputs."""
         self._guards = [
             private.bare_guard(getattr(module, str(node.target))) for node in nodes if node.op == "call_module"
         ]
-        self._trains = sorted({str(node.target) for node in nodes if _in_train_mode(node)})
+        self._train_mode_ops = sorted({str(node.target) for node in nodes if _in_train_mode(node)})
 
     def link(self, units: Sequence[Unit]) -> list[Unit]:
         return [dataclasses.replace(unit, marked=unit.name in self._marked) for unit in super().link(units)]
 
     def check_mode(self, training: bool) -> None:
-        if self._trains and not training:
+        if self._train_mode_ops and not training:
             raise ConfigError(
-                f"The program was exported in train mode, which is fixed into {listing(self._trains)}, so it cannot "
-                "be evaluated. Export model.eval() for that, or give the pipeline the module itself."
+                f"The program was exported in train mode, which is fixed into {listing(self._train_mode_ops)}, so it "
+                "cannot be evaluated. Export model.eval() for that, or give the pipeline the module itself."
             )
 
-    def _bound(self, call: Call) -> dict[Value, Any]:
-        flat = private.flatten_call(self._spec[0], call.args, call.kwargs)
+    def _bind_inputs(self, call: Call) -> dict[Value, Any]:
+        """Flatten the call's arguments, and check them against the program's shapes and guards."""
+        flat = private.flatten_call(self._input_spec, call.args, call.kwargs)
         if flat is None:
             raise ConfigError(
                 f"The program got {len(call.args)} positional arguments and the keywords {list(call.kwargs)}. "
@@ -130,19 +143,21 @@ class Exported(Nodes):
         for (name, ranges), value in zip(self._shapes.items(), flat, strict=True):
             shape = list(value.shape) if isinstance(value, Tensor) else []
             if len(shape) != len(ranges) or not all(a <= n <= b for n, (a, b) in zip(shape, ranges, strict=True)):
-                raise _unfit(f"{name} has the shape {shape}, for {[a if a == b else f'{a}..{b}' for a, b in ranges]}")
+                raise _mismatch(
+                    f"{name} has the shape {shape}, for {[a if a == b else f'{a}..{b}' for a, b in ranges]}"
+                )
         for guard in self._guards:
             try:
                 guard(*flat)
             except AssertionError as error:
-                raise _unfit(str(error)) from None
-        return super()._bound(Call(tuple(flat), {}))
+                raise _mismatch(str(error)) from None
+        return super()._bind_inputs(Call(tuple(flat), {}))
 
     def _result(self, values: dict[Value, Any]) -> Any:
-        return private.unflatten(self._spec[1], super()._result(values))
+        return private.unflatten(self._output_spec, super()._result(values))
 
 
-def _unfit(why: str) -> ConfigError:
+def _mismatch(why: str) -> ConfigError:
     return ConfigError(
         f"A microbatch does not fit the exported program: {why}. Export one microbatch, not the whole batch, "
         "and give dynamic_shapes= for each dimension that varies."
@@ -150,55 +165,65 @@ def _unfit(why: str) -> ConfigError:
 
 
 @dataclasses.dataclass
-class _Run:
+class _Group:
+    """Consecutive operations that become one unit. `marked` says that an `sw.cut()` comes just before them."""
+
     block: str
     marked: bool
     nodes: list[fx.Node]
 
 
-def _groups(nodes: list[fx.Node], named: list[str]) -> tuple[dict[str, list[fx.Node]], set[str]]:
-    """A unit begins at each marker, and wherever the operations enter another block. It is named after the block."""
-    paths = {path for node in nodes for path in _modules(node)}
+def _group_operations(nodes: list[fx.Node], named: list[str]) -> tuple[dict[str, list[fx.Node]], set[str]]:
+    """Return each unit's operations by the unit's name, and the names of the units that follow an `sw.cut()`.
+
+    A unit begins at each marker, and wherever the operations enter another block. It is named after the block.
+    """
+    paths = {path for node in nodes for path in _module_stack(node)}
     if wrong := [name for name in named if not any(f"{path}.".startswith(f"{name}.") for path in paths)]:
         raise ConfigError("\n".join(unknown("module in split:", name, sorted(paths)) for name in wrong))
-
-    def block(node: fx.Node) -> str:
-        stack = _modules(node)
-        first = next((i for i, path in enumerate(stack) if path.rpartition(".")[2].isdigit()), len(stack) - 1)
-        return next((path for path in stack[first:] if not any(name.startswith(f"{path}.") for name in named)), "")
-
-    runs: list[_Run] = []
+    groups: list[_Group] = []
     for node in nodes:
         if _target(node) == "stagewise.cut.default":
-            runs.append(_Run("", True, []))
+            groups.append(_Group("", True, []))
             continue
-        is_named = any(f"{path}.".startswith(f"{name}.") for path in _modules(node) for name in named)
-        own = block(node) if is_named or _owns(node) else ""
-        if not runs or (own and runs[-1].block not in ("", own)):
-            runs.append(_Run(own, False, []))
-        runs[-1].block = runs[-1].block or own
-        runs[-1].nodes.append(node)
+        block = _block_of(node, named)
+        if not groups or (block and groups[-1].block not in ("", block)):
+            groups.append(_Group(block, False, []))
+        groups[-1].block = groups[-1].block or block
+        groups[-1].nodes.append(node)
     calls: Counter[str] = Counter()
-    groups = {}
-    for run in (run for run in runs if run.nodes):
-        calls[name := run.block or run.nodes[0].name] += 1
-        groups[f"{name}#{calls[name]}" if calls[name] > 1 else name] = run
-    return {name: run.nodes for name, run in groups.items()}, {name for name, run in groups.items() if run.marked}
+    units = {}
+    for group in (group for group in groups if group.nodes):
+        name = group.block or group.nodes[0].name
+        calls[name] += 1
+        units[f"{name}#{calls[name]}" if calls[name] > 1 else name] = group
+    return {name: group.nodes for name, group in units.items()}, {name for name, group in units.items() if group.marked}
 
 
-def _owns(node: fx.Node) -> bool:
-    """Whether it uses a weight, or is in a list's child. Other operations stay with the unit before them."""
-    listed = any(path.rpartition(".")[2].isdigit() for path in _modules(node))
-    return listed or any(argument.op == "get_attr" for argument in node.all_input_nodes)
+def _block_of(node: fx.Node, named: list[str]) -> str:
+    """Return the path of the block that an operation belongs to, or "" if it stays with the unit before it.
+
+    An operation has a block if it uses a weight, or is within a named module or a child of a list. The block is the
+    outermost child of a list, or else the innermost module. A module with a named descendant is passed over.
+    """
+    stack = _module_stack(node)
+    list_children = [i for i, path in enumerate(stack) if path.rpartition(".")[2].isdigit()]
+    is_named = any(f"{path}.".startswith(f"{name}.") for path in stack for name in named)
+    if not (list_children or is_named or any(argument.op == "get_attr" for argument in node.all_input_nodes)):
+        return ""
+    first = list_children[0] if list_children else len(stack) - 1
+    return next((path for path in stack[first:] if not any(name.startswith(f"{path}.") for name in named)), "")
 
 
-def _modules(node: fx.Node) -> list[str]:
+def _module_stack(node: fx.Node) -> list[str]:
+    """Return the paths of the modules that were running when an operation was traced, outermost first."""
     return [path.partition("@")[0] for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
 
 
-def _tree(program: torch.export.ExportedProgram, module: nn.Module) -> nn.Module:
-    """Plain modules that hold the program's tensors under their names. Constants become buffers that are not saved."""
-    root, saved = nn.Module(), program.state_dict
+def _tensor_tree(program: torch.export.ExportedProgram, module: nn.Module) -> nn.Module:
+    """Return plain modules that hold the program's tensors by name. Constants become non-persistent buffers."""
+    root = nn.Module()
+    saved = program.state_dict
     used = [str(node.target) for node in module.graph.nodes if node.op == "get_attr"]  # type: ignore[union-attr]
     for name, tensor in ({name: operator.attrgetter(name)(module) for name in [*saved, *used]} | saved).items():
         if isinstance(tensor, Tensor):
@@ -212,8 +237,9 @@ def _tree(program: torch.export.ExportedProgram, module: nn.Module) -> nn.Module
 
 
 def _target(node: fx.Node) -> Any:
-    space = getattr(node.target, "namespace", None)
-    return f"{space}.{node.target.__name__}" if space else node.target  # type: ignore[union-attr]
+    """Return a node's function or, since an operator cannot be pickled, the operator's path in `torch.ops`."""
+    namespace = getattr(node.target, "namespace", None)
+    return f"{namespace}.{node.target.__name__}" if namespace else node.target  # type: ignore[union-attr]
 
 
 @functools.cache
@@ -221,29 +247,29 @@ def _operator(path: str) -> Callable[..., Any]:
     return operator.attrgetter(path)(torch.ops)
 
 
-def _thawed(value: Any) -> Any:
-    """fx's containers are immutable."""
+def _plain_containers(value: Any) -> Any:
+    """Replace fx's immutable lists and dicts with ordinary ones."""
     if isinstance(value, dict):
-        return {key: _thawed(item) for key, item in value.items()}
-    return (
-        (list if isinstance(value, list) else tuple)(map(_thawed, value)) if isinstance(value, list | tuple) else value
-    )
+        return {key: _plain_containers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain_containers(item) for item in value]
+    return tuple(map(_plain_containers, value)) if isinstance(value, tuple) else value
 
 
-def _shape(example: Any, program: torch.export.ExportedProgram) -> list[tuple[float, float]]:
-    """The least and the most of each dimension. Export assumes at least 2, but its programs take fewer."""
+def _shape_limits(example: Any, program: torch.export.ExportedProgram) -> list[tuple[float, float]]:
+    """Return the least and the greatest size of each dimension. Export assumes at least 2, but programs take less."""
 
     def limits(size: Any) -> tuple[float, float]:
         if isinstance(size, int) or size.node.expr.is_number:
             return int(size), int(size)
-        known = program.range_constraints.get(size.node.expr)
-        low, high = (float(known.lower), float(known.upper)) if known else (0, float("inf"))
+        bounds = program.range_constraints.get(size.node.expr)
+        low, high = (float(bounds.lower), float(bounds.upper)) if bounds else (0, float("inf"))
         return 0 if low <= 2 else low, high
 
     return [limits(size) for size in example.shape] if isinstance(example, Tensor) else []
 
 
 def _in_train_mode(node: fx.Node) -> bool:
-    names = private.argument_names(node.target)
-    given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
-    return any(given.get(flag) for flag in _FLAGS) and bool(given.get("p") != 0)
+    """Return whether an operation's arguments fix it in train mode, as for dropout or batch norm."""
+    arguments = dict(zip(private.argument_names(node.target), node.args, strict=False)) | dict(node.kwargs)
+    return any(arguments.get(flag) for flag in _TRAIN_FLAGS) and bool(arguments.get("p") != 0)

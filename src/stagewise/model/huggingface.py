@@ -1,4 +1,4 @@
-"""What Stagewise knows about transformers as a library. Nothing here knows any particular model."""
+"""What Stagewise knows about the transformers and PEFT libraries. Nothing here depends on a particular model."""
 
 import copy
 import inspect
@@ -13,45 +13,49 @@ from stagewise import private
 
 
 def is_pretrained(module: nn.Module) -> bool:
+    """Return whether the module is a transformers model, without importing transformers."""
     library = sys.modules.get("transformers.modeling_utils")
     return library is not None and isinstance(module, library.PreTrainedModel)
 
 
 def is_peft(module: nn.Module) -> bool:
+    """Return whether the module is a PEFT wrapper, without importing PEFT."""
     library = sys.modules.get("peft")
     return library is not None and isinstance(module, library.PeftModel)
 
 
 def unwrapped(root: Any) -> nn.Module:
+    """Return the model within a PEFT wrapper, or else `root` itself."""
     return root.get_base_model() if is_peft(root) else root
 
 
 def without_cache(output: Any) -> Any:
-    """Of which no worker has all."""
+    """Drop `past_key_values` from a model's output, since each rank has only its own layers' cache."""
     if (cache := getattr(output, "past_key_values", None)) is None:
         return output
     return type(output)(**{key: value for key, value in output.items() if value is not cache})
 
 
 def prompt_of(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments for one forward, from those for `generate`."""
+    """Return the arguments for one forward of the model, given the arguments for its `generate`."""
     if not (is_pretrained(model) or is_peft(model)):
         return args[:1], {}
-    given = kwargs | dict(zip(["inputs"], args, strict=False))
-    found = {model.main_input_name if key == "inputs" else key: own for key, own in given.items()}
-    named = inspect.signature(unwrapped(model).forward).parameters  # a PEFT wrapper's may name none
-    taken = named.keys() - ({"input_ids"} if "inputs_embeds" in found else set())
-    found = {key: own for key, own in found.items() if isinstance(own, Tensor) and key in taken}
-    if found and model.config.is_encoder_decoder:
-        first = next(iter(found.values()))
-        found.setdefault("decoder_input_ids", first.new_zeros(len(first), 1).long())
-    return (), found
+    arguments = kwargs | dict(zip(["inputs"], args, strict=False))
+    inputs = {model.main_input_name if key == "inputs" else key: value for key, value in arguments.items()}
+    parameters = inspect.signature(unwrapped(model).forward).parameters  # a PEFT wrapper's forward may name none
+    accepted = parameters.keys() - ({"input_ids"} if "inputs_embeds" in inputs else set())
+    inputs = {key: value for key, value in inputs.items() if isinstance(value, Tensor) and key in accepted}
+    if inputs and model.config.is_encoder_decoder:
+        first = next(iter(inputs.values()))
+        inputs.setdefault("decoder_input_ids", first.new_zeros(len(first), 1).long())
+    return (), inputs
 
 
 def register(root: nn.Module) -> None:
-    """A model's constructor notes, for the whole process, which outputs it can collect; a copy skips that.
+    """Tell transformers, in this process, which outputs each model within `root` can collect.
 
-    Without the note a worker would collect no router logits, and lose the balance loss without a sound.
+    A model's constructor does so, but a copy skips the constructor. A worker would then collect no router logits, and
+    silently lose the load-balancing loss.
     """
     for model in filter(is_pretrained, root.modules()):
         private.transformers.register_outputs(model)
@@ -63,7 +67,7 @@ def is_output_hook(hook: Any) -> bool:
 
 
 def remove_call_hooks(tables: Iterable[dict[int, Any]]) -> None:
-    """Remove the hooks that PEFT sets for one forward, as for `adapter_names`. It leaves them if that is cut short."""
+    """Remove the hooks that PEFT sets for one forward, as for `adapter_names`, and leaves if the forward ends early."""
     for table in filter(None, tables):
         for handle, hook in list(table.items()):
             function: Any = getattr(hook, "func", None)
@@ -80,21 +84,22 @@ def initialize(root: nn.Module) -> None:
 
 
 def is_obsolete(model: Any, key: str) -> bool:
-    """Whether transformers would pass over this stored tensor in silence."""
+    """Return whether transformers would silently ignore this key of a checkpoint."""
     patterns = [*private.transformers.ignored_on_load(model), r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$"]
     return any(re.search(pattern, key) for pattern in patterns)
 
 
 def saved_keys(model: Any, names: Mapping[str, str | None]) -> dict[str, str]:
-    """The key to save each tensor under. Of tied ones, `from_pretrained` wants only the source."""
-    tied, keys = private.transformers.tied_keys(model), {}
-    for key, name in names.items():
-        if name and not (key in tied and names.get(tied[key]) == name):
-            keys[key] = name
-    return keys
+    """Return the entries of `names` to save. It maps each key of the state dict to its tensor's name, or to None.
+
+    A tied weight is left out, since `from_pretrained` wants only the weight that it is tied to.
+    """
+    tied = private.transformers.tied_keys(model)
+    return {key: name for key, name in names.items() if name and not (key in tied and names.get(tied[key]) == name)}
 
 
 def save_configuration(model: Any, folder: str) -> None:
+    """Write the model's configuration, and its generation configuration if it has one, as `save_pretrained` does."""
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     config.save_pretrained(folder)

@@ -1,7 +1,7 @@
 """The front end for a list of layers or an `nn.Sequential`: each layer is a unit."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
@@ -15,11 +15,12 @@ from stagewise.plan.units import Unit, Value
 
 
 class Layers(Front):
+    """Runs the layers in order. The first gets the batch's arguments, and each later one the previous result."""
+
     def __init__(self, layers: nn.Sequential | Sequence[Any] | nn.ModuleList) -> None:
-        if isinstance(layers, nn.Sequential):
-            self.root, self._layers = layers, dict(private.child_table(layers))
-        else:
-            self.root, self._layers = nn.Module(), {}
+        self.root = layers if isinstance(layers, nn.Sequential) else nn.Module()
+        self._layers = dict(private.child_table(self.root))
+        if self.root is not layers:
             for position, layer in enumerate(layers):
                 self.built(str(position), layer)
         if not self._layers:
@@ -43,27 +44,29 @@ class Layers(Front):
         return [units[0], *chained]
 
     def run_whole(self, call: Call, scope: Scope) -> Any:
-        return _run(self._layers.items(), call, scope)
+        for name, layer in self._layers.items():
+            scope.rng_key.reseed(name)
+            call = Call((scope.run_unit(name, layer, call),), {})
+        return call.args[0]
 
     def stage(self, plan: Plan, stage: int) -> Forward:
         layers = [(unit.name, self._layers[unit.name]) for unit in map(plan.units.__getitem__, plan.stages[stage])]
         last = stage == len(plan.stages) - 1
+        # Without `sw.stash`, one value crosses each cut, and the general packing can be skipped.
+        stashes = any(value.name for values in plan.crossings.values() for value in values)
 
-        def chained(call: Callable[[], Call], received: dict[int, Any], scope: Scope) -> tuple[dict[int, Any], Any]:
-            result = _run(layers, Call(received[stage - 1], {}) if stage else call(), scope)
-            return {} if last else {stage + 1: (result,)}, result
+        def forward(get_call: Callable[[], Call], received: dict[int, Any], scope: Scope) -> tuple[dict[int, Any], Any]:
+            if stage == 0:
+                call = get_call()
+            elif stashes:
+                call = Call(tuple(self.unpack_received(plan, stage, received, scope).values()), {})
+            else:
+                call = Call(received[stage - 1], {})
+            for name, layer in layers:  # the loop of `run_whole`, repeated to keep a frame off the hot path
+                scope.rng_key.reseed(name)
+                call = Call((scope.run_unit(name, layer, call),), {})
+            if stashes:
+                return self.pack_outgoing(plan, stage, lambda value: call.args[0], scope), call.args[0]
+            return {} if last else {stage + 1: call.args}, call.args[0]
 
-        def stashing(call: Callable[[], Call], received: dict[int, Any], scope: Scope) -> tuple[dict[int, Any], Any]:
-            values = self.arrived(plan, stage, received, scope)
-            result = _run(layers, Call(tuple(values.values()), {}) if stage else call(), scope)
-            return self.leaving(plan, stage, lambda value: result, scope), result
-
-        return stashing if any(value.name for values in plan.crossings.values() for value in values) else chained
-
-
-def _run(layers: Iterable[tuple[str, Any]], call: Call, scope: Scope) -> Any:
-    args, kwargs = call
-    for name, layer in layers:
-        scope.rng_key.reseed(name)
-        args, kwargs = (scope.run_unit(name, layer, Call(args, kwargs)),), {}
-    return args[0]
+        return forward

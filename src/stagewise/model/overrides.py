@@ -1,4 +1,4 @@
-"""Give some modules other attributes for a while. Only these instances are touched, never a class."""
+"""Override attributes of some modules temporarily. Only the instances are changed, never their classes."""
 
 from collections.abc import Iterable
 from typing import Any, Self
@@ -7,7 +7,10 @@ from torch import nn
 
 
 class Overrides:
-    """It may be entered again and again, and sets the same values each time."""
+    """A reusable context manager that sets each `(module, attribute, value)` on entry.
+
+    On exit, each attribute goes back to what it was when this object was made.
+    """
 
     def __init__(self, changes: Iterable[tuple[nn.Module, str, Any]]) -> None:
         self._changes = [(vars(module), key, value, vars(module).get(key)) for module, key, value in changes]

@@ -1,4 +1,8 @@
-"""Random draws that depend on what is computed, and never on where or when."""
+"""Seed, save and restore the random number generators.
+
+The generators are reseeded before each unit, from an RNG key and the unit's name. A random draw therefore depends on
+what is computed, and never on the rank that computes it or on the schedule.
+"""
 
 import contextlib
 import functools
@@ -13,14 +17,15 @@ import torch
 
 from stagewise import private
 
-Moves = tuple[Any, Any]
+RngChanges = tuple[Any, Any]
+"""The new state of torch's generators, and that of Python's and NumPy's. Each is None if it has not changed."""
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-"""The kinds of generator that a model may have of its own."""
+"""The types of generator that a model may keep for itself, apart from the global ones."""
 
 
 class RngKey(NamedTuple):
-    """The randomness of one microbatch, or of building the model."""
+    """Determines the random draws of one piece of work, such as a microbatch's forward or the building of the model."""
 
     key: tuple[int | str, ...]
     device: torch.device
@@ -28,6 +33,7 @@ class RngKey(NamedTuple):
     """Whether to seed Python's and NumPy's generators too, which takes ten times as long."""
 
     def reseed(self, unit: int | str) -> None:
+        """Seed the global generators from this key and the name of the unit, or other work, that runs next."""
         seed = _digest(self.key) ^ _digest(unit)
         for generator in _generators(self.device):
             generator.manual_seed(seed)
@@ -36,34 +42,26 @@ class RngKey(NamedTuple):
             np.random.seed(seed % 2**32)
 
 
-def torch_state(device: torch.device) -> tuple[bytes, ...]:
-    return tuple(generator.get_state().numpy().tobytes() for generator in _generators(device))
-
-
-def set_torch_state(device: torch.device, state: tuple[bytes, ...]) -> None:
-    for generator, data in zip(_generators(device), state, strict=False):
-        generator.set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
-
-
 def other_state() -> tuple[Any, ...]:
-    """The state of Python's and NumPy's global generators, in a form that compares with `==`."""
+    """Return the state of Python's and NumPy's global generators, in a form that compares with `==`."""
     name, keys, *rest = np.random.get_state()
     return random.getstate(), name, np.asarray(keys).tobytes(), *rest
 
 
 def set_other_state(state: tuple[Any, ...]) -> None:
+    """Give Python's and NumPy's global generators the state that `other_state` returned."""
     python, name, keys, *rest = state
     random.setstate(python)
     np.random.set_state((name, np.frombuffer(keys, dtype=np.uint32), rest[0], rest[1], rest[2]))
 
 
 def is_own_generator(generator: Any) -> bool:
-    """Return whether a generator has a state, and is none of the global ones, which are seeded for each unit."""
+    """Return whether a generator has a state, and is not one of the global ones, which are seeded for each unit."""
     if isinstance(generator, random.SystemRandom):
         return False
     python, numpy = random.random.__self__, np.random.rand.__self__  # type: ignore[attr-defined]
     return all(
-        generator is not known for known in (torch.default_generator, *torch.cuda.default_generators, python, numpy)
+        generator is not default for default in (torch.default_generator, *torch.cuda.default_generators, python, numpy)
     )
 
 
@@ -92,43 +90,50 @@ def set_state(generator: Any, state: bytes) -> None:
         generator.set_state(pickle.loads(state))
 
 
-class Follower:
-    """Follows the generators, to tell another rank where they have got to."""
+class RngTracker:
+    """Tracks the global generators during a forward, so that a rank that skips some work can catch up with them."""
 
     def __init__(self, rng_key: RngKey) -> None:
-        self._rng_key, self._generators = rng_key, _generators(rng_key.device)
-        self._torch = [generator.get_state() for generator in self._generators]
-        self._other = other_state() if rng_key.beyond_torch else None
+        self._generators = _generators(rng_key.device)
+        self._torch_states = [generator.get_state() for generator in self._generators]
+        self._other_state = other_state() if rng_key.beyond_torch else None
+        """The state of Python's and NumPy's generators, or None if the model does not draw from them."""
 
-    def moved(self, others_too: bool) -> Moves:
-        """The state of torch's generators and of the others, each if it has changed since the last look."""
-        moves: list[Any] = [None, None]
-        now = [generator.get_state() for generator in self._generators]
-        if not all(map(torch.equal, now, self._torch)):
-            self._torch, moves[0] = now, torch_state(self._rng_key.device)
-        if others_too and self._rng_key.beyond_torch and (other := other_state()) != self._other:
-            self._other = moves[1] = other
-        return moves[0], moves[1]
+    def changes(self, beyond_torch: bool) -> RngChanges:
+        """Return what has changed since the last call. Python's and NumPy's state is read only if `beyond_torch`."""
+        torch_change = other_change = None
+        states = [generator.get_state() for generator in self._generators]
+        if not all(map(torch.equal, states, self._torch_states)):
+            self._torch_states = states
+            torch_change = tuple(state.numpy().tobytes() for state in states)
+        if beyond_torch and self._other_state is not None:
+            state = other_state()
+            if state != self._other_state:
+                self._other_state = other_change = state
+        return torch_change, other_change
 
-    def follow(self, moves: Moves) -> None:
-        if moves[0]:
-            set_torch_state(self._rng_key.device, moves[0])
-            self._torch = [generator.get_state() for generator in self._generators]
-        if moves[1]:
-            set_other_state(moves[1])
-            self._other = moves[1]
+    def apply(self, torch_change: Any, other_change: Any) -> None:
+        """Put the generators into the state that `changes` returned on another rank."""
+        if torch_change:
+            for generator, data in zip(self._generators, torch_change, strict=False):
+                generator.set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+            self._torch_states = [generator.get_state() for generator in self._generators]
+        if other_change:
+            set_other_state(other_change)
+            self._other_state = other_change
 
 
 @contextlib.contextmanager
 def preserved(devices: list[torch.device]) -> Iterator[None]:
-    """Leave the caller's generators as they were."""
-    states, other = {device: torch_state(device) for device in set(devices)}, other_state()
+    """On exit, restore the global generators: torch's for these devices and the CPU, and Python's and NumPy's."""
+    torch_states = [(generator, generator.get_state()) for device in set(devices) for generator in _generators(device)]
+    python_and_numpy = other_state()
     try:
         yield
     finally:
-        for device, state in states.items():
-            set_torch_state(device, state)
-        set_other_state(other)
+        for generator, state in torch_states:
+            generator.set_state(state)
+        set_other_state(python_and_numpy)
 
 
 @functools.lru_cache(4096)
@@ -138,6 +143,7 @@ def _digest(key: object) -> int:
 
 @functools.cache
 def _generators(device: torch.device) -> list[torch.Generator]:
+    """Return torch's global generators that code on this device may draw from."""
     if device.type != "cuda":
         return [torch.default_generator]
     torch.cuda.init()  # until then, torch lists no generators

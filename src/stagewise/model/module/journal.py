@@ -1,6 +1,5 @@
-"""The journal: what each unit and each operation on derived tensors gave back, without the tensors' data."""
+"""The journal: what each unit, and each operation on derived tensors, returned and changed, without tensor data."""
 
-import pickle
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -11,40 +10,50 @@ from stagewise.model.module.ledger import Description, Ledger
 from stagewise.values import mutable
 from stagewise.values.message import Message, Packer, Unpacker
 
-Text = tuple[bytes, list[Description]]
-"""A value as the journal has it: a pickle, or nothing for a lone tensor, and its derived tensors."""
+Encoded = tuple[bytes, list[Description]]
+"""A value in the journal: its pickle, which is empty for a lone tensor, and a description of each derived tensor."""
+
+Inputs = dict[int, tuple[mutable.Path, Any]]
+"""The tensors and containers that a call was given, by id, each with the path by which a replay can find it."""
 
 
 class Entry(NamedTuple):
+    """One operation, one unit, or one forward hook within a unit."""
+
     name: str
-    """The operation or the unit."""
-    result: Text | None
-    """None where it cannot be pickled."""
+    """The name of the operation or the unit."""
+    result: Encoded | None
+    """None if the result or one of the writes could not be pickled."""
     hook: tuple[int, int, int] | None = None
-    """If set, the unit has not returned yet, and `result` is the arguments of a hook within it."""
-    writes: tuple[Text, ...] = ()
-    """Each is the path of a store that the unit changed, and the difference."""
+    """If this `HookKey` is set, the unit has not returned yet, and `result` holds the arguments of that hook."""
+    writes: tuple[Encoded, ...] = ()
+    """Each write is the path of a store that the unit changed, with the `mutable.difference`."""
     adopted: tuple[tuple[mutable.Path, Description], ...] = ()
     """The inputs that turned into derived tensors."""
-    rng_key: tuple[Any, Any] = (None, None)
-    """The state of torch's generators and of the others afterwards, where that has changed."""
+    rng_changes: tuple[Any, Any] = (None, None)
+    """The generators' state afterwards, as `RngTracker.changes` returns it."""
 
 
-class Common:
-    """What every stage has, by a key that all agree on: the modules, parameters and buffers."""
+class SharedObjects:
+    """The modules, parameters and buffers, which every stage has, under keys that are the same on every stage."""
 
-    def __init__(self, items: dict[Hashable, Any]) -> None:
-        self.items, self.keys = items, dict(zip(map(id, items.values()), items, strict=True))
+    def __init__(self, by_key: dict[Hashable, Any]) -> None:
+        self.by_key = by_key
+        self.keys = dict(zip(map(id, by_key.values()), by_key, strict=True))
+        """Each object's key, by the object's id."""
 
 
 class Codec:
-    """Writes values into the journal and reads them out. What every stage has is referred to, not copied."""
+    """Encodes values for the journal and decodes them. An object that every stage has is referred to, not copied.
 
-    def __init__(self, ledger: Ledger, common: Common) -> None:
-        self._ledger, self._common, self.keys = ledger, common.items, common.keys
+    A reference is a path into the call's inputs, which is a tuple, or a shared object's key in a list.
+    """
 
-    def write(self, value: Any, inputs: dict[int, tuple[mutable.Path, Any]], place: str = "") -> Text:
-        """`inputs` is what the call was given, which its replay is given as well."""
+    def __init__(self, ledger: Ledger, shared: SharedObjects) -> None:
+        self._ledger, self._shared, self.keys = ledger, shared.by_key, shared.keys
+
+    def encode(self, value: Any, inputs: Inputs, place: str = "") -> Encoded:
+        """Encode a value that a call with these `inputs` returned, or stored in `place`."""
 
         def refer(item: Any) -> Any:
             if id(item) in inputs and not (isinstance(item, Tensor) and item in self._ledger):
@@ -53,39 +62,30 @@ class Codec:
 
         if isinstance(value, Tensor) and refer(value) is None:
             return b"", [self._ledger.describe(value, place)]
-        packer = _Referring(refer)
-        structure, tensors, _ = packer.pack(value)
+        structure, tensors, _ = _ReferringPacker(refer).pack(value)
         return structure, [self._ledger.describe(tensor, place) for tensor in tensors]
 
-    def read(self, text: Text | None, name: str, roots: dict[Hashable, Any]) -> Any:
-        if text is None:
-            raise unsendable(name)
-        tensors = [self._ledger.recall(description) for description in text[1]]
-        if not text[0]:
+    def decode(self, encoded: Encoded | None, name: str, roots: dict[Hashable, Any]) -> Any:
+        """Rebuild a value of the entry `name`, with stand-ins for its tensors. Paths are followed from `roots`."""
+        if encoded is None:
+            raise ConfigError(
+                f"{name} returns or stores something that cannot be pickled, so a later stage cannot be told of it. "
+                "Keep that object within one module of the model's outermost list."
+            )
+        structure, descriptions = encoded
+        tensors = [self._ledger.resolve(description) for description in descriptions]
+        if not structure:
             return tensors[0]
-        unpacker = Unpacker(Message(text[0], tensors))
+        unpacker = Unpacker(Message(structure, tensors))
         unpacker.persistent_load = (  # type: ignore[method-assign]
-            lambda key: self._common[key[0]] if isinstance(key, list) else mutable.follow(roots, key)
+            lambda key: self._shared[key[0]] if isinstance(key, list) else mutable.follow(roots, key)
         )
         return unpacker.load()
 
 
-class _Referring(Packer):
+class _ReferringPacker(Packer):
+    """Pickles a reference in place of each object for which `refer` returns one."""
+
     def __init__(self, refer: Callable[[Any], Any]) -> None:
         self.persistent_id = refer
         super().__init__()
-
-
-def dumps(entries: list[Entry]) -> bytes:
-    return pickle.dumps([tuple(entry) for entry in entries])
-
-
-def loads(data: bytes) -> list[Entry]:
-    return [Entry._make(fields) for fields in pickle.loads(data)]
-
-
-def unsendable(name: str) -> ConfigError:
-    return ConfigError(
-        f"{name} returns or stores something that cannot be pickled, so a later stage cannot be told of it. "
-        "Keep that object within one module of the model's outermost list."
-    )

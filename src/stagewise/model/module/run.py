@@ -1,11 +1,19 @@
 """One call of the model's own forward, on one rank.
 
-The forward's outer code runs in full on every stage, up to the first unit of a later one. While the journal
-has entries left, they stand in for the units and for the operations on tensors that derive from weights;
-what depends on the batch alone is simply done again. After that, all runs for real and is added to it.
+The outer code, which is the code between the units, runs on every stage from its start up to the first unit of a
+later stage. While the journal has entries left, they replace the units and the operations on derived tensors (those
+that depend on weights). Whatever depends on the batch alone is simply computed again. Once the journal has run out,
+everything runs for real and is added to the journal. For three stages of two units each:
+
+    unit       0       1       2       3       4       5
+    stage 0    record  record  leave
+    stage 1    replay  replay  record  record  leave
+    stage 2    replay  replay  replay  replay  record  record
 """
 
 import functools
+import logging
+import pickle
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,62 +26,76 @@ from stagewise import private
 from stagewise.errors import ConfigError, PipelineError
 from stagewise.model import randomness
 from stagewise.model.module import journal
-from stagewise.model.module.blocks import Block, HookKey, calls_through
-from stagewise.model.module.journal import Codec, Common, Entry
+from stagewise.model.module.blocks import Block, HookKey, intercept_calls
 from stagewise.model.module.ledger import Ledger
 from stagewise.model.module.stand_in import QUERIES, StandIn
-from stagewise.model.scope import ANCHOR, Call, Scope, after
+from stagewise.model.scope import Call, Scope, after
 from stagewise.values import mutable
 from stagewise.values.nested import children, map_tensors, rebuilt, tensors_in
 
+logger = logging.getLogger(__name__)
+
 _ESCAPES = (Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__)
+"""The calls through which a tensor's data can leave torch, where the journal cannot follow it."""
 _RETURNED = "the end of forward"
 
 
 class Handover(NamedTuple):
-    """What crosses a cut."""
+    """What one stage sends to the next."""
 
     journal: list[bytes]
+    """The pickled entries, in one piece for each stage that wrote some."""
     tensors: dict[int, Tensor]
+    """The derived tensors that are still needed, by their numbers in the ledger."""
     resume: str
     """The unit at which the sender stopped."""
 
 
 class Run(TorchFunctionMode):
-    """`arrive(unit)` is called before each unit that the journal lacks. It may raise, or extend the journal.
+    """Replays and records one forward. As a torch function mode, it sees each operation of the outer code.
 
-    `caching`: what a unit changes in place within its arguments is a cache of its own, and stays with it.
+    `arrive(unit)` is called before each unit that the journal lacks. It may raise to leave the forward, or call `take`
+    to extend the journal. With `caching`, a tensor that a unit changes in place within one of its arguments is taken
+    for that unit's cache, and stays on the unit's rank.
     """
 
-    def __init__(self, scope: Scope, common: Common, arrive: Callable[[str], None], caching: bool) -> None:
+    def __init__(
+        self, scope: Scope, shared: journal.SharedObjects, arrive: Callable[[str], None], caching: bool
+    ) -> None:
         super().__init__()
-        self._scope, self._arrive = scope, arrive
+        self._scope, self._arrive, self._caching = scope, arrive, caching
         self._ledger = Ledger(scope.rng_key.device)
-        self._codec = Codec(self._ledger, common)
-        self._to_replay: deque[Entry] = deque()
-        self._handover: Handover | None = None  # until its tensors have been grafted
-        self._resume = ""
-        self._written: list[Entry] = []
-        self._calls: Counter[int] = Counter()
-        self._caching = caching
-        self._local = WeakIdKeyDictionary()  # what has a history, but none that leads to a weight
-        self._latest = "the start"
-        self._region: object = None  # the checkpoint that the latest entry was made in
+        self._codec = journal.Codec(self._ledger, shared)
+        self._to_replay: deque[journal.Entry] = deque()
+        self._handover: Handover | None = None  # kept until its tensors have filled the stand-ins
+        self._resume = ""  # where replay must end; empty unless replaying
+        self._recorded: list[journal.Entry] = []
+        self._block_calls: Counter[int] = Counter()
+        self._local = WeakIdKeyDictionary()  # tensors that require a gradient, but depend on no weight
+        self._latest_unit = "the start"
+        self._region: object = None  # the activation checkpoint within which the latest entry was made
 
     def take(self, handover: Handover) -> None:
-        self._to_replay.extend(entry for data in handover.journal for entry in journal.loads(data))
-        self._handover, self._resume, self._scope.muted = handover, handover.resume, True
+        """Begin to replay what another stage has handed over."""
+        self._to_replay.extend(journal.Entry(*fields) for data in handover.journal for fields in pickle.loads(data))
+        self._handover, self._resume = handover, handover.resume
+        self._scope.muted = True
 
     def give(self, resume: str, wanted: Collection[str] | None) -> Handover:
-        """What this rank has added to the journal since it last gave, and the tensors that are still needed."""
-        if why := self.obstacle():
-            raise ConfigError(f"A stage cannot begin at {resume}: {why}")
-        written, self._written = self._written, []
-        with private.plain_tensors():
-            return Handover([journal.dumps(written)], self._ledger.reachable(wanted), resume or _RETURNED)
+        """Return the entries that were recorded since the last `give`, and the tensors that are still needed.
 
-    def obstacle(self) -> str:
-        """Why the forward cannot be cut at this moment, if it cannot."""
+        `resume` is the unit at which the receiver goes on, or "" at the end of forward. For `wanted`, see
+        `Ledger.reachable`.
+        """
+        if why := self.cut_obstacle():
+            raise ConfigError(f"A stage cannot begin at {resume}: {why}")
+        entries = pickle.dumps([tuple(entry) for entry in self._recorded])
+        self._recorded = []
+        with private.plain_tensors():
+            return Handover([entries], self._ledger.reachable(wanted), resume or _RETURNED)
+
+    def cut_obstacle(self) -> str:
+        """Return why the forward cannot be cut at this moment, or "" if it can."""
         if private.in_custom_function():
             return (
                 "it is called within a custom autograd function, such as a checkpoint with use_reentrant=True. "
@@ -84,64 +106,65 @@ class Run(TorchFunctionMode):
         return ""
 
     def call(self, blocks: Sequence[Block], forward: Callable[..., Any], call: Call) -> Any:
-        """Run `forward`, in which the blocks are called."""
-        self._generators = randomness.Follower(self._scope.rng_key)
+        """Run `forward` as outer code, with each call of one of the blocks as a unit, and return its output."""
+        self._rng_tracker = randomness.RngTracker(self._scope.rng_key)
         self._note_local(call)
-        with calls_through(blocks, self._call_unit):
-            output = self._within(False, functools.partial(forward, *call.args, **call.kwargs))
-        self.catch_up(_RETURNED)
+        with intercept_calls(blocks, self._call_unit):
+            output = self._run_outer_code(forward, *call.args, **call.kwargs)
+        self._finish_replay(_RETURNED)
         with private.plain_tensors():
-            self._check_followed(tensors_in(output))
+            self._check_tracked(tensors_in(output))
         return output
 
-    def catch_up(self, unit: str) -> None:
-        """Replay ends here, and must end where the sender stopped."""
-        if self._resume:
-            if self._to_replay or self._resume != unit:
-                raise _diverged(self._to_replay[0].name if self._to_replay else self._resume, unit)
-            self._graft()
-            self._resume, self._scope.muted = "", False
-
     def close(self) -> None:
-        """Let go of all that leads back here, since a cycle would keep the forward's tensors.
+        """Drop every reference that leads back to this run, since a cycle would keep the forward's tensors alive.
 
-        A checkpoint that was given a block's `forward` still calls it through this run, in backward.
+        The run keeps a scope, because a checkpoint that was given a block's `forward` still calls that through this
+        run, in backward.
         """
         self._ledger.clear()
         self._scope = Scope(self._scope.rng_key)
         del self._arrive
 
-    # Operations between units
+    # Outer code
+
+    def _run_outer_code(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._scope.outer = True
+        try:
+            with self:
+                return function(*args, **kwargs)
+        finally:
+            self._scope.outer = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not self._scope.outer:
             return function(*args, **kwargs)
         with private.plain_tensors():
-            self._graft()
+            self._fill_stand_ins()
             tensors = tensors_in((args, kwargs) if kwargs else args)
-            derived = any(tensor in self._ledger or id(tensor) in self._codec.keys for tensor in tensors)
+            derived = any(map(self._is_derived, tensors))
             if not self._resume and function not in QUERIES:
-                self._check_followed(tensors)
-            real = self._real((args, kwargs)) if derived else (args, kwargs)
+                self._check_tracked(tensors)
+            real_args, real_kwargs = map_tensors(self._ledger.unwrap, (args, kwargs)) if derived else (args, kwargs)
         if function in QUERIES:
-            return function(*real[0], **real[1])
+            return function(*real_args, **real_kwargs)
         # The observer is told of replayed operations too, so that every stage numbers the calls alike.
         compute = self._scope.observer.operation(function) if self._scope.observer else function
         if not derived:
             return self._note_local(compute(*args, **kwargs))
-        name = _name(function)
         if self._resume:
-            return self._replay(name, dict(enumerate(tensors)))
+            return self._replay(_name_of(function), dict(enumerate(tensors)))
         if function in _ESCAPES and private.in_custom_function():
-            raise _unfollowed(self._latest)
-        inputs = {id(tensor): ((i,), tensor) for i, tensor in enumerate(tensors)}
-        return self._record(name, inputs, lambda: compute(*real[0], **real[1]), unit=False)  # type: ignore[arg-type]
+            raise _untracked(self._latest_unit)
+        inputs: journal.Inputs = {id(tensor): ((i,), tensor) for i, tensor in enumerate(tensors)}
+        run = functools.partial(compute, *real_args, **real_kwargs)
+        return self._record(_name_of(function), inputs, run, is_unit=False)
 
-    def _check_followed(self, tensors: list[Tensor]) -> None:
-        """A tensor with a history came from somewhere, and a later stage would lose its gradient.
+    def _check_tracked(self, tensors: list[Tensor]) -> None:
+        """Refuse a tensor that has a `grad_fn` but an unknown origin, since a later stage would lose its gradient.
 
-        An empty one has none to lose; some versions of torch's checkpoint use one.
+        An empty tensor has no gradient to lose, and some versions of torch's checkpoint use one.
         """
         for tensor in tensors:
             if (
@@ -149,9 +172,10 @@ class Run(TorchFunctionMode):
                 and tensor.numel()
                 and not (self._is_derived(tensor) or tensor in self._local or isinstance(tensor, StandIn))
             ):
-                raise _unfollowed(self._latest)
+                raise _untracked(self._latest_unit)
 
     def _note_local(self, value: Any) -> Any:
+        """Note that every stage computes the tensors in `value` for itself, and return `value`."""
         with private.plain_tensors():
             for tensor in tensors_in(value):
                 if tensor.requires_grad:
@@ -161,24 +185,43 @@ class Run(TorchFunctionMode):
     # Units
 
     def _call_unit(self, block: Block, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Handle a call of a block: replay it if the journal has it, and otherwise run `inner` and record it."""
         if not self._scope.outer:
             return inner(*args, **kwargs)
-        name = block.unit(self._calls[id(block)])
-        self._calls[id(block)] += 1
-        self._latest = self._scope.place = name
+        name = self._latest_unit = self._scope.place = block.unit_name(self._block_calls[id(block)])
+        self._block_calls[id(block)] += 1
+        # Everything that the unit may write to, under keys that are the same on every stage.
         roots: dict[Any, Any] = {**dict(enumerate(args)), **kwargs, "sw.stash": self._scope.stashed, **block.writers}
-        result = self._within(True, self._run_or_replay, name, block, inner, Call(args, kwargs), roots)
+        # This mode slows every operation, so it is left during a unit. That is possible only if no mode lies above it.
+        leave_mode = private.innermost_mode() is self
+        self._scope.outer = False
+        if leave_mode:
+            self.__exit__(None, None, None)
+        try:
+            if self._is_in_journal(name):
+                result = self._replay_unit(name, block, roots)
+            else:
+                result = self._run_unit(name, block, inner, Call(args, kwargs), roots)
+        finally:
+            self._scope.outer = True
+            if leave_mode:
+                self.__enter__()
         self._scope.place = after(name)
         return result
 
-    def _run_or_replay(self, name: str, block: Block, inner: Any, call: Call, roots: dict[Hashable, Any]) -> Any:
+    def _is_in_journal(self, unit: str) -> bool:
+        """Return whether to replay a unit. If the journal has run out, `arrive` may first leave or extend it."""
         while not self._to_replay:
-            self.catch_up(name)
-            self._arrive(name)
+            self._finish_replay(unit)
+            self._arrive(unit)
             if not self._resume:
-                return self._run_unit(name, block, inner, call, roots)
-        while (entry := self._to_replay[0]).hook and entry.name == name:
-            self._within(False, block.fire, entry.hook, self._replay(name, roots))
+                return False
+        return True
+
+    def _replay_unit(self, name: str, block: Block, roots: dict[Hashable, Any]) -> Any:
+        """Fire the hooks that fired within a unit on the stage that ran it, and return the unit's result."""
+        while self._to_replay[0].hook and self._to_replay[0].name == name:
+            self._run_outer_code(block.fire, self._to_replay[0].hook, self._replay(name, roots))
         return self._replay(name, roots)
 
     def _run_unit(
@@ -186,155 +229,167 @@ class Run(TorchFunctionMode):
     ) -> Any:
         inputs = mutable.walk(roots.items())
         with private.plain_tensors():
-            self._check_followed(tensors_in(call))
-            # Lists and dicts are passed as they are, since the unit may write to them.
-            real = Call(
-                self._real_within_tuples(call.args), {k: self._real_within_tuples(v) for k, v in call.kwargs.items()}
-            )
+            self._check_tracked(tensors_in(call))
+            call = Call(self._unwrap(call.args), {key: self._unwrap(value) for key, value in call.kwargs.items()})
 
-        def run(*args: Any, **kwargs: Any) -> Any:
-            with block.hooks_through(functools.partial(self._fire, name, inputs)):
+        def with_hooks(*args: Any, **kwargs: Any) -> Any:
+            with block.intercept_hooks(functools.partial(self._record_hook, name, inputs)):
                 return inner(*args, **kwargs)
 
-        chosen = run if any(block.tables) else inner
-        return self._record(name, inputs, lambda: self._scope.run_unit(name, block.modules[0], real, chosen), unit=True)
+        forward = with_hooks if any(block.hook_tables) else inner
+        run = functools.partial(self._scope.run_unit, name, block.modules[0], call, forward)
+        return self._record(name, inputs, run, is_unit=True)
 
-    def _fire(self, name: str, inputs: dict[int, Any], key: HookKey, hook: Any, module: nn.Module, *given: Any) -> Any:
-        """A forward hook is how outer code sees into a unit, so it runs as outer code, on later stages too."""
+    def _record_hook(
+        self, name: str, inputs: journal.Inputs, key: HookKey, hook: Any, module: nn.Module, *arguments: Any
+    ) -> Any:
+        """Record a forward hook's arguments, and run the hook as outer code.
+
+        A hook is how outer code sees into a unit, so later stages must run it too.
+        """
         with private.plain_tensors():
-            given = self._hand(given, inputs)
-            self._log(Entry(name, self._codec.write(given, inputs), hook=key), other_draws=True)
-        return self._real_within_tuples(self._within(False, hook, module, *given))
-
-    def _within(self, unit: bool, run: Callable[..., Any], *args: Any) -> Any:
-        """Within a unit the mode is taken off, where it can be, since it slows every operation."""
-        switch = not unit or private.innermost_mode() is self
-        self._scope.outer = not unit
-        if switch:
-            self.__exit__(None, None, None) if unit else self.__enter__()
-        try:
-            return run(*args)
-        finally:
-            self._scope.outer = unit
-            if switch:
-                self.__enter__() if unit else self.__exit__(None, None, None)
+            arguments = self._wrap(arguments, inputs)
+            self._append(journal.Entry(name, self._codec.encode(arguments, inputs), hook=key), beyond_torch=True)
+        return self._unwrap(self._run_outer_code(hook, module, *arguments))
 
     # The journal
 
-    def _record(
-        self, name: str, inputs: dict[int, tuple[mutable.Path, Any]], run: Callable[[], Any], unit: bool
-    ) -> Any:
+    def _record(self, name: str, inputs: journal.Inputs, run: Callable[[], Any], is_unit: bool) -> Any:
+        """Run a unit or an operation, and record its result and whatever it changed in `inputs`."""
         with private.plain_tensors():
-            own = [(path, t) for path, t in inputs.values() if isinstance(t, Tensor) and not self._is_derived(t)]
-            versions = [private.version(tensor) for _, tensor in own]
-        owners = [(path, value) for path, value in inputs.values() if not isinstance(value, Tensor)]
-        watch = mutable.Watch(mutable.store_of(value) for _, value in owners)
+            local = [(path, t) for path, t in inputs.values() if isinstance(t, Tensor) and not self._is_derived(t)]
+            versions = [private.version(tensor) for _, tensor in local]
+        containers = [(path, value) for path, value in inputs.values() if not isinstance(value, Tensor)]
+        watch = mutable.Watch(mutable.store_of(value) for _, value in containers)
         result = run()
         with private.plain_tensors():
-            # A view of an input could be written through later.
-            viewed = {id(private.base(t)) for t in tensors_in(result) if id(t) not in inputs} if own else ()
+            # A local input becomes derived if it was written to, or if the result has a view to write to it through.
+            viewed = {id(private.base(t)) for t in tensors_in(result) if id(t) not in inputs} if local else ()
             adopted = tuple(
                 (path, self._ledger.adopt(tensor, place=_place(path) if self._caching and len(path) > 1 else ""))
-                for (path, tensor), version in zip(own, versions, strict=True)
+                for (path, tensor), version in zip(local, versions, strict=True)
                 if private.version(tensor) != version or id(private.base(tensor)) in viewed
             )
-            result = self._hand(result, inputs)
+            result = self._wrap(result, inputs)
             try:
-                writes = [
-                    (owners[at][0], watch.before[at], mutable.content(watch.stores[at])) for at in watch.changed()
+                changes = [
+                    (containers[i][0], watch.before[i], mutable.content(watch.stores[i])) for i in watch.changed()
                 ]
-                text, changes = self._codec.write(result, inputs), tuple(self._changes(writes, inputs))
-            except Exception:  # no matter, unless a later stage replays this
-                text, changes = None, ()
-            self._log(Entry(name, text, None, changes, adopted), other_draws=unit)
+                encoded = self._codec.encode(result, inputs)
+                entry = journal.Entry(name, encoded, None, tuple(self._encode_writes(changes, inputs)), adopted)
+            except Exception as error:  # it matters only if a later stage replays the entry, and that stage raises
+                _log_unpicklable(name, repr(error))
+                entry = journal.Entry(name, None, adopted=adopted)
+            self._append(entry, beyond_torch=is_unit)
         return result
 
-    def _changes(self, writes: list[tuple[mutable.Path, Any, Any]], inputs: dict[int, Any]) -> Iterator[journal.Text]:
-        for path, old, new in writes:
+    def _encode_writes(
+        self, changes: list[tuple[mutable.Path, Any, Any]], inputs: journal.Inputs
+    ) -> Iterator[journal.Encoded]:
+        """Encode each store's change from its old to its new content. Each key of a dict is a place of its own."""
+        for path, old, new in changes:
             removed, added = mutable.difference(old, new)
-            parts = [{key: value} for key, value in added.items()] if isinstance(added, dict) else [added]
-            for part in parts or [added]:
+            parts = [{key: value} for key, value in added.items()] if isinstance(added, dict) and added else [added]
+            for part in parts:
                 keys = (*path, *part) if isinstance(part, dict) else path
-                yield self._codec.write((path, (removed, part)), inputs, _place(keys))
+                yield self._codec.encode((path, (removed, part)), inputs, _place(keys))
 
-    def _log(self, entry: Entry, other_draws: bool) -> None:
-        """Skipped work would leave the generators elsewhere, so their state is part of the journal."""
-        moves = self._generators.moved(other_draws)
-        self._written.append(entry._replace(rng_key=moves) if any(moves) else entry)
+    def _append(self, entry: journal.Entry, beyond_torch: bool) -> None:
+        """Add an entry to the journal, with the generators' state, since a stage that replays it draws nothing."""
+        changes = self._rng_tracker.changes(beyond_torch)
+        self._recorded.append(entry._replace(rng_changes=changes) if any(changes) else entry)
         self._region = private.checkpoint_region()
 
     def _replay(self, name: str, roots: dict[Hashable, Any]) -> Any:
+        """Take the next entry, which must be for `name`, repeat its writes to `roots`, and return its result."""
         if not self._to_replay or self._to_replay[0].name != name:
-            raise _diverged(self._to_replay[0].name if self._to_replay else self._resume, name)
+            raise self._diverged(name)
         entry = self._to_replay.popleft()
         with private.plain_tensors():
             for path, description in entry.adopted:
-                self._ledger.readopt(mutable.follow(roots, path), description)
-            result = self._codec.read(entry.result, name, roots)
-            writes = [self._codec.read(text, name, roots) for text in entry.writes]
+                self._ledger.replay_adoption(mutable.follow(roots, path), description)
+            result = self._codec.decode(entry.result, name, roots)
+            writes = [self._codec.decode(write, name, roots) for write in entry.writes]
+            # All stores are looked up first, since a write may change where a later path leads.
             for store, change in [(mutable.store_of(mutable.follow(roots, path)), change) for path, change in writes]:
                 mutable.patch(store, change)
-            self._generators.follow(entry.rng_key)
+            self._rng_tracker.apply(*entry.rng_changes)
             self._region = private.checkpoint_region()
-            self._graft()
+            self._fill_stand_ins()
         return result
 
-    def _graft(self) -> None:
-        """As soon as the journal has run out, since a checkpoint saves its arguments before it calls the unit."""
+    def _finish_replay(self, unit: str) -> None:
+        """End the replay, if one is under way, at this unit. That must be where the sender stopped."""
+        if self._resume:
+            if self._to_replay or self._resume != unit:
+                raise self._diverged(unit)
+            self._fill_stand_ins()
+            self._resume = ""
+            self._scope.muted = False
+
+    def _fill_stand_ins(self) -> None:
+        """Give the stand-ins the received tensors, if the journal has run out.
+
+        This cannot wait for the stage's first unit, since a checkpoint saves its arguments before it calls the unit.
+        """
         if self._handover and not self._to_replay and not private.in_custom_function():
             handover, self._handover = self._handover, None
             with private.plain_tensors():
-                self._ledger.graft(handover.tensors, ANCHOR)
+                self._ledger.fill_stand_ins(handover.tensors)
             handover.tensors.clear()
 
+    def _diverged(self, reached: str) -> PipelineError:
+        expected = self._to_replay[0].name if self._to_replay else self._resume
+        return ConfigError(
+            f"The model's forward ran differently on two stages: one came to {expected} where the other came to "
+            f"{reached}. Its control flow must depend only on the batch, the weights and seeded random draws, not on "
+            "the time, the process, or state that a later part of the forward changes."
+        )
+
+    # Derived tensors
+
     def _is_derived(self, tensor: Tensor) -> bool:
+        """Return whether a tensor is a parameter or a buffer, or depends on one."""
         return tensor in self._ledger or id(tensor) in self._codec.keys
 
-    def _real(self, value: Any) -> Any:
-        return map_tensors(self._ledger.real, value)
-
-    def _real_within_tuples(self, value: Any) -> Any:
+    def _unwrap(self, value: Any) -> Any:
+        """Replace handles with the real tensors. Lists and dicts stay as they are, since a unit may write to them."""
         if isinstance(value, tuple) and tensors_in(value):
-            return rebuilt(value, [self._real_within_tuples(item) for item in value])
-        return self._ledger.real(value) if isinstance(value, Tensor) else value
+            return rebuilt(value, [self._unwrap(item) for item in value])
+        return self._ledger.unwrap(value) if isinstance(value, Tensor) else value
 
-    def _hand(self, value: Any, inputs: dict[int, Any]) -> Any:
-        """Lists and dicts keep their identity, and get the handed tensors in place of their own."""
+    def _wrap(self, value: Any, inputs: journal.Inputs) -> Any:
+        """Replace newly computed tensors with handles. Lists and dicts keep their identity, and change in place."""
         if isinstance(value, Tensor):
-            common = id(value) in self._codec.keys or (id(value) in inputs and value not in self._ledger)
-            return value if common else self._ledger.hand(value)
+            on_every_stage = id(value) in self._codec.keys or (id(value) in inputs and value not in self._ledger)
+            return value if on_every_stage else self._ledger.wrap(value)
         if id(value) in inputs or not tensors_in(value):
             return value
         if isinstance(value, tuple):
-            return rebuilt(value, [self._hand(item, inputs) for item in value])
-        for key, item in children(value) or () if isinstance(value, list | dict) else ():
-            value[key] = self._hand(item, inputs)
+            return rebuilt(value, [self._wrap(item, inputs) for item in value])
+        if isinstance(value, list | dict):
+            for key, item in children(value) or ():
+                value[key] = self._wrap(item, inputs)
         return value
 
 
 def _place(path: mutable.Path) -> str:
-    """The same for every unit and index, so that one discovery serves all layers."""
+    """Name where a unit stored a tensor. The name has no indices, so a place found for one layer serves them all."""
     return ".".join(key for key in path if isinstance(key, str)) or "an argument"
 
 
-def _name(function: Any) -> str:
+def _name_of(function: Any) -> str:
     name = getattr(function, "__name__", "an operation")
-    return (
-        f"Tensor.{function.__self__.__name__}"
-        if name in ("__get__", "__set__") and hasattr(function.__self__, "__name__")
-        else name
-    )
+    is_property = name in ("__get__", "__set__") and hasattr(function.__self__, "__name__")
+    return f"Tensor.{function.__self__.__name__}" if is_property else name
 
 
-def _diverged(expected: str, found: str) -> PipelineError:
-    return ConfigError(
-        f"The model's forward ran differently on two stages: one came to {expected} where the other came to {found}. "
-        "Its control flow must depend only on the batch, the weights and seeded random draws, not on the time, "
-        "the process, or state that a later part of the forward changes."
-    )
+@functools.lru_cache(1024)  # so that the line is logged once, and not for every microbatch
+def _log_unpicklable(name: str, reason: str) -> None:
+    logger.debug("No later stage can replay %s, since what it returns or stores cannot be pickled: %s", name, reason)
 
 
-def _unfollowed(unit: str) -> PipelineError:
+def _untracked(unit: str) -> PipelineError:
     return ConfigError(
         f"Near {unit}, the model's forward comes by a tensor in a way that later stages cannot follow: through a "
         "global, a callback, or a custom autograd function that works outside torch. Return the tensor from its "

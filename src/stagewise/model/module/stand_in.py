@@ -1,4 +1,4 @@
-"""What the model's outer code is handed, on a later stage, for a tensor that an earlier stage computed."""
+"""The stand-in that the outer code gets, on a later stage, in place of a tensor that an earlier stage computed."""
 
 import functools
 from collections.abc import Callable
@@ -14,22 +14,25 @@ from stagewise.model.state.absent import SHAPE_QUERIES, placeholder
 from stagewise.values.nested import tensors_in
 
 QUERIES = SHAPE_QUERIES - {Tensor.layout.__get__, Tensor.is_sparse.__get__, Tensor.is_nested.__get__}  # type: ignore[attr-defined]
-"""What a stand-in can answer by itself."""
+"""The queries that a stand-in can answer without the real tensor."""
 
 _REORDERINGS = (Tensor.index_select, torch.index_select)
 
 
 class StandIn(Tensor):
-    """Has the shape, dtype and device, but no data. At the cut it becomes the real tensor, if that was sent."""
+    """A tensor with the right shape, dtype and device, but no data. Any use of its data raises.
+
+    At the cut, a stand-in becomes the real tensor, if that was sent.
+    """
 
     place: str
-    """Where a unit stored the tensor, if it was not the unit's result."""
+    """The attribute or key in which a unit stored the tensor. It is empty for a unit's result."""
 
     @classmethod
     def of(cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str, place: str) -> "StandIn":
-        made: Any = _element(dtype, device).expand(shape).detach()
-        made.__class__, made.place = cls, place
-        return made
+        stand_in: Any = _element(dtype, device).expand(shape).detach()
+        stand_in.__class__, stand_in.place = cls, place
+        return stand_in
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<a tensor of shape {list(self.shape)} that an earlier stage computed>"
@@ -45,7 +48,7 @@ class StandIn(Tensor):
             shape = list(used.shape)
             shape[args[1]] = args[2].numel()
             return cls.of(tuple(shape), used.dtype, used.device, used.place)
-        raise _objection(used.place)
+        raise _error_for(used.place)
 
 
 @functools.cache  # nothing is ever written to a stand-in
@@ -53,13 +56,12 @@ def _element(dtype: torch.dtype, device: torch.device | str) -> Tensor:
     return placeholder((), dtype, device)
 
 
-def arm(withheld: list[StandIn], anchor: Tensor) -> None:
-    """A custom function may send a gradient to a tensor whose data it never reads. Make that object too."""
-    if withheld:
-        _Trap.apply(anchor, withheld)
+class GradientTrap(torch.autograd.Function):
+    """Makes backward raise if a gradient reaches one of these stand-ins, whose tensors were not sent.
 
+    A custom autograd function can send a gradient to a tensor without ever reading its data.
+    """
 
-class _Trap(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, anchor: Tensor, withheld: list[StandIn]) -> tuple[Tensor, ...]:
         context.set_materialize_grads(False)
@@ -70,11 +72,12 @@ class _Trap(torch.autograd.Function):
     def backward(context: Any, *gradients: Tensor | None) -> tuple[None, None]:
         for place, gradient in zip(context.places, gradients, strict=True):
             if gradient is not None:
-                raise _objection(place)
+                raise _error_for(place)
         return None, None
 
 
-def _objection(place: str) -> BaseException:
+def _error_for(place: str) -> BaseException:
+    """Return the error for a stand-in's use. After `Withheld`, the step runs again and sends that place's tensors."""
     if place:
         return Withheld(place)
     return ConfigError(

@@ -1,1 +1,1 @@
-"""A model's tensors and modes, and copies of a model without its weights."""
+"""A model's tensors and its train or eval modes, and copies of a model without its weights."""

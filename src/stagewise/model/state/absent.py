@@ -1,9 +1,9 @@
-"""Parameters and buffers that another rank holds.
+"""Absent tensors: the parameters and buffers that another rank holds.
 
-Every rank has the whole tree of modules. Meta tensors would be the obvious filling, but they report the
-wrong device, and some operations accept them silently. An absent tensor tells its true shape, dtype and
-device, takes no memory, and objects when its data is used. It is filled and emptied in place, so that
-every reference to it, from a closure or an optimizer, stays good.
+Every rank has the whole tree of modules. Meta tensors would be the obvious filling, but they report the wrong device,
+and some operations accept them silently. An absent tensor reports its true shape, dtype and device, takes no memory,
+and raises when its data is used. It is filled and emptied in place, so that every reference to it, from a closure or an
+optimizer, stays valid.
 """
 
 import ctypes
@@ -42,42 +42,49 @@ _BOOKKEEPING = frozenset(
 )
 
 _NAME = "_stagewise_absent"
+"""The attribute that marks a tensor as absent, and holds its name."""
 
 
 def placeholder(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str) -> Tensor:
-    """A tensor of that shape on one element. NaN makes any use that slips past the guards loud."""
+    """Return a tensor of this shape that is backed by one element. A float is NaN, so that an unguarded use shows."""
     return torch.full((), math.nan if dtype.is_floating_point else 0, dtype=dtype, device=device).expand(shape)
 
 
 def is_absent(tensor: Tensor) -> bool:
+    """Return whether a tensor is guarded against the use of its data."""
     return _NAME in tensor.__dict__
 
 
 def true_class(tensor: Tensor) -> type[Tensor]:
+    """Return the class that a tensor has when it is not guarded."""
     return type(tensor).__base__ if is_absent(tensor) else type(tensor)  # type: ignore[return-value]
 
 
 def attributes(tensor: Tensor) -> dict[str, Any]:
+    """Return a tensor's Python attributes, without the mark of absence."""
     return {key: value for key, value in tensor.__dict__.items() if key != _NAME}
 
 
 def guard(tensor: Tensor, name: str) -> None:
-    """Object to any use of the tensor's data, but keep it."""
+    """Intercept every use of a tensor's data, but keep the data. A use calls the running scope's `supply(name)`."""
     tensor.__class__ = _guarded(true_class(tensor))
     tensor.__dict__[_NAME] = name
 
 
 def unguard(tensor: Tensor) -> None:
+    """Undo `guard`."""
     tensor.__class__ = true_class(tensor)
     tensor.__dict__.pop(_NAME, None)
 
 
 def fill(tensor: Tensor, data: Tensor) -> None:
+    """Give an absent tensor its data, in place."""
     unguard(tensor)
     tensor.data = data
 
 
 def empty(tensor: Tensor, name: str, device: torch.device) -> None:
+    """Make a tensor absent, in place, and free its data and its gradient."""
     tensor.grad = None
     if tensor.layout == torch.strided:  # a sparse tensor cannot take dense data, and is small
         fill(tensor, placeholder(tensor.shape, tensor.dtype, device))
@@ -85,13 +92,14 @@ def empty(tensor: Tensor, name: str, device: torch.device) -> None:
 
 
 def return_memory() -> None:
-    """glibc keeps what was freed in the middle of its heap, so a process would seem to hold weights that it gave up."""
+    """Return freed memory to the system. glibc keeps it, so a process would seem to hold weights that it gave up."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 @functools.cache
 def _guarded(cls: type[Tensor]) -> type[Tensor]:
+    """Return the subclass of `cls` that absent tensors have."""
     members = {"__torch_function__": classmethod(_intercept), "__repr__": _describe}
     return type(f"Absent{cls.__name__}", (cls,), members)
 
@@ -101,16 +109,14 @@ def _describe(tensor: Tensor) -> str:
 
 
 def _intercept(cls: type, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    names = [] if function in SHAPE_QUERIES or function in _BOOKKEEPING else _absent_in((args, kwargs))
+    """The `__torch_function__` of an absent tensor: have the scope supply the data, if the function needs it."""
+    needed = [] if function in SHAPE_QUERIES or function in _BOOKKEEPING else tensors_in((args, kwargs))
+    names = [tensor.__dict__[_NAME] for tensor in needed if is_absent(tensor)]
     if not names:
         with private.plain_tensors():
             return function(*args, **(kwargs or {}))
-    if (running := scope.current()) is None:
+    if (current_scope := scope.current()) is None:
         raise PipelineError(f"{names[0]} is held by another rank, so its data cannot be used here.")
     for name in names:
-        running.supply(name)
+        current_scope.supply(name)
     return function(*args, **(kwargs or {}))
-
-
-def _absent_in(value: Any) -> list[str]:
-    return [tensor.__dict__[_NAME] for tensor in tensors_in(value) if is_absent(tensor)]

@@ -1,8 +1,8 @@
 """Copy a model without its weights, for this process or for another.
 
 `copy.deepcopy` leaves functions alone, so a copied `lambda x: F.linear(x, embedding.weight)` would go on
-using the original's weight, and its gradient would be lost without a sound. A blueprint is a pickle in
-which such functions are copied along, and in which each parameter and buffer is left absent.
+using the original's weight, and its gradient would be lost silently. A blueprint is a pickle in which
+such functions are copied along, and in which each parameter and buffer is left absent.
 """
 
 import gc
@@ -16,91 +16,103 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from stagewise import private
+from stagewise.model.code import nested_code
 from stagewise.model.state import absent
 from stagewise.values import classes
 from stagewise.values.message import Message, Packer, Unpacker
 
 
 class Blueprint(NamedTuple):
+    """A pickled value from which any number of copies can be built."""
+
     message: Message
     kept: Sequence[Any] = ()
     """Objects that the copy shares with the original."""
 
-    def build(self, tensor: Callable[[Tensor], Tensor]) -> Any:
-        """A new copy. `tensor` copies each tensor that is not left absent."""
-        unpacker = Unpacker(self.message._replace(tensors=[tensor(original) for original in self.message.tensors]))
+    def build(self, copy_tensor: Callable[[Tensor], Tensor]) -> Any:
+        """Return a new copy. `copy_tensor` copies each tensor that is not left absent."""
+        unpacker = Unpacker(self.message._replace(tensors=[copy_tensor(tensor) for tensor in self.message.tensors]))
         unpacker.persistent_load = self.kept.__getitem__  # type: ignore[method-assign]
         value = unpacker.load()
-        for cls, token in unpacker.load():
+        for cls, token in unpacker.load():  # a second pickle lists the classes that were sent by value
             classes.register(cls, token, None)
         return value
 
 
 def for_this_process(value: Any, weights: Mapping[str, Tensor], parts: Iterable[Any] = ()) -> Blueprint:
-    """Classes are shared with the original, as are functions that refer to no weight and none of `parts`."""
-    return _Local(weights, {id(part) for part in (*weights.values(), *parts)}).draw(value)
+    """Return a blueprint for copies within this process, in which `weights` are absent.
+
+    The copies share with the original all classes, and each function that refers to no weight and to none of `parts`.
+    """
+    return _LocalPacker(weights, {id(part) for part in (*weights.values(), *parts)}).blueprint(value)
 
 
 def for_workers(value: Any, weights: Mapping[str, Tensor]) -> Blueprint:
-    """For new processes, which have none of this script's classes."""
-    message = _Remote(weights).draw(value).message
+    """Return a blueprint for new worker processes, which have none of this script's classes. `weights` are absent."""
+    message = _RemotePacker(weights).blueprint(value).message
     return Blueprint(message._replace(note=tuple(tensor.is_cpu for tensor in message.tensors)))
 
 
 def in_worker(message: Message, device: torch.device) -> Any:
-    """Build what `for_workers` drew. All its tensors arrive on the CPU, and the note says which belong there."""
+    """Build a copy from the message of a `for_workers` blueprint.
+
+    All its tensors arrive on the CPU. The message's note says which of them were there, and the others go to `device`.
+    """
     on_cpu: Any = message.note
     tensors = [tensor if stays else tensor.to(device) for tensor, stays in zip(message.tensors, on_cpu, strict=True)]
     return Blueprint(message._replace(tensors=tensors)).build(copier(device))
 
 
 def for_peers(value: Any, weights: Mapping[str, Tensor], kept: Sequence[Any]) -> Blueprint:
-    """For other ranks, which supply their own counterparts of `kept`."""
-    return _Drawing(weights, kept).draw(value)
+    """Return a blueprint for other ranks, which supply their own counterparts of the objects in `kept`."""
+    return _BlueprintPacker(weights, kept).blueprint(value)
 
 
 def for_arguments(value: Any, kept: Sequence[Any]) -> Callable[[], Any]:
-    """Makes copies of a call's arguments, with no history, that a layer may change as it likes."""
-    drawing = _Arguments({}, set())
-    for item in kept:
-        drawing.keep(item)
-    drawn = drawing.draw(value)
-    return lambda: drawn.build(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad).clone())
+    """Return a function that copies a call's arguments, except the objects in `kept`.
+
+    A copy is cut off from the original's autograd graph, and a layer may change it in place.
+    """
+    blueprint = _ArgumentPacker({}, set(), kept).blueprint(value)
+    return lambda: blueprint.build(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad).clone())
 
 
 def copier(device: torch.device) -> Callable[[Tensor], Tensor]:
-    """Copies a tensor for a rank, as `Module.to` would leave it: a plain CPU tensor stays on the CPU."""
+    """Return a function that copies a tensor to `device`. A CPU tensor stays on the CPU, as under `Module.to`."""
     return lambda tensor: tensor.detach().to("cpu" if tensor.is_cpu else device, copy=True)
 
 
 def reachable(start: Any) -> Iterator[Any]:
-    """What `start` refers to, through closures, globals, containers and attributes, but not through imports."""
-    left, seen = [start], {}
-    while left:
-        item = left.pop()
+    """Yield all that `start` refers to, through closures, globals, containers and attributes, but not imports."""
+    pending = [start]
+    seen = {}  # it holds the objects, so that their ids are not reused
+    while pending:
+        item = pending.pop()
         if id(item) not in seen:
             seen[id(item)] = item
             yield item
             if isinstance(item, types.FunctionType):
-                left += [] if classes.importable(item, same_script=False) else _captured(item)
+                if not classes.importable(item, same_script=False):
+                    pending += _captured(item)
             elif not isinstance(item, type | types.ModuleType | types.FrameType | Tensor):
-                left += gc.get_referents(item)
+                pending += gc.get_referents(item)
 
 
 def names_in(code: types.CodeType) -> Iterator[str]:
-    """The globals and attributes that code, or a function within it, refers to."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        yield from names_in(constant) if isinstance(constant, types.CodeType) else ()
+    """Yield the names of the globals and attributes that code, or a function nested in it, refers to."""
+    return (name for nested in nested_code(code) for name in nested.co_names)
 
 
 def _captured(function: types.FunctionType) -> list[Any]:
+    """Return the globals that a function uses, its default arguments, and the values in its closure."""
     used = [function.__globals__[name] for name in names_in(function.__code__) if name in function.__globals__]
     defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     return [*used, *defaults, *gc.get_referents(*function.__closure__ or ())]
 
 
-class _Drawing(Packer):
+class _BlueprintPacker(Packer):
+    """Pickles a value with `weights` left absent, and with a reference in place of each object in `kept`."""
+
     def __init__(self, weights: Mapping[str, Tensor], kept: Sequence[Any] = ()) -> None:
         super().__init__()
         self.names = {id(tensor): name for name, tensor in weights.items()}
@@ -109,7 +121,7 @@ class _Drawing(Packer):
         self.by_value: list[type] = []
         self._cells: dict[int, tuple[types.CellType, types.CellType]] = {}
 
-    def draw(self, value: Any) -> Blueprint:
+    def blueprint(self, value: Any) -> Blueprint:
         self.dump(value)
         return Blueprint(self.pack([(cls, classes.token(cls)) for cls in self.by_value]), self.kept)
 
@@ -133,13 +145,20 @@ class _Drawing(Packer):
         name = self.names.get(id(tensor))
         with private.plain_tensors():
             state = absent.attributes(tensor), private.gradient_hooks(tensor), name
-            hollow = name is not None and tensor.layout == torch.strided
-            data = (tensor.shape, tensor.dtype) if hollow else _Data(self, tensor.detach())
-            return _tensor, (absent.true_class(tensor), data, tensor.requires_grad), state, None, None, _finish
+            without_data = name is not None and tensor.layout == torch.strided
+            data = (tensor.shape, tensor.dtype) if without_data else _Data(self, tensor.detach())
+            return (
+                _make_tensor,
+                (absent.true_class(tensor), data, tensor.requires_grad),
+                state,
+                None,
+                None,
+                _set_tensor_state,
+            )
 
 
 class _Data:
-    """A tensor's data, on its way into the parcel."""
+    """Wraps a tensor's data, so that it becomes one of the message's tensors and skips `_reduce_tensor`."""
 
     def __init__(self, packer: Packer, tensor: Tensor) -> None:
         self.reduction = Packer.reducer_override(packer, tensor)
@@ -148,37 +167,41 @@ class _Data:
         return self.reduction
 
 
-def _tensor(cls: type[Tensor], data: Any, requires_grad: bool) -> Tensor:
+def _make_tensor(cls: type[Tensor], data: Any, requires_grad: bool) -> Tensor:
     tensor = data if isinstance(data, Tensor) else absent.placeholder(data[0], data[1], "cpu").detach()
     tensor.requires_grad_(requires_grad).__class__ = cls
     return tensor
 
 
-def _finish(tensor: Tensor, state: Any) -> None:
-    attributes, (before, after), name = state
+def _set_tensor_state(tensor: Tensor, state: Any) -> None:
+    attributes, (hooks, post_accumulate_hooks), name = state
     tensor.__dict__.update(attributes)
-    for hook in before if tensor.requires_grad else ():
-        tensor.register_hook(hook)
-    for hook in after if tensor.requires_grad else ():
-        tensor.register_post_accumulate_grad_hook(hook)
+    if tensor.requires_grad:
+        for hook in hooks:
+            tensor.register_hook(hook)
+        for hook in post_accumulate_hooks:
+            tensor.register_post_accumulate_grad_hook(hook)
     if name is not None:
         absent.guard(tensor, name)
 
 
-class _Local(_Drawing):
-    def __init__(self, weights: Mapping[str, Tensor], parts: set[int]) -> None:
-        super().__init__(weights)
+class _LocalPacker(_BlueprintPacker):
+    """Packs for this process. A function is copied only if it leads to the model, whose objects' ids are `parts`."""
+
+    def __init__(self, weights: Mapping[str, Tensor], parts: set[int], kept: Sequence[Any] = ()) -> None:
+        super().__init__(weights, kept)
         self._parts = parts
-        self._reaches: dict[int, tuple[Any, bool]] = {}  # the value is kept, so that no other gets its id
+        self._reaches: dict[int, tuple[Any, bool]] = {}  # it holds each value, so that the id is not reused
 
     def persistent_id(self, value: Any) -> int | None:
         if isinstance(value, type | types.ModuleType):
-            self.keep(value)
+            self._keep(value)
         elif isinstance(value, types.FunctionType) and not classes.importable(value, same_script=False):
-            # Of a function that must be copied, the copy still shares all that it can: a list that it logs to.
-            for item in _captured(value) if self._leads_to_model(value) else [value]:
+            # Even a copied function shares all that it can with the original, such as a list that it logs to.
+            candidates = _captured(value) if self._leads_to_model(value) else [value]
+            for item in candidates:
                 if not self._leads_to_model(item):
-                    self.keep(item)
+                    self._keep(item)
         return super().persistent_id(value)
 
     def _leads_to_model(self, value: Any) -> bool:
@@ -186,18 +209,22 @@ class _Local(_Drawing):
             self._reaches[id(value)] = value, any(id(item) in self._parts for item in reachable(value))
         return self._reaches[id(value)][1]
 
-    def keep(self, value: Any) -> None:
+    def _keep(self, value: Any) -> None:
         if id(value) not in self.indices:
             self.indices[id(value)] = len(self.kept)
             self.kept.append(value)
 
 
-class _Arguments(_Local):
+class _ArgumentPacker(_LocalPacker):
+    """Packs a call's arguments. Its tensors go into the message as they are, for `Blueprint.build` to copy."""
+
     def _reduce_tensor(self, tensor: Tensor) -> Any:
         return Packer.reducer_override(self, tensor)
 
 
-class _Remote(_Drawing):
+class _RemotePacker(_BlueprintPacker):
+    """Packs for a new process. A class that cannot be imported there is sent by value, and noted in `by_value`."""
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type):
             if not classes.importable(value, same_script=False):

@@ -12,25 +12,28 @@ from stagewise.model import huggingface
 
 
 class Modes:
-    """The modes of a model's modules. `keep_eval` names further modules that stay in eval mode."""
+    """Switches the modes of a model's modules.
+
+    A module that the user has put in eval mode stays there, and so do the modules named in `keep_eval`.
+    """
 
     def __init__(self, root: nn.Module, keep_eval: Iterable[str] = ()) -> None:
         self._root = root
-        self._named = {module for name in keep_eval for module in root.get_submodule(name).modules()}
-        self._chosen: set[nn.Module] = set()
+        self._keep_eval = {module for name in keep_eval for module in root.get_submodule(name).modules()}
+        self._user_eval: set[nn.Module] = set()
         self._training: bool | None = None
         self._applied: list[tuple[nn.Module, bool]] = []
 
     def set(self, training: bool) -> None:
-        """Put the model into that mode. What the user has changed since the last call counts as their choice."""
+        """Put the model into train or eval mode. A mode changed since the last call counts as the user's choice."""
         if self._is_stale():
             self._note_choices()
         elif training == self._training:
             return
         self._root.train(training)
-        kept = self._chosen | self._named
+        kept = self._user_eval | self._keep_eval
         wanted = {module: module.training and module not in kept for module in self._root.modules()}
-        # Parents come first, since train() also sets the children. A module may override it, so it is called.
+        # Call train(), since a module may override it. Parents come first, since train() also sets the children.
         for _, module in self._root.named_modules(remove_duplicate=False):
             if module.training != wanted[module]:
                 module.train(wanted[module])
@@ -41,19 +44,21 @@ class Modes:
         """Return the names of the modules that the user has chosen to leave in eval mode."""
         if self._is_stale():
             self._note_choices()
-        return frozenset(name for name, module in self._root.named_modules() if module in self._chosen)
+        return frozenset(name for name, module in self._root.named_modules() if module in self._user_eval)
 
     def _is_stale(self) -> bool:
+        """Return whether `set` has not run yet, or someone else has changed a mode since it did."""
         return self._training is None or any(module.training != mode for module, mode in self._applied)
 
     def _note_choices(self) -> None:
-        if not self._root.training:  # then eval mode is no choice for any one module
-            self._chosen = {module for module in self._chosen if not module.training}
+        """Work out, from the present modes, which modules the user wants in eval mode."""
+        if not self._root.training:  # the whole model is in eval mode, which singles out no module
+            self._user_eval = {module for module in self._user_eval if not module.training}
             return
-        self._chosen = {module for module in self._root.modules() if not module.training}
+        self._user_eval = {module for module in self._root.modules() if not module.training}
         for module in self._root.modules():
             if _is_loaded_for_training(module):
-                self._chosen.difference_update(module.modules())
+                self._user_eval.difference_update(module.modules())
 
 
 def _is_loaded_for_training(module: nn.Module) -> bool:

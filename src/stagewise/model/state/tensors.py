@@ -13,23 +13,28 @@ Place = tuple[dict[str, Any], str]
 
 
 class Tensors(Mapping[str, Tensor]):
-    """A shared tensor has its first name only. Look-ups are live, since a module may replace a buffer."""
+    """Maps names to a model's parameters and buffers.
+
+    A tensor that has several names appears only under the first. Each look-up reads the module's table, since a module
+    may replace a buffer.
+    """
 
     def __init__(self, root: nn.Module) -> None:
         self.places: dict[str, list[Place]] = {}
+        """Every place where a module holds the tensor, by the tensor's first_names name."""
         self.parameters: dict[str, Tensor] = {}
         self.names: dict[str, str] = {}
-        """Every name of a tensor, to its first."""
+        """Maps each name of a tensor to its first_names name."""
         self.generators: Callable[[], dict[str, Any]] = dict
         """Returns the model's own random number generators, once a rank has looked for them."""
         self._of_module: dict[int, dict[str, None]] = {}
-        first: dict[int, str] = {}
+        first_names: dict[int, str] = {}
         for prefix, module in root.named_modules(remove_duplicate=False):
             for table in (private.parameter_table(module), private.buffer_table(module)):
                 for key, tensor in table.items():
                     if tensor is not None:
                         path = f"{prefix}.{key}" if prefix else key
-                        name = self.names[path] = first.setdefault(id(tensor), path)
+                        name = self.names[path] = first_names.setdefault(id(tensor), path)
                         self.places.setdefault(name, []).append((table, key))
                         self._of_module.setdefault(id(module), {})[name] = None
                         if table is private.parameter_table(module):
@@ -46,22 +51,20 @@ class Tensors(Mapping[str, Tensor]):
         return len(self.places)
 
     def within(self, layer: object) -> list[str]:
-        """The tensors of a module and its descendants. A function has none, unless it lists them as `weight_names`."""
-        if not isinstance(layer, nn.Module):
-            return list(
-                dict.fromkeys(self.names[name] for name in getattr(layer, "weight_names", ()) if name in self.names)
-            )
-        modules = layer.modules()
-        return list({name: None for module in modules for name in self._of_module.get(id(module), ())})
+        """Return the names of the tensors in a module. A function has none, unless it lists them in `weight_names`."""
+        if isinstance(layer, nn.Module):
+            return list({name: None for module in layer.modules() for name in self._of_module.get(id(module), ())})
+        return list({self.names[name]: None for name in getattr(layer, "weight_names", ()) if name in self.names})
 
     def sizes(self, names: Iterable[str]) -> dict[str, Size]:
-        """The form that `Unit.tensors` has."""
+        """Return the sizes of these tensors, in the form of `Unit.tensors`."""
 
-        def size(tensor: Tensor | None, parameter: bool) -> Size:
-            if tensor is None:
+        def size(tensor: Tensor | None, is_parameter: bool) -> Size:
+            if tensor is None:  # a buffer that its module has since set to None
                 return Size(0, 0, False)
+            elements = tensor.numel()
             return Size(
-                tensor.numel() * parameter, tensor.numel() * tensor.itemsize, parameter and tensor.requires_grad
+                elements if is_parameter else 0, elements * tensor.itemsize, is_parameter and tensor.requires_grad
             )
 
         with private.plain_tensors():

@@ -1,4 +1,4 @@
-"""What `on_ranks` shows of the model."""
+"""The view of one rank's modules that `Pipeline.on_ranks` passes to the user's function."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from stagewise import private
 
 
 class RankModules(nn.ModuleDict):
-    """One rank's modules, under their original names. Its other attributes are those of the model's root."""
+    """Holds one rank's modules under their original names. Any other attribute is read from, or set on, the model."""
 
     def __init__(self, root: nn.Module) -> None:
         super().__init__()
@@ -19,7 +19,7 @@ class RankModules(nn.ModuleDict):
             return super().__getattr__(name)
         except AttributeError:
             root = vars(self).get("_root")
-            # The root's own weights are among this dict's if the rank holds them, and else have no data here.
+            # A parameter of the root itself was found above if this rank holds it. Otherwise it has no data here.
             if root is None or name.startswith("__") or name in private.parameter_table(root):
                 raise
             return getattr(root, name)
