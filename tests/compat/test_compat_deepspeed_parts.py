@@ -10,11 +10,18 @@ from torch import nn
 from torch.testing import assert_close
 
 import stagewise as sw
-from stagewise.compat.deepspeed import LayerSpec, layout, schedulers
-from stagewise.compat.deepspeed.choosing import optimizer_for, scheduler_for
-from stagewise.compat.deepspeed.config import configure
-from stagewise.compat.deepspeed.partition import partition, partition_balanced, partition_uniform, trainable_elements
-from stagewise.compat.deepspeed.topology import PipeDataParallelTopology, PipeModelDataParallelTopology
+from stagewise.compat.deepspeed import LayerSpec
+from stagewise.compat.deepspeed.config.settings import configure
+from stagewise.compat.deepspeed.distributed.topology import PipeDataParallelTopology, PipeModelDataParallelTopology
+from stagewise.compat.deepspeed.model.partition import (
+    partition,
+    partition_balanced,
+    partition_uniform,
+    trainable_elements,
+)
+from stagewise.compat.deepspeed.optim import schedulers
+from stagewise.compat.deepspeed.optim.factories import optimizer_for, scheduler_for
+from stagewise.compat.deepspeed.saving import layout
 
 TOTAL, ROWS, COUNT = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 TEXT = """{

@@ -5,17 +5,20 @@ import logging
 import torch.distributed as dist
 
 import stagewise as sw
-from stagewise.compat.deepspeed import accelerator, optimizers, partition, topology
+from stagewise.compat.deepspeed import accelerator
 from stagewise.compat.deepspeed.accelerator import get_accelerator
-from stagewise.compat.deepspeed.choosing import SCHEDULERS
 from stagewise.compat.deepspeed.data import RepeatingLoader
+from stagewise.compat.deepspeed.distributed import topology
+from stagewise.compat.deepspeed.distributed.grid import PipelineParallelGrid
+from stagewise.compat.deepspeed.distributed.job import init_distributed
 from stagewise.compat.deepspeed.engine import PipelineEngine
 from stagewise.compat.deepspeed.entry import add_config_arguments, initialize
-from stagewise.compat.deepspeed.grid import PipelineParallelGrid
-from stagewise.compat.deepspeed.joining import init_distributed
-from stagewise.compat.deepspeed.module import PipelineModule, checkpoint
-from stagewise.compat.deepspeed.saving import RELEASE
-from stagewise.compat.deepspeed.specs import LayerSpec, TiedLayerSpec
+from stagewise.compat.deepspeed.model import partition
+from stagewise.compat.deepspeed.model.module import PipelineModule, checkpoint
+from stagewise.compat.deepspeed.model.specs import LayerSpec, TiedLayerSpec
+from stagewise.compat.deepspeed.optim import optimizers
+from stagewise.compat.deepspeed.optim.factories import SCHEDULERS
+from stagewise.compat.deepspeed.saving.save import RELEASE
 from stagewise.compat.paths import mirror
 
 __all__ = [

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
-from stagewise.compat.deepspeed.config import Config
-from stagewise.compat.deepspeed.grid import Peers
+from stagewise.compat.deepspeed.config.settings import Config
+from stagewise.compat.deepspeed.distributed.grid import Peers
 
 
 class RepeatingLoader:

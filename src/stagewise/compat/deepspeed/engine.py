@@ -11,15 +11,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import stagewise as sw
-from stagewise.compat.deepspeed import loading, saving
 from stagewise.compat.deepspeed.accelerator import own_device
-from stagewise.compat.deepspeed.config import Config
+from stagewise.compat.deepspeed.config.settings import Config
 from stagewise.compat.deepspeed.data import mapped
-from stagewise.compat.deepspeed.driver import Driver
 from stagewise.compat.deepspeed.errors import ConfigAssertionError, ConfigRuntimeError, NotCoveredError
-from stagewise.compat.deepspeed.layout import Folder, Location
-from stagewise.compat.deepspeed.module import PipelineModule
-from stagewise.compat.deepspeed.stage import Run
+from stagewise.compat.deepspeed.execution.driver import Driver
+from stagewise.compat.deepspeed.execution.stage import Run
+from stagewise.compat.deepspeed.model.module import PipelineModule
+from stagewise.compat.deepspeed.saving.layout import Folder, Location
+from stagewise.compat.deepspeed.saving.load import find, load
+from stagewise.compat.deepspeed.saving.save import save
 
 _COUNTS = ("global_steps", "global_samples", "skipped_steps")
 
@@ -104,7 +105,7 @@ class PipelineEngine(nn.Module):
         folder = Folder(save_dir, f"global_step{self.global_steps}" if tag is None else tag, self.grid)
         entries = {name: getattr(self, name) for name in _COUNTS}
         entries["lr_scheduler"] = None if self.lr_scheduler is None else self.lr_scheduler.state_dict()
-        saving.save(self._driver, folder, {**entries, **(client_state or {})}, save_latest, exclude_frozen_parameters)
+        save(self._driver, folder, {**entries, **(client_state or {})}, save_latest, exclude_frozen_parameters)
         return True
 
     def load_checkpoint(
@@ -120,11 +121,11 @@ class PipelineEngine(nn.Module):
         """Every process calls it, and gets its stage's file and client state. All of it is loaded, or nothing."""
         if custom_load_fn is not None:
             raise ConfigAssertionError("DeepSpeed's pipelines take no custom_load_fn. Leave it out.")
-        if (folder := loading.find(load_dir, tag, self.grid)) is None:
+        if (folder := find(load_dir, tag, self.grid)) is None:
             return None, None
         scheduler = self.lr_scheduler if load_lr_scheduler_states and not load_module_only else None
         optimizer_too = load_optimizer_states and not load_module_only and self.optimizer is not None
-        path, entries = loading.load(self._driver, folder, load_module_strict, optimizer_too, scheduler)
+        path, entries = load(self._driver, folder, load_module_strict, optimizer_too, scheduler)
         if not load_module_only:
             self.global_steps, self.skipped_steps = entries.pop("global_steps"), entries.pop("skipped_steps")
             self.global_samples = entries.get("global_samples", self.global_steps * self.train_batch_size())

@@ -6,13 +6,13 @@ from typing import Any
 from torch.optim import Optimizer
 
 from stagewise.compat.deepspeed.accelerator import own_device
-from stagewise.compat.deepspeed.choosing import optimizer_for, scheduler_for
-from stagewise.compat.deepspeed.config import Config, configure
+from stagewise.compat.deepspeed.config.settings import Config, configure
 from stagewise.compat.deepspeed.data import RepeatingLoader, replica_loader
+from stagewise.compat.deepspeed.distributed.job import agreed
 from stagewise.compat.deepspeed.engine import PipelineEngine
 from stagewise.compat.deepspeed.errors import ConfigAssertionError, NotCoveredError
-from stagewise.compat.deepspeed.joining import agreed
-from stagewise.compat.deepspeed.module import PipelineModule, checkpoint
+from stagewise.compat.deepspeed.model.module import PipelineModule, checkpoint
+from stagewise.compat.deepspeed.optim.factories import optimizer_for, scheduler_for
 
 
 def add_config_arguments(parser: ArgumentParser) -> ArgumentParser:

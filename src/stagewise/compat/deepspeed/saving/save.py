@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import nn
 
 import stagewise as sw
-from stagewise.compat.deepspeed.driver import Driver
-from stagewise.compat.deepspeed.joining import agreed
-from stagewise.compat.deepspeed.layout import MARK, VERSION, Folder, unreadable
+from stagewise.compat.deepspeed.distributed.job import agreed
+from stagewise.compat.deepspeed.execution.driver import Driver
+from stagewise.compat.deepspeed.saving.layout import MARK, VERSION, Folder, unreadable
 from stagewise.utils import locks
 
 RELEASE = "0.20.3"

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 import stagewise as sw
-from stagewise.compat.deepspeed.driver import Driver
+from stagewise.compat.deepspeed.distributed.grid import PipelineParallelGrid
+from stagewise.compat.deepspeed.distributed.job import agreed
 from stagewise.compat.deepspeed.errors import ConfigAssertionError, ConfigRuntimeError
-from stagewise.compat.deepspeed.grid import PipelineParallelGrid
-from stagewise.compat.deepspeed.joining import agreed
-from stagewise.compat.deepspeed.layout import MARK, Folder, Location, read
-from stagewise.compat.deepspeed.module import PipelineModule
-from stagewise.compat.deepspeed.saved_optimizer import Misfit, SavedOptimizer, of_stages
+from stagewise.compat.deepspeed.execution.driver import Driver
+from stagewise.compat.deepspeed.model.module import PipelineModule
+from stagewise.compat.deepspeed.saving.layout import MARK, Folder, Location, read
+from stagewise.compat.deepspeed.saving.optimizer_state import Misfit, SavedOptimizer, of_stages
 
 _NOT_THE_CLIENTS = (MARK, "module", "optimizer", "lr_scheduler", "dp_world_size", "mp_world_size")
 _NOT_SETTINGS = ("params", "param_names", "step", "fused", "foreach", "capturable", "differentiable")

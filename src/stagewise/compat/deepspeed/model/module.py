@@ -13,11 +13,11 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from stagewise.compat.deepspeed.accelerator import get_local_rank, own_device, set_random_seed
+from stagewise.compat.deepspeed.distributed.grid import PipelineParallelGrid
+from stagewise.compat.deepspeed.distributed.topology import PipeDataParallelTopology, ProcessTopology
 from stagewise.compat.deepspeed.errors import ConfigAssertionError, ConfigRuntimeError, NotCoveredError
-from stagewise.compat.deepspeed.grid import PipelineParallelGrid
-from stagewise.compat.deepspeed.partition import partition, trainable_elements
-from stagewise.compat.deepspeed.specs import LayerSpec, TiedLayerSpec
-from stagewise.compat.deepspeed.topology import PipeDataParallelTopology, ProcessTopology
+from stagewise.compat.deepspeed.model.partition import partition, trainable_elements
+from stagewise.compat.deepspeed.model.specs import LayerSpec, TiedLayerSpec
 
 
 def checkpoint(function: Callable[..., Any], *args: Any) -> Any:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from stagewise.compat.deepspeed.distributed.topology import ProcessTopology
 from stagewise.compat.deepspeed.errors import ConfigAssertionError
-from stagewise.compat.deepspeed.topology import ProcessTopology
 
 _AXES = ("pipe", "data", "model")
 

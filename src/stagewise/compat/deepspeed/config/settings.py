@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 import stagewise as sw
-from stagewise.compat.deepspeed import sections
+from stagewise.compat.deepspeed.config import sections
+from stagewise.compat.deepspeed.config.sections import Section
 from stagewise.compat.deepspeed.errors import ConfigAssertionError
-from stagewise.compat.deepspeed.sections import Section
 
 _BATCH = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _DTYPES = {

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import stagewise as sw
-from stagewise.compat.deepspeed.config import Config
-from stagewise.compat.deepspeed.module import PipelineModule
-from stagewise.compat.deepspeed.stage import EXHAUSTED, Run, Stage
-from stagewise.compat.deepspeed.weights import Weights
+from stagewise.compat.deepspeed.config.settings import Config
+from stagewise.compat.deepspeed.execution.stage import EXHAUSTED, Run, Stage
+from stagewise.compat.deepspeed.execution.weights import Weights
+from stagewise.compat.deepspeed.model.module import PipelineModule
 
 
 class Driver:

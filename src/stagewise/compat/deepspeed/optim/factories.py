@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import stagewise as sw
-from stagewise.compat.deepspeed import schedulers
-from stagewise.compat.deepspeed.config import Config
+from stagewise.compat.deepspeed.config.sections import Section
+from stagewise.compat.deepspeed.config.settings import Config
 from stagewise.compat.deepspeed.errors import ConfigAssertionError
-from stagewise.compat.deepspeed.optimizers import DeepSpeedCPUAdam, FusedAdam, FusedLamb, FusedLion, Muon
-from stagewise.compat.deepspeed.sections import Section
+from stagewise.compat.deepspeed.optim import schedulers
+from stagewise.compat.deepspeed.optim.optimizers import DeepSpeedCPUAdam, FusedAdam, FusedLamb, FusedLion, Muon
 
 SCHEDULERS = [
     schedulers.WarmupLR,

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagewise.compat.deepspeed.layout import MARK, Folder, read
-from stagewise.compat.deepspeed.weights import Weights
+from stagewise.compat.deepspeed.execution.weights import Weights
+from stagewise.compat.deepspeed.saving.layout import MARK, Folder, read
 
 _FLAT = "single_partition_of_fp32_groups"
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 import stagewise as sw
 from stagewise.compat.ambient import Autocast, Drawing
 from stagewise.compat.deepspeed.data import mapped
-from stagewise.compat.deepspeed.module import PipelineModule, checkpoint
+from stagewise.compat.deepspeed.model.module import PipelineModule, checkpoint
 from stagewise.compat.outline import outline
 
 EXHAUSTED = "The data iterator has ended within a batch."

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 import stagewise as sw
-from stagewise.compat.deepspeed.grid import PipelineParallelGrid
+from stagewise.compat.deepspeed.distributed.grid import PipelineParallelGrid
 
 MARK, VERSION = "stagewise", 1
 

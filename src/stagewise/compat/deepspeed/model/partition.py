@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from stagewise.compat.deepspeed.errors import ConfigRuntimeError, NotCoveredError
-from stagewise.compat.deepspeed.specs import LayerSpec
+from stagewise.compat.deepspeed.model.specs import LayerSpec
 
 
 def partition(layers: Sequence[Any], stages: int, method: str, sizes: Callable[[], list[int]]) -> list[int]:

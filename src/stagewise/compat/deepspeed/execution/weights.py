@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stagewise.compat.deepspeed.config import Config
-from stagewise.compat.deepspeed.module import PipelineModule
+from stagewise.compat.deepspeed.config.settings import Config
+from stagewise.compat.deepspeed.model.module import PipelineModule
 
 
 class Weights:

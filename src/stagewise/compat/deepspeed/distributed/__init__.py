@@ -1,0 +1,1 @@
+"""The job's processes: how they are numbered, grouped and started."""

@@ -1,0 +1,1 @@
+"""Run a `PipelineModule` on a `sw.Pipeline`."""

@@ -1,0 +1,1 @@
+"""`PipelineModule`, its layer specifications, and the methods that partition its layers."""

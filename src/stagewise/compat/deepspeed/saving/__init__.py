@@ -1,0 +1,1 @@
+"""Save and load checkpoints in DeepSpeed's layout."""
