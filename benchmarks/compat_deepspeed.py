@@ -25,19 +25,21 @@ def original():
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
     import deepspeed
 
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # unused by pipelines, and slow to build
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Pipelines never use it, and it builds slowly.
     return deepspeed
 
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
 parser.add_argument("--rounds", type=int, default=9)
-arguments, rank, libraries = parser.parse_args(), join(), {"DeepSpeed": original(), "adapter": adapter}
+arguments = parser.parse_args()
+rank = join()
+libraries = {"DeepSpeed": original(), "adapter": adapter}
 for name in arguments.workloads:
     steps = {label: program(library, build(name)) for label, library in libraries.items()}
     seconds, losses = take_turns(steps, arguments.rounds)
     if not all(math.isclose(a, b, rel_tol=2e-3) for a, b in zip(*losses.values(), strict=True)):
         raise RuntimeError(f"On {name}, the losses differ: {losses}.")
     if rank == 0:
-        times = ", ".join(f"{label} {1000 * statistics.median(own):.0f} ms" for label, own in seconds.items())
+        times = ", ".join(f"{label} {1000 * statistics.median(runs):.0f} ms" for label, runs in seconds.items())
         print(f"{name}: {times}; the adapter is {ratio(*seconds.values()):.2f} times as fast", flush=True)

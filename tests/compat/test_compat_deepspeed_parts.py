@@ -20,7 +20,7 @@ from stagewise.compat.deepspeed.model.partition import (
     trainable_elements,
 )
 from stagewise.compat.deepspeed.optim import schedulers
-from stagewise.compat.deepspeed.optim.factories import optimizer_for, scheduler_for
+from stagewise.compat.deepspeed.optim.factories import make_optimizer, make_scheduler
 from stagewise.compat.deepspeed.saving import layout
 
 TOTAL, ROWS, COUNT = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
@@ -37,16 +37,16 @@ def config(**settings):
 
 
 def optimizer(name, module, **params):
-    return optimizer_for(None, config(optimizer={"type": name, "params": params}), module, None)
+    return make_optimizer(None, config(optimizer={"type": name, "params": params}), module, None)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_configuration_as_people_save_it(tmp_path, encoding):
     (file := tmp_path / "config.json").write_text(TEXT, encoding=encoding, newline="\r\n")
-    found = configure(file, 2)
-    assert (found.rows, found.microbatches, found.clip_norm, found.dtype) == (2, 4, 1.0, None)
-    assert optimizer_for(None, found, nn.Linear(1, 1), None).defaults["betas"] == (0.0, 0.9)
-    assert found.given == configure(base64.urlsafe_b64encode(TEXT.encode()).decode(), 2).given
+    parsed = configure(file, 2)
+    assert (parsed.micro_batch_size, parsed.microbatches, parsed.clip_norm, parsed.dtype) == (2, 4, 1.0, None)
+    assert make_optimizer(None, parsed, nn.Linear(1, 1), None).defaults["betas"] == (0.0, 0.9)
+    assert parsed.raw == configure(base64.urlsafe_b64encode(TEXT.encode()).decode(), 2).raw
 
 
 @pytest.mark.parametrize(
@@ -77,12 +77,12 @@ def test_a_configuration_that_is_not_there(name):
 def test_two_batch_sizes_give_the_third():
     whole = {TOTAL: 24, ROWS: 3, COUNT: 4}
     cases = [({key: value for key, value in whole.items() if key != left}, (3, 4)) for left in (*whole, None)]
-    for given, expected in [*cases, ({TOTAL: 24}, (12, 1)), ({ROWS: 3}, (3, 1))]:
-        found = configure(given, 2)
-        assert (found.rows, found.microbatches) == expected
-    for given in ({COUNT: 4}, whole | {TOTAL: 12}, {TOTAL: 7}, {TOTAL: 8, ROWS: 3}, {TOTAL: 0}, {ROWS: 1, COUNT: 0}):
+    for sizes, expected in [*cases, ({TOTAL: 24}, (12, 1)), ({ROWS: 3}, (3, 1))]:
+        parsed = configure(sizes, 2)
+        assert (parsed.micro_batch_size, parsed.microbatches) == expected
+    for sizes in ({COUNT: 4}, whole | {TOTAL: 12}, {TOTAL: 7}, {TOTAL: 8, ROWS: 3}, {TOTAL: 0}, {ROWS: 1, COUNT: 0}):
         with pytest.raises(AssertionError, match="batch size"):
-            configure(given, 2)
+            configure(sizes, 2)
 
 
 @pytest.mark.parametrize(
@@ -111,16 +111,16 @@ def test_two_batch_sizes_give_the_third():
 )
 def test_settings_that_are_refused(settings, error, text):
     with pytest.raises(error, match=text) as raised:
-        found = config(**settings)
-        scheduler_for(None, found, optimizer_for(None, found, nn.Linear(1, 1), None))
+        parsed = config(**settings)
+        make_scheduler(None, parsed, make_optimizer(None, parsed, nn.Linear(1, 1), None))
     assert isinstance(raised.value, sw.ConfigError)
 
 
 def test_settings_that_change_no_result():
     zero = {"stage": "auto", "stage3_prefetch_bucket_size": "auto", "offload_optimizer": {"device": "none"}}
     fp16 = {"enabled": True, "hysteresis": "auto"}
-    found = config(mine=1, amp={"enabled": False, "opt_level": "O1"}, zero_optimization=zero, fp16=fp16)
-    assert (found.zero_stage, found.loss_scale) == (0, sw.LossScale(2**16, window=1000, hysteresis=2))
+    parsed = config(mine=1, amp={"enabled": False, "opt_level": "O1"}, zero_optimization=zero, fp16=fp16)
+    assert (parsed.zero_stage, parsed.loss_scale) == (0, sw.LossScale(2**16, window=1000, hysteresis=2))
     with pytest.warns(UserWarning, match="no effect.*tensorboard"):
         config(tensorboard={"enabled": True})
 
@@ -148,15 +148,15 @@ def test_topologies():
         topology.get_rank(pipe=0)
 
 
-def stepped(make, steps=3):
-    """The weights of a layer after some steps on seeded gradients."""
+def stepped(factory, steps=3):
+    """Return the weights of a layer after some steps on seeded gradients."""
     torch.manual_seed(0)
     layer = nn.Linear(5, 3)
-    made = make(layer)
+    optim = factory(layer)
     for _ in range(steps):
         for parameter in layer.parameters():
             parameter.grad = torch.randn_like(parameter)
-        made.step()
+        optim.step()
     return layer.state_dict()
 
 
@@ -181,10 +181,10 @@ def test_lamb_and_lion():
     def after(name, gradients, **params):
         layer = nn.Linear(2, 1, bias=False)
         layer.weight.data = torch.tensor([[3.0, 4.0]])
-        made = optimizer(name, layer, lr=0.1, betas=[0.5, 0.75], **params)
+        optim = optimizer(name, layer, lr=0.1, betas=[0.5, 0.75], **params)
         for gradient in gradients:
             layer.weight.grad = torch.tensor([gradient])
-            made.step()
+            optim.step()
         return layer.weight[0].tolist()
 
     # Lamb's first direction is the gradient's sign, and its step a tenth of the weight's length.
@@ -195,11 +195,11 @@ def test_lamb_and_lion():
 
 
 def test_muon():
-    found = stepped(lambda layer: optimizer("muon", layer, muon_lr=0.1, adam_lr=0.01))
+    weights = stepped(lambda layer: optimizer("muon", layer, muon_lr=0.1, adam_lr=0.01))
     matrix = stepped(lambda layer: torch.optim.Muon([layer.weight], 0.1, weight_decay=0))
     vector = stepped(lambda layer: torch.optim.Adam([layer.bias], 0.01, (0.9, 0.95), 1e-10))
-    assert_close(found["weight"], matrix["weight"], rtol=0, atol=5e-3)  # torch's orthogonalizes in bf16
-    assert_close(found["bias"], vector["bias"])
+    assert_close(weights["weight"], matrix["weight"], rtol=0, atol=5e-3)  # torch's orthogonalizes in bf16
+    assert_close(weights["bias"], vector["bias"])
 
 
 @pytest.mark.parametrize(
@@ -225,21 +225,22 @@ def test_muon():
     ],
 )
 def test_schedulers(name, params, rates):
-    made = optimizer("Adam", nn.Linear(1, 1), lr=1)
-    scheduler = scheduler_for(None, config(scheduler={"type": name, "params": params}), made)
+    optim = optimizer("Adam", nn.Linear(1, 1), lr=1)
+    scheduler = make_scheduler(None, config(scheduler={"type": name, "params": params}), optim)
     for rate in rates:
-        assert made.param_groups[0]["lr"] == pytest.approx(rate) == scheduler.get_last_lr()[0]
-        made.step()
+        assert optim.param_groups[0]["lr"] == pytest.approx(rate) == scheduler.get_last_lr()[0]
+        optim.step()
         scheduler.step()
 
 
 def test_one_cycle_moves_momentum_the_other_way():
-    made, seen = optimizer("Adam", nn.Linear(1, 1)), []
-    scheduler = schedulers.OneCycle(made, 1, 3, cycle_first_step_size=2)
+    optim = optimizer("Adam", nn.Linear(1, 1))
+    momenta = []
+    scheduler = schedulers.OneCycle(optim, 1, 3, cycle_first_step_size=2)
     for _ in range(4):
         scheduler.step()
-        seen.append(made.param_groups[0]["betas"][0])
-    assert seen == pytest.approx([0.85, 0.8, 0.85, 0.9])
+        momenta.append(optim.param_groups[0]["betas"][0])
+    assert momenta == pytest.approx([0.85, 0.8, 0.85, 0.9])
 
 
 def test_a_checkpoint_runs_no_code(tmp_path):

@@ -36,6 +36,6 @@ def flat(value, path=""):
 
 @pytest.mark.parametrize(("scene", "tolerance"), TOLERANCES.items())
 def test_the_same_as_the_original(notes, scene, tolerance):
-    adapter, original = (flat([own[scene] for own in processes]) for processes in notes)
+    adapter, original = (flat([process[scene] for process in processes]) for processes in notes)
     close = {at: pytest.approx(x, tolerance, tolerance / 10) for at, x in original.items() if isinstance(x, float)}
     assert original and adapter == original | close

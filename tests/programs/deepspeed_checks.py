@@ -38,7 +38,7 @@ ZERO, BF16 = {"zero_optimization": {"stage": 1}}, {"bf16": {"enabled": True}}
 
 
 class Plain(nn.Module):
-    """deepspeed_model's layers unsplit, under a PipelineModule's names and from its seeds."""
+    """The layers of deepspeed_model as one unsplit module, with a PipelineModule's names and seeds."""
 
     def __init__(self):
         super().__init__()
@@ -65,8 +65,8 @@ def precise():
 
 
 def assert_same_weights(engine, plain):
-    own = engine.module.state_dict()
-    assert_close(own, {name: plain.state_dict()[name] for name in own})
+    state = engine.module.state_dict()
+    assert_close(state, {name: plain.state_dict()[name] for name in state})
 
 
 def assert_trains_as_plain(engine, optimizer, limit=None, steps=3):
@@ -150,7 +150,7 @@ def check_layers_that_the_program_slices():
 def check_recomputation():
     reentrant = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=True)
     for options, calls in (
-        ({}, 1),  # alone in its group, and without parameters
+        ({}, 1),  # The function is alone in its group and has no parameters, so it is not recomputed.
         ({"activation_checkpoint_interval": 4}, 2),
         ({"checkpointable_layers": ["function", "LayerNorm"], "activation_checkpoint_func": reentrant}, 2),
     ):
@@ -280,7 +280,7 @@ def check_mistakes():
 
 
 def check_bf16_keeps_small_updates():
-    """Each is far less than the gap between 1 and the next bf16 number."""
+    """Each update is far smaller than the gap between 1 and the next bf16 number."""
     layers = [nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)]
     for layer in layers:
         nn.init.ones_(layer.weight)
@@ -325,8 +325,8 @@ def check_saving_and_resuming():
         assert_same_weights(resumed, engine.module)
     layers = [f"layer_0{position}-model_states.pt" for position in (0, 1, 3, 4, 5)]
     stages = [f"mp_rank_0{stage}_model_states.pt" for stage in (0, 1)]
-    shares = [f"bf16_zero_pp_rank_{replica}_mp_rank_0{stage}_optim_states.pt" for replica in (0, 1) for stage in (0, 1)]
-    assert sorted(os.listdir(FOLDER / "bf16/global_step6")) == shares + layers + stages
+    shards = [f"bf16_zero_pp_rank_{replica}_mp_rank_0{stage}_optim_states.pt" for replica in (0, 1) for stage in (0, 1)]
+    assert sorted(os.listdir(FOLDER / "bf16/global_step6")) == shards + layers + stages
     assert (FOLDER / "bf16/latest").read_text() == "global_step6"
 
 
@@ -395,7 +395,8 @@ def check_what_the_program_has_around_a_batch():
 
     layers, seen = [nn.Linear(2, 2), note, nn.Linear(2, 2), note], []
     for layer in layers[::2]:
-        nn.init.eye_(layer.weight), nn.init.zeros_(layer.bias)
+        nn.init.eye_(layer.weight)
+        nn.init.zeros_(layer.bias)
     module = PipelineModule(layers, 2, loss_fn=F.l1_loss, partition_method="uniform")
     config = {"train_batch_size": 4, "train_micro_batch_size_per_gpu": 1} | SGD
     engine, data = deepspeed.initialize(model=module, config=config)[0], refilling(*torch.empty(2, 1, 2))

@@ -1,4 +1,4 @@
-"""`deepspeed_scenes.py FOLDER`, on 4 processes, notes what the API gives, to compare DeepSpeed with the adapter."""
+"""`deepspeed_scenes.py FOLDER`, on 4 processes, records the API's results, to compare the two libraries."""
 
 import json
 import random
@@ -49,7 +49,9 @@ EVALUATIONS = [
 
 
 def plain(value):
-    return [*map(plain, value)] if isinstance(value, list | tuple) else value if value is None else value.tolist()
+    if isinstance(value, list | tuple):
+        return [*map(plain, value)]
+    return None if value is None else value.tolist()
 
 
 def scene(config, options):
@@ -87,7 +89,7 @@ def topology():
 
 
 def exchange(folder):
-    """Load the weights that the run before has saved, by the other library, and save in turn."""
+    """Save weights in the first run, and load them in the second, which uses the other library."""
     engine = model.engine(model.ADAM, base_seed=5)
     if (folder / "latest").exists():
         engine.load_checkpoint(folder, load_module_only=True)
@@ -100,7 +102,7 @@ def exchange(folder):
 model.start()
 folder = Path(sys.argv[1])
 notes = {name: scene(*arguments) for name, arguments in SCENES.items()}
-notes |= {"evaluations": [*map(evaluation, EVALUATIONS)], "schedules": [schedule(*each) for each in SCHEDULES]}
+notes |= {"evaluations": [*map(evaluation, EVALUATIONS)], "schedules": [schedule(*case) for case in SCHEDULES]}
 notes |= {"partitions": [*partitions()], "topology": topology(), "exchange": exchange(folder.parent / "saved")}
 folder.mkdir(exist_ok=True)
 (folder / f"{dist.get_rank()}.json").write_text(json.dumps(notes))

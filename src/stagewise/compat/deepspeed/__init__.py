@@ -1,4 +1,13 @@
-"""DeepSpeed's pipeline API on Stagewise. docs/compat.md says what is covered."""
+"""DeepSpeed's pipeline API on Stagewise. docs/compat.md says what is covered.
+
+A program builds a `PipelineModule` (model/) on a grid of processes (distributed/), and passes it to `initialize`
+(entry.py). That reads the configuration (config/), makes the optimizer and the scheduler (optim/), and returns a
+`PipelineEngine` (engine.py). The engine runs batches on a `sw.Pipeline` (execution/), and reads and writes DeepSpeed's
+checkpoints (saving/).
+
+DeepSpeed's own import paths, such as `deepspeed.runtime.pipe`, come from the table at the end of this file. Do not name
+a new module here after one of DeepSpeed's, or importing that would no longer say that it is not covered.
+"""
 
 import logging
 
@@ -35,7 +44,8 @@ __all__ = [
 ]
 __version__ = RELEASE
 
-DeepSpeedEngine = PipelineEngine  # libraries that find the original installed import this, for `isinstance`
+# Libraries that find DeepSpeed installed import this name for their `isinstance` checks.
+DeepSpeedEngine = PipelineEngine
 
 _LAYERS = [PipelineModule, LayerSpec, TiedLayerSpec]
 _CHECKPOINTING = {"checkpoint": checkpoint, "non_reentrant_checkpoint": checkpoint}

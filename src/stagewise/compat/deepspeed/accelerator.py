@@ -8,7 +8,7 @@ import torch
 
 
 class Accelerator:
-    """CUDA if there is a GPU, else the CPU."""
+    """Stands for CUDA if there is a GPU, and otherwise for the CPU."""
 
     def device_name(self, device_index: int | None = None) -> str:
         if not torch.cuda.is_available():
@@ -31,10 +31,16 @@ class Accelerator:
         torch.cuda.empty_cache()
 
     def manual_seed(self, seed: int) -> None:
-        torch.cuda.manual_seed(seed) if torch.cuda.is_available() else torch.manual_seed(seed)
+        if torch.cuda.is_available():
+            torch.cuda.manual_seed(seed)
+        else:
+            torch.manual_seed(seed)
 
     def manual_seed_all(self, seed: int) -> None:
-        torch.cuda.manual_seed_all(seed) if torch.cuda.is_available() else torch.manual_seed(seed)
+        if torch.cuda.is_available():
+            torch.cuda.manual_seed_all(seed)
+        else:
+            torch.manual_seed(seed)
 
     def is_available(self) -> bool:
         return True
@@ -48,15 +54,18 @@ def get_accelerator() -> Accelerator:
 
 
 def get_local_rank() -> int:
+    """Return this process's rank within its host, or 0 if no launcher has set one."""
     return int(os.environ.get("LOCAL_RANK", 0))
 
 
-def own_device() -> torch.device:
+def local_device() -> torch.device:
+    """Return the GPU of this process's local rank, or the CPU. Processes share GPUs if there are too few."""
     accelerator = Accelerator()
     return torch.device(accelerator.device_name(get_local_rank() % accelerator.device_count()))
 
 
 def set_random_seed(seed: int) -> None:
+    """Seed the generators of Python, NumPy and torch."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed % 2**63)

@@ -1,4 +1,4 @@
-"""Loaders of microbatches."""
+"""Load microbatches, and transform the tensors within them."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
@@ -8,45 +8,49 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
 from stagewise.compat.deepspeed.config.settings import Config
-from stagewise.compat.deepspeed.distributed.grid import Peers
+from stagewise.compat.deepspeed.distributed.grid import ParallelGroup
 
 
 class RepeatingLoader:
-    """Starts `loader` again whenever it ends."""
+    """An endless iterator that starts `loader` again whenever it ends."""
 
     def __init__(self, loader: Iterable[Any]) -> None:
-        self.loader, self.data_iter = loader, iter(loader)
+        self.loader = loader
+        self.data_iter = iter(loader)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        for item in self.data_iter:
-            return item
-        self.data_iter = iter(self.loader)
+        try:
+            return next(self.data_iter)
+        except StopIteration:
+            self.data_iter = iter(self.loader)
         return next(self.data_iter)
 
 
 def replica_loader(
-    dataset: Any, config: Config, replicas: Peers, collate: Any, device: torch.device
+    dataset: Any, config: Config, dp: ParallelGroup, collate_fn: Any, device: torch.device
 ) -> DataLoader[Any]:
-    """One replica's share, unshuffled. Processes that load would take cores from a model on the CPU."""
-    gpu = device.type == "cuda"
+    """Return a loader of this data-parallel rank's microbatches, unshuffled."""
+    on_gpu = device.type == "cuda"
     return DataLoader(
         dataset,
-        config.rows,
-        sampler=DistributedSampler(dataset, replicas.size, replicas.position, shuffle=False),
-        collate_fn=collate,
+        config.micro_batch_size,
+        sampler=DistributedSampler(dataset, dp.size, dp.rank, shuffle=False),
+        collate_fn=collate_fn,
         drop_last=config.drop_last,
-        num_workers=2 * gpu,
-        pin_memory=gpu,
+        num_workers=2 if on_gpu else 0,  # Loader processes would take cores from a model on the CPU.
+        pin_memory=on_gpu,
     )
 
 
-def mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Applied to each tensor within `value`. Lists become tuples."""
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Apply `function` to each tensor within `value`. Lists become tuples, and mappings become dicts."""
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, list | tuple):
-        return tuple(mapped(function, item) for item in value)
-    return {key: mapped(function, item) for key, item in value.items()} if isinstance(value, Mapping) else value
+        return tuple(map_tensors(function, item) for item in value)
+    if isinstance(value, Mapping):
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    return value

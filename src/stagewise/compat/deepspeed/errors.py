@@ -1,19 +1,19 @@
-"""Mistakes are `sw.ConfigError`s, and also of the type that a program written for DeepSpeed expects to catch."""
+"""The adapter's errors. Each is a `sw.ConfigError`, and also of the type that a program for DeepSpeed would catch."""
 
 import stagewise as sw
 
 
 class ConfigAssertionError(sw.ConfigError, AssertionError):
-    pass
+    """A mistake for which DeepSpeed fails an assertion."""
 
 
 class ConfigRuntimeError(sw.ConfigError, RuntimeError):
-    pass
+    """A mistake for which DeepSpeed raises `RuntimeError`."""
 
 
 class ConfigTypeError(sw.ConfigError, TypeError):
-    pass
+    """The configuration, or a value in it, has the wrong type."""
 
 
 class NotCoveredError(sw.ConfigError, NotImplementedError):
-    pass
+    """The program asks for something that the adapter does not implement."""

@@ -1,4 +1,7 @@
-"""What a DeepSpeed configuration asks for. A setting that would change the results is followed or refused."""
+"""Turn a DeepSpeed configuration into a checked `Config`.
+
+A setting that would change the results is either followed or refused, and never ignored.
+"""
 
 import math
 import warnings
@@ -13,13 +16,13 @@ from stagewise.compat.deepspeed.config import sections
 from stagewise.compat.deepspeed.config.sections import Section
 from stagewise.compat.deepspeed.errors import ConfigAssertionError
 
-_BATCH = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _DTYPES = {
     **dict.fromkeys(("fp32", "float32", "float", "torch.float32"), torch.float32),
     **dict.fromkeys(("fp16", "float16", "half", "torch.float16"), torch.float16),
     **dict.fromkeys(("bf16", "bfp16", "bfloat16", "torch.bfloat16"), torch.bfloat16),
 }
-_KEYS = {
+_KNOWN_KEYS = {
     "fp16": """enabled auto_cast loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis
         min_loss_scale fp16_master_weights_and_grads""",
     "bf16": "enabled immediate_grad_update check_grad_overflow bf16_master_weights_and_grads bf16_optimizer_states",
@@ -48,79 +51,95 @@ _WITHOUT_EFFECT = """tensorboard wandb comet csv_monitor flops_profiler comms_lo
 
 @dataclass(frozen=True)
 class Config:
-    given: Mapping[str, Any]
-    rows: int
-    """Of one microbatch."""
+    """The settings that the adapter follows, with DeepSpeed's defaults filled in."""
+
+    raw: Mapping[str, Any]
+    """The configuration as the program gave it."""
+    micro_batch_size: int
     microbatches: int
+    """The number of microbatches in each replica's batch."""
     optimizer: Section
+    """This is read only if the program passes no optimizer of its own."""
     scheduler: Section
-    """These two are read only if the program passes none of its own."""
+    """This is read only if the program passes no scheduler of its own."""
     clip_norm: float
+    """The limit on the gradient norm, or 0 for no clipping."""
     dtype: torch.dtype | None
-    """What the model is converted to."""
+    """The 16-bit type to which the model is converted, if any."""
     buffer_dtype: torch.dtype | None
     loss_scale: sw.LossScale | None
+    dynamic_loss_scale: bool
     zero_stage: int
-    any_optimizer: bool
+    allow_untested_optimizer: bool
     """Whether ZeRO may shard an optimizer that DeepSpeed has not tried."""
     checkpoint_interval: int
+    """The number of layers that activation recomputation takes together, or 0 to keep the module's setting."""
     reentrant: bool
     drop_last: bool
     steps_per_print: int
+    """The number of steps between progress lines, or 0 for none."""
 
 
 def configure(source: Any, replicas: int) -> Config:
-    given = sections.read(source)
-    top = Section(_respelled(given))
-    fp16, bf16, zero = (top.section(name).limited_to(keys.split()) for name, keys in _KEYS.items())
-    dtype, stage, pipeline = _precision(fp16, bf16), _zero_stage(zero), top.section("pipeline")
-    if refused := [*_switched_on(top, _UNSUPPORTED), *_other_values(top, dtype)]:
+    """Read and check the configuration `source`, for a job with `replicas` data-parallel ranks."""
+    raw = sections.read(source)
+    top = Section(_normalize_spellings(raw))
+    fp16, bf16, zero = (top.section(name).limited_to(keys.split()) for name, keys in _KNOWN_KEYS.items())
+    dtype = _precision(fp16, bf16)
+    zero_stage = _zero_stage(zero)
+    pipeline = top.section("pipeline")
+    if refused := [*_switched_on(top, _UNSUPPORTED), *_unsupported_values(top, dtype)]:
         raise sw.ConfigError(f"Not supported, and would change the results: {', '.join(refused)}. Leave that out.")
     if ignored := _switched_on(top, _WITHOUT_EFFECT):
         warnings.warn(f"These settings have no effect on Stagewise: {', '.join(ignored)}.", stacklevel=3)
-    rows, microbatches = _batch(top, replicas)
+    micro_batch_size, microbatches = _batch_sizes(top, replicas)
     return Config(
-        given=given,
-        rows=rows,
+        raw=raw,
+        micro_batch_size=micro_batch_size,
         microbatches=microbatches,
         optimizer=top.section("optimizer"),
         scheduler=top.section("scheduler"),
         clip_norm=top.number("gradient_clipping", 1.0),
         dtype=dtype,
         buffer_dtype=_dtype(top.section("data_types"), "buffer_dtype"),
-        loss_scale=_loss_scale(fp16, bf16, stage),
-        zero_stage=stage,
-        any_optimizer=top.flag("zero_allow_untested_optimizer"),
+        loss_scale=_loss_scale(fp16, bf16, zero_stage),
+        dynamic_loss_scale=fp16.flag("enabled") and not fp16.number("loss_scale", 0),
+        zero_stage=zero_stage,
+        allow_untested_optimizer=top.flag("zero_allow_untested_optimizer"),
         checkpoint_interval=pipeline.count("activation_checkpoint_interval", 0),
         reentrant=pipeline.flag("use_reentrant", True),
         drop_last=top.flag("dataloader_drop_last"),
-        steps_per_print=0 if given.get("steps_per_print") == math.inf else top.count("steps_per_print", 0),
+        steps_per_print=0 if raw.get("steps_per_print") == math.inf else top.count("steps_per_print", 0),
     )
 
 
-def _respelled(given: Mapping[str, Any]) -> dict[str, Any]:
-    """With one spelling for each setting that has two."""
-    values = {"bf16": given.get("bfloat16"), **given}
-    if isinstance(zero := given.get("zero_optimization"), bool):
+def _normalize_spellings(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings with one spelling for each that DeepSpeed accepts in two."""
+    values = {"bf16": raw.get("bfloat16"), **raw}
+    zero = raw.get("zero_optimization")
+    if isinstance(zero, bool):
         values["zero_optimization"] = {"stage": int(zero)}
     elif isinstance(zero, Mapping):
         values["zero_optimization"] = {key.removeprefix("stage3_"): value for key, value in zero.items()}
     return values
 
 
-def _batch(top: Section, replicas: int) -> tuple[int, int]:
-    total, rows, count = given = [top.count(key, 0) if key in top.values else None for key in _BATCH]
+def _batch_sizes(top: Section, replicas: int) -> tuple[int, int]:
+    """Return the rows in a microbatch and the number of microbatches, from whichever of the three sizes are set."""
+    total_key, rows_key, count_key = _BATCH_KEYS
+    sizes = {key: top.count(key, 0) for key in _BATCH_KEYS if key in top.values}
+    total, rows, count = map(sizes.get, _BATCH_KEYS)
     if total is None and rows is None:
-        raise ConfigAssertionError(f"The configuration has no batch size. Give {_BATCH[0]} or {_BATCH[1]}.")
+        raise ConfigAssertionError(f"The configuration has no batch size. Give {total_key} or {rows_key}.")
     if count is None:
         count = total // (rows * replicas) if total and rows else 1
     if rows is None:
         rows = total // (count * replicas) if total and count else 0
-    if not rows * count or total not in (None, rows * count * replicas):
-        found = ", ".join(f"{key}={value}" for key, value in zip(_BATCH, given, strict=True) if value is not None)
+    if rows == 0 or count == 0 or total not in (None, rows * count * replicas):
+        shown = ", ".join(f"{key}={value}" for key, value in sizes.items())
         raise ConfigAssertionError(
-            f"The batch sizes do not fit: {found}, with {replicas} replicas. Give numbers from 1 up, such that "
-            f"{_BATCH[0]} = {_BATCH[1]} x {_BATCH[2]} x replicas."
+            f"The batch sizes do not fit: {shown}, with {replicas} replicas. Give numbers from 1 up, such that "
+            f"{total_key} = {rows_key} x {count_key} x replicas."
         )
     return rows, count
 
@@ -128,16 +147,21 @@ def _batch(top: Section, replicas: int) -> tuple[int, int]:
 def _precision(fp16: Section, bf16: Section) -> torch.dtype | None:
     if fp16.flag("enabled") and bf16.flag("enabled"):
         raise ConfigAssertionError("Both fp16 and bf16 are enabled. Enable one of them.")
-    return torch.float16 if fp16.flag("enabled") else torch.bfloat16 if bf16.flag("enabled") else None
+    if fp16.flag("enabled"):
+        return torch.float16
+    return torch.bfloat16 if bf16.flag("enabled") else None
 
 
 def _loss_scale(fp16: Section, bf16: Section, zero_stage: int) -> sw.LossScale | None:
     if not fp16.flag("enabled"):
-        skips_overflows = bf16.flag("enabled") and zero_stage and bf16.flag("check_grad_overflow", True)
-        return sw.LossScale(initial=1.0, dynamic=False) if skips_overflows else None
+        if bf16.flag("enabled") and zero_stage and bf16.flag("check_grad_overflow", True):
+            # A fixed scale of 1 changes no gradient, but makes the pipeline skip a step that overflows.
+            return sw.LossScale(initial=1.0, dynamic=False)
+        return None
     if fixed := fp16.number("loss_scale", 0):
         return sw.LossScale(initial=fixed, minimum=fixed, dynamic=False)
-    if (power := fp16.count("initial_scale_power", 16)) > 127:
+    power = fp16.count("initial_scale_power", 16)
+    if power > 127:
         raise sw.ConfigError(f"fp16.initial_scale_power is {power}, but is an exponent of 2. Give one such as 16.")
     return sw.LossScale(
         initial=2.0**power,
@@ -149,7 +173,8 @@ def _loss_scale(fp16: Section, bf16: Section, zero_stage: int) -> sw.LossScale |
 
 
 def _zero_stage(zero: Section) -> int:
-    if (stage := zero.count("stage", 0)) > 1:
+    stage = zero.count("stage", 0)
+    if stage > 1:
         raise ConfigAssertionError(
             f"DeepSpeed's pipelines take ZeRO stage 0 or 1, not {stage}. Give one of those, or use "
             'stagewise.Pipeline with shard="gradients" or "parameters".'
@@ -164,23 +189,26 @@ def _dtype(section: Section, key: str) -> torch.dtype | None:
 
 
 def _switched_on(top: Section, paths: str) -> list[str]:
-    def value(path: str) -> Any:
-        found: Any = top.values
-        for key in path.split("."):
-            found = found.get(key) if isinstance(found, Mapping) else None
-        return found
+    """Return the dotted paths, among the words of `paths`, whose settings are switched on."""
 
-    return [path for path in paths.split() if _is_on(value(path))]
+    def look_up(path: str) -> Any:
+        value: Any = top.values
+        for key in path.split("."):
+            value = value.get(key) if isinstance(value, Mapping) else None
+        return value
+
+    return [path for path in paths.split() if _is_on(look_up(path))]
 
 
 def _is_on(value: Any) -> bool:
+    """A section is on if its "enabled" is. Without that key, it is on if any of its values is."""
     if isinstance(value, Mapping):
         return _is_on(value["enabled"]) if "enabled" in value else any(map(_is_on, value.values()))
     return bool(value) and str(value).lower() not in ("false", "none", "auto")
 
 
-def _other_values(top: Section, dtype: torch.dtype | None) -> Iterator[str]:
-    """The settings that are supported with some values only."""
+def _unsupported_values(top: Section, dtype: torch.dtype | None) -> Iterator[str]:
+    """Yield the path of each setting that is supported with some values only, and has another."""
     types = top.section("data_types")
     for section, key in ((top, "communication_data_type"), (types, "grad_accum_dtype")):
         if _dtype(section, key) not in (None, torch.float32, dtype):

@@ -1,9 +1,12 @@
-"""This process's place in a topology, and its process groups. In DeepSpeed's words:
+"""This process's place in a topology, and its process groups.
 
-pipe    the stages of one replica and slice
-data    the replicas of one stage and slice
-slice   the parts of one stage's layers, which the program itself divides, along the topology's "model" axis
-model   all stages and slices of one replica
+Here   In DeepSpeed's getters   The processes that differ from this one only in
+pp     pipe                     their stage
+dp     data                     their replica
+tp     slice, tensor_model      their tensor-parallel rank, which is the topology's "model" axis
+mp     model                    their stage or their tensor-parallel rank, and so make up one replica
+
+The program's own layers do the tensor parallelism.
 """
 
 import functools
@@ -18,26 +21,31 @@ from stagewise.compat.deepspeed.errors import ConfigAssertionError
 _AXES = ("pipe", "data", "model")
 
 
-class Peers(NamedTuple):
-    ranks: list[int]
-    position: int
-    """Of this process."""
-    group: Any
+class ParallelGroup(NamedTuple):
+    """A group of processes that includes this one."""
+
+    global_ranks: list[int]
+    rank: int
+    """This process's index in `global_ranks`."""
+    process_group: Any
 
     @property
     def size(self) -> int:
-        return len(self.ranks)
+        return len(self.global_ranks)
 
 
-def _reading(peers: str, field: str) -> Callable[["PipelineParallelGrid"], Any]:
-    return lambda grid: getattr(getattr(grid, peers), field)
+def _getter(group: str, field: str) -> Callable[["PipelineParallelGrid"], Any]:
+    """Make a method that returns `self.<group>.<field>`."""
+    return lambda grid: getattr(getattr(grid, group), field)
 
 
 class PipelineParallelGrid:
-    """Every process of the job constructs it at the same time."""
+    """DeepSpeed's grid of process groups. All processes of the job must construct it at the same time."""
 
     def __init__(self, topology: ProcessTopology, process_group: Any = None) -> None:
-        self._topo, self.global_rank, self.world_size = topology, dist.get_rank(), dist.get_world_size()
+        self._topo = topology
+        self.global_rank = dist.get_rank()
+        self.world_size = dist.get_world_size()
         if topology.world_size() != self.world_size or not set(topology.axes) <= set(_AXES):
             raise ConfigAssertionError(
                 f"The topology is {topology}, and the job has {self.world_size} processes. Give one with a place for "
@@ -45,18 +53,27 @@ class PipelineParallelGrid:
             )
         new_group = functools.cache(dist.new_group)
 
-        def peers(*axes: str) -> Peers:
+        def group_along(*axes: str) -> ParallelGroup:
+            # Every process has to create every process group, including those that it is no member of.
             groups = [(ranks, new_group(tuple(ranks))) for ranks in topology.groups_along(*axes)]
-            ranks, group = next(pair for pair in groups if self.global_rank in pair[0])
-            return Peers(ranks, ranks.index(self.global_rank), group)
+            ranks, group = next((ranks, group) for ranks, group in groups if self.global_rank in ranks)
+            return ParallelGroup(ranks, ranks.index(self.global_rank), group)
 
-        self.stages, self.replicas, self.slices = map(peers, _AXES)
-        self.whole = peers("pipe", "model")
-        self.stage_id, self.data_parallel_id = self.stages.position, self.replicas.position
-        self.pipe_parallel_size, self.data_parallel_size = self.stages.size, self.replicas.size
-        self.model_parallel_size = self.slice_parallel_size = self.slices.size
-        self.pp_group, self.dp_group = self.stages.ranks, self.replicas.ranks
-        self.is_first_stage, self.is_last_stage = self.stage_id == 0, self.stage_id == self.stages.size - 1
+        self.pp = group_along("pipe")
+        self.dp = group_along("data")
+        self.tp = group_along("model")
+        self.mp = group_along("pipe", "model")
+
+        # The remaining attributes are DeepSpeed's.
+        self.stage_id = self.pp.rank
+        self.data_parallel_id = self.dp.rank
+        self.pipe_parallel_size = self.pp.size
+        self.data_parallel_size = self.dp.size
+        self.model_parallel_size = self.slice_parallel_size = self.tp.size
+        self.pp_group = self.pp.global_ranks
+        self.dp_group = self.dp.global_ranks
+        self.is_first_stage = self.stage_id == 0
+        self.is_last_stage = self.stage_id == self.pp.size - 1
 
     def topology(self) -> ProcessTopology:
         return self._topo
@@ -65,20 +82,20 @@ class PipelineParallelGrid:
         return self.global_rank
 
     def stage_to_global(self, stage_id: int, **coords: int) -> int:
-        """The process of another stage, which is otherwise in the same place but for `coords`."""
+        """Return the global rank at stage `stage_id` whose other coordinates are `coords`, or else this process's."""
         place = dict(zip(self._topo.axes, self._topo.get_coord(self.global_rank), strict=True))
         return self._topo.get_rank(**place | coords | {"pipe": stage_id})
 
-    get_stage_id = get_pipe_parallel_rank = get_pipeline_model_parallel_rank = _reading("stages", "position")
-    get_pipe_parallel_world_size = get_pipeline_model_parallel_world_size = _reading("stages", "size")
-    get_pipe_parallel_group = _reading("stages", "group")
-    get_data_parallel_id = get_data_parallel_rank = _reading("replicas", "position")
-    get_data_parallel_world_size = _reading("replicas", "size")
-    get_data_parallel_group = _reading("replicas", "group")
-    get_data_parallel_group_ranks = _reading("replicas", "ranks")
-    get_slice_parallel_rank = get_tensor_model_parallel_rank = _reading("slices", "position")
-    get_slice_parallel_world_size = get_tensor_model_parallel_world_size = _reading("slices", "size")
-    get_slice_parallel_group = _reading("slices", "group")
-    get_model_parallel_rank = _reading("whole", "position")
-    get_model_parallel_world_size = _reading("whole", "size")
-    get_model_parallel_group = _reading("whole", "group")
+    get_stage_id = get_pipe_parallel_rank = get_pipeline_model_parallel_rank = _getter("pp", "rank")
+    get_pipe_parallel_world_size = get_pipeline_model_parallel_world_size = _getter("pp", "size")
+    get_pipe_parallel_group = _getter("pp", "process_group")
+    get_data_parallel_id = get_data_parallel_rank = _getter("dp", "rank")
+    get_data_parallel_world_size = _getter("dp", "size")
+    get_data_parallel_group = _getter("dp", "process_group")
+    get_data_parallel_group_ranks = _getter("dp", "global_ranks")
+    get_slice_parallel_rank = get_tensor_model_parallel_rank = _getter("tp", "rank")
+    get_slice_parallel_world_size = get_tensor_model_parallel_world_size = _getter("tp", "size")
+    get_slice_parallel_group = _getter("tp", "process_group")
+    get_model_parallel_rank = _getter("mp", "rank")
+    get_model_parallel_world_size = _getter("mp", "size")
+    get_model_parallel_group = _getter("mp", "process_group")

@@ -1,6 +1,7 @@
-"""Join the job's processes, and keep them in step where one may fail."""
+"""Make the job's default process group, and run code that must succeed or fail in all processes together."""
 
 import datetime
+import logging
 import os
 from collections.abc import Callable
 from typing import TypeVar
@@ -9,8 +10,10 @@ import torch
 import torch.distributed as dist
 
 import stagewise as sw
-from stagewise.compat.deepspeed.accelerator import get_accelerator, own_device
+from stagewise.compat.deepspeed.accelerator import get_accelerator, local_device
 from stagewise.compat.deepspeed.errors import ConfigAssertionError
+
+logger = logging.getLogger(__name__)
 
 _FROM_MPI = {
     "RANK": ("OMPI_COMM_WORLD_RANK", "PMI_RANK"),
@@ -37,38 +40,55 @@ def init_distributed(
         return
     if dist_init_required is False:
         raise ConfigAssertionError("dist_init_required=False, but there is no process group. Leave the argument out.")
-    for name, others in _FROM_MPI.items() if auto_mpi_discovery else ():
-        for other in filter(os.environ.__contains__, others):
-            os.environ.setdefault(name, os.environ[other])
-    if (device := own_device()).type == "cuda":
+    if auto_mpi_discovery:
+        _adopt_mpi_variables()
+    device = local_device()
+    if device.type == "cuda":
         torch.cuda.set_device(device)
-    backend = _usable(dist_backend)
+    backend = _usable_backend(dist_backend)
     if init_method is None and world_size < 0 and os.environ.get("WORLD_SIZE", "1") == "1":
-        os.environ.update({"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0"} | dict(os.environ))
+        logger.info("No launcher has set up other processes, so this one is the whole job.")
+        os.environ.setdefault("RANK", "0")
+        os.environ.setdefault("WORLD_SIZE", "1")
+        os.environ.setdefault("LOCAL_RANK", "0")
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
     else:
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
         dist.init_process_group(backend, init_method, timeout, world_size, rank)
 
 
-def _usable(backend: str | None) -> str:
-    """Programs name the backend of their author's hardware."""
+def _adopt_mpi_variables() -> None:
+    """Set torch's rank variables from those of an MPI launcher, where they are not set already."""
+    for name, mpi_names in _FROM_MPI.items():
+        for mpi_name in mpi_names:
+            if mpi_name in os.environ:
+                os.environ.setdefault(name, os.environ[mpi_name])
+
+
+def _usable_backend(backend: str | None) -> str:
+    """Return `backend` if it can run here, or else the default. Programs often name the one for their author's GPUs."""
     lacks_gpu = "nccl" in str(backend).lower() and not torch.cuda.is_available()
     if backend is None or lacks_gpu or not dist.is_backend_available(backend):
-        return get_accelerator().communication_backend_name()
+        default = get_accelerator().communication_backend_name()
+        logger.info("Using the backend %s, where the program gave dist_backend=%r.", default, backend)
+        return default
     return backend
 
 
-def agreed(work: Callable[[], T]) -> T:
-    """Every process does its `work`. If one fails, all raise, and none is left waiting for it."""
-    failure = None
+def run_on_all(work: Callable[[], T]) -> T:
+    """Return `work()`, or raise in every process if it fails in any, so that none is left waiting.
+
+    All processes must call this together. One that failed raises its own error, and the others raise `sw.RankError`.
+    """
+    failure = report = None
     try:
         result = work()
     except Exception as error:
         failure = error
+        report = f"{type(error).__name__}: {error}"
     reports: list[str | None] = [None] * dist.get_world_size()
-    dist.all_gather_object(reports, failure and f"{type(failure).__name__}: {failure}")
-    if failure:
+    dist.all_gather_object(reports, report)
+    if failure is not None:
         raise failure
     for rank, report in enumerate(reports):
         if report:

@@ -1,4 +1,4 @@
-"""How a job's processes are numbered along named axes, the last of which runs fastest."""
+"""DeepSpeed's topologies, which map the global ranks of a job to coordinates along named axes."""
 
 import collections
 import itertools
@@ -10,66 +10,80 @@ from stagewise.compat.deepspeed.errors import ConfigAssertionError
 
 
 class ProcessTopology:
+    """Numbers a grid of processes in row-major order, so that the last axis varies fastest."""
+
     def __init__(self, axes: Sequence[str], dims: Sequence[int]) -> None:
-        self.axes, self.dims = list(axes), list(dims)
-        coord: Any = collections.namedtuple("ProcessCoord", self.axes)  # type: ignore[misc]
-        self._points: list[Any] = list(itertools.starmap(coord, itertools.product(*map(range, dims))))
+        self.axes = list(axes)
+        self.dims = list(dims)
+        coord_type: Any = collections.namedtuple("ProcessCoord", self.axes)  # type: ignore[misc]
+        self._coords: list[Any] = list(itertools.starmap(coord_type, itertools.product(*map(range, dims))))
 
     def __str__(self) -> str:
         return " x ".join(f"{size} {axis}" for axis, size in zip(self.axes, self.dims, strict=True))
 
     def world_size(self) -> int:
-        return len(self._points)
+        return len(self._coords)
 
     def get_axis_names(self) -> list[str]:
         return self.axes
 
     def get_dim(self, axis: str) -> int:
-        """0 for an axis that is not there."""
+        """Return the size of `axis`, or 0 if the topology has no such axis."""
         return dict(zip(self.axes, self.dims, strict=True)).get(axis, 0)
 
     def get_coord(self, rank: int) -> Any:
-        """A named tuple."""
+        """Return the coordinates of `rank`, as a named tuple with a field for each axis."""
         if rank not in range(self.world_size()):
             raise sw.ConfigError(f"There is no rank {rank} in a topology of {self}. Give one that it has.")
-        return self._points[rank]
+        return self._coords[rank]
 
     def get_rank(self, **coords: int) -> int:
+        """Return the rank at `coords`, which must name every axis."""
         if coords.keys() != set(self.axes):
             raise sw.ConfigError(f"get_rank needs all of {self.axes}. Use filter_match for several ranks.")
-        if not (ranks := self.filter_match(**coords)):
+        ranks = self.filter_match(**coords)
+        if not ranks:
             raise ConfigAssertionError(f"There is no {coords} in a topology of {self}. Give a place that it has.")
         return ranks[0]
 
     def filter_match(self, **coords: int) -> list[int]:
+        """Return the ranks that have the given coordinates along the given axes."""
         wanted = [(self.axes.index(axis), value) for axis, value in coords.items()]
-        return [rank for rank, point in enumerate(self._points) if all(point[at] == value for at, value in wanted)]
+        return [rank for rank, coord in enumerate(self._coords) if all(coord[dim] == value for dim, value in wanted)]
 
     def get_axis_list(self, axis: str, idx: int) -> list[int]:
+        """Return the ranks whose coordinate along `axis` is `idx`."""
         return self.filter_match(**{axis: idx})
 
     def get_axis_comm_lists(self, axis: str) -> list[list[int]]:
-        """The lines of ranks that differ along `axis` only."""
+        """Return the groups of ranks that differ along `axis` only, or no groups if there is no such axis."""
         return self.groups_along(axis) if axis in self.axes else []
 
     def groups_along(self, *axes: str) -> list[list[int]]:
+        """Return the groups of ranks that differ along `axes` only. A missing axis counts as having the size 1."""
         groups = collections.defaultdict(list)
-        for rank, point in enumerate(self._points):
-            groups[tuple(at for axis, at in zip(self.axes, point, strict=True) if axis not in axes)].append(rank)
+        for rank, coord in enumerate(self._coords):
+            fixed = tuple(index for axis, index in zip(self.axes, coord, strict=True) if axis not in axes)
+            groups[fixed].append(rank)
         return list(groups.values())
 
     def get_rank_repr(
         self, rank: int, omit_axes: Sequence[str] = ("data", "pipe"), inner_sep: str = "_", outer_sep: str = "-"
     ) -> str:
+        """Return a label such as "model_01" for the coordinates of `rank`, as used in checkpoints' file names."""
         place = zip(self.axes, self.get_coord(rank), strict=True)
-        return outer_sep.join(f"{axis}{inner_sep}{at:02}" for axis, at in place if axis not in omit_axes)
+        return outer_sep.join(f"{axis}{inner_sep}{index:02}" for axis, index in place if axis not in omit_axes)
 
 
 class PipeDataParallelTopology(ProcessTopology):
+    """Pipeline and data parallelism. The replicas of a stage have consecutive ranks."""
+
     def __init__(self, num_pp: int, num_dp: int) -> None:
         super().__init__(["pipe", "data"], [num_pp, num_dp])
 
 
 class PipeModelDataParallelTopology(ProcessTopology):
+    """Pipeline, data and tensor parallelism. The tensor-parallel ranks of a stage are consecutive."""
+
     def __init__(self, num_pp: int, num_mp: int, num_dp: int) -> None:
         super().__init__(["pipe", "data", "model"], [num_pp, num_dp, num_mp])

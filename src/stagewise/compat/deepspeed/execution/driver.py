@@ -1,11 +1,15 @@
-"""The `sw.Pipeline` behind an engine. With a "model" axis, each slice has a pipeline of its own."""
+"""The `sw.Pipeline` behind an engine.
 
-import dataclasses
+The pipeline spans the topology's "pipe" and "data" axes. If there is a "model" axis, each tensor-parallel rank has a
+pipeline of its own, and the program's layers communicate between those.
+"""
+
 import functools
+import logging
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,36 +18,56 @@ from torch.optim import Optimizer
 
 import stagewise as sw
 from stagewise.compat.deepspeed.config.settings import Config
-from stagewise.compat.deepspeed.execution.stage import EXHAUSTED, Run, Stage
+from stagewise.compat.deepspeed.execution.stage import EXHAUSTED, LocalBatch, StageLayer
 from stagewise.compat.deepspeed.execution.weights import Weights
 from stagewise.compat.deepspeed.model.module import PipelineModule
 
+logger = logging.getLogger(__name__)
+
+
+class StepSummary(NamedTuple):
+    """The outcome of a training step, which is the same in every process of a pipeline."""
+
+    loss: float
+    grad_norm: float | None
+    skipped: bool
+    metrics: dict[str, float]
+
 
 class Driver:
+    """Runs an engine's batches on a pipeline that has one layer for each stage, and trains the module in place."""
+
     def __init__(self, module: PipelineModule, optimizer: Optimizer, config: Config, device: torch.device) -> None:
-        self.module, self.optimizer, self.config, self.device = module, optimizer, config, device
+        self.module = module
+        self.optimizer = optimizer
+        self.config = config
+        self.device = device
         self.grid = grid = module.mpu()
-        for parameter in module.parameters() if grid.replicas.size > 1 else ():
-            dist.broadcast(parameter.detach(), grid.replicas.ranks[0], grid.replicas.group)
+        if grid.dp.size > 1:
+            for parameter in module.parameters():
+                dist.broadcast(parameter.detach(), grid.dp.global_ranks[0], grid.dp.process_group)
         self.weights = Weights(module, optimizer, config)
-        self.sharded = bool(config.zero_stage) and grid.replicas.size > 1
-        self._stage = Stage(self.weights.tree)
-        # All that a factory refers to counts as common to the processes, which is true of the ties, but not the stage.
-        factory = functools.partial(_existing, weakref.ref(self._stage), self._ties())
+        self.sharded = config.zero_stage > 0 and grid.dp.size > 1
+        if config.zero_stage and not self.sharded:
+            logger.info("ZeRO shards nothing, since there is only one replica.")
+        self._layer = StageLayer(self.weights.tree)
+        # The pipeline takes every module and parameter that a factory refers to as common to all processes. That is
+        # right for the tied weights, but not for this process's stage, which a weak reference therefore hides.
+        factory = functools.partial(_existing_layer, weakref.ref(self._layer), self._tied_weights())
         self.pipe = sw.Pipeline(
-            [sw.Lazy(factory) for _ in grid.stages.ranks],
-            ranks=grid.stages.size,
-            replicas=grid.replicas.size,
-            processes=[process for stage in range(grid.stages.size) for process in self._replicas_of(stage)],
+            [sw.Lazy(factory) for _ in range(grid.pp.size)],
+            ranks=grid.pp.size,
+            replicas=grid.dp.size,
+            processes=[process for stage in range(grid.pp.size) for process in self._replicas_of(stage)],
             shard="optimizer" if self.sharded else None,
             microbatches=config.microbatches,
             schedule="1f1b",
-            split=[1] * grid.stages.size,
+            split=[1] * grid.pp.size,
             recompute="never",
             survey=False,
-            loss_fn=self._stage.loss,
+            loss_fn=self._layer.loss,
             optimizer=lambda _: optimizer,
-            clip_norm=config.clip_norm if config.clip_norm and grid.slices.size == 1 else None,
+            clip_norm=config.clip_norm if config.clip_norm and grid.tp.size == 1 else None,
             loss_scale=config.loss_scale,
             copy=False,
             data="replica",
@@ -51,80 +75,113 @@ class Driver:
             launch="torchrun",
             seed=torch.initial_seed(),
         )
-        self.show_scale()
+        self.publish_loss_scale()
 
-    def train(self, run: Run, count: int) -> Any:
-        result = self._call(self.pipe.train_step if self.grid.slices.size == 1 else self._sliced_step, run, count)
-        self.weights.round_to_module()
-        self.show_scale(result.skipped)
-        return result
+    def train(self, batch: LocalBatch, count: int) -> StepSummary:
+        """Run forward, backward and the optimizer's step on `count` microbatches."""
+        step = self._plain_step if self.grid.tp.size == 1 else self._tensor_parallel_step
+        summary = self._run(step, batch, count)
+        self.weights.copy_masters_to_module()
+        self.publish_loss_scale(summary.skipped)
+        return summary
 
-    def show_scale(self, overflow: bool = False) -> None:
-        """Programs read these from the optimizer, which DeepSpeed wraps for 16 bits."""
+    def evaluate(self, batch: LocalBatch, count: int) -> None:
+        """Run `count` microbatches without gradients. The last stage's `batch` collects the results."""
+        self._run(self.pipe.eval_step, batch, count)
+
+    def publish_loss_scale(self, overflow: bool = False) -> None:
+        """Set the attributes that programs read from DeepSpeed's 16-bit wrapper of the optimizer."""
         if self.config.loss_scale:
             scale = self.pipe.loss_scale
             vars(self.optimizer).update(cur_scale=scale, loss_scale=scale, overflow=overflow)
 
-    def evaluate(self, run: Run, count: int) -> None:
-        self._call(self.pipe.eval_step, run, count)
+    def owned_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield the name and tensor of each weight that this process's optimizer updates.
 
-    def updated(self) -> Iterator[tuple[str, Tensor]]:
-        """What this process's optimizer updates: a tie on its first stage only, and under ZeRO a share."""
-        own = {parameter for group in self.optimizer.param_groups for parameter in group["params"]}
-        return ((name, tensor) for name, tensor in self.weights.trained.items() if tensor in own)
+        A tied weight is updated on its first stage only. Under ZeRO, each replica updates only its shard.
+        """
+        in_optimizer = {parameter for group in self.optimizer.param_groups for parameter in group["params"]}
+        return ((name, tensor) for name, tensor in self.weights.trained.items() if tensor in in_optimizer)
 
-    def _call(self, step: Callable[..., Any], run: Run, count: int) -> Any:
-        numbers = sw.Microbatches(list(range(count)))
-        self._stage.run = run
+    def _run(self, step: Callable[..., Any], batch: LocalBatch, count: int) -> Any:
+        """Call `step` with the microbatches' indices as both input and target. stage.py explains why."""
+        indices = sw.Microbatches(list(range(count)))
+        self._layer.batch = batch
         try:
-            with run.autocast.lifted():
-                return step(numbers, target=numbers)
+            with batch.autocast.lifted():
+                return step(indices, target=indices)
         except sw.RankError as error:
-            if run.failure or EXHAUSTED in str(error):
-                raise run.failure or StopIteration(EXHAUSTED) from None
+            # A program expects its iterator's own exception. Other processes recognize the data's end by the text.
+            if batch.failure:
+                raise batch.failure from None
+            if EXHAUSTED in str(error):
+                raise StopIteration(EXHAUSTED) from None
             raise
         finally:
-            del self._stage.run
+            del self._layer.batch
 
-    def _sliced_step(self, *args: Any, **kwargs: Any) -> Any:
-        """The slices are one model, so they clip by one norm, and all skip a step if one has an overflow."""
+    def _plain_step(self, *args: Any, **kwargs: Any) -> StepSummary:
+        result = self.pipe.train_step(*args, **kwargs)
+        return StepSummary(result.loss, result.grad_norm, result.skipped, result.metrics)
+
+    def _tensor_parallel_step(self, *args: Any, **kwargs: Any) -> StepSummary:
+        """Train as `train_step` does, but clip by one norm over the pipelines of all tensor-parallel ranks."""
         self.pipe.forward_backward(*args, **kwargs)
-        squares = torch.zeros((), device=self.device)
-        for name, tensor in self.updated():
-            if tensor.grad is not None and (
-                self.grid.slices.position == 0 or _is_sliced(self.weights.parameters[name])
-            ):
-                squares += tensor.grad.square().sum() / (1 if self.sharded else self.grid.replicas.size)
-        dist.all_reduce(squares)
-        norm, limit = math.sqrt(squares), self.config.clip_norm or math.inf
-        factor = min(1.0, limit / (norm + 1e-6)) if math.isfinite(norm) else math.nan
+        norm = self._global_grad_norm()
+        if math.isfinite(norm):
+            limit = self.config.clip_norm or math.inf
+            factor = min(1.0, limit / (norm + 1e-6))
+        else:
+            factor = math.nan  # This spreads an overflow to every pipeline, so that all of them skip the step.
         for tensor in self.weights.trained.values():
             if tensor.grad is not None:
                 tensor.grad.mul_(factor)
-        return dataclasses.replace(self.pipe.optimizer_step(), grad_norm=norm)
+        result = self.pipe.optimizer_step()
+        return StepSummary(result.loss, norm, result.skipped, result.metrics)
+
+    def _global_grad_norm(self) -> float:
+        """Return the gradient norm over all processes, in which each weight counts once."""
+        copies = 1 if self.sharded else self.grid.dp.size
+        squares = torch.zeros((), device=self.device)
+        for name, tensor in self.owned_weights():
+            counts_here = self.grid.tp.rank == 0 or _is_tensor_parallel(self.weights.parameters[name])
+            if tensor.grad is not None and counts_here:
+                squares += tensor.grad.square().sum() / copies
+        dist.all_reduce(squares)
+        return math.sqrt(squares)
 
     def _replicas_of(self, stage: int) -> list[int]:
+        """Return the global ranks of the replicas of `stage` that have this process's tensor-parallel rank."""
         process = self.grid.stage_to_global(stage)
         return next(ranks for ranks in self.grid.topology().groups_along("data") if process in ranks)
 
-    def _ties(self) -> list[Tensor]:
-        """The weights that several stages have, with an empty one in place of each that this stage lacks."""
-        module, stages = self.module, self.grid.stages
-        ties = {i: tie for i, tie in enumerate(module.ties()) if len(tie.stages) > 1}
-        own = {i: self.weights.master(module.tied_weight(t)) for i, t in ties.items() if stages.position in t.stages}
-        views: list[Any] = [None] * stages.size
-        dist.all_gather_object(views, {i: (w.shape, w.dtype, w.requires_grad) for i, w in own.items()}, stages.group)
-        return [own[i] if i in own else _hollow(*views[tie.stages[0]][i]) for i, tie in ties.items()]
+    def _tied_weights(self) -> list[Tensor]:
+        """Return each weight that several stages have, with a placeholder for any that this stage lacks."""
+        pp = self.grid.pp
+        ties = [tie for tie in self.module.ties() if len(tie.stages) > 1]
+        local = {}
+        for index, tie in enumerate(ties):
+            if pp.rank in tie.stages:
+                local[index] = self.weights.master(self.module.tied_weight(tie))
+        specs = {index: (weight.shape, weight.dtype, weight.requires_grad) for index, weight in local.items()}
+        specs_by_stage: list[Any] = [None] * pp.size
+        dist.all_gather_object(specs_by_stage, specs, pp.process_group)
+        return [
+            local[index] if index in local else _placeholder(*specs_by_stage[tie.stages[0]][index])
+            for index, tie in enumerate(ties)
+        ]
 
 
-def _existing(stage: Callable[[], Any], ties: list[Tensor]) -> Stage:
-    return stage()
+def _existing_layer(reference: Callable[[], Any], tied_weights: list[Tensor]) -> StageLayer:
+    """Return this process's stage. `tied_weights` is an argument only so that the factory refers to them."""
+    return reference()
 
 
-def _hollow(shape: torch.Size, dtype: torch.dtype, requires_grad: bool) -> Tensor:
+def _placeholder(shape: torch.Size, dtype: torch.dtype, requires_grad: bool) -> Tensor:
+    """Return a parameter of that shape which takes the memory of a single element."""
     return nn.Parameter(torch.empty((), dtype=dtype).expand(shape), requires_grad)
 
 
-def _is_sliced(parameter: Tensor) -> bool:
-    """By the marks that Megatron's layers put on their weights."""
+def _is_tensor_parallel(parameter: Tensor) -> bool:
+    """Return whether `parameter` has one of the attributes with which Megatron's layers mark a sharded weight."""
     return any(getattr(parameter, mark, False) for mark in ("model_parallel", "tensor_model_parallel"))

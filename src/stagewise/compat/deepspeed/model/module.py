@@ -1,7 +1,8 @@
-"""A list of layers, of which each process builds, registers and runs its own stage's."""
+"""DeepSpeed's `PipelineModule`: a list of layers, of which each process builds and runs only its stage's."""
 
 import bisect
 import functools
+import logging
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
@@ -12,31 +13,56 @@ import torch.distributed as dist
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
-from stagewise.compat.deepspeed.accelerator import get_local_rank, own_device, set_random_seed
+from stagewise.compat.deepspeed.accelerator import get_local_rank, local_device, set_random_seed
 from stagewise.compat.deepspeed.distributed.grid import PipelineParallelGrid
 from stagewise.compat.deepspeed.distributed.topology import PipeDataParallelTopology, ProcessTopology
 from stagewise.compat.deepspeed.errors import ConfigAssertionError, ConfigRuntimeError, NotCoveredError
 from stagewise.compat.deepspeed.model.partition import partition, trainable_elements
 from stagewise.compat.deepspeed.model.specs import LayerSpec, TiedLayerSpec
 
+logger = logging.getLogger(__name__)
+
 
 def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
-    """Not the reentrant kind, which loses the gradients of a group whose inputs need none."""
+    """Run `function` with activation recomputation.
+
+    This is the non-reentrant kind. The reentrant kind loses the gradients of layers whose inputs need none.
+    """
     return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False)
 
 
 class Tie(NamedTuple):
-    """An attribute of a tied module."""
+    """One tied weight: an attribute of the module that the `TiedLayerSpec`s of one key share."""
 
     key: str
     attribute: str
     stages: list[int]
-    whole_at: list[int]
-    """The positions of the layers that are the module itself, with no `forward_fn`."""
+    """The stages that have the module, in order."""
+    plain_positions: list[int]
+    """The positions of the layers that have no `forward_fn`. Only those get a file in a checkpoint."""
 
 
 class PipelineModule(nn.Module):
-    """Subclasses in the wild rely on DeepSpeed's underscored names, so those are kept too."""
+    """One process's stage of a list of layers. All processes must construct it together, from the same list.
+
+    Existing subclasses override and read DeepSpeed's underscored names, such as `_partition_layers` and `_topo`, so
+    those are kept too.
+
+    Args:
+        layers: Modules, functions and `LayerSpec`s. Each layer gets the previous one's result.
+        num_stages: The depth of the pipeline. The job's further processes become data-parallel replicas.
+        topology: The grid of processes, in place of `num_stages`.
+        loss_fn: A function `(output, labels) -> loss`. Without one, the last layer's output is the loss.
+        seed_layers: Whether to call `seed_fn` before building and before running each layer.
+        seed_fn: A function of a seed. The default seeds Python, NumPy and torch.
+        base_seed: The number from which the layers' seeds derive.
+        partition_method: "parameters", "uniform" or "type:REGEX".
+        activation_checkpoint_interval: How many layers to recompute together in backward, or 0 for no recomputation.
+        activation_checkpoint_func: A function with the signature of `torch.utils.checkpoint.checkpoint`.
+        checkpointable_layers: The names of the classes that may be recomputed. By default, any group of layers with
+            parameters is recomputed.
+        dynamic_shape: This has no effect, since shapes may always change between microbatches.
+    """
 
     def __init__(
         self,
@@ -56,32 +82,46 @@ class PipelineModule(nn.Module):
         super().__init__()
         if checkpointable_layers is not None and not isinstance(checkpointable_layers, list):
             raise ConfigAssertionError(f"checkpointable_layers is {checkpointable_layers!r}. Give a list of names.")
-        self.loss_fn, self.dynamic_shape = loss_fn, dynamic_shape
-        self.seed_layers, self.seed_fn, self.base_seed, self.micro_offset = seed_layers, seed_fn, base_seed, 0
+        self.loss_fn = loss_fn
+        self.dynamic_shape = dynamic_shape
+        self.seed_layers = seed_layers
+        self.seed_fn = seed_fn
+        self.base_seed = base_seed
+        self.micro_offset = 0
+        """The number of forwards so far, from which each one's seeds derive."""
         self.activation_checkpoint_interval = activation_checkpoint_interval
-        self.activation_checkpoint_func, self.checkpointable_layers = activation_checkpoint_func, checkpointable_layers
-        self._topo = _topology(num_stages, topology)
+        self.activation_checkpoint_func = activation_checkpoint_func
+        self.checkpointable_layers = checkpointable_layers
+
+        self._topo = _resolve_topology(num_stages, topology)
         self._grid = grid = PipelineParallelGrid(self._topo)
-        self.world_group, self.world_size = dist.group.WORLD, grid.world_size
-        self.global_rank, self.local_rank = grid.global_rank, get_local_rank()
-        self.num_stages, self.stage_id = grid.stages.size, grid.stage_id
+        self.world_group = dist.group.WORLD
+        self.world_size = grid.world_size
+        self.global_rank = grid.global_rank
+        self.local_rank = get_local_rank()
+        self.num_stages = grid.pp.size
+        self.stage_id = grid.stage_id
+
         self._layer_specs = list(layers)
         self._partition_layers(method=partition_method)
-        self._warn_of_sharing()
+        self._warn_of_untied_sharing()
         self.tied_modules = nn.ModuleDict()
-        self.forward_funcs = [self._built(position) for position in range(self._local_start, self._local_stop)]
-        self.to(own_device())
+        self.forward_funcs = [self._make_layer(position) for position in range(self._local_start, self._local_stop)]
+        self.to(local_device())
         self._synchronize_tied_weights()
 
     def forward(self, forward_input: Any) -> Any:
+        """Run this stage's layers on one microbatch."""
         self.micro_offset += 1
-        value, count = forward_input, len(self.forward_funcs)
+        value = forward_input
+        count = len(self.forward_funcs)
         interval = self.activation_checkpoint_interval if torch.is_grad_enabled() else 0
-        size = interval or count or 1
-        for start in range(0, count, size):
-            layers = self.forward_funcs[start : start + size]
-            run = functools.partial(self._run, layers, self._local_start + start, self.micro_offset)
-            value = self._recomputed(run, value) if interval and self._is_checkpointable(layers) else run(value)
+        group_size = interval or max(count, 1)
+        for start in range(0, count, group_size):
+            layers = self.forward_funcs[start : start + group_size]
+            run = functools.partial(self._run_layers, layers, self._local_start + start, self.micro_offset)
+            recompute = interval and self._is_checkpointable(layers)
+            value = self._run_checkpointed(run, value) if recompute else run(value)
         return value
 
     def topology(self) -> ProcessTopology:
@@ -91,12 +131,14 @@ class PipelineModule(nn.Module):
         return self._grid
 
     def partitions(self) -> list[int]:
+        """Return the position of each stage's first layer, and then the number of layers."""
         return self.parts
 
     def num_pipeline_stages(self) -> int:
         return self.num_stages
 
     def stage_owner(self, layer_idx: int) -> int:
+        """Return the stage that has the layer at `layer_idx`."""
         if layer_idx not in range(len(self._layer_specs)):
             raise ConfigAssertionError(f"There is no layer {layer_idx}. Give a position in the list of layers.")
         return bisect.bisect_right(self.parts, layer_idx) - 1
@@ -105,53 +147,65 @@ class PipelineModule(nn.Module):
         self.activation_checkpoint_interval = interval
 
     def get_additional_losses(self) -> Mapping[str, Tensor] | None:
-        """A subclass may return figures of the latest microbatch, whose means the engine reports."""
+        """Override this to return named values of the latest microbatch. The engine reports their means."""
         return None
 
-    def own_modules(self) -> dict[int, nn.Module]:
-        """This stage's layers that are modules, by their position in the whole list."""
+    def local_modules(self) -> dict[int, nn.Module]:
+        """Return this stage's layers that are modules, by their position in the whole list."""
         layers = enumerate(self.forward_funcs, self._local_start)
         return {position: layer for position, layer in layers if isinstance(layer, nn.Module)}
 
-    def other_parameters(self) -> set[nn.Parameter]:
-        """Those of the layers that were given as modules, and that only other stages run."""
-        given = nn.ModuleList(layer for layer in self._layer_specs if isinstance(layer, nn.Module))
-        return {*given.parameters()} - {*self.parameters()}
+    def other_stages_parameters(self) -> set[nn.Parameter]:
+        """Return the parameters of the layers that were passed as built modules, and that only other stages run."""
+        built_layers = nn.ModuleList(layer for layer in self._layer_specs if isinstance(layer, nn.Module))
+        return set(built_layers.parameters()) - set(self.parameters())
 
     def ties(self) -> list[Tie]:
-        """The same in every process."""
-        uses: dict[str, dict[int, TiedLayerSpec]] = {}
+        """Return the whole model's tied weights. The list is the same in every process."""
+        specs_by_key: dict[str, dict[int, TiedLayerSpec]] = {}
         for position, layer in enumerate(self._layer_specs):
             if isinstance(layer, TiedLayerSpec):
-                uses.setdefault(layer.key, {})[position] = layer
-        return [
-            Tie(key, attribute, sorted(set(map(self.stage_owner, at))), [i for i in at if at[i].forward_fn is None])
-            for key, at in uses.items()
-            for attribute in at[min(at)].tied_weight_attr
-        ]
+                specs_by_key.setdefault(layer.key, {})[position] = layer
+        ties = []
+        for key, specs in specs_by_key.items():
+            stages = sorted({self.stage_owner(position) for position in specs})
+            plain_positions = [position for position, spec in specs.items() if spec.forward_fn is None]
+            first_spec = specs[min(specs)]
+            ties += [Tie(key, attribute, stages, plain_positions) for attribute in first_spec.tied_weight_attr]
+        return ties
 
     def tied_weight(self, tie: Tie) -> Tensor:
+        """Return this stage's copy of a tied weight."""
         return attrgetter(tie.attribute)(self.tied_modules[tie.key])
 
     def _partition_layers(self, method: str = "uniform") -> None:
         self.parts = partition(self._layer_specs, self.num_stages, method, self._count_layer_params)
+        logger.info("The partition method %r gives the stage boundaries %s.", method, self.parts)
         self._set_bounds(start=self.parts[self.stage_id], stop=self.parts[self.stage_id + 1])
 
     def _set_bounds(self, start: int, stop: int) -> None:
-        self._local_start, self._local_stop = start, stop
+        self._local_start = start
+        self._local_stop = stop
 
     def _count_layer_params(self) -> list[int]:
         return list(map(trainable_elements, self._layer_specs))
 
-    def _warn_of_sharing(self) -> None:
-        stages: dict[Tensor, int] = {}
+    def _warn_of_untied_sharing(self) -> None:
+        """Warn if built modules on different stages share a trainable parameter."""
+        first_stage: dict[Tensor, int] = {}
         for position, layer in enumerate(self._layer_specs):
-            own, stage = layer.parameters() if isinstance(layer, nn.Module) else (), self.stage_owner(position)
-            if any([stages.setdefault(p, stage) != stage for p in own if p.requires_grad]):  # noqa: C419
+            stage = self.stage_owner(position)
+            if not isinstance(layer, nn.Module):
+                continue
+            trainable = [parameter for parameter in layer.parameters() if parameter.requires_grad]
+            for parameter in trainable:
+                first_stage.setdefault(parameter, stage)
+            if any(first_stage[parameter] != stage for parameter in trainable):
                 message = f"Layer {position} shares a parameter with an earlier stage, and each will train its own copy"
                 warnings.warn(f"{message}, as in DeepSpeed. Use TiedLayerSpec to keep them equal.", stacklevel=3)
 
-    def _built(self, position: int) -> Callable[[Any], Any]:
+    def _make_layer(self, position: int) -> Callable[[Any], Any]:
+        """Build the layer at `position` if it is a spec, register it if it is a module, and return what to call."""
         layer = self._layer_specs[position]
         self._seed(self.base_seed + position)
         if isinstance(layer, PipelineModule):
@@ -168,40 +222,45 @@ class PipelineModule(nn.Module):
         return layer
 
     def _synchronize_tied_weights(self) -> None:
-        for tie in (tie for tie in self.ties() if self.stage_id in tie.stages):
-            first, *others = map(self._grid.stage_to_global, tie.stages)
+        """Copy each tied weight from the first stage that has it to the later ones."""
+        for tie in self.ties():
+            if self.stage_id not in tie.stages:
+                continue
+            source, *destinations = map(self._grid.stage_to_global, tie.stages)
             weight = self.tied_weight(tie).detach()
-            message = weight.to(own_device()).contiguous()
-            if self.global_rank == first:
-                for other in others:
-                    dist.send(message, other)
+            message = weight.to(local_device()).contiguous()
+            if self.global_rank == source:
+                for destination in destinations:
+                    dist.send(message, destination)
             else:
-                dist.recv(message, first)
+                dist.recv(message, source)
                 weight.copy_(message)
 
     def _seed(self, seed: int) -> None:
         if self.seed_layers:
-            (self.seed_fn or set_random_seed)(seed)
+            seed_fn = self.seed_fn or set_random_seed
+            seed_fn(seed)
 
-    def _run(self, layers: Sequence[Callable[[Any], Any]], start: int, calls: int, value: Any) -> Any:
+    def _run_layers(self, layers: Sequence[Callable[[Any], Any]], start: int, micro_offset: int, value: Any) -> Any:
+        """Run consecutive layers. `micro_offset` is an argument, so that recomputation gets the forward's seeds."""
         for position, layer in enumerate(layers, start):
-            self._seed(self.base_seed * (calls + 1) + position)
+            self._seed(self.base_seed * (micro_offset + 1) + position)
             value = layer(value)
         return value
 
-    def _recomputed(self, run: Callable[[Any], Any], value: Any) -> Any:
-        """A checkpoint function finds tensors only among its own arguments."""
-        if isinstance(value, tuple):
+    def _run_checkpointed(self, run: Callable[[Any], Any], value: Any) -> Any:
+        if isinstance(value, tuple):  # A checkpoint function finds tensors only among its direct arguments.
             return self.activation_checkpoint_func(lambda *items: run(items), *value)
         return self.activation_checkpoint_func(run, value)
 
     def _is_checkpointable(self, funcs: Sequence[Any]) -> bool:
         if self.checkpointable_layers is not None:
             return all(type(layer).__name__ in self.checkpointable_layers for layer in funcs)
-        return any(True for layer in funcs if isinstance(layer, nn.Module) for _ in layer.parameters())
+        return any(isinstance(layer, nn.Module) and list(layer.parameters()) for layer in funcs)
 
 
-def _topology(stages: int | None, topology: ProcessTopology | None) -> ProcessTopology:
+def _resolve_topology(stages: int | None, topology: ProcessTopology | None) -> ProcessTopology:
+    """Return `topology`, or else one with `stages` stages and as many replicas as the job has room for."""
     if stages is None and topology is None:
         raise ConfigRuntimeError("PipelineModule does not know how many stages there are. Give num_stages or topology.")
     if not dist.is_initialized():

@@ -1,4 +1,7 @@
-"""The boundaries that DeepSpeed's partition methods give: stage s has the layers from `parts[s]` to `parts[s + 1]`."""
+"""DeepSpeed's partition methods, with the same results.
+
+Each returns a list of boundaries, `parts`, such that stage `s` has `layers[parts[s] : parts[s + 1]]`.
+"""
 
 import itertools
 import math
@@ -13,55 +16,67 @@ from stagewise.compat.deepspeed.model.specs import LayerSpec
 
 
 def partition(layers: Sequence[Any], stages: int, method: str, sizes: Callable[[], list[int]]) -> list[int]:
+    """Partition `layers` by `method`. `sizes` counts each layer's parameters, and is called only if needed."""
     match method.lower().partition(":"):
         case "uniform", "", _:
             return partition_uniform(len(layers), stages)
         case "parameters", "", _:
             return partition_balanced(sizes(), stages)
         case "type", ":", _:
-            return partition_balanced(_matches(layers, method.partition(":")[2]), stages)
+            return partition_balanced(_type_matches(layers, method.partition(":")[2]), stages)
     raise NotCoveredError(f'There is no partition_method={method!r}. Give "parameters", "uniform" or "type:REGEX".')
 
 
 def partition_uniform(num_items: int, num_parts: int) -> list[int]:
-    each, extra = divmod(num_items, num_parts)
-    return [part * each + min(part, extra) for part in range(num_parts + 1)]
+    """Give each part equally many items. The first parts take one more each if there is a remainder."""
+    size, extra = divmod(num_items, num_parts)
+    return [part * size + min(part, extra) for part in range(num_parts + 1)]
 
 
 class _Split(NamedTuple):
+    """A partition of the first items, with the weights of its heaviest and lightest parts."""
+
     heaviest: float
     lightest: float
     parts: tuple[int, ...]
 
 
 def partition_balanced(weights: Sequence[float], num_parts: int) -> list[int]:
-    """Keeps the narrowest split of each prefix. That need not end in the narrowest of all, but it is DeepSpeed's."""
+    """Partition `weights` so that the heaviest and the lightest part differ little.
+
+    The search keeps only the best split of each prefix. That may miss the best split of all, but it gives DeepSpeed's
+    boundaries.
+    """
     if len(weights) <= num_parts:
         return partition_uniform(len(weights), num_parts)
     sums = [0, *itertools.accumulate(weights)]
 
-    def extended(split: _Split, end: int) -> _Split:
+    def extend(split: _Split, end: int) -> _Split:
         weight = sums[end] - sums[split.parts[-1]]
         return _Split(max(split.heaviest, weight), min(split.lightest, weight), (*split.parts, end))
 
-    def narrowest(shorter: list[_Split], end: int) -> _Split:
-        latest_first = (extended(split, end) for split in reversed(shorter) if split.parts[-1] < end)
+    def best_split(shorter: list[_Split], end: int) -> _Split:
+        latest_first = (extend(split, end) for split in reversed(shorter) if split.parts[-1] < end)
         return min(latest_first, key=lambda split: split.heaviest - split.lightest)
 
     splits = [_Split(0, math.inf, (0,))]
     for count in range(1, num_parts + 1):
-        splits = [narrowest(splits, end) for end in range(count, len(sums))]
+        splits = [best_split(splits, end) for end in range(count, len(sums))]
     return list(splits[-1].parts)
 
 
 def trainable_elements(layer: Any) -> int:
-    """A spec is really built, so that the layers after it start from the random state that DeepSpeed gives them."""
+    """Count the elements of a layer's trainable parameters.
+
+    A spec is built for real, as in DeepSpeed, so that the layers built afterwards start from the same random state.
+    """
     built = layer.build() if isinstance(layer, LayerSpec) else layer
     return sum(p.numel() for p in built.parameters() if p.requires_grad) if isinstance(built, nn.Module) else 0
 
 
-def _matches(layers: Sequence[Any], pattern: str) -> list[bool]:
-    names = [_name(layer) for layer in layers]
+def _type_matches(layers: Sequence[Any], pattern: str) -> list[bool]:
+    """Return whether each layer's class or function name matches `pattern`. At least one must."""
+    names = [_type_name(layer) for layer in layers]
     matches = [bool(name and re.search(pattern, name, re.IGNORECASE)) for name in names]
     if not any(matches):
         known = ", ".join(filter(None, dict.fromkeys(names)))
@@ -69,6 +84,9 @@ def _matches(layers: Sequence[Any], pattern: str) -> list[bool]:
     return matches
 
 
-def _name(layer: Any) -> str:
-    named = layer.typename if isinstance(layer, LayerSpec) else type(layer) if isinstance(layer, nn.Module) else layer
-    return getattr(named, "__name__", "")
+def _type_name(layer: Any) -> str:
+    if isinstance(layer, LayerSpec):
+        return layer.typename.__name__
+    if isinstance(layer, nn.Module):
+        return type(layer).__name__
+    return getattr(layer, "__name__", "")

@@ -1,4 +1,4 @@
-"""DeepSpeed's own optimizers, from their papers' formulas, with its defaults and its names for their state."""
+"""DeepSpeed's optimizers, written from their papers' formulas, with DeepSpeed's defaults and names for the state."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -14,7 +14,7 @@ Entries = dict[str, Any]
 
 
 class FusedAdam(torch.optim.Adam):
-    """Weight decay is decoupled unless `adam_w_mode=False`."""
+    """Torch's fused Adam with DeepSpeed's arguments. Weight decay is decoupled unless `adam_w_mode=False`."""
 
     def __init__(
         self,
@@ -34,6 +34,8 @@ class FusedAdam(torch.optim.Adam):
 
 
 class DeepSpeedCPUAdam(FusedAdam):
+    """`FusedAdam` with the arguments of DeepSpeed's CPU Adam. It runs on the parameters' device."""
+
     def __init__(
         self,
         model_params: Iterable[Any],
@@ -49,7 +51,9 @@ class DeepSpeedCPUAdam(FusedAdam):
         super().__init__(model_params, lr, bias_correction, betas, eps, adamw_mode, weight_decay, amsgrad)
 
 
-class _OneByOne(torch.optim.Optimizer):
+class _PerParameterOptimizer(torch.optim.Optimizer):
+    """A base for optimizers that update each parameter independently, in `_update`."""
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
         for group in self.param_groups:
@@ -62,8 +66,8 @@ class _OneByOne(torch.optim.Optimizer):
         raise NotImplementedError
 
 
-class FusedLamb(_OneByOne):
-    """Adam's direction, stretched to the length of the weight within limits."""
+class FusedLamb(_PerParameterOptimizer):
+    """LAMB: Adam's update times a trust ratio, which is the weight's norm over the update's, within limits."""
 
     def __init__(
         self,
@@ -79,20 +83,24 @@ class FusedLamb(_OneByOne):
         min_coeff: float = 0.01,
     ) -> None:
         adam = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        own = {"eps_inside_sqrt": eps_inside_sqrt, "max_coeff": max_coeff, "min_coeff": min_coeff}
-        super().__init__(params, adam | own)
+        lamb = {"eps_inside_sqrt": eps_inside_sqrt, "max_coeff": max_coeff, "min_coeff": min_coeff}
+        super().__init__(params, adam | lamb)
 
     def _update(self, weight: Tensor, gradient: Tensor, state: Entries, group: Entries) -> None:
-        mean, square = _moments(gradient, state, group["betas"])
+        mean, square = _update_moments(gradient, state, group["betas"])
         root = (square + group["eps"]).sqrt() if group["eps_inside_sqrt"] else square.sqrt() + group["eps"]
         direction = (mean / root).add_(weight, alpha=group["weight_decay"])
-        own, wanted = direction.norm(), weight.norm()
-        trust = torch.where((own > 0) & (wanted > 0), (wanted / own).clamp(group["min_coeff"], group["max_coeff"]), 1)
-        first, second = _biases(state, group["betas"]) if group["bias_correction"] else (1, 1)
-        weight.sub_(direction * trust, alpha=group["lr"] * math.sqrt(second) / first)
+        direction_norm = direction.norm()
+        weight_norm = weight.norm()
+        ratio = (weight_norm / direction_norm).clamp(group["min_coeff"], group["max_coeff"])
+        trust = torch.where((direction_norm > 0) & (weight_norm > 0), ratio, 1)
+        correction1, correction2 = _bias_corrections(state, group["betas"]) if group["bias_correction"] else (1, 1)
+        weight.sub_(direction * trust, alpha=group["lr"] * math.sqrt(correction2) / correction1)
 
 
-class FusedLion(_OneByOne):
+class FusedLion(_PerParameterOptimizer):
+    """Lion: the update is the sign of a mix of the momentum and the gradient."""
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -104,13 +112,14 @@ class FusedLion(_OneByOne):
         super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay})
 
     def _update(self, weight: Tensor, gradient: Tensor, state: Entries, group: Entries) -> None:
-        mean, (first, second) = _average(state, "exp_avg", gradient), group["betas"]
-        _descend(weight, mean.lerp(gradient, 1 - first).sign_(), group["lr"], group["weight_decay"])
-        mean.lerp_(gradient, 1 - second)
+        mean = _state_tensor(state, "exp_avg", gradient)
+        beta1, beta2 = group["betas"]
+        _descend(weight, mean.lerp(gradient, 1 - beta1).sign_(), group["lr"], group["weight_decay"])
+        mean.lerp_(gradient, 1 - beta2)
 
 
-class Muon(_OneByOne):
-    """Orthogonalized momentum in the groups with `use_muon`, and Adam in the others."""
+class Muon(_PerParameterOptimizer):
+    """Steps along the orthogonalized momentum in the groups with `use_muon`, and runs Adam in the others."""
 
     def __init__(self, params: Iterable[Entries], adam_w_mode: bool = True) -> None:
         super().__init__(params, {"adam_w_mode": adam_w_mode, "weight_decay": 0.0})
@@ -118,40 +127,44 @@ class Muon(_OneByOne):
     def _update(self, weight: Tensor, gradient: Tensor, state: Entries, group: Entries) -> None:
         decay = group["weight_decay"]
         if group["use_muon"]:
-            mean = _average(state, "momentum_buffer", gradient).lerp_(gradient, 1 - group["momentum"])
-            ahead = gradient.lerp(mean, group["momentum"])
-            direction = _orthogonal(ahead.flatten(1) if ahead.ndim == 4 else ahead).reshape(weight.shape)
+            mean = _state_tensor(state, "momentum_buffer", gradient).lerp_(gradient, 1 - group["momentum"])
+            nesterov = gradient.lerp(mean, group["momentum"])
+            direction = _orthogonalize(nesterov.flatten(1) if nesterov.ndim == 4 else nesterov).reshape(weight.shape)
         else:
             if not group["adam_w_mode"]:
-                gradient, decay = gradient + decay * weight, 0.0
-            mean, square = _moments(gradient, state, group["betas"])
-            first, second = _biases(state, group["betas"])
-            direction = mean / first / ((square / second).sqrt() + group["eps"])
+                gradient = gradient + decay * weight
+                decay = 0.0
+            mean, square = _update_moments(gradient, state, group["betas"])
+            correction1, correction2 = _bias_corrections(state, group["betas"])
+            direction = mean / correction1 / ((square / correction2).sqrt() + group["eps"])
         _descend(weight, direction, group["lr"], decay)
 
 
-def _average(state: Entries, name: str, like: Tensor) -> Tensor:
+def _state_tensor(state: Entries, name: str, like: Tensor) -> Tensor:
+    """Return `state[name]`, which starts as zeros."""
     if name not in state:
         state[name] = torch.zeros_like(like)
     return state[name]
 
 
-def _moments(gradient: Tensor, state: Entries, betas: Betas) -> tuple[Tensor, Tensor]:
+def _update_moments(gradient: Tensor, state: Entries, betas: Betas) -> tuple[Tensor, Tensor]:
+    """Count a step, and update and return Adam's moving averages of the gradient and of its square."""
     state["step"] = int(state.get("step", 0)) + 1
-    mean = _average(state, "exp_avg", gradient).lerp_(gradient, 1 - betas[0])
-    return mean, _average(state, "exp_avg_sq", gradient).lerp_(gradient.square(), 1 - betas[1])
+    mean = _state_tensor(state, "exp_avg", gradient).lerp_(gradient, 1 - betas[0])
+    return mean, _state_tensor(state, "exp_avg_sq", gradient).lerp_(gradient.square(), 1 - betas[1])
 
 
-def _biases(state: Entries, betas: Betas) -> Betas:
+def _bias_corrections(state: Entries, betas: Betas) -> Betas:
     return 1 - betas[0] ** state["step"], 1 - betas[1] ** state["step"]
 
 
 def _descend(weight: Tensor, direction: Tensor, rate: float, decay: float) -> None:
+    """Apply decoupled weight decay, and step against `direction`."""
     weight.mul_(1 - rate * decay).sub_(direction, alpha=rate)
 
 
-def _orthogonal(matrix: Tensor) -> Tensor:
-    """Five Newton-Schulz steps, with the coefficients that Muon was published with."""
+def _orthogonalize(matrix: Tensor) -> Tensor:
+    """Orthogonalize a matrix approximately, by five Newton-Schulz steps with Muon's published coefficients."""
     rows, columns = matrix.shape[-2:]
     wide = matrix.mT if rows > columns else matrix
     wide = wide / (torch.linalg.matrix_norm(wide, keepdim=True) + 1e-7)

@@ -1,4 +1,12 @@
-"""A checkpoint's optimizer state by parameter name, from the adapter's form or any of DeepSpeed's four."""
+"""Read a checkpoint's optimizer state, and arrange it by parameter name.
+
+The adapter saves it by name already. DeepSpeed saves it in one of four forms:
+
+fp32           torch's own state dict, which identifies parameters by position
+fp16, unfused  the same, with an fp32 master for each parameter
+fp16, fused    one flat fp32 tensor for each group, with state of the same length
+ZeRO or bf16   each replica's shard of those flat tensors, with a map from names to ranges
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,136 +18,163 @@ from torch import Tensor
 from stagewise.compat.deepspeed.execution.weights import Weights
 from stagewise.compat.deepspeed.saving.layout import MARK, Folder, read
 
-_FLAT = "single_partition_of_fp32_groups"
+_SHARDS_KEY = "single_partition_of_fp32_groups"
+"""DeepSpeed's key for a replica's shard of each group's flat master weights."""
 
 Entries = dict[str, Any]
+Fragment = tuple[Tensor, Entries]
+"""A range of one parameter's flattened master weight, and the optimizer's state for that range."""
 
 
-class Misfit(Exception):
-    """The saved optimizer is not this one."""
+class OptimizerMismatch(Exception):
+    """The saved optimizer does not fit the engine's. The message is a clause that says why."""
 
 
 @dataclass
 class SavedOptimizer:
+    """An optimizer's saved state and master weights, by parameter name."""
+
     groups: list[Entries] = field(default_factory=list)
-    """Their settings, with names as their "params"."""
+    """The settings of each parameter group, with the parameters' names under "params"."""
     state: dict[str, Entries] = field(default_factory=dict)
     masters: dict[str, Tensor] = field(default_factory=dict)
     loss_scale: float | None = None
 
-    def add(self, other: "SavedOptimizer") -> None:
+    def merge(self, other: "SavedOptimizer") -> None:
+        """Add the entries of another stage or shard. Entries that are here already take precedence."""
         self.groups += other.groups
-        self.state, self.masters = other.state | self.state, other.masters | self.masters
+        self.state = other.state | self.state
+        self.masters = other.masters | self.masters
         self.loss_scale = self.loss_scale or other.loss_scale
 
 
-def of_stages(folder: Folder, stages: Iterable[int], weights: Weights, same_stages: bool) -> SavedOptimizer:
-    """Looks through `stages` until every parameter is found. Only with `same_stages` do positions mean anything."""
-    saved, wanted = SavedOptimizer(), {name for names in weights.groups for name in names if name}
+def read_optimizer(folder: Folder, stages: Iterable[int], weights: Weights, same_stages: bool) -> SavedOptimizer:
+    """Read the saved `stages` in order, until the state of every parameter in `weights` is found.
+
+    `same_stages` says that the checkpoint has as many stages as this job. Only then can state that was saved by
+    position be matched with the parameters.
+    """
+    saved = SavedOptimizer()
+    wanted = {name for names in weights.group_names for name in names if name}
     for stage in stages:
-        content = read(folder.stage(stage))
-        parts = _parts(folder, stage, content)
+        content = read(folder.stage_file(stage))
+        shards = _read_shards(folder, stage, content)
         if MARK in content:
-            for part in parts:
-                saved.add(SavedOptimizer(part["param_groups"], part["state"], part["masters"], part["cur_scale"]))
-        elif _FLAT in parts[0]:
-            saved.add(_partitioned(parts, weights))
+            for shard in shards:
+                saved.merge(SavedOptimizer(shard["param_groups"], shard["state"], shard["masters"], shard["cur_scale"]))
+        elif _SHARDS_KEY in shards[0]:
+            saved.merge(_from_zero_shards(shards, weights))
         elif same_stages:
-            return _by_position(parts[0], weights)
+            return _from_positions(shards[0], weights)
         else:
-            raise Misfit("DeepSpeed saved it by position, for another number of stages")
+            raise OptimizerMismatch("DeepSpeed saved it by position, for another number of stages")
         if wanted <= saved.state.keys():
             break
     return saved
 
 
-def _parts(folder: Folder, stage: int, content: Entries) -> list[Entries]:
-    """The optimizer's state dict, or each replica's share of it."""
-    if (whole := content.get("optimizer")) is not None and _FLAT not in whole:  # bf16 repeats a share here
-        return [whole]
-    bf16 = content[MARK]["bf16"] if MARK in content else folder.share(stage, 0, bf16=True).exists()
-    if not folder.share(stage, 0, bf16).exists():
-        raise Misfit("it has none")
-    return [read(folder.share(stage, at, bf16))["optimizer_state_dict"] for at in range(content["dp_world_size"])]
+def _read_shards(folder: Folder, stage: int, content: Entries) -> list[Entries]:
+    """Return each replica's shard of a stage's optimizer, or a list of the one state dict if it is not sharded."""
+    state_dict = content.get("optimizer")
+    # With bf16, DeepSpeed repeats one shard in the stage's file.
+    if state_dict is not None and _SHARDS_KEY not in state_dict:
+        return [state_dict]
+    bf16 = content[MARK]["bf16"] if MARK in content else folder.shard_file(stage, 0, bf16=True).exists()
+    if not folder.shard_file(stage, 0, bf16).exists():
+        raise OptimizerMismatch("it has none")
+    files = [folder.shard_file(stage, dp_rank, bf16) for dp_rank in range(content["dp_world_size"])]
+    return [read(file)["optimizer_state_dict"] for file in files]
 
 
-def _partitioned(parts: list[Entries], weights: Weights) -> SavedOptimizer:
-    """ZeRO and bf16: each group is one flat tensor, of which each replica has a stretch, with a map of names."""
-    if "param_slice_mappings" not in parts[0] or not isinstance(parts[0]["base_optimizer_state"], dict):
-        raise Misfit("its shares are elastic, or older than the map of their names")
-    saved = SavedOptimizer(loss_scale=getattr(parts[0].get("loss_scaler"), "cur_scale", None))
-    for index, group in enumerate(parts[0]["base_optimizer_state"]["param_groups"]):
-        pieces: dict[str, list[tuple[Tensor, Entries]]] = {}
-        for part in parts:
-            flat, state = part[_FLAT][index], part["base_optimizer_state"]["state"]
-            for name, at in part["param_slice_mappings"][index].items():
-                pieces.setdefault(name, []).append(
-                    _stretch(flat, state.get(group["params"][0], {}), at.start, at.numel)
-                )
-        saved.groups.append(group | {"params": list(pieces)})
-        for name in pieces.keys() & weights.trained.keys():
-            _join(saved, name, pieces[name], weights, group)
+def _from_zero_shards(shards: list[Entries], weights: Weights) -> SavedOptimizer:
+    """Convert DeepSpeed's form for ZeRO and bf16, in which a parameter may span the shards of several replicas."""
+    if "param_slice_mappings" not in shards[0] or not isinstance(shards[0]["base_optimizer_state"], dict):
+        raise OptimizerMismatch("its shards are elastic, or older than the map of their names")
+    saved = SavedOptimizer(loss_scale=getattr(shards[0].get("loss_scaler"), "cur_scale", None))
+    for index, group in enumerate(shards[0]["base_optimizer_state"]["param_groups"]):
+        fragments: dict[str, list[Fragment]] = {}
+        for shard in shards:
+            flat = shard[_SHARDS_KEY][index]
+            states = shard["base_optimizer_state"]["state"]
+            for name, span in shard["param_slice_mappings"][index].items():
+                fragments.setdefault(name, []).append(_fragment(flat, states, group, span.start, span.numel))
+        saved.groups.append(group | {"params": list(fragments)})
+        for name in fragments.keys() & weights.trained.keys():
+            _add_parameter(saved, name, fragments[name], weights, group)
     return saved
 
 
-def _by_position(content: Entries, weights: Weights) -> SavedOptimizer:
-    """fp32 has torch's own state dict. fp16 adds a master for each parameter, or a flat one for each group."""
-    inner, saved = content.get("optimizer_state_dict", content), SavedOptimizer(loss_scale=content.get("cur_scale"))
-    own = [names for names in weights.groups if names]
-    if len(own) != len(groups := [group for group in inner["param_groups"] if group["params"]]):
-        raise Misfit(f"it has {len(groups)} parameter groups, and this stage {len(own)}")
-    for index, (group, names) in enumerate(zip(groups, own, strict=True)):
+def _from_positions(content: Entries, weights: Weights) -> SavedOptimizer:
+    """Convert DeepSpeed's forms for fp32 and fp16, which list the parameters in the optimizer's order."""
+    state_dict = content.get("optimizer_state_dict", content)
+    states = state_dict["state"]
+    saved = SavedOptimizer(loss_scale=content.get("cur_scale"))
+    groups = [group for group in state_dict["param_groups"] if group["params"]]
+    group_names = [names for names in weights.group_names if names]
+    if len(groups) != len(group_names):
+        raise OptimizerMismatch(f"it has {len(groups)} parameter groups, and this stage {len(group_names)}")
+    for index, (group, names) in enumerate(zip(groups, group_names, strict=True)):
         saved.groups.append(group | {"params": names})
         if "fp32_groups_flat" in content:
-            _unflatten(saved, content["fp32_groups_flat"][index], inner["state"], group, names, weights)
+            _add_flat_group(saved, content["fp32_groups_flat"][index], states, group, names, weights)
             continue
-        if len(names) != len(group["params"]):
-            raise Misfit(f"its group {index} has {len(group['params'])} parameters, and this stage's {len(names)}")
-        for at, (name, key) in enumerate(zip(names, group["params"], strict=True)):
-            if name and key in inner["state"]:
-                saved.state[name] = inner["state"][key] | _steps(group, inner["state"])
+        keys = group["params"]
+        if len(names) != len(keys):
+            raise OptimizerMismatch(f"its group {index} has {len(keys)} parameters, and this stage's {len(names)}")
+        for position, (name, key) in enumerate(zip(names, keys, strict=True)):
+            if name and key in states:
+                saved.state[name] = states[key] | _step_entry(group, states)
             if name and "fp32_groups" in content:
-                saved.masters[name] = content["fp32_groups"][index][at]
+                saved.masters[name] = content["fp32_groups"][index][position]
     return saved
 
 
-def _unflatten(
+def _add_flat_group(
     saved: SavedOptimizer, flat: Tensor, states: Entries, group: Entries, names: list[str | None], weights: Weights
 ) -> None:
+    """Divide a group's flat master weights and state among its trainable parameters, and add those to `saved`."""
     sizes = {name: weights.trained[name].numel() for name in names if name and weights.trained[name].requires_grad}
     if sum(sizes.values()) != len(flat):
-        raise Misfit(f"it has a group of {len(flat)} elements, and this stage one of {sum(sizes.values())}")
+        raise OptimizerMismatch(f"it has a group of {len(flat)} elements, and this stage one of {sum(sizes.values())}")
     start = 0
     for name, size in sizes.items():
-        _join(saved, name, [_stretch(flat, states.get(group["params"][0], {}), start, size)], weights, group)
+        _add_parameter(saved, name, [_fragment(flat, states, group, start, size)], weights, group)
         start += size
 
 
-def _stretch(flat: Tensor, state: Entries, start: int, size: int) -> tuple[Tensor, Entries]:
-    own = {key: value[start : start + size] if _is_elementwise(value) else value for key, value in state.items()}
-    return flat[start : start + size], own
+def _fragment(flat: Tensor, states: Entries, group: Entries, start: int, size: int) -> Fragment:
+    """Cut a range out of a group's flat master weights, and out of the state of that one flat parameter."""
+    span = slice(start, start + size)
+    state = states.get(group["params"][0], {})
+    return flat[span], {key: value[span] if _is_elementwise(value) else value for key, value in state.items()}
 
 
-def _join(
-    saved: SavedOptimizer, name: str, pieces: list[tuple[Tensor, Entries]], weights: Weights, group: Entries
+def _add_parameter(
+    saved: SavedOptimizer, name: str, fragments: list[Fragment], weights: Weights, group: Entries
 ) -> None:
-    like, (masters, states) = weights.trained[name], zip(*pieces, strict=True)
-    if (size := sum(map(len, masters))) != like.numel():
-        raise Misfit(f"it has {size} elements of {name}, which has {like.numel()}")
-    saved.masters[name] = torch.cat(masters).view(like.shape)
+    """Join a parameter's fragments into tensors of its shape, and add them to `saved`."""
+    weight = weights.trained[name]
+    masters, states = zip(*fragments, strict=True)
+    size = sum(map(len, masters))
+    if size != weight.numel():
+        raise OptimizerMismatch(f"it has {size} elements of {name}, which has {weight.numel()}")
+    saved.masters[name] = torch.cat(masters).view(weight.shape)
     joined = {
-        key: torch.cat([state[key] for state in states]).view(like.shape) if _is_elementwise(value) else value
+        key: torch.cat([state[key] for state in states]).view(weight.shape) if _is_elementwise(value) else value
         for key, value in states[0].items()
     }
     if joined:
-        saved.state[name] = _steps(group, {}) | joined
+        saved.state[name] = _step_entry(group, {}) | joined
 
 
-def _steps(group: Entries, states: dict[Any, Entries]) -> Entries:
-    """DeepSpeed's fused optimizers count steps in the state of a group's last parameter only, or once in the group."""
-    counts = [
-        entries["step"] for entries in (group, *(states.get(key, {}) for key in group["params"])) if "step" in entries
-    ]
+def _step_entry(group: Entries, states: dict[Any, Entries]) -> Entries:
+    """Return `{"step": count}` for a group of one of DeepSpeed's fused optimizers, and otherwise an empty dict.
+
+    Those count steps once in the group, or only in the state of its last parameter. They are recognized by the
+    setting "bias_correction".
+    """
+    candidates = [group, *(states.get(key, {}) for key in group["params"])]
+    counts = [entries["step"] for entries in candidates if "step" in entries]
     return {"step": max(counts)} if counts and "bias_correction" in group else {}
 
 
