@@ -1,4 +1,7 @@
-"""The three ways in. `install()` changes the whole process, so each test that needs it starts its own."""
+"""The three ways to switch a program to an adapter.
+
+`install()` changes the whole process, so each test that needs it starts a process of its own.
+"""
 
 import importlib.util
 import os
@@ -23,7 +26,7 @@ WHO = "import pippy, sys; print(getattr(pippy, '__name__'), getattr(sys, 'custom
 
 @pytest.fixture
 def site(tmp_path):
-    """A path on which the original is installed, and a sitecustomize too."""
+    """Return a PYTHONPATH that has a mock of the original PiPPy, and a user's sitecustomize."""
     (tmp_path / "site/pippy").mkdir(parents=True)
     (tmp_path / "site/pippy/__init__.py").write_text("")
     (tmp_path / "site/pippy/other.py").write_text("")
@@ -44,6 +47,7 @@ def test_the_originals_paths_work_below_the_adapter():
         ("import stagewise.compat.deepspeed.moe.layer", ImportError, "deepspeed.moe"),
         ("from stagewise.compat.deepspeed import zero", ImportError, "deepspeed.zero"),
         ("from stagewise.compat.deepspeed.ops.adam import ZenFlow", ImportError, "deepspeed.ops.adam.ZenFlow"),
+        ("import stagewise.compat.deepspeed.checkpoint.utils", ImportError, "deepspeed.checkpoint"),
         ("deepspeed.init_inference", AttributeError, "deepspeed.init_inference"),
         ("deepspeed.runtime.zero", AttributeError, "deepspeed.runtime.zero"),
     ],
@@ -115,7 +119,7 @@ def test_running_nothing(words, text):
 
 
 def test_libraries_that_probe_for_deepspeed(tmp_path):
-    """Where the original is installed, they import from it."""
+    """Such libraries import from `deepspeed` if its distribution is installed."""
     if not importlib.util.find_spec("accelerate"):
         pytest.skip("needs accelerate")
     (tmp_path / "deepspeed-0.20.3.dist-info").mkdir()

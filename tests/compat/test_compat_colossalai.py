@@ -22,7 +22,7 @@ def traced(model, **examples):
 
 
 def parts(split_pass, widths, count, shapes=False):
-    """The layers in each partition."""
+    """Split a chain of linear layers, and return the names of the layers in each partition."""
     model = nn.Sequential(*(nn.Linear(a, b, bias=False) for a, b in itertools.pairwise(widths)))
     module = traced(model, input=(x := torch.randn(50, widths[0])))
     if shapes:
@@ -118,7 +118,7 @@ def test_helpers(monkeypatch):
     assert (args.world_size, args.num_microbatches, args.device, args.master_port) == (2, 2, "cuda", "29020")
     with pytest.warns(UserWarning, match="no GPU"):
         colossalai.rpc_run(args, seen.append)
-    assert [own.device for own in seen] == ["cpu"]
+    assert [received.device for received in seen] == ["cpu"]
     with pytest.raises(AssertionError, match="cannot fill 3 workers"):
         colossalai.rpc_run(argparse.Namespace(world_size=3, num_microbatches=2), print)
     with pytest.raises(AssertionError, match="must be a multiple of stage_num=2"):

@@ -26,9 +26,9 @@ class Net(nn.Module):
         self.get_submodule(f"layer{depth - 1}").weight = self.layer0.weight
 
     def forward(self, x, gate, scale=0.5):
-        first, *others = self.children()
+        first, *rest = self.children()
         x = early = first(x)
-        for layer in others:
+        for layer in rest:
             x = layer(x.tanh())
         return (x + early) * gate * scale, early
 
@@ -75,14 +75,14 @@ def train_traced(args):
     for forward_only in (False, True, False, False):
         outputs = list(map(plain, batch["x"].split(4), batch["gate"].split(4)))
         losses = list(map(criterion, outputs, labels.split(4)))
-        found = engine.forward_backward({"one": batch["x"], "two": batch["gate"]}, labels, forward_only)
-        assert_close(found[0], tuple(loss.item() for loss in losses))
-        assert found[1] == tuple(figure.item() for figure in map(metric, outputs, labels.split(4)))
+        results = engine.forward_backward({"one": batch["x"], "two": batch["gate"]}, labels, forward_only)
+        assert_close(results[0], tuple(loss.item() for loss in losses))
+        assert results[1] == tuple(figure.item() for figure in map(metric, outputs, labels.split(4)))
         if not forward_only:
             sum(losses).backward()
             optimizer.step()
             optimizer.zero_grad()
-    assert_close(engine.remote_parameters(), dict(enumerate(list(own.parameters()) for own in plain.children())))
+    assert_close(engine.remote_parameters(), dict(enumerate(list(layer.parameters()) for layer in plain.children())))
 
 
 class Part(nn.Module):
@@ -102,11 +102,11 @@ def train_by_hand(args):
     state = torch.get_rng_state()
     engine = FillDrainPipelineEngine(partition_fn=Part, stage_num=2, num_microbatches=4, device=args.device)
     for forward_only in (False, False, True):
-        expected = tuple(plain[1](*plain[0](*own)) for own in zip(x.split(3), bias.split(3), strict=True))
+        expected = tuple(plain[1](*plain[0](*pair)) for pair in zip(x.split(3), bias.split(3), strict=True))
         assert_close(engine.forward_backward({"bias": bias, "x": x}, forward_only=forward_only), [expected])
         if not forward_only:
             sum(expected).backward()
-    assert_close(engine.remote_grad(), {i: [own.grad for own in part.parameters()] for i, part in enumerate(plain)})
+    assert_close(engine.remote_grad(), {i: [p.grad for p in part.parameters()] for i, part in enumerate(plain)})
     assert fails(AssertionError, engine.forward_backward, (x[:3], bias[:3]))
     assert torch.equal(state, torch.get_rng_state())
 

@@ -1,15 +1,19 @@
-"""What other processes are shown of a module that the program has built in one of them, and that need not pickle."""
+"""Make a picklable skeleton of a module.
+
+A pipeline shows each layer to the other processes by pickling it. Programs for the original libraries build a stage
+in one process only, so its code need not be picklable, and the adapters send the skeleton instead.
+"""
 
 from torch import nn
 
 
 def outline(module: nn.Module) -> nn.Module:
-    """The same tensors under the same names, with none of the code."""
-    bare = nn.Module()
+    """Return a tree of plain `nn.Module`s that has the parameters and buffers of `module` under the same names."""
+    skeleton = nn.Module()
     for name, parameter in module.named_parameters(recurse=False):
-        bare.register_parameter(name, parameter)
+        skeleton.register_parameter(name, parameter)
     for name, buffer in module.named_buffers(recurse=False):
-        bare.register_buffer(name, buffer)
+        skeleton.register_buffer(name, buffer)
     for name, child in module.named_children():
-        bare.add_module(name, outline(child))
-    return bare
+        skeleton.add_module(name, outline(child))
+    return skeleton

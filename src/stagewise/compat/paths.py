@@ -1,4 +1,8 @@
-"""The originals' import paths. An adapter lists them in a table, because a file for each would be mostly folders."""
+"""Provide the original libraries' import paths, such as `deepspeed.runtime.pipe.module`.
+
+Each adapter lists its paths in a table for `mirror`, because a file for each path would be mostly empty folders.
+`AliasFinder` then makes the paths work without the prefix `stagewise.compat.`.
+"""
 
 import importlib
 import sys
@@ -11,46 +15,52 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 ORIGINALS = ("deepspeed", "fairscale", "pippy", "colossalai")
-_HELPERS = {"rpc_test_utils": "colossalai.rpc_test_utils"}
-"""Top-level modules that programs take from an original's tests. A file of the user's comes first."""
+_TEST_HELPERS = {"rpc_test_utils": "colossalai.rpc_test_utils"}
+"""Top-level modules that programs import from an original's tests. A user's file of the same name takes precedence."""
 
 Names = Mapping[str, Any] | Iterable[Any]
 
 
 def mirror(package: str, table: Mapping[str, Names], *, native: str, original: str | None = None) -> None:
-    """Give the adapter `package` a module for each dotted path of `table`, and make it refuse all other names.
+    """Give an adapter a submodule for each dotted path of `table`, and make it refuse all other names.
 
-    A path holds a list of classes and functions, or a mapping from names to anything. `native` is a sentence on what
-    to use in place of what is not covered.
+    Args:
+        package: The adapter's `__name__`.
+        table: The contents of each path: a list of classes and functions, or a mapping from names to any values.
+        native: A sentence for the refusal, which says what to use in place of a name that is not covered.
+        original: The original library's import name, if it is not the last part of `package`.
     """
-    limits = _Limits(package, original or package.rpartition(".")[2], native)
-    limits.guard(sys.modules[package])
+    refuser = _RefusingFinder(package, original or package.rpartition(".")[2], native)
+    refuser.guard(sys.modules[package])
     for path, names in table.items():
         module = sys.modules[package]
         for part in path.split("."):
-            module = _child(module, part, limits)
-        vars(module).update(names if isinstance(names, Mapping) else _by_name(names))
-    sys.meta_path.append(limits)
+            module = _submodule(module, part, refuser)
+        if isinstance(names, Mapping):
+            vars(module).update(names)
+        else:
+            vars(module).update({value.__name__: value for value in names})
+    sys.meta_path.append(refuser)
 
 
-def _by_name(values: Iterable[Any]) -> dict[str, Any]:
-    return {value.__name__: value for value in values}
-
-
-def _child(parent: ModuleType, part: str, limits: "_Limits") -> ModuleType:
+def _submodule(parent: ModuleType, part: str, refuser: "_RefusingFinder") -> ModuleType:
+    """Return the submodule `part` of `parent`, and create it if it has not been imported."""
     name = f"{parent.__name__}.{part}"
     if name not in sys.modules:
         sys.modules[name] = module_from_spec(ModuleSpec(name, None, is_package=True))
     child = sys.modules[name]
-    vars(child).setdefault("__path__", [])  # or `from child import unknown` would not ask the finders
-    limits.guard(child)
+    vars(child).setdefault("__path__", [])  # Without it, `from child import unknown` would not ask the finders.
+    refuser.guard(child)
     setattr(parent, part, child)
     return child
 
 
 @dataclass(frozen=True)
-class _Limits(MetaPathFinder):
-    """The last finder to be asked, so whatever reaches it from within the adapter is not covered."""
+class _RefusingFinder(MetaPathFinder):
+    """Explains that a name within an adapter is not covered.
+
+    Python asks this finder last, so any of the adapter's submodules that reaches it does not exist.
+    """
 
     package: str
     original: str
@@ -58,42 +68,45 @@ class _Limits(MetaPathFinder):
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> None:
         if name.startswith(f"{self.package}."):
-            # Under the adapter's own name, `from ... import` would replace this error with a bare one.
-            raise ModuleNotFoundError(self._refusal(name), name=self._spelled(name))
+            # If the error's `name` were the one being imported, `from ... import` would replace it with a bare error.
+            raise ModuleNotFoundError(self._refusal(name), name=self._original_name(name))
 
     def guard(self, module: ModuleType) -> None:
+        """Make a missing attribute of `module` raise the same explanation."""
+
         def refuse(name: str) -> NoReturn:
             raise AttributeError(self._refusal(f"{module.__name__}.{name}"))
 
         vars(module).setdefault("__getattr__", refuse)
 
-    def _spelled(self, name: str) -> str:
+    def _original_name(self, name: str) -> str:
         return self.original + name.removeprefix(self.package)
 
     def _refusal(self, name: str) -> str:
-        return f"{self._spelled(name)} is not covered by Stagewise's adapter for {self.original}. {self.native}"
+        return f"{self._original_name(name)} is not covered by Stagewise's adapter for {self.original}. {self.native}"
 
 
-class Aliases(MetaPathFinder, Loader):
-    """Resolves `X.a.b` to the very module `stagewise.compat.X.a.b`."""
+class AliasFinder(MetaPathFinder, Loader):
+    """Resolves `deepspeed.a.b` to the same module object as `stagewise.compat.deepspeed.a.b`, for every original."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name in _HELPERS and not PathFinder.find_spec(name):
+        if name in _TEST_HELPERS and not PathFinder.find_spec(name):
             return ModuleSpec(name, self)
         if name.partition(".")[0] not in ORIGINALS:
             return None
         if name not in ORIGINALS:
-            _adapter(name)  # raises unless it is covered
+            _import_adapter(name)  # This raises if the submodule is not covered.
         return ModuleSpec(name, self, is_package=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = adapter = _adapter(module.__name__)
+        sys.modules[module.__name__] = adapter = _import_adapter(module.__name__)
         if module.__name__ in ORIGINALS:
-            # A first import of `a.b` binds it in `a`, which would replace a class of the same name.
+            # Register every submodule now. The first import of `a.b` sets the attribute `b` of `a`, which would
+            # replace a class of the same name.
             prefix = f"{adapter.__name__}."
             for name in [name for name in sys.modules if name.startswith(prefix)]:
                 sys.modules[f"{module.__name__}.{name.removeprefix(prefix)}"] = sys.modules[name]
 
 
-def _adapter(name: str) -> ModuleType:
-    return importlib.import_module(f"stagewise.compat.{_HELPERS.get(name, name)}")
+def _import_adapter(name: str) -> ModuleType:
+    return importlib.import_module(f"stagewise.compat.{_TEST_HELPERS.get(name, name)}")

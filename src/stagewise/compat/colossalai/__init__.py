@@ -1,4 +1,8 @@
-"""ColossalAI's tracer, split passes and RPC pipeline of November 2022, on Stagewise."""
+"""ColossalAI's tracer, split passes and RPC pipeline of November 2022, on Stagewise.
+
+A program traces its model (tracer.py), cuts the graph into partitions (passes.py), and gives an engine (engines.py) a
+function that builds one partition. The engine's workers call that function and run the result (worker.py).
+"""
 
 from typing import Any
 

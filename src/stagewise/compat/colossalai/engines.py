@@ -1,4 +1,4 @@
-"""The engines. One process drives them, and each starts its own workers."""
+"""ColossalAI's pipeline engines. A single process drives an engine, which starts worker processes of its own."""
 
 import functools
 import math
@@ -10,15 +10,18 @@ from torch import Tensor, nn
 
 import stagewise as sw
 from stagewise.compat.colossalai import worker
-from stagewise.compat.colossalai.ties import Ties
+from stagewise.compat.colossalai.ties import TiedWeights
 from stagewise.compat.pipelining.microbatch import leaves, map_leaves
 
 
 class _Engine(nn.Module):
-    """A wrong call raises `AssertionError` wherever it does in the original."""
+    """Runs the modules that `partition_fn(stage, chunk, stages)` builds, with `chunk` stages on each worker.
+
+    `stage_num` is the number of workers. A wrong call raises `AssertionError` wherever it does in ColossalAI.
+    """
 
     _schedules: tuple[str, str]
-    """For one stage on each worker, and for several."""
+    """The names of the schedules for one stage on each worker, and for several."""
 
     def __init__(
         self,
@@ -35,12 +38,17 @@ class _Engine(nn.Module):
         super().__init__()
         if chunk > 1 and num_microbatches % stage_num:
             raise AssertionError(f"With chunk={chunk}, {num_microbatches=} must be a multiple of {stage_num=}.")
-        self.stage_num, self.num_microbatches, self.device, self.chunk = stage_num, num_microbatches, device, chunk
+        self.stage_num = stage_num
+        self.num_microbatches = num_microbatches
+        self.device = device
+        self.chunk = chunk
         self._has_optimizer = False
-        schedule = sw.make_schedule(
-            self._schedules[chunk != 1], stage_num, num_microbatches, laps=None if chunk == 1 else chunk
-        )
-        recipe = worker.Recipe(partition_fn, chunk, schedule.stages, criterion, metric, data_process_func)
+        plain, interleaved = self._schedules
+        if chunk == 1:
+            schedule = sw.make_schedule(plain, stage_num, num_microbatches)
+        else:
+            schedule = sw.make_schedule(interleaved, stage_num, num_microbatches, laps=chunk)
+        recipe = worker.Recipe(partition_fn, chunk, stage_num * chunk, criterion, metric, data_process_func)
         self._pipeline = sw.Pipeline(
             _chain(recipe),
             split=[1] * recipe.stages,
@@ -52,60 +60,70 @@ class _Engine(nn.Module):
             seed=torch.initial_seed(),
             survey=False,
         )
-        self._ties = Ties(self._pipeline)
+        self._ties = TiedWeights(self._pipeline)
 
     def forward_backward(self, batch: Any, labels: Any = None, forward_only: bool = False) -> list[tuple[Any, ...]]:
-        """A tuple for each output, with each microbatch's value. With a criterion: the losses and the metrics."""
+        """Run a batch, and end with an optimizer step if it trains and `initialize_optimizer` has been called.
+
+        The result has a tuple for each output of the model, with one value for each microbatch. With a criterion,
+        it has two tuples: the losses and the metrics.
+        """
         if labels is not None and not (forward_only or self._has_optimizer):
             raise AssertionError("Training with labels needs an optimizer. Call initialize_optimizer first.")
-        rows = _slices(batch, self.num_microbatches)
-        inputs = sw.Microbatches(_sliced(batch, own) for own in rows)
-        endings = sw.Microbatches((index, len(rows), _sliced(labels, own)) for index, own in enumerate(rows))
+        ranges = _row_ranges(batch, self.num_microbatches)
+        inputs = sw.Microbatches([_take_rows(batch, rows) for rows in ranges])
+        targets = sw.Microbatches([(index, len(ranges), _take_rows(labels, rows)) for index, rows in enumerate(ranges)])
         if forward_only:
-            self._pipeline.eval_step(inputs, endings)
+            self._pipeline.eval_step(inputs, targets)
         else:
-            with self._ties.summing():
-                self._pipeline.forward_backward(inputs, endings)
+            with self._ties.summing_gradients():
+                self._pipeline.forward_backward(inputs, targets)
             if self._has_optimizer:
                 self.step()
-        return list(zip(*self._pipeline.on_ranks(worker.results)[-1][: len(rows)], strict=True))
+        results = self._pipeline.on_ranks(worker.take_results)[-1]
+        return list(zip(*results[: len(ranges)], strict=True))
 
     def initialize_optimizer(self, optimizer_class: Callable[..., torch.optim.Optimizer], **kwargs: Any) -> None:
-        """From now on, each training call ends with a step."""
+        """Make an optimizer in each worker. From now on, every `forward_backward` that trains ends with a step."""
         self._pipeline.on_ranks(functools.partial(worker.make_optimizer, functools.partial(optimizer_class, **kwargs)))
         self._has_optimizer = True
 
     def step(self) -> None:
+        """Step every worker's optimizer, and clear the gradients."""
         if not self._has_optimizer:
             raise sw.ConfigError("step() needs an optimizer. Call initialize_optimizer first.")
         self._pipeline.on_ranks(worker.step)
 
     def remote_parameters(self) -> dict[int, list[Tensor]]:
-        """Copies, on the CPU, by stage."""
-        return self._tensors(gradients=False)
+        """Return CPU copies of each stage's parameters, by stage."""
+        return self._fetch_tensors(gradients=False)
 
     def remote_grad(self) -> dict[int, list[Tensor]]:
-        """As `remote_parameters`, with None for a parameter that has no gradient."""
-        return self._tensors(gradients=True)
+        """Return CPU copies of each stage's gradients, by stage, with None for a parameter that has none."""
+        return self._fetch_tensors(gradients=True)
 
     def _get_actual_stage_num(self) -> int:
         return self.stage_num * self.chunk
 
-    def _tensors(self, gradients: bool) -> dict[int, list[Tensor]]:
-        shares = self._pipeline.on_ranks(functools.partial(worker.tensors, gradients))
-        return {stage: shares[stage % self.stage_num][stage] for stage in range(self._get_actual_stage_num())}
+    def _fetch_tensors(self, gradients: bool) -> dict[int, list[Tensor]]:
+        by_rank = self._pipeline.on_ranks(functools.partial(worker.copy_tensors, gradients))
+        return {stage: by_rank[stage % self.stage_num][stage] for stage in range(self._get_actual_stage_num())}
 
 
 class OneFOneBPipelineEngine(_Engine):
+    """Runs the 1F1B schedule, which is interleaved if `chunk` is above 1."""
+
     _schedules = "1f1b", "interleaved"
 
 
 class FillDrainPipelineEngine(_Engine):
+    """Runs all forwards and then all backwards, as GPipe does."""
+
     _schedules = "gpipe", "breadth_first"
 
 
 class ChimeraPipelineEngine(OneFOneBPipelineEngine):
-    """Runs 1F1B, which gives the same results with one copy of the model."""
+    """Runs 1F1B in place of Chimera's two pipelines. That gives the same results with one copy of the model."""
 
     def __init__(
         self,
@@ -120,27 +138,36 @@ class ChimeraPipelineEngine(OneFOneBPipelineEngine):
 
 
 def _chain(recipe: worker.Recipe) -> sw.Graph:
+    """Return a graph in which each partition feeds the next, and the last one also gets the graph's second input."""
     graph = sw.Graph()
-    value, ending = graph.input(), graph.input()
+    value = graph.input()
+    target = graph.input()
     for stage in range(recipe.stages):
         layer = sw.Lazy(functools.partial(worker.Partition, recipe, stage))
-        value = graph.add(layer, value, ending if stage == recipe.stages - 1 else None)
+        value = graph.add(layer, value, target if stage == recipe.stages - 1 else None)
     return graph
 
 
-def _slices(batch: Any, count: int) -> list[slice]:
-    """Equal but for the last. Where that uses up the rows early, there are fewer than `count`, and no empty one."""
-    rows = next((len(leaf) for leaf in leaves(_plain(batch)) if isinstance(leaf, Tensor) and leaf.ndim), 0)
+def _row_ranges(batch: Any, count: int) -> list[slice]:
+    """Return the rows of each microbatch. All have the same size, except that the last may be smaller.
+
+    If that uses up the rows early, the result has fewer than `count` entries, so that no microbatch is empty.
+    """
+    rows = next((len(leaf) for leaf in leaves(_as_dict(batch)) if _has_rows(leaf)), 0)
     if rows < count:
         raise AssertionError(f"The batch has {rows} rows for {count} microbatches. Give at least one for each.")
     size = math.ceil(rows / count)
     return [slice(start, start + size) for start in range(0, rows, size)]
 
 
-def _sliced(value: Any, rows: slice) -> Any:
-    return map_leaves(lambda x: x.detach()[rows] if isinstance(x, Tensor) and x.ndim else x, _plain(value))
+def _take_rows(value: Any, rows: slice) -> Any:
+    return map_leaves(lambda leaf: leaf.detach()[rows] if _has_rows(leaf) else leaf, _as_dict(value))
 
 
-def _plain(value: Any) -> Any:
-    """A tokenizer's result is a mapping, but no dict."""
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0
+
+
+def _as_dict(value: Any) -> Any:
+    """Turn a mapping, such as a tokenizer's result, into a dict. Return any other value as it is."""
     return dict(value) if isinstance(value, Mapping) else value

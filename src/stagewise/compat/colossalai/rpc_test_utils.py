@@ -1,4 +1,4 @@
-"""The helpers that ColossalAI's own programs start with."""
+"""The helpers that ColossalAI's example programs import from its tests."""
 
 import argparse
 import copy
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import stagewise as sw
 
-_COUNTS = {
+_INTEGER_DEFAULTS = {
     "epoch": 1,
     "world_size": 2,
     "batch_size": 16,
@@ -24,6 +24,8 @@ _COUNTS = {
 
 
 class MLP(nn.Module):
+    """A chain of square linear layers, without biases or activations."""
+
     def __init__(self, dim: int, layers: int) -> None:
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(dim, dim, bias=False) for _ in range(layers))
@@ -35,8 +37,9 @@ class MLP(nn.Module):
 
 
 def parse_args() -> argparse.Namespace:
+    """Parse the command-line options of ColossalAI's example programs."""
     parser = argparse.ArgumentParser()
-    for name, default in _COUNTS.items():
+    for name, default in _INTEGER_DEFAULTS.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--use_checkpoint", action="store_true")
     parser.add_argument("--optimizer", choices=["SGD", "Adam", "RMSprop"], default="SGD")

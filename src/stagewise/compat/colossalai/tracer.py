@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import functools
 import inspect
+import logging
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -17,14 +18,20 @@ import stagewise as sw
 from stagewise.compat.pipelining.microbatch import leaves, map_leaves
 from stagewise.compat.pipelining.tracing import is_cache
 
+logger = logging.getLogger(__name__)
+
 _VARIADIC = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
-_OF_SIZES = "empty", "ones", "rand", "randn", "zeros"
-_FACTORIES = *_OF_SIZES, "eye", "full", "randint", "tensor"
-"""These parse their arguments before a proxy has its say."""
+_SIZE_FACTORIES = "empty", "ones", "rand", "randn", "zeros"
+"""The factories that also take their sizes as separate arguments."""
+_FACTORIES = *_SIZE_FACTORIES, "eye", "full", "randint", "tensor"
+"""These torch functions parse their arguments before a proxy can intercept the call, so tracing patches them."""
 
 
 class ColoTracer(fx.Tracer):
-    """Checkpointed regions are traced through, whatever `trace_act_ckpt` is."""
+    """Traces a model into an fx graph, and computes a node on the meta device when the model needs its value.
+
+    Regions under activation recomputation are traced through, whatever `trace_act_ckpt` is.
+    """
 
     proxy_buffer_attributes = True
 
@@ -39,8 +46,13 @@ class ColoTracer(fx.Tracer):
         concrete_args: Mapping[str, Any] | None = None,
         meta_args: Mapping[str, Any] | None = None,
     ) -> fx.Graph:
-        """The graph's inputs are `meta_args`, and the arguments that have neither a default nor a concrete value."""
-        self._concrete, self._meta = dict(concrete_args or {}), dict(meta_args or {})
+        """Return the graph of `root.forward`.
+
+        `concrete_args` are fixed in the graph. Its inputs are `meta_args`, which are example tensors on the meta
+        device, and the arguments that have neither a default nor a concrete value.
+        """
+        self._concrete = dict(concrete_args or {})
+        self._meta = dict(meta_args or {})
         self._parameters = inspect.signature(root.forward).parameters
         for name, value in [*self._concrete.items(), *self._meta.items()]:
             if name not in self._parameters:
@@ -51,18 +63,18 @@ class ColoTracer(fx.Tracer):
         self._registered = set(root.modules())
         with contextlib.ExitStack() as patches:
             for name in _FACTORIES:
-                patches.enter_context(mock.patch.object(torch, name, self._recorded(getattr(torch, name))))
+                patches.enter_context(mock.patch.object(torch, name, self._recording(getattr(torch, name))))
             for name in ("finfo", "iinfo"):
-                patches.enter_context(mock.patch.object(torch, name, self._of_known_dtype(getattr(torch, name))))
+                patches.enter_context(mock.patch.object(torch, name, self._resolving_dtype(getattr(torch, name))))
             return super().trace(root)
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
-        given = dict(self._concrete)
+        arguments = dict(self._concrete)
         for name, parameter in self._parameters.items():
             required = parameter.default is parameter.empty and parameter.kind not in _VARIADIC
-            if name in self._meta or (required and name not in given):
-                given[name] = self.create_proxy("placeholder", name, (), {})
-        return lambda: _plain(root_fn(self.root, **given)), []
+            if name in self._meta or (required and name not in arguments):
+                arguments[name] = self.create_proxy("placeholder", name, (), {})
+        return lambda: _plain_output(root_fn(self.root, **arguments)), []
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return _Proxy(node, self)
@@ -76,24 +88,30 @@ class ColoTracer(fx.Tracer):
         return super().call_module(m, forward, args, kwargs)
 
     def to_bool(self, obj: fx.Proxy) -> bool:
-        return self.fixed(obj, bool)
+        return self.specialize(obj, bool)
 
     def iter(self, obj: fx.Proxy) -> Iterator[Any]:
-        return (obj[index] for index in range(self.fixed(obj, len)))  # type: ignore[index]
+        return (obj[index] for index in range(self.specialize(obj, len)))  # type: ignore[index]
 
-    def fixed(self, proxy: fx.Proxy, convert: Callable[[Any], Any]) -> Any:
-        """A plain value for the model's code. The graph checks it, because a microbatch is not like the example."""
-        value = self.known(proxy, convert)
+    def specialize(self, proxy: fx.Proxy, convert: Callable[[Any], Any]) -> Any:
+        """Return `convert(value)` for the model's code, and add a node that checks it whenever the graph runs.
+
+        The check is needed because a microbatch's shapes may differ from the example's.
+        """
+        value = self._meta_value(proxy, convert)
         self.create_node("call_function", _expect, (proxy.node, convert.__name__, value), {})
         return value
 
-    def known(self, proxy: fx.Proxy, convert: Callable[[Any], Any]) -> Any:
-        wanted, self._evaluating = proxy.node, True  # an attribute gets its node only now
+    def _meta_value(self, proxy: fx.Proxy, convert: Callable[[Any], Any]) -> Any:
+        """Evaluate all new nodes on the meta device, and return `convert` of the proxy's value."""
+        wanted = proxy.node  # An attribute's proxy creates its node on this access, which must come first.
+        self._evaluating = True
         try:
             with torch.device("meta"), torch.no_grad():
                 for node in list(self.graph.nodes)[len(self._values) :]:
-                    self._values[node] = self._evaluated(node)
-            if isinstance(value := self._values[wanted], Exception):
+                    self._values[node] = self._evaluate(node)
+            value = self._values[wanted]
+            if isinstance(value, Exception):
                 raise value
             return convert(value)
         except Exception as error:
@@ -104,44 +122,58 @@ class ColoTracer(fx.Tracer):
         finally:
             self._evaluating = False
 
-    def _recorded(self, factory: Callable[..., Tensor]) -> Callable[..., Any]:
+    def _recording(self, factory: Callable[..., Tensor]) -> Callable[..., Any]:
+        """Wrap a tensor factory, so that a call with a proxy among its arguments becomes a node."""
+
         @functools.wraps(factory)
         def call(*args: Any, **kwargs: Any) -> Any:
             if any(isinstance(leaf, fx.Proxy) for leaf in leaves((args, kwargs))):
-                sizes_only = args[1:] and factory.__name__ in _OF_SIZES
-                return self.create_proxy("call_function", factory, (args,) if sizes_only else args, kwargs)
+                if len(args) > 1 and factory.__name__ in _SIZE_FACTORIES:
+                    args = (args,)
+                return self.create_proxy("call_function", factory, args, kwargs)
             return factory(*args, **kwargs)
 
         return call
 
-    def _of_known_dtype(self, limits: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args: limits(*(self.known(a, lambda own: own) if isinstance(a, fx.Proxy) else a for a in args))
+    def _resolving_dtype(self, limits: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap `torch.finfo` or `torch.iinfo`, so that it also takes the proxy of a dtype."""
 
-    def _evaluated(self, node: fx.Node) -> Any:
-        """The node's value; or the error, which matters only if the model's code asks for the value."""
-        if errors := [value for read in node.all_input_nodes if isinstance(value := self._values[read], Exception)]:
-            return errors[0]
+        def resolve(argument: Any) -> Any:
+            return self._meta_value(argument, lambda dtype: dtype) if isinstance(argument, fx.Proxy) else argument
+
+        return lambda *args: limits(*map(resolve, args))
+
+    def _evaluate(self, node: fx.Node) -> Any:
+        """Return the node's value, or else the error, which is raised only if the model's code asks for the value."""
+        for source in node.all_input_nodes:
+            if isinstance(self._values[source], Exception):
+                return self._values[source]
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._values.__getitem__)
         try:
             return map_leaves(_on_meta, self._function(node)(*args, **kwargs))
         except Exception as error:
+            logger.debug("The node %s has no value on the meta device: %s", node.name, error)
             return error
 
     def _function(self, node: fx.Node) -> Callable[..., Any]:
-        if not isinstance(target := node.target, str):
+        """Return a function that computes `node` on the meta device from the values of its arguments."""
+        target = node.target
+        if not isinstance(target, str):
             return target
         if node.op == "placeholder":
             return lambda: self._meta[target]
         if node.op == "call_method":
-            return lambda own, *args, **kwargs: getattr(own, target)(*args, **kwargs)
-        found = operator.attrgetter(target)(self.root)
+            return lambda receiver, *args, **kwargs: getattr(receiver, target)(*args, **kwargs)
+        member = operator.attrgetter(target)(self.root)
         if node.op == "get_attr":
-            return lambda: found
-        tensors = {name: _on_meta(tensor) for name, tensor in (*found.named_parameters(), *found.named_buffers())}
-        return lambda *args, **kwargs: torch.func.functional_call(found, tensors, args, kwargs)
+            return lambda: member
+        tensors = {name: _on_meta(tensor) for name, tensor in (*member.named_parameters(), *member.named_buffers())}
+        return lambda *args, **kwargs: torch.func.functional_call(member, tensors, args, kwargs)
 
 
 class _Proxy(fx.Proxy):
+    """A proxy that records in-place writes, and can be used as a length, an index or a number."""
+
     tracer: ColoTracer
 
     def __getattr__(self, name: str) -> Any:
@@ -152,7 +184,7 @@ class _Proxy(fx.Proxy):
     def __setitem__(self, key: Any, value: Any) -> None:
         self.tracer.create_proxy("call_function", operator.setitem, (self, key, value), {})
 
-    # fx would take `a += b` for `a = a + b`, which another name of the same tensor misses.
+    # fx would record `a += b` as `a = a + b`, so other references to the tensor would miss the change.
     def __iadd__(self, other: Any) -> Any:
         return _in_place("iadd", self, other)
 
@@ -169,46 +201,58 @@ class _Proxy(fx.Proxy):
         try:
             return self.tracer.iter(self)
         except TraceError:
-            return super().__iter__()  # which sees how many targets an assignment has
+            return super().__iter__()
 
     def __len__(self) -> int:
-        return self.tracer.fixed(self, len)
+        return self.tracer.specialize(self, len)
 
     def __index__(self) -> int:
-        return self.tracer.fixed(self, int)
+        return self.tracer.specialize(self, int)
 
     def __float__(self) -> float:
-        return self.tracer.fixed(self, float)
+        return self.tracer.specialize(self, float)
 
 
 class _Attribute(_Proxy, Attribute):
+    """A proxy's attribute or method, with the abilities of `_Proxy`."""
+
     __init__ = Attribute.__init__
     __call__ = Attribute.__call__
 
 
 def _expect(value: Any, conversion: str, traced: Any) -> None:
-    if isinstance(value, fx.Proxy):  # unpickling a graph traces it again
+    """Check, when the graph runs, that a conversion such as `bool(value)` gives what it gave in tracing."""
+    if isinstance(value, fx.Proxy):  # Unpickling a graph traces it again.
         value.tracer.create_proxy("call_function", _expect, (value, conversion, traced), {})
-    elif (found := getattr(builtins, conversion)(value)) != traced:
+        return
+    actual = getattr(builtins, conversion)(value)
+    if actual != traced:
         raise sw.ConfigError(
-            f"Tracing fixed a {conversion}() in the model as {traced}, but it is {found} now. "
+            f"Tracing fixed a {conversion}() in the model as {traced}, but it is {actual} now. "
             "Give meta_args the shapes of one microbatch, or use stagewise.Pipeline(model), which does not trace."
         )
 
 
-def _in_place(name: str, value: Any, other: Any) -> Any:
-    """Not the operator itself, for which fx writes code that changes a number under its other names too."""
-    for proxy in (own for own in (value, other) if isinstance(own, fx.Proxy)):
-        return proxy.tracer.create_proxy("call_function", _in_place, (name, value, other), {})
-    return getattr(operator, name)(value, other)
+def _in_place(name: str, value: Any, operand: Any) -> Any:
+    """Apply an in-place operator such as "iadd", or record the call if an operand is a proxy.
+
+    The graph calls this function and not the operator. For the operator, fx writes code that would also change a
+    number under its other names.
+    """
+    for side in (value, operand):
+        if isinstance(side, fx.Proxy):
+            return side.tracer.create_proxy("call_function", _in_place, (name, value, operand), {})
+    return getattr(operator, name)(value, operand)
 
 
 def _on_meta(value: Any) -> Any:
     return value.detach().to("meta") if isinstance(value, Tensor) else value
 
 
-def _plain(output: Any) -> Any:
-    """A graph cannot make transformers' output classes, or its caches."""
+def _plain_output(output: Any) -> Any:
+    """Turn a transformers output into a plain dict and drop its caches, since a graph can construct neither."""
     if isinstance(output, dict):
         return {key: value for key, value in output.items() if not is_cache(value)}
-    return tuple(value for value in output if not is_cache(value)) if type(output) is tuple else output
+    if type(output) is tuple:
+        return tuple(value for value in output if not is_cache(value))
+    return output

@@ -1,4 +1,4 @@
-"""What runs in the workers: a partition, and the functions that the engine has each rank call."""
+"""The code that runs in the workers: a partition, and the functions that the engine passes to `on_ranks`."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import stagewise as sw
-from stagewise.compat.colossalai.passes import topology_of
+from stagewise.compat.colossalai.passes import Topology, topology_of
 from stagewise.compat.pipelining.microbatch import leaves, map_leaves
 from stagewise.compat.pipelining.resident import Resident, weighted
 
@@ -15,6 +15,8 @@ Call = tuple[Any, dict[str, Any]]
 
 
 class Recipe(NamedTuple):
+    """The engine's arguments that a worker needs to build and run its partitions."""
+
     partition_fn: Callable[[int, int, int], nn.Module]
     chunk: int
     stages: int
@@ -24,11 +26,14 @@ class Recipe(NamedTuple):
 
 
 class Partition(Resident):
+    """One stage's module, called by ColossalAI's conventions. The last stage also computes the loss."""
+
     def __init__(self, recipe: Recipe, stage: int) -> None:
         super().__init__(recipe.partition_fn(stage, recipe.chunk, recipe.stages))
         if not isinstance(self.module, nn.Module):
             raise sw.ConfigError(f"partition_fn returned a {type(self.module).__name__}. Return a module.")
-        self.recipe, self.stage = recipe, stage
+        self.recipe = recipe
+        self.stage = stage
         self.topology = topology_of(self.module)
         if self.topology and len(self.topology.routes) != recipe.stages:
             raise sw.ConfigError(
@@ -36,34 +41,45 @@ class Partition(Resident):
                 "stages. Cut it by partition_fn's third argument."
             )
         self.results: dict[int, list[Any]] = {}
+        """On the last stage, each microbatch's outputs, or its loss and metric."""
         self.optimizer: torch.optim.Optimizer | None = None
+        """The whole rank's optimizer, which only its first partition holds."""
 
-    def forward(self, received: Any, ending: tuple[int, int, Any] | None = None) -> Any:
-        """The last stage gets the microbatch's number, their count and the labels."""
+    def forward(self, received: Any, target: tuple[int, int, Any] | None = None) -> Any:
+        """Run one microbatch. Only the last stage gets `target`: the microbatch's index, the count and the labels."""
         self.vary_draws()
-        if not self.topology:
-            result = self._call(*_arguments(received))
+        if self.topology:
+            output = self._call_traced(self.topology, received)
         else:
-            route = self.topology.routes[self.stage]
-            given = [_here(value) for value in received] if self.stage else _values(received)
-            values = self.topology.defaults | dict(zip(route.arrives, given, strict=False))
-            if len(given) > len(route.arrives) or values.keys() < set(route.arrives):
-                raise sw.ConfigError(f"The batch has {len(given)} values. Give the traced ones: {[*route.arrives]}.")
-            result = route.run(lambda *args: self._call(list(args), {}), values)
-        return result if ending is None else self._finish(result, *ending)
+            output = self._call(*_split_arguments(received))
+        return output if target is None else self._loss(output, *target)
+
+    def _call_traced(self, topology: Topology, received: Any) -> Any:
+        """Call a partition from the split pass, and pass on the values that later partitions need."""
+        route = topology.routes[self.stage]
+        inputs = _argument_values(received) if self.stage == 0 else list(map(_localize_device, received))
+        values = topology.defaults | dict(zip(route.arrives, inputs, strict=False))
+        if len(inputs) > len(route.arrives) or values.keys() < set(route.arrives):
+            raise sw.ConfigError(f"The batch has {len(inputs)} values. Give the traced ones: {[*route.arrives]}.")
+        return route.run(lambda *args: self._call(list(args), {}), values)
 
     def _call(self, args: Any, kwargs: dict[str, Any]) -> Any:
         if process := self.recipe.data_process_func:
-            args, kwargs = process(self.stage, (args, kwargs) if not self.stage else kwargs or args)
+            if self.stage == 0:
+                args, kwargs = process(self.stage, (args, kwargs))
+            else:
+                args, kwargs = process(self.stage, kwargs or args)
         return self.module(*args, **kwargs)
 
-    def _finish(self, output: Any, microbatch: int, count: int, labels: Any) -> Tensor:
-        criterion, metric = self.recipe.criterion, self.recipe.metric
-        if criterion is None:
-            loss, self.results[microbatch] = output, _values(map_leaves(_on_cpu, output))
+    def _loss(self, output: Any, microbatch: int, count: int, labels: Any) -> Tensor:
+        """Keep the microbatch's results for the engine, and return the loss, weighted so that gradients are summed."""
+        if self.recipe.criterion is None:
+            loss = output
+            self.results[microbatch] = _argument_values(map_leaves(_cpu_copy, output))
         else:
-            loss, figure = criterion(output, labels), metric and metric(output, labels)
-            self.results[microbatch] = [loss.item(), figure.item() if isinstance(figure, Tensor) else figure]
+            loss = self.recipe.criterion(output, labels)
+            metric = self.recipe.metric(output, labels) if self.recipe.metric else None
+            self.results[microbatch] = [loss.item(), metric.item() if isinstance(metric, Tensor) else metric]
         if not torch.is_grad_enabled():
             return torch.zeros(())
         tensors = [leaf for leaf in leaves(loss) if isinstance(leaf, Tensor)]
@@ -75,51 +91,63 @@ class Partition(Resident):
         return torch.stack([weighted(tensor, count) for tensor in tensors]).sum()
 
 
-Layers = Any
-"""A rank's partitions, in a `ModuleDict`."""
+Partitions = Any
+"""The `ModuleDict` of a rank's partitions that `on_ranks` passes to its function."""
 
 
-def results(layers: Layers, _: Any) -> list[list[Any]]:
-    """Each microbatch's, from the rank of the last stage."""
-    last = list(layers.values())[-1]
-    found, last.results = last.results, {}
-    return [found[microbatch] for microbatch in sorted(found)]
+def take_results(partitions: Partitions, _: Any) -> list[list[Any]]:
+    """Return each microbatch's results and forget them. Only the rank of the last stage has any."""
+    last = list(partitions.values())[-1]
+    results = [last.results[microbatch] for microbatch in sorted(last.results)]
+    last.results = {}
+    return results
 
 
-def tensors(gradients: bool, layers: Layers, _: Any) -> dict[int, list[Any]]:
+def copy_tensors(gradients: bool, partitions: Partitions, _: Any) -> dict[int, list[Any]]:
+    """Return CPU copies of this rank's parameters, or of their gradients, by stage."""
     return {
-        layer.stage: [_on_cpu(own.grad if gradients else own) for own in layer.module.parameters()]
-        for layer in layers.values()
+        partition.stage: [_cpu_copy(p.grad if gradients else p) for p in partition.module.parameters()]
+        for partition in partitions.values()
     }
 
 
-def make_optimizer(make: Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer], layers: Layers, _: Any) -> None:
-    parameters = list(layers.parameters())
-    next(iter(layers.values())).optimizer = make(parameters) if parameters else None
+def make_optimizer(
+    factory: Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer], partitions: Partitions, _: Any
+) -> None:
+    """Make one optimizer for all of this rank's parameters, if it has any."""
+    parameters = list(partitions.parameters())
+    next(iter(partitions.values())).optimizer = factory(parameters) if parameters else None
 
 
-def step(layers: Layers, _: Any) -> None:
-    if optimizer := next(iter(layers.values())).optimizer:
+def step(partitions: Partitions, _: Any) -> None:
+    """Step this rank's optimizer, and clear its gradients."""
+    if optimizer := next(iter(partitions.values())).optimizer:
         optimizer.step()
         optimizer.zero_grad()
 
 
-def _arguments(value: Any) -> Call:
-    """Dicts hold keywords, also within a tuple or list."""
+def _split_arguments(value: Any) -> Call:
+    """Turn a batch or an output into `(args, kwargs)`. A dict holds keywords, also within a tuple or list."""
+    args = []
+    kwargs: dict[str, Any] = {}
     items = value if isinstance(value, tuple | list) else [value]
-    kwargs = {name: own for item in items if isinstance(item, Mapping) for name, own in item.items()}
-    return [item for item in items if not isinstance(item, Mapping)], kwargs
+    for item in items:
+        if isinstance(item, Mapping):
+            kwargs.update(item.items())
+        else:
+            args.append(item)
+    return args, kwargs
 
 
-def _values(value: Any) -> list[Any]:
-    args, kwargs = _arguments(value)
+def _argument_values(value: Any) -> list[Any]:
+    args, kwargs = _split_arguments(value)
     return [*args, *kwargs.values()]
 
 
-def _here(value: Any) -> Any:
-    """An earlier partition may have read a tensor's device, to make others on."""
+def _localize_device(value: Any) -> Any:
+    """Replace a CUDA device by this worker's. An earlier partition may send one that it read from a tensor."""
     return torch.device("cuda") if isinstance(value, torch.device) and value.type == "cuda" else value
 
 
-def _on_cpu(value: Any) -> Any:
+def _cpu_copy(value: Any) -> Any:
     return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value

@@ -6,7 +6,7 @@ import os
 import sys
 
 
-def _run_hidden_one() -> None:
+def _run_shadowed_sitecustomize() -> None:
     """Run the `sitecustomize` that Python would have found without this one."""
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
     if spec and spec.loader:
@@ -16,9 +16,9 @@ def _run_hidden_one() -> None:
 
 sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
 try:
-    _run_hidden_one()
+    _run_shadowed_sitecustomize()
 finally:
-    if importlib.util.find_spec("stagewise"):  # an interpreter of another environment is left alone
+    if importlib.util.find_spec("stagewise"):  # An interpreter from an environment without Stagewise is left alone.
         from stagewise.compat import install
 
         install()
