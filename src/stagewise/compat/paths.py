@@ -36,11 +36,12 @@ def mirror(package: str, table: Mapping[str, Names], *, native: str, original: s
         module = sys.modules[package]
         for part in path.split("."):
             module = _submodule(module, part, refuser)
-        if isinstance(names, Mapping):
-            vars(module).update(names)
-        else:
-            vars(module).update({value.__name__: value for value in names})
+        vars(module).update(names if isinstance(names, Mapping) else _by_name(names))
     sys.meta_path.append(refuser)
+
+
+def _by_name(values: Iterable[Any]) -> dict[str, Any]:
+    return {value.__name__: value for value in values}
 
 
 def _submodule(parent: ModuleType, part: str, refuser: "_RefusingFinder") -> ModuleType:
