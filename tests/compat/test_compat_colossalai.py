@@ -65,6 +65,22 @@ def test_factories_follow_the_rows_and_a_write_reaches_every_name():
     assert_close([module(x), pickle.loads(pickle.dumps(module))(x)], [Idioms()(x)] * 2)
 
 
+def test_an_assignment_unpacks_a_value_that_has_no_example():
+    class Unpacking(nn.Module):
+        def forward(self, x):
+            left, right = x.chunk(2)
+            return left - right
+
+    class Looping(nn.Module):
+        def forward(self, x):
+            return [part.sum() for part in x.chunk(2)]
+
+    x = torch.randn(4, 3)
+    assert_close(traced(Unpacking())(x), Unpacking()(x))
+    with pytest.raises(fx.proxy.TraceError, match="meta_args do not settle"):
+        traced(Looping())
+
+
 def test_passes():
     assert parts(colossalai.balanced_split_pass, [2] * 7, 3) == ["01", "23", "45"]
     assert parts(colossalai.balanced_split_pass, [1, 1, 1, 1, 1, 99], 3) == ["0", "123", "4"]

@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import dis
 import functools
 import inspect
 import logging
@@ -200,8 +201,15 @@ class _Proxy(fx.Proxy):
     def __iter__(self) -> Iterator[Any]:
         try:
             return self.tracer.iter(self)
-        except TraceError:
-            return super().__iter__()
+        except TraceError as error:
+            # In `a, b = proxy`, the caller's bytecode gives the length. fx's own `__iter__` reads that too, but from
+            # its direct caller, which would be this method.
+            caller = inspect.stack(context=0)[1].frame
+            instruction = next(i for i in dis.get_instructions(caller.f_code) if i.offset >= caller.f_lasti)
+            if instruction.opname != "UNPACK_SEQUENCE":
+                raise
+            logger.debug("Taking the length of %s from its assignment: %s", self.node.name, error)
+            return (self[index] for index in range(instruction.argval))  # type: ignore[index]
 
     def __len__(self) -> int:
         return self.tracer.specialize(self, len)
