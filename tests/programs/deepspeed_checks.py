@@ -367,6 +367,16 @@ def check_a_save_waits_for_another_jobs():
     assert engine.global_rank or (seen, sorted(os.listdir(folder))) == ([], ["latest", "t"])
 
 
+def check_no_process_sees_the_lock_after_a_save():
+    def slow_release(lock, release=locks.Lock.release):
+        time.sleep(0.3)
+        release(lock)
+
+    with mock.patch.object(locks.Lock, "release", slow_release):
+        model.engine({}).save_checkpoint(FOLDER / "unlocked", "t")
+    assert sorted(os.listdir(FOLDER / "unlocked")) == ["latest", "t"]
+
+
 def check_a_failed_load_changes_nothing():
     saved, engine = model.engine(model.ADAM | model.WARMUP), model.engine(model.ADAM | model.WARMUP, base_seed=1)
     model.train(saved, 3)

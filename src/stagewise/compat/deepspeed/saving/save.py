@@ -56,11 +56,12 @@ def save(driver: Driver, folder: Folder, entries: dict[str, Any], latest: bool, 
         for file, draft in drafts.items():
             draft.replace(file)
 
-    def update_latest() -> None:
+    def finish() -> None:
         if latest and dist.get_rank() == 0:
             draft = _draft_path(folder.root / "latest")
             draft.write_text(folder.tag, encoding="utf-8")
             draft.replace(folder.root / "latest")
+        stack.close()  # No process may return while the lock's file is still in the folder.
 
     with contextlib.ExitStack() as stack:
         run_on_all(lock_folder)
@@ -71,7 +72,7 @@ def save(driver: Driver, folder: Folder, entries: dict[str, Any], latest: bool, 
             for draft in drafts.values():
                 draft.unlink(missing_ok=True)
             raise
-        run_on_all(update_latest)
+        run_on_all(finish)
 
 
 def _draft_path(file: Path) -> Path:
