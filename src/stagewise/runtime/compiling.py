@@ -24,8 +24,6 @@ from stagewise.plan.plan import Plan
 from stagewise.runtime.autograd import unused
 from stagewise.runtime.autograd.split_layers import KINDS
 from stagewise.runtime.engine.stage import Stage, StageRun
-from stagewise.runtime.engine.step import StepInputs, StepOutputs
-from stagewise.runtime.tracking.attributes import Attributes
 from stagewise.transport.health.heartbeat import Activity
 from stagewise.values.mutable import INTERCEPTIONS
 
@@ -54,37 +52,38 @@ class Compiler:
         self._options, self._activity = options, activity
         self._by_kind: dict[Hashable, Callable[..., Any]] = {}
         self._forwards: dict[int, dict[nn.Module, Callable[..., Any]]] = {}
-        self._pieces: dict[int, Stage] = {}
+        self._stages: dict[int, Stage] = {}
         self._limit = 0
         for function in (add_loss, log_metric, stash, pop):
             private.never_compile(function)
 
-    def adopt(self, pieces: list[Stage]) -> None:
-        self._forwards, self._pieces = {}, {}
-        for piece in pieces:
-            layers = [layer for layer in piece.layers if compiles(layer, self._options)]
+    def adopt(self, stages: list[Stage]) -> None:
+        """Prepare the compiled versions of a new plan's stages. Nothing is compiled until it first runs."""
+        self._forwards, self._stages = {}, {}
+        for stage in stages:
+            layers = [layer for layer in stage.layers if compiles(layer, self._options)]
             modules = [layer for layer in layers if isinstance(layer, nn.Module)]
             functions = {id(f): functools.partial(self._entry(f), f) for f in layers if not isinstance(f, nn.Module)}
-            inside = {part for module in modules for part in module.modules()}
-            self._forwards[piece.index] = {module: self._forward(module) for module in modules}
-            own = self._pieces[piece.index] = copy.copy(piece)
-            own.modules = [module for module in piece.modules if module not in inside]
-            own.run = functools.partial(_run_replacing, piece.run, functions) if functions else piece.run
+            inside = {submodule for module in modules for submodule in module.modules()}
+            self._forwards[stage.index] = {module: self._forward(module) for module in modules}
+            compiled = self._stages[stage.index] = copy.copy(stage)
+            compiled.modules = [module for module in stage.modules if module not in inside]
+            compiled.run = functools.partial(_run_replacing, stage.run, functions) if functions else stage.run
             # Blocks that know their own index are of one kind, and yet each needs code of its own.
-            self._limit = max(self._limit, _VARIANTS * len(piece.plan.units))
+            self._limit = max(self._limit, _VARIANTS * len(stage.plan.units))
 
-    def stage(
-        self, piece: Stage, step_inputs: StepInputs, step_outputs: StepOutputs, attributes: Attributes, options: Options
-    ) -> StageRun:
-        if step_inputs.still or step_inputs.objective.watches_units:  # every operation must be seen
-            return StageRun(piece, step_inputs, step_outputs, attributes, options)
-        stage = _CompiledStage(self._pieces[piece.index], step_inputs, step_outputs, attributes, options)
-        stage.compiling = functools.partial(self._compiling, self._forwards[piece.index])
-        return stage
+    def compiled(self, stage: Stage) -> Stage:
+        """Return the stage with its functions compiled, and without split backward in its compiled modules."""
+        return self._stages[stage.index]
+
+    def apply(self, run: StageRun) -> None:
+        """Let the stage's modules run compiled. Backward may compile too, and may run a checkpointed unit again."""
+        hook = functools.partial(self._compiling, self._forwards[run.stage.index])
+        run.around_units.append(hook)
+        run.around_autograd.append(hook)
 
     @contextlib.contextmanager
-    def _compiling(self, forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-        """Around forward and backward. The latter may compile too, and may run a checkpointed unit's forward again."""
+    def _compiling(self, forwards: dict[nn.Module, Callable[..., Any]], microbatch: int) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
 
             def take_time() -> None:
@@ -113,18 +112,6 @@ class Compiler:
             entry = types.FunctionType(_call.__code__.replace(co_name=name), globals())
             self._by_kind[kind] = torch.compile(entry, backend=_backend)
         return self._by_kind[kind]
-
-
-class _CompiledStage(StageRun):
-    compiling: Callable[[], contextlib.AbstractContextManager[None]]
-
-    def _run(self, *args: Any) -> Any:
-        with self.compiling():
-            return super()._run(*args)
-
-    def _backward(self, *args: Any) -> Any:
-        with self.compiling():
-            return super()._backward(*args)
 
 
 def _backend(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:

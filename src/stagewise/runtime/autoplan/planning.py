@@ -49,8 +49,8 @@ _Timing = tuple[int, Effort]
 
 
 class Planning:
-    def __init__(self, part: RankState) -> None:
-        self._part = part
+    def __init__(self, rank: RankState) -> None:
+        self._rank = rank
         self._depth = 0
         self._signatures: set[tuple[Any, ...]] = set()
         self._explained: tuple[Decision, list[str]] | None = None
@@ -65,81 +65,79 @@ class Planning:
 
         An `example` need not have what the loss takes.
         """
-        part = self._part
-        if part.following.needs_plan and goal == "gradients":  # more weights need gradients and optimizer state
-            part.following.needs_plan, self._depth = False, min(self._depth, _DEPTH["loss"])
+        rank = self._rank
+        if goal == "gradients" and rank.following.take_need_to_plan():  # more weights need gradients and state
+            self._depth = min(self._depth, _DEPTH["loss"])
         deeper = _DEPTH["example" if example else goal] > self._depth
         new_loss = goal != "output" and not example and local_batch.signature not in self._signatures
-        if not (part.options.survey and (deeper or new_loss)):
+        if not (rank.options.survey and (deeper or new_loss)):
             return
-        with part.context.activity.unhurried():
+        with rank.context.activity.unhurried():
             donor = next(replica for replica, count in enumerate(local_batch.counts) if count)
-            batch, microbatches = from_replica(part, donor, (local_batch.given, local_batch.microbatches))
+            batch, microbatches = from_replica(rank, donor, (local_batch.given, local_batch.microbatches))
             sample = local_batch._replace(given=batch, microbatches=microbatches)
             facts, plan = self._survey(sample, goal, example, deeper)
             if plan:
-                part.beyond_torch = facts.beyond_torch
-                part.adopt(plan)
+                rank.adopt(plan, facts.beyond_torch)
                 self._explained = None
-                if part.context.tp_size > 1:
-                    tensor_parallel_trial.run(part, _largest(microbatches) if microbatches else None)
+                if rank.context.tp_size > 1:
+                    tensor_parallel_trial.run(rank, _largest(microbatches) if microbatches else None)
                 self._depth = _DEPTH["example" if example and not facts.has_loss else goal]
             if facts.has_loss:
                 self._signatures.add(local_batch.signature)
 
     def explain(self, decision: Decision) -> None:
         """Let the plan say how training batches are cut and how their loss is put together."""
-        part = self._part
-        if not part.options.survey or (self._explained and self._explained[0] is decision):
+        rank = self._rank
+        if not rank.options.survey or (self._explained and self._explained[0] is decision):
             return
         sentences = [str(decision.reading)]
-        if why := decision.uncut_because(part.options):
+        if why := decision.uncut_because(rank.options):
             sentences = [f"The batch runs as one microbatch: {why.partition('. ')[0]}."]
         elif isinstance(decision.method, Sums):
             sentences.append(str(decision.method))
-            if part.options.compile and decision.method.units:
+            if rank.options.compile and decision.method.units:
                 sentences.append("Its units sum over rows for the loss. Unless all are plain means, they run eagerly.")
         elif isinstance(decision.method, Join):
             way = "The ranks hold all activations until then."
-            if not part.plan.holds_activations:
+            if not rank.plan.holds_activations:
                 way = "A first forward without a graph feeds it, and a second forward is for the backward."
             sentences.append(f"The loss runs once, on the whole batch, because {decision.method.why}. {way}")
-        earlier = self._explained[1] if self._explained else ()
+        earlier = self._explained[1] if self._explained else []
         self._explained = decision, [sentence for sentence in sentences if sentence]
-        others = [remark for remark in part.plan.remarks if remark not in earlier]
-        part.plan = dataclasses.replace(part.plan, remarks=(*self._explained[1], *others))
+        rank.partition.explain(self._explained[1], earlier)
 
     def _survey(self, local_batch: LocalBatch, goal: Goal, example: bool, deeper: bool) -> tuple[Facts, Plan | None]:
-        part, machine, decision, microbatches = self._part, None, local_batch.decision, local_batch.microbatches
+        rank, machine, decision, microbatches = self._rank, None, local_batch.decision, local_batch.microbatches
         join = decision.method if isinstance(decision.method, Join) and sum(local_batch.counts) > 1 else None
-        if deeper and goal == "gradients" and not (part.options.plan or self._depth == _DEPTH["example"]):
-            largest = max(map(Tensor.numel, part.tensors.parameters.values()), default=0)
-            machine = calibration.machine(part.context, part.options.limits(), largest, part.front.has_outer_code)
+        if deeper and goal == "gradients" and not (rank.options.plan or self._depth == _DEPTH["example"]):
+            largest = max(map(Tensor.numel, rank.model.tensors.parameters.values()), default=0)
+            machine = calibration.machine(rank.context, rank.options.limits(), largest, rank.model.front.has_outer_code)
 
         def lead(borrow: Borrow) -> tuple[Facts, Plan | None]:
-            rows = Rows(local_batch.given, decision.reading, part.front.root)
+            rows = Rows(local_batch.given, decision.reading, rank.model.front.root)
 
             def look(sample: Batch, count: int) -> Facts:
-                timing = (count, CAREFUL if part.options.split == "auto" else ROUGH) if machine else None
+                timing = (count, CAREFUL if rank.options.split == "auto" else ROUGH) if machine else None
                 surveyed = functools.partial(self._look, borrow, goal, goal != "output" and not example, timing)
                 return self._for_join(surveyed, sample, rows, join) if join else surveyed(sample)
 
             plan: Plan | None
             if machine:
-                options = part.options
+                options = rank.options
                 if options.microbatches == "auto" and (decision.uncut_because(options) or decision.group > 1):
                     options = dataclasses.replace(options, microbatches=len(microbatches))
                 facts, variants = variants_of(look, rows, microbatches, options)
-                trained = [parameter for parameter in part.tensors.parameters.values() if parameter.requires_grad]
-                update = calibration.update(part.options.optimizer, trained, frugal=part.options.from_files)
+                trained = [parameter for parameter in rank.model.tensors.parameters.values() if parameter.requires_grad]
+                update = calibration.update(rank.options.optimizer, trained, frugal=rank.options.from_files)
                 planner = best_plan_for_whole_loss if join else best_plan
-                plan = planner(variants, part.options.request(), dataclasses.replace(machine, update=update))
+                plan = planner(variants, rank.options.request(), dataclasses.replace(machine, update=update))
             else:
                 facts = look(_largest(microbatches), len(microbatches))
                 plan = self._kept(facts.units, goal) if deeper else None
             return facts._replace(units=[]), plan and dataclasses.replace(plan, remarks=())
 
-        return on_first_rank(part, "planning", lead)
+        return on_first_rank(rank.model, "planning", lead)
 
     def _for_join(self, look: Callable[[Batch], Facts], sample: Batch, rows: Rows, join: Join) -> Facts:
         """Survey a model whose loss runs on the whole batch, and charge the last unit with what that takes."""
@@ -156,7 +154,7 @@ class Planning:
                 sample = rows.take(range(sizes.pop(0)))
         *units, last = facts.units
         scratch = max(last.footprint.scratch, _COPIES * join.row_bytes * rows.count)
-        tensors = last.tensors | self._part.whole_sizes(join.weights)
+        tensors = last.tensors | self._rank.model.whole_sizes(join.weights)
         last = dataclasses.replace(
             last, tensors=tensors, footprint=last.footprint._replace(scratch=scratch), stateful=True
         )
@@ -169,9 +167,9 @@ class Planning:
             repeat.run(sample, goal, with_loss)
             return repeat.results
 
-        front, options = throwaway_copy(self._part)
+        front, options = throwaway_copy(self._rank.model)
         check_arguments(front, sample, with_loss and options.loss_fn is not None)
-        rng_key = self._part.rng_key()
+        rng_key = self._rank.rng_key()
         remote_weights = RemoteWeights(Tensors(front.root), borrow, rng_key.device)
         survey = Survey(
             front, options, rng_key, remote_weights, Costs(front.root, remote_weights, *timing) if timing else None
@@ -189,21 +187,21 @@ class Planning:
 
     def _kept(self, units: list[Unit], goal: Goal) -> Plan:
         """Without measuring: the plan that was given or made from the example, if it suits the units."""
-        options, old = self._part.options, self._part.plan
+        options, old = self._rank.options, self._rank.plan
         same = [unit.name for unit in units] == [unit.name for unit in old.units]
         if options.plan:
             return followed(old, units) if same or goal == "gradients" else old
         if same and self._depth == _DEPTH["example"] and not obstacles(old, units):
             return followed(old, units)
-        return unmeasured_plan(units, options, "uniform" if self._part.built_lazily else "parameters")
+        return unmeasured_plan(units, options, "uniform" if self._rank.model.built_lazily else "parameters")
 
     def _blame(self, error: Exception, unit: str) -> PipelineError:
         """Name the rank that has the unit, as a failure in any later step would."""
-        plan = self._part.plan
-        rank = plan.placement[-1] if unit == "loss_fn" else plan.unit_ranks.get(unit, 0)
+        plan = self._rank.plan
+        pp_rank = plan.placement[-1] if unit == "loss_fn" else plan.unit_ranks.get(unit, 0)
         where = f"unit {unit}" if unit in plan.unit_ranks else unit or "the model"
         return rank_error(
-            self._part.context.global_rank_of(rank, 0, 0),
+            self._rank.context.global_rank_of(pp_rank, 0, 0),
             f"{where}, during planning's pass over the model on rank 0",
             error,
         )

@@ -23,6 +23,7 @@ from stagewise.plan.given import check_outline
 from stagewise.plan.plan import Plan
 from stagewise.plan.planner.layouts import cuts_are_free, layouts
 from stagewise.plan.units import Unit, parameters
+from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.rank import RankState
 
 
@@ -43,7 +44,7 @@ def start(front: Front, options: Options, context: ParallelContext) -> RankState
             plan = dataclasses.replace(plan, units=tuple(_outline(front)))
     _check_names(front, options)
     options = dataclasses.replace(options, sliced=_sliced(front, options))
-    return RankState(front, options, context, plan, origins)
+    return RankState(LocalModel(front, options, context, plan, origins), plan)
 
 
 def check(front: Front, options: Options) -> None:

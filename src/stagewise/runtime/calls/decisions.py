@@ -36,22 +36,22 @@ Surprise = OtherPath | UsesMore | Unjoinable
 class Decisions:
     """All workers call its methods together, and so all have the same decisions."""
 
-    def __init__(self, part: RankState) -> None:
-        self._part = part
+    def __init__(self, rank: RankState) -> None:
+        self._rank = rank
         self._known: dict[Hashable, list[Decision]] = {}
         """For each form, the one to try first and then those that other batches have needed."""
         self._warned: set[Hashable] = set()
 
-    def take(self, need: Need, batch: Batch, passing: dict[Hashable, Decision]) -> LocalBatch:
-        """Return this replica's microbatches. `passing` collects the decisions that hold for this call only."""
+    def take(self, need: Need, batch: Batch, temporary: dict[Hashable, Decision]) -> LocalBatch:
+        """Return this replica's microbatches. `temporary` collects the decisions that hold for this call only."""
 
         def decided(form: Hashable) -> Decision | None:
-            return passing.get(form) or next(iter(self._known.get(self._key(need, form), ())), None)
+            return temporary.get(form) or next(iter(self._known.get(self._key(need, form), ())), None)
 
         training = need.goal == "gradients"
-        while isinstance(found := intake.take(self._part, need.call, batch, training, decided), Undecided):
+        while isinstance(found := intake.take(self._rank, need.call, batch, training, decided), Undecided):
             decision = self._probe(need, found.given, found.replica)
-            self._adopt(need, found.form, decision, passing)
+            self._adopt(need, found.form, decision, temporary)
         self._check_uncut(need, found)
         return found
 
@@ -61,7 +61,7 @@ class Decisions:
         local_batch: LocalBatch,
         surprise: Surprise,
         tried: list[Decision],
-        passing: dict[Hashable, Decision],
+        temporary: dict[Hashable, Decision],
     ) -> None:
         """Find the next thing to try for a batch that has not gone as the `tried` decisions said."""
         decision, replica = local_batch.decision, next(at for at, count in enumerate(local_batch.counts) if count)
@@ -69,22 +69,22 @@ class Decisions:
         more = surprise.args[0] if isinstance(surprise, UsesMore) else ()
         if more and isinstance(join, Join) and all(join.layouts[unit][at] for unit, at in more):
             join = dataclasses.replace(join, used=join.used | more)
-            self._adopt(need, local_batch.form, dataclasses.replace(decision, method=join), passing)
+            self._adopt(need, local_batch.form, dataclasses.replace(decision, method=join), temporary)
             return
         if sum(local_batch.counts) == 1:
-            passing[local_batch.form] = dataclasses.replace(decision, method=None)
+            temporary[local_batch.form] = dataclasses.replace(decision, method=None)
             return
         if isinstance(surprise, Unjoinable) or sum(isinstance(own.method, Join) for own in tried) > 1:
             cause = surprise if isinstance(surprise, Unjoinable) else "it takes other paths for some microbatches"
             obstacle = f"the loss needs the whole batch, and {cause}"
-            passing[local_batch.form] = dataclasses.replace(decision, method=None, obstacle=obstacle)
+            temporary[local_batch.form] = dataclasses.replace(decision, method=None, obstacle=obstacle)
             return
         untried = [known for known in self._known.get(self._key(need, local_batch.form), ()) if known not in tried]
         if untried:
-            self._adopt(need, local_batch.form, untried[0], passing)
+            self._adopt(need, local_batch.form, untried[0], temporary)
             return
         around = surprise.args[0] if isinstance(surprise, OtherPath) else None
-        if around is not None and self._part.options.own_shares:
+        if around is not None and self._rank.options.own_shares:
             replica = next(at for at in range(len(local_batch.counts)) if around < sum(local_batch.counts[: at + 1]))
             around -= sum(local_batch.counts[:replica])
         # Each microbatch may have a path of its own, so the search for sums has a limit.
@@ -92,45 +92,45 @@ class Decisions:
         if isinstance(found.method, Sums) and found in tried:  # the microbatches do not all take one path
             found = self._probe(need, local_batch.given, replica, only_join=True)
         lasting = found.lasting and not found.obstacle
-        self._adopt(need, local_batch.form, dataclasses.replace(found, lasting=lasting), passing)
+        self._adopt(need, local_batch.form, dataclasses.replace(found, lasting=lasting), temporary)
 
     def _probe(
         self, need: Need, batch: Batch, replica: int, around: int | None = None, only_join: bool = False
     ) -> Decision:
-        part = self._part
-        if part.options.own_shares:
-            batch = intake.from_replica(part, replica, batch)
-        part.following.is_probed = True
+        rank = self._rank
+        if rank.options.own_shares:
+            batch = intake.from_replica(rank, replica, batch)
+        rank.following.note_probe()
         with_loss = need.purpose == "loss" and not need.example
 
         def lead(borrow: Borrow) -> Decision:
-            forwards = Forwards(part, borrow, need.goal, with_loss)
+            forwards = Forwards(rank, borrow, need.goal, with_loss)
             return Probe(forwards, need.purpose, only_join).decide(batch, around)
 
-        return on_first_rank(part, "planning", lead)
+        return on_first_rank(rank.model, "planning", lead)
 
-    def _adopt(self, need: Need, form: Hashable, decision: Decision, passing: dict[Hashable, Decision]) -> None:
+    def _adopt(self, need: Need, form: Hashable, decision: Decision, temporary: dict[Hashable, Decision]) -> None:
         if not decision.lasting:
-            passing[form] = decision
+            temporary[form] = decision
             return
-        passing.pop(form, None)
+        temporary.pop(form, None)
         others = [known for known in self._known.get(self._key(need, form), ()) if known != decision]
         self._known[self._key(need, form)] = [decision, *others[: _REMEMBERED - 1]]
 
     def _check_uncut(self, need: Need, local_batch: LocalBatch) -> None:
         """Refuse a batch that must be cut and cannot be, or else say once why it is not."""
-        options, decision = self._part.options, local_batch.decision
+        options, decision = self._rank.options, local_batch.decision
         why = decision.uncut_because(options) or decision.documents_mix
         if not why or (options.microbatches == 1 and options.replicas == 1 and sum(local_batch.counts) == 1):
             return
         if decision.obstacle and (sum(local_batch.counts) > 1 or (options.must_cut and need.purpose != "output")):
             raise ConfigError(_refusal(decision, options.must_cut and sum(local_batch.counts) == 1))
-        if why not in self._warned and self._part.context.global_rank == 0 and not decision.output_only:
+        if why not in self._warned and self._rank.context.global_rank == 0 and not decision.output_only:
             self._warned.add(why)
             warnings.warn(_warning(decision), stacklevel=1)
 
     def _key(self, need: Need, form: Hashable) -> Hashable:
-        return need.goal == "gradients", need.purpose, form, self._part.following.regime
+        return need.goal == "gradients", need.purpose, form, self._rank.following.regime
 
 
 _CUTTING = "Say where an argument has its rows with sw.Along, or that it has none with sw.Whole"

@@ -1,68 +1,74 @@
-"""A rank's side of a step that pauses between its forwards and its backwards."""
+"""A rank's side of `pipe.forward`, a step that pauses after its forwards until the caller gives their gradients."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stagewise.errors import ConfigError
-from stagewise.plan.programs.lowering import Program
 from stagewise.runtime.engine.step import StepInputs
+from stagewise.runtime.partition import Partition
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.steps import passes
+from stagewise.runtime.steps.intake import LocalBatch
 from stagewise.runtime.tracing.samples import Layout
 from stagewise.values.message import Message
 
 
 class Output(NamedTuple):
-    """One microbatch's."""
+    """The model's output for one microbatch, on its way to the caller."""
 
     replica: int
     rows: int
     message: Message
-    """Its note begins with which of the tensors need gradients."""
+    """The first item of its note says which of the tensors need gradients."""
     layouts: tuple[Layout | None, ...]
+    """Where each tensor has its rows."""
 
 
 class Pauses:
-    def __init__(self, part: RankState) -> None:
-        self._part = part
-        self._open: dict[int, tuple[passes.Pass, list[Any], int, Program]] = {}
+    """Keeps the passes that have paused, each under the key that the caller has given it."""
+
+    def __init__(self, rank: RankState) -> None:
+        self._rank = rank
+        self._open: dict[int, tuple[passes.Pass, Partition, int]] = {}
+        """Each pass, with the partition and the version of the weights that its forwards ran on."""
 
     def forward(
-        self, key: int, step_inputs: StepInputs, layouts: tuple[Layout | None, ...], dropped: Iterable[int]
-    ) -> list[Output]:
-        part, step_inputs = self._part, passes.lasting(self._part, step_inputs)
-        for old in dropped:
-            self._open.pop(old, None)
+        self, key: int, dropped: list[int], local_batch: LocalBatch, step_inputs: StepInputs
+    ) -> tuple[float, list[Output]] | passes.Replan:
+        """Run the forwards, and return this replica's share of all rows and the outputs that this worker has.
 
-        def attempt() -> dict[tuple[int, int], Message]:
-            own, (forwards, backwards) = passes.Pass(part, step_inputs), part.halves(step_inputs.count)
-            found = own.run(forwards, backward=False).handed
-            self._open[key] = own, part.pieces, part.changes, backwards
-            return found
-
-        found = passes.supplying(part, attempt)
-        made = [
-            Output(step_inputs.replica, step_inputs.microbatches[key[1]].rows, found.pop(key), layouts)
-            for key in sorted(found)
-        ]
-        return [] if part.context.tp_rank else made
+        `dropped` are the keys of earlier passes whose backward the caller no longer wants.
+        """
+        rank, microbatches = self._rank, step_inputs.microbatches
+        for old_key in dropped:
+            self._open.pop(old_key, None)
+        outcome = passes.attempt(rank, passes.with_lasting_batch(rank, step_inputs))
+        if not isinstance(outcome, passes.Outcome):
+            return outcome
+        assert outcome.paused is not None
+        self._open[key] = outcome.paused, rank.partition, rank.training.weights_version
+        outputs = []
+        for stage, microbatch in sorted(outcome.handed):
+            message, rows = outcome.handed.pop((stage, microbatch)), microbatches[microbatch].rows
+            if rank.context.tp_rank == 0:
+                outputs.append(Output(step_inputs.dp_rank, rows, message, local_batch.decision.outputs))
+        return sum(microbatch.rows for microbatch in microbatches) / step_inputs.rows, outputs
 
     def backward(self, key: int, answers: dict[int, list[Message]]) -> passes.Outcome:
-        """`answers` are the gradients of the outputs, by replica."""
-        part = self._part
-        keys = part.context.all_gather("backward", lambda: {"step": f"number {key}"})
-        part.context.check_same("whose backward this is", keys, "Call the open steps' backward in the same order.")
-        own, pieces, changes, program = self._open.pop(key)
+        """Run a paused pass's backwards. `answers` are the gradients of its outputs, by replica and microbatch."""
+        rank, context = self._rank, self._rank.context
+        keys = context.all_gather("backward", lambda: {"step": f"number {key}"})
+        context.check_same("whose backward this is", keys, "Call the open steps' backward in the same order.")
+        paused, partition, weights_version = self._open.pop(key)
 
         def check() -> None:
-            if pieces is not part.pieces or changes != part.changes:
-                what = "an update, a load or on_ranks" if pieces is part.pieces else "planning"
-                raise ConfigError(f"Since this step's forward, {what} may have changed the weights. Call it again.")
-            part.set_mode(True)  # for recomputation
+            if partition is not rank.partition or weights_version != rank.training.weights_version:
+                cause = "an update, a load or on_ranks" if partition is rank.partition else "planning"
+                raise ConfigError(f"Since this step's forward, {cause} may have changed the weights. Call it again.")
+            rank.model.set_mode(True)  # for recomputation
 
-        part.context.all_gather_pp("backward", check)
-        for microbatch, answer in enumerate(answers.get(part.context.dp_rank, ())):
-            own.step_inputs.answers[len(part.plan.stages) - 1, microbatch] = answer
-        own.step_outputs.records.clear()  # they have been checked
-        own.attributes.renew()
-        return own.run(program, backward=True)
+        context.all_gather_pp("backward", check)
+        for microbatch, answer in enumerate(answers.get(context.dp_rank, ())):
+            paused.step_inputs.answers[len(rank.plan.stages) - 1, microbatch] = answer
+        paused.step_outputs.records.clear()  # they were checked after the forwards
+        paused.attributes.renew()
+        return paused.run(partition.halves(paused.step_inputs.count)[1], backward=True)

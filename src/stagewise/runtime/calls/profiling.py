@@ -1,70 +1,75 @@
-"""Measure real training steps, and then put everything back as it was."""
+"""`pipe.profile`: measure real training steps, and then put everything back as it was."""
 
 from collections.abc import Callable
 
 from stagewise.parallel import gradients
 from stagewise.plan.step import Memory, Span, Step
 from stagewise.runtime.engine.step import StepInputs
+from stagewise.runtime.engine.timing import clock
+from stagewise.runtime.model_state.rollback import Backup
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.steps import passes, update
-from stagewise.runtime.steps.backup import Backup
-from stagewise.runtime.surveying.measure import clock
-from stagewise.runtime.tracking.attributes import stores_of
+from stagewise.runtime.steps.passes import Outcome, Replan
 from stagewise.runtime.tracking.meter import Meter, bytes_in
-from stagewise.values import mutable
 
-_TIMED = 3  # steps, of which the middle one counts
+_TIMED = 3  # steps, of which the median counts
 
 
-def profile(part: RankState, prepare: Callable[[], StepInputs]) -> Step:
-    """One step warms up, some are timed, and a last one, which counting slows down, shows the memory."""
-    context, step_inputs = (
-        part.context,
-        prepare(),
-    )  # planning, and the first pass under a plan, may move what is to be put back
-    attributes = mutable.Watch(stores_of(part.front.root.modules()))
-    passes.run(part, step_inputs, keep_buffers=False)
-    attributes.revert()
-    parameters = part.param_placement.parameters
+def profile(rank: RankState, first: StepInputs, prepare: Callable[[], StepInputs | Replan]) -> Step | Replan:
+    """Warm up with one step, time a few, and count memory in a last one, since counting slows it down.
+
+    `prepare` weighs the microbatches anew, as each real step does.
+    """
+    context, optimization, placement = rank.context, rank.training.optimization, rank.model.param_placement
+    # The first pass may ask for tensors to be moved, after which a backup would be of no use.
+    if isinstance(result := passes.attempt(rank, first, keep_buffers=False), Replan):
+        return result
+    del result
+    replans: list[Replan] = []
 
     def step(spans: list[Span] | None = None) -> int:
-        step_inputs = prepare()
-        step_inputs.spans = spans
-        found = passes.run(part, step_inputs, keep_buffers=False).gradients
-        size = bytes_in(found)
-        while part.optimization and found:
-            name, gradient = found.popitem()
-            parameters[name].grad = gradient
-            del gradient
-        if part.optimization:
-            update.step(part, scheduling=False)
+        """Run a training step, and return the bytes of its gradients."""
+        result: StepInputs | Outcome | Replan = prepare()
+        if isinstance(result, StepInputs):
+            result.spans = spans
+            result = passes.attempt(rank, result, keep_buffers=False)
+        if not isinstance(result, Outcome):
+            replans.append(result)
+            return 0
+        size = bytes_in(result.gradients)
+        if optimization:
+            for name in list(result.gradients):
+                placement.parameters[name].grad = result.gradients.pop(name)
+            update.step(rank, scheduling=False)
         return size
 
-    def timed() -> list[list[Span]]:
+    def timed_step() -> list[list[Span]]:
+        """Return each rank's spans, of which the last is the update's."""
         context.all_gather_pp("profile", lambda: None)
         spans: list[Span] = []
         start = clock(context.device)
         step(spans)
-        end = clock(context.device)
-        own = [Span(action, first - start, last - start) for action, first, last in spans], end - start
-        ranks = context.all_gather_pp("profile", lambda: own)
+        duration = clock(context.device) - start
+        from_start = [Span(action, begin - start, end - start) for action, begin, end in spans]
+        ranks = context.all_gather_pp("profile", lambda: (from_start, duration))
         drained = max((actions[-1].end for actions, _ in ranks if actions), default=0.0)
         return [[*actions, Span(None, min(drained, end), end)] for actions, end in ranks]
 
-    backup = context.run_on_all("profile", lambda: Backup(part, weights=True, gradients=False))
+    backup = context.run_on_all("profile", lambda: Backup(rank.model, optimization, copy_gradients=False))
     try:
-        gradients.take(parameters)
+        gradients.take(placement.parameters)
         step()
-        steps = sorted((timed() for _ in range(_TIMED)), key=lambda spans: max(own[-1].end for own in spans))
+        steps = sorted((timed_step() for _ in range(_TIMED)), key=lambda ranks: max(spans[-1].end for spans in ranks))
         with Meter(context.device) as meter:
-            found = step()
-        state = bytes_in(list(part.optimization.optimizer.state.values())) if part.optimization else 0
-        weights, passing = (
-            bytes_in([part.tensors[name] for name in part.param_placement.held]),
-            meter.peak + part.grad_pool.bytes,
-        )
-        found = min(max(found, part.grad_pool.bytes), passing)
-        memory = context.all_gather_pp("profile", lambda: Memory(weights, found, state, passing - found))
+            gradient_bytes = step()
+        state_bytes = bytes_in(list(optimization.optimizer.state.values())) if optimization else 0
+        weight_bytes = bytes_in([rank.model.tensors[name] for name in placement.held])
+        pooled = rank.partition.grad_pool.bytes
+        gradient_bytes = min(max(gradient_bytes, pooled), meter.peak + pooled)
+        used = Memory(weight_bytes, gradient_bytes, state_bytes, meter.peak + pooled - gradient_bytes)
+        memory = context.all_gather_pp("profile", lambda: used)
     finally:
         backup.restore()
+    if replans:
+        return replans[0]
     return context.broadcast("profile", lambda: Step(steps[_TIMED // 2], memory))

@@ -37,44 +37,48 @@ class _Expected(NamedTuple):
     """Of the weights and the losses, which transformers computes in float32 whatever the model's is."""
 
 
-def verify(part: RankState, local_batch: LocalBatch, step_inputs: StepInputs) -> Verification:
+def verify(rank: RankState, local_batch: LocalBatch, step_inputs: StepInputs) -> Verification | passes.Replan:
     """Run the pass and the unsplit model, and raise if they differ. Every worker must call it."""
-    context, expected = part.context, list[_Expected]()
+    context, expected = rank.context, list[_Expected]()
     microbatches = _on_first_worker(
-        part, list(step_inputs.microbatches) if not (context.pp_rank or context.tp_rank) else []
+        rank, list(step_inputs.microbatches) if not (context.pp_rank or context.tp_rank) else []
     )
-    loop = _why_a_loop(part, local_batch, step_inputs)
+    loop = _why_a_loop(rank, local_batch, step_inputs)
 
     def whole(borrow: Borrow) -> tuple[str, bool]:
         """Return why the whole batch cannot be the reference after all, if it cannot, and whether the model draws."""
         try:
-            batch = _whole_batch(part, local_batch, [own for share in microbatches for own in share])
+            batch = _whole_batch(rank, local_batch, [own for share in microbatches for own in share])
         except ConfigError:
             return "their shapes differ", False
-        reference, stillness = _Reference(part, borrow), Stillness()
+        reference, stillness = _Reference(rank, borrow), Stillness()
         with stillness:
             expected.append(reference.of_batch(batch, step_inputs.rng_key_of(0)))
-        if not part.options.survey and reference.changed_buffers():
+        if not rank.options.survey and reference.changed_buffers():
             return "the model changes its buffers", False
         return "", stillness.drew
 
-    rng_key = False
+    draws = False
     if not loop and sum(step_inputs.counts) > 1:
-        loop, rng_key = on_first_rank(part, "verify", whole)
-    outcome = passes.run(part, dataclasses.replace(step_inputs, still=rng_key), keep_buffers=False)
+        loop, draws = on_first_rank(rank.model, "verify", whole)
+    outcome = passes.attempt(rank, dataclasses.replace(step_inputs, still=draws), keep_buffers=False)
+    if not isinstance(outcome, passes.Outcome):
+        return outcome
     if loop or sum(step_inputs.counts) == 1:
         on_first_rank(
-            part, "verify", lambda borrow: expected.append(_Reference(part, borrow).of_loop(microbatches, step_inputs))
+            rank.model,
+            "verify",
+            lambda borrow: expected.append(_Reference(rank, borrow).of_loop(microbatches, step_inputs)),
         )
     with context.activity.unhurried():
-        own = {name: outcome.gradients.get(name) for name in part.param_placement.owned()}
-        shares = _on_first_worker(part, part.param_placement.tensor_parallel.whole(own))
+        own = {name: outcome.gradients.get(name) for name in rank.model.param_placement.owned()}
+        shares = _on_first_worker(rank, rank.model.param_placement.tensor_parallel.whole(own))
         found = {name: gradient for share in shares for name, gradient in share.items()}
         reference = f"a loop over the microbatches, because {loop}" if loop else "the whole batch"
-        return context.broadcast("verify", lambda: _compare(part, outcome.loss, found, expected[-1], reference))
+        return context.broadcast("verify", lambda: _compare(rank, outcome.loss, found, expected[-1], reference))
 
 
-def _why_a_loop(part: RankState, local_batch: LocalBatch, step_inputs: StepInputs) -> str:
+def _why_a_loop(rank: RankState, local_batch: LocalBatch, step_inputs: StepInputs) -> str:
     if sum(step_inputs.counts) == 1:
         return ""
     if local_batch.decision.state:
@@ -84,35 +88,35 @@ def _why_a_loop(part: RankState, local_batch: LocalBatch, step_inputs: StepInput
     return ""
 
 
-def _on_first_worker(part: RankState, value: Any) -> list[Any]:
+def _on_first_worker(rank: RankState, value: Any) -> list[Any]:
     """Return all workers' values on the first, and nothing on the others."""
-    job = part.context.world_group
+    job = rank.context.world_group
     if job.rank:
         job.give(0, value)
         return []
     return [value, *map(job.take, range(1, job.ranks))]
 
 
-def _whole_batch(part: RankState, local_batch: LocalBatch, microbatches: list[Batch]) -> Batch:
+def _whole_batch(rank: RankState, local_batch: LocalBatch, microbatches: list[Batch]) -> Batch:
     """Return the batch as the caller passed it, wherever it was passed in one piece."""
-    parts = Rows(local_batch.given, UNCUT, part.front.root).cut(1) if local_batch.microbatches else []
-    if len(parts) == 1 and not (part.options.own_shares and part.context.dp_size > 1):
+    parts = Rows(local_batch.given, UNCUT, rank.model.front.root).cut(1) if local_batch.microbatches else []
+    if len(parts) == 1 and not (rank.options.own_shares and rank.context.dp_size > 1):
         return parts[0]
-    return joined(microbatches, local_batch.decision.reading, part.front.root)
+    return joined(microbatches, local_batch.decision.reading, rank.model.front.root)
 
 
 class _Reference:
     """The unsplit model, with the pipeline's weights."""
 
-    def __init__(self, part: RankState, borrow: Borrow) -> None:
-        self._part, (self._front, self._options) = part, throwaway_copy(part)
+    def __init__(self, rank: RankState, borrow: Borrow) -> None:
+        self._rank, (self._front, self._options) = rank, throwaway_copy(rank.model)
         self._tensors = Tensors(self._front.root)
         for name, tensor in self._tensors.items():
             if absent.is_absent(tensor):
-                absent.fill(tensor, borrow(name).to(part.context.device, copy=True))
+                absent.fill(tensor, borrow(name).to(rank.context.device, copy=True))
         self._before = Snapshot(self._tensors, self._tensors)
-        self._scale = part.scaler.scale if part.scaler else 1.0
-        self._autocast = functools.partial(self._options.autocast, part.context.device)
+        self._scale = rank.training.scaler.scale if rank.training.scaler else 1.0
+        self._autocast = functools.partial(self._options.autocast, rank.context.device)
         self._loss, self._dtypes = 0.0, {parameter.dtype for parameter in self._tensors.parameters.values()}
 
     def of_batch(self, batch: Batch, rng_key: RngKey) -> _Expected:
@@ -121,9 +125,9 @@ class _Reference:
 
     def of_loop(self, shares: list[list[Batch]], step_inputs: StepInputs) -> _Expected:
         """Run the microbatches in turn, with the pipeline's draws, and put their loss together as it does."""
-        part, objective = self._part, step_inputs.objective
+        rank, objective = self._rank, step_inputs.objective
         microbatches = [microbatch for share in shares for microbatch in share]
-        rng_key = [part.rng_key(replica) for replica in range(part.context.dp_size)]
+        rng_key = [rank.rng_key(replica) for replica in range(rank.context.dp_size)]
         keys = [
             own._replace(key=(*own.key, at))
             for own, count in zip(rng_key, step_inputs.counts, strict=True)
@@ -175,15 +179,15 @@ class _Reference:
         return _Expected(self._loss, gradients, self._dtypes)
 
 
-def _compare(part: RankState, loss: float, found: dict[str, Any], expected: _Expected, reference: str) -> Verification:
-    dtypes = expected.dtypes | {part.options.autocast_dtype or torch.float64}
+def _compare(rank: RankState, loss: float, found: dict[str, Any], expected: _Expected, reference: str) -> Verification:
+    dtypes = expected.dtypes | {rank.options.autocast_dtype or torch.float64}
     tolerance = max(map(_tolerance, dtypes)) if expected.gradients else 1e-4
     errors = _errors({name: (found[name], gradient) for name, gradient in expected.gradients.items()})
     faults = [f"{name} ({error:.1e})" for name, error in errors.items() if not error <= tolerance]
     if not math.isclose(loss, expected.loss, rel_tol=tolerance, abs_tol=tolerance * 1e-2):
         faults.insert(0, f"the loss ({loss:.8g} for {expected.loss:.8g})")
     if faults:
-        hint = " Check that the loss is a mean over what loss_weight gives." if part.options.loss_weight else ""
+        hint = " Check that the loss is a mean over what loss_weight gives." if rank.options.loss_weight else ""
         raise PipelineError(
             f"The pipeline differs from the unsplit model in: {listing(faults, 40)}. "
             f"The reference was {reference}.{hint}"

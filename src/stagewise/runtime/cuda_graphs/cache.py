@@ -6,7 +6,6 @@ step 3   replayed
 """
 
 import contextlib
-import functools
 import gc
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,10 +17,6 @@ from stagewise import private
 from stagewise.errors import listing
 from stagewise.model.randomness import RngKey
 from stagewise.model.scope import Missing
-from stagewise.options import Options
-from stagewise.parallel import gradients
-from stagewise.parallel.context import ParallelContext
-from stagewise.parallel.placement import ParameterPlacement
 from stagewise.runtime.cuda_graphs import recorder
 from stagewise.runtime.cuda_graphs.audit import Uncapturable
 from stagewise.runtime.cuda_graphs.capture import Capture, MakeStage, Sample
@@ -30,7 +25,8 @@ from stagewise.runtime.cuda_graphs.stage import ReplayingStage, Store
 from stagewise.runtime.cuda_graphs.state import State
 from stagewise.runtime.engine.stage import Stage
 from stagewise.runtime.engine.step import StepInputs, StepOutputs
-from stagewise.runtime.tracking.snapshot import Snapshot
+from stagewise.runtime.local_model import LocalModel
+from stagewise.runtime.model_state.rollback import Rollback, gradients_set_aside
 
 _FORMS = 4
 """That a stage captures, or tries to. Each keeps its activations' memory for good."""
@@ -41,59 +37,47 @@ _REMEMBERED = 4096  # forms
 class CudaGraphCache:
     """It lasts as long as the plan."""
 
-    def __init__(
-        self,
-        pieces: list[Stage],
-        make: MakeStage,
-        options: Options,
-        context: ParallelContext,
-        param_placement: ParameterPlacement,
-    ) -> None:
-        self._pieces, self._make, self._options, self._context, self._param_placement = (
-            pieces,
-            make,
-            options,
-            context,
-            param_placement,
-        )
-        self._stores = {piece.index: Store() for piece in pieces}
+    def __init__(self, model: LocalModel, stages: list[Stage], make: MakeStage) -> None:
+        self._model, self._stages, self._make = model, stages, make
+        self._options, self._context, self._param_placement = model.options, model.context, model.param_placement
+        self._stores = {stage.index: Store() for stage in stages}
         self._sums: dict[Tensor, Tensor] = {}
         self._state: State | None = None
         self._changing = ""
-        self._obstacles = {piece.index: self._obstacle(piece) for piece in pieces}
+        self._obstacles = {stage.index: self._obstacle(stage) for stage in stages}
 
-    def wrap(self, stages: dict[int, Any], step_inputs: StepInputs, step_outputs: StepOutputs) -> dict[int, Any]:
+    def wrap(self, runs: dict[int, Any], step_inputs: StepInputs, step_outputs: StepOutputs) -> dict[int, Any]:
         """Before a training pass, and before the pending gradients are set aside."""
         for parameter, total in self._sums.items():
             if parameter.grad is total:
                 parameter.grad = total.clone()
         microbatches = range(step_inputs.first, step_inputs.first + len(step_inputs.microbatches))
-        for piece in self._pieces:
-            replays = not microbatches or any(step_inputs.objective.can_replay(piece.last, own) for own in microbatches)
-            self._obstacles[piece.index] = self._obstacle(piece) or ("" if replays else _WHOLE_LOSS)
+        for stage in self._stages:
+            replays = not microbatches or any(step_inputs.objective.can_replay(stage.last, own) for own in microbatches)
+            self._obstacles[stage.index] = self._obstacle(stage) or ("" if replays else _WHOLE_LOSS)
         if not all(self._obstacles.values()):
             self._check_state()
         return {
-            index: stage
+            index: run
             if self._obstacles[index]
-            else ReplayingStage(stage, self._stores[index], step_inputs, step_outputs)
-            for index, stage in stages.items()
+            else ReplayingStage(run, self._stores[index], step_inputs, step_outputs)
+            for index, run in runs.items()
         }
 
-    def capture(self, stages: dict[int, Any], rng_key: RngKey) -> None:
+    def capture(self, runs: dict[int, Any], rng_key: RngKey) -> None:
         """After a pass that has succeeded."""
         due = []
-        for piece in (piece for piece in self._pieces if not self._obstacles[piece.index]):
-            store, samples = self._stores[piece.index], stages[piece.index].samples
-            again = [(piece, store, form, sample) for form, sample in samples.items() if hash(form) in store.seen]
+        for stage in (stage for stage in self._stages if not self._obstacles[stage.index]):
+            store, samples = self._stores[stage.index], runs[stage.index].samples
+            again = [(stage, store, form, sample) for form, sample in samples.items() if hash(form) in store.seen]
             due += again[: max(_FORMS - len(store.slots) - len(store.barred), 0)]
             store.seen = (store.seen if len(store.seen) < _REMEMBERED else set()) | set(map(hash, samples))
         if due and self._check_state():
             self._changing = ""
             with self._between_steps():
-                for piece, store, form, sample in due:
+                for stage, store, form, sample in due:
                     try:
-                        store.slots[form] = self._slots(piece, sample, rng_key)
+                        store.slots[form] = self._slots(stage, sample, rng_key)
                     except Uncapturable as reason:
                         store.barred[form] = str(reason)
                     except (Exception, Missing) as error:
@@ -106,14 +90,14 @@ class CudaGraphCache:
             after()
             return self._reasons()
 
-        stages: dict[str, list[int]] = {}
-        for stage, why in sorted(
+        runs: dict[str, list[int]] = {}
+        for run, why in sorted(
             {reason for own in self._context.all_gather_pp("capturing graphs", reasons) for reason in own}
         ):
-            stages.setdefault(why, []).append(stage)
+            runs.setdefault(why, []).append(run)
         return [
             f"stages {listing(own)} run eagerly: {why}." if own[1:] else f"stage {own[0]} runs eagerly: {why}."
-            for why, own in stages.items()
+            for why, own in runs.items()
         ]
 
     def _reasons(self) -> list[tuple[int, str]]:
@@ -139,14 +123,14 @@ class CudaGraphCache:
             store.slots, store.seen, store.barred = {}, set(), {}
         self._sums = {}
         self._state = State(
-            self._pieces[0].front, self._options.loss_fn, self._param_placement.tensors, self._param_placement.held
+            self._stages[0].front, self._options.loss_fn, self._param_placement.tensors, self._param_placement.held
         )
         return False
 
-    def _slots(self, piece: Stage, sample: Sample, rng_key: RngKey) -> list[Slot]:
-        sums = {p: self._sums[p] if p in self._sums else torch.empty_like(p) for p in _trained(piece)}
+    def _slots(self, stage: Stage, sample: Sample, rng_key: RngKey) -> list[Slot]:
+        sums = {p: self._sums[p] if p in self._sums else torch.empty_like(p) for p in stage.trained_parameters()}
         # A second capture shows up state that cannot be looked into, such as an iterator's.
-        captures = [Capture(piece, self._make, sample, rng_key, sums) for _ in range(max(sample.slots, 2))]
+        captures = [Capture(stage, self._make, sample, rng_key, sums) for _ in range(max(sample.slots, 2))]
         slots = [capture.run() for capture in captures]
         if any(capture.audit.trace != captures[0].audit.trace for capture in captures):
             raise Uncapturable("it runs other operations each time")
@@ -162,25 +146,26 @@ class CudaGraphCache:
             stack.enter_context(activity.unhurried())
             stack.callback(activity.end)
             gc.collect()  # the nodes of an old autograd graph would draw their stream into the capture
-            stack.callback(Snapshot(self._param_placement.tensors, self._param_placement.held).restore)
-            for name, gradient in gradients.take(parameters).items():
-                stack.callback(functools.partial(setattr, parameters[name], "grad", gradient))
+            stack.callback(Rollback(self._model).restore)
+            stack.enter_context(gradients_set_aside(parameters))
             stack.enter_context(self._param_placement.guarded())
             if self._options.compile:  # tuning a kernel would wait for the device
                 stack.enter_context(torch.compiler.set_stance("fail_on_recompile"))
             yield
 
-    def _obstacle(self, piece: Stage) -> str:
+    def _obstacle(self, stage: Stage) -> str:
         device, options = self._context.device, self._options
         if not recorder.Recorder.suits(device):
             return "there is no GPU"
-        modules = [*(piece.front.root.modules() if piece.front.has_outer_code else piece.modules)]
-        modules += options.loss_fn.modules() if piece.last and isinstance(options.loss_fn, nn.Module) else ()
+        modules = [*(stage.front.root.modules() if stage.front.has_outer_code else stage.modules)]
+        modules += options.loss_fn.modules() if stage.last and isinstance(options.loss_fn, nn.Module) else ()
         with private.plain_tensors():  # the weights may be yet to come
-            hooks = any(map(private.has_hooks, modules)) or any(any(private.gradient_hooks(p)) for p in _trained(piece))
+            hooks = any(map(private.has_hooks, modules)) or any(
+                any(private.gradient_hooks(p)) for p in stage.trained_parameters()
+            )
         obstacles = {
             "a slot would keep the activations that are to be recomputed or offloaded": (
-                piece.plan.recompute[piece.index] != "never"
+                stage.plan.recompute[stage.index] != "never"
             ),
             "slices, or replicas that shard gradients, meet within an action": (
                 self._context.tp_size > 1 or self._param_placement.shard in ("gradients", "parameters")
@@ -196,8 +181,3 @@ class CudaGraphCache:
             and options.ranks > 1,
         }
         return next((why for why, holds in obstacles.items() if holds), "")
-
-
-def _trained(piece: Stage) -> list[Tensor]:
-    parameters = (piece.tensors.parameters.get(name) for name in piece.names)
-    return [parameter for parameter in parameters if parameter is not None and parameter.requires_grad]

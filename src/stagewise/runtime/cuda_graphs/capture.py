@@ -45,9 +45,9 @@ class Capture:
     """`sums` has a tensor for each parameter's gradient, which all slots of the rank share."""
 
     def __init__(
-        self, piece: Stage, make: MakeStage, sample: Sample, rng_key: RngKey, sums: dict[Tensor, Tensor]
+        self, stage: Stage, make: MakeStage, sample: Sample, rng_key: RngKey, sums: dict[Tensor, Tensor]
     ) -> None:
-        self._piece, self._make, self._sample, self._rng_key, self._sums = piece, make, sample, rng_key, sums
+        self._stage, self._make, self._sample, self._rng_key, self._sums = stage, make, sample, rng_key, sums
         self._recorder = recorder.Recorder(rng_key.device)
         self.audit = Audit(rng_key.device, self._recorder.drawing)
         self._graphs: list[tuple[Any, Replay]] = []
@@ -64,10 +64,10 @@ class Capture:
                 parameter.grad = total
             with self._recorder.ready(), torch.enable_grad():
                 self._act(slot)
-            if any(p.grad is not self._sums.get(p) for p in self._piece.tensors.parameters.values()):
+            if any(p.grad is not self._sums.get(p) for p in self._stage.tensors.parameters.values()):
                 raise Uncapturable("it makes a gradient for a weight that planning did not see it use")
         finally:
-            for parameter in self._piece.tensors.parameters.values():
+            for parameter in self._stage.tensors.parameters.values():
                 parameter.grad = None
         slot.sums = [(p, total) for p, total in self._sums.items() if private.version(total) != versions[p]]
         slot.kept = dict(self.audit.used)
@@ -76,22 +76,22 @@ class Capture:
         return slot
 
     def _act(self, slot: Slot) -> None:
-        front, inputs = self._piece.front, mapped(Tensor.detach, {k: p for k, p in slot.inputs.items() if k != BATCH})
+        front, inputs = self._stage.front, mapped(Tensor.detach, {k: p for k, p in slot.inputs.items() if k != BATCH})
         step_inputs = StepInputs("gradients", [Batch(*unpack(slot.inputs[BATCH]))], [1.0], self._rng_key)
         vars(step_inputs)["rng_key_of"] = lambda _: self._cutting_rng_key()
         attributes = Attributes(front.root.modules() if front.has_outer_code else ())
-        stage = self._make(self._piece, step_inputs, slot.step_outputs, attributes)
-        stage.seed = lambda loss, _: slot.weight.to(loss.dtype, copy=True)
+        run = self._make(self._stage, step_inputs, slot.step_outputs, attributes)
+        run.loss_gradient = lambda loss, _: slot.weight.to(loss.dtype, copy=True)
         # A journal holds the generator's state for later stages, and a replay would send the same one each time.
         with self._recording("in a model with a forward of its own" if front.has_outer_code else ""):
-            slot.outputs = stage.forward(0, inputs)
+            slot.outputs = run.forward(0, inputs)
         slot.forwards, self._graphs = self._graphs, []
         if any(attributes.writes.values()):
             raise Uncapturable("it writes to its modules' attributes")
         with self._recording("during backward"):
-            slot.answers = stage.backward(0, slot.gradients, self._sample.split)
+            slot.answers = run.backward(0, slot.gradients, self._sample.split)
         with self._recording("during backward"):
-            stage.weight_gradients(0, last=True)
+            run.weight_gradients(0, last=True)
         slot.backwards = [replay for _, replay in self._graphs]
         made = [tensor for message in (*slot.outputs.values(), *slot.answers.values()) for tensor in message.tensors]
         if not all(is_plain(tensor) and tensor.device == self._rng_key.device for tensor in made):

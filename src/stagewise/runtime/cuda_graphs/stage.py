@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stagewise.errors import PipelineError
+from stagewise.model.scope import Scope
 from stagewise.runtime.cuda_graphs.audit import is_plain
 from stagewise.runtime.cuda_graphs.capture import Sample
 from stagewise.runtime.cuda_graphs.slot import BATCH, Form, Slot, alike, mapped
@@ -38,6 +39,8 @@ class Store:
 class ReplayingStage:
     def __init__(self, eager: StageRun, store: Store, step_inputs: StepInputs, step_outputs: StepOutputs) -> None:
         self._eager, self._store, self._step_inputs, self._step_outputs = eager, store, step_inputs, step_outputs
+        self.has, self.expect_backward = eager.has, eager.expect_backward
+        self.flush, self.finish = eager.flush, eager.finish
         self._free = {form: list(slots) for form, slots in store.slots.items()}
         self._forms: dict[int, Form | None] = {}
         self._busy: dict[int, Slot] = {}
@@ -45,14 +48,15 @@ class ReplayingStage:
         self.samples: dict[Form, Sample] = {}
         """Of the forms that have no slots yet."""
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._eager, name)
+    @property
+    def scope(self) -> Scope | None:
+        return self._eager.scope
 
     def forward(self, microbatch: int, inputs: Messages) -> Messages:
         weight = self._step_inputs.weights[microbatch]
         # A loss that weighs nothing is left out.
         replays = weight and self._step_inputs.objective.can_replay(
-            self._eager.last, self._step_inputs.first + microbatch
+            self._eager.stage.last, self._step_inputs.first + microbatch
         )
         given = self._with_batch(microbatch, inputs) if replays else None
         form = self._forms[microbatch] = Form.of(given) if given else None

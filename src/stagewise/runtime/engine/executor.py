@@ -1,13 +1,20 @@
 """The one instruction loop, for every schedule, transport and launch.
 
-A rank that fails does not stop. It computes no more, but makes its remaining transfers, sending a mark
-in place of each value, and a rank that receives the mark does the same. So every program runs to its
-end, nobody waits for a message that never comes, and none is left over for the next step. The ranks
-upstream, which no mark would reach for a while, stop when they hear the alarm.
+A rank that fails does not stop. It computes no more, but it makes its remaining transfers, and sends a mark in place
+of each value. A rank that receives the mark does the same. So every program runs to its end, no rank waits for a
+message that never comes, and none is left over for the next step. Earlier stages, which no mark would reach for a
+while, stop computing when the heartbeat brings them the alarm.
+
+    rank 0   F0  F1  F2  F3  .   .        stops at the alarm
+    rank 1       F0  F1! x   x   x        fails in F1, and sends marks (x) from then on
+    rank 2           F0  x   x   x        passes the marks on
 """
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Protocol
+
+import torch
 
 from stagewise.errors import PipelineError, RankLost
 from stagewise.model.scope import Missing, Scope, Withheld
@@ -18,28 +25,40 @@ from stagewise.plan.programs.lowering import Change, Compute, Instruction, Recei
 from stagewise.plan.step import Span
 from stagewise.runtime.engine.stage import Messages
 from stagewise.runtime.engine.step import StepInputs
-from stagewise.runtime.surveying.measure import clock
+from stagewise.runtime.engine.timing import clock
 from stagewise.transport.base import Pending
 from stagewise.values.message import Message
 
 _MARK = "a failed step"
 _FAILED = Message(b"", (), _MARK)
 _NOTHING = Message(b"", ())
+_UNNAMED = contextlib.nullcontext()
 
 
 class Unplanned(PipelineError):
     """A stage used a tensor that planning did not see it use.
 
-    The arguments are its name, or the place where a unit stored it; whether it was stored; the stage; and the unit.
+    The arguments are the tensor's name, or else the place where an earlier unit stored it; whether it was stored;
+    the stage; and the unit.
     """
 
-    @classmethod
-    def of(cls, missing: Missing, stage: int, scope: Scope | None) -> "Unplanned":
-        return cls(missing.args[0], isinstance(missing, Withheld), stage, scope.unit if scope else "")
+
+def failure_of(
+    error: BaseException, context: ParallelContext, doing: object, stage: int, scope: Scope | None
+) -> PipelineError | None:
+    """Return the error that all workers are to raise for an exception from the model's code on this one.
+
+    There is none if this worker only gave up because its tensor-parallel partner had failed.
+    """
+    if isinstance(error, Deserted):
+        return None
+    if isinstance(error, Missing):
+        return Unplanned(error.args[0], isinstance(error, Withheld), stage, scope.unit if scope else "")
+    return context.report_failure(error, doing)
 
 
-class Acting(Protocol):
-    """What the executor asks of a stage; see `StageRun`."""
+class StageActions(Protocol):
+    """What the executor asks of a stage. `StageRun` documents each method."""
 
     @property
     def scope(self) -> Scope | None: ...
@@ -52,117 +71,103 @@ class Acting(Protocol):
     def finish(self) -> None: ...
 
 
-class Changing(Protocol):
-    """What carries out an asynchronous program's changes to the weights; see `Flow`."""
+class WeightChanges(Protocol):
+    """What the executor asks for under an asynchronous schedule. `AsyncStage` documents each method."""
 
     def use(self, weights: Weights) -> None: ...
-    def gather(self, healthy: bool) -> bool: ...
+    def reduce_gradients(self, healthy: bool) -> bool: ...
     def change(self, action: Action) -> None: ...
 
 
 class Executor:
-    """Runs a rank's program. It keeps its state between calls of `run`, so a program may be run in pieces.
-
-    If the work has `spans`, it adds each action to them, and waits for the device to time it.
-    """
+    """Runs one rank's program. It keeps its state between calls of `run`, so a program may be run in pieces."""
 
     def __init__(
         self,
         context: ParallelContext,
-        stages: Mapping[int, Acting],
+        stages: Mapping[int, StageActions],
         step_inputs: StepInputs | None = None,
-        changes: Changing | None = None,
+        changes: WeightChanges | None = None,
     ) -> None:
         self._context, self._stages, self._changes, self._activity = context, stages, changes, context.activity
-        self._spans, self._weight_provider = (
-            (step_inputs.spans, step_inputs.weight_provider) if step_inputs else (None, None)
-        )
-        self._made: dict[Transfer, Message] = {}
+        self._spans = step_inputs.spans if step_inputs else None
+        self._weight_provider = step_inputs.weight_provider if step_inputs else None
+        self._ready: dict[Transfer, Message] = {}
+        """The messages that wait on this rank to be sent or used."""
         self._posted: dict[Transfer, Pending] = {}
+        """The receives that have been started."""
         self._abandoned = False
         self._failure: PipelineError | None = None
 
     def run(self, instructions: Sequence[Instruction]) -> None:
+        """Carry out the instructions. A failure is kept for `finish` to raise."""
         transport = self._context.pp_group
+        # A named range costs several microseconds even when no profiler listens.
+        profiling = torch.autograd._profiler_enabled()
         for instruction in instructions:
-            if isinstance(instruction, Compute):
-                self._compute(instruction)
-            elif isinstance(instruction, Send):
-                transport.send(instruction.peer, self._made.pop(instruction.transfer))
-            elif isinstance(instruction, Receive):
-                self._posted[instruction.transfer] = transport.receive(instruction.peer)
-            else:
-                self._change(instruction)
-        while self._posted:  # for the next piece
+            with torch.profiler.record_function(f"stagewise: {instruction}") if profiling else _UNNAMED:
+                if isinstance(instruction, Compute):
+                    self._compute(instruction)
+                elif isinstance(instruction, Send):
+                    transport.send(instruction.peer, self._ready.pop(instruction.transfer))
+                elif isinstance(instruction, Receive):
+                    self._posted[instruction.transfer] = transport.receive(instruction.peer)
+                else:
+                    self._change(instruction)
+        while self._posted:  # these are for the program's next piece
             transfer, pending = self._posted.popitem()
-            self._made[transfer] = pending()
+            self._ready[transfer] = pending()
         transport.flush()
 
     def finish(self, complete: bool) -> bool:
-        """Raise this rank's own failure, if it had one. False if it gave up for another's."""
+        """Raise this rank's failure, if it had one. Return False if it gave up because another rank had failed.
+
+        `complete` says that all backwards have run, so that the stages should have nothing left.
+        """
         if self._failure:
             try:
                 raise self._failure
             finally:  # its traceback leads back to this executor, and the cycle would keep the stages' tensors
                 self._failure = None
-        for stage in self._stages.values() if complete and not self._abandoned else ():
-            stage.finish()
+        if complete and not self._abandoned:
+            for stage in self._stages.values():
+                stage.finish()
         return not self._abandoned
 
     def _compute(self, instruction: Compute) -> None:
-        inputs, made = {}, self._made
-        for transfer in instruction.takes:
-            inputs[transfer.source] = message = made.pop(transfer) if transfer in made else self._posted.pop(transfer)()
-            if message.note == _MARK:
-                self._abandoned = True
-        if self._activity.alarm == self._activity.round:
-            self._abandoned = True
-        outputs = None if self._abandoned else self._attempt(instruction, inputs)
+        """Take an action's inputs, run it unless the step has been abandoned, and keep its outputs for sending."""
+        inputs, outputs = self._take_inputs(instruction), None
+        if not self._abandoned:
+            self._activity.begin(instruction)
+            try:
+                start = 0.0 if self._spans is None else clock(self._context.device)
+                outputs = self._act(instruction, inputs)
+                if self._spans is not None:
+                    self._spans.append(Span(instruction.action, start, clock(self._context.device)))
+            except RankLost:
+                raise
+            except (Exception, Missing, Deserted) as error:
+                self._fail(error, instruction, inputs)
+            finally:
+                self._activity.end()
         if self._weight_provider:
             self._weight_provider.settle()
         for transfer in instruction.gives:
-            made[transfer] = _FAILED if outputs is None else outputs[transfer.target]
+            self._ready[transfer] = _FAILED if outputs is None else outputs[transfer.target]
 
-    def _change(self, instruction: Change) -> None:
-        assert self._changes is not None
-        if instruction.action.kind == "U":
-            self._abandoned = not self._changes.gather(healthy=not self._abandoned)
-        try:
-            self._activity.begin(instruction)
-            if not self._abandoned:
-                self._changes.change(instruction.action)
-        except Exception as error:
-            self._failure, self._abandoned = self._context.report_failure(error, instruction), True
-        finally:
-            self._activity.end()
+    def _take_inputs(self, instruction: Compute) -> Messages:
+        """Wait for the action's messages, and note whether another rank has failed."""
+        inputs, ready = {}, self._ready
+        for transfer in instruction.takes:
+            message = ready.pop(transfer) if transfer in ready else self._posted.pop(transfer)()
+            inputs[transfer.source] = message
+            self._abandoned |= message.note == _MARK
+        self._abandoned |= self._activity.alarm == self._activity.round
+        return inputs
 
-    def _attempt(self, instruction: Compute, inputs: Messages) -> Messages | None:
-        stage = self._stages[instruction.action.stage]
-        self._activity.begin(instruction)
-        try:
-            if self._spans is None:
-                return self._act(stage, instruction, inputs)
-            start, outputs = clock(self._context.device), self._act(stage, instruction, inputs)
-            self._spans.append(Span(instruction.action, start, clock(self._context.device)))
-            return outputs
-        except RankLost:
-            raise
-        except Deserted:
-            pass  # the other slice says why
-        except Missing as missing:
-            self._failure = Unplanned.of(missing, instruction.action.stage, stage.scope)
-        except Exception as error:
-            unit = f", unit {stage.scope.unit}" if stage.scope and stage.scope.unit else ""
-            shapes = [list(tensor.shape) for message in inputs.values() for tensor in message.tensors]
-            given = f", given shapes {shapes}" if shapes else ""
-            self._failure = self._context.report_failure(error, f"{instruction}{unit}{given}")
-        finally:
-            self._activity.end()
-        self._abandoned = True
-        return None
-
-    def _act(self, stage: Acting, instruction: Compute, inputs: Messages) -> Messages:
-        kind, _, microbatch = instruction.action
+    def _act(self, instruction: Compute, inputs: Messages) -> Messages:
+        kind, index, microbatch = instruction.action
+        stage = self._stages[index]
         if not stage.has(microbatch):  # only other replicas have it
             if instruction.last:
                 stage.flush()
@@ -177,3 +182,24 @@ class Executor:
         if kind != "B":
             stage.weight_gradients(microbatch, instruction.last)
         return outputs
+
+    def _fail(self, error: BaseException, instruction: Compute, inputs: Messages) -> None:
+        scope = self._stages[instruction.action.stage].scope
+        doing = f"{instruction}, unit {scope.unit}" if scope and scope.unit else str(instruction)
+        if shapes := [list(tensor.shape) for message in inputs.values() for tensor in message.tensors]:
+            doing += f", given shapes {shapes}"
+        self._failure = failure_of(error, self._context, doing, instruction.action.stage, scope)
+        self._abandoned = True
+
+    def _change(self, instruction: Change) -> None:
+        assert self._changes is not None
+        if instruction.action.kind == "U":
+            self._abandoned = not self._changes.reduce_gradients(healthy=not self._abandoned)
+        try:
+            self._activity.begin(instruction)
+            if not self._abandoned:
+                self._changes.change(instruction.action)
+        except Exception as error:
+            self._failure, self._abandoned = self._context.report_failure(error, instruction), True
+        finally:
+            self._activity.end()

@@ -1,4 +1,4 @@
-"""One pass of a batch through the model: what every stage needs to know, and what the stages find."""
+"""What goes into one pass of a batch through the stages, and what comes out of it."""
 
 import functools
 import math
@@ -17,53 +17,57 @@ from stagewise.values.message import Message
 from stagewise.values.nested import map_tensors
 
 Goal = Literal["output", "loss", "gradients"]
+"""How far a pass goes: to the model's output, on to the loss, or on through backward."""
 
 
 @dataclass
 class StepInputs:
+    """What every stage of one replica needs to know for a pass."""
+
     goal: Goal
     microbatches: list[Batch]
-    """This replica's."""
+    """This replica's microbatches."""
     weights: list[float]
-    """The factor of each microbatch's loss."""
+    """The factor by which each microbatch's loss counts in the batch's."""
     rng_key: RngKey
     counts: tuple[int, ...] = ()
-    """How many microbatches each replica has, if there are several."""
-    replica: int = 0
+    """The number of microbatches that each replica has."""
+    dp_rank: int = 0
     all_weights: list[float] = field(default_factory=list)
-    """Those of all replicas' microbatches."""
+    """The `weights` of all replicas, one after the other."""
     rows: int = 0
-    """In all replicas together."""
+    """The number of rows in all replicas together."""
     size: float = 0.0
     """What the whole batch's loss is a mean over: its valid labels where they are known, or else its rows."""
     objective: Objective = field(default_factory=Objective)
-    counting: bool = False
-    """Whether the pass only finds what the loss of a later one needs."""
-    rehearsal: bool = False
-    """Whether the forwards must run as in training, though no backward follows."""
+    """Turns a microbatch's forward into its part of the whole batch's loss."""
+    preliminary: bool = False
+    """Whether the pass only finds the totals or the results that the loss of the real pass needs."""
+    as_in_training: bool = False
+    """Whether the forwards run with gradients enabled although no backward follows."""
     handed: dict[tuple[int, int], Message] = field(default_factory=dict)
-    """What such a pass has handed over, for a loss that runs on the whole batch."""
+    """The `StepOutputs.handed` of a preliminary pass."""
     pauses: bool = False
     """Whether the output goes to the caller, who gives its gradients in a later call."""
     still: bool = False
     """Whether randomness is held still, so that `verify` can compare with the whole batch."""
     weight_provider: WeightProvider | None = None
     answers: dict[tuple[int, int], Message] = field(default_factory=dict)
-    """By stage and microbatch, the gradients of what the forward has handed over, once they are known."""
+    """The gradients of `StepOutputs.handed`, by stage and microbatch, once they are known."""
     spans: list[Span] | None = None
-    """Where to record the actions' times."""
+    """If given, the executor adds each action's times to it, and waits for the device to take them."""
     mixed: bool = True
-    """Whether `precision` applies."""
+    """Whether `precision=` applies."""
 
     @property
     def count(self) -> int:
-        """All replicas run the program for the most microbatches that any has, and skip those that they lack."""
+        """The most microbatches that any replica has. All run the program for that many, and skip what they lack."""
         return max(self.counts, default=len(self.microbatches))
 
     @functools.cached_property
     def first(self) -> int:
-        """The number of this replica's first microbatch among all."""
-        return sum(self.counts[: self.replica])
+        """The number of this replica's first microbatch, counting through all replicas."""
+        return sum(self.counts[: self.dp_rank])
 
     def rng_key_of(self, microbatch: int | str) -> RngKey:
         key, device, beyond_torch = self.rng_key
@@ -71,25 +75,28 @@ class StepInputs:
 
 
 class Report(NamedTuple):
-    """One rank's part of a step's figures."""
+    """One rank's part of a step's figures, as it is sent to the others."""
 
     loss: float
     metrics: dict[str, tuple[float, float]]
-    """Each one's weighted sum, and the sum of the weights."""
+    """Each metric's weighted sum, and the sum of its weights."""
     records: dict[tuple[int, int], Any]
 
 
 @dataclass
 class StepOutputs:
-    """Kept as tensors until the end, so that no action waits for the device."""
+    """What a rank's stages produce in a pass. The figures stay tensors, so that no action waits for the device."""
 
     losses: list[tuple[float, Tensor]] = field(default_factory=list)
+    """Each forward's weight and loss."""
     metrics: list[tuple[float, str, Tensor | float]] = field(default_factory=list)
+    """The weight, name and value of each call of `log_metric`."""
     outputs: dict[int, Any] = field(default_factory=dict)
+    """The model's output for each microbatch, if that is the goal."""
     handed: dict[tuple[int, int], Message] = field(default_factory=dict)
-    """By stage and microbatch, the values whose gradients are found outside the stages."""
+    """The values for a loss that runs outside the stages, by stage and microbatch."""
     records: dict[tuple[int, int], Any] = field(default_factory=dict)
-    """For the objective's check, by stage and by microbatch, which is numbered through all replicas."""
+    """What the objective needs to check its assumptions, by stage and microbatch, counting through all replicas."""
 
     def report(self, scale: float) -> Report:
         """Read the figures from the device. The weights include `scale`, the loss scale."""
@@ -105,10 +112,11 @@ class StepOutputs:
 
 
 def combined(reports: list[Report]) -> tuple[float, dict[str, float]]:
-    """The batch's loss and metrics."""
-    parts: dict[str, list[tuple[float, float]]] = {}
+    """Return the whole batch's loss and metrics, given the reports of all its ranks and replicas."""
+    sums: dict[str, tuple[float, float]] = {}
     for report in reports:
-        for name, part in report.metrics.items():
-            parts.setdefault(name, []).append(part)
-    metrics = {name: sum(total for total, _ in own) / sum(weight for _, weight in own) for name, own in parts.items()}
+        for name, (total, weight) in report.metrics.items():
+            earlier_total, earlier_weight = sums.get(name, (0.0, 0.0))
+            sums[name] = earlier_total + total, earlier_weight + weight
+    metrics = {name: total / weight for name, (total, weight) in sums.items()}
     return float(sum(report.loss for report in reports)), metrics

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import types
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,12 +17,11 @@ from stagewise.changes import holders
 from stagewise.changes.holders import ATOMS, Bound, Deleted, Hook, Path, Root
 from stagewise.changes.watch import Change, Watch, is_mode, may_be_meant, rough
 from stagewise.model.state import blueprint
+from stagewise.runtime.local_model import LocalModel
+from stagewise.runtime.training_state import TrainingState
 from stagewise.values import mutable
 from stagewise.values.message import Message
 from stagewise.values.nested import map_tensors
-
-if TYPE_CHECKING:
-    from stagewise.runtime.rank import RankState
 
 _MOST_KINDS = 16  # of values at one path that the batch is probed with; a label may be new in every step
 
@@ -36,8 +35,9 @@ class Drawn(NamedTuple):
 class Following:
     """Applies changes, and tells the probe and the planner when what they have found may no longer hold."""
 
-    def __init__(self, part: "RankState") -> None:
-        self._part, self._modules = part, list(part.front.root.modules())
+    def __init__(self, model: LocalModel, training: TrainingState) -> None:
+        self._training = training
+        self._model, self._modules = model, list(model.front.root.modules())
         self._kinds: dict[Path, list[str]] = collections.defaultdict(list)
         """The rough descriptions of the values that each path has had, beginning with the first."""
         self._unlike: dict[str, str] = {}
@@ -52,10 +52,9 @@ class Following:
         _spare_hook_numbers(self._modules)
         self.has_news = True
         """Whether `settle` must be called before the next batch."""
-        self.is_probed = self.has_changed = False
+        self._is_probed = self.has_changed = False
         """Whether a value has changed after the first probe."""
-        self.needs_plan = False
-        """Whether a parameter is trained that was frozen in all planning so far."""
+        self._needs_plan = False
         self.regime: tuple[Any, ...] = ()
         """It is the same on all workers, and for as long as the model and the loss are much the same."""
 
@@ -63,8 +62,10 @@ class Following:
     def from_outside(self) -> Iterator[list[Change]]:
         """Wrap whatever changes the model other than its forwards. Afterwards, the list has those changes."""
         if self._watch is None:
-            part = self._part
-            self._watch = Watch(holders.roots(part.front, part.options), set(map(id, part.tensors.parameters.values())))
+            model = self._model
+            self._watch = Watch(
+                holders.roots(model.front, model.options), set(map(id, model.tensors.parameters.values()))
+            )
             self._watch.ignore_unread()
         self._state.update(change.path for _, change in self._watch.changes() if not is_mode(change))
         made: list[Change] = []
@@ -73,14 +74,32 @@ class Following:
         finally:
             made += [change for _, change in self._watch.changes()]
 
-    def follow(self, changes: list[Change]) -> list[tuple[str, Path]]:
-        """Apply the caller's changes, and return the kind and the path of each that cannot be followed."""
+    def follow(self, changes: list[Change], defer_flags: bool) -> list[tuple[str, Path]]:
+        """Apply the caller's changes, and return the kind and the path of each that cannot be followed.
+
+        With `defer_flags`, changes to `requires_grad` wait for `settle`, since microbatches are under way.
+        """
         with self.from_outside():
-            return self._follow(changes, may_be_state=True)
+            problems = self._follow(changes, may_be_state=True)
+            if not defer_flags:
+                self._set_flags()
+        return problems
+
+    def has_waiting_flags(self) -> bool:
+        return bool(self._flags)
+
+    def note_probe(self) -> None:
+        """Note that the batch has been probed, so that later changes may outdate what the probe has found."""
+        self._is_probed = True
+
+    def take_need_to_plan(self) -> bool:
+        """Return, once, whether a parameter is trained that was frozen in all planning so far."""
+        needs_plan, self._needs_plan = self._needs_plan, False
+        return needs_plan
 
     def _follow(self, changes: list[Change], may_be_state: bool) -> list[tuple[str, Path]]:
-        part, problems, own = self._part, [], []
-        start = holders.roots(part.front, part.options)
+        model, problems, own = self._model, [], []
+        start = holders.roots(model.front, model.options)
         for change in changes:
             root = change.path[0]
             if root.kind == "requires_grad":
@@ -89,7 +108,7 @@ class Following:
                     self._callers_flags[root.name] = change.value
                 continue
             holder = holders.find(start, change.path if change.in_place else change.path[:-1])
-            if id(holder) != change.holder or part.options.launch not in ("inline", "torchrun"):
+            if id(holder) != change.holder or model.options.launch not in ("inline", "torchrun"):
                 own.append(change)
             elif not change.problem:  # this worker has the caller's very object
                 self._note(change, change.value)
@@ -98,12 +117,10 @@ class Following:
         for change in own:
             if change.problem:
                 problems.append((change.problem, change.path))
-            elif change.path in state or (change.doubtful and (state or not part.training_calls)):
+            elif change.path in state or (change.doubtful and (state or not self._training.calls)):
                 problems.append(("state" if may_be_meant(change) else "", change.path))
             elif not self._apply(start, change):
                 problems.append(("value", change.path))
-        if not part.streaming:
-            self._set_flags()
         return problems
 
     def after_load(self) -> None:
@@ -113,19 +130,16 @@ class Following:
 
     def settle(self) -> None:
         """Agree on what has changed. All workers call this once any of them has news."""
-        part = self._part
-        if part.streaming and any(part.context.all_gather("following changes", lambda: bool(self._flags))):
-            streaming, part.streaming = part.streaming, None
-            streaming.drain()
+        model = self._model
         self._set_flags()
-        trained, kept = self._trained(), part.modes.kept_in_eval()
-        found = part.context.all_gather("following changes", lambda: (trained, (kept, *sorted(self._unlike.items()))))
-        if part.options.copy:  # a process that trains its model in place may look after its own stages alone
-            flags = [{name: str(name in own) for name in part.tensors.parameters} for own, _ in found]
-            part.context.check_same("requires_grad", flags, "Freeze and unfreeze the same parameters in each.")
+        trained, kept = self._trained(), model.modes.kept_in_eval()
+        found = model.context.all_gather("following changes", lambda: (trained, (kept, *sorted(self._unlike.items()))))
+        if model.options.copy:  # a process that trains its model in place may look after its own stages alone
+            flags = [{name: str(name in own) for name in model.tensors.parameters} for own, _ in found]
+            model.context.check_same("requires_grad", flags, "Freeze and unfreeze the same parameters in each.")
         trained = frozenset[str]().union(*(own for own, _ in found))
         self.has_news, self.regime = False, (trained, *(values for _, values in found))
-        self.needs_plan |= not trained <= self._planned
+        self._needs_plan |= not trained <= self._planned
         self._planned |= trained
 
     def sharing(self, run: Callable[[], Any]) -> tuple[Any, list[Change]]:
@@ -133,7 +147,7 @@ class Following:
 
         Return its result, and the changes that a worker which starts anew would need.
         """
-        part, trained = self._part, self._trained()
+        model, trained = self._model, self._trained()
         results: list[Any] = []
 
         def changes() -> list[Change]:
@@ -144,14 +158,15 @@ class Following:
                 found.append(Change((Root("requires_grad", name),), name not in trained))
             return [change for change in found if change is not None]
 
-        shares = part.context.all_gather_pp("on_ranks", changes)
-        own = shares[part.context.pp_rank]
+        shares = model.context.all_gather_pp("on_ranks", changes)
+        own = shares[model.context.pp_rank]
         # A rank keeps what it has set itself. Else the first rank that has set a value, or a module's hooks, prevails.
         setters = {_subject(change): share for share in reversed([own, *shares]) for change in share}
         foreign = [change for share in shares for change in share if setters[_subject(change)] is share is not own]
         if foreign:
             with self.from_outside():
                 self._follow(foreign, may_be_state=False)
+                self._set_flags()
             _spare_hook_numbers(self._modules)
         for change in own:
             self._note(change, self._own(change.value))
@@ -164,7 +179,7 @@ class Following:
         if is_mode(change) or len(change.path) == 1:
             self.has_news = True
             return
-        self.has_changed |= self.is_probed
+        self.has_changed |= self._is_probed
         if change.unread:
             return
         path, kind = change.path, rough(value)
@@ -197,10 +212,10 @@ class Following:
 
     def _write(self, holder: Any, change: Change, value: Any) -> None:
         old = holder if change.in_place else (holders.parts(holder) or {}).get(change.path[-1])
-        name = next((name for name, tensor in self._part.tensors.items() if tensor is old), None)
+        name = next((name for name, tensor in self._model.tensors.items() if tensor is old), None)
         if name is not None and isinstance(old, Tensor) and isinstance(value, Tensor):  # it is a buffer
-            if name in self._part.param_placement.held:
-                self._part.param_placement.store(name, value.detach())
+            if name in self._model.param_placement.held:
+                self._model.param_placement.store(name, value.detach())
         elif not change.in_place:
             if isinstance(old, Tensor) and isinstance(value, Tensor):
                 value = value.to(old.device)
@@ -214,7 +229,7 @@ class Following:
 
     def _own(self, value: Any) -> Any:
         """Return a copy of the value for this worker."""
-        copier = blueprint.copier(self._part.context.device)
+        copier = blueprint.copier(self._model.context.device)
         if isinstance(value, Drawn):
             return blueprint.Blueprint(value.message, self._common).build(copier)
         if isinstance(value, (*ATOMS, types.CodeType)) or value is Deleted:
@@ -237,20 +252,20 @@ class Following:
         if root.kind != "module" or len(change.path) != 2:
             return False
         name = f"{root.name}.{change.path[1]}".lstrip(".")
-        return name in self._part.tensors.names or isinstance(change.value, nn.Module | nn.Parameter)
+        return name in self._model.tensors.names or isinstance(change.value, nn.Module | nn.Parameter)
 
     @functools.cached_property
     def _common(self) -> list[Any]:
         """Return what every worker has its own counterpart of. A hook's handle refers to the tables."""
         tables = [table for module in self._modules for table in private.hook_tables(module)]
-        return [*self._modules, *tables, *self._part.tensors.parameters.values()]
+        return [*self._modules, *tables, *self._model.tensors.parameters.values()]
 
     def _trained(self) -> frozenset[str]:
-        return frozenset(name for name, parameter in self._part.tensors.parameters.items() if parameter.requires_grad)
+        return frozenset(name for name, parameter in self._model.tensors.parameters.items() if parameter.requires_grad)
 
     def _set_flags(self) -> None:
         for name, flag in self._flags.items():
-            self._part.tensors.parameters[name].requires_grad_(flag)
+            self._model.tensors.parameters[name].requires_grad_(flag)
         self._flags = {}
 
 

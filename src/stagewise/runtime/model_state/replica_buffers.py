@@ -11,20 +11,19 @@ import functools
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from stagewise import private
 from stagewise.errors import ConfigError, PipelineError, RankLost, listing
-from stagewise.runtime.engine.batch_norm import NORMS, STATISTICS
-from stagewise.runtime.model_state.rerun import Rerun, Start
+from stagewise.runtime.local_model import LocalModel
+from stagewise.runtime.model_state.batch_norm import NORMS, STATISTICS
+from stagewise.runtime.model_state.rerun import Rerun
+from stagewise.runtime.model_state.rollback import Rollback
 from stagewise.runtime.tracking.snapshot import is_writable, same
 from stagewise.values.message import pack
-
-if TYPE_CHECKING:
-    from stagewise.runtime.rank import RankState
 
 Moves = list[tuple[Any, Any]]
 """The value before and after the pass, in each replica that has changed it."""
@@ -61,31 +60,31 @@ class ReplicaBuffers:
     The numbers among the attributes of a changing buffer's module go with it, as the length of a cached table does.
     """
 
-    def __init__(self, part: "RankState") -> None:
-        self._part = part
+    def __init__(self, model: LocalModel) -> None:
+        self._model = model
         self._owners: dict[str, dict[str, Any]] = {}
         """The attributes of each buffer's module."""
-        for path, module in part.front.root.named_modules():
+        for path, module in model.front.root.named_modules():
             for key in private.buffer_table(module):
-                name = part.tensors.names.get(f"{path}.{key}".lstrip("."))
+                name = model.tensors.names.get(f"{path}.{key}".lstrip("."))
                 if name and not (isinstance(module, NORMS) and key in STATISTICS):
                     self._owners.setdefault(name, vars(module))
         self._rules: dict[str, list[Callable[[Moves], Any]]] = {}
         self._changes = Counter[str]()
         self._warned = False
 
-    def changed(self, start: Start) -> list[str]:
+    def changed(self, start: Rollback) -> list[str]:
         """Return the names of the buffers that the pass has changed on this worker."""
         return [
-            name for name in self._part.param_placement.held if name in self._owners and start.snapshot.changed(name)
+            name for name in self._model.param_placement.held if name in self._owners and start.snapshot.changed(name)
         ]
 
-    def merge(self, changed: list[str], start: Start, counts: tuple[int, ...], rerun: Rerun | None) -> None:
+    def merge(self, changed: list[str], start: Rollback, counts: tuple[int, ...], rerun: Rerun | None) -> None:
         """Merge the buffers that any replica of this rank has changed. All workers call this.
 
         `counts` are the replicas' numbers of microbatches. Without `rerun`, only rules that are known can be used.
         """
-        context = self._part.context
+        context = self._model.context
         places = self._places(changed, start)
         own = {name: (old, self._read(name)) for name, old in places.items()}
         own = {name: (old, new) for name, (old, new) in own.items() if not _equal(old, new)}
@@ -123,23 +122,23 @@ class ReplicaBuffers:
 
     def keep_first(self, changed: list[str]) -> None:
         """Give all replicas the first one's saved buffers, as DistributedDataParallel does."""
-        part = self._part
-        modules = part.front.root.named_modules()
+        model = self._model
+        modules = model.front.root.named_modules()
         saved = {f"{path}.{key}".lstrip(".") for path, own in modules for key in private.persistent_buffers(own)}
         own = {name: self._read(name) for name in changed if name in saved}
-        shares = [share for (share,) in part.context.dp_group.exchange("merging buffers", pack([own]))]
+        shares = [share for (share,) in model.context.dp_group.exchange("merging buffers", pack([own]))]
         for share in reversed(shares):
             for name, value in share.items():
                 self._write(name, value)
         several = [name for name in own if sum(name in share for share in shares) > 1]
-        if several and not part.context.dp_rank and not part.context.tp_rank:
+        if several and not model.context.dp_rank and not model.context.tp_rank:
             warnings.warn(
                 f"Several replicas change {listing(several, 3)}, and only the first one's counts.", stacklevel=1
             )
 
     def _play_loop(self, names: list[str], rerun: Rerun, doubtful: list[str]) -> dict[str, Any]:
         """Return the values at the end of the loop. Each round gives one more replica its right start."""
-        context = self._part.context
+        context = self._model.context
         ends, begin = {name: self._read(name) for name in names}, {}
         try:
             for replica in range(1, context.dp_size):
@@ -171,7 +170,7 @@ class ReplicaBuffers:
             rules = self._rules.get(name, _RULES)
             self._rules[name] = [rule for rule in rules if _close(_apply(rule, own), merged[name], own)]
         slow = [name for name in moves if not self._rules[name]]
-        if slow and not self._warned and not self._part.context.dp_rank and not self._part.context.tp_rank:
+        if slow and not self._warned and not self._model.context.dp_rank and not self._model.context.tp_rank:
             self._warned = True
             warnings.warn(
                 f"The replicas' changes to {listing(slow, 3)} cannot be added up, so each pass is run once for each "
@@ -179,7 +178,7 @@ class ReplicaBuffers:
                 stacklevel=1,
             )
 
-    def _places(self, changed: list[str], start: Start) -> dict[str, Any]:
+    def _places(self, changed: list[str], start: Rollback) -> dict[str, Any]:
         """Return what the buffers, and their modules' numbers, were at the start."""
         found = {name: start.snapshot.value(name) for name in changed}
         before = dict(zip(map(id, start.attributes.stores), start.attributes.before, strict=True))
@@ -193,7 +192,7 @@ class ReplicaBuffers:
         buffer, _, key = name.partition(" and its module's ")
         if key:
             return _as_tensor(self._owners[buffer][key])
-        tensor = self._part.tensors[name]
+        tensor = self._model.tensors[name]
         return None if tensor is None else tensor.detach().clone()
 
     def _write(self, name: str, value: Any) -> None:
@@ -201,12 +200,12 @@ class ReplicaBuffers:
         if key:
             self._owners[buffer][key] = value.item()
             return
-        tensor = self._part.tensors[name]
+        tensor = self._model.tensors[name]
         if value is not None and is_writable(tensor) and (tensor.shape, tensor.dtype) == (value.shape, value.dtype):
             tensor.data.copy_(value)
             return
         copy = None if value is None else value.clone()
-        for table, place in self._part.tensors.places[name]:
+        for table, place in self._model.tensors.places[name]:
             table[place] = copy
 
 

@@ -3,33 +3,19 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from stagewise.parallel.sketches import Sketch
-from stagewise.runtime.tracking.snapshot import Snapshot
+from stagewise.runtime.local_model import LocalModel
+from stagewise.runtime.model_state.rollback import Rollback
 from stagewise.runtime.tracking.variables import preserved, variables
-from stagewise.values import mutable
 from stagewise.values.nested import tensors_in
 
-if TYPE_CHECKING:
-    from stagewise.runtime.rank import RankState
-
-Around = Callable[[int, int, bool], contextlib.AbstractContextManager[Any]]
-"""The context for an action, given its stage, its microbatch, and whether it is a backward."""
-
-
-class Start(NamedTuple):
-    """The buffers, generators and attributes as a pass found them."""
-
-    snapshot: Snapshot
-    attributes: mutable.Watch
-
-    def restore(self) -> None:
-        self.attributes.revert()
-        self.snapshot.restore()
+Around = Callable[[int, bool, int], contextlib.AbstractContextManager[Any]]
+"""The context for an action, given its stage, whether it is a backward, and its microbatch."""
 
 
 class Results:
@@ -61,8 +47,8 @@ class Results:
 class Rerun(NamedTuple):
     """A pass that can be run again. All workers must do so together."""
 
-    part: "RankState"
-    start: Start
+    model: LocalModel
+    start: Rollback
     results: Callable[[], Results]
     """Returns those of the real pass."""
     run: Callable[[Around | None], Results]
@@ -71,10 +57,10 @@ class Rerun(NamedTuple):
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:
         """Within this the model is as the pass found it. Afterwards it is as the pass left it, logs and all."""
-        part = self.part
-        end = Snapshot(part.tensors, part.param_placement.held)
-        with preserved(variables(part.front.root, [*part.front.layers().values(), part.options.loss_fn])):
-            part.context.all_gather_pp("repeating the step", lambda: None)  # inline ranks share their globals
+        model = self.model
+        end = Rollback(model)
+        with preserved(variables(model.front.root, [*model.front.layers().values(), model.options.loss_fn])):
+            model.context.all_gather_pp("repeating the step", lambda: None)  # inline ranks share their globals
             writes = self.start.attributes.revert()
             self.start.snapshot.restore()
             try:
@@ -83,4 +69,4 @@ class Rerun(NamedTuple):
                 self.start.attributes.revert()
                 self.start.attributes.apply(writes)
                 end.restore()
-        part.context.all_gather_pp("repeating the step", lambda: None)
+        model.context.all_gather_pp("repeating the step", lambda: None)

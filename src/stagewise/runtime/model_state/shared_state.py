@@ -17,22 +17,21 @@ import sys
 import types
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from stagewise import private
 from stagewise.errors import ConfigError, PipelineError, RankLost, listing
 from stagewise.model.code import assigned_in
+from stagewise.plan.plan import Plan
+from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.model_state.rerun import Rerun
 from stagewise.runtime.tracking.attributes import Attributes
 from stagewise.runtime.tracking.variables import Variable, assign, by_name, differ, explore, variables
 from stagewise.values import mutable
 from stagewise.values.message import pack, unpack
 from stagewise.values.nested import map_tensors
-
-if TYPE_CHECKING:
-    from stagewise.runtime.rank import RankState
 
 _MOST_KINDS = 32  # of changes that are audited for one variable and stage; a log may get a new key in every step
 
@@ -52,15 +51,15 @@ class Change(NamedTuple):
 class SharedState:
     """The watch over one rank's stages. It lasts as long as the plan."""
 
-    def __init__(self, part: "RankState") -> None:
-        self._part = part
-        found, codes = explore(part.front.root, [*part.front.layers().values(), part.options.loss_fn])
+    def __init__(self, model: LocalModel, plan: Plan) -> None:
+        self._model = model
+        found, codes = explore(model.front.root, [*model.front.layers().values(), model.options.loss_fn])
         self._files = {code.co_filename for code in codes}
         self._variables = by_name(_assignable(found, codes))
-        shared = _shared_by_stages(part, self._variables)
+        shared = _shared_by_stages(model, plan, self._variables)
         self._watched = {name: self._variables[name] for name in shared}
         # `Attributes` takes a stage's writes out of the modules, and knows what they were.
-        candidates = self._variables if part.front.has_outer_code else self._watched
+        candidates = self._variables if model.front.has_outer_code else self._watched
         self._names = {
             id(own.store): name for name, own in candidates.items() if own.attribute and own.store is not None
         }
@@ -84,9 +83,9 @@ class SharedState:
         self._start, self._new_paths = self._values, set()
 
     @contextlib.contextmanager
-    def watching(self, attributes: Attributes, stage: int, microbatch: int, backward: bool) -> Iterator[None]:
+    def watching(self, attributes: Attributes, stage: int, backward: bool, microbatch: int) -> Iterator[None]:
         """Note what an action of a real pass changes."""
-        if self._part.options.launch == "inline":  # other ranks have run since, with the same globals
+        if self._model.options.launch == "inline":  # other ranks have run since, with the same globals
             self._catch_up()
         if any(change.name in self._watched for change in self._audited):
             with self._tracing(stage):
@@ -105,7 +104,7 @@ class SharedState:
 
     def has_news(self) -> bool:
         """Return whether the pass has done anything on this rank that no audit has covered."""
-        if self._first and self._part.front.has_outer_code:  # planning has just judged these attributes
+        if self._first and self._model.front.has_outer_code:  # planning has just judged these attributes
             for kind, change in list(self._new.items()):
                 if change.name not in self._watched:
                     self._kinds[change.name, change.stage].add(kind)
@@ -115,7 +114,7 @@ class SharedState:
 
     def audit(self, rerun: Rerun) -> None:
         """Refuse the pass if its results depend on what one stage leaves for another. All workers call this."""
-        context = self._part.context
+        context = self._model.context
         shares = context.all_gather_pp("the check of Python state", lambda: list(map(_portable, self._new.values())))
         fresh = [change for share in shares for change in share]
         if fresh:  # code that has run before may read them
@@ -158,8 +157,8 @@ class SharedState:
         older: list[Change],
         fresh: list[Change],
         stage: int,
-        microbatch: int,
         backward: bool,
+        microbatch: int,
     ) -> Iterator[None]:
         """Give an action its stage's own view of the variables, with those of the changes that other stages made."""
         assign(self._watched.values(), views.get(stage, self._start))
@@ -220,7 +219,7 @@ class SharedState:
             return on_instruction
 
         reached: set[Hashable] = set()
-        if self._part.options.compile:
+        if self._model.options.compile:
             private.never_compile(on_call)
             private.never_compile(on_instruction)
         if sys.gettrace() is not None:  # a debugger keeps its place, and so every pass is audited
@@ -260,16 +259,16 @@ def _assignable(found: list[Variable], codes: list[types.CodeType]) -> list[Vari
     return [variable for variable in found if not variable.name or variable.name in assigned]
 
 
-def _shared_by_stages(part: "RankState", found: dict[str, Variable]) -> list[str]:
+def _shared_by_stages(model: LocalModel, plan: Plan, found: dict[str, Variable]) -> list[str]:
     """Return the names of the variables that the code of more than one stage can reach, and that no journal carries."""
-    if part.front.has_outer_code:
+    if model.front.has_outer_code:
         return [name for name, variable in found.items() if not variable.attribute]
-    plan, reached = part.plan, Counter[Hashable]()
+    reached = Counter[Hashable]()
     for index, positions in enumerate(plan.stages):
-        layers = [part.front.layer(plan.units[position].name) for position in positions]
+        layers = [model.front.layer(plan.units[position].name) for position in positions]
         root = nn.ModuleList(layer for layer in layers if isinstance(layer, nn.Module))
         if index == len(plan.stages) - 1:
-            layers.append(part.options.loss_fn)
+            layers.append(model.options.loss_fn)
         reached.update(variable.place for variable in variables(root, layers))
     return [name for name, variable in found.items() if reached[variable.place] > 1]
 

@@ -140,14 +140,14 @@ def _has_gradient_from_nothing(results: list[Tensor], earlier: set[Any]) -> bool
 class Forwards:
     """Unless `with_loss`, the loss is computed only if the batch allows. `loss_alone` leaves the model out."""
 
-    def __init__(self, part: RankState, borrow: Borrow, goal: Goal, with_loss: bool, loss_alone: bool = False) -> None:
-        self.part, self.borrow, self.goal, self.with_loss = part, borrow, goal, with_loss
+    def __init__(self, rank: RankState, borrow: Borrow, goal: Goal, with_loss: bool, loss_alone: bool = False) -> None:
+        self.rank, self.borrow, self.goal, self.with_loss = rank, borrow, goal, with_loss
         self.loss_alone = loss_alone
         self.computes_loss = True
         self.mixed = False
         """Whether `precision` applies. Its rounding would hide a small fault, so it does only if it must."""
         self._hidden: HiddenState | None = None
-        self._steers = goal == "gradients" and not loss_alone and _may_steer_backward(part.front)
+        self._steers = goal == "gradients" and not loss_alone and _may_steer_backward(rank.model.front)
 
     def run(self, batch: Batch, into_units: bool = False, reads: Mapping[Site, Any] | None = None) -> Forward:
         with self.copy() as copy:
@@ -186,15 +186,15 @@ class Forwards:
         return forward
 
     def survey(self, copy: Copy) -> Survey:
-        survey = Survey(copy.front, copy.options, self.part.rng_key(), copy.remote_weights)
+        survey = Survey(copy.front, copy.options, self.rank.rng_key(), copy.remote_weights)
         survey.mixed, survey.computes_loss = self.mixed, self.computes_loss
         return survey
 
     @contextlib.contextmanager
     def copy(self) -> Iterator[Copy]:
         """Make a copy of the model. What it does to the globals that it shares with the original is undone."""
-        front, options = throwaway_copy(self.part)
-        remote_weights = RemoteWeights(Tensors(front.root), self._nudged, self.part.context.device)
+        front, options = throwaway_copy(self.rank.model)
+        remote_weights = RemoteWeights(Tensors(front.root), self._nudged, self.rank.context.device)
         self._hidden = self._hidden or HiddenState(front, options.loss_fn)
         with self._hidden.unchanged(in_full=True), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they are about rows that the user never passed
@@ -205,7 +205,7 @@ class Forwards:
 
         At first a model may equal its reference, or have a branch that is multiplied by zero, and show nothing.
         """
-        tensor, parameter = self.borrow(name), self.part.tensors.parameters.get(name)
+        tensor, parameter = self.borrow(name), self.rank.model.tensors.parameters.get(name)
         if parameter is None or not (parameter.requires_grad and tensor.is_floating_point() and tensor.numel()):
             return tensor
         if type(tensor) is not Tensor or tensor.layout != torch.strided:

@@ -130,8 +130,8 @@ def _tried(forwards: Forwards, experiment: Experiment, batch: Batch, kept: _Keep
 
 def _is_layer(forwards: Forwards, experiment: Experiment, unit: str) -> bool:
     """Return whether a unit has weights and returns rows that it has mixed, which makes it more than a loss."""
-    part, results = forwards.part, experiment.together.trace.units.get(unit)
-    weights = [part.tensors[name] for name in part.tensors.within(part.front.layer(unit))]
+    rank, results = forwards.rank, experiment.together.trace.units.get(unit)
+    weights = [rank.model.tensors[name] for name in rank.model.tensors.within(rank.model.front.layer(unit))]
     if not any(weight is not None and weight.ndim > 1 for weight in weights):
         return False
     comparison = experiment.comparison

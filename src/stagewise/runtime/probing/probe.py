@@ -77,7 +77,7 @@ class Probe:
 
     def __init__(self, forwards: Forwards, purpose: Purpose, only_join: bool = False) -> None:
         self._forwards, self._purpose, self._only_join = forwards, purpose, only_join
-        self._part, self._root = forwards.part, forwards.part.front.root
+        self._rank, self._root = forwards.rank, forwards.rank.model.front.root
         forwards.computes_loss = purpose == "loss"
 
     def decide(self, batch: Batch, around: int | None = None) -> Decision:
@@ -109,18 +109,18 @@ class Probe:
         """Probe on the rows of one of the user's own microbatches."""
         reading = unchecked(batch, self._root)
         parts = Rows(batch, reading, self._root).cut(1)
-        part = parts[around % len(parts)]
+        microbatch = parts[around % len(parts)]
         try:
-            own = unchecked(part, self._root)
-            rows = Rows(part, own, self._root)
+            own = unchecked(microbatch, self._root)
+            rows = Rows(microbatch, own, self._root)
         except ConfigError:  # it is packed in a way of its own
-            return self._for_fixed_size(part, reading)
-        if not tensors_in(part[:2]):
-            return self._for_fixed_size(part, reading)
+            return self._for_fixed_size(microbatch, reading)
+        if not tensors_in(microbatch[:2]):
+            return self._for_fixed_size(microbatch, reading)
         try:
             return dataclasses.replace(self._under(own, rows, None, users_cut=True), reading=reading)
         except LayersMix:
-            return self._for_fixed_size(part, reading)
+            return self._for_fixed_size(microbatch, reading)
 
     def _under(self, reading: Reading, rows: Rows, around: int | None, users_cut: bool) -> Decision:
         """Return the decision for one reading, or raise `LayersMix`."""
@@ -160,7 +160,7 @@ class Probe:
             raise LayersMix("the cut would repeat a part of the model's work")
         unsteady = experiment.together.beyond_torch
         decision = Decision(reading, state=experiment.state(), users_cut=users_cut, unsteady=unsteady)
-        if decision.uncut_because(self._part.options):
+        if decision.uncut_because(self._rank.options):
             return decision
         try:
             return self._judged(experiment, decision, users_cut)
@@ -180,7 +180,7 @@ class Probe:
         return dataclasses.replace(trusting, state=decision.state or (experiment.culprit() if users_cut else ""))
 
     def _by_sums(self, experiment: Experiment, decision: Decision, trusts_units: bool) -> Decision:
-        options, trace = self._part.options, experiment.together.trace
+        options, trace = self._rank.options, experiment.together.trace
         if self._purpose == "loss" and not options.loss_weight:
             if experiment.error:
                 raise MixesRows(experiment.error)
@@ -220,7 +220,7 @@ class Probe:
         recipe = Analysis(experiment.comparison, trusts_units).recipe(experiment.batches)
         if recipe.lines.keys() == {LOSS_FN} and not self._forwards.loss_alone:
             self._check_on_all_rows(experiment)
-        if self._part.options.precision and not self._forwards.mixed:  # code may branch on a dtype
+        if self._rank.options.precision and not self._forwards.mixed:  # code may branch on a dtype
             self._forwards.mixed = True
             calls = self._forwards.run(experiment.batches[0], into_units, reads).trace.calls
             self._forwards.mixed = False
@@ -241,7 +241,7 @@ class Probe:
     def _joined(self, experiment: Experiment, decision: Decision, why: str) -> Decision:
         if self._purpose == "pause":
             raise LayersMix(f"a term of sw.add_loss needs the whole batch, since {why}")
-        if self._part.options.asynchronous or not (experiment.together.has_loss or self._forwards.with_loss):
+        if self._rank.options.asynchronous or not (experiment.together.has_loss or self._forwards.with_loss):
             self._check_apart(experiment)
             return dataclasses.replace(decision, lasting=self._forwards.with_loss)
         if experiment.error and not experiment.failed_in_unit():
@@ -251,13 +251,13 @@ class Probe:
 
     def _trusts_units(self, experiment: Experiment, users_cut: bool) -> bool:
         """Return whether the units' results may differ apart and together without that being a fault."""
-        if users_cut or (self._part.options.state_by_microbatch and experiment.mixes_by_state()):
+        if users_cut or (self._rank.options.state_by_microbatch and experiment.mixes_by_state()):
             return True
         return experiment.together.beyond_torch and experiment.ignores_other_rows()
 
     def _for_fixed_size(self, microbatch: Batch, reading: Reading) -> Decision:
         """Decide for a model that cannot be run on other rows than its user's microbatches have."""
-        forwards, options = self._forwards, self._part.options
+        forwards, options = self._forwards, self._rank.options
         forwards.mixed = True
         forward = forwards.run(microbatch, into_units=True)
         decision = Decision(reading, state="the model takes only microbatches", users_cut=True)
@@ -292,7 +292,7 @@ class Probe:
 
         batch = Batch((map_tensors(marked, output),), {}, map_tensors(marked, microbatch.target))
         old = self._forwards
-        probe = Probe(Forwards(self._part, old.borrow, old.goal, True, loss_alone=True), "loss", self._only_join)
+        probe = Probe(Forwards(self._rank, old.borrow, old.goal, True, loss_alone=True), "loss", self._only_join)
         try:
             reading = unchecked(batch, None)
             return probe._under(reading, Rows(batch, reading, None), None, users_cut=True).method
@@ -300,6 +300,6 @@ class Probe:
             return None
 
     def _microbatches(self, rows: Rows) -> list[Batch]:
-        options = self._part.options
+        options = self._rank.options
         replicas = 1 if options.own_shares else options.replicas
-        return [own for replica in range(replicas) for own in rows.cut_for(replica, replicas, self._part.microbatches)]
+        return [own for replica in range(replicas) for own in rows.cut_for(replica, replicas, self._rank.microbatches)]

@@ -54,7 +54,7 @@ class Experiment:
             others = _spread([index for index in among if index not in own], count - len(own))
             self._take((len(own), len(others)), own + others)
         together = forwards.run(self.batches[2])
-        if together.error and forwards.part.options.precision and not forwards.mixed:
+        if together.error and forwards.rank.options.precision and not forwards.mixed:
             forwards.mixed = True
             first, together = self._run_first(), forwards.run(self.batches[2])
         self._adopt([first, forwards.run(self.batches[1]), together])
@@ -64,7 +64,7 @@ class Experiment:
         given = self.rows.take(indices)
         both = _made_distinct(self.rows, indices, given)
         self._is_as_given = both is given
-        self.batches = [*Rows(both, self.reading, self._forwards.part.front.root).cut_to(sizes), both]
+        self.batches = [*Rows(both, self.reading, self._forwards.rank.model.front.root).cut_to(sizes), both]
 
     def _run_first(self) -> Forward:
         """Run A twice on one copy of the model, which shows whether that keeps state."""
@@ -104,13 +104,13 @@ class Experiment:
 
     def mixes_by_state(self) -> bool:
         """Return whether the first unit that mixes rows keeps state, as a hand-written batch norm does."""
-        part, mixing = self._forwards.part, []
+        rank, mixing = self._forwards.rank, []
         for operation in self.together.trace.operations.values():
             if operation.unit and any(map(self._is_mixed, operation.results)):
                 mixing.append(operation.unit)
         if not mixing or self._forwards.loss_alone:
             return False
-        names = part.tensors.within(part.front.layer(mixing[0]))
+        names = rank.model.tensors.within(rank.model.front.layer(mixing[0]))
         if any(name in self.together.state and self._is_state(name) for name in names):
             return True
         results = [forward.trace.units.get(mixing[0], []) for forward in (self.first, self._repeated)]
@@ -218,25 +218,25 @@ class Experiment:
 
     def _is_state(self, name: str) -> bool:
         """Return whether a buffer or a number would end up otherwise after several microbatches than after one."""
-        part = self._forwards.part
-        is_buffer = name in part.tensors
+        rank = self._forwards.rank
+        is_buffer = name in rank.model.tensors
         values = [forward.state.get(name) for forward in (*self.forwards, self._repeated)]
         if not is_buffer and repr(values[3]) == repr(values[0]):  # it may be NaN
             return False
-        start = self._forwards.borrow(name) if name in part.param_placement.holders else self._before.get(name, 0)
+        start = self._forwards.borrow(name) if name in rank.model.param_placement.holders else self._before.get(name, 0)
         start, *ends = (torch.as_tensor(start if own is None else own).cpu().double() for own in (start, *values))
         if len({tensor.shape for tensor in (start, *ends)}) == 1:
             first, second, both, twice = (end - start for end in ends)
             close = functools.partial(torch.allclose, rtol=1e-3, atol=1e-3 * float(both.abs().mean().nan_to_num()))
             if first.any() and close(first + second, both) and close(2 * first, twice):
                 return False  # it counts rows
-        saved = is_buffer and name in _saved_buffers(part.front.root)
+        saved = is_buffer and name in _saved_buffers(rank.model.front.root)
         return saved or not (ends[0].shape == ends[3].shape and torch.equal(ends[0], ends[3]))
 
 
 def tolerance_of(forwards: Forwards, forward: Forward) -> Tolerance:
-    weights = {parameter.dtype for parameter in forwards.part.tensors.parameters.values()}
-    return Tolerance.of(weights | forward.trace.dtypes, forwards.part.context.device)
+    weights = {parameter.dtype for parameter in forwards.rank.model.tensors.parameters.values()}
+    return Tolerance.of(weights | forward.trace.dtypes, forwards.rank.context.device)
 
 
 def _ends(trace: Tracer) -> list[Node]:

@@ -5,9 +5,9 @@ it needs, and a rank that stops in the middle of one is still noticed in time.
 """
 
 import contextlib
-import dataclasses
 import functools
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +18,6 @@ from stagewise.checkpoint.encoding import Encoder
 from stagewise.checkpoint.manifest import Checkpoint, Sections
 from stagewise.checkpoint.writing import Turn, Writing, saving_to
 from stagewise.errors import ConfigError, PipelineError, RankLost
-from stagewise.results import StepResult
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.saving import nonfinite, saved_optimizer
 from stagewise.runtime.saving.saved_model import SavedModel
@@ -52,28 +51,28 @@ def check_keep(keep: object) -> None:
 
 
 class Checkpoints:
-    def __init__(self, part: RankState) -> None:
-        self._part, self._context, self._model = part, part.context, SavedModel(part)
+    def __init__(self, rank: RankState) -> None:
+        self._rank, self._context, self._model = rank, rank.context, SavedModel(rank)
         self._writing: Writing | None = None
         self._branch = rotation.Branch()
 
     def save(self, request: Request) -> None:
-        part, context = self._part, self._context
+        rank, context = self._rank, self._context
         self.wait()
 
         def survey() -> tuple[Any, ...]:
             check_keep(request.keep)
             summary = {"path": str(request.path), "background": str(bool(request.background))}
-            return summary, self._model.claims(), saved_optimizer.groups(part), nonfinite.find(part)
+            return summary, self._model.claims(), saved_optimizer.groups(rank), nonfinite.find(rank.model)
 
-        summaries, claims, groups, step_outputs = map(list, zip(*context.all_gather("save", survey), strict=True))
+        summaries, claims, groups, unsound = map(list, zip(*context.all_gather("save", survey), strict=True))
         context.check_same("the checkpoint", summaries, "Give each the same.")
-        mark = self._branch.next_mark(request.keep is None, set().union(*step_outputs))
+        mark = self._branch.next_mark(request.keep is None, set().union(*unsound))
         own = context.run_on_all(
-            "collecting state", lambda: self._model.sections(claims) | saved_optimizer.sections(part, groups)
+            "collecting state", lambda: self._model.sections(claims) | saved_optimizer.sections(rank, groups)
         )
         with context.activity.unhurried():
-            own |= {key: part.param_placement.tensor_parallel.whole(own[key]) for key in _BY_TENSOR if key in own}
+            own |= {key: rank.model.param_placement.tensor_parallel.whole(own[key]) for key in _BY_TENSOR if key in own}
         state, tensors = context.run_on_all("collecting state", lambda: self._encode(request, mark, own))
         self._writing = self._begin(request, mark)
         self._writing.start(state, tensors)
@@ -95,24 +94,24 @@ class Checkpoints:
         finally:
             writing.release()
 
-    def load(self, path: Path, model_only: bool) -> Loaded:
+    def load(self, path: Path, model_only: bool, resume: Callable[[dict[str, Any]], None]) -> Loaded:
         """Nothing changes until every rank has found all that it needs to fit and to be whole."""
-        part, context = self._part, self._context
+        rank, context = self._rank, self._context
         self.wait()
 
         def check() -> tuple[Checkpoint, dict[str, Any], dict[str, Any]]:
             checkpoint = Checkpoint(folder, self._progress("reading a checkpoint"))
             self._model.check(checkpoint, gradients_too=not model_only)
             if not model_only:
-                saved_optimizer.check(part, checkpoint)
+                saved_optimizer.check(rank, checkpoint)
             return checkpoint, checkpoint.section("training"), checkpoint.section("caller")
 
         def take() -> None:
             self._model.load(checkpoint)
             if not model_only:
                 self._model.load_gradients(checkpoint)
-                saved_optimizer.load(part, checkpoint)
-                self._resume(training)
+                saved_optimizer.load(rank, checkpoint)
+                resume(training)
                 self._branch = rotation.Branch(checkpoint)
 
         summaries = context.all_gather("load", lambda: {"path": str(path), "model_only": str(bool(model_only))})
@@ -132,7 +131,7 @@ class Checkpoints:
             nonlocal turn
             with saving_to(path):
                 progress = self._progress("waiting for another job's save")
-                lock = held.enter_context(locks.for_save(path, self._part.options.timeout, progress))
+                lock = held.enter_context(locks.for_save(path, self._rank.options.timeout, progress))
                 turn = Turn(lock, mark, request.keep)
                 # fit has looked at the folder already, and decided what it goes on from.
                 if "fit" not in request.caller and (other := rotation.displaced(path, mark)):
@@ -159,37 +158,23 @@ class Checkpoints:
         return state, {name: on_cpu(t) if request.background else t for name, t in encoder.tensors.items()}
 
     def _training(self) -> dict[str, Any]:
-        part = self._part
-        counts = {"steps": part.steps, "training_calls": part.training_calls, "generations": part.generations}
-        rng_key = {"seed": part.options.seed, "microbatches": part.microbatches}
-        rng_key["microbatches_given"] = part.options.microbatches_given
-        scale = {"loss_scale": part.scaler.state()} if part.scaler else {}
-        return (
-            counts
-            | rng_key
-            | scale
-            | ({"pending": part.pending} if part.pending else {})
-            | {"loss": part.last.loss, "metrics": part.last.metrics}
-        )
-
-    def _resume(self, saved: dict[str, Any]) -> None:
-        part = self._part
-        part.steps, part.training_calls, part.generations = (
-            saved["steps"],
-            saved["training_calls"],
-            saved["generations"],
-        )
-        part.options = dataclasses.replace(part.options, seed=saved["seed"])
-        if part.options.microbatches == "auto" and part.training_calls and not part.plan.predicted:
-            # Random draws depend on the count, as does batch norm if it was given, so planning must keep it.
-            given = saved.get("microbatches_given", False)
-            part.options = dataclasses.replace(
-                part.options, microbatches=saved["microbatches"], microbatches_given=given
-            )
-        if part.scaler and "loss_scale" in saved:
-            part.scaler.resume(saved["loss_scale"])
-        part.pending = saved.get("pending", 0)
-        part.last = StepResult(saved["loss"], metrics=saved["metrics"])
+        """Return the "training" section, from which `Worker` resumes."""
+        training, options = self._rank.training, self._rank.options
+        section = {
+            "steps": training.steps,
+            "training_calls": training.calls,
+            "generations": training.generations,
+            "seed": options.seed,
+            "microbatches": self._rank.microbatches,
+            "microbatches_given": options.microbatches_given,
+            "loss": training.last_result.loss,
+            "metrics": training.last_result.metrics,
+        }
+        if training.scaler:
+            section["loss_scale"] = training.scaler.state()
+        if training.pending:
+            section["pending"] = training.pending
+        return section
 
     def _progress(self, task: str) -> functools.partial[None]:
         """Starts the task's `timeout` again."""

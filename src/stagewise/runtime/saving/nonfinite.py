@@ -5,20 +5,20 @@ import math
 import torch
 from torch import Tensor
 
-from stagewise.runtime.rank import RankState
+from stagewise.runtime.local_model import LocalModel
 
 
-def find(part: RankState) -> dict[str, bool]:
+def find(model: LocalModel) -> dict[str, bool]:
     """Return findings such as "NaN in 0.weight", each with whether no sound model would have it.
 
     A sound model may have -inf in a parameter to rule something out, and any value in what is not trained.
     """
     found = {}
-    for name, tensor in part.param_placement.owned().items():
+    for name, tensor in model.param_placement.owned().items():
         if tensor is None:
             continue
         for kind in _kinds(tensor.detach()):
-            if kind != "-inf" or name in part.tensors.parameters:  # a buffer may be a mask that is made on demand
+            if kind != "-inf" or name in model.tensors.parameters:  # a buffer may be a mask that is made on demand
                 found[f"{kind} in {name}"] = tensor.requires_grad and kind != "-inf"
     return found
 

@@ -29,21 +29,21 @@ class ParamGroup(NamedTuple):
     settings: dict[str, Any]
 
 
-def groups(part: RankState) -> list[ParamGroup]:
-    names = {id(parameter): name for name, parameter in part.param_placement.updated.items()}
+def groups(rank: RankState) -> list[ParamGroup]:
+    names = {id(parameter): name for name, parameter in rank.model.param_placement.updated.items()}
     return [
         ParamGroup(
             [names[id(p)] for p in group["params"]], {key: item for key, item in group.items() if key != "params"}
         )
-        for group in (part.optimization.optimizer.param_groups if part.optimization else ())
+        for group in (rank.training.optimization.optimizer.param_groups if rank.training.optimization else ())
     ]
 
 
-def settings(part: RankState) -> dict[str, str]:
+def settings(rank: RankState) -> dict[str, str]:
     """Return the numbers and flags of the optimizer and the scheduler, which a load would replace."""
-    if part.optimization is None:
+    if rank.training.optimization is None:
         return {}
-    optimizer, scheduler = part.optimization.optimizer, part.optimization.scheduler
+    optimizer, scheduler = rank.training.optimization.optimizer, rank.training.optimization.scheduler
     values: dict[str, Any] = {}
     for index, group in enumerate(optimizer.param_groups):
         place = f" of parameter group {index}" if index else ""
@@ -63,18 +63,18 @@ def settings(part: RankState) -> dict[str, str]:
     return found
 
 
-def sections(part: RankState, views: list[list[ParamGroup]]) -> Sections:
+def sections(rank: RankState, views: list[list[ParamGroup]]) -> Sections:
     """What this rank speaks for, given every rank's groups."""
-    if part.optimization is None:
+    if rank.training.optimization is None:
         return {}
-    optimizer, scheduler = part.optimization.optimizer, part.optimization.scheduler
-    state = {name: optimizer.state[p] for name, p in part.param_placement.owned().items() if p in optimizer.state}
-    if part.context.global_rank:
+    optimizer, scheduler = rank.training.optimization.optimizer, rank.training.optimization.scheduler
+    state = {name: optimizer.state[p] for name, p in rank.model.param_placement.owned().items() if p in optimizer.state}
+    if rank.context.global_rank:
         return {"optimizer_state": state}
     if scheduler is not None and not hasattr(scheduler, "load_state_dict"):
         raise ConfigError(f"Nothing was saved: give the scheduler {_kind(scheduler)} state_dict and load_state_dict.")
     other = {key: item for key, item in optimizer.state_dict().items() if key not in ("state", "param_groups")}
-    whole = [_joined(part, index, views) for index in range(max(map(len, views)))]
+    whole = [_joined(rank, index, views) for index in range(max(map(len, views)))]
     return {
         "optimizer_state": state,
         "optimizer": {"class": _kind(optimizer), "groups": whole, "other": other},
@@ -82,38 +82,38 @@ def sections(part: RankState, views: list[list[ParamGroup]]) -> Sections:
     }
 
 
-def check(part: RankState, checkpoint: Checkpoint) -> None:
-    if part.optimization is None:
+def check(rank: RankState, checkpoint: Checkpoint) -> None:
+    if rank.training.optimization is None:
         return
-    if fault := _fault(part, part.optimization, checkpoint):
+    if fault := _fault(rank, rank.training.optimization, checkpoint):
         raise _misfit(checkpoint, fault)
     checkpoint.check("optimizer", ["other"])
-    checkpoint.check("optimizer_state", part.param_placement.updated)
-    if (scheduler := part.optimization.scheduler) is not None:
+    checkpoint.check("optimizer_state", rank.model.param_placement.updated)
+    if (scheduler := rank.training.optimization.scheduler) is not None:
         _rehearse(scheduler, checkpoint)
 
 
-def load(part: RankState, checkpoint: Checkpoint) -> None:
-    if part.optimization is None:
+def load(rank: RankState, checkpoint: Checkpoint) -> None:
+    if rank.training.optimization is None:
         return
-    optimizer, scheduler = part.optimization.optimizer, part.optimization.scheduler
+    optimizer, scheduler = rank.training.optimization.optimizer, rank.training.optimization.scheduler
     if other := checkpoint.read("optimizer", "other"):
         optimizer.load_state_dict(optimizer.state_dict() | other)
     optimizer.state.clear()
     if scheduler is not None:
         scheduler.load_state_dict(checkpoint.read("scheduler", "state"))
     for group, own, saved in zip(
-        optimizer.param_groups, groups(part), checkpoint.read("optimizer", "groups"), strict=True
+        optimizer.param_groups, groups(rank), checkpoint.read("optimizer", "groups"), strict=True
     ):
         group.update({key: _beside(group.get(key), item) for key, item in saved["settings"].items()})
         for name, parameter in zip(own.parameters, group["params"], strict=True):
             if (state := checkpoint.read("optimizer_state", name)) is not None:
                 optimizer.state[parameter] = _placed(
-                    part.param_placement.tensor_parallel.own(name, state), parameter, group
+                    rank.model.param_placement.tensor_parallel.own(name, state), parameter, group
                 )
 
 
-def _joined(part: RankState, index: int, views: list[list[ParamGroup]]) -> dict[str, Any]:
+def _joined(rank: RankState, index: int, views: list[list[ParamGroup]]) -> dict[str, Any]:
     if len(set(counts := [len(view) for view in views])) > 1:
         raise ConfigError(f"Nothing was saved: the ranks have {listing(counts)} parameter groups. Give each the same.")
     holding = [view[index] for view in views if view[index].parameters] or [views[0][index]]
@@ -124,18 +124,18 @@ def _joined(part: RankState, index: int, views: list[list[ParamGroup]]) -> dict[
                 ", so no other split could go on from it. Give such parameters groups of their own, with param_groups=."
             )
     members = {name for group in holding for name in group.parameters}
-    return {"parameters": [name for name in part.tensors if name in members], "settings": holding[0].settings}
+    return {"parameters": [name for name in rank.model.tensors if name in members], "settings": holding[0].settings}
 
 
-def _fault(part: RankState, optimization: Optimization, checkpoint: Checkpoint) -> str:
+def _fault(rank: RankState, optimization: Optimization, checkpoint: Checkpoint) -> str:
     for section, live in (("optimizer", optimization.optimizer), ("scheduler", optimization.scheduler)):
         if (kind := checkpoint.read(section, "class")) != _kind(live):
             return f"its {section} is {kind}, but the pipeline's is {_kind(live)}"
-    saved, own = checkpoint.read("optimizer", "groups"), groups(part)
+    saved, own = checkpoint.read("optimizer", "groups"), groups(rank)
     if len(saved) != len(own):
         return f"it has {len(saved)} parameter groups, but the pipeline has {len(own)}"
     for index, (group, view) in enumerate(zip(saved, own, strict=True)):
-        if wrong := (part.param_placement.updated.keys() & group["parameters"]) ^ set(view.parameters):
+        if wrong := (rank.model.param_placement.updated.keys() & group["parameters"]) ^ set(view.parameters):
             return f"parameter group {index} differs in {listing(sorted(wrong))}"
     return ""
 

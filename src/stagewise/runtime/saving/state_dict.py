@@ -54,55 +54,61 @@ class Contents(NamedTuple):
         return shares
 
 
-def contents(part: RankState) -> Contents:
-    first = {id(tensor): name for name, tensor in part.tensors.items() if tensor is not None}
-    names = {key: first.get(id(value)) for key, value in part.front.root.state_dict(keep_vars=True).items()}
-    context, param_placement = part.context, part.param_placement
+def contents(rank: RankState) -> Contents:
+    first = {id(tensor): name for name, tensor in rank.model.tensors.items() if tensor is not None}
+    names = {key: first.get(id(value)) for key, value in rank.model.front.root.state_dict(keep_vars=True).items()}
+    context, param_placement = rank.context, rank.model.param_placement
     shapes = {
-        name: tuple(param_placement.tensor_parallel.shapes.get(name, part.tensors[name].shape))
+        name: tuple(param_placement.tensor_parallel.shapes.get(name, rank.model.tensors[name].shape))
         for name in first.values()
     }
     takers = {
         name: [
-            context.global_rank_of(rank, param_placement.source(name), slice_)
-            for rank in ranks
+            context.global_rank_of(pp_rank, param_placement.source(name), slice_)
+            for pp_rank in ranks
             for slice_ in range(context.tp_size)
         ]
         for name, ranks in param_placement.holders.items()
     }
-    return Contents(names, shapes, takers, part.tensors.names)
+    return Contents(names, shapes, takers, rank.model.tensors.names)
 
 
-def share(part: RankState) -> dict[str, Any]:
+def share(rank: RankState) -> dict[str, Any]:
     """Copies, on the CPU, of what this worker speaks for."""
-    owned, found, context = part.param_placement.tensor_parallel.whole(part.param_placement.owned()), {}, part.context
-    state = part.front.root.state_dict(keep_vars=True)
-    ranks = part.plan.unit_ranks
-    for key, name in contents(part).names.items():
+    owned, found, context = (
+        rank.model.param_placement.tensor_parallel.whole(rank.model.param_placement.owned()),
+        {},
+        rank.context,
+    )
+    state = rank.model.front.root.state_dict(keep_vars=True)
+    ranks = rank.plan.unit_ranks
+    for key, name in contents(rank).names.items():
         if name in owned:
             found[name] = on_cpu(owned[name])
         elif name is None:
-            rank = next((rank for unit, rank in ranks.items() if key.startswith(f"{unit}.")), 0)
-            if context.global_rank == context.global_rank_of(rank, 0, 0):
+            pp_rank = next((pp_rank for unit, pp_rank in ranks.items() if key.startswith(f"{unit}.")), 0)
+            if context.global_rank == context.global_rank_of(pp_rank, 0, 0):
                 found[key] = on_cpu(state[key]) if isinstance(state[key], Tensor) else copy.deepcopy(state[key])
     return found
 
 
-def load(part: RankState, values: dict[str, Any]) -> None:
-    part.context.all_gather_pp("loading weights", lambda: _take(part, values))
-    ties.align(part.param_placement, part.context, part.param_placement.held)
+def load(rank: RankState, values: dict[str, Any]) -> None:
+    rank.context.all_gather_pp("loading weights", lambda: _take(rank, values))
+    ties.align(rank.model.param_placement, rank.context, rank.model.param_placement.held)
 
 
-def _take(part: RankState, values: dict[str, Any]) -> None:
+def _take(rank: RankState, values: dict[str, Any]) -> None:
     for name, value in values.items():
         path, _, key = name.rpartition(".")
-        if name in part.tensors:
-            tensor = part.tensors[name]
-            part.param_placement.store(name, value.detach().clone() if absent.is_absent(tensor) else value.detach())
+        if name in rank.model.tensors:
+            tensor = rank.model.tensors[name]
+            rank.model.param_placement.store(
+                name, value.detach().clone() if absent.is_absent(tensor) else value.detach()
+            )
         elif key == _EXTRA:
-            part.front.root.get_submodule(path).set_extra_state(copy.deepcopy(value))
+            rank.model.front.root.get_submodule(path).set_extra_state(copy.deepcopy(value))
         else:  # a buffer that its module made later
-            setattr(part.front.root.get_submodule(path), key, value.to(part.context.device, copy=True))
+            setattr(rank.model.front.root.get_submodule(path), key, value.to(rank.context.device, copy=True))
 
 
 def on_cpu(tensor: Tensor) -> Tensor:

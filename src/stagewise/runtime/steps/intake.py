@@ -52,11 +52,11 @@ class _Statement(NamedTuple):
 
 
 def take(
-    part: RankState, call: str, batch: Batch, training: bool, decided: Callable[[Hashable], Decision | None] | None
+    rank: RankState, call: str, batch: Batch, training: bool, decided: Callable[[Hashable], Decision | None] | None
 ) -> LocalBatch | Undecided:
     """Cut the batch as `decided` says for its form. Without that, it is only checked, and is left as one microbatch."""
-    context, options, schedule = part.context, part.options, part.plan.schedule
-    batch = _from_ends(part, call, batch) if options.launch == "torchrun" and options.data == "ends" else batch
+    context, options, schedule = rank.context, rank.options, rank.plan.schedule
+    batch = _from_ends(rank, call, batch) if options.launch == "torchrun" and options.data == "ends" else batch
     own_share = options.own_shares and context.dp_size > 1
     microbatches: list[Batch] = []
 
@@ -65,25 +65,25 @@ def take(
         if decided is None:
             microbatches[:] = [] if own_share and _has_no_prompt(batch) else [batch]
         elif not (own_share and batches.is_empty(batch)):
-            key = _form_and_size(part, batch) if options.survey else None
-            if decision := decided(key) if options.survey else Decision(unchecked(batch, part.front.root)):
-                microbatches[:] = _cut(part, batch, decision)
+            key = _form_and_size(rank, batch) if options.survey else None
+            if decision := decided(key) if options.survey else Decision(unchecked(batch, rank.model.front.root)):
+                microbatches[:] = _cut(rank, batch, decision)
             known = decision is not None
         if training and not isinstance(schedule, str) and len(microbatches) > schedule.microbatches:
             raise ConfigError(
                 f"The batch has {len(microbatches)} parts, but the schedule only {schedule.microbatches}."
             )
-        part.set_mode(training)
+        rank.model.set_mode(training)
         compared = (
             options.launch == "torchrun" and options.data != "first" and (options.data != "ends" or context.tp_size > 1)
         )
         signature = len(batch.args), batch.target is None, *sorted(batch.kwargs)
         summary = batches.summary(batch) if compared else {}
-        return _Statement(len(microbatches) if known else None, signature, key, summary, part.following.has_news)
+        return _Statement(len(microbatches) if known else None, signature, key, summary, rank.following.has_news)
 
     found = context.all_gather(call, prepare)
     if any(statement.has_news for statement in found):
-        part.following.settle()
+        rank.following.settle()
         microbatches.clear()
         found = context.all_gather(call, prepare)
     remedy = (
@@ -104,36 +104,36 @@ def take(
     counts = tuple(statement.microbatches or 0 for statement in firsts)
     decision = decided(filled[0].form) if decided and options.survey else None
     if decision is None:
-        decision = Decision(unchecked(batch, part.front.root) if decided and microbatches else UNCUT)
+        decision = Decision(unchecked(batch, rank.model.front.root) if decided and microbatches else UNCUT)
     return LocalBatch(batch, microbatches, counts, filled[0].signature, decision, filled[0].form)
 
 
-def from_replica(part: RankState, replica: int, value: Any) -> Any:
+def from_replica(rank: RankState, replica: int, value: Any) -> Any:
     """Return that replica's value in the first replica, where planning runs, and elsewhere the worker's own."""
-    group = part.context.dp_group
+    group = rank.context.dp_group
     if replica and group.rank == replica:
         group.give(0, value)
     return group.take(replica) if replica and not group.rank else value
 
 
-def _form_and_size(part: RankState, batch: Batch) -> Hashable:
+def _form_and_size(rank: RankState, batch: Batch) -> Hashable:
     """A batch with far more rows than the probe has seen is probed too, as is one with microbatches of one row."""
-    form, rows = form_and_rows(batch, part.front.root)
-    pieces = part.microbatches * (1 if part.options.own_shares else part.context.dp_size)
+    form, rows = form_and_rows(batch, rank.model.front.root)
+    pieces = rank.microbatches * (1 if rank.options.own_shares else rank.context.dp_size)
     if pieces == 1 or rows is None:
         return form
     return form, min(max(rows, 4), MOST_ROWS).bit_length(), rows < 2 * pieces
 
 
-def _cut(part: RankState, batch: Batch, decision: Decision) -> list[Batch]:
-    context = part.context
-    replica, replicas = (0, 1) if part.options.own_shares else (context.dp_rank, context.dp_size)
-    rows = Rows(batch, decision.reading, part.front.root)
+def _cut(rank: RankState, batch: Batch, decision: Decision) -> list[Batch]:
+    context = rank.context
+    replica, replicas = (0, 1) if rank.options.own_shares else (context.dp_rank, context.dp_size)
+    rows = Rows(batch, decision.reading, rank.model.front.root)
     if rows.given:
-        return rows.cut_for(replica, replicas, part.microbatches)
-    if decision.uncut_because(part.options) or rows.count % decision.group:
+        return rows.cut_for(replica, replicas, rank.microbatches)
+    if decision.uncut_because(rank.options) or rows.count % decision.group:
         return [] if replica else rows.cut(1)
-    count = part.microbatches
+    count = rank.microbatches
     if decision.least_rows > 1:
         count = min(count, rows.count // replicas // decision.least_rows)
     if not count:
@@ -146,10 +146,10 @@ def _has_no_prompt(batch: Batch) -> bool:
     return batches.is_empty(Batch(batch.args, {"tensors": tensors_in(batch.kwargs)}))
 
 
-def _from_ends(part: RankState, call: str, batch: Batch) -> Batch:
-    rank, first, last = part.context.pp_rank, part.plan.placement[0], part.plan.placement[-1]
-    ends = part.context.all_gather_pp(
-        call, lambda: (batch[:2] if rank == first else None, batch.target if rank == last else None)
+def _from_ends(rank: RankState, call: str, batch: Batch) -> Batch:
+    pp_rank, first, last = rank.context.pp_rank, rank.plan.placement[0], rank.plan.placement[-1]
+    ends = rank.context.all_gather_pp(
+        call, lambda: (batch[:2] if pp_rank == first else None, batch.target if pp_rank == last else None)
     )
     arguments: Any = ends[first][0]
     return Batch(*arguments, ends[last][1])  # type: ignore[call-arg]

@@ -39,24 +39,24 @@ _SHORT, _LONG = 4, 128  # steps; a global step size may adapt only after a warm-
 _SURGE = (1e4, 1e8, 1e16, 1e32, 1e64, 1e128)  # the size of the other gradients in the last steps
 
 
-def check(part: RankState) -> None:
+def check(rank: RankState) -> None:
     """Refuse an optimizer that the workers cannot divide. All call this, before the optimizer is narrowed."""
-    optimization = part.optimization
+    optimization = rank.training.optimization
     assert optimization is not None
-    context, size = part.context, sum(len(group["params"]) for group in optimization.optimizer.param_groups)
+    context, size = rank.context, sum(len(group["params"]) for group in optimization.optimizer.param_groups)
     may_couple = (
-        size > 1 and not optimization.is_stock and (context.pp_size > 1 or part.param_placement.shard is not None)
+        size > 1 and not optimization.is_stock and (context.pp_size > 1 or rank.model.param_placement.shard is not None)
     )
     if not (may_couple or (size and context.tp_size > 1)):
         return
-    if optimization.is_prebuilt and not part.options.survey:  # each process has made its own, for its own stage
+    if optimization.is_prebuilt and not rank.options.survey:  # each process has made its own, for its own stage
         return
-    optimization.coupled = part.context.broadcast("optimizer=", lambda: _try(part))
+    optimization.coupled = rank.context.broadcast("optimizer=", lambda: _try(rank))
 
 
-def check_placement(part: RankState) -> None:
+def check_placement(rank: RankState) -> None:
     """Refuse an optimizer that couples its parameters, unless whoever updates a trained parameter updates them all."""
-    optimization = part.optimization
+    optimization = rank.training.optimization
     if optimization is None or not optimization.coupled:
         return
 
@@ -64,12 +64,12 @@ def check_placement(part: RankState) -> None:
         members = {id(parameter) for group in optimization.optimizer.param_groups for parameter in group["params"]}
         return {
             name
-            for name, weight in part.param_placement.updated.items()
+            for name, weight in rank.model.param_placement.updated.items()
             if weight.requires_grad and id(weight) in members
         }
 
-    shares = [share for share in part.context.all_gather("optimizer=", updated) if share]
-    if any(share != shares[0] or share & part.param_placement.tensor_parallel.cuts.keys() for share in shares):
+    shares = [share for share in rank.context.all_gather("optimizer=", updated) if share]
+    if any(share != shares[0] or share & rank.model.param_placement.tensor_parallel.cuts.keys() for share in shares):
         raise ConfigError(
             f"{type(optimization.optimizer).__name__} couples its parameters: in a trial, the update of one depended "
             "on the others, as it does with a global gradient norm or step size. But each worker updates only its "
@@ -78,12 +78,12 @@ def check_placement(part: RankState) -> None:
         )
 
 
-def _try(part: RankState) -> bool:
+def _try(rank: RankState) -> bool:
     """Return whether the optimizer couples its parameters, and refuse one that cannot update slices."""
-    assert part.optimization is not None
-    kind = type(part.optimization.optimizer).__name__
+    assert rank.training.optimization is not None
+    kind = type(rank.training.optimization.optimizer).__name__
     try:
-        trial = _Trial(part)
+        trial = _Trial(rank)
         coupled = any(trial.differs(dict.fromkeys(trial.names[first::2], ())) for first in (0, 1))
         whole = not coupled and trial.differs(trial.first_slice())
     except Exception as error:
@@ -101,24 +101,24 @@ def _try(part: RankState) -> bool:
 
 
 class _Trial:
-    def __init__(self, part: RankState) -> None:
-        optimization, options = part.optimization, part.options
+    def __init__(self, rank: RankState) -> None:
+        optimization, options = rank.training.optimization, rank.options
         assert optimization is not None
         self._device, self._cuts, self._real = (
-            part.context.device,
-            part.param_placement.tensor_parallel.cuts,
-            part.tensors.parameters,
+            rank.context.device,
+            rank.model.param_placement.tensor_parallel.cuts,
+            rank.model.tensors.parameters,
         )
         self._steps = _SHORT if optimization.is_stock else _LONG
         self._groups = _names_in(optimization.optimizer, self._real)
-        self._sparse = {id(m.weight) for m in part.front.root.modules() if getattr(m, "sparse", None) is True}
+        self._sparse = {id(m.weight) for m in rank.model.front.root.modules() if getattr(m, "sparse", None) is True}
         # Pickling drops an optimizer's own attributes. A scheduler has replaced its step.
         attributes = {}
         if optimization.is_prebuilt:
             attributes = {key: value for key, value in vars(optimization.optimizer).items() if key != "step"}
         # In a copy, a factory that refers to the model finds the stand-ins there.
         copied = options.optimizer, options.param_groups, self._real, attributes
-        self._blueprint = blueprint.for_this_process(copied, part.tensors, part.front.root.modules())
+        self._blueprint = blueprint.for_this_process(copied, rank.model.tensors, rank.model.front.root.modules())
         self._variables = variables(
             nn.Module(), [options.optimizer, options.param_groups, type(optimization.optimizer)]
         )

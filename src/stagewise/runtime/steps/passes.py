@@ -1,120 +1,199 @@
-"""Run a batch through the pipeline, whole or not at all."""
+"""Run a batch through the pipeline, whole or not at all.
 
+Planning sees one batch, so a later one can prove an assumption wrong. The pass is then rolled back on all workers,
+and `attempt` returns a `Replan` that says what to change before the next try.
+"""
+
+import copy
 import dataclasses
+import functools
+import logging
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
 from stagewise.batch.arguments import Batch
 from stagewise.errors import ConfigError, PipelineError, listing
 from stagewise.model.state import blueprint
-from stagewise.parallel import gradients, replicas, ties
+from stagewise.parallel import replicas, ties
 from stagewise.plan.programs.lowering import Program
 from stagewise.runtime.cuda_graphs.stage import Misfit
-from stagewise.runtime.engine.executor import Executor, Unplanned
+from stagewise.runtime.engine.executor import Executor, StageActions, Unplanned
 from stagewise.runtime.engine.step import StepInputs, StepOutputs, combined
-from stagewise.runtime.losses.joining import JoinObjective
-from stagewise.runtime.model_state import buffers
-from stagewise.runtime.model_state.checks import surrounded
-from stagewise.runtime.model_state.rerun import Around, Rerun, Results, Start
+from stagewise.runtime.losses.joining import JoinObjective, Unjoinable, UsesMore
+from stagewise.runtime.losses.sums import Miscounted, OtherPath
+from stagewise.runtime.model_state import batch_norm, tensor_parallel_checks
+from stagewise.runtime.model_state.rerun import Around, Rerun, Results
+from stagewise.runtime.model_state.rollback import Rollback, gradients_set_aside
 from stagewise.runtime.rank import RankState
-from stagewise.runtime.steps import tensor_parallel_checks, whole_batch
+from stagewise.runtime.steps import whole_batch
 from stagewise.runtime.tracking.attributes import Attributes
 from stagewise.runtime.tracking.snapshot import Snapshot
 from stagewise.runtime.weights.zero import provider_for
 from stagewise.values.message import Message
 
-T = TypeVar("T")
+logger = logging.getLogger(__name__)
+
+Replan = Unplanned | Misfit | Miscounted | OtherPath | UsesMore | Unjoinable
+"""The reasons for which a pass must be tried again. Within a pass they reach all workers as any error does."""
 
 
 class Outcome(NamedTuple):
+    """The result of a pass that has succeeded."""
+
     loss: float
     metrics: dict[str, float]
     outputs: dict[int, Any]
-    """By microbatch, on the rank of the last stage."""
+    """The model's output for each microbatch, on the rank of the last stage."""
     handed: dict[tuple[int, int], Message]
-    """By stage and microbatch, what this rank's forwards have handed over."""
+    """What this rank's forwards have handed to a loss outside the stages, by stage and microbatch."""
     gradients: dict[str, torch.Tensor]
-    """This batch's, summed over ties and replicas. The parameters' own `.grad` is as it was."""
+    """This batch's gradients, summed over tied weights and replicas. The parameters' `.grad` is as it was."""
+    paused: "Pass | None" = None
+    """The pass itself, if it has paused after its forwards."""
 
 
-def run(part: RankState, step_inputs: StepInputs, keep_buffers: bool = True) -> Outcome:
-    """If it fails, or unless `keep_buffers`, the model is left as it was."""
-    return supplying(part, lambda: _attempt(part, step_inputs, keep_buffers))
+def attempt(rank: RankState, step_inputs: StepInputs, keep_buffers: bool = True) -> Outcome | Replan:
+    """Run one pass. If it fails or must be tried again, or without `keep_buffers`, the model is left as it was."""
+    partition, training = rank.partition, step_inputs.goal == "gradients"
+    pauses = training and step_inputs.pauses
+    before_loss = None
+    program = partition.halves(step_inputs.count)[0] if pauses else partition.program(step_inputs.count, training)
+    if isinstance(step_inputs.objective, JoinObjective) and not step_inputs.preliminary:
+        # The loss needs all microbatches' results, so every forward runs before any backward.
+        if not training:
+            before_loss, program = program, []
+        elif partition.plan.holds_activations:
+            before_loss, program = partition.halves(step_inputs.count)
+        else:
+            first_pass = rehearse(rank, step_inputs)
+            if not isinstance(first_pass, Outcome):
+                return first_pass
+            before_loss, step_inputs = [], dataclasses.replace(step_inputs, handed=first_pass.handed)
+    this_pass = Pass(rank, step_inputs)
+    this_pass.watch(partition.state_checks.watching(this_pass.attributes))
+    graphs = partition.graphs if training and not (step_inputs.still or pauses) else None
+    if graphs:
+        this_pass.actions = graphs.wrap(this_pass.stages, this_pass.step_inputs, this_pass.step_outputs)
+    try:
+        outcome = this_pass.run(program, training and not pauses, keep_buffers, before_loss)
+    except PipelineError as error:
+        if not isinstance(error, Replan):
+            raise
+        logger.info("The pass is tried again after %s.", type(error).__name__)
+        return copy.copy(error)  # without the traceback, which would keep the pass's tensors
+    if graphs:
+        capture = functools.partial(graphs.capture, this_pass.actions, step_inputs.rng_key)
+        partition.remark("cuda_graphs", graphs.remarks(after=capture))
+    return outcome._replace(paused=this_pass) if pauses else outcome
 
 
-def rehearse(part: RankState, step_inputs: StepInputs) -> Outcome:
+def rehearse(rank: RankState, step_inputs: StepInputs) -> Outcome | Replan:
     """Run the forwards exactly as the real pass will, but keep no activations and leave the model as it was."""
-    rehearsal = dataclasses.replace(
-        step_inputs, goal="loss", rehearsal=step_inputs.goal == "gradients", spans=None, counting=True
-    )
-    return run(part, rehearsal, keep_buffers=False)
+    training = step_inputs.goal == "gradients"
+    forwards = dataclasses.replace(step_inputs, goal="loss", as_in_training=training, spans=None, preliminary=True)
+    return attempt(rank, forwards, keep_buffers=False)
 
 
-def supplying(part: RankState, attempt: Callable[[], T]) -> T:
-    """Try again for as long as the attempt finds something that a stage needs and can be given."""
-    while True:
-        try:
-            return attempt()
-        except Unplanned as unplanned:
-            _supply(part, *unplanned.args)
-        except Misfit:
-            pass  # those graphs are gone
+def run(rank: RankState, step_inputs: StepInputs, keep_buffers: bool = True) -> Outcome:
+    """Run a pass that assumes nothing about its loss, and give its stages whatever they turn out to need."""
+    while isinstance(result := attempt(rank, step_inputs, keep_buffers), Unplanned):
+        supply(rank, result)
+    if not isinstance(result, Outcome):
+        raise result
+    return result
 
 
-def lasting(part: RankState, step_inputs: StepInputs) -> StepInputs:
-    """For backwards in a later call. If they recompute, the caller may by then have reused the batch's memory."""
-    if not {"always", "except_last"} & {*part.plan.recompute}:
+def supply(rank: RankState, unplanned: Unplanned) -> None:
+    """Give a stage what it was missing. A stored tensor is sent to it from now on, and a weight is tied to it."""
+    name, stored, stage, unit = unplanned.args
+    front, plan = rank.model.front, rank.plan
+    if stored:
+        if not any(rank.context.all_gather_pp("sending more", lambda: name not in front.wanted)):
+            raise ConfigError(
+                f"Stage {stage} uses what an earlier forward of another stage left in {name}. Return it instead."
+            )
+        front.wanted |= {name}
+        return
+    if stage in plan.users.get(name, ()):
+        raise PipelineError(f"Stage {stage} is planned to use {name}, and yet found it absent.")
+    # The rest of the unit's weights would be missed next.
+    names = list(dict.fromkeys([name, *rank.model.tensors.within(front.layer(unit) if unit else None)]))
+    if rank.context.global_rank == 0:
+        warnings.warn(
+            f"Stage {stage} uses {listing(names, 3)} on a branch that planning did not see, so it now holds a copy. "
+            "An example= that takes this branch would be planned better.",
+            stacklevel=1,
+        )
+    units, first = list(plan.units), plan.stages[stage].start
+    units[first] = dataclasses.replace(units[first], tensors=units[first].tensors | rank.model.whole_sizes(names))
+    with rank.context.activity.unhurried():
+        rank.adopt(dataclasses.replace(plan, units=tuple(units)), rank.partition.beyond_torch)
+
+
+def with_lasting_batch(rank: RankState, step_inputs: StepInputs) -> StepInputs:
+    """Copy the microbatches if a later call will recompute from them, since the caller may reuse their memory."""
+    if not _recomputes(rank):
         return step_inputs
-    copies = [Batch(*blueprint.for_arguments(tuple(own), ())()) for own in step_inputs.microbatches]
+    copies = [Batch(*blueprint.for_arguments(tuple(microbatch), ())()) for microbatch in step_inputs.microbatches]
     return dataclasses.replace(step_inputs, microbatches=copies)
 
 
 class Pass:
-    """A rank's stages for one batch. Their forwards and backwards may be run by one program, or by several."""
+    """A rank's stages, set up for one batch. One program may run all their actions, or several may share them.
 
-    def __init__(
-        self, part: RankState, step_inputs: StepInputs, repeated: bool = False, around: Around | None = None
-    ) -> None:
-        """A `repeated` pass is run by the checks of another, with its actions in the context `around`."""
-        self._given, self._repeated, self._around, self._needs_audit = step_inputs, repeated, around, False
-        self._part, self.step_outputs, training = part, StepOutputs(), step_inputs.goal == "gradients"
-        self.scale = part.scaler.scale if part.scaler and training else 1.0
-        step_inputs = dataclasses.replace(
-            step_inputs, weights=[weight * self.scale for weight in step_inputs.weights], answers={}
-        )
+    A `repeated` pass is run by the checks of another, and is not checked itself.
+    """
+
+    def __init__(self, rank: RankState, step_inputs: StepInputs, repeated: bool = False) -> None:
+        model, scaler, training = rank.model, rank.training.scaler, step_inputs.goal == "gradients"
+        self._rank, self._unscaled_inputs, self._repeated = rank, step_inputs, repeated
+        self._needs_audit = False
+        self.scale = scaler.scale if scaler and training else 1.0
         self.step_inputs = dataclasses.replace(
-            step_inputs, weight_provider=step_inputs.weight_provider or provider_for(part, training)
+            step_inputs,
+            weights=[weight * self.scale for weight in step_inputs.weights],
+            answers={},
+            weight_provider=step_inputs.weight_provider or provider_for(model, rank.plan, training),
         )
+        self.step_outputs = StepOutputs()
         # A list's stages have their own modules, and so need no views of their own unless they recompute.
-        apart = part.front.has_outer_code or (training and bool({"always", "except_last"} & {*part.plan.recompute}))
-        generators = part.tensors.generators().values() if part.front.has_outer_code else ()
-        self.attributes = Attributes(part.front.root.modules() if apart else (), generators)
+        needs_views = model.front.has_outer_code or (training and _recomputes(rank))
+        generators = model.tensors.generators().values() if model.front.has_outer_code else ()
+        self.attributes = Attributes(model.front.root.modules() if needs_views else (), generators)
         self.stages = {
-            p.index: part.stage(p, self.step_inputs, self.step_outputs, self.attributes) for p in part.pieces
+            stage.index: rank.partition.stage_run(stage, self.step_inputs, self.step_outputs, self.attributes)
+            for stage in rank.partition.stages
         }
+        self.actions: dict[int, StageActions] = dict(self.stages)
+        """What the executor calls: the stages, or CUDA graphs that replay them."""
+        deferred = training and model.options.batch_norm == "deferred"
+        self._statistics = batch_norm.DeferredStatistics(model.front.root.modules() if deferred else ())
+        if deferred:
+            for stage_run in self.stages.values():
+                stage_run.around_forward.append(self._statistics.gathering)
+
+    def watch(self, around: Around | None) -> None:
+        """Run each forward and backward within `around`, outside all other features."""
+        if around is not None:
+            for index, stage_run in self.stages.items():
+                stage_run.around_forward.insert(0, functools.partial(around, index, False))
+                stage_run.around_backward.insert(0, functools.partial(around, index, True))
 
     def run(
-        self, program: Program, backward: bool, keep_buffers: bool = True, forwards: Program | None = None
+        self, program: Program, backward: bool, keep_buffers: bool = True, before_loss: Program | None = None
     ) -> Outcome:
-        """With `backward`, it is the program that finishes the pass.
+        """Run a program, and agree with all other workers on its outcome.
 
-        With `forwards`, that program runs first, and then the loss runs on the whole batch.
+        `backward` says that the program has the pass's backwards. If `before_loss` is given, that program runs
+        first, and then the loss runs once on the whole batch.
         """
-        context, param_placement = self._part.context, self._part.param_placement
-        checks = self._part.state_checks
-        start = checks.begin(self.attributes, not keep_buffers, self._repeated)
-        before, pending = start.snapshot, gradients.take(param_placement.parameters)
-        around = self._around if self._repeated else checks.watching(self.attributes)
-        executor = Executor(context, surrounded(self.stages, around), self.step_inputs)
-        # No rank may add to a gradient before its holder has set the old one aside, nor change a global that the
-        # others have yet to note.
-        if self._part.options.launch == "inline":
-            context.all_gather_pp("the step", lambda: None)
-        check_weights = replicas.watch(param_placement, context)
-        self._part.sliced_layers.gradients = None if self._part.slices_agree else {}
+        model, context, partition = self._rank.model, self._rank.context, self._rank.partition
+        placement, step_inputs = model.param_placement, self.step_inputs
+        start = partition.state_checks.begin(self.attributes, not keep_buffers, self._repeated)
+        executor = Executor(context, self.actions, step_inputs)
 
         def finish() -> bool:
             check_weights()
@@ -122,116 +201,85 @@ class Pass:
 
         succeeded = False
         try:
-            with (
-                torch.set_grad_enabled(self.step_inputs.goal == "gradients" or self.step_inputs.rehearsal),
-                param_placement.guarded(),
-            ):
-                if forwards is not None:
-                    executor.run(forwards)
-                    context.all_gather_pp("the forwards", lambda: executor.finish(complete=False))
-                    handed = self.step_inputs.handed or self.step_outputs.handed
-                    whole_batch.run(self._part, self.step_inputs, handed, self.step_outputs, self.scale)
-                    self.step_outputs.handed = {}
-                executor.run(program)
-            if backward:  # most ranks get here while earlier stages still work
-                replicas.sum_gradients(param_placement, context)
-            loss, metrics = self.conclude(finish, before, keep_buffers)
-            if backward:
-                ties.sum_gradients(param_placement, context)
-                tensor_parallel_checks.finish_gradients(self._part)
+            with gradients_set_aside(placement.parameters) as gradients:
+                # No rank may add to a gradient before its holder has set the old one aside, nor change a global that
+                # the others have yet to note.
+                if model.options.launch == "inline":
+                    context.all_gather_pp("the step", lambda: None)
+                check_weights = replicas.watch(placement, context)
+                model.sliced_layers.gradients = None if partition.tp_verified else {}
+                with_graph = step_inputs.goal == "gradients" or step_inputs.as_in_training
+                with torch.set_grad_enabled(with_graph), placement.guarded():
+                    if before_loss is not None:
+                        executor.run(before_loss)
+                        context.all_gather_pp("the forwards", lambda: executor.finish(complete=False))
+                        whole_batch.run(model, partition.plan, step_inputs, self.step_outputs, self.scale)
+                        self.step_outputs.handed = {}
+                    executor.run(program)
+                if backward:  # most ranks get here while earlier stages still work
+                    replicas.sum_gradients(placement, context)
+                loss, metrics = self.conclude(finish, start.snapshot, keep_buffers)
+                if backward:
+                    ties.sum_gradients(placement, context)
+                    partition.tp_verified = tensor_parallel_checks.finish_gradients(model)
             succeeded = True
         finally:
-            found = gradients.take(param_placement.parameters)
-            for name, gradient in pending.items():
-                param_placement.parameters[name].grad = gradient
             if not (succeeded and keep_buffers):
                 start.restore()
-        for gradient in found.values() if self.scale != 1.0 else ():
-            gradient.div_(self.scale)
-        outcome = Outcome(loss, metrics, self.step_outputs.outputs, self.step_outputs.handed, found)
+        if self.scale != 1.0:
+            for gradient in gradients.values():
+                gradient.div_(self.scale)
+        outcome = Outcome(loss, metrics, self.step_outputs.outputs, self.step_outputs.handed, gradients)
         if not self._repeated:
-            rerun = self._rerun(program, backward, forwards, start, outcome)
-            checks.end(rerun, start, self.step_inputs.counts, self._needs_audit, keep_buffers)
+            rerun = self._rerun(program, backward, before_loss, start, outcome)
+            partition.state_checks.end(rerun, start, step_inputs.counts, self._needs_audit, keep_buffers)
         return outcome
 
+    def conclude(self, finish: Callable[[], bool], before: Snapshot, keep: bool) -> tuple[float, dict[str, float]]:
+        """Raise any worker's failure on all of them, or else return the whole batch's loss and metrics.
+
+        `finish` is `Executor.finish`. With `keep`, what the forwards have changed in the model is put in for good.
+        """
+        model, context, partition = self._rank.model, self._rank.context, self._rank.partition
+
+        def report() -> tuple[Any, bool]:
+            figures = self.step_outputs.report(self.scale) if finish() else None
+            return figures, partition.state_checks.needs_audit()
+
+        reports, audits = zip(*context.all_gather("the step", report), strict=True)
+        self._needs_audit = any(audits)
+        if None in reports:
+            raise PipelineError("The slices did not all call the same sliced layers. Let them take the same branches.")
+        tensor_parallel_checks.check_reports(model, reports)
+        distinct = list(reports[:: context.tp_size])  # the tensor-parallel ranks of a stage all report the same
+        if records := {key: record for report in distinct for key, record in report.records.items()}:
+            self.step_inputs.objective.check(records, len(partition.plan.stages))
+        loss, metrics = combined(distinct)
+        if keep:
+            self.attributes.commit({stage.index: stage.modules for stage in partition.stages})
+        partition.state_checks.check_shared_buffers(before)
+        self._statistics.commit(before, model.tensors, context.dp_group)
+        if keep and context.dp_size > 1 and self.step_inputs.goal == "gradients":
+            batch_norm.reconcile(model, before, self._statistics.pooled)
+        return loss / self.scale, metrics
+
     def _rerun(
-        self, program: Program, backward: bool, forwards: Program | None, start: Start, outcome: Outcome
+        self, program: Program, backward: bool, before_loss: Program | None, start: Rollback, outcome: Outcome
     ) -> Rerun | None:
-        """The backwards of a step that has paused cannot be run again, since they have used up their graphs."""
+        """Return a way to run the pass again. A paused step's backwards have none, as they have used their graphs."""
 
-        def results(own: Outcome) -> Results:
-            return Results(own.loss, (own.outputs, own.handed, own.gradients))
+        def results(outcome: Outcome) -> Results:
+            return Results(outcome.loss, (outcome.outputs, outcome.handed, outcome.gradients))
 
-        def run(around: Around | None) -> Results:
-            step_inputs = dataclasses.replace(self._given, spans=None)
-            return results(Pass(self._part, step_inputs, True, around).run(program, backward, forwards=forwards))
+        def run_again(around: Around | None) -> Results:
+            repeat = Pass(self._rank, dataclasses.replace(self._unscaled_inputs, spans=None), repeated=True)
+            repeat.watch(around)
+            return results(repeat.run(program, backward, before_loss=before_loss))
 
         if backward and self.step_inputs.pauses:
             return None
-        return Rerun(self._part, start, lambda: results(outcome), run)
-
-    def conclude(self, finish: Callable[[], bool], before: Snapshot, keep: bool) -> tuple[float, dict[str, float]]:
-        """Raise any worker's failure, or else keep what the forwards have changed, and give the batch's figures."""
-        part, context = self._part, self._part.context
-        found = context.all_gather(
-            "the step",
-            lambda: (self.step_outputs.report(self.scale) if finish() else None, part.state_checks.has_news()),
-        )
-        reports, self._needs_audit = [report for report, _ in found], any(news for _, news in found)
-        if None in reports:
-            raise PipelineError("The slices did not all call the same sliced layers. Let them take the same branches.")
-        tensor_parallel_checks.check_reports(part, reports)  # type: ignore[arg-type]
-        firsts = [report for report in reports[:: context.tp_size] if report]
-        if records := {key: record for report in firsts for key, record in report.records.items()}:
-            self.step_inputs.objective.check(records, len(part.plan.stages))
-        loss, metrics = combined(firsts)
-        if keep:
-            self.attributes.commit({piece.index: piece.modules for piece in part.pieces})
-        buffers.check_shared(part, before)
-        for stage in self.stages.values():
-            stage.statistics.commit(before, part.tensors, context.dp_group)
-        if keep and context.dp_size > 1 and self.step_inputs.goal == "gradients":
-            buffers.reconcile(part, before, {name for own in self.stages.values() for name in own.statistics.pooled})
-        return loss / self.scale, metrics
+        return Rerun(self._rank.model, start, lambda: results(outcome), run_again)
 
 
-def _attempt(part: RankState, step_inputs: StepInputs, keep_buffers: bool) -> Outcome:
-    training = step_inputs.goal == "gradients"
-    program, forwards = part.program(step_inputs.count, training), None
-    if isinstance(step_inputs.objective, JoinObjective) and not step_inputs.counting:
-        if not training:
-            forwards, program = program, []
-        elif part.plan.holds_activations:
-            forwards, program = part.halves(step_inputs.count)
-        else:
-            forwards, step_inputs = [], dataclasses.replace(step_inputs, handed=rehearse(part, step_inputs).handed)
-            program = part.program(step_inputs.count, training)  # the rehearsal may have changed the plan
-    own = Pass(part, step_inputs)
-    if graphs := training and not step_inputs.still and part.graphs:
-        own.stages = graphs.wrap(own.stages, own.step_inputs, own.step_outputs)
-    outcome = own.run(program, training, keep_buffers, forwards)
-    if graphs:
-        part.remark("cuda_graphs", graphs.remarks(after=lambda: graphs.capture(own.stages, step_inputs.rng_key)))
-    return outcome
-
-
-def _supply(part: RankState, name: str, stored: bool, stage: int, unit: str) -> None:
-    """A stored tensor is sent from now on. A weight is tied to the stage, with the rest of its unit."""
-    if stored:
-        if not any(part.context.all_gather_pp("sending more", lambda: name not in part.front.wanted)):
-            raise ConfigError(
-                f"Stage {stage} uses what an earlier forward of another stage left in {name}. Return it instead."
-            )
-        part.front.wanted |= {name}
-        return
-    if stage in part.plan.users.get(name, ()):
-        raise PipelineError(f"Stage {stage} is planned to use {name}, and yet found it absent.")
-    names = list(dict.fromkeys([name, *part.tensors.within(part.front.layer(unit) if unit else None)]))
-    if part.context.global_rank == 0:
-        warnings.warn(
-            f"Stage {stage} uses {listing(names, 3)} on a branch that planning did not see, so it now holds a copy. "
-            "An example= that takes this branch would be planned better.",
-            stacklevel=1,
-        )
-    with part.context.activity.unhurried():
-        part.tie(names, stage)
+def _recomputes(rank: RankState) -> bool:
+    return "always" in rank.plan.recompute or "except_last" in rank.plan.recompute

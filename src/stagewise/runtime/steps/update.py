@@ -1,21 +1,25 @@
-"""From the pending gradients to new weights.
+"""The optimizer's step: from the accumulated gradients to new weights.
 
-An optimizer that fails mostly does so at once, for want of memory for its state or on a wrong setting, so its
-first step is undone if it fails anywhere. A copy before every step would cost too much: after a later
-failure, which some ranks may have stepped through, the pipeline is torn and trains no further.
+An optimizer that fails mostly does so at once, for want of memory for its state or on a wrong setting, so its first
+step is rolled back if it fails on any rank. A backup before every step would cost too much. After a later failure
+some ranks may have stepped and others not: the weights are *torn*, and training stops until the user loads weights.
 """
 
+import logging
 import math
 
-from stagewise.errors import RankError
+from stagewise.errors import PipelineError, RankError
 from stagewise.parallel import gradients, ties
+from stagewise.runtime.model_state.rollback import Backup
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.steps import optimizer_trial
-from stagewise.runtime.steps.backup import Backup
+
+logger = logging.getLogger(__name__)
 
 
-def check_whole(part: RankState) -> None:
-    if part.optimization and (torn := part.optimization.torn):
+def check_not_torn(rank: RankState) -> None:
+    """Refuse to train or save weights of which only a part may have been updated."""
+    if rank.training.optimization and (torn := rank.training.optimization.torn):
         raise RankError(
             torn.rank,
             "An earlier call failed after some ranks may have taken a step of the optimizer. Go back to a "
@@ -23,79 +27,77 @@ def check_whole(part: RankState) -> None:
         )
 
 
-def mend(part: RankState) -> None:
-    """The user has loaded weights."""
-    part.changes += 1
-    if part.optimization:
-        part.optimization.torn = None
+def set_torn(rank: RankState, cause: PipelineError | None) -> None:
+    """Mark the weights as torn and drop the gradients. With None, clear the mark, since weights have been loaded."""
+    if optimization := rank.training.optimization:
+        optimization.torn = RankError(getattr(cause, "rank", 0), str(cause)) if cause else None
+    if cause:
+        gradients.take(rank.model.param_placement.parameters)
 
 
-def update(part: RankState) -> tuple[float, bool]:
-    """Clip, step the optimizer and the scheduler, and clear the gradients.
+def update(rank: RankState) -> tuple[float, bool]:
+    """Take a `step`, and see to a failure and to the loss scale.
 
-    Returns their norm before clipping, and whether the step was skipped for an overflow.
+    Return the gradients' norm before clipping, and whether the step was skipped for an overflow.
     """
-    optimization, backup = part.optimization, None
+    context, optimization, backup = rank.context, rank.training.optimization, None
     assert optimization is not None
-    optimizer_trial.check_placement(part)  # planning or unfreezing may have changed it
-    if not optimization.proven and all(part.context.all_gather("the optimizer's step", lambda: _has_room(part))):
-        backup = part.context.run_on_all(
-            "the optimizer's step", lambda: Backup(part, True, part.options.clip_norm is not None)
-        )
+    optimizer_trial.check_placement(rank)  # planning or unfreezing may have changed it
+    if not optimization.proven and all(context.all_gather("the optimizer's step", lambda: _has_room_for_backup(rank))):
+        clips = rank.options.clip_norm is not None
+        backup = context.run_on_all("the optimizer's step", lambda: Backup(rank.model, optimization, clips))
     try:
-        norm = step(part)
+        norm = step(rank)
     except RankError as error:
         if backup:
             backup.restore()
         else:
-            gradients.take(part.param_placement.parameters)
-            optimization.torn = RankError(error.rank, str(error))
+            set_torn(rank, error)
         raise
-    part.changes += 1
-    skipped = _overflows(part, norm)
+    skipped = _overflows(rank, norm)
     optimization.proven |= not skipped
-    if part.scaler:
-        part.scaler.note(skipped)
+    if scaler := rank.training.scaler:
+        if skipped:
+            logger.info("The gradients overflowed at the loss scale %g, so the update is skipped.", scaler.scale)
+        scaler.note(skipped)
     return norm, skipped
 
 
-def step(part: RankState, scheduling: bool = True) -> float:
-    """The same with no care for failures."""
-    context, param_placement, limit, optimization = (
-        part.context,
-        part.param_placement,
-        part.options.clip_norm,
-        part.optimization,
-    )
+def step(rank: RankState, scheduling: bool = True) -> float:
+    """Clip the gradients, step the optimizer and the scheduler, and clear the gradients. Return their norm."""
+    context, placement, limit = rank.context, rank.model.param_placement, rank.options.clip_norm
+    optimization = rank.training.optimization
     assert optimization is not None
 
     def squared_norm() -> float:
-        return gradients.squared_norm(param_placement.counted())
+        return gradients.squared_norm(placement.counted())
 
-    def own_step() -> float:
-        own, norm = squares[context.global_rank] if squares else squared_norm(), math.sqrt(sum(squares))
-        if not _overflows(part, norm):
+    def local_step() -> float:
+        local_square = squares[context.global_rank] if squares else squared_norm()
+        norm = math.sqrt(sum(squares))
+        if not _overflows(rank, norm):
             if limit is not None:
-                gradients.clip(param_placement.parameters.values(), norm, limit)
-            part.rng_key(replica=0).reseed("optimizer")
-            optimization.step() if scheduling else optimization.optimizer.step()
-        gradients.take(param_placement.parameters)
-        return own
+                gradients.clip(placement.parameters.values(), norm, limit)
+            rank.rng_key(dp_rank=0).reseed("optimizer")
+            (optimization if scheduling else optimization.optimizer).step()
+        gradients.take(placement.parameters)
+        return local_square
 
-    # Unless the norm is needed first, no rank waits for the others to find theirs.
-    squares = [] if limit is None and not part.scaler else context.all_gather("the gradient norm", squared_norm)
-    with ties.refreshed(param_placement, context):
-        return math.sqrt(sum(context.all_gather("the optimizer's step", own_step)))
-
-
-def _overflows(part: RankState, norm: float) -> bool:
-    return part.scaler is not None and not math.isfinite(norm)
+    # Unless the norm is needed before the step, no rank waits for the others to find theirs.
+    needs_norm = limit is not None or rank.training.scaler is not None
+    squares = context.all_gather("the gradient norm", squared_norm) if needs_norm else []
+    with ties.refreshed(placement, context):
+        return math.sqrt(sum(context.all_gather("the optimizer's step", local_step)))
 
 
-def _has_room(part: RankState) -> bool:
-    """For a backup, which on a CPU counts against the memory limit."""
-    plan, rank = part.plan, part.context.pp_rank
-    if plan.machine is None or part.context.device.type != "cpu":
+def _overflows(rank: RankState, norm: float) -> bool:
+    return rank.training.scaler is not None and not math.isfinite(norm)
+
+
+def _has_room_for_backup(rank: RankState) -> bool:
+    """A backup is in host memory, so it counts against the memory limit only on a CPU."""
+    plan, pp_rank = rank.plan, rank.context.pp_rank
+    if plan.machine is None or rank.context.device.type != "cpu":
         return True
-    lasting = plan.forecast.lasting[rank]
-    return lasting.total + 2 * lasting.gradients <= plan.machine.limits[rank]
+    lasting = plan.forecast.lasting[pp_rank]
+    return lasting.total + 2 * lasting.gradients <= plan.machine.limits[pp_rank]

@@ -11,10 +11,11 @@ from stagewise.batch.arguments import Batch
 from stagewise.errors import ConfigError
 from stagewise.model.scope import Missing
 from stagewise.parallel.tensor_parallel import Deserted
+from stagewise.plan.plan import Plan
 from stagewise.runtime.engine.executor import Unplanned
 from stagewise.runtime.engine.step import StepInputs, StepOutputs
+from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.losses.joining import JoinObjective, Result, Unjoinable, UsesMore, WholeRun
-from stagewise.runtime.rank import RankState
 from stagewise.runtime.tracking.snapshot import Snapshot
 from stagewise.runtime.weights.provider import WeightProvider
 from stagewise.values.message import Message, unpack
@@ -30,21 +31,24 @@ class _Delivery(NamedTuple):
 
 
 def run(
-    part: RankState,
+    model: LocalModel,
+    plan: Plan,
     step_inputs: StepInputs,
-    handed: dict[tuple[int, int], Message],
     step_outputs: StepOutputs,
     scale: float,
 ) -> None:
-    """Add the loss to `step_outputs`, and the gradients of what the stages have `handed` over to `step_inputs.answers`.
+    """Add the loss to `step_outputs`, and the gradients of what the stages have handed over to `step_inputs.answers`.
 
     Every worker must call it. Each slice computes the loss for itself, in the first replica.
     """
-    context, objective, job = part.context, step_inputs.objective, part.context.world_group
+    context, objective, job = model.context, step_inputs.objective, model.context.world_group
     assert isinstance(objective, JoinObjective)
-    head = context.global_rank_of(part.plan.placement[-1], 0, context.tp_rank)
+    head = context.global_rank_of(plan.placement[-1], 0, context.tp_rank)
     members = [worker for worker in range(context.world_size) if context.coordinates_of(worker)[2] == context.tp_rank]
-    own = _Delivery(handed, step_inputs.microbatches if objective.whole is None and context.pp_rank == 0 else [])
+    own = _Delivery(
+        step_inputs.handed or step_outputs.handed,
+        step_inputs.microbatches if objective.whole is None and context.pp_rank == 0 else [],
+    )
     deliveries: dict[int, _Delivery] = {}
     if context.global_rank == head:
         deliveries = {worker: own if worker == head else job.take(worker) for worker in members}
@@ -55,9 +59,9 @@ def run(
     def compute() -> None:
         try:
             if deliveries:
-                answers.update(_compute(part, step_inputs, deliveries, step_outputs, scale))
+                answers.update(_compute(model, plan, step_inputs, deliveries, step_outputs, scale))
         except Missing as missing:
-            raise Unplanned(missing.args[0], False, len(part.plan.stages) - 1, "") from None
+            raise Unplanned(missing.args[0], False, len(plan.stages) - 1, "") from None
         except Deserted:
             pass  # the other slice says why
         finally:
@@ -73,7 +77,7 @@ def run(
         rank, replica, _ = context.coordinates_of(worker)
         # Any rank that has the stage may run this microbatch's backward.
         theirs = {
-            key[1:]: own for key, own in answers.items() if key[0] == replica and rank in part.plan.stage_ranks[key[1]]
+            key[1:]: own for key, own in answers.items() if key[0] == replica and rank in plan.stage_ranks[key[1]]
         }
         if worker == head:
             step_inputs.answers.update(theirs)
@@ -82,15 +86,20 @@ def run(
 
 
 def _compute(
-    part: RankState, step_inputs: StepInputs, deliveries: dict[int, _Delivery], step_outputs: StepOutputs, scale: float
+    model: LocalModel,
+    plan: Plan,
+    step_inputs: StepInputs,
+    deliveries: dict[int, _Delivery],
+    step_outputs: StepOutputs,
+    scale: float,
 ) -> dict[tuple[int, int, int], Message]:
     """Return the gradients by replica, stage and microbatch."""
-    objective, device, training = step_inputs.objective, part.context.device, step_inputs.goal == "gradients"
+    objective, device, training = step_inputs.objective, model.context.device, step_inputs.goal == "gradients"
     assert isinstance(objective, JoinObjective)
     leaves: dict[tuple[int, int, int], list[Tensor]] = {}
     results: dict[tuple[int, int], dict[str, Result]] = {}
     for worker, delivery in deliveries.items():
-        replica = part.context.coordinates_of(worker)[1]
+        replica = model.context.coordinates_of(worker)[1]
         for (stage, microbatch), message in delivery.handed.items():
             note: Any = message.note
             tensors = [t.detach().to(device).requires_grad_(on) for t, on in zip(message.tensors, note[0], strict=True)]
@@ -103,14 +112,14 @@ def _compute(
         except ConfigError as error:
             raise Unjoinable(str(error)) from None
     weight_provider, rng_key = step_inputs.weight_provider or WeightProvider(), step_inputs.rng_key_of("whole")
-    available = {name for name, stages in part.plan.users.items() if len(part.plan.stages) - 1 in stages}
+    available = {name for name, stages in plan.users.items() if len(plan.stages) - 1 in stages}
     scope = weight_provider.scope(rng_key, False)
-    whole = WholeRun(part.front, scope, objective.join, [results[key] for key in sorted(results)], available)
+    whole = WholeRun(model.front, scope, objective.join, [results[key] for key in sorted(results)], available)
     with contextlib.ExitStack() as stack:
         # A unit that also runs by microbatch, for the sake of later units, must not change its buffers twice.
-        stack.callback(Snapshot(part.tensors, _also_by_microbatch(part, objective)).restore)
-        with weight_provider.saving(None), part.options.autocast(device, step_inputs.mixed):
-            whole.run(batch, step_inputs.rows, part.options.loss_fn)
+        stack.callback(Snapshot(model.tensors, _also_by_microbatch(model, plan, objective)).restore)
+        with weight_provider.saving(None), model.options.autocast(device, step_inputs.mixed):
+            whole.run(batch, step_inputs.rows, model.options.loss_fn)
         if more := whole.used - objective.join.used:
             raise UsesMore(more)
         if lacking := whole.weights - available:
@@ -124,10 +133,10 @@ def _compute(
     return {key: _answer(tensors) for key, tensors in leaves.items()}
 
 
-def _also_by_microbatch(part: RankState, objective: JoinObjective) -> set[str]:
-    units = part.plan.units
+def _also_by_microbatch(model: LocalModel, plan: Plan, objective: JoinObjective) -> set[str]:
+    units = plan.units
     last = next((at for at, unit in enumerate(units) if unit.name == objective.last_unit), 0)
-    return {name for unit in units[:last] for name in unit.tensors if name in part.param_placement.held}
+    return {name for unit in units[:last] for name in unit.tensors if name in model.param_placement.held}
 
 
 def _answer(leaves: list[Tensor]) -> Message:

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from stagewise.parallel import gradients
 from stagewise.parallel.context import ParallelContext
 from stagewise.plan.costs.machine import Machine, Update
-from stagewise.runtime.surveying.measure import clock, empty_backward
+from stagewise.runtime.engine.timing import clock
+from stagewise.runtime.surveying.measure import empty_backward
 from stagewise.runtime.tracking.meter import Meter
 from stagewise.values.message import Message
 

@@ -14,6 +14,7 @@ from stagewise import private
 from stagewise.plan.units import Cost, Footprint
 from stagewise.runtime.autograd.split_layers import DeferredWeightGrad
 from stagewise.runtime.autograd.weight_gradients import WeightGradients, joined
+from stagewise.runtime.engine.timing import clock
 from stagewise.runtime.tracking.meter import Meter, bytes_in, storages_in
 from stagewise.values import mutable
 from stagewise.values.nested import leaves, tensors_in
@@ -32,12 +33,6 @@ class Effort(NamedTuple):
 
 
 CAREFUL, ROUGH = Effort(0.06, 3, 15), Effort(0.0, 1, 1)
-
-
-def clock(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
 
 
 class Pace:

@@ -11,7 +11,7 @@ from stagewise.model.front import Front
 from stagewise.model.state import absent, blueprint
 from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
-from stagewise.runtime.rank import RankState
+from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.tracking.release import dismantle
 from stagewise.runtime.tracking.snapshot import same
 
@@ -21,15 +21,15 @@ T = TypeVar("T")
 Borrow = Callable[[str], Tensor]
 
 
-def on_first_rank(part: RankState, topic: str, step_inputs: Callable[[Borrow], T]) -> T:
-    """Run `step_inputs` on the first worker while the others lend, and give all its result."""
-    context, param_placement, job = part.context, part.param_placement, part.context.world_group
+def on_first_rank(model: LocalModel, topic: str, function: Callable[[Borrow], T]) -> T:
+    """Run `function` on the first worker while the others lend, and give all its result."""
+    context, param_placement, job = model.context, model.param_placement, model.context.world_group
 
     def piece(name: str, slice_: int) -> Tensor:
         if not (
             holder := context.global_rank_of(param_placement.holders[name][0], param_placement.source(name), slice_)
         ):
-            return part.tensors[name].detach().clone()
+            return model.tensors[name].detach().clone()
         job.give(holder, name)
         return job.take(holder)
 
@@ -42,32 +42,32 @@ def on_first_rank(part: RankState, topic: str, step_inputs: Callable[[Borrow], T
 
     def lead() -> Any:
         try:
-            return step_inputs(borrow)
+            return function(borrow)
         finally:
             for peer in range(1, context.world_size):
                 job.give(peer, None)
 
     def lend() -> None:
         while (name := job.take(0)) is not None:
-            job.give(0, part.tensors[name].detach())
+            job.give(0, model.tensors[name].detach())
 
     with context.activity.unhurried():
         result = context.all_gather(topic, lend if context.global_rank else lead)[0]
-    dismantle(part.throwaways)
+    dismantle(model.throwaways)
     return result  # type: ignore[return-value]
 
 
-def throwaway_copy(part: RankState) -> tuple[Front, Options]:
+def throwaway_copy(model: LocalModel) -> tuple[Front, Options]:
     """The unsliced model with every tensor absent, and options whose functions refer to that copy."""
-    drawn = blueprint.for_this_process((part.front, part.options), part.tensors, part.front.root.modules())
-    front, options = drawn.build(blueprint.copier(part.context.device))
-    part.throwaways.update(set(front.root.modules()) - set(part.front.root.modules()))
+    drawn = blueprint.for_this_process((model.front, model.options), model.tensors, model.front.root.modules())
+    front, options = drawn.build(blueprint.copier(model.context.device))
+    model.throwaways.update(set(front.root.modules()) - set(model.front.root.modules()))
     tensors = Tensors(front.root)
-    for name, shape in part.param_placement.tensor_parallel.shapes.items():
+    for name, shape in model.param_placement.tensor_parallel.shapes.items():
         absent.fill(tensors[name], absent.placeholder(shape, tensors[name].dtype, "cpu"))
         absent.guard(tensors[name], name)
     for name in filter(lambda name: absent.is_absent(tensors[name]), tensors):
-        absent.empty(tensors[name], name, part.context.device)  # the model may ask a weight for its device
+        absent.empty(tensors[name], name, model.context.device)  # the model may ask a weight for its device
     return front, options
 
 

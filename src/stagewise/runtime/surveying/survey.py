@@ -26,9 +26,9 @@ from stagewise.options import Options
 from stagewise.plan.units import Unit, Value
 from stagewise.runtime.autograd.boundary import storage_of
 from stagewise.runtime.engine.step import Goal
+from stagewise.runtime.engine.timing import clock
 from stagewise.runtime.losses.output import add_main_loss, has_own_loss, loss_of
 from stagewise.runtime.surveying.costs import Costs
-from stagewise.runtime.surveying.measure import clock
 from stagewise.runtime.surveying.remote_weights import RemoteWeights
 from stagewise.values.nested import tensors_in
 

@@ -22,9 +22,10 @@ from stagewise.model.state import absent
 from stagewise.parallel import replicas
 from stagewise.parallel.buckets import deliver
 from stagewise.plan.costs.replicas import GATHERED
+from stagewise.plan.plan import Plan
 from stagewise.runtime.autograd.boundary import storage_of
 from stagewise.runtime.autograd.offload import Offload
-from stagewise.runtime.rank import RankState
+from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.weights.provider import WeightProvider
 from stagewise.values.message import pack
 from stagewise.values.nested import map_tensors
@@ -32,15 +33,15 @@ from stagewise.values.nested import map_tensors
 _TOPIC = "trading shards"
 
 
-def provider_for(part: RankState, training: bool) -> WeightProvider | None:
-    trades = part.param_placement.shard == "parameters" or (part.param_placement.shard == "gradients" and training)
-    return _Trading(part, training) if trades else _Sliced(part) if part.context.tp_size > 1 else None
+def provider_for(model: LocalModel, plan: Plan, training: bool) -> WeightProvider | None:
+    trades = model.param_placement.shard == "parameters" or (model.param_placement.shard == "gradients" and training)
+    return _Trading(model, plan, training) if trades else _Sliced(model) if model.context.tp_size > 1 else None
 
 
 class _Sliced(WeightProvider):
-    def __init__(self, part: RankState) -> None:
+    def __init__(self, model: LocalModel) -> None:
         super().__init__()
-        self._slices = part.param_placement.tensor_parallel
+        self._slices = model.param_placement.tensor_parallel
 
     @contextlib.contextmanager
     def in_backward(self, rng_key: RngKey) -> Iterator[None]:
@@ -52,17 +53,15 @@ class _Sliced(WeightProvider):
 
 
 class _Trading(_Sliced):
-    def __init__(self, part: RankState, training: bool) -> None:
-        super().__init__(part)
-        self._context, self._param_placement = context, param_placement = part.context, part.param_placement
+    def __init__(self, model: LocalModel, plan: Plan, training: bool) -> None:
+        super().__init__(model)
+        self._context, self._param_placement = context, param_placement = model.context, model.param_placement
         others = {
             name: p for name, p in param_placement.parameters.items() if param_placement.owners[name] != context.dp_rank
         }
         self._absent = {name: parameter for name, parameter in others.items() if param_placement.is_lent(name)}
         self.moves_weights = param_placement.shard == "parameters"
-        self._units = {
-            unit.name: tuple(name for name in unit.tensors if name in self._absent) for unit in part.plan.units
-        }
+        self._units = {unit.name: tuple(name for name in unit.tensors if name in self._absent) for unit in plan.units}
         self._loan_of = {name: loan for loan in sorted(self._units.values(), key=len)[::-1] for name in loan}
         self._loans: list[tuple[str, ...]] = []
         self._frozen = [name for name, parameter in self._absent.items() if not parameter.requires_grad]

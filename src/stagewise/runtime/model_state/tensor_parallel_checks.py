@@ -5,7 +5,7 @@ whole and meets sliced features gets another gradient on each slice.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ import torch
 from stagewise.errors import ConfigError, listing
 from stagewise.parallel.sketches import Sketch, sketches
 from stagewise.runtime.engine.step import Report
-from stagewise.runtime.rank import RankState
+from stagewise.runtime.local_model import LocalModel
 from stagewise.values.message import pack
 
 BETWEEN_SLICES = 1e-2  # they do the same arithmetic, though a GPU sums in any order
@@ -31,23 +31,23 @@ def wrong_plan(symptom: str) -> WrongPlan:
     )
 
 
-def check_whole(part: RankState, output: Any, tokens: Any = None) -> None:
+def check_whole(model: LocalModel, output: Any, tokens: Any = None) -> None:
     """Refuse an output of which each slice has another part. All slices of its rank must call this."""
-    (first, chosen), *others = part.context.tp_group.exchange("comparing outputs", pack([sketches(output), tokens]))
+    (first, chosen), *others = model.context.tp_group.exchange("comparing outputs", pack([sketches(output), tokens]))
     if any(own != chosen for _, own in others):
         raise wrong_plan("the slices choose different tokens")
-    if not all(resembles(a, b, tolerance_of(part)) for own, _ in others for a, b in zip(first, own, strict=True)):
+    if not all(resembles(a, b, tolerance_of(model)) for own, _ in others for a, b in zip(first, own, strict=True)):
         raise ConfigError(
             "A part of the output, such as attention weights, is divided among the tensor-parallel slices. "
             "Do not ask the model for it."
         )
 
 
-def check_reports(part: RankState, reports: list[Report]) -> None:
+def check_reports(model: LocalModel, reports: Sequence[Report]) -> None:
     """Every worker's. A rank's slices must have found the same loss and metrics."""
     slices, tolerance = (
-        part.context.tp_size,
-        1e-12 if part.context.device.type == "cpu" else 1e-2,
+        model.context.tp_size,
+        1e-12 if model.context.device.type == "cpu" else 1e-2,
     )  # GPUs sum in any order
     for worker, own in enumerate(reports if slices > 1 else ()):
         first = reports[worker - worker % slices]
@@ -55,25 +55,28 @@ def check_reports(part: RankState, reports: list[Report]) -> None:
         for name, (a, b) in (figures | {"the loss": (own.loss, first.loss)}).items():
             if abs(a - b) > tolerance * abs(b):
                 raise ConfigError(
-                    f"The slices of rank {part.context.coordinates_of(worker)[0]} find different "
+                    f"The slices of rank {model.context.coordinates_of(worker)[0]} find different "
                     f"values for {name}: it uses sliced "
                     'features, or a sliced weight outside its layer. Leave that layer "whole" in tensor_plan.'
                 )
 
 
-def finish_gradients(part: RankState) -> None:
-    """Sum the terms that the plan says a whole parameter has. Look for others, until a pass has shown them all."""
-    slices, layers = part.param_placement.tensor_parallel, part.sliced_layers
-    if part.context.tp_size == 1:
-        return
-    whole = {n: p for n, p in part.param_placement.parameters.items() if n not in slices.cuts and p.grad is not None}
+def finish_gradients(model: LocalModel) -> bool:
+    """Sum the terms that the plan says a whole parameter has. Look for others, until a pass has shown them all.
+
+    Return whether later passes need not look again.
+    """
+    slices, layers = model.param_placement.tensor_parallel, model.sliced_layers
+    if model.context.tp_size == 1:
+        return True
+    whole = {n: p for n, p in model.param_placement.parameters.items() if n not in slices.cuts and p.grad is not None}
     for parameter in (parameter for parameter in whole.values() if id(parameter) in layers.summed):
         parameter.grad = slices.sum(parameter.grad)  # type: ignore[arg-type]
     if layers.gradients is None:
-        return
+        return True
     own = {name: sketch for name, parameter in whole.items() for sketch in sketches(parameter.grad)}, layers.gradients
-    found = part.context.tp_group.exchange("comparing gradients", pack(own))
-    tolerance = min(tolerance_of(part), BETWEEN_SLICES)
+    found = model.context.tp_group.exchange("comparing gradients", pack(own))
+    tolerance = min(tolerance_of(model), BETWEEN_SLICES)
 
     def differing(kind: int) -> list[str]:
         first = found[0][kind]
@@ -92,12 +95,12 @@ def finish_gradients(part: RankState) -> None:
             )
         return all(sketch.is_telling for kind in own for sketch in kind.values())
 
-    part.slices_agree = all(part.context.all_gather("comparing gradients", check))
+    return all(model.context.all_gather("comparing gradients", check))
 
 
-def tolerance_of(part: RankState, mixed: bool = True, seen: Iterable[torch.dtype] = ()) -> float:
-    held = {parameter.dtype for parameter in part.tensors.parameters.values()}
-    dtypes = [part.options.autocast_dtype if mixed else None, *held, *seen]
+def tolerance_of(model: LocalModel, mixed: bool = True, seen: Iterable[torch.dtype] = ()) -> float:
+    held = {parameter.dtype for parameter in model.tensors.parameters.values()}
+    dtypes = [model.options.autocast_dtype if mixed else None, *held, *seen]
     return math.sqrt(max((torch.finfo(own).eps for own in dtypes if own and own.is_floating_point), default=0.0))
 
 

@@ -1,4 +1,7 @@
-"""`batch_norm="deferred"`: normalise each microbatch by itself, but update the running statistics once, from all."""
+"""Batch norm's running statistics, across microbatches and replicas.
+
+With `batch_norm="deferred"`, each microbatch is normalised by itself, but the statistics are updated once, from all.
+"""
 
 import functools
 from collections import Counter
@@ -13,6 +16,7 @@ from stagewise.model import scope
 from stagewise.model.overrides import Overrides
 from stagewise.model.state.tensors import Tensors
 from stagewise.parallel.group import Group
+from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.tracking.snapshot import Snapshot
 from stagewise.values.message import pack
 
@@ -28,7 +32,7 @@ class DeferredStatistics:
         self.pooled: set[str] = set()
         """The tensors of the layers whose statistics `commit` has made."""
 
-    def gathering(self) -> Overrides:
+    def gathering(self, microbatch: int) -> Overrides:
         """Around a microbatch's forward, but not around its recomputation."""
         calls: Counter[nn.Module] = Counter()
         return Overrides((n, "forward", functools.partial(self._forward, n, n.forward, calls)) for n in self._norms)
@@ -62,3 +66,37 @@ class DeferredStatistics:
                 self._seen.setdefault((norm, calls[norm]), []).append((input.numel() // len(mean), mean, variance))
             calls[norm] += 1
         return forward(input)
+
+
+def reconcile(model: LocalModel, before: Snapshot, pooled: set[str]) -> None:
+    """Give the replicas' batch norms the running statistics of all their microbatches in turn."""
+    tensors, held = model.tensors, set(model.param_placement.held) - pooled
+    norms = {
+        module: [tensors.names.get(f"{path}.{key}".lstrip("."), "") for key in STATISTICS]
+        for path, module in model.front.root.named_modules()
+        if isinstance(module, NORMS)
+    }
+    norms = {norm: names for norm, names in norms.items() if held.issuperset(names)}
+    if not norms:
+        return
+    own = {name: tensors[name].clone() for names in norms.values() for name in names if before.changed(name)}
+    changes = model.context.dp_group.exchange("reconciling buffers", pack([own]))
+    for norm, names in norms.items():
+        if any(names[2] in found for (found,) in changes):
+            before.restore(names)
+            start = [tensors[name].clone() for name in names]
+            for (found,) in changes:
+                _continue(norm, start, [found.get(name, old) for name, old in zip(names, start, strict=True)])
+
+
+def _continue(norm: Any, start: list[Tensor], end: list[Tensor]) -> None:
+    """Go on as if the microbatches that led one replica from `start` to `end` came after those already counted."""
+    counted, first, last = int(norm.num_batches_tracked), int(start[2]), int(end[2])
+    if last == first:
+        return
+    for running, old, new in zip((norm.running_mean, norm.running_var), start, end, strict=False):
+        if norm.momentum is None:
+            running.data.copy_((counted * running + last * new - first * old) / (counted + last - first))
+        else:
+            running.data.copy_(new + (1 - norm.momentum) ** (last - first) * (running - old))
+    norm.num_batches_tracked.data += last - first

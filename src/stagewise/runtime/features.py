@@ -1,0 +1,86 @@
+"""Set a stage up for one pass, by wrapping its actions in the features that the pass needs.
+
+A feature adds context managers to the four lists of a `StageRun`. The stage enters them in order and knows nothing
+else of them. For one microbatch they nest like this:
+
+    F:  around_forward ( around_units ( the units and the loss ) )
+    B:  around_backward ( around_units ( the recomputation, if any ), around_autograd ( backward ) )
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+from stagewise.runtime.autograd.boundary import storage_of
+from stagewise.runtime.autograd.offload import Offload
+from stagewise.runtime.compiling import Compiler
+from stagewise.runtime.engine.stage import Stage, StageRun
+from stagewise.runtime.engine.step import StepInputs, StepOutputs
+from stagewise.runtime.local_model import LocalModel
+from stagewise.runtime.tracing.stillness import Stillness
+from stagewise.runtime.tracking.attributes import Attributes, Writes
+from stagewise.runtime.weights.provider import WeightProvider
+
+
+def stage_run(
+    model: LocalModel,
+    compiler: Compiler | None,
+    stage: Stage,
+    step_inputs: StepInputs,
+    step_outputs: StepOutputs,
+    attributes: Attributes,
+) -> StageRun:
+    """Return the stage's run for one pass. The hooks must not refer to it, or its tensors would outlive the pass."""
+    options = model.options
+    if step_inputs.still or step_inputs.objective.watches_units:  # every operation must be seen
+        compiler = None
+    if compiler:
+        stage = compiler.compiled(stage)
+    autocast = functools.partial(options.autocast, step_inputs.rng_key.device, step_inputs.mixed)
+    run = StageRun(stage, step_inputs, step_outputs, options.loss_fn, autocast, options.cuda_graphs)
+    if attributes:
+        _apply_attribute_views(run, stage, step_inputs, attributes)
+    if step_inputs.still:
+        run.around_forward.append(lambda _: Stillness())
+        run.around_backward.append(lambda _: Stillness())
+    _apply_saved_tensor_hooks(run, stage, step_inputs)
+    if compiler:
+        compiler.apply(run)
+    return run
+
+
+def _apply_attribute_views(run: StageRun, stage: Stage, step_inputs: StepInputs, attributes: Attributes) -> None:
+    """Let the stage see only its own writes to the modules' attributes, and a recomputation only the earlier ones."""
+    before_forward: dict[int, Writes] = {}
+
+    @contextlib.contextmanager
+    def forward(microbatch: int) -> Iterator[None]:
+        with attributes.forward(stage.index) as writes:
+            if stage.recomputes(microbatch, step_inputs):
+                before_forward[microbatch] = writes
+            yield
+
+    def backward(microbatch: int) -> contextlib.AbstractContextManager[None]:
+        if microbatch in before_forward:
+            return attributes.looking_back(before_forward.pop(microbatch), True)
+        return attributes.looking_back(attributes.writes[stage.index], False)
+
+    run.around_forward.append(forward)
+    run.around_backward.append(backward)
+
+
+def _apply_saved_tensor_hooks(run: StageRun, stage: Stage, step_inputs: StepInputs) -> None:
+    """Offload activations, and let backward find weights that have moved. Autograd has one hook for both."""
+    provider, offloads = step_inputs.weight_provider or WeightProvider(), run.offloads
+    offloading = step_inputs.goal == "gradients" and stage.plan.recompute[stage.index] == "offload"
+
+    def saving(microbatch: int) -> contextlib.AbstractContextManager[None]:
+        if offloading:
+            tensors = (stage.tensors[name] for name in stage.names)
+            weights = {storage_of(tensor) for tensor in tensors if tensor is not None}
+            offloads[microbatch] = Offload(step_inputs.rng_key.device, weights)
+        return provider.saving(offloads.get(microbatch))
+
+    if offloading or step_inputs.weight_provider:
+        run.around_units.append(saving)
+        run.around_autograd.append(lambda microbatch: provider.in_backward(step_inputs.rng_key_of(microbatch)))

@@ -1,0 +1,62 @@
+"""The model as one worker has it: the whole tree of modules, with data only for the tensors that the worker holds."""
+
+import dataclasses
+import weakref
+from collections.abc import Iterable
+
+from torch import nn
+
+from stagewise.model import slicing
+from stagewise.model.front import Front
+from stagewise.model.state.modes import Modes
+from stagewise.model.state.tensors import Tensors
+from stagewise.options import Options
+from stagewise.parallel.context import ParallelContext
+from stagewise.parallel.placement import Holders, ParameterPlacement
+from stagewise.parallel.sliced_layers import SlicedLayers
+from stagewise.parallel.tensor_parallel import TensorParallel
+from stagewise.plan.plan import Plan
+from stagewise.plan.units import Size
+from stagewise.runtime.tracking.generators import Generators
+
+
+class LocalModel:
+    """A worker's model and its place among the workers. A change of plan leaves these fields as they are.
+
+    `origins` names the rank that has built each tensor of a lazy layer. All other tensors are still to be loaded.
+    """
+
+    def __init__(self, front: Front, options: Options, context: ParallelContext, plan: Plan, origins: Holders) -> None:
+        self.front, self.context = front, context
+        self.options = options
+        """Only `Worker` replaces them, with the seed and the microbatch count of a checkpoint that it resumes."""
+        self.tensors = Tensors(front.root)
+        styles = slicing.styles(front.root, options.tensor_plan, context.tp_size)
+        cuts = slicing.cuts(front.root, options.tensor_plan, context.tp_size)
+        tensor_parallel = TensorParallel(context, self.tensors, cuts)
+        self.sliced_layers = SlicedLayers(front.root, styles, tensor_parallel, context.tp_rank, context.tp_size)
+        one_model = not options.copy and options.launch == "inline"
+        placement = self.param_placement = ParameterPlacement(
+            self.tensors, context, tensor_parallel, options.shard, not options.copy, one_model
+        )
+        plan = dataclasses.replace(plan, grid=options.grid())
+        placement.settle(placement.under(plan) | origins, placement.owners_under(plan))
+        self.built_lazily = bool(origins)
+        self.modes = Modes(front.root, options.keep_eval)
+        self.generators = Generators(front, options.loss_fn)
+        self.tensors.generators = self.generators.current
+        self.throwaways = weakref.WeakSet[nn.Module]()
+        """The modules of the copies that planning and `verify` work on, which are freed when those are done."""
+
+    def whole_sizes(self, names: Iterable[str]) -> dict[str, Size]:
+        """Return the tensors' sizes as a plan counts them, which is before tensor parallelism divides them."""
+        sizes, tp_size = self.tensors.sizes(names), self.context.tp_size
+        for name in sizes.keys() & self.param_placement.tensor_parallel.cuts:
+            parameters, size, trained = sizes[name]
+            sizes[name] = Size(parameters * tp_size, size * tp_size, trained)
+        return sizes
+
+    def set_mode(self, training: bool) -> None:
+        """Put the model in train or eval mode, except for the modules that are to stay in eval mode."""
+        self.front.check_mode(training)
+        self.modes.set(training)

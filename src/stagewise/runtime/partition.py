@@ -1,0 +1,81 @@
+"""A rank's share of one plan: its stages and its programs."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable
+
+from stagewise.plan.plan import Plan
+from stagewise.plan.programs.lowering import Program, Receive, Send
+from stagewise.runtime import compiling
+from stagewise.runtime.autograd.grad_pool import GradBufferPool
+from stagewise.runtime.cuda_graphs.cache import CudaGraphCache
+from stagewise.runtime.engine.stage import Stage
+from stagewise.runtime.features import stage_run
+from stagewise.runtime.local_model import LocalModel
+from stagewise.runtime.model_state.checks import StateChecks
+
+
+class Partition:
+    """Everything on a rank that follows from the plan. A new plan replaces it whole, on all workers together."""
+
+    def __init__(
+        self,
+        model: LocalModel,
+        plan: Plan,
+        state_checks: StateChecks,
+        compiler: compiling.Compiler | None,
+        beyond_torch: bool,
+    ) -> None:
+        self.plan, self.state_checks = plan, state_checks
+        self.beyond_torch = beyond_torch
+        """Whether the model may draw from Python's or NumPy's generator, which each unit must then seed too."""
+        self.tp_verified = False
+        """Whether a pass has shown that the tensor-parallel ranks find the same gradients for whole parameters."""
+        pp_rank = model.context.pp_rank
+        self.grad_pool = GradBufferPool(keeping=model.context.dp_size == 1)
+        self.stages = [
+            Stage(model.front, model.tensors, plan, index, self.grad_pool)
+            for index, ranks in enumerate(plan.stage_ranks)
+            if pp_rank in ranks
+        ]
+        self.program = functools.lru_cache(32)(functools.partial(_program, plan, pp_rank))
+        self.halves = functools.lru_cache(8)(functools.partial(_halves, plan, pp_rank))
+        self.stage_run = functools.partial(stage_run, model, compiler)
+        """Makes a stage's `StageRun` for one pass, with its features applied."""
+        if compiler:
+            compiler.adopt(self.stages)
+        self.remark("compile", compiling.remarks(plan, model.front.layer, model.options) if compiler else ())
+        self.graphs = CudaGraphCache(model, self.stages, self.stage_run) if model.options.cuda_graphs else None
+        self.remark("cuda_graphs", self.graphs.remarks() if self.graphs else ())
+
+    def remark(self, option: str, remarks: Iterable[str]) -> None:
+        """Replace what the plan's remarks say about an option."""
+        start = f"With {option}=True, "
+        new = [start + remark for remark in remarks]
+        if new != [remark for remark in self.plan.remarks if remark.startswith(start)]:
+            others = [remark for remark in self.plan.remarks if not remark.startswith(start)]
+            self.plan = dataclasses.replace(self.plan, remarks=(*others, *new))
+
+    def explain(self, sentences: list[str], outdated: list[str]) -> None:
+        """Begin the plan's remarks with `sentences`, and drop the `outdated` ones."""
+        others = [remark for remark in self.plan.remarks if remark not in outdated]
+        self.plan = dataclasses.replace(self.plan, remarks=(*sentences, *others))
+
+
+def _program(plan: Plan, pp_rank: int, microbatches: int, backward: bool) -> Program:
+    return plan.programs(microbatches, backward)[pp_rank]
+
+
+def _halves(plan: Plan, pp_rank: int, microbatches: int) -> tuple[Program, Program]:
+    """Return GPipe's program in two halves, the forwards and the backwards, of which each can run alone."""
+    forwards, backwards = [], []
+    for instruction in dataclasses.replace(plan, schedule="gpipe", tuned=None).programs(microbatches)[pp_rank]:
+        if isinstance(instruction, Send | Receive):
+            is_forward = instruction.transfer.source < instruction.transfer.target
+        else:
+            is_forward = instruction.action.kind == "F"
+        if is_forward:
+            forwards.append(instruction)
+        else:
+            backwards.append(instruction)
+    return forwards, backwards
