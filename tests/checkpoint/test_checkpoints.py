@@ -1,4 +1,4 @@
-"""What a checkpoint holds: training goes on from it as if never stopped."""
+"""Training that resumes from a checkpoint goes on as if it had never stopped."""
 
 import copy
 import functools
@@ -24,13 +24,13 @@ def train(pipe, batches):
 
 
 def resumes(path, build, batches=None, before=("1f1b", 4), after=("zb_v", 2), **options):
-    """Compare three more steps of a pipeline that saved with those of another model, seed and plan that loaded."""
+    """Save one pipeline, load it into one with another model, seed and plan, and compare their next three steps."""
     batches, options = batches or [rows() for _ in range(6)], {"optimizer": sgd, "microbatches": 2} | options
     with pipeline(build(), *before, **options) as first, pipeline(build(), *after, **options) as second:
         train(first, batches[:3])
         first.save(path)
         expected = train(first, batches[3:])
-        for _ in range(2):  # before any batch, and then over later state
+        for _ in range(2):  # Load before any batch, and then again over later state.
             assert second.load(path) is None and second.steps == 3
             assert train(second, batches[3:]) == pytest.approx(expected, rel=1e-12)
             assert_same(*(dict(sorted(pipe.state_dict().items())) for pipe in (second, first)))
@@ -47,7 +47,7 @@ def tied():
 @pytest.mark.parametrize("after", [("zb_v", 2), ("gpipe", 1), ("auto", 3)])
 def test_ties_frozen_layers_statistics_and_dropout_under_another_plan(tmp_path, after):
     groups = lambda name, parameter: {"weight_decay": 0.0, "lr": 0.02} if name.endswith("bias") else {}  # noqa: E731
-    optimizer = functools.partial(torch.optim.AdamW, eps=1e-3)  # or biases before a norm would amplify rounding
+    optimizer = functools.partial(torch.optim.AdamW, eps=1e-3)  # Biases before a norm would amplify rounding.
     resumes(tmp_path, tied, after=after, optimizer=optimizer, param_groups=groups, clip_norm=0.5)
 
 
@@ -72,7 +72,7 @@ def test_optimizers_and_schedulers(tmp_path, optimizer, scheduler):
 
 
 class Mastered(torch.optim.Optimizer):
-    """Keeps wider copies of its weights, and a count outside `state`."""
+    """An optimizer that keeps wider copies of its weights, and a count outside `state`."""
 
     def __init__(self, parameters):
         super().__init__(parameters, {"lr": 0.01})
@@ -222,7 +222,7 @@ def test_the_model_alone(tmp_path):
 
 
 def test_extra_state_comes_back_as_it_was(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 100)  # so that tensors come in slices
+    monkeypatch.setattr(shards, "SHARD_BYTES", 100)  # The tensors are then stored in several slices.
     values = [
         *(None, True, 2**80, -0.0, 0.1, math.inf, -math.inf, math.nan, 1j, "é\ud800\n", b"\0\xff"),
         *((1, [2, (3,)]), {3}, frozenset([(1, 2)]), deque([1], 3), {}, {1: "a", "1": "b", (2, None): {}}),

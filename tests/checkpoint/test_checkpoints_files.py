@@ -1,4 +1,4 @@
-"""Checkpoints on disk: whole or not at all, found out when wrong, and readable for ever."""
+"""A checkpoint appears whole or not at all, damage to it is detected, and old formats stay readable."""
 
 import errno
 import itertools
@@ -40,7 +40,7 @@ def listed(path):
 
 
 def before_file_operations(patch, action):
-    """Calls `action` before each change to the disk, and lets no other thread make one meanwhile."""
+    """Call `action` before each change to the disk, and let no other thread make one meanwhile."""
     lock, inside = threading.RLock(), threading.local()
 
     def wrapped(operation):
@@ -72,7 +72,7 @@ def test_at_every_moment_of_a_save_the_old_or_the_new_one_loads(pipe, tmp_path, 
     for moment in moments:
         found.append(pipe.load(moment))
         assert_same(pipe.state_dict(), states[found[-1]], exact=True)
-        pipe.save(moment)  # which clears away what the kill left
+        pipe.save(moment)  # This clears away what the kill has left.
         assert len(listed(moment)) == 4
     assert [name for name, _ in itertools.groupby(found)] == ["old", "new"]
 
@@ -127,7 +127,7 @@ def test_saving_in_the_background(pipe, tmp_path, monkeypatch):
     extra[0] += 1
     assert not folders.complete(tmp_path)
     gate.set()
-    while not folders.complete(tmp_path):  # with no further call
+    while not folders.complete(tmp_path):  # The save completes with no further call.
         time.sleep(0.01)
     assert pipe.load(tmp_path) == [0]
     assert_same(pipe.state_dict(), expected, exact=True)
@@ -154,7 +154,7 @@ def test_hosts_that_do_not_share_the_folder(pipe, tmp_path, monkeypatch):
 
 
 def rewritten(change):
-    """Changes a manifest, and gives it the right checksum."""
+    """Change a manifest, and give it the right checksum."""
 
     def rewrite(data):
         body = json.loads(data)
@@ -279,7 +279,7 @@ FORMAT_1_OPTIONS = {
 
 @pytest.mark.parametrize("windows", [False, True])
 def test_format_1_still_loads(tmp_path, windows):
-    """`fit` wrote it on 2 ranks, after 3 steps from these weights. Never write it again."""
+    """`fit` wrote the stored checkpoint on 2 ranks, after 3 steps from these weights. Never regenerate it."""
     model, batches = format_1_model(), format_1_batches()
     for number, parameter in enumerate(model.parameters()):
         parameter.data = (torch.arange(parameter.numel()) + number).cos().reshape(parameter.shape)
@@ -290,7 +290,7 @@ def test_format_1_still_loads(tmp_path, windows):
         for call in (optimizer.step, scheduler.step, optimizer.zero_grad):
             call()
     path = shutil.copytree(FORMAT_1, tmp_path / "copy")
-    if windows:  # as an editor there would save it
+    if windows:  # Save the file as an editor on Windows would.
         text = json.dumps(json.loads((path / MANIFEST).read_text()), indent=4)
         (path / MANIFEST).write_text(text, encoding="utf-8-sig", newline="\r\n")
     with pipeline(format_1_model(), ranks=3, **FORMAT_1_OPTIONS) as pipe:

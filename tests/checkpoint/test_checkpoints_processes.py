@@ -31,7 +31,7 @@ def test_adam_on_four_ranks_resumes_on_two_and_on_one(tmp_path):
     with local(model, ranks=4, optimizer=torch.optim.Adam) as pipe:
         for x, y in batches[:3]:
             pipe.train_step(x, target=y)
-        pipe.save(tmp_path, background=True)  # which closing waits for
+        pipe.save(tmp_path, background=True)  # Closing waits for this save.
     optimizer = torch.optim.Adam(model.parameters())
     for x, y in batches:
         optimizer.zero_grad()
@@ -50,7 +50,7 @@ def test_saving_needs_no_second_copy_and_outlives_a_refused_write(tmp_path):
         from stagewise.checkpoint import shards
 
         shards.SHARD_BYTES = 2**20
-        Path("/proc/self/clear_refs").write_text("5")  # the peak starts again
+        Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
 
     def peak(*_):
         return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1])
@@ -85,7 +85,7 @@ def test_fit_restarts_workers_a_bounded_number_of_times_and_saves_on_sigterm(tmp
         with pytest.raises(sw.RankError, match="restarts=1 are used up"):
             pipe.fit(data, on_step=send(signal.SIGKILL, 3, lambda: pids(pipe)[1:]), restarts=1, **saving)
         assert seen == [1, 2, 3, 3]
-        with pytest.raises(SystemExit, match="143"):  # to every process, as a job scheduler sends it
+        with pytest.raises(SystemExit, match="143"):  # A job scheduler signals every process.
             pipe.fit(data, on_step=send(signal.SIGTERM, 5, lambda: [*pids(pipe), os.getpid()]), **saving)
         pipe.fit(data, on_step=lambda report: seen.append(report.step), **saving)
         assert seen[4:] == [3, 4, 5, 6, 7]
@@ -158,7 +158,7 @@ def test_under_torchrun(tmp_path):
 
         pipe = make()
         pipe.load(folder / "b")
-        pipe.save(folder / "c", extra=rank, background=True)  # which exiting waits for
+        pipe.save(folder / "c", extra=rank, background=True)  # Exiting waits for this save.
         print("finished")
         """,
     )

@@ -1,4 +1,4 @@
-"""Several runs and jobs at one folder: none removes or spoils what another has saved."""
+"""When several runs and jobs use one folder, none removes or spoils what another has saved."""
 
 import errno
 import fcntl
@@ -30,7 +30,7 @@ def new(**options):
 
 
 def extras(path):
-    """What each checkpoint at `path` was saved with."""
+    """Return the `extra` that each checkpoint at `path` was saved with."""
     with new() as pipe:
         return [pipe.load(folder) for folder in sorted(path.iterdir())]
 
@@ -39,7 +39,7 @@ def test_another_runs_checkpoints_and_permanent_ones_stay(tmp_path):
     with new() as first, new() as second:
         for extra, keep in [("dropped", 1), ("permanent", None), ("first", 1)]:
             first.save(tmp_path, extra=extra, keep=keep)
-        second.load(tmp_path, model_only=True)  # which begins another run
+        second.load(tmp_path, model_only=True)  # This begins another run.
         with pytest.warns(UserWarning, match="save-000003 is not known to belong to this run") as caught:
             for number in range(3):
                 second.save(tmp_path, extra=number, keep=2)
@@ -61,7 +61,7 @@ def test_runs_that_fork_from_one_checkpoint_leave_each_others(tmp_path):
 
 
 def test_a_checkpoint_without_a_mark_stays(tmp_path):
-    """It may have been saved with `keep=None`."""
+    """Such a checkpoint may have been saved with `keep=None`."""
     shutil.copytree(FORMAT_1, tmp_path / "save-000001")
     with pipeline(format_1_model(), **FORMAT_1_OPTIONS) as pipe:
         pipe.load(tmp_path)
@@ -87,7 +87,7 @@ def test_the_last_finite_checkpoint_stays_until_there_is_another(tmp_path, value
 
 @pytest.fixture
 def held_write(monkeypatch):
-    """The first file that is written waits for the event."""
+    """Make the first write of a checkpoint wait for an event."""
     gate, turns, real = threading.Event(), threading.Semaphore(), shards.write
 
     def held(*args):
@@ -106,7 +106,7 @@ def test_a_save_waits_for_another_in_the_background(tmp_path, held_write):
         with pytest.raises(sw.ConfigError, match=r"another job has been saving to .* for over 0\.3 seconds"):
             hasty.save(tmp_path)
         threading.Timer(0.2, held_write.set).start()
-        second.save(tmp_path, extra="second")  # with no further call of the first
+        second.save(tmp_path, extra="second")  # The first pipeline needs no further call.
         assert extras(tmp_path) == ["first", "second"]
 
 
@@ -170,7 +170,7 @@ def test_three_jobs_save_to_one_folder_while_a_fourth_loads(tmp_path):
         reader.save(run, extra=("reader", 0))
         places = [{"NAME": name, "LAUNCH": "inline"} for name in ("one", "two")]
         jobs = [pool.submit(forked, script, tmp_path, places=places)]
-        while not (tmp_path / "two").exists() and not jobs[0].done():  # one thread at a time starts processes
+        while not (tmp_path / "two").exists() and not jobs[0].done():  # Only one thread may start processes at a time.
             time.sleep(0.01)
         jobs.append(pool.submit(job, script, 2, tmp_path, NAME="torchrun", LAUNCH="torchrun"))
         while not all(own.done() for own in jobs):
@@ -179,11 +179,11 @@ def test_three_jobs_save_to_one_folder_while_a_fourth_loads(tmp_path):
             own.result()
     found = extras(run)
     assert {("reader", 0), ("one", 11), ("two", 11), ("torchrun", 11)} <= set(found)
-    assert len(found) <= 7  # one that was being read at its job's last save is left too
+    assert len(found) <= 7  # A checkpoint that was being read during its job's last save is left too.
 
 
 def test_a_second_run_is_kept_out_until_the_first_is_killed(tmp_path):
-    """The first dies in a save, with both locks, and its loader's worker outlives it."""
+    """The first job dies in a save while it holds both locks, and its loader's worker outlives it."""
     script = write(
         tmp_path,
         """

@@ -34,7 +34,7 @@ def stagewise(capsys, monkeypatch):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """Makes the folder `tmp_path / name` stand for the repository `us/name`. It returns the folder of downloads."""
+    """Let the folder `tmp_path / name` stand for the repository `us/name`, and return the folder of downloads."""
 
     def download(name, **patterns):
         remote, cached = tmp_path / name.removeprefix("us/"), tmp_path / "cache" / name
@@ -192,4 +192,4 @@ def test_a_new_adapter_on_embeddings_and_head(tmp_path, tied):
         state, expected = pipe.state_dict(), wrapped(loaded(tmp_path)).state_dict()
     drawn = [(state.pop(key), expected.pop(key)) for key in list(expected) if "lora_A" in key or "embedding_B" in key]
     assert_same(state, expected, exact=True)
-    assert len(drawn) == 2 and all(0.7 < own.std() / other.std() < 1.4 for own, other in drawn)
+    assert len(drawn) == 2 and all(0.7 < ours.std() / theirs.std() < 1.4 for ours, theirs in drawn)

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import stagewise as sw
-from stagewise.checkpoint.weights import WeightFiles
+from stagewise.utils.weight_files import StoredTensors
 
 
 class Model(nn.Module):
@@ -62,8 +62,8 @@ def test_the_same_results(tmp_path, table, form):
 
 
 def test_a_rank_reads_only_its_part(tmp_path, monkeypatch):
-    keys, read = [], WeightFiles._read
-    monkeypatch.setattr(WeightFiles, "_read", lambda self, key: (keys.append(key), read(self, key))[1])
+    keys, read = [], StoredTensors.read
+    monkeypatch.setattr(StoredTensors, "read", lambda self, key: (keys.append(key), read(self, key))[1])
     state = stored(Model())
     with pipeline(on_meta(), ranks=4, weights=sharded(tmp_path, state)) as pipe:
         pipe(rows()[0])

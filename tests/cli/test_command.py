@@ -68,9 +68,12 @@ def test_help_and_schedules_need_no_torch(tmp_path):
 def test_it_trains_as_a_plain_loop_would(train, model, tmp_path):
     """The file is smaller than one batch, so every step has all of it."""
     outcome = train(model, "--steps", 3, "--lr", 0.01, "--warmup", 2, "--eval", "my pairs.jsonl", "--eval-every", 2)
-    plain, own = loaded(model), tokenizer()
-    own.pad_token = own.eos_token
-    batch = own([f"{pair['prompt']}{pair['completion']}</s>" for pair in PAIRS], padding=True, return_tensors="pt")
+    plain = loaded(model)
+    byte_tokenizer = tokenizer()
+    byte_tokenizer.pad_token = byte_tokenizer.eos_token
+    batch = byte_tokenizer(
+        [f"{pair['prompt']}{pair['completion']}</s>" for pair in PAIRS], padding=True, return_tensors="pt"
+    )
     in_prompt = torch.arange(batch.input_ids.shape[1]) < torch.tensor([[len(pair["prompt"])] for pair in PAIRS])
     labels = batch.input_ids.masked_fill(in_prompt | (batch.attention_mask == 0), -100)
     losses, rates = [], [0.005, 0.01, 0.01]
@@ -79,7 +82,9 @@ def test_it_trains_as_a_plain_loop_would(train, model, tmp_path):
         optimizer.param_groups[0]["lr"] = rate
         (loss := plain(**batch, labels=labels).loss).backward()
         torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
-        optimizer.step(), optimizer.zero_grad(), losses.append(loss.item())
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
     steps, evaluations = ([row for row in metrics(tmp_path / "out") if key in row] for key in ("loss", "eval_loss"))
     assert [row["loss"] for row in steps] == pytest.approx(losses[:3], rel=1e-5)
     assert {row["step"]: row["eval_loss"] for row in evaluations} == pytest.approx(
@@ -106,10 +111,10 @@ def test_other_layouts_give_the_same_model(train, model, tmp_path, flags, title,
     common = ["--batch-size", 4, "--steps", 3, "--lr", 0.01, *flags.partition("--lora")[1].split()]
     train(model, *common, "--ranks", 1, output="plain")
     assert title in train(model, *common, *flags.split()).out
-    found, expected = (
+    losses, expected = (
         [*(row["loss"] for row in metrics(tmp_path / n)), loss_on(n, "1 make")] for n in ("out", "plain")
     )
-    assert found == pytest.approx(expected, rel=rounding)
+    assert losses == pytest.approx(expected, rel=rounding)
 
 
 def test_only_what_is_trained_is_widened_to_float32(train, model, tmp_path):
@@ -178,10 +183,10 @@ def test_overwriting_leaves_one_model_which_generates(stagewise, train, model, t
 
 
 def test_text_is_printed_as_it_comes(capsys):
-    own = tokenizer()
-    printer, seen = Printer(own, "a"), []
-    printer.put(torch.tensor([own("a").input_ids]))
-    for token in own("bé\r\n").input_ids:
+    byte_tokenizer = tokenizer()
+    printer, seen = Printer(byte_tokenizer, "a"), []
+    printer.put(torch.tensor([byte_tokenizer("a").input_ids]))
+    for token in byte_tokenizer("bé\r\n").input_ids:
         printer.put(torch.tensor([token]))
         seen.append(capsys.readouterr().out)
     assert seen == ["ab", "", "é", "", "\n"]
@@ -204,7 +209,7 @@ def test_weights_reach_inside_a_peft_wrapper(stagewise, model):
         state, expected = pipe.state_dict(), wrapped(loaded(model)).state_dict()
     drawn = [(state.pop(key), expected.pop(key)) for key in list(expected) if "lora_A" in key]
     assert_same(state, expected, exact=True)
-    assert len(drawn) == 14 and all(0.8 < own.std() / other.std() < 1.25 for own, other in drawn)
+    assert len(drawn) == 14 and all(0.8 < ours.std() / theirs.std() < 1.25 for ours, theirs in drawn)
 
 
 @pytest.mark.download
@@ -374,8 +379,9 @@ def test_resuming_keeps_an_asynchronous_schedule_and_the_users_card(stagewise, t
 
 
 def test_a_token_that_the_model_lacks_is_named(stagewise, train, model):
-    (own := tokenizer()).add_tokens(["make"])
-    own.save_pretrained(shutil.copytree(model, "grown"))
+    grown = tokenizer()
+    grown.add_tokens(["make"])
+    grown.save_pretrained(shutil.copytree(model, "grown"))
     for outcome in train("grown", status=1), stagewise("generate", "grown", "make"):
         assert "the token 'make' has the number 258" in outcome.err and outcome.err.count("\n") == 1
 

@@ -82,7 +82,7 @@ def parquet(records):
 def shouted(value):
     if isinstance(value, list):
         return list(map(shouted, value))
-    return {key.upper(): shouted(own) for key, own in value.items()} if isinstance(value, dict) else value
+    return {key.upper(): shouted(item) for key, item in value.items()} if isinstance(value, dict) else value
 
 
 @pytest.mark.parametrize("kind", RECORDS)
@@ -103,8 +103,8 @@ def test_plain_text_is_one_document(tmp_path):
         for content in (text, text.replace("\n", " \n\n")):
             assert read(tmp_path, "My Notes.TXT", save(content)) == [("", text, True)], way
     *passages, last = read(tmp_path, "book", text * 9000)
-    assert "".join(own[1] for own in [*passages, last]) == text * 9000
-    assert {own[2] for own in passages} == {False} and last[2]
+    assert "".join(passage[1] for passage in [*passages, last]) == text * 9000
+    assert {passage[2] for passage in passages} == {False} and last[2]
 
 
 def test_fields_and_encodings_that_the_user_names(tmp_path):
@@ -188,12 +188,15 @@ def test_a_large_file_is_not_held_whole(tmp_path, name, parts):
 
 
 def learnt(example, length=1000, template=TEMPLATE):
-    """Each row's text, and the part of it that has labels."""
-    own = tokenizer(template)
-    rows = list(rows_of(example, own, length))
+    """Return each row's text, and the part of it that has labels."""
+    byte_tokenizer = tokenizer(template)
+    rows = list(rows_of(example, byte_tokenizer, length))
     assert all(len(row.ids) <= length and row.labels[0] == IGNORED for row in rows)
     assert all(label in (IGNORED, token) for row in rows for token, label in zip(*row, strict=True))
-    return [(own.decode(row.ids), own.decode([label for label in row.labels if label != IGNORED])) for row in rows]
+    return [
+        (byte_tokenizer.decode(row.ids), byte_tokenizer.decode([label for label in row.labels if label != IGNORED]))
+        for row in rows
+    ]
 
 
 def test_what_is_learnt():
@@ -224,14 +227,15 @@ def test_nothing_of_a_long_text_is_lost_or_learnt_twice(length):
 def test_each_epoch_has_every_row_in_an_order_that_can_be_repeated(tmp_path, monkeypatch, room):
     monkeypatch.setattr(batches, "_CHARACTERS", room)
     monkeypatch.setattr(batches, "_TOKENS", room // 10)
-    texts, own = [f"row {i}" for i in range(50)], tokenizer()
+    texts = [f"row {i}" for i in range(50)]
+    byte_tokenizer = tokenizer()
     source = data(tmp_path, "a.json", json.dumps(texts))
 
     def order(seed, epoch):
-        (loader := Batches(source, own, 8, 16, seed)).set_epoch(epoch)
-        found = [own.batch_decode(batch["input_ids"], skip_special_tokens=True) for batch in loader]
-        assert list(map(len, found)) == [8] * 6 + [2] and loader.done == pytest.approx(1)
-        return [text for batch in found for text in batch]
+        (loader := Batches(source, byte_tokenizer, 8, 16, seed)).set_epoch(epoch)
+        decoded = [byte_tokenizer.batch_decode(batch["input_ids"], skip_special_tokens=True) for batch in loader]
+        assert list(map(len, decoded)) == [8] * 6 + [2] and loader.done == pytest.approx(1)
+        return [text for batch in decoded for text in batch]
 
     assert Counter(order(0, 0)) == Counter(texts)
     assert texts != order(0, 0) == order(0, 0) != order(0, 1) != order(1, 1)

@@ -24,12 +24,13 @@ from stagewise.cli.launch.variables import read_variables
 
 @pytest.fixture
 def plan(tmp_path, monkeypatch):
-    """The hosts that a command line would start. None is."""
-    app, found = typer.Typer(), []
+    """Return a function that gives the hosts which a command line would start, without starting any."""
+    app = typer.Typer()
+    started = []
     app.command(context_settings=SETTINGS)(command)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(Job, "run", lambda _, hosts: found.append(hosts) or 0)
+    monkeypatch.setattr(Job, "run", lambda _, hosts: started.append(hosts) or 0)
     monkeypatch.setattr("stagewise.cli.launch.reach.shutil.which", lambda name: name)
     monkeypatch.setattr("stagewise.cli.launch.reach.Ssh.real_name", lambda _, host: host)
     monkeypatch.setattr("stagewise.cli.launch.flags.master_of", lambda names: names[0])
@@ -37,7 +38,7 @@ def plan(tmp_path, monkeypatch):
 
     def plan(line):
         app(line.split(), standalone_mode=False)
-        return found.pop()
+        return started.pop()
 
     return plan
 
@@ -161,10 +162,11 @@ def test_a_job_on_this_machine(tmp_path, ending):
     line = [sys.executable, "-m", "stagewise", "launch", "--num_gpus", "2", "--local_rank", script, *words]
     with subprocess.Popen(line, env=environment(), stdout=subprocess.PIPE) as launcher:
         try:
-            told = sorted((json.loads(launcher.stdout.readline()) for _ in range(2)), key=lambda own: own[1])
-            pids, port = [own[0] for own in told], told[0][2]
+            reports = sorted((json.loads(launcher.stdout.readline()) for _ in range(2)), key=lambda report: report[1])
+            pids = [report[0] for report in reports]
+            port = reports[0][2]
             expected = [[[f"--local_rank={rank}", *words], port, "127.0.0.1", "2"] for rank in range(2)]
-            assert [own[1:] for own in told] == expected
+            assert [report[1:] for report in reports] == expected
             if sys.platform == "linux":
                 rows = [row.split() for path in Path("/proc/net").glob("tcp*") for row in path.read_text().splitlines()]
                 listening = {row[1] for row in rows if row[3] == "0A" and row[1].endswith(f":{int(port):04X}")}
@@ -177,7 +179,7 @@ def test_a_job_on_this_machine(tmp_path, ending):
 
 @pytest.fixture
 def ssh(tmp_path, monkeypatch):
-    """One that runs its command on this machine."""
+    """Put an `ssh` on the path that runs its command on this machine."""
     (path := tmp_path / "ssh").write_text('#!/bin/sh\nwhile [ "$1" != -- ]; do shift; done\nexec sh -c "$3"\n')
     path.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)

@@ -1,1 +1,1 @@
-"""Weights on disk. Each rank reads and writes only its own part."""
+"""Checkpoints and Hugging Face model folders on disk. Each rank reads and writes only the tensors that it stores."""

@@ -1,7 +1,7 @@
-"""Values as JSON that refers to tensors by name, so that reading them back runs no code.
+"""Encode Python values as JSON that refers to tensors by name. Unlike a pickle, it can be read without running code.
 
-What JSON lacks is written as an object with one key, a tag: `(1, inf)` is `{"$tuple": [1, {"$float": "inf"}]}`.
-Types are matched exactly, since a subclass would come back as something else.
+A type that JSON lacks is written as an object whose only key is a tag. For example, `(1, inf)` becomes
+`{"$tuple": [1, {"$float": "inf"}]}`. Types are matched exactly, since a subclass would come back as its base class.
 """
 
 import base64
@@ -21,7 +21,7 @@ from stagewise.errors import ConfigError
 _SEQUENCES: dict[type, str] = {tuple: "$tuple", set: "$set", frozenset: "$frozenset", torch.Size: "$size"}
 _MAPPINGS: dict[type, str] = {dict: "$dict", OrderedDict: "$ordered_dict", Counter: "$counter"}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
-_DEPTH = 50
+_MAX_DEPTH = 50
 
 _READERS: dict[str, Callable[[Any], Any]] = {
     **{tag: kind for kind, tag in _SEQUENCES.items()},
@@ -39,21 +39,24 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "$scalar": lambda tensor: tensor.numpy()[()],
     "$sparse": lambda parts: torch.sparse_coo_tensor(*parts, is_coalesced=True, check_invariants=True),
 }
+"""For each tag, the function that rebuilds the value from the tag's decoded content."""
 
 Path = tuple[Any, ...]
 """The keys and positions that lead to a value."""
 
 
 class Encoder:
-    """Collects the tensors, without copying them, under the paths at which it finds them."""
+    """Encodes values as JSON data, and collects the tensors in them for the caller to write."""
 
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
+        """The tensors that have been encoded, not copied. Each is named after the path at which it was found."""
 
     def encode(self, value: Any, path: Path) -> Any:
+        """Return `value` as JSON data, or raise `ConfigError`. `path` says where the value is in the checkpoint."""
         kind = type(value)
-        if len(path) > _DEPTH:
-            raise _refusal(path[:4], f"contains itself, or is more than {_DEPTH} levels deep")
+        if len(path) > _MAX_DEPTH:
+            raise _refusal(path[:4], f"contains itself, or is more than {_MAX_DEPTH} levels deep")
         if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
             return value
         if kind is list:
@@ -62,30 +65,25 @@ class Encoder:
             return {key: self.encode(item, (*path, key)) for key, item in value.items()}
         if isinstance(value, Tensor):
             return self._tensor(value.detach(), path)
-        tag, content = self._tagged(value, path)
-        return {tag: content}
-
-    def _tagged(self, value: Any, path: Path) -> tuple[str, Any]:
-        kind = type(value)
         if kind in _SEQUENCES:
-            return _SEQUENCES[kind], self._items(value, path)
+            return {_SEQUENCES[kind]: self._items(value, path)}
         if kind in _MAPPINGS:
-            return _MAPPINGS[kind], self._items(map(list, value.items()), path)
+            return {_MAPPINGS[kind]: self._items(map(list, value.items()), path)}
         if kind is defaultdict and value.default_factory in _FACTORIES.values():
-            return "$defaultdict", [value.default_factory.__name__, self.encode(dict(value), path)]
+            return {"$defaultdict": [value.default_factory.__name__, self.encode(dict(value), path)]}
         if kind is deque:
-            return "$deque", [self._items(value, path), value.maxlen]
+            return {"$deque": [self._items(value, path), value.maxlen]}
         if kind is complex:
-            return "$complex", self._items((value.real, value.imag), path)
+            return {"$complex": self._items((value.real, value.imag), path)}
         if kind is bytes:
-            return "$bytes", base64.b64encode(value).decode()
+            return {"$bytes": base64.b64encode(value).decode()}
         if kind in (float, torch.device):
-            return f"${kind.__name__}", str(value)
+            return {f"${kind.__name__}": str(value)}
         if kind is torch.dtype and value in DTYPES.values():
-            return "$dtype", dtype_name(value)
+            return {"$dtype": dtype_name(value)}
         if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.name in DTYPES:
             tensor = torch.from_numpy(np.array(value, dtype=value.dtype.name, order="C"))
-            return "$array" if kind is np.ndarray else "$scalar", self._tensor(tensor, path)
+            return {"$array" if kind is np.ndarray else "$scalar": self._tensor(tensor, path)}
         raise _refusal(path, f"is of type {kind.__name__}")
 
     def _items(self, items: Iterable[Any], path: Path) -> list[Any]:
@@ -93,9 +91,8 @@ class Encoder:
 
     def _tensor(self, tensor: Tensor, path: Path) -> dict[str, Any]:
         if tensor.is_sparse:
-            whole = tensor.coalesce()
-            parts = whole.indices(), whole.values(), list(whole.shape)
-            return {"$sparse": self._items(parts, path)}
+            coalesced = tensor.coalesce()
+            return {"$sparse": self._items((coalesced.indices(), coalesced.values(), list(coalesced.shape)), path)}
         if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested or tensor.dtype not in DTYPES.values():
             raise _refusal(path, f"is a tensor of {tensor.dtype} and {tensor.layout} on {tensor.device}")
         name = "/".join(quote(str(key), safe="", errors="surrogatepass") for key in path)
@@ -104,12 +101,14 @@ class Encoder:
 
 
 def decode(data: Any, read: Callable[[str], Tensor]) -> Any:
+    """Rebuild the value that `Encoder.encode` turned into `data`. `read` returns the tensor of a given name."""
     if isinstance(data, list):
         return [decode(item, read) for item in data]
     if not isinstance(data, dict):
         return data
     items = {key: decode(item, read) for key, item in data.items()}
-    if not (tag := next(iter(items), "")).startswith("$"):
+    tag = next(iter(items), "")
+    if not tag.startswith("$"):
         return items
     return read(items[tag]) if tag == "$tensor" else _READERS[tag](items[tag])
 

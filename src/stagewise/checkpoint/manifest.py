@@ -1,4 +1,7 @@
-"""A checkpoint's manifest: all its state but the tensors' data. docs/checkpoints.md describes the format."""
+"""Write and read a checkpoint's manifest, the JSON file that holds everything except the tensors' data.
+
+docs/checkpoints.md describes the format.
+"""
 
 import json
 import zlib
@@ -11,65 +14,75 @@ from stagewise.checkpoint.encoding import decode
 from stagewise.errors import ConfigError
 
 FORMAT = 1
-_BYTES = 256 * 2**20
+_MAX_BYTES = 256 * 2**20
 
 Sections = dict[str, dict[str, Any]]
-"""For each kind of state, its entries by name. One rank writes an entry, and any rank can read it alone."""
+"""A checkpoint's state, by section and then by entry name. One rank writes an entry, and any rank can read it."""
 
 
-def joined(parts: Iterable[dict[str, Any]]) -> bytes:
-    """The manifest, from each rank's `state` and `tensors`."""
+def from_receipts(receipts: Iterable[dict[str, Any]]) -> bytes:
+    """Return the manifest's content, which merges the `state` and the `tensors` of every rank's receipt."""
     state: Sections = {}
     table: shards.Table = {}
-    for part in parts:
-        for section, entries in part["state"].items():
+    for receipt in receipts:
+        for section, entries in receipt["state"].items():
             state.setdefault(section, {}).update(entries)
-        table |= part["tensors"]
+        table |= receipt["tensors"]
     body = {"format": FORMAT, "state": state, "tensors": table}
     data = _compact(body | {"crc32": zlib.crc32(_compact(body))}) + b"\n"
-    if len(data) > _BYTES:
-        raise ConfigError(f"The state besides tensors takes over {_BYTES // 2**20} MiB. Keep large data in tensors.")
+    if len(data) > _MAX_BYTES:
+        raise ConfigError(
+            f"The state besides tensors takes over {_MAX_BYTES // 2**20} MiB. Keep large data in tensors."
+        )
     return data
 
 
 class Checkpoint:
-    """A complete checkpoint whose manifest has been checked. Tensors are checked as they are read."""
+    """Reads a complete checkpoint. The manifest is verified at once, and each tensor when it is read.
+
+    `progress` is called after each slice of a tensor has been read.
+    """
 
     def __init__(self, folder: Path, progress: Callable[[], None] = lambda: None) -> None:
+        self.folder = folder
         body = _read(folder)
-        self.folder, self._state, self._tensors = folder, body["state"], body["tensors"]
+        self._state, self._tensors = body["state"], body["tensors"]
         self._reader = shards.Reader(folder, body["tensors"], progress)
 
     def names(self, section: str) -> list[str]:
+        """Return the names of a section's entries."""
         return list(self._state.get(section, ()))
 
     def has(self, section: str, name: str) -> bool:
+        """Return whether a section has an entry of this name."""
         return name in self._state.get(section, ())
 
     def read(self, section: str, name: str) -> Any:
-        """None if there is no such entry."""
+        """Return an entry, with its tensors on the CPU, or None if there is no such entry."""
         return decode(self._state.get(section, {}).get(name), self._reader.read)
 
     def section(self, section: str) -> dict[str, Any]:
+        """Return all entries of a section, by name."""
         return {name: self.read(section, name) for name in self.names(section)}
 
     def checksum(self, section: str) -> int:
         """Return a checksum of a section's tensors, which does not depend on the ranks that wrote them."""
         names = sorted(name for name in self._tensors if name.startswith(f"{section}/"))
-        slices = {name: [place["crc32"] for place in self._tensors[name]["slices"]] for name in names}
+        slices = {name: [stored["crc32"] for stored in self._tensors[name]["slices"]] for name in names}
         return zlib.crc32(_compact(slices))
 
     def check(self, section: str, names: Iterable[str]) -> None:
-        """Read entries for their checksums alone, so that memory is needed for only one at a time."""
+        """Verify the checksums of these entries. They are read and dropped, so only one is in memory at a time."""
         for name in names:
             self.read(section, name)
 
 
 def _read(folder: Path) -> dict[str, Any]:
+    """Return the parsed manifest, after checking its size, its format and its checksum."""
     file = folder / folders.MANIFEST
     try:
-        if file.stat().st_size > _BYTES:
-            raise ValueError(f"it is larger than {_BYTES // 2**20} MiB")
+        if file.stat().st_size > _MAX_BYTES:
+            raise ValueError(f"it is larger than {_MAX_BYTES // 2**20} MiB")
         body = json.loads(file.read_bytes())
         if not isinstance(body, dict) or type(body.get("format")) is not int:
             raise ValueError("it states no format")

@@ -1,16 +1,15 @@
-"""Tensors in safetensors files of a bounded size, and the table that says where each slice of each one is.
+"""Store a checkpoint's tensors in shards, which are safetensors files of a bounded size.
 
-A tensor is any number of slices, in the files of any ranks. Each slice has a checksum of its own, so that a
-rank can check what it reads without reading the rest of the file.
+A tensor is stored as any number of rectangular slices, which may lie in the shards of any ranks. A table says where
+each slice is. Each slice has its own checksum, so that a rank can verify what it reads without reading the whole file.
 """
 
 import math
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -23,96 +22,115 @@ _NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float8_e4m3fn f
 DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, name) for name in (*_NAMES.split(), "float64", "complex64", "complex128")
 }
+"""The dtypes that a checkpoint can hold, by the names under which it stores them."""
 
 Table = dict[str, dict[str, Any]]
+"""For each tensor's name, its `dtype`, its `shape`, its `slices` and, if it is permuted in memory, its `order`."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """Return the name under which a checkpoint stores `dtype`."""
     return str(dtype).removeprefix("torch.")
 
 
 def write(folder: Path, rank: int, tensors: dict[str, Tensor], progress: Callable[[], None]) -> Table:
-    """Only one file's worth is ever copied. `progress` is called after each file."""
-    table: Table = {name: _description(tensor) for name, tensor in tensors.items()}
-    for number, portion in enumerate(_portions(tensors)):
-        file, stored = folders.shard(rank, number), {}
-        for name, offset, view in portion:
+    """Write one rank's tensors into `folder`, and return their table. Call `progress` after each shard.
+
+    Only one shard's worth of data is copied to the CPU at a time.
+    """
+    table: Table = {name: _table_entry(tensor) for name, tensor in tensors.items()}
+    slices = (
+        ((name, offset), view) for name, tensor in tensors.items() for offset, view in _cut(tensor, [0] * tensor.ndim)
+    )
+    for number, group in enumerate(group_by_size(slices, SHARD_BYTES)):
+        file = f"stagewise-{rank}-{number}.safetensors"
+        copies = {}
+        for (name, offset), view in group:
             key = name if view.shape == tensors[name].shape else f"{name}@{','.join(map(str, offset))}"
-            stored[key] = _real(torch.empty(view.shape, dtype=view.dtype, device="cpu").copy_(view))
-            place = {"file": file, "key": key, "offset": offset, "shape": list(view.shape)}
-            table[name]["slices"].append(place | {"crc32": _checksum(stored[key])})
-        folders.write(folder / file, safetensors.torch.save(stored))
+            copies[key] = _as_real(torch.empty(view.shape, dtype=view.dtype, device="cpu").copy_(view))
+            table[name]["slices"].append(
+                {"file": file, "key": key, "offset": offset, "shape": list(view.shape), "crc32": _checksum(copies[key])}
+            )
+        folders.write(folder / file, safetensors.torch.save(copies))
         progress()
     return table
 
 
-class Reader:
-    """`progress` is called after each slice."""
+def group_by_size(items: Iterable[tuple[Any, Tensor]], limit: int) -> Iterator[list[tuple[Any, Tensor]]]:
+    """Divide (label, tensor) pairs into consecutive groups of at most `limit` bytes. A larger tensor stands alone."""
+    group: list[tuple[Any, Tensor]] = []
+    size = 0
+    for label, tensor in items:
+        if group and size + tensor.nbytes > limit:
+            yield group
+            group, size = [], 0
+        group.append((label, tensor))
+        size += tensor.nbytes
+    if group:
+        yield group
 
-    def __init__(self, folder: Path, table: Table, progress: Callable[[], None] = lambda: None) -> None:
+
+class Reader:
+    """Reads and verifies the tensors that a table lists. It calls `progress` after each slice."""
+
+    def __init__(self, folder: Path, table: Table, progress: Callable[[], None]) -> None:
         self._folder, self._table, self._progress = folder, table, progress
-        self._open: tuple[str, Any] = "", None  # one at a time, or all that was read would stay mapped
+        self._open: tuple[str, Any] = "", None
+        """The name and the handle of the one open shard. With more open, all that was read would stay mapped."""
 
     def read(self, name: str) -> Tensor:
-        """A new tensor on the CPU."""
+        """Return the tensor, in new memory on the CPU."""
         entry = self._table[name]
         shape, slices = entry["shape"], entry["slices"]
-        if sum(math.prod(place["shape"]) for place in slices) != math.prod(shape):
+        if sum(math.prod(stored["shape"]) for stored in slices) != math.prod(shape):
             raise folders.damaged(self._folder, f"the slices of {name} do not make up the whole of it")
         order = entry.get("order", range(len(shape)))
-        whole = torch.empty_permuted(shape, tuple(order), dtype=DTYPES[entry["dtype"]], device="cpu")
-        for place in slices:
-            box = tuple(slice(at, at + size) for at, size in zip(place["offset"], place["shape"], strict=True))
-            self._fill(_real(whole[box]), name, place)
+        tensor = torch.empty_permuted(shape, tuple(order), dtype=DTYPES[entry["dtype"]], device="cpu")
+        for stored in slices:
+            index = [slice(start, start + size) for start, size in zip(stored["offset"], stored["shape"], strict=True)]
+            self._read_slice(_as_real(tensor[tuple(index)]), name, stored)
             self._progress()
-        return whole
+        return tensor
 
-    def _fill(self, target: Tensor, name: str, place: dict[str, Any]) -> None:
-        file = place["file"]
+    def _read_slice(self, target: Tensor, name: str, stored: dict[str, Any]) -> None:
+        """Copy the slice of the tensor `name` that the table describes as `stored` into `target`."""
+        file = stored["file"]
         if not folders.SHARD.fullmatch(file):
             raise folders.damaged(self._folder, f"{name} is said to be in {file}, which is no file of a checkpoint")
         try:
             if self._open[0] != file:
                 self._open = file, safetensors.safe_open(self._folder / file, "pt")
-            data = self._open[1].get_tensor(place["key"])
+            data = self._open[1].get_tensor(stored["key"])
         except (safetensors.SafetensorError, OSError) as error:
             raise folders.damaged(self._folder, f"{name} cannot be read from {file}: {error}") from None
-        if (data.dtype, data.shape, _checksum(data)) != (target.dtype, target.shape, place["crc32"]):
+        if (data.dtype, data.shape, _checksum(data)) != (target.dtype, target.shape, stored["crc32"]):
             raise folders.damaged(self._folder, f"{name} in {file} does not match its checksum")
         target.copy_(data)
 
 
-def _description(tensor: Tensor) -> dict[str, Any]:
+def _table_entry(tensor: Tensor) -> dict[str, Any]:
+    """Describe a tensor for the table, as yet without slices."""
     entry: dict[str, Any] = {"dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape)}
-    if not tensor.is_contiguous() and all(tensor.stride()):  # fused optimizers need state laid out like its weight
+    if not tensor.is_contiguous() and all(tensor.stride()):  # Fused optimizers need state laid out like its weight.
         entry["order"] = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
     return entry | {"slices": []}
 
 
-def _portions(tensors: dict[str, Tensor]) -> Iterator[list[tuple[str, list[int], Tensor]]]:
-    portion: list[tuple[str, list[int], Tensor]] = []
-    size = 0
-    for name, tensor in tensors.items():
-        for offset, view in _slices(tensor, [0] * tensor.ndim):
-            if portion and size + view.nbytes > SHARD_BYTES:
-                yield portion
-                portion, size = [], 0
-            portion.append((name, offset, view))
-            size += view.nbytes
-    if portion:
-        yield portion
+def _cut(tensor: Tensor, offset: list[int], dim: int = 0) -> Iterator[tuple[list[int], Tensor]]:
+    """Yield views of at most `SHARD_BYTES` that make up `tensor`, each after its offset in the whole tensor.
 
-
-def _slices(tensor: Tensor, offset: list[int], dim: int = 0) -> Iterator[tuple[list[int], Tensor]]:
+    The cuts are along `dim`, and along later dimensions only where a single row is still too large.
+    """
     if tensor.nbytes > SHARD_BYTES:
         length = max(1, SHARD_BYTES * tensor.shape[dim] // tensor.nbytes)
         for index, view in enumerate(tensor.split(length, dim)):
-            yield from _slices(view, [*offset[:dim], index * length, *offset[dim + 1 :]], dim + 1)
+            yield from _cut(view, [*offset[:dim], index * length, *offset[dim + 1 :]], dim + 1)
     elif tensor.numel():
         yield offset, tensor
 
 
-def _real(tensor: Tensor) -> Tensor:
+def _as_real(tensor: Tensor) -> Tensor:
+    """View a complex tensor as pairs of real numbers, which is how shards store it."""
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 

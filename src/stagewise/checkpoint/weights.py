@@ -1,6 +1,7 @@
-"""Read a model's weights from a file, or from a Hugging Face folder, sharded or not."""
+"""Implement `weights=`: match the tensors in a file or a Hugging Face folder to a model, and read them one by one."""
 
 import copy
+import logging
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -9,120 +10,147 @@ from torch import Tensor, nn
 
 from stagewise import private
 from stagewise.checkpoint import adapters
-from stagewise.checkpoint.weight_files import StoredTensors, warn_of_extra
 from stagewise.errors import ConfigError, listing
 from stagewise.model import huggingface, randomness
 from stagewise.model.state.tensors import Tensors
 from stagewise.private.transformers import Conversion
+from stagewise.utils.saved_adapters import loaded_names
+from stagewise.utils.weight_files import StoredTensors, warn_of_extra
+
+logger = logging.getLogger(__name__)
 
 
 class WeightFiles:
-    """Checks from the files' headers alone that they fit the model, and have every saved tensor among `needed`."""
+    """The weights at `path`, matched to the model `root`.
+
+    The constructor reads only the files' headers. It raises `ConfigError` unless the stored tensors fit the model, and
+    include every tensor of the state dict that is among `needed`.
+
+    A *key* names a tensor in the files, and a *name* is the first name that a tensor has in the model. A conversion
+    turns stored tensors into the model's layout, since transformers keeps the names and layouts of older releases.
+    """
 
     def __init__(self, path: str, root: nn.Module, needed: Collection[str]) -> None:
-        self._tensors, self._stored = Tensors(root), StoredTensors(Path(path))
-        shapes, state, base = self._stored.shapes, root.state_dict(keep_vars=True), huggingface.unwrapped(root)
+        self._stored = StoredTensors(Path(path))
+        tensors = Tensors(root)
+        state, base = root.state_dict(keep_vars=True), huggingface.unwrapped(root)
+        base_names, from_adapter = adapters.base_names(root, list(tensors.names)), loaded_names(root)
         self._targets: dict[str, set[str]] = {}
-        """The tensors that a stored one goes to."""
-        base_names, from_adapter = adapters.base_names(root, list(self._tensors.names)), adapters.loaded(root)
-        for key, name in self._tensors.names.items():
-            for stored_key in (key, base_names[key]):
-                self._targets.setdefault(stored_key, set()).update({name} - from_adapter)
+        """For each converted key, the names of the tensors that it fills. Those from a saved adapter are left out."""
+        for alias, name in tensors.names.items():
+            for key in (alias, base_names[alias]):
+                self._targets.setdefault(key, set()).update({name} - from_adapter)
         if pretrained := huggingface.is_pretrained(base):
-            known = state | {base_names[key]: value for key, value in state.items() if key in base_names}
-            conversions = private.transformers.conversions(base, shapes, known)
+            expected = state | {base_names[alias]: value for alias, value in state.items() if alias in base_names}
+            conversions = private.transformers.conversions(base, self._stored.shapes, expected)
         else:
-            conversions = [Conversion([key], lambda read, key=key: {key: read(key)}) for key in shapes]  # type: ignore[misc]
+            conversions = [Conversion([key], lambda read, key=key: {key: read(key)}) for key in self._stored.shapes]  # type: ignore[misc]
         self._conversions: list[tuple[Conversion, set[str]]] = []
-        extra, misshapen = [], []
+        """Each conversion, with the names of the tensors that it fills."""
+        self.extra: list[str] = []
+        """The keys of the stored tensors that the model has no place for."""
+        misshapen = []
         for conversion in conversions:
             try:
-                made = conversion.convert(lambda key: torch.empty(shapes[key], device="meta"))
-            except Exception:
+                converted = conversion.convert(lambda key: torch.empty(self._stored.shapes[key], device="meta"))
+            except Exception as error:  # transformers' converters may raise anything for shapes that they cannot join.
+                logger.info("Cannot convert %s in %s to the model's layout: %r", conversion.keys, path, error)
                 misshapen += conversion.keys
                 continue
-            extra += [
-                k for k in made if k not in self._targets and not (pretrained and huggingface.is_obsolete(base, k))
+            self.extra += [
+                key
+                for key in converted
+                if key not in self._targets and not (pretrained and huggingface.is_obsolete(base, key))
             ]
-            filled = {name: key for key in made for name in self._targets.get(key, ())}
-            wrong = {key: self._tensors[name].shape for name, key in filled.items()}
+            key_of = {name: key for key in converted for name in self._targets.get(key, ())}
+            shapes = {key: tensors[name].shape for name, key in key_of.items()}
             misshapen += [
-                f"{key} ({list(made[key].shape)} for {list(s)})" for key, s in wrong.items() if made[key].shape != s
+                f"{key} ({list(converted[key].shape)} for {list(shape)})"
+                for key, shape in shapes.items()
+                if converted[key].shape != shape
             ]
-            self._conversions.append((conversion, set(filled)))
+            self._conversions.append((conversion, set(key_of)))
         self.names = {name for _, names in self._conversions for name in names}
-        """The tensors that the files have."""
-        saved = dict.fromkeys(self._tensors.names[key] for key in state if key in self._tensors.names)
-        missing = [name for name in saved if name not in self.names and name in needed]
-        faults = {"missing": missing, "not in the model": extra, "of another shape": misshapen}
-        self.extra = extra
-        """The stored tensors that the model has no place for."""
-        # As for transformers itself, those alone are no fault: a folder may also have a value head, for example.
-        if missing or misshapen or (extra and not pretrained):
-            found = [f"{what}: {listing(keys, 30)}" for what, keys in faults.items() if keys]
-            advice = f"The weights in {path} do not fit the model. Build it as it was when they were saved."
-            raise ConfigError("\n  ".join([advice, *found]))
+        """The names of the model's tensors that the files have."""
+        in_state_dict = dict.fromkeys(tensors.names[alias] for alias in state if alias in tensors.names)
+        missing = [name for name in in_state_dict if name not in self.names and name in needed]
+        # Like transformers, accept extra tensors for its models: a folder may also have a value head, for example.
+        if missing or misshapen or (self.extra and not pretrained):
+            faults = {"missing": missing, "not in the model": self.extra, "of another shape": misshapen}
+            raise ConfigError(
+                f"The weights in {path} do not fit the model. Build it as it was when they were saved."
+                + "".join(f"\n  {fault}: {listing(keys, 30)}" for fault, keys in faults.items() if keys)
+            )
 
     def read(self, wanted: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-        """One at a time. A tied tensor that is stored twice comes twice."""
+        """Read and yield each `wanted` name with its tensor. A tied tensor that is stored twice comes twice."""
         for conversion, names in self._conversions:
             if not names.isdisjoint(wanted):
-                for key, tensor in conversion.convert(self._read).items():
+                for key, tensor in conversion.convert(self._stored.read).items():
                     for count, name in enumerate(self._targets.get(key, set()).intersection(wanted)):
                         yield name, (tensor.clone() if count else tensor).contiguous()
 
-    def _read(self, key: str) -> Tensor:
-        return self._stored.read(key)
-
 
 def survey_files(path: str, root: nn.Module) -> tuple[set[str], dict[str, Tensor]]:
-    """The tensors to read from the files, and those that had to be rebuilt.
+    """Check the weights at `path` against the model, and decide where each tensor's values come from.
 
-    In a model on the meta device, what the user has made for real, such as a new head, need not be in the files.
+    Return the names of the tensors to read from the files, and the values of the meta tensors that no file has: rebuilt
+    buffers and new LoRA matrices. If the model is on the meta device, the files may lack a tensor that the user has
+    created on a real device, such as a new head.
     """
-    tensors, unmade = Tensors(root), adapters.unmade(root)
-    hollow = {name for name, tensor in tensors.items() if tensor.is_meta}
-    files = WeightFiles(path, root, (hollow or set(tensors)) - unmade)
+    tensors = Tensors(root)
+    lora_names = set(adapters.uninitialized(root))
+    on_meta = {name for name, tensor in tensors.items() if tensor.is_meta}
+    files = WeightFiles(path, root, needed=(on_meta or set(tensors)) - lora_names)
     if files.extra:
         warn_of_extra(path, files.extra)
-    stored = {name for name in files.names if not (hollow and name not in hollow and private.peft.is_copy(name))}
-    return stored, _rebuilt_buffers(root, stored | unmade) | _new_adapters(root, unmade - stored)
+    # In a model on the meta device, a real tensor in `modules_to_save` has the user's values, and keeps them.
+    stored = {name for name in files.names if not (on_meta and name not in on_meta and private.peft.is_copy(name))}
+    return stored, _rebuilt_buffers(root, stored | lora_names) | _new_adapters(root, lora_names - stored)
 
 
 def _new_adapters(root: nn.Module, names: set[str]) -> dict[str, Tensor]:
+    """Return initial values for the LoRA matrices `names`. The model and torch's generator stay as they are."""
     if not names:
         return {}
-    model = _hollow_copy(root)
+    model = _meta_copy(root)
     with randomness.preserved([torch.device("cpu")]):
-        adapters.make(model)
+        adapters.initialize(model)
     return {name: tensor for name, tensor in Tensors(model).items() if name in names}
 
 
-def _rebuilt_buffers(root: nn.Module, stored: Collection[str]) -> dict[str, Tensor]:
-    """The buffers on the meta device that no file has, as the modules' own initialisers make them."""
-    names = [name for name, tensor in Tensors(root).items() if tensor.is_meta and name not in stored]
-    strays = [
+def _rebuilt_buffers(root: nn.Module, provided: Collection[str]) -> dict[str, Tensor]:
+    """Return values from the modules' own initialisers for the meta buffers that are not among `provided`.
+
+    Raise `ConfigError` if no initialiser fills such a buffer, or if a plain attribute holds a meta tensor.
+    """
+    names = [name for name, tensor in Tensors(root).items() if tensor.is_meta and name not in provided]
+    unknown = [
         f"{prefix}.{key}".lstrip(".")
         for prefix, module in root.named_modules()
         for key, value in vars(module).items()
         if isinstance(value, Tensor) and value.is_meta and value.grad_fn is None
     ]
-    # What an initialiser leaves alone keeps its filling, and so differs between the two.
-    first, second = (_initialized(root, names, filling) for filling in (0, 1)) if names else ({}, {})
-    if lost := strays + [name for name in names if first[name].is_meta or not torch.equal(first[name], second[name])]:
+    # A buffer that the initialisers leave alone keeps its fill value, and so differs between the two trials.
+    first, second = (_run_initializers(root, names, fill_value) for fill_value in (0, 1))
+    unknown += [name for name in names if first[name].is_meta or not torch.equal(first[name], second[name])]
+    if unknown:
         raise ConfigError(
-            f"These tensors are on the meta device and in no file, so their values are unknown: {listing(lost)}. "
+            f"These tensors are on the meta device and in no file, so their values are unknown: {listing(unknown)}. "
             'Make them with device="cpu", save them with the weights, or fill them in reset_parameters().'
         )
     return first
 
 
-def _initialized(root: nn.Module, names: list[str], filling: int) -> dict[str, Tensor]:
-    model = _hollow_copy(root)
+def _run_initializers(root: nn.Module, names: list[str], fill_value: int) -> dict[str, Tensor]:
+    """In a copy of the model, fill the buffers `names` with `fill_value`, run the initialisers, and return them."""
+    if not names:
+        return {}
+    model = _meta_copy(root)
     tensors = Tensors(model)
     for name in names:
         for table, key in tensors.places[name]:
-            table[key] = torch.full_like(tensors[name], filling, device="cpu")
+            table[key] = torch.full_like(tensors[name], fill_value, device="cpu")
     with torch.no_grad(), randomness.preserved([torch.device("cpu")]):
         torch.default_generator.manual_seed(0)
         for module in model.modules():
@@ -132,5 +160,6 @@ def _initialized(root: nn.Module, names: list[str], filling: int) -> dict[str, T
     return {name: tensors[name] for name in names}
 
 
-def _hollow_copy(root: nn.Module) -> nn.Module:
-    return copy.deepcopy(root, {id(t): type(t)(t.detach().to("meta")) for t in root.parameters()})
+def _meta_copy(root: nn.Module) -> nn.Module:
+    """Return a deep copy of the model whose parameters are all on the meta device."""
+    return copy.deepcopy(root, {id(weight): type(weight)(weight.detach().to("meta")) for weight in root.parameters()})

@@ -1,12 +1,17 @@
-"""One rank's writing of one checkpoint, on a thread of its own.
+"""Write one rank's share of a checkpoint on a background thread.
 
-The thread cannot use the transport, which training may be using. So each rank leaves a receipt beside its files,
-and rank 0 makes the manifest from the receipts as soon as it sees them all, whatever the caller is doing by then.
-Rank 0 has the folder's lock until the checkpoint is complete, or no rank writes to it any more.
+The thread cannot use the transport, which training may be using. So each rank leaves a receipt, a file that lists what
+it has written. Rank 0 makes the manifest from the receipts as soon as it sees them all, whatever the caller is doing.
+
+    rank 0    lock | shards | receipt | wait for receipts | manifest | remove old checkpoints | unlock
+    rank 1         | shards ......... | receipt |
+
+Ranks are global ranks here. If the save fails, rank 0 holds the folder's lock until no rank writes any more.
 """
 
 import contextlib
 import json
+import logging
 import os
 import threading
 import time
@@ -22,13 +27,16 @@ from stagewise.checkpoint.manifest import Sections
 from stagewise.errors import ConfigError, listing
 from stagewise.utils.locks import Lock
 
-_POLL = 0.1
-_WATCH = 3600.0
-"""Seconds for which rank 0 looks out for the others' receipts unasked. A rank that died leaves none."""
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+_RECEIPT_SECONDS = 3600.0
+"""How long rank 0's thread waits for the other ranks' receipts. The wait is limited, since a dead rank leaves none."""
 
 
 @contextlib.contextmanager
 def saving_to(path: Path) -> Iterator[None]:
+    """Turn a failure to write into a `ConfigError` that names `path`."""
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -39,7 +47,7 @@ def saving_to(path: Path) -> Iterator[None]:
 
 
 class Turn(NamedTuple):
-    """Rank 0's turn at the folder, and what it needs to remove older checkpoints."""
+    """Rank 0's lock on the folder of checkpoints, and the values that decide which older checkpoints it removes."""
 
     lock: Lock
     mark: rotation.Mark
@@ -47,36 +55,42 @@ class Turn(NamedTuple):
 
 
 class Writing:
+    """One rank's write of one checkpoint. Only rank 0 has a `turn`.
+
+    Every rank calls `start`, `wait` and `finish`, or `abandon` after a failure, and finally `release`.
+    """
+
     def __init__(self, folder: Path, rank: int, ranks: int, turn: Turn | None) -> None:
         self._folder, self._rank, self._ranks, self._turn = folder, rank, ranks, turn
-        self._written, self._asked = threading.Event(), threading.Event()
+        self._written = threading.Event()  # The thread has written this rank's files, or has failed.
+        self._awaited = threading.Event()  # The caller is in `wait`, so the thread stops waiting for receipts.
         self._error: Exception | None = None
         self._committed = False
-        self._files = 0
+        self._progressed = threading.Event()  # The thread has written a shard since `wait` last looked.
 
     def start(self, state: Sections, tensors: dict[str, Tensor]) -> None:
-        """`tensors` is emptied once they are written."""
+        """Start the thread. It empties `tensors` once they are written, to free their memory."""
         self._thread = threading.Thread(target=self._run, args=(state, tensors), name="saving", daemon=True)
         self._thread.start()
 
     def wait(self, progress: Callable[[], None]) -> None:
-        """Until this rank's files are written. `progress` is called for as long as more of them appear."""
-        seen = self._files
-        while not self._written.wait(_POLL):
-            if seen != (seen := self._files):
+        """Wait until this rank's files are written, or raise the failure. Call `progress` whenever a shard appears."""
+        while not self._written.wait(_POLL_SECONDS):
+            if self._progressed.is_set():
+                self._progressed.clear()
                 progress()
-        self._asked.set()
+        self._awaited.set()
         self._thread.join()
         if self._error:
             with saving_to(self._folder.parent):
                 raise self._error
 
     def finish(self) -> None:
-        """Once all ranks have written."""
-        if self._rank or self._committed:
+        """Complete the checkpoint on rank 0, if the thread has not. Call this once `wait` has returned on all ranks."""
+        if self._rank != 0 or self._committed:
             return
         with saving_to(self._folder.parent):
-            if unseen := self._unseen():
+            if unseen := self._ranks_without_receipt():
                 raise ConfigError(
                     f"Rank 0 does not see what rank {listing(unseen)} wrote to {self._folder}. "
                     "Save to a folder that all hosts share, and that no other job saves to."
@@ -84,10 +98,12 @@ class Writing:
             self._commit()
 
     def abandon(self) -> None:
-        """Once no rank writes any more."""
+        """Remove the unfinished checkpoint on rank 0. Call this once no rank writes any more."""
         if self._rank == 0:
-            with contextlib.suppress(OSError):  # the next save tries again
+            try:
                 folders.discard(self._folder)
+            except OSError as error:
+                logger.info("Leaving the failed checkpoint %s for the next save to remove: %s", self._folder, error)
 
     def release(self) -> None:
         """Let other jobs save to the folder."""
@@ -96,38 +112,37 @@ class Writing:
 
     def _run(self, state: Sections, tensors: dict[str, Tensor]) -> None:
         try:
-            part = {"state": state, "tensors": shards.write(self._folder, self._rank, tensors, self._count)}
+            content = {"state": state, "tensors": shards.write(self._folder, self._rank, tensors, self._progressed.set)}
             tensors.clear()
-            receipt = self._folder / folders.receipt(self._rank)
-            folders.publish(receipt.with_suffix(".draft"), receipt.name, json.dumps(part).encode())
+            receipt = self._folder / folders.receipt_name(self._rank)
+            folders.publish(receipt.with_suffix(".draft"), receipt.name, json.dumps(content).encode())
             self._written.set()
-            if self._rank == 0 and self._all_arrive():
+            if self._rank == 0 and self._await_receipts():
                 self._commit()
         except Exception as error:
             self._error = error
         finally:
             self._written.set()
 
-    def _count(self) -> None:
-        self._files += 1
-
-    def _all_arrive(self) -> bool:
-        deadline = time.monotonic() + _WATCH
-        while self._unseen():
-            if self._asked.wait(_POLL) or time.monotonic() > deadline:
+    def _await_receipts(self) -> bool:
+        """Return whether all receipts arrive before `wait` is called or time runs out. If not, `finish` commits."""
+        deadline = time.monotonic() + _RECEIPT_SECONDS
+        while self._ranks_without_receipt():
+            if self._awaited.wait(_POLL_SECONDS) or time.monotonic() > deadline:
                 return False
         return True
 
-    def _unseen(self) -> list[int]:
+    def _ranks_without_receipt(self) -> list[int]:
         names = set(os.listdir(self._folder))
-        return [rank for rank in range(self._ranks) if folders.receipt(rank) not in names]
+        return [rank for rank in range(self._ranks) if folders.receipt_name(rank) not in names]
 
     def _commit(self) -> None:
-        receipts = (self._folder / folders.receipt(rank) for rank in range(self._ranks))
-        folders.commit(self._folder, manifest.joined(json.loads(file.read_bytes()) for file in receipts))
+        """Write the manifest, remove the checkpoints that this one supersedes, and release the lock."""
+        receipts = (self._folder / folders.receipt_name(rank) for rank in range(self._ranks))
+        folders.commit(self._folder, manifest.from_receipts(json.loads(file.read_bytes()) for file in receipts))
         self._committed = True
         assert self._turn is not None
-        path = self._folder.parent
         with self._turn.lock:
-            for folder in rotation.superseded(path, self._turn.mark, self._turn.keep):
-                folders.remove(path, folder)
+            for folder in rotation.superseded(self._folder.parent, self._turn.mark, self._turn.keep):
+                logger.info("Removing the checkpoint %s, which %s supersedes.", folder, self._folder.name)
+                folders.remove(self._folder.parent, folder)

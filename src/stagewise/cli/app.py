@@ -1,4 +1,4 @@
-"""The `stagewise` command. A subcommand imports torch only once it runs, so that help comes at once."""
+"""The entry point of the `stagewise` command, which registers the subcommands and prints their errors."""
 
 import importlib.metadata
 import sys
@@ -12,7 +12,7 @@ from stagewise.cli import generate, launch, plan, schedule, train
 from stagewise.cli.terminal import complain, is_first, say, warn
 from stagewise.errors import PipelineError
 
-_PATIENCE = 20  # seconds
+_ERROR_DELAY_SECONDS = 20
 
 app = typer.Typer(
     help="Train and run a PyTorch model that is cut into stages across processes and devices.",
@@ -28,8 +28,8 @@ app.command("schedule")(schedule.command)
 app.command("launch", context_settings=launch.SETTINGS)(launch.command)
 
 
-def _version(asked: bool) -> None:
-    if asked:
+def _version(requested: bool) -> None:
+    if requested:
         say(f"stagewise {importlib.metadata.version('stagewise')}")
         raise typer.Exit
 
@@ -50,12 +50,14 @@ def demo(steps: Annotated[int, typer.Option(min=1)] = 60) -> None:
 
 
 def main() -> None:
+    """Run the command. A mistake ends it with one message on standard error and status 1, without a traceback."""
     try:
         with warnings.catch_warnings():
             warnings.showwarning = warn  # type: ignore[assignment]
             app(prog_name="stagewise")
     except (PipelineError, OSError) as error:
-        if not is_first():  # as a rule process 0 fails likewise and says why, and then the launcher ends this one
-            time.sleep(_PATIENCE)
+        if not is_first():
+            # Process 0 usually fails in the same way and says why. The launcher then ends this process while it sleeps.
+            time.sleep(_ERROR_DELAY_SECONDS)
         complain(f"Error: {error}")
         sys.exit(1)

@@ -15,7 +15,10 @@ from torch import Tensor, nn
 import stagewise as sw
 from stagewise.cli.gpt import batches, gpt, next_character_loss
 
-WIDTH, LENGTH, ROWS = 128, 64, 4  # ROWS is per microbatch
+WIDTH = 128
+LENGTH = 64
+ROWS = 4
+"""The rows in one microbatch."""
 
 Batches = Iterator[tuple[Tensor, Tensor]]
 
@@ -25,11 +28,13 @@ def adamw(parameters: Any) -> torch.optim.Optimizer:
 
 
 def main(steps: int) -> None:
+    """Run the demo, with `steps` steps of training."""
     console = Console(highlight=False, markup=False)
     ranks = max(torch.cuda.device_count(), 2)
     microbatches = 3 * ranks
     torch.manual_seed(0)
-    model, data = gpt(4 * ranks, WIDTH, LENGTH), batches(ROWS * microbatches, LENGTH)
+    model = gpt(4 * ranks, WIDTH, LENGTH)
+    data = batches(ROWS * microbatches, LENGTH)
     size = sum(parameter.numel() for parameter in model.parameters())
     console.print(f"A GPT of {size:,} parameters learns Python's reference manual. Starting {ranks} workers...")
     with sw.Pipeline(
@@ -51,7 +56,7 @@ def main(steps: int) -> None:
         check = pipe.verify(inputs, target=target)
         console.print(f"The loss and all {check.gradients} gradients match the unsplit model's, to {check.error:.0e}.")
         console.rule("Speed")
-        _race(pipe, model, data, microbatches, max(steps // 8, 1), console)
+        _compare_speed(pipe, model, data, microbatches, max(steps // 8, 1), console)
 
 
 def _train(pipe: sw.Pipeline, data: Batches, steps: int, console: Console) -> None:
@@ -64,15 +69,17 @@ def _train(pipe: sw.Pipeline, data: Batches, steps: int, console: Console) -> No
                 console.print(f"step {step:3}  loss {loss:.3f}  {'#' * round(10 * loss)}")
 
 
-def _race(pipe: sw.Pipeline, model: nn.Module, data: Batches, microbatches: int, rounds: int, console: Console) -> None:
-    """The two take turns, so that a busy machine slows both alike."""
+def _compare_speed(
+    pipe: sw.Pipeline, model: nn.Module, data: Batches, microbatches: int, rounds: int, console: Console
+) -> None:
+    """Time the pipeline against the unsplit model. Their steps alternate, so that a busy machine slows both alike."""
     threads = pipe.on_ranks(lambda modules, optimizer: torch.get_num_threads())[0]
     torch.set_num_threads(threads)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     pipe.copy_to(model)
     optimizer = adamw(model.to(device).parameters())
 
-    def alone(inputs: Tensor, target: Tensor) -> float:
+    def unsplit_step(inputs: Tensor, target: Tensor) -> float:
         for x, y in zip(inputs.to(device).chunk(microbatches), target.to(device).chunk(microbatches), strict=True):
             loss = next_character_loss(model(x), y) / microbatches
             loss.backward()
@@ -81,16 +88,18 @@ def _race(pipe: sw.Pipeline, model: nn.Module, data: Batches, microbatches: int,
         return loss.item()
 
     def seconds(step: Callable[[Tensor, Tensor], object]) -> float:
-        batch, start = next(data), time.perf_counter()
+        batch = next(data)
+        start = time.perf_counter()
         step(*batch)
         return time.perf_counter() - start
 
-    turns = [(seconds(alone), seconds(lambda x, y: pipe.train_step(x, target=y))) for _ in range(1 + rounds)]
-    one, piped = (statistics.median(times) for times in zip(*turns[1:], strict=True))
+    timings = [(seconds(unsplit_step), seconds(lambda x, y: pipe.train_step(x, target=y))) for _ in range(1 + rounds)]
+    # The first round is a warm-up, and does not count.
+    unsplit, pipelined = (statistics.median(times) for times in zip(*timings[1:], strict=True))
     console.print(
-        f"One process with {threads} thread(s): {1e3 * one:.0f} ms a step. The pipeline: {1e3 * piped:.0f} ms."
+        f"One process with {threads} thread(s): {1e3 * unsplit:.0f} ms a step. The pipeline: {1e3 * pipelined:.0f} ms."
     )
-    console.print(f"Speed-up: {one / piped:.2f}x", style="bold")
+    console.print(f"Speed-up: {unsplit / pipelined:.2f}x", style="bold")
 
 
 if __name__ == "__main__":

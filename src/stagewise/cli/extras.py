@@ -1,4 +1,4 @@
-"""The libraries that only an extra installs."""
+"""Import optional libraries, and name the extra to install when one is missing."""
 
 import importlib
 import os
@@ -10,7 +10,9 @@ _VERBOSITY = {"huggingface_hub": "HF_HUB_VERBOSITY", "transformers": "TRANSFORME
 
 
 def require(library: str, purpose: str) -> None:
-    if library in _VERBOSITY:  # their advice is for those who write the Python, and every worker would repeat it
+    """Import `library`, or raise a `ConfigError` that says which extra `purpose` needs."""
+    if library in _VERBOSITY:
+        # These libraries' warnings are meant for Python programmers, and every worker would repeat them.
         os.environ.setdefault(_VERBOSITY[library], "error")
     try:
         importlib.import_module(library)

@@ -1,4 +1,4 @@
-"""`stagewise generate`."""
+"""`stagewise generate`, which continues a prompt and prints the text as it is generated."""
 
 from typing import Annotated, Any
 
@@ -11,7 +11,8 @@ from stagewise.cli.data.rows import check_known, ensure_template, rendered
 from stagewise.cli.source import Source
 from stagewise.cli.terminal import say, warn
 
-_COLDEST = 1e-6  # below it the logits overflow, and the likeliest token is certain anyway
+_MIN_TEMPERATURE = 1e-6
+"""Below this temperature the logits overflow, and sampling would give the likeliest token anyway."""
 
 
 def command(
@@ -24,31 +25,37 @@ def command(
     ranks: options.Ranks = None,
 ) -> None:
     """Print the prompt, and its continuation as it comes."""
-    source, temperature = Source(name), temperature if temperature >= _COLDEST else 0
+    source = Source(name)
     import torch
 
     from stagewise.cli import model
 
-    config, tokenizer = model.configuration(source), model.tokenizer_of(source)
-    ids = torch.tensor([_encoded(prompt, tokenizer, chat, model.vocabulary(config))])
-    settings = {
-        "max_new_tokens": _room(max_new_tokens, ids.shape[1], model.positions(config)),
-        "do_sample": temperature > 0,
+    config = model.configuration(source)
+    tokenizer = model.tokenizer_of(source)
+    ids = torch.tensor([_encode_prompt(prompt, tokenizer, chat, model.vocabulary(config))])
+    settings: dict[str, Any] = {
+        "max_new_tokens": _limit_new_tokens(max_new_tokens, ids.shape[1], model.positions(config)),
+        "do_sample": temperature >= _MIN_TEMPERATURE,
         "num_beams": 1,
         "num_return_sequences": 1,
         "stop_strings": None,
         "streamer": Printer(tokenizer, f"{prompt}\n" if chat else prompt),
-    } | ({"temperature": temperature} if temperature else {})
+    }
+    if settings["do_sample"]:
+        settings["temperature"] = temperature
     empty = model.empty_model(source, config, None)
-    settings |= _endings(empty.generation_config.eos_token_id, tokenizer.eos_token_id)
-    launch, seed = options.launch_for({"ranks": ranks}), torch.seed() % 2**62 if seed is None else seed
+    settings |= _end_token_settings(empty.generation_config.eos_token_id, tokenizer.eos_token_id)
+    launch = options.launch_for({"ranks": ranks})
+    if seed is None:
+        seed = torch.seed() % 2**62
     with sw.Pipeline(empty, weights=source.base.weights(), ranks=ranks, launch=launch, seed=seed) as pipe:
         pipe.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **settings)
 
 
-def _encoded(prompt: str, tokenizer: Any, chat: bool, vocabulary: int | None) -> list[int]:
+def _encode_prompt(prompt: str, tokenizer: Any, chat: bool, vocabulary: int | None) -> list[int]:
+    """Return the prompt's token ids. An empty prompt becomes the beginning-of-text token."""
     try:
-        prompt.encode()
+        prompt.encode()  # This fails if the command line had bytes that are not text.
         if chat:
             ensure_template(tokenizer)
             prompt = rendered(tokenizer, Chat("", [{"role": "user", "content": prompt}]), prompting=True)
@@ -61,7 +68,8 @@ def _encoded(prompt: str, tokenizer: Any, chat: bool, vocabulary: int | None) ->
     return ids or [tokenizer.bos_token_id]
 
 
-def _room(wanted: int, used: int, limit: int | None) -> int:
+def _limit_new_tokens(wanted: int, used: int, limit: int | None) -> int:
+    """Return how many of the `wanted` new tokens fit into the model's `limit`, after a prompt of `used` tokens."""
     if limit and used >= limit:
         raise sw.ConfigError(f"The prompt has {used} tokens, but the model takes {limit} in all. Shorten it.")
     if limit and used + wanted > limit:
@@ -70,26 +78,48 @@ def _room(wanted: int, used: int, limit: int | None) -> int:
     return wanted
 
 
-def _endings(models: int | list[int] | None, tokenizers: int | None) -> dict[str, Any]:
-    """Training ends a text with the tokenizer's token, which the model's settings may not list."""
-    ends = [end for end in (*(models if isinstance(models, list) else [models]), tokenizers) if end is not None]
-    return {"eos_token_id": ends, "pad_token_id": ends[0]} if ends else {}
+def _end_token_settings(model_eos: int | list[int] | None, tokenizer_eos: int | None) -> dict[str, Any]:
+    """Return the arguments that make `generate` stop at the model's and at the tokenizer's end-of-text tokens.
+
+    `stagewise train` ends each text with the tokenizer's token, which the model's settings may not list.
+    """
+    if not isinstance(model_eos, list):
+        model_eos = [] if model_eos is None else [model_eos]
+    end_ids = [token for token in (*model_eos, tokenizer_eos) if token is not None]
+    if not end_ids:
+        return {}
+    return {"eos_token_id": end_ids, "pad_token_id": end_ids[0]}
 
 
 class Printer:
-    """A streamer. It decodes the whole text each time, since a token's spelling may depend on those before it."""
+    """A streamer for transformers' `generate`, which prints the prompt and then each new piece of text.
+
+    It decodes the whole text each time, since a token's spelling may depend on the tokens before it.
+    """
 
     def __init__(self, tokenizer: Any, prompt: str) -> None:
-        self._tokenizer, self._prompt, self._ids = tokenizer, prompt, list[int]()
+        self._tokenizer = tokenizer
+        self._prompt = prompt
+        self._ids: list[int] = []
         self._shown: int | None = None
+        """How many characters of the decoded text are on the screen. It is None until the prompt is."""
 
     def put(self, ids: Any) -> None:
-        self._ids = ids[0].tolist() if ids.ndim == 2 else self._ids + ids.tolist()
-        text = self._text().rstrip("\ufffd\r")  # the rest of a character, or of a line's end, may follow
-        say(self._prompt if self._shown is None else text[self._shown :], end="")
-        self._shown = len(self._text()) if self._shown is None else max(len(text), self._shown)
+        """Take the prompt's ids as a batch of one row, or the next token's id as a vector."""
+        if ids.ndim == 2:
+            self._ids = ids[0].tolist()
+        else:
+            self._ids += ids.tolist()
+        if self._shown is None:
+            say(self._prompt, end="")
+            self._shown = len(self._text())
+            return
+        text = self._text().rstrip("\ufffd\r")  # The rest of a character, or of a line break, may still follow.
+        say(text[self._shown :], end="")
+        self._shown = max(len(text), self._shown)
 
     def end(self) -> None:
+        """Print the text that was held back, and end the line."""
         say(self._text()[self._shown :])
 
     def _text(self) -> str:

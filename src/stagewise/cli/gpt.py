@@ -1,4 +1,4 @@
-"""The demo's language model and text."""
+"""The small character-level GPT and the training text of the demo and the benchmarks."""
 
 from collections.abc import Iterator
 from pydoc_data.topics import topics
@@ -11,6 +11,8 @@ VOCABULARY = 128  # ASCII
 
 
 class Embedding(nn.Module):
+    """Embeds the tokens and adds learned position embeddings."""
+
     def __init__(self, width: int, length: int) -> None:
         super().__init__()
         self.tokens = nn.Embedding(VOCABULARY, width)
@@ -21,6 +23,8 @@ class Embedding(nn.Module):
 
 
 class Block(nn.Module):
+    """A pre-norm transformer block with causal self-attention."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -39,6 +43,7 @@ class Block(nn.Module):
 
 
 def gpt(blocks: int, width: int, length: int) -> nn.Sequential:
+    """Return a GPT with `blocks` transformer blocks, for sequences of up to `length` characters."""
     head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, VOCABULARY))
     return nn.Sequential(Embedding(width, length), *(Block(width, width // 32) for _ in range(blocks)), head)
 
@@ -48,9 +53,10 @@ def next_character_loss(logits: Tensor, target: Tensor) -> Tensor:
 
 
 def batches(rows: int, length: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """Random stretches of Python's own reference manual, each with the characters that follow."""
+    """Yield (inputs, target) for ever: random passages of Python's reference manual, and the same shifted by one."""
     text = torch.tensor(list("\n".join(topics.values()).encode("ascii", "ignore")))
-    windows, generator = text.unfold(0, length + 1, 1), torch.Generator().manual_seed(0)
+    windows = text.unfold(0, length + 1, 1)
+    generator = torch.Generator().manual_seed(0)
     while True:
         chosen = windows[torch.randint(len(windows), (rows,), generator=generator)]
         yield chosen[:, :-1], chosen[:, 1:]

@@ -1,4 +1,4 @@
-"""The options that several commands share."""
+"""The options that several subcommands share, and their translation into arguments of the public API."""
 
 import contextlib
 import enum
@@ -10,26 +10,35 @@ from typer import Argument, Option
 import stagewise as sw
 from stagewise.cli.terminal import in_job
 
-DATA, PIPELINE = "Data", "Pipeline"
+# These are the titles of the panels in --help.
+DATA = "Data"
+PIPELINE = "Pipeline"
+
 _REMEDIES = {
     "No plan fits": "--memory-limit, --ranks, --shard, --microbatches, --batch-size, --max-length or --lora",
     "each rank updates at its own time": "--lora, or another --schedule",
 }
+"""For a phrase in one of the library's errors, the flags with which the command's user can avoid that error."""
 
 
 class Precisions(enum.StrEnum):
+    """The values of --precision."""
+
     fp32 = "fp32"
     bf16 = "bf16"
     fp16 = "fp16"
 
 
 class Shards(enum.StrEnum):
+    """The values of --shard, which are ZeRO's stages 1, 2 and 3."""
+
     optimizer = "optimizer"
     gradients = "gradients"
     parameters = "parameters"
 
 
 def count(help: str, default: str | bool = True, panel: str | None = None, least: int = 1) -> Any:
+    """Declare an integer option. `default` is how the help describes its default, or True to show the value."""
     return Option(min=least, metavar="N", help=help, show_default=default, rich_help_panel=panel)
 
 
@@ -46,9 +55,11 @@ LoraRank = Annotated[int | None, count("The adapter's rank. It implies --lora.",
 Ranks = Annotated[int | None, count("Depth of the pipeline.", "the job's processes, else the GPUs, else 2", PIPELINE)]
 Replicas = Annotated[int, count("Pipelines that share each batch.", panel=PIPELINE)]
 TensorParallel = Annotated[int, count("Devices that share each layer.", panel=PIPELINE)]
-Microbatches = Annotated[int | None, count("Slices of a replica's batch.", "4 for each rank", PIPELINE)]
-Shard = Annotated[Shards | None, _choice("What the replicas divide among themselves.")]
-Precision = Annotated[Precisions | None, _choice("Of the arithmetic.", "bf16 on GPUs that have it, else fp32")]
+Microbatches = Annotated[int | None, count("Parts of a replica's batch.", "4 for each rank", PIPELINE)]
+Shard = Annotated[Shards | None, _choice("What the replicas shard, as in ZeRO 1 to 3.")]
+Precision = Annotated[
+    Precisions | None, _choice("Precision of the arithmetic.", "bf16 on GPUs that have it, else fp32")
+]
 Schedule = Annotated[str, Option(metavar="NAME", help="Such as 1f1b or zb_v.", rich_help_panel=PIPELINE)]
 MemoryLimit = Annotated[
     str | None,
@@ -65,32 +76,33 @@ def layout(
     schedule: str,
     memory_limit: str | None,
 ) -> dict[str, Any]:
-    """As `sw.Pipeline` and `sw.make_plan` take them."""
-    sw.make_schedule(schedule.lower(), 1, 1)  # which refuses a wrong name before any weights are downloaded
-    given = {
+    """Return these options as keywords for `sw.Pipeline` or `sw.make_plan`, without those that were left out."""
+    sw.make_schedule(schedule.lower(), 1, 1)  # This refuses a wrong name before any weights are downloaded.
+    keywords = {
         "ranks": ranks,
         "replicas": replicas if replicas > 1 else None,
         "tensor_parallel": tensor_parallel if tensor_parallel > 1 else None,
-        "shard": shard and shard.value,
+        "shard": shard.value if shard else None,
         "microbatches": microbatches,
         "schedule": schedule.lower(),
         "memory_limit": memory_limit,
     }
-    return {name: value for name, value in given.items() if value is not None}
+    return {name: value for name, value in keywords.items() if value is not None}
 
 
 @contextlib.contextmanager
-def in_flags() -> Iterator[None]:
-    """The library's advice names its own arguments, some of which the command does not have."""
+def advice_as_flags() -> Iterator[None]:
+    """Add the command's flags to the library's errors, whose advice names arguments that the command may not have."""
     try:
         yield
     except sw.ConfigError as error:
-        if flags := next((flags for words, flags in _REMEDIES.items() if words in str(error)), None):
-            raise sw.ConfigError(f"{error} In this command: {flags}.") from None
+        for phrase, flags in _REMEDIES.items():
+            if phrase in str(error):
+                raise sw.ConfigError(f"{error} In this command: {flags}.") from None
         raise
 
 
 def launch_for(layout: dict[str, Any]) -> str:
-    """A pipeline of one worker needs no second process."""
-    alone = layout.get("ranks") == 1 and not layout.keys() & {"replicas", "tensor_parallel"}
-    return "inline" if alone and not in_job() else "auto"
+    """Return the pipeline's `launch`. Outside a job, a single worker runs inline, since it needs no second process."""
+    one_worker = layout.get("ranks") == 1 and not layout.keys() & {"replicas", "tensor_parallel"}
+    return "inline" if one_worker and not in_job() else "auto"

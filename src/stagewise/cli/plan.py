@@ -1,4 +1,4 @@
-"""`stagewise plan`."""
+"""`stagewise plan`, which estimates a training job's memory and speed with `sw.make_plan`."""
 
 import dataclasses
 from pathlib import Path
@@ -41,18 +41,21 @@ def command(
     from stagewise.cli.tuning import arithmetic
 
     device = sw.Hardware.named(hardware)
-    config, kind = model.configuration(source), precision.value if precision else "bf16"
+    config = model.configuration(source)
+    precision_name = precision.value if precision else "bf16"
     rows = batch_size or max(ROWS, replicas * (microbatches or 4 * ranks))
     ids = torch.zeros(rows, model.row_length(config, max_length), dtype=torch.long)
-    rank = lora_rank or (LORA_RANK if lora or source.is_adapter else None)
-    empty = model.empty_model(source, config, arithmetic.weight_dtype(config, kind, bool(rank)), rank)
-    with options.in_flags():
+    if lora_rank is None and (lora or source.is_adapter):
+        lora_rank = LORA_RANK
+    dtype = arithmetic.weight_dtype(config, precision_name, lora=lora_rank is not None)
+    empty = model.empty_model(source, config, dtype, lora_rank)
+    with options.advice_as_flags():
         plan = sw.make_plan(
             empty,
             {"input_ids": ids, "labels": ids, "use_cache": False},
             hardware=device,
             optimizer=arithmetic.adamw(1.0),
-            **arithmetic.precision(kind),
+            **arithmetic.precision_keywords(precision_name),
             **layout,
         )
     assert plan.predicted is not None
@@ -62,7 +65,7 @@ def command(
     )
     subject = (
         f"{name}: {model.described(empty)}, with AdamW and "
-        f"--batch-size {rows} --max-length {ids.shape[1]} --precision {kind}."
+        f"--batch-size {rows} --max-length {ids.shape[1]} --precision {precision_name}."
     )
     plan = dataclasses.replace(plan, remarks=(*plan.remarks, subject, answer))
     say(plan)

@@ -1,4 +1,4 @@
-"""`stagewise schedule`."""
+"""`stagewise schedule`, which draws a schedule in the terminal."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +8,8 @@ from typer import Argument, Option
 import stagewise as sw
 from stagewise.cli.terminal import say
 
-_MOST = 2**16  # ranks times microbatches
+_MAX_SIZE = 2**16
+"""The largest product of ranks and microbatches that is drawn."""
 
 
 def command(
@@ -18,9 +19,10 @@ def command(
     output: Annotated[Path | None, Option(help="Also save it, as .svg, .html or .json.")] = None,
 ) -> None:
     """Draw a schedule, with its idle share and peak memory."""
-    name, microbatches = name.lower(), microbatches or 2 * ranks
-    if ranks * microbatches > _MOST:
-        raise sw.ConfigError(f"That is too much to draw. Keep --ranks times --microbatches within {_MOST:,}.")
+    name = name.lower()
+    microbatches = microbatches or 2 * ranks
+    if ranks * microbatches > _MAX_SIZE:
+        raise sw.ConfigError(f"That is too much to draw. Keep --ranks times --microbatches within {_MAX_SIZE:,}.")
     schedule = sw.make_schedule(name, ranks, microbatches)
     if output:
         schedule.save(output)

@@ -1,6 +1,8 @@
-"""Where a model's files are. Its weights are fetched last, once nothing else can be wrong."""
+"""Find a model's files in a local folder, or download them from the Hugging Face Hub.
 
-import contextlib
+The weights are downloaded only on request, so that the commands can check everything else first.
+"""
+
 import glob
 import json
 import os
@@ -11,27 +13,36 @@ from stagewise.cli.extras import require
 from stagewise.cli.terminal import is_first
 from stagewise.errors import ConfigError
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _OLD_ADAPTER_WEIGHTS = "adapter_model.bin"
-_DESCRIPTION = ["*.json", "*.txt", "*.model", "*.tiktoken"]
-_ELSEWHERE = [f"*/{pattern}" for pattern in _DESCRIPTION]  # of exports for other runtimes, and of old checkpoints
-_TEMPLATES = "*.jinja"  # additional ones lie in a subfolder
+_METADATA = ["*.json", "*.txt", "*.model", "*.tiktoken"]
+"""The files of the configuration and the tokenizer."""
+_IN_SUBFOLDERS = [f"*/{pattern}" for pattern in _METADATA]
+"""In a subfolder, such files belong to exports for other runtimes or to old checkpoints, and are not downloaded."""
+_TEMPLATES = "*.jinja"
+"""Chat templates are downloaded from subfolders too, which is where additional ones lie."""
 
 
 class Source:
-    """For an adapter, `base` is the model that it adapts."""
+    """The model or adapter that the MODEL argument names. The constructor downloads all but its weights.
 
-    def __init__(self, name: str, adapted: bool = False) -> None:
+    With `is_base`, the name comes from an adapter's configuration, and is not taken for an adapter itself.
+    """
+
+    def __init__(self, name: str, is_base: bool = False) -> None:
         path = Path(os.path.expanduser(name))
         self._local = bool(name) and os.path.exists(path)
         if self._local and path.is_file() and path.suffix.lower() != ".json":
             raise ConfigError(f"{name} is a file, not a model. Give a model's folder or name, and then the data.")
         self.name = str(path.resolve()) if self._local else name
-        """It means the same in any working folder."""
-        self.folder = Path(self.name) if self._local else self._fetched([*_DESCRIPTION, _TEMPLATES], _ELSEWHERE)
+        """The name on the Hub, or an absolute path, which means the same in any working folder."""
+        self.folder = Path(self.name) if self._local else self._download([*_METADATA, _TEMPLATES], _IN_SUBFOLDERS)
+        """The local folder with the files. For `stagewise plan`, it may be a configuration file instead."""
         self.base = self
-        if not adapted and (self.folder / ADAPTER_CONFIG).exists():
-            self.base = Source(self._base_name(), adapted=True)
+        """The model that an adapter adapts. A model is its own base."""
+        if not is_base and (self.folder / ADAPTER_CONFIG).exists():
+            self.base = Source(self._base_name(), is_base=True)
         elif self.folder.is_dir() and not (self.folder / "config.json").exists():
             raise ConfigError(f"Cannot find a model in {name}: it has no config.json. Give a folder with one.")
 
@@ -40,52 +51,65 @@ class Source:
         return self.base is not self
 
     def weights(self) -> Path:
-        """The folder that has them."""
-        from stagewise.checkpoint import weight_files
+        """Return the folder with the model's weights. From the Hub, download only the files that will be read."""
+        from stagewise.utils import weight_files  # It imports torch.
 
         if self._local:
             return self.folder
         for name in weight_files.candidates(self.folder):
-            folder = self._with_files([name])
-            if (file := folder / name).exists():
-                if file.suffix == ".json":  # an index may give its shards any names
-                    shards = weight_files.shard_names(file)
-                    return self._with_files([str(Path(name).parent / shard) for shard in shards])
-                return folder
-        return self._fetched(["model*.safetensors"], ["*/*"], shown=True)
+            folder = self._download_files([name])
+            file = folder / name
+            if not file.exists():
+                continue
+            if file.suffix == ".json":  # An index may give its shards any names.
+                shards = weight_files.shard_names(file)
+                return self._download_files([str(Path(name).parent / shard) for shard in shards])
+            return folder
+        # The repository may have only a variant, such as model.fp16.safetensors.
+        return self._download(["model*.safetensors"], ["*/*"], show_progress=True)
 
     def adapter_file(self) -> Path:
         """Return the file with the adapter's weights."""
         for name in (ADAPTER_WEIGHTS, _OLD_ADAPTER_WEIGHTS):
-            if (file := (self.folder if self._local else self._with_files([name])) / name).exists():
-                return file
+            folder = self.folder if self._local else self._download_files([name])
+            if (folder / name).exists():
+                return folder / name
         raise ConfigError(f"The adapter {self.name} has no {ADAPTER_WEIGHTS}. Save or download it again.")
 
     def _base_name(self) -> str:
-        with contextlib.suppress(ValueError, TypeError, KeyError):
-            if isinstance(
-                name := json.loads((self.folder / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"], str
-            ):
-                return name
-        raise ConfigError(f"{self.folder / ADAPTER_CONFIG} names no base_model_name_or_path. Write the model's there.")
+        """Return the name of the base model, as the adapter's configuration gives it."""
+        file = self.folder / ADAPTER_CONFIG
+        message = f"{file} names no base_model_name_or_path. Write the model's there."
+        try:
+            name = json.loads(file.read_bytes())["base_model_name_or_path"]
+        except (ValueError, TypeError, KeyError) as error:
+            raise ConfigError(message) from error
+        if not isinstance(name, str):
+            raise ConfigError(message)
+        return name
 
-    def _with_files(self, names: list[str]) -> Path:
-        return self._fetched([glob.escape(name) for name in names], [], shown=True)
+    def _download_files(self, names: list[str]) -> Path:
+        """Download the files with exactly these names, if the repository has them, and return their folder."""
+        return self._download([glob.escape(name) for name in names], [], show_progress=True)
 
-    def _fetched(self, patterns: list[str], ignored: list[str], shown: bool = False) -> Path:
+    def _download(self, patterns: list[str], ignored: list[str], show_progress: bool = False) -> Path:
+        """Download the files that match `patterns` and not `ignored`, and return their folder in the Hub's cache."""
         require("huggingface_hub", "Loading a model")
         from huggingface_hub import snapshot_download
         from huggingface_hub.errors import HFValidationError
         from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
-        (enable_progress_bars if shown and is_first() and sys.stderr.isatty() else disable_progress_bars)()
+        if show_progress and is_first() and sys.stderr.isatty():
+            enable_progress_bars()
+        else:
+            disable_progress_bars()
         try:
             return Path(snapshot_download(self.name, allow_patterns=patterns, ignore_patterns=ignored))
         except HFValidationError:
             raise ConfigError(
                 f"Cannot find the model {self.name!r}: there is no such folder. Check its path."
             ) from None
-        except Exception as error:  # the hub's own, its HTTP library's, or the disk's
+        except Exception as error:  # It may come from huggingface_hub, from its HTTP library or from the disk.
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise ConfigError(
                 f"Cannot find the model {self.name!r}: it is no folder, and Hugging Face did not give it ({cause}). "

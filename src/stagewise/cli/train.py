@@ -1,4 +1,7 @@
-"""`stagewise train`. What needs no torch is checked first, so that most mistakes show at once."""
+"""`stagewise train`: its options and their checks. `tuning/run.py` does the training.
+
+Everything that can be checked without importing torch is checked first, so that most mistakes are reported at once.
+"""
 
 import math
 from pathlib import Path
@@ -20,13 +23,20 @@ from stagewise.errors import ConfigError
 
 
 def _name(help: str, *flags: str) -> Any:
+    """Declare an option of the data panel whose value is a name."""
     return Option(*flags, metavar="NAME", help=help, rich_help_panel=DATA)
 
 
-def _deciding(schedule: str, saved: Recipe | None) -> str | None:
-    """The synchronous schedules all give the same result, so a recipe names only an asynchronous one."""
-    matters = sw.make_schedule(schedule, 1, 1).asynchronous or (saved and saved.schedule and schedule != "auto")
-    return schedule if matters else None
+def _schedule_for_recipe(schedule: str, saved: Recipe | None) -> str | None:
+    """Return `schedule` if it affects the run's result, and otherwise None.
+
+    The synchronous schedules all give the same result, so a recipe records only an asynchronous one.
+    """
+    if sw.make_schedule(schedule, 1, 1).asynchronous:
+        return schedule
+    if saved and saved.schedule and schedule != "auto":
+        return schedule  # It would replace the saved run's asynchronous schedule, which `recipe_for` refuses.
+    return None
 
 
 def command(
@@ -65,18 +75,22 @@ def command(
     memory_limit: options.MemoryLimit = None,
 ) -> None:
     """Fine-tune a causal language model, which no process holds whole. Ctrl-C saves."""
-    mistakes = {
-        f"--lr {lr} is not a learning rate. Give a number such as 5e-5.": lr is not None and not 0 <= lr < math.inf,
-        f"--seed {seed} is too large. Give one below 2**63.": (seed or 0) >= 2**63,
-        "--resume keeps the run, and --overwrite replaces it. Give one of the two.": resume and overwrite,
-        "--eval-every needs data to evaluate on. Add --eval FILE.": eval_every and not evaluation,
-        "--field is for data without prompts. Leave it out, or the other two.": field
-        and (prompt_field or completion_field),
-    }
-    if found := [mistake for mistake, made in mistakes.items() if made]:
-        raise ConfigError("\n".join(found))
+    mistakes = []
+    if lr is not None and not 0 <= lr < math.inf:
+        mistakes.append(f"--lr {lr} is not a learning rate. Give a number such as 5e-5.")
+    if seed is not None and seed >= 2**63:
+        mistakes.append(f"--seed {seed} is too large. Give one below 2**63.")
+    if resume and overwrite:
+        mistakes.append("--resume keeps the run, and --overwrite replaces it. Give one of the two.")
+    if eval_every and not evaluation:
+        mistakes.append("--eval-every needs data to evaluate on. Add --eval FILE.")
+    if field and (prompt_field or completion_field):
+        mistakes.append("--field is for data without prompts. Leave it out, or the other two.")
+    if mistakes:
+        raise ConfigError("\n".join(mistakes))
     layout = options.layout(ranks, replicas, tensor_parallel, shard, microbatches, schedule, memory_limit)
-    folder, fields = Folder(output.expanduser(), resume, overwrite), Fields(field, prompt_field, completion_field)
+    folder = Folder(output.expanduser(), resume, overwrite)
+    fields = Fields(field, prompt_field, completion_field)
     if folder.metrics.resolve() in [path.expanduser().resolve() for path in (data, evaluation) if path]:
         raise ConfigError(f"The run would write its metrics over the data, {folder.metrics}. Give another --output.")
     with working("Checking the data"):
@@ -86,7 +100,7 @@ def command(
     folder.check_apart(source)
     if lora_rank and source.is_adapter:
         raise ConfigError(f"{name} is an adapter, and keeps its rank. Leave --lora-rank out, or give its base model.")
-    given = {
+    recipe_options = {
         "model": source.name,
         "data": f"{training.size} bytes, checksum {training.checksum:08x}",
         "steps": steps,
@@ -95,14 +109,14 @@ def command(
         "max_length": max_length,
         "lr": lr,
         "warmup": warmup,
-        "lora": bool(lora or lora_rank or source.is_adapter) or None,
+        "lora": True if lora or lora_rank or source.is_adapter else None,
         "lora_rank": lora_rank,
         "seed": seed,
-        "precision": precision and precision.value,
-        "schedule": _deciding(layout["schedule"], folder.recipe),
+        "precision": precision.value if precision else None,
+        "schedule": _schedule_for_recipe(layout["schedule"], folder.recipe),
     }
-    recipe = recipe_for(given, folder.recipe)
+    recipe = recipe_for(recipe_options, folder.recipe)
     layout["schedule"] = recipe.schedule or layout["schedule"]
     from stagewise.cli.tuning.run import run
 
-    run(source, training, held_out, folder, recipe, layout, {"save_every": save_every, "eval_every": eval_every})
+    run(source, training, held_out, folder, recipe, layout, save_every, eval_every)

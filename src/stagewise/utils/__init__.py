@@ -1,1 +1,4 @@
-"""File locks and network addresses. These know nothing of pipelines, so the adapters and the command may use them."""
+"""Helpers for files, locks and network addresses, which know nothing of pipelines.
+
+The core, the compatibility adapters and the command may all use them.
+"""

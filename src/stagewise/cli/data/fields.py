@@ -1,4 +1,4 @@
-"""Which of a record's fields hold what is trained on."""
+"""Choose the fields of a record that hold the text to train on."""
 
 import functools
 from collections.abc import Collection
@@ -9,37 +9,43 @@ from stagewise.errors import listing
 
 @dataclass(frozen=True)
 class Fields:
-    """The names that the user has given."""
+    """The field names from --field, --prompt-field and --completion-field. Without any, the usual names are tried."""
 
     text: str | None = None
     prompt: str | None = None
     completion: str | None = None
 
     def among(self, names: Collection[str]) -> tuple[str, ...]:
-        """The one field, or the prompt and the completion, as `names` spells them. Empty if it has none."""
+        """Return the fields to train on among a record's `names`, spelt as they are there.
+
+        The result is one field, or the prompt's and the completion's. It is empty if the record has no such fields.
+        """
         return _among(self, tuple(names))
 
     def missing(self, names: Collection[str]) -> str:
+        """Return the message for a record whose fields `names` have nothing to train on."""
         wanted = ", or ".join(" and ".join(map(repr, choice)) for choice in self.choices())
-        found = listing((repr(name[:60]) for name in names), 30) or "none"
+        listed = listing((repr(name[:60]) for name in names), 30) or "none"
         return (
-            f"the field wanted is {wanted}, but the fields found are {found}. "
+            f"the field wanted is {wanted}, but the fields found are {listed}. "
             "Name yours with --field, or with --prompt-field and --completion-field."
         )
 
     def choices(self) -> list[tuple[str, ...]]:
-        pair = self.prompt or "prompt", self.completion or "completion"
+        """Return the sets of fields that a record may have, the preferred one first."""
         if self.text:
             return [(self.text,)]
-        return [pair] if self.prompt or self.completion else [("messages",), pair, ("text",)]
+        if self.prompt or self.completion:
+            return [(self.prompt or "prompt", self.completion or "completion")]
+        return [("messages",), ("prompt", "completion"), ("text",)]
 
 
-@functools.lru_cache(64)  # record after record has the same names
+@functools.lru_cache(64)  # Most records of a file have the same field names.
 def _among(fields: Fields, names: tuple[str, ...]) -> tuple[str, ...]:
-    spelt = {_folded(name): name for name in names}
+    spellings = {_folded(name): name for name in names}
     for choice in fields.choices():
-        if all(_folded(name) in spelt for name in choice):
-            return tuple(name if name in names else spelt[_folded(name)] for name in choice)
+        if all(_folded(name) in spellings for name in choice):
+            return tuple(name if name in names else spellings[_folded(name)] for name in choice)
     return ()
 
 

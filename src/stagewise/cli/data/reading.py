@@ -1,5 +1,6 @@
-"""A file's examples, whatever its form."""
+"""Read the examples of a data file, in whichever format it is."""
 
+import logging
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -11,30 +12,47 @@ from stagewise.cli.data.fields import Fields
 from stagewise.cli.data.file import LIMIT, File, Record
 from stagewise.errors import ConfigError, listing
 
-_PASSAGE = 2**16  # characters
+logger = logging.getLogger(__name__)
+
+_PASSAGE = 2**16
+"""Plain text is divided into passages of about this many characters."""
 _PLAIN = (".txt", ".text", ".md", ".rst")
 
 Reader = Callable[[File, Fields], Iterator[Record]]
 
 
 class Data:
-    """Making one reads the file through, so that a broken record shows before any weight is loaded."""
+    """An iterable of a file's examples, which reads the file anew each time.
+
+    The constructor reads the whole file once, so that a broken record is reported before any weight is loaded.
+    """
 
     def __init__(self, file: File, fields: Fields) -> None:
         file.check()
-        self.file, self._fields, self._reader = file, fields, _reader(file, fields)
-        self.size = self.checksum = 0
-        """Of the examples' bytes, so the same for every form of the same data."""
-        self.chats, count, most = False, 0, 0
+        self.file = file
+        self._fields = fields
+        self._reader = _choose_reader(file, fields)
+        # The size and the checksum are those of the examples' bytes, so they do not depend on the file's format.
+        self.size = 0
+        self.checksum = 0
+        self.has_chats = False
+        count = 0
+        longest_size = 0
         for example in self:
             content = self._encoded(example)
-            count, self.size, self.checksum = count + 1, self.size + len(content), zlib.crc32(content, self.checksum)
-            self.chats |= isinstance(example, Chat)
-            if len(content) > most:
-                self.longest, most = example, len(content)
+            count += 1
+            self.size += len(content)
+            self.checksum = zlib.crc32(content, self.checksum)
+            self.has_chats |= isinstance(example, Chat)
+            if len(content) > longest_size:
+                self.longest = example
+                longest_size = len(content)
         if not count:
             raise file.empty()
-        self.summary = f"{count:,} record{'s' * (count > 1)}" if self._reader else "plain text"
+        if self._reader is None:
+            self.summary = "plain text"
+        else:
+            self.summary = "1 record" if count == 1 else f"{count:,} records"
 
     def __iter__(self) -> Iterator[Example]:
         if self._reader is None:
@@ -49,7 +67,9 @@ class Data:
                 yield example
 
     def _encoded(self, example: Example) -> bytes:
-        if len(content := example.content()) > LIMIT + _PASSAGE:
+        """Return the example's content in UTF-8. Refuse one that is too long or has a lone surrogate."""
+        content = example.content()
+        if len(content) > LIMIT + _PASSAGE:
             raise self.file.too_long(example.place)
         try:
             return content.encode()
@@ -59,17 +79,22 @@ class Data:
 
 
 def _passages(file: File) -> Iterator[Text]:
-    """Plain text is one document. It comes in passages, so that a large one can be shuffled."""
+    """Yield plain text, without its blank lines. It is one document, but comes in passages that can be shuffled."""
     lines: list[str] = []
-    first = size = 0
+    first = 0  # The number of the passage's first line.
+    size = 0
     for number, line in enumerate(file.lines(), start=1):
-        if not (line := line.removeprefix("\ufeff").rstrip()):
+        line = line.removeprefix("\ufeff").rstrip()
+        if not line:
             continue
         if size >= _PASSAGE:
             yield Text(f"line {first}", "", "".join(lines), ends=False)
-            lines, first, size = [], 0, 0
+            lines = []
+            size = 0
+        if not lines:
+            first = number
         lines.append(f"{line}\n")
-        first, size = first or number, size + len(line) + 1
+        size += len(line) + 1
     if lines:
         yield Text(f"line {first}", "", "".join(lines))
 
@@ -83,10 +108,10 @@ def _json_records(file: File, fields: Fields) -> Iterator[Record]:
 
 
 def _wrapped(value: Any, fields: Fields) -> list[Any]:
-    """The records of `{"data": [...]}`."""
+    """Return the records in a wrapper object such as `{"data": [...]}`, or an empty list if `value` is no wrapper."""
     if not isinstance(value, dict) or fields.among(value):
         return []
-    lists = [own for own in value.values() if isinstance(own, list) and own and isinstance(own[0], dict)]
+    lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
     return lists[0] if len(lists) == 1 and fields.among(lists[0][0]) else []
 
 
@@ -100,16 +125,20 @@ _READERS: dict[str, Reader] = {
 }
 
 
-def _reader(file: File, fields: Fields) -> Reader | None:
-    """None for plain text."""
+def _choose_reader(file: File, fields: Fields) -> Reader | None:
+    """Return the reader for the file's format, or None for plain text."""
     _, dot, suffix = file.path.name.lower().strip().removesuffix(".gz").rpartition(".")
     if reader := _READERS.get(dot + suffix):
         return reader
     if dot and dot + suffix not in _PLAIN:
         known = listing([*_PLAIN, *_READERS])
         raise ConfigError(f"Cannot tell the format of {file.path}. Save it as one of these, and name it so: {known}.")
-    # Editors add .txt to any name, and spreadsheets give it to tables with tabs.
+    # Editors add .txt to any name, and spreadsheets use it for tables with tabs. So the first line decides.
     first = next((line for line in file.lines() if line.strip()), "")
     if re.match(r'\s*\[?\s*\{\s*"', first):
+        logger.info("Reading %s as JSON, since it begins with an object.", file.path)
         return _json_records
-    return tables.csv_records if "\t" in first and fields.among(first.split("\t")) else None
+    if "\t" in first and fields.among(first.split("\t")):
+        logger.info("Reading %s as a table, since it begins with a header with tabs.", file.path)
+        return tables.csv_records
+    return None

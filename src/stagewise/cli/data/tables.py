@@ -1,4 +1,4 @@
-"""The records of CSV and Parquet."""
+"""Read the records of CSV and Parquet files."""
 
 import csv
 import itertools
@@ -11,21 +11,26 @@ from stagewise.cli.extras import require
 from stagewise.errors import ConfigError
 
 _SEPARATORS = ",;\t|"
-_NO_SEPARATOR = "\0"  # in a table of one column, a comma is part of the text
-_TITLE_LINES = 10
+_NO_SEPARATOR = "\0"  # In a table of one column, a comma is part of the text.
+_HEADER_LINES = 10
+"""The header must be among this many first lines that are not blank."""
 
 
 class _Header(NamedTuple):
+    """A line read as a header: its number, the columns' names, and the keywords with which `csv.reader` reads it."""
+
     line: int
     names: list[str]
     dialect: dict[str, Any]
 
 
 def csv_records(file: File, fields: Fields) -> Iterator[Record]:
+    """Yield the rows below the header as dicts, and skip blank ones."""
     csv.field_size_limit(LIMIT)
-    header = _header(file, fields)
+    header = _find_header(file, fields)
     reader = csv.reader(itertools.islice(file.lines(), header.line, None), strict=True, **header.dialect)
-    width, place = len(header.names), f"line {header.line + 1}"
+    width = len(header.names)
+    place = f"line {header.line + 1}"
     try:
         for cells in reader:
             if "".join(cells).strip():
@@ -43,25 +48,29 @@ def csv_records(file: File, fields: Fields) -> Iterator[Record]:
         raise file.broken(place, f"this is not valid CSV: a quote is left open or stray ({error}). {remedy}") from None
 
 
-def _header(file: File, fields: Fields) -> _Header:
-    """The first line that names the fields wanted, below titles at most. That tells the separator with certainty."""
-    filled = ((number, line) for number, line in enumerate(file.lines(), start=1) if line.strip(f' "\n{_SEPARATORS}'))
+def _find_header(file: File, fields: Fields) -> _Header:
+    """Return the first line that names the wanted fields under one of the separators, which settles the separator too.
+
+    Only titles may lie above the header. A title has one filled cell, or fewer than the header.
+    """
+    nonblank = ((number, line) for number, line in enumerate(file.lines(), start=1) if line.strip(f' "\n{_SEPARATORS}'))
     above: list[_Header] = []
-    for number, line in itertools.islice(filled, _TITLE_LINES):
-        readings = sorted((_reading(number, line, mark) for mark in _SEPARATORS), key=lambda own: -len(own.names))
-        for header in readings:
+    for number, line in itertools.islice(nonblank, _HEADER_LINES):
+        candidates = [_parse_header(number, line, separator) for separator in _SEPARATORS]
+        candidates.sort(key=lambda candidate: -len(candidate.names))
+        for header in candidates:
             wanted = fields.among(header.names)
-            if wanted and all(_filled(title) < max(_filled(header), 2) for title in above):
+            if wanted and all(_filled_cells(title) < max(_filled_cells(header), 2) for title in above):
                 if twice := [name for name in wanted if header.names.count(name) > 1]:
                     raise file.broken(f"line {number}", f"two columns are named {twice[0]!r}. Rename one.")
                 return header
-        above.append(readings[0])
+        above.append(candidates[0])
     if not above:
         raise file.empty()
     raise file.broken(f"line {above[0].line}", fields.missing(above[0].names))
 
 
-def _reading(number: int, line: str, separator: str) -> _Header:
+def _parse_header(number: int, line: str, separator: str) -> _Header:
     cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
     dialect = {"delimiter": separator if len(cells) > 1 else _NO_SEPARATOR, "skipinitialspace": f"{separator} " in line}
     names = [cell.strip() for cell in cells]
@@ -70,11 +79,12 @@ def _reading(number: int, line: str, separator: str) -> _Header:
     return _Header(number, names, dialect)
 
 
-def _filled(header: _Header) -> int:
+def _filled_cells(header: _Header) -> int:
     return sum(map(bool, header.names))
 
 
 def parquet_records(file: File, fields: Fields) -> Iterator[Record]:
+    """Yield the rows as dicts. Only the wanted columns and `tools` are read, a few rows at a time."""
     require("pyarrow", "Reading Parquet")
     import pyarrow.parquet
 
@@ -86,7 +96,8 @@ def parquet_records(file: File, fields: Fields) -> Iterator[Record]:
             names = table.schema_arrow.names
             if not table.metadata.num_rows:
                 raise file.empty()
-            if not (wanted := fields.among(names)):
+            wanted = fields.among(names)
+            if not wanted:
                 raise file.broken("row 1", fields.missing(names))
             columns = [name for name in names if name in wanted or name.strip().lower() == "tools"]
             batches = table.iter_batches(batch_size=32, columns=columns, use_threads=False)

@@ -1,8 +1,8 @@
-"""Starts a keeper for each host, labels their output, and ends them all when one fails."""
+"""Start a keeper on each host, label the hosts' output, and end all of them when one fails."""
 
-import contextlib
 import itertools
 import json
+import logging
 import os
 import queue
 import re
@@ -17,40 +17,54 @@ from typing import IO, NamedTuple
 
 from stagewise.cli.launch.orders import GRACE, Orders
 
-_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")  # a progress bar ends its lines with \r
-_CHUNK = 2**16  # bytes, and the most of an unfinished line that is held back
+logger = logging.getLogger(__name__)
+
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")  # A progress bar ends its lines with \r.
+_CHUNK = 2**16
+"""The most bytes that are read at once. An unfinished line is no longer held back once it exceeds this."""
 _SSH_FAILED = 255
+_HEARTBEAT_SECONDS = 0.5
 
 
 class Host(NamedTuple):
+    """The command that starts one host's keeper, and what the launcher sends to that keeper."""
+
     label: str
-    """Empty for this machine when there is no hostfile: its processes then write straight to our streams."""
+    """The prefix of the host's output lines. Without a hostfile it is empty, and the output is not relayed."""
     command: list[str]
     variables: dict[str, str]
     orders: Orders
 
 
 class Job:
+    """Runs the keepers of one job. For each, threads send its input, wait for its end and relay its output."""
+
     def __init__(self) -> None:
         self._outcomes: queue.SimpleQueue[tuple[int, str]] = queue.SimpleQueue()
-        self._ending, self._printing = threading.Event(), threading.Lock()
+        """An exit status and a description, for each host that ends and each signal that the launcher gets."""
+        self._ending = threading.Event()
+        self._printing = threading.Lock()
         self._processes: list[subprocess.Popen[bytes]] = []
         self._relays: list[threading.Thread] = []
 
     def run(self, hosts: list[Host]) -> int:
-        """The exit status: 0, that of the first host to fail, or 128 plus the signal that ended the job."""
-        endings = [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (
-            signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
-        )
-        before = {ending: signal.signal(ending, self._interrupt) for ending in endings}  # nohup keeps its meaning
+        """Run the job. Return 0, the status of the first host to fail, or 128 plus the signal that ended the job."""
+        stop_signals = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, SIGHUP must stay ignored.
+            stop_signals.append(signal.SIGHUP)
+        previous_handlers = {signum: signal.signal(signum, self._interrupt) for signum in stop_signals}
+        status = 0
         try:
             for host in hosts:
                 self._start(host)
-            outcomes = (self._outcomes.get() for _ in hosts)
-            status, reason = next((outcome for outcome in outcomes if outcome[0]), (0, ""))
+            for _ in hosts:
+                status, reason = self._outcomes.get()
+                if status:
+                    break
         finally:
-            for ending, handler in before.items():  # a second Ctrl-C does not wait, and the hosts end by themselves
-                signal.signal(ending, handler)
+            # From here on, a second Ctrl-C ends the launcher at once, and the hosts then end by themselves.
+            for signum, handler in previous_handlers.items():
+                signal.signal(signum, handler)
             self._end()
         if status:
             print(f"The job was ended: {reason}.", file=sys.stderr)
@@ -61,7 +75,7 @@ class Job:
 
     def _start(self, host: Host) -> None:
         output = subprocess.PIPE if host.label else None
-        # In a session of its own, ssh outlives the terminal's Ctrl-C, and so can tell us when its host has stopped.
+        # In a session of its own, ssh outlives the terminal's Ctrl-C, and so can report when its host has stopped.
         process = subprocess.Popen(
             host.command, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
         )
@@ -70,52 +84,73 @@ class Job:
         threading.Thread(target=self._await, args=(host, process), daemon=True).start()
         for source, target in ((process.stdout, sys.stdout), (process.stderr, sys.stderr)):
             if source:
-                ends = f"[{host.label}] ".encode(), _chunks(process, source), target.buffer
-                self._relays.append(threading.Thread(target=self._relay, args=ends, daemon=True))
-                self._relays[-1].start()
+                arguments = f"[{host.label}] ".encode(), _chunks(process, source), target.buffer
+                relay = threading.Thread(target=self._relay, args=arguments, daemon=True)
+                self._relays.append(relay)
+                relay.start()
 
     def _feed(self, host: Host, pipe: IO[bytes]) -> None:
-        with contextlib.suppress(OSError), pipe:
-            pipe.write(f"{json.dumps(host.variables)}\n{json.dumps(host.orders)}\n".encode())
-            pipe.flush()
-            while not self._ending.wait(0.5):
-                os.write(pipe.fileno(), b".")
+        """Send the keeper its variables and orders, and then heartbeats. Closing the pipe tells it to stop."""
+        try:
+            with pipe:
+                pipe.write(f"{json.dumps(host.variables)}\n{json.dumps(host.orders)}\n".encode())
+                pipe.flush()
+                while not self._ending.wait(_HEARTBEAT_SECONDS):
+                    os.write(pipe.fileno(), b".")
+        except OSError as error:
+            logger.debug("The keeper on %s no longer reads its input: %s", host.label or "this machine", error)
 
     def _await(self, host: Host, process: subprocess.Popen[bytes]) -> None:
-        status = code if (code := process.wait()) >= 0 else 128 - code
-        lost = status == _SSH_FAILED and host.command[0] == "ssh"
-        how = f"failed with status {status}" + ", could not be reached by ssh, or was cut off" * lost
-        self._outcomes.put((status, f"{host.label or 'this machine'} {how}"))
+        """Wait for a host's keeper to end, and report its status. The description is used only for a failure."""
+        code = process.wait()
+        status = code if code >= 0 else 128 - code
+        reason = f"{host.label or 'this machine'} failed with status {status}"
+        if status == _SSH_FAILED and host.command[0] == "ssh":
+            reason += ", could not be reached by ssh, or was cut off"
+        self._outcomes.put((status, reason))
 
     def _relay(self, label: bytes, chunks: Iterator[bytes], target: IO[bytes]) -> None:
-        rest = b""
-        for chunk in itertools.chain(chunks, [b""]):
-            text = rest + chunk + (b"\n" if (rest and not chunk) or len(rest) > _CHUNK else b"")
+        """Copy a host's output to `target` in whole lines, each after `label`."""
+        rest = b""  # This is the start of a line whose end has not come yet.
+        for chunk in itertools.chain(chunks, [b""]):  # The empty chunk marks the end of the output.
+            text = rest + chunk
+            if (rest and not chunk) or len(rest) > _CHUNK:
+                text += b"\n"
             end = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
-            lines, rest = _LINE.findall(text, 0, end), text[end:]
-            with self._printing, contextlib.suppress(OSError):  # a closed pipe must not hold up the host
-                target.write(b"".join(label + line for line in lines))
-                target.flush()
+            lines = _LINE.findall(text, 0, end)
+            rest = text[end:]
+            try:
+                with self._printing:
+                    target.write(b"".join(label + line for line in lines))
+                    target.flush()
+            except OSError as error:  # Reading goes on, since a closed pipe here must not hold up the host.
+                logger.debug("Dropping %s lines of a host's output: %s", len(lines), error)
 
     def _end(self) -> None:
-        """A host that does not answer in time is cut off, and ends its processes by itself."""
+        """Tell all keepers to stop, and wait. A host that is late is cut off, and then ends its processes by itself."""
         self._ending.set()
         deadline = time.monotonic() + GRACE + 5.0
         for process in self._processes:
-            with contextlib.suppress(subprocess.TimeoutExpired):
+            try:
                 process.wait(max(deadline - time.monotonic(), 0.0))
-            process.kill()
+            except subprocess.TimeoutExpired:
+                logger.info("Killing process %s, since its host has not stopped in time.", process.pid)
+                process.kill()
         for relay in self._relays:
             relay.join()
 
 
 def _chunks(process: subprocess.Popen[bytes], source: IO[bytes]) -> Iterator[bytes]:
-    """Until the process has ended: a shared connection of ssh's may hold the pipe open for longer."""
+    """Yield what the process writes to the pipe `source`, until it has ended and the pipe is empty.
+
+    Waiting for the pipe to close would not do, since a shared ssh connection may hold it open for longer.
+    """
     poll = select.poll()
     poll.register(source, select.POLLIN)
     with source:
         while process.returncode is None or poll.poll(0):
             if poll.poll(100):
-                if not (chunk := os.read(source.fileno(), _CHUNK)):
+                chunk = os.read(source.fileno(), _CHUNK)
+                if not chunk:
                     return
                 yield chunk

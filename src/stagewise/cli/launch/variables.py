@@ -1,4 +1,4 @@
-"""The environment variables that go to the hosts."""
+"""Collect the environment variables that the launcher passes to the hosts."""
 
 import os
 import re
@@ -13,30 +13,38 @@ _LINE = re.compile(rf"""(?:export\s+)?({_NAME.pattern})\s*=(?:\s*"([^"]*)"|\s*'(
 
 
 def inherited() -> dict[str, str]:
-    """What DeepSpeed's launcher passes to the hosts that it reaches by ssh, and Stagewise's own settings."""
-    found = {name: value for name, value in os.environ.items() if name.startswith(_PREFIXES)}
+    """Return the variables that DeepSpeed's launcher passes to hosts over ssh, and Stagewise's own settings.
+
+    They come from this process's environment, and from .deepspeed_env in the home folder and in the working folder.
+    """
+    variables = {name: value for name, value in os.environ.items() if name.startswith(_PREFIXES)}
     for folder in (Path.home(), Path()):
-        if (path := folder / ".deepspeed_env").exists():
-            found |= read_variables(path)
-    return found
+        path = folder / ".deepspeed_env"
+        if path.exists():
+            variables |= read_variables(path)
+    return variables
 
 
 def read_variables(path: Path) -> dict[str, str]:
-    """Quotes round a whole value are dropped, as is a comment after it. Nothing is expanded."""
-    found = {}
+    """Read lines of NAME=value. Quotes round a whole value are dropped, as is a comment. Nothing is expanded."""
+    variables = {}
     for number, line in numbered_lines(path):
-        if not (match := _LINE.fullmatch(line)):  # the line is not shown, as it may hold a password
+        match = _LINE.fullmatch(line)
+        if not match:  # The message does not show the line, which may hold a password.
             raise ConfigError(f"{path}, line {number} is not of the form NAME=value. Correct it, or put # before it.")
-        found[match[1]] = match[2] or match[3] or (match[4] or "").strip()
-    return found
+        name, double_quoted, single_quoted, unquoted = match.groups(default="")
+        variables[name] = double_quoted or single_quoted or unquoted.strip()
+    return variables
 
 
-def chosen(settings: list[str]) -> dict[str, str]:
-    found = {}
-    for name, given, value in (setting.partition("=") for setting in settings):
+def from_flags(settings: list[str]) -> dict[str, str]:
+    """Return the variables that the --env flags name. NAME without a value takes this process's value."""
+    variables = {}
+    for setting in settings:
+        name, equals, value = setting.partition("=")
         if not _NAME.fullmatch(name):
             raise ConfigError(f"--env: {name!r} is not a variable's name. Write --env NAME or --env NAME=VALUE.")
-        if not given and name not in os.environ:
+        if not equals and name not in os.environ:
             raise ConfigError(f"--env {name}: that variable is not set here. Export it, or write --env {name}=VALUE.")
-        found[name] = value if given else os.environ[name]
-    return found
+        variables[name] = value if equals else os.environ[name]
+    return variables

@@ -1,1 +1,1 @@
-"""What `stagewise train` does with a model and its data."""
+"""The training run of `stagewise train`: its recipe, its output folder, its optimizer and its progress display."""

@@ -1,4 +1,4 @@
-"""How the weights are updated, for `train` and for `plan` alike."""
+"""The optimizer, learning-rate schedule and precision that `stagewise train` uses and `stagewise plan` assumes."""
 
 import functools
 from collections.abc import Callable
@@ -10,32 +10,39 @@ import stagewise as sw
 
 
 def adamw(rate: float) -> Callable[[Any], torch.optim.Optimizer]:
+    """Return a function that makes AdamW, without weight decay, from parameters."""
     return functools.partial(torch.optim.AdamW, lr=rate, weight_decay=0.0, fused=True)
 
 
-def warmed(warmup: int, done: int) -> float:
-    """The share of the learning rate, after so many updates."""
-    return min(1.0, (done + 1) / max(warmup, 1))
-
-
 def scheduler(warmup: int) -> Callable[[torch.optim.Optimizer], Any]:
-    return lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: warmed(warmup, done))
+    """Return a function that makes a scheduler whose rate rises linearly for `warmup` steps, and then stays."""
+
+    def factor(updates: int) -> float:
+        return min(1.0, (updates + 1) / max(warmup, 1))
+
+    return lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
 
 
 def clip_norm(schedule: str) -> float | None:
-    """Under an asynchronous schedule, the whole gradient never exists."""
+    """Return the limit on the gradient norm. An asynchronous schedule gets none, as it never has the whole gradient."""
     return None if sw.make_schedule(schedule, 1, 1).asynchronous else 1.0
 
 
 def weight_dtype(config: Any, precision: str, lora: bool) -> torch.dtype:
-    """Small updates would be lost in 16 bits, but frozen weights that were saved so gain nothing by more."""
+    """Return the dtype in which to hold the base model's weights.
+
+    Trained weights need float32, since small updates would be lost in 16 bits. Frozen weights that were saved in
+    bfloat16 gain nothing from float32, if the arithmetic is in bfloat16 too.
+    """
     return torch.bfloat16 if lora and precision == "bf16" and config.dtype == torch.bfloat16 else torch.float32
 
 
-def usual_precision() -> str:
-    # Only asking for the capability makes no context on the first GPU.
+def default_precision() -> str:
+    """Return "bf16" if there is a GPU that supports it, and otherwise "fp32"."""
+    # Unlike other ways to ask, `get_device_capability` creates no CUDA context on the first GPU.
     return "bf16" if torch.cuda.is_available() and torch.cuda.get_device_capability(0) >= (8, 0) else "fp32"
 
 
-def precision(name: str) -> dict[str, Any]:
+def precision_keywords(name: str) -> dict[str, Any]:
+    """Return the keywords for `sw.Pipeline` that select the precision `name`."""
     return {} if name == "fp32" else {"precision": name}

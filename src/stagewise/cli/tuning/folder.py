@@ -1,9 +1,11 @@
-"""The output folder. Nothing in it changes before training starts, and no model before a new one is written.
+"""The output folder of `stagewise train`.
 
-stagewise-run.json    the format's version, and the recipe
-metrics.jsonl         a line for each step and each evaluation
-checkpoints/          `fit`'s
-...                   the model or adapter, and the tokenizer
+Nothing in the folder changes before training starts, and an earlier model stays until the new one has been written.
+
+    stagewise-run.json    the format's version, and the recipe
+    metrics.jsonl         a line for each step and each evaluation
+    checkpoints/          the checkpoints that `fit` saves
+    ...                   the model or adapter, and the tokenizer
 """
 
 import contextlib
@@ -11,6 +13,7 @@ import dataclasses
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,9 +23,10 @@ from stagewise.cli.terminal import is_first
 from stagewise.cli.tuning.recipe import Recipe
 from stagewise.errors import ConfigError, listing
 from stagewise.utils import locks
+from stagewise.utils.moving import move_files
 
 _FORMAT = 1
-# Left from another model, these would be loaded with the new one.
+# If an earlier model left any of the following files behind, they would be loaded together with the new model.
 _MODEL = ["config.json", "generation_config.json", "model.safetensors", "model.safetensors.index.json"]
 _SHARDS = "model-?????-of-?????.safetensors"
 _TOKENIZER = [
@@ -36,64 +40,76 @@ _TOKENIZER = [
 
 
 class Folder:
+    """The output folder. The constructor checks that the run may use it, and changes nothing."""
+
     def __init__(self, path: Path, resume: bool, overwrite: bool) -> None:
-        self.path, self.resume, self._overwrite = path, resume, overwrite
-        self._record, self.metrics = path / "stagewise-run.json", path / "metrics.jsonl"
+        self.path = path
+        self.resume = resume
+        self._overwrite = overwrite
+        self._record = path / "stagewise-run.json"
+        self.metrics = path / "metrics.jsonl"
         self.checkpoints = path / "checkpoints"
-        nearest = next(own for own in (path.absolute(), *path.absolute().parents) if os.path.lexists(own))
+        nearest = next(folder for folder in (path.absolute(), *path.absolute().parents) if os.path.lexists(folder))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise ConfigError(f"Cannot write to {path}: {nearest} is not a folder that you may change. Give another.")
-        self.recipe = self._examined()
-        """That of the run to go on with."""
+        self.recipe = self._recipe_to_resume()
+        """The recipe of the run to resume, or None if a new run starts."""
 
     def check_apart(self, source: Source) -> None:
+        """Refuse to write into the folder of the model that the run starts from."""
         if self.path.resolve() in (source.folder.resolve(), source.base.folder.resolve()):
             raise ConfigError(f"--output {self.path} is the folder of the model to start from. Give another.")
 
     @contextlib.contextmanager
     def claimed(self, recipe: Recipe) -> Iterator[None]:
-        """Keeps other runs out, which may have started while this one loaded its weights."""
+        """Lock the folder against other runs, and record the recipe. Only the first process does either."""
         if not is_first():
             yield
             return
         with locks.for_run(self.path):
-            if self._examined() != self.recipe:
+            # Another run may have used the folder while this one loaded its weights.
+            if self._recipe_to_resume() != self.recipe:
                 raise ConfigError(f"Another run has used {self.path} since this one began. Give another --output.")
             self._begin(recipe)
             yield
 
     def save(self, pipe: Any, tokenizer: Any, adapter: bool) -> None:
-        """Nothing is replaced or removed until all has been written, so a full disk leaves the earlier model whole."""
-        from stagewise.checkpoint import pretrained
+        """Save the model or adapter and the tokenizer, and remove the files that an earlier model has left.
 
+        Nothing is replaced or removed until all has been written, so a full disk leaves the earlier model intact.
+        Every process of a job must call this.
+        """
         if not is_first():
             pipe.save_pretrained(self.path)
             return
-        with pretrained.scratch_in(self.path) as scratch:
+        with contextlib.ExitStack() as cleanup:
             try:
+                temporary = tempfile.TemporaryDirectory(prefix=".saving-", dir=self.path, ignore_cleanup_errors=True)
+                scratch = Path(cleanup.enter_context(temporary))
                 tokenizer.save_pretrained(scratch)
-            except Exception as error:  # tokenizers raises a bare Exception for a full disk
+            except Exception as error:  # tokenizers raises a bare Exception for a full disk.
                 raise ConfigError(
                     f"Cannot save the tokenizer to {self.path}: {error}. Make room there, and add --resume."
                 ) from error
-            card = self.path / "README.md"  # PEFT writes one, which the user may have filled in since
+            card = self.path / "README.md"  # PEFT writes this model card anew, but the user may have filled it in.
             if adapter and not self._overwrite and card.is_file():
                 shutil.copy(card, scratch)
             pipe.save_pretrained(self.path)
-            other = [*_MODEL, _SHARDS] if adapter else [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
-            stale = [file for pattern in (*other, *_TOKENIZER) for file in self.path.glob(pattern)]
+            superseded = [*_MODEL, _SHARDS] if adapter else [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
+            stale = [file for pattern in (*superseded, *_TOKENIZER) for file in self.path.glob(pattern)]
             stale = [file for file in stale if not (scratch / file.relative_to(self.path)).exists()]
-            pretrained.publish(scratch, self.path)
+            move_files(scratch, self.path)
             for file in stale:
                 file.unlink()
 
-    def _examined(self) -> Recipe | None:
-        found = sorted(file.name for file in self.path.glob("[!.]*"))
-        if self._overwrite or not found or self._has_no_step(found):
+    def _recipe_to_resume(self) -> Recipe | None:
+        """Return the saved run's recipe, or None for a new run. Raise if the flags do not allow using the folder."""
+        names = sorted(file.name for file in self.path.glob("[!.]*"))
+        if self._overwrite or not names or self._has_no_step(names):
             return None
         if not self._record.exists():
             raise ConfigError(
-                f"{self.path} exists already, and has {listing(found, 4)}, but no run to resume. "
+                f"{self.path} exists already, and has {listing(names, 4)}, but no run to resume. "
                 "Give another --output, or add --overwrite to replace any model there."
             )
         if not self.resume:
@@ -107,10 +123,10 @@ class Folder:
             )
         return self._saved_recipe()
 
-    def _has_no_step(self, found: list[str]) -> bool:
-        """As after a run that failed at once."""
-        own = {self._record.name, self.metrics.name}
-        return set(found) - {self.checkpoints.name} == own and not self.metrics.stat().st_size
+    def _has_no_step(self, names: list[str]) -> bool:
+        """Return whether the folder, whose entries are `names`, holds only a run that failed before its first step."""
+        run_files = {self._record.name, self.metrics.name}
+        return set(names) - {self.checkpoints.name} == run_files and not self.metrics.stat().st_size
 
     def _saved_recipe(self) -> Recipe:
         try:
@@ -122,9 +138,13 @@ class Folder:
         raise ConfigError(f"{self._record} has format {record['format']}, not {_FORMAT}. Upgrade Stagewise.")
 
     def _begin(self, recipe: Recipe) -> None:
+        """Write the run's record. A new run first removes any earlier checkpoints and metrics."""
         if self.recipe is None:
             for checkpoint in list(self.checkpoints.glob("save-[0-9][0-9][0-9][0-9][0-9][0-9]")):
-                checkpoint.unlink() if checkpoint.is_symlink() else shutil.rmtree(checkpoint)
+                if checkpoint.is_symlink():
+                    checkpoint.unlink()
+                else:
+                    shutil.rmtree(checkpoint)
             self.metrics.write_bytes(b"")
         draft = self.path / ".stagewise-run.draft"
         draft.write_text(json.dumps({"format": _FORMAT, "recipe": dataclasses.asdict(recipe)}, indent=2) + "\n")

@@ -1,4 +1,4 @@
-"""Progress and the metrics file: a bar on a terminal, and elsewhere a line for each step."""
+"""Write the metrics file, and show progress: as a bar on a terminal, and elsewhere as a line for each step."""
 
 import json
 import math
@@ -14,10 +14,18 @@ from stagewise.cli.tuning.recipe import Recipe
 
 
 class Monitor:
+    """Provides `fit`'s callbacks: `stepped` for `on_step`, and `evaluated` for `on_eval`."""
+
     def __init__(self, pipe: Any, recipe: Recipe, batches: Batches, metrics: Path) -> None:
-        self._pipe, self._recipe, self._batches, self._metrics = pipe, recipe, batches, metrics
+        self._pipe = pipe
+        self._recipe = recipe
+        self._batches = batches
+        self._metrics = metrics
         self.state = {"written": 0, "lr": pipe.lr}
-        """Saved with each checkpoint, so that a resumed run drops the lines of the steps that it takes again."""
+        """The size of the metrics file, and the next step's learning rate.
+
+        `fit` saves this with each checkpoint, so that a resumed run drops the lines of the steps that it takes again.
+        """
         self.bar = progress.Progress(
             progress.BarColumn(bar_width=12),
             progress.TextColumn("{task.description}", markup=False),
@@ -26,33 +34,41 @@ class Monitor:
             disable=not is_watched(),
             redirect_stderr=False,
         )
-        self._task, self._reached = self.bar.add_task("starting", total=None), False
+        self._task = self.bar.add_task("starting", total=None)
+        self._is_first_step = True
 
     def stepped(self, report: Any) -> None:
-        result, tokens = report.result, int(report.batch["attention_mask"].sum())
-        epochs, speed = report.epoch + self._batches.done, tokens / report.seconds
+        """Record and show a training step."""
+        result = report.result
+        tokens = int(report.batch["attention_mask"].sum())
+        epochs = report.epoch + self._batches.done
+        speed = tokens / report.seconds
         figures = {"loss": result.loss, "grad_norm": result.grad_norm, "lr": self.state["lr"], "tokens": tokens}
         self._write(report.step, epoch=round(epochs, 6), **figures, tokens_per_second=round(speed, 1))
         self.state["lr"] = self._pipe.lr
         total = f"/{self._recipe.steps}" if self._recipe.steps else ""
         line = f"step {report.step}{total}  epoch {epochs:.2f}  loss {result.loss:.4f}  {speed:,.0f} tokens/s"
-        done = self._share(report.step, epochs)
-        if not self._reached:  # a resumed run starts part of the way, which must not count as speed
+        done = self._fraction_done(report.step, epochs)
+        if self._is_first_step:  # A resumed run starts part of the way, which must not count towards the bar's speed.
             self.bar.reset(self._task, total=1.0, completed=done)  # type: ignore[arg-type]
         self.bar.update(self._task, completed=done, description=line)
-        if self.bar.disable or not self._reached:
+        if self.bar.disable or self._is_first_step:
             say(line)
-        self._reached = True
+        self._is_first_step = False
 
     def evaluated(self, report: Any) -> None:
+        """Record and show an evaluation."""
         self._write(report.step, eval_loss=report.loss)
         say(f"step {report.step}  eval loss {report.loss:.4f}")
 
-    def _share(self, step: int, epochs: float) -> float:
-        steps, last = self._recipe.steps, self._recipe.epochs or (math.inf if self._recipe.steps else 1)
-        return round(max(step / steps if steps else 0, epochs / last), 6)
+    def _fraction_done(self, step: int, epochs: float) -> float:
+        """Return how far the run has got towards its last step or its last epoch, whichever is nearer."""
+        if not self._recipe.steps:
+            return round(epochs / (self._recipe.epochs or 1), 6)
+        return round(max(step / self._recipe.steps, epochs / (self._recipe.epochs or math.inf)), 6)
 
     def _write(self, step: int, **figures: float | None) -> None:
+        """Append a line to the metrics file. JSON has no NaN or infinity, so these are written as null."""
         if is_first():
             finite = {name: value if math.isfinite(value or 0) else None for name, value in figures.items()}
             with self._metrics.open("ab") as file:

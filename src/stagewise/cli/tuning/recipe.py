@@ -1,4 +1,4 @@
-"""What decides a run's result. It is stored with the run, so that `--resume` goes on with the very same."""
+"""The options that decide a run's result. They are stored with the run, so that `--resume` uses the same ones."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -6,15 +6,20 @@ from typing import Any
 
 from stagewise.errors import ConfigError
 
-ROWS, LORA_RANK = 8, 16
+ROWS = 8
+"""The default batch size."""
+LORA_RANK = 16
 _ENDS = ("steps", "epochs")
+"""The options that say when a run ends. Only these may change on resuming."""
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """The options of a run. stagewise-run.json stores them under these fields' names."""
+
     model: str
     data: str
-    """Its size and checksum."""
+    """The size and the checksum of the training data."""
     lr: float
     steps: int | None = None
     epochs: int | None = None
@@ -26,31 +31,41 @@ class Recipe:
     seed: int = 0
     precision: str | None = None
     schedule: str | None = None
-    """If it is asynchronous."""
+    """The schedule's name if it is asynchronous. The synchronous ones all give the same result."""
 
 
-def recipe_for(given: dict[str, Any], saved: Recipe | None) -> Recipe:
-    """None stands for an option that was left out. Of a saved recipe, only the end can change."""
-    own = {name: value for name, value in given.items() if value is not None}
+def recipe_for(options: dict[str, Any], saved: Recipe | None) -> Recipe:
+    """Return the recipe for the command's `options`, in which None stands for an option that was left out.
+
+    A resumed run keeps its `saved` recipe, and an option that contradicts it is refused, except for steps and epochs.
+    """
+    explicit = {name: value for name, value in options.items() if value is not None}
     if saved is None:
-        own.setdefault("lr", 2e-4 if own.get("lora") else 5e-5)
-        return Recipe(**own)
-    if changed := [name for name, value in own.items() if name not in _ENDS and value != getattr(saved, name)]:
-        found = "; ".join(
-            f"{_flag(name)} was {_shown(getattr(saved, name))} and is {_shown(own[name])}" for name in changed
+        explicit.setdefault("lr", 2e-4 if explicit.get("lora") else 5e-5)
+        return Recipe(**explicit)
+    changed = [name for name, value in explicit.items() if name not in _ENDS and value != getattr(saved, name)]
+    if changed:
+        differences = "; ".join(
+            f"{_flag(name)} was {_shown(getattr(saved, name))} and is {_shown(explicit[name])}" for name in changed
         )
         raise ConfigError(
-            f"--resume goes on with the same run, but {found}. "
+            f"--resume goes on with the same run, but {differences}. "
             "Give the same, or start a new run from this one's model, with another --output."
         )
-    if own.keys().isdisjoint(_ENDS):
+    if explicit.keys().isdisjoint(_ENDS):
         return saved
-    return dataclasses.replace(saved, steps=own.get("steps"), epochs=own.get("epochs"))
+    return dataclasses.replace(saved, steps=explicit.get("steps"), epochs=explicit.get("epochs"))
 
 
 def _flag(name: str) -> str:
+    """Return what a message calls the recipe's field `name`."""
     return f"the {name}" if name in ("model", "data") else f"--{name.replace('_', '-')}"
 
 
 def _shown(value: object) -> object:
-    return ("given" if value else "left out") if value is None or isinstance(value, bool) else value
+    """Return how a message shows an option's value."""
+    if value is None or value is False:
+        return "left out"
+    if value is True:
+        return "given"
+    return value

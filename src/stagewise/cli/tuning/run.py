@@ -1,4 +1,4 @@
-"""One run: load, train and save."""
+"""Carry out a run of `stagewise train`: load the model, train it with `fit`, and save it."""
 
 import contextlib
 import dataclasses
@@ -28,27 +28,32 @@ def run(
     folder: Folder,
     recipe: Recipe,
     layout: dict[str, Any],
-    intervals: dict[str, Any],
+    save_every: int,
+    eval_every: int | None,
 ) -> None:
-    config, tokenizer = model.configuration(source), model.tokenizer_of(source)
+    """Train the model of `source` on `data`, and save it to `folder`. `layout` has keywords for `sw.Pipeline`.
+
+    SIGINT and SIGTERM end the run early. It is saved all the same, and then exits with the signal's status.
+    """
+    config = model.configuration(source)
+    tokenizer = model.tokenizer_of(source)
     length = model.row_length(config, recipe.max_length)
-    precision = recipe.precision or arithmetic.usual_precision()
-    recipe, dtype = (
-        dataclasses.replace(recipe, precision=precision),
-        arithmetic.weight_dtype(config, precision, recipe.lora),
-    )
+    precision = recipe.precision or arithmetic.default_precision()
+    recipe = dataclasses.replace(recipe, precision=precision)
+    dtype = arithmetic.weight_dtype(config, precision, recipe.lora)
     batching = tokenizer, recipe.batch_size, length, recipe.seed, model.vocabulary(config)
-    batches, eval_batches = Batches(data, *batching), held_out and Batches(held_out, *batching)
+    batches = Batches(data, *batching)
+    eval_batches = Batches(held_out, *batching) if held_out else None
     empty = model.empty_model(source, config, dtype, recipe.lora_rank if recipe.lora else None)
     say(f"Model: {source.name}, {model.described(empty)}")
     say(f"Data: {data.file.path}, {data.summary}, in rows of up to {length} tokens; longer texts take several")
-    if folder.resume:
-        say(
-            f"Resuming from {folder.checkpoints}" if folder.recipe else "There is no run to resume: starting a new one."
-        )
+    if folder.recipe:
+        say(f"Resuming from {folder.checkpoints}")
+    elif folder.resume:
+        say("There is no run to resume: starting a new one.")
     with (
         _pipeline(empty, source, recipe, batches, layout) as pipe,
-        _noting_signals() as signals,
+        _recording_signals() as signals,
         folder.claimed(recipe),
     ):
         say(f"\n{pipe.plan}\n")
@@ -56,7 +61,7 @@ def run(
 
         def stepped(report: Any) -> bool:
             monitor.stepped(report)
-            return bool(signals)  # one may have come before `fit` listened
+            return bool(signals)  # Stop for a signal that came before `fit` installed its own handlers.
 
         with monitor.bar:
             result = pipe.fit(
@@ -70,7 +75,8 @@ def run(
                 keep=1,
                 extra=monitor.state,
                 progress=False,
-                **intervals,
+                save_every=save_every,
+                eval_every=eval_every,
             )
         with working("Saving"):
             folder.save(pipe, tokenizer, adapter=recipe.lora)
@@ -81,11 +87,14 @@ def run(
 
 
 def _pipeline(empty: Any, source: Source, recipe: Recipe, batches: Batches, layout: dict[str, Any]) -> sw.Pipeline:
+    """Download the weights if necessary, and return the pipeline that trains the meta-device model `empty`."""
     weights = source.base.weights()
-    torch.manual_seed(recipe.seed)  # for a new adapter
-    if recipe.schedule == "pipedream_2bw":  # it updates after so many, however few rows a batch has
+    torch.manual_seed(recipe.seed)  # A new adapter's initial values come from torch's generator.
+    if recipe.schedule == "pipedream_2bw":
+        # This schedule updates after a fixed count of microbatches, however few rows a batch has.
+        # With one microbatch for each row, every full batch gives one update.
         layout = {"microbatches": math.ceil(recipe.batch_size / layout.get("replicas", 1))} | layout
-    with working("Loading the weights and planning"), options.in_flags():
+    with working("Loading the weights and planning"), options.advice_as_flags():
         return sw.Pipeline(
             empty,
             weights=weights,
@@ -95,20 +104,24 @@ def _pipeline(empty: Any, source: Source, recipe: Recipe, batches: Batches, layo
             clip_norm=arithmetic.clip_norm(layout["schedule"]),
             seed=recipe.seed,
             launch=options.launch_for(layout),
-            **arithmetic.precision(str(recipe.precision)),
+            **arithmetic.precision_keywords(str(recipe.precision)),
             **layout,
         )
 
 
 @contextlib.contextmanager
-def _noting_signals() -> Iterator[list[int]]:
-    """`fit` saves a checkpoint, calls these handlers in every process and returns, so that the model is saved too."""
+def _recording_signals() -> Iterator[list[int]]:
+    """Yield a list to which SIGINT and SIGTERM are added, instead of ending the process.
+
+    On such a signal, `fit` saves a checkpoint, calls these handlers in every process and returns. So the run can go on
+    to save the model too.
+    """
     received: list[int] = []
-    before = {
-        own: signal.signal(own, lambda number, _: received.append(number)) for own in (signal.SIGINT, signal.SIGTERM)
-    }
+    previous_handlers = {}
+    for signum in (signal.SIGINT, signal.SIGTERM):
+        previous_handlers[signum] = signal.signal(signum, lambda number, _: received.append(number))
     try:
         yield received
     finally:
-        for own, handler in before.items():
-            signal.signal(own, handler)
+        for signum, handler in previous_handlers.items():
+            signal.signal(signum, handler)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import warnings
 import zipfile
 from pathlib import Path
@@ -13,31 +14,35 @@ from torch import Tensor
 
 from stagewise.errors import ConfigError, listing
 
+logger = logging.getLogger(__name__)
+
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-_USUAL = [SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json"]
-_NAMED = "transformers_weights"  # the key under which a configuration may name another file
-_INDEX_BYTES = 256 * 2**20
-_TORCH_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # of the zip files that `torch.save` writes, and its old format
+_DEFAULT_NAMES = [SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json"]
+_CONFIG_KEY = "transformers_weights"  # Under this key, config.json may name another weights file.
+_MAX_INDEX_BYTES = 256 * 2**20
+_TORCH_MAGIC = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")
+"""The first bytes of a file from `torch.save`, in its zip format and in its old format."""
 
 
 def candidates(folder: Path) -> list[str]:
     """Return the names that the weights or their index may have in a model's folder, the preferred one first."""
     config = folder / "config.json"
     text = config.read_bytes() if config.is_file() else b""
-    if _NAMED.encode() not in text.replace(b"\0", b""):  # in any encoding; the file may also be another program's
-        return _USUAL
+    # The file may belong to another program, so it is parsed only if it mentions the key, in UTF-8, -16 or -32.
+    if _CONFIG_KEY.encode() not in text.replace(b"\0", b""):
+        return _DEFAULT_NAMES
     try:
-        name = json.loads(text).get(_NAMED)
+        name = json.loads(text).get(_CONFIG_KEY)
     except (ValueError, AttributeError) as error:
         raise ConfigError(f"{config} is not a JSON object: {error}. Correct it, or name the weights' file.") from None
-    return [name] if isinstance(name, str) else _USUAL
+    return [name] if isinstance(name, str) else _DEFAULT_NAMES
 
 
 def shard_names(index: Path) -> list[str]:
     """Return the files that an index lists, relative to its folder."""
     try:
-        if index.stat().st_size > _INDEX_BYTES:
-            raise ValueError(f"it is larger than {_INDEX_BYTES // 2**20} MiB")
+        if index.stat().st_size > _MAX_INDEX_BYTES:
+            raise ValueError(f"it is larger than {_MAX_INDEX_BYTES // 2**20} MiB")
         return sorted({str(Path(name)) for name in json.loads(index.read_bytes())["weight_map"].values()})
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ConfigError(
@@ -46,18 +51,20 @@ def shard_names(index: Path) -> list[str]:
 
 
 def warn_of_extra(path: str, keys: list[str]) -> None:
+    """Warn that the files at `path` have tensors that the model lacks."""
     warnings.warn(
         f"The model has no place for these tensors in {path}, so they are not read, and will not be saved with it: "
         f"{listing(keys, 30)}.",
-        stacklevel=4,  # the line that makes the pipeline
+        stacklevel=4,  # This points at the line that constructs the pipeline.
     )
 
 
 class StoredTensors:
-    """The tensors of a file, of the shards that an index lists, or of a model's folder."""
+    """Reads single tensors from a weights file, from the shards that an index lists, or from a model's folder."""
 
     def __init__(self, path: Path) -> None:
         self.shapes: dict[str, list[int]] = {}
+        """The shape of each stored tensor, by its key."""
         self._files: dict[str, Path] = {}
         self._loaded: tuple[Path, dict[str, Tensor]] | None = None
         for file in _files(path):
@@ -70,19 +77,24 @@ class StoredTensors:
             self._files |= dict.fromkeys(shapes, file)
 
     def read(self, key: str) -> Tensor:
+        """Return a copy of the stored tensor on the CPU."""
         if _is_torch_file(file := self._files[key]):
             return self._load(file)[key].detach().clone()
-        with _open(file) as stored:  # for each tensor anew, or all that was read would stay mapped
+        # The file is opened anew for each tensor. Otherwise, all the tensors read so far would stay mapped.
+        with _open(file) as stored:
             return stored.get_tensor(key).clone()
 
     def _load(self, file: Path) -> dict[str, Tensor]:
-        """A file of `torch.save` has no header to consult, so the latest one stays mapped. Its code is never run."""
+        """Return the tensors in a file from `torch.save`, without running any code that the file contains.
+
+        Such a file has no header to look a tensor up in, so the most recent one stays mapped.
+        """
         if self._loaded is None or self._loaded[0] != file:
             self._loaded = None
             try:
                 state = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
                 self._loaded = file, {key: value for key, value in state.items() if isinstance(value, Tensor)}
-            except Exception as error:  # a damaged pickle may cause any kind
+            except Exception as error:  # A damaged pickle may raise any kind of exception.
                 raise ConfigError(
                     f"{file} cannot be read as a state dict of plain tensors ({type(error).__name__}). "
                     "Download it again, or save the model as safetensors."
@@ -91,32 +103,37 @@ class StoredTensors:
 
 
 def _files(path: Path) -> list[Path]:
+    """Return the files with tensors that `path` stands for. It may be such a file, an index or a folder."""
     if not path.exists():
         raise ConfigError(f"weights={str(path)!r} does not exist. Give a safetensors file or a model's folder.")
     if path.is_dir():
-        path = _within(path)
+        path = _find_in_folder(path)
     if path.suffix.lower() != ".json":
         return [path]
     return [path.parent / name for name in shard_names(path)]
 
 
-def _within(folder: Path) -> Path:
+def _find_in_folder(folder: Path) -> Path:
+    """Return the weights file or the index in a model's folder."""
     names = candidates(folder)
     for name in names:
         if (folder / name).exists():
             return folder / name
-    if names is not _USUAL:
+    if names is not _DEFAULT_NAMES:
         raise ConfigError(f"{folder} lacks {names[0]}, which its config.json names. Download the model again.")
-    for pattern in ("*.safetensors.index*.json", "*.safetensors"):  # as for a variant, such as model.fp16.safetensors
-        found = [file for file in folder.iterdir() if Path(file.name.lower()).match(pattern)]
-        if len(found) == 1:
-            return found[0]
+    # The folder may have a variant, such as model.fp16.safetensors.
+    for pattern in ("*.safetensors.index*.json", "*.safetensors"):
+        matches = [file for file in folder.iterdir() if Path(file.name.lower()).match(pattern)]
+        if len(matches) == 1:
+            logger.info("Reading the weights from %s, since its folder has no file with a usual name.", matches[0])
+            return matches[0]
     raise ConfigError(f"{folder} has neither {SINGLE} nor {INDEX}. Save the model as safetensors, or name the file.")
 
 
 def _is_torch_file(file: Path) -> bool:
+    """Return whether `torch.save` wrote the file. An unreadable file gives False, and `_open` then reports why."""
     with contextlib.suppress(OSError, ValueError), file.open("rb") as stream:
-        return stream.read(4) in _TORCH_STARTS
+        return stream.read(4) in _TORCH_MAGIC
     return False
 
 
