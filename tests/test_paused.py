@@ -15,7 +15,7 @@ import stagewise as sw
 
 
 def contrastive(output):
-    """No microbatch could compute it alone."""
+    """Return a loss that compares all rows, so that no microbatch could compute it alone."""
     flat = output.flatten(1)
     return F.cross_entropy(flat @ flat.T, torch.arange(len(flat)).roll(1))
 
@@ -77,7 +77,7 @@ def test_deferred_statistics_are_updated_once():
 
 def test_a_paused_step_recomputes_in_training_mode_after_an_evaluation():
     layers, (x, y) = [nn.Sequential(nn.Linear(6, 6), nn.Dropout(0.5)) for _ in range(2)], rows()
-    found = []
+    gradients = []
     for evaluate in (False, True):
         with pipeline(layers, recompute="always", seed=0) as pipe:
             step = pipe.forward(x)
@@ -85,8 +85,8 @@ def test_a_paused_step_recomputes_in_training_mode_after_an_evaluation():
                 pipe(x)
             F.mse_loss(step.output, y).backward()
             step.backward()
-            found.append(pipe.gradients())
-    assert_same(*found)
+            gradients.append(pipe.gradients())
+    assert_same(*gradients)
 
 
 @pytest.mark.parametrize("change", ["step", "load", "on_ranks"])

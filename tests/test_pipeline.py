@@ -59,7 +59,7 @@ def test_setting_the_rate_keeps_groups_in_proportion():
 
 
 class Slow(nn.Module):
-    """No parameters, and much work."""
+    """A layer that has no parameters but takes a long time."""
 
     def forward(self, x):
         for _ in range(500):
@@ -137,9 +137,9 @@ def test_state_goes_out_and_in_under_the_unsplit_keys():
             self.tag = state["tag"]
 
     def layers():
-        made = [nn.Linear(6, 6), torch.tanh, nn.BatchNorm1d(6), Tagged(6, 6)]
-        made[2].register_buffer("scratch", torch.ones(2), persistent=False)
-        return [*made, made[0]]
+        modules = [nn.Linear(6, 6), torch.tanh, nn.BatchNorm1d(6), Tagged(6, 6)]
+        modules[2].register_buffer("scratch", torch.ones(2), persistent=False)
+        return [*modules, modules[0]]
 
     other, blank, (x, _) = plain(layers()).eval(), layers(), rows()
     other[3].tag = "loaded"
@@ -226,7 +226,7 @@ def test_all_generators_are_seeded_and_the_callers_left_alone():
     def states():
         return torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
 
-    layers, (x, y), found = [Noisy(6, 6) for _ in range(4)], rows(), []
+    layers, (x, y), runs = [Noisy(6, 6) for _ in range(4)], rows(), []
     before = states()
     for schedule, ranks, recompute, seed in [
         ("auto", 1, "never", 1),
@@ -234,10 +234,10 @@ def test_all_generators_are_seeded_and_the_callers_left_alone():
         ("auto", 1, "never", 2),
     ]:
         with pipeline(layers, schedule, ranks, microbatches=4, recompute=recompute, seed=seed) as pipe:
-            found.append((pipe.forward_backward(x, target=y).loss, pipe.gradients()))
+            runs.append((pipe.forward_backward(x, target=y).loss, pipe.gradients()))
     assert states() == before
-    assert found[0][0] == found[1][0] != found[2][0]
-    assert_same(found[0][1], found[1][1])
+    assert runs[0][0] == runs[1][0] != runs[2][0]
+    assert_same(runs[0][1], runs[1][1])
 
 
 @pytest.mark.parametrize("schedule", ["gpipe", "zb_h1"])

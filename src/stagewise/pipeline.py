@@ -24,12 +24,11 @@ from stagewise.changes.original import Original
 from stagewise.checkpoint.folders import absolute
 from stagewise.checkpoint.weights import survey_files
 from stagewise.errors import ConfigError, RankLost, listing
-from stagewise.fit.history import History
+from stagewise.fit.resuming import History
 from stagewise.fit.run import Run
 from stagewise.fit.settings import Settings
 from stagewise.launch import choose
 from stagewise.launch.devices import Device
-from stagewise.launch.mesh import mesh_of
 from stagewise.launch.torchrun import job
 from stagewise.model.choose import check_tensors, front_for
 from stagewise.model.state.tensors import Tensors
@@ -440,7 +439,10 @@ class Pipeline:
 
         It has process groups only if the workers are a whole torchrun job. All processes must then read it together.
         """
-        return mesh_of(self._launch, self._options)
+        options = self._options
+        processes = torch.tensor(options.processes or range(options.workers), device="cpu")
+        grid = processes.view(options.ranks, options.replicas, options.tensor_parallel)
+        return self._launch.mesh(self._launch.call(Worker.device_type), grid, ("pp", "dp", "tp"))
 
     @property
     def loss_scale(self) -> float:
@@ -682,7 +684,7 @@ class Pipeline:
             path: The folder to write.
 
         Raises:
-            ConfigError: The model is of another kind, or the folder cannot be written. A model saved there before stays.
+            ConfigError: The model is of another kind, or the folder cannot be written. An earlier model there stays.
         """
         with self._launch.uninterrupted("save_pretrained"):
             self._follow()

@@ -20,7 +20,7 @@ import stagewise as sw
 
 
 def new(**options):
-    """The same each time, and with dropout."""
+    """Return a pipeline with dropout, which has the same weights each time."""
     torch.manual_seed(0)
     return pipeline([dense(), nn.Dropout(0.2), dense()], **{"optimizer": sgd, "microbatches": 2} | options)
 
@@ -120,7 +120,7 @@ class Crash(Exception):
 
 def crashing_at(step):
     def on_step(report):
-        torch.rand(report.step)  # which the data must not notice
+        torch.rand(report.step)  # this draw must not change the data
         if report.step == step:
             raise Crash
 

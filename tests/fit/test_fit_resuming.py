@@ -240,7 +240,7 @@ def test_an_asynchronous_run_that_diverges(tmp_path):
 
 
 class Gated(nn.Module):
-    """Has infinite values by design."""
+    """A layer that has infinite values by design."""
 
     def __init__(self):
         super().__init__()

@@ -41,7 +41,7 @@ class Wrapper:
 
 def check_every_process_is_signalled(folder, launch):
     def terminate():
-        """Another process sends it, since a loader's worker ends quietly if its parent does. This one is the last."""
+        """Signal this process last, and from a shell: a loader's worker ends quietly if its parent signals it."""
         loaders = [child.pid for child in set(multiprocessing.active_children()) - others]
         subprocess.run(["sh", "-c", 'kill "$@"; sleep 0.2; kill $PPID', "-", *map(str, workers + loaders)], check=True)
 

@@ -27,21 +27,22 @@ _turns = itertools.cycle(range(2))
 
 
 class Forked:
-    """What the tests and the local launch need of `subprocess.Popen`, for a command that starts with Python."""
+    """Stands in for `subprocess.Popen`, as far as the tests and the local launch use it. The command must be Python."""
 
     def __init__(self, command, env, pass_fds=(), stdout=None, cwd=None, **_):
-        self.returncode, (self._keeper, theirs) = None, socket.socketpair()
+        self.returncode = None
+        self._supervisor, theirs = socket.socketpair()
         descriptors = {1: stdout or 1, 2: stdout or 2} | {number: number for number in pass_fds}
         request = [str(word) for word in command[1:]], env, cwd or os.getcwd(), list(descriptors), os.getpid()
         with theirs:
             socket.send_fds(_server(next(_turns))[0], [b"."], [theirs.fileno(), *descriptors.values()])
-        self._file = self._keeper.makefile("rwb", buffering=0)
-        self._keeper.sendall(pickle.dumps(request))
+        self._file = self._supervisor.makefile("rwb", buffering=0)
+        self._supervisor.sendall(pickle.dumps(request))
         self.pid = int(self._file.readline())
 
     def poll(self, timeout=0):
-        if self.returncode is None and select.select([self._keeper], [], [], timeout)[0]:
-            with self._keeper, self._file:
+        if self.returncode is None and select.select([self._supervisor], [], [], timeout)[0]:
+            with self._supervisor, self._file:
                 self.returncode = int(self._file.readline())
         return self.returncode
 
@@ -57,7 +58,7 @@ class Forked:
 
 
 def workers_from(popen):
-    """Within this, local pipelines start their workers with `popen`."""
+    """Return a context within which local pipelines start their workers with `popen`."""
     from stagewise.launch import local
 
     return mock.patch.object(local, "subprocess", argparse.Namespace(**vars(subprocess) | {"Popen": popen}))
@@ -65,7 +66,7 @@ def workers_from(popen):
 
 @functools.cache
 def _server(turn):
-    """Its socket and its process, which ends when this one does."""
+    """Start a fork server, and return its socket and its process. The server ends when this process does."""
     ours, theirs = socket.socketpair()
     with theirs:
         command = [sys.executable, __file__, str(theirs.fileno()), *PRELOADED]
@@ -75,7 +76,7 @@ def _server(turn):
 
 
 def _serve(requests, modules):
-    """Returns only in a new process, with the arguments that it is to run."""
+    """Fork for each request. This returns only in a new process, with the arguments that the process is to run."""
     for module in modules:
         with contextlib.suppress(ModuleNotFoundError):
             importlib.import_module(module)
@@ -85,20 +86,20 @@ def _serve(requests, modules):
         if not os.fork():
             requests.close()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            return _keep(socket.socket(fileno=descriptors[0]), descriptors[1:])
+            return _supervise(socket.socket(fileno=descriptors[0]), descriptors[1:])
         for descriptor in descriptors:
             os.close(descriptor)
     return os._exit(0)
 
 
-def _keep(caller, descriptors):
-    """Stand in for the caller as the process's parent, and tell it the id and the status."""
+def _supervise(caller, descriptors):
+    """Fork the requested process, and report its id and then its exit status to the caller, which is not its parent."""
     with caller.makefile("rb") as file:
         arguments, variables, folder, numbers, parent = pickle.load(file)
     arguments = [str(os.getpid()) if word == str(parent) else word for word in arguments]
     if not (child := os.fork()):
         caller.close()
-        _become(variables, folder, dict(zip(numbers, descriptors, strict=True)))
+        _set_up_process(variables, folder, dict(zip(numbers, descriptors, strict=True)))
         return arguments
     for descriptor in descriptors:
         os.close(descriptor)
@@ -111,14 +112,15 @@ def _keep(caller, descriptors):
     return os._exit(0)
 
 
-def _become(variables, folder, descriptors):
+def _set_up_process(variables, folder, descriptors):
+    """Give the fork the session, folder, environment, descriptors and fresh seeds that a new process would have."""
     os.setsid()
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(variables)
-    aside = {number: fcntl.fcntl(given, fcntl.F_DUPFD, 512) for number, given in descriptors.items()}
-    for given in descriptors.values():
-        os.close(given)
+    aside = {number: fcntl.fcntl(received, fcntl.F_DUPFD, 512) for number, received in descriptors.items()}
+    for received in descriptors.values():
+        os.close(received)
     for number, moved in aside.items():
         os.dup2(moved, number)
         os.close(moved)

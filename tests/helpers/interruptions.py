@@ -15,11 +15,12 @@ import stagewise as sw
 
 
 class Keyboard(nn.Linear):
-    """Once armed, it sends SIGINT to the caller's process when it next runs, is saved or is loaded, on any rank."""
+    """A layer that, once armed, sends SIGINT to the caller's process when it next runs, is saved or is loaded."""
 
     def __init__(self, folder, whole_group=False):
         super().__init__(6, 6)
-        self.file, self.send = str(Path(folder) / "press"), os.killpg if whole_group else os.kill
+        self.file = str(Path(folder) / "press")  # a file arms the copies of the layer on all ranks
+        self.send = os.killpg if whole_group else os.kill
 
     def arm(self, presses=1):
         Path(self.file).write_text(f"{os.getpid()} {presses}")
@@ -52,7 +53,7 @@ def step_plain(model, optimizer, x, y):
 
 
 def survive_each_call(folder, launch, whole_group=False):
-    """Each call is interrupted, and then the weights are the unsplit model's."""
+    """Interrupt each kind of call, and check that the weights are then the unsplit model's."""
     keyboard, (x, y) = Keyboard(folder, whole_group), rows()
     model = plain([dense(), keyboard, dense(), dense()])
     optimizer = sgd(model.parameters())
@@ -88,7 +89,7 @@ def survive_each_call(folder, launch, whole_group=False):
 
 
 def survive_in_a_job():
-    """The signal finds the two processes at different places, and they save the same step all the same."""
+    """Send the signal while two processes are at different places, and check that both stop after the same step."""
     torch.manual_seed(0)
     rank, model, (x, y) = int(os.environ["RANK"]), plain([dense(), dense()]), rows()
     optimizer = sgd(model.parameters())
@@ -98,13 +99,14 @@ def survive_in_a_job():
         signal.setitimer(signal.ITIMER_REAL, 0.1)
 
     def twice_on_first(*_):
-        for _ in range(2 if rank == 0 else 0):  # as torchrun passes it on
+        if rank == 0:
             signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)  # torchrun passes a signal on twice
 
     with pipeline(model, launch="torchrun", optimizer=sgd) as pipe:
         pipe.train_step(x, target=y)
         step_plain(model, optimizer, x, y)
-        with pytest.raises(KeyboardInterrupt):  # one is loading data, and the other has begun the next step
+        with pytest.raises(KeyboardInterrupt):  # process 0 is loading data, and process 1 has begun the next step
             if rank == 0:
                 time.sleep(0.5)
                 signal.raise_signal(signal.SIGINT)
@@ -112,12 +114,12 @@ def survive_in_a_job():
             pipe.train_step(x, target=y)
         assert_same(pipe.state_dict(), model.state_dict())
 
-        with pytest.raises(KeyboardInterrupt):  # the other gets no signal at all
+        with pytest.raises(KeyboardInterrupt):  # process 1 gets no signal at all
             pipe.on_ranks(twice_on_first)
             pipe.train_step(x, target=y)
         assert_same(pipe.state_dict(), model.state_dict())
 
-        with pytest.raises(KeyboardInterrupt):  # it gets it in the next step, which the first goes on to take as well
+        with pytest.raises(KeyboardInterrupt):  # process 1 gets it in the next step, which process 0 then takes too
             pipe.on_ranks(twice_on_first)
             press_soon()
             pipe.train_step(x, target=y)

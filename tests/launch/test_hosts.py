@@ -28,13 +28,15 @@ from stagewise.values.message import Message
 
 @contextlib.contextmanager
 def transports(monkeypatch, hosts, store=None):
-    """Ranks of this process, each of which believes itself to be on the host given."""
-    store, own = store or dist.HashStore(), threading.local()
+    """Connect one rank for each of `hosts` within this process. Each rank believes itself to be on its host."""
+    store = store or dist.HashStore()
+    per_thread = threading.local()
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setattr(liveness, "host", lambda: own.host)
+    monkeypatch.setattr(liveness, "host", lambda: per_thread.host)
 
     def join(rank):
-        own.host, monitor = hosts[rank], Monitor(InStore(store, len(hosts)), 30)
+        per_thread.host = hosts[rank]
+        monitor = Monitor(InStore(store, len(hosts)), 30)
         return connect.connect(store, monitor, rank, len(hosts), torch.device("cpu"), Activity(30))
 
     with ThreadPoolExecutor(len(hosts)) as pool, contextlib.ExitStack() as stack:
@@ -58,7 +60,7 @@ def test_a_rank_that_waits_for_another_host_does_not_stall_its_neighbour(monkeyp
 
 
 class Remembering(dist.HashStore):
-    """Has all that was ever set through Python."""
+    """A store that remembers every value that was set through Python."""
 
     def __init__(self):
         super().__init__()
@@ -96,7 +98,7 @@ def test_what_an_outsider_writes_to_the_store_is_not_unpickled(tmp_path):
 
 
 @on_linux
-def test_parcels_cross_before_they_are_asked_for_unless_they_are_bulk(monkeypatch):
+def test_messages_cross_before_they_are_asked_for_unless_they_are_bulk(monkeypatch):
     with transports(monkeypatch, "ab") as (pool, (sender, receiver)):
         first = receiver.receive(0)
         for number in range(3):
@@ -134,7 +136,7 @@ def network(tmp_path):
 
 @contextlib.contextmanager
 def started(command, output):
-    """Without the variable that keeps other tests on loopback: these hosts must find each other by themselves."""
+    """Run a command without the variable that keeps other tests on loopback, so the hosts must find each other."""
     variables = {name: value for name, value in environment().items() if name != "GLOO_SOCKET_IFNAME"}
     variables["HOME"] = str(output.parent)
     with output.open("ab") as file:
@@ -148,7 +150,7 @@ def started(command, output):
 
 
 def launching(network, folder, *words):
-    """From the first host."""
+    """Run `stagewise launch` on the first host."""
     (folder / "hostfile").write_text("node0 slots=2\nnode1 slots=2\n")
     launch = [sys.executable, "-m", "stagewise", "launch", "-H", "hostfile", "--ssh-config", network.start_sshd()]
     return started(network.hosts[0].on_network(*launch, *words), folder / "output")
@@ -182,7 +184,7 @@ def test_two_hosts_train_as_the_unsplit_model_does(network, tmp_path):
 
 
 def test_a_host_that_is_cut_off_in_mid_step_is_an_error_on_both_sides(network, tmp_path):
-    """Under plain torchrun. To the second host, the one that is cut off is the store's."""
+    """This uses plain torchrun. Seen from the second host, it is the store's host that is cut off."""
     script = write(
         tmp_path,
         """

@@ -1,4 +1,4 @@
-"""A first Ctrl-C leaves the pipeline alive with whole weights, and a second ends it. Ray's test is with Ray's."""
+"""A first Ctrl-C leaves the pipeline alive with whole weights, and a second ends it. test_ray.py tests that on Ray."""
 
 import signal
 import threading

@@ -1,3 +1,5 @@
+"""The local launch: its workers give the same results, behave well towards the script, and end with it."""
+
 import functools
 import os
 import signal

@@ -40,7 +40,7 @@ PREAMBLE = """
 
 @functools.cache
 def isolation():
-    """A network of its own for a command, where the system allows that."""
+    """Return a prefix that runs a command in a network namespace of its own, where the system allows that."""
     prefix = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     try:
         return prefix if subprocess.run([*prefix, "true"], capture_output=True).returncode == 0 else []
@@ -50,7 +50,7 @@ def isolation():
 
 @pytest.fixture
 def script(tmp_path, monkeypatch):
-    """Makes a command. Ray keeps a token in the home folder, and nothing may stay in the temporary one."""
+    """Yield a function that makes a script's command. Ray keeps a token in HOME, and must leave nothing in TMPDIR."""
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
     with tempfile.TemporaryDirectory(dir="/tmp") as temporary:  # short enough for the names of sockets

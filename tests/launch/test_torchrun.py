@@ -1,3 +1,5 @@
+"""The torchrun launch: a job's processes act as one, and name a process that disagrees, is stuck or leaves."""
+
 import pytest
 from processes import TESTS, job, torchrun, write
 

@@ -1,4 +1,4 @@
-"""The processes that call `fit`: under torchrun one for each worker, which must all decide alike; else just one."""
+"""Keep the processes that call `fit` in agreement. Under torchrun there is one for each worker, and otherwise one."""
 
 import contextlib
 import signal
@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from stagewise.errors import RankLost
-from stagewise.fit.loaders import Loaders
+from stagewise.fit.loaders import LoaderGuard
 from stagewise.launch import interrupts
 from stagewise.launch.base import Launch
-from stagewise.launch.torchrun import Torchrun
 from stagewise.options import Options
 from stagewise.parallel.context import rank_error
 from stagewise.runtime.worker import Worker
@@ -19,61 +18,72 @@ T = TypeVar("T")
 
 
 class Callers:
-    def __init__(self, launch: Launch, options: Options) -> None:
-        self._launch, self._several, self.rank = launch, isinstance(launch, Torchrun), launch.caller
-        self._process = launch.processes[self.rank] if isinstance(launch, Torchrun) else 0
-        count, replicas = options.workers if self._several else 1, options.replicas if options.own_shares else 1
-        self.shares = [rank // options.tensor_parallel % replicas for rank in range(count)]
-        """Which share of the data each process goes through: its replica's, or the only one."""
-        self.signal = 0
-        """The signal that the processes know one of them to have got."""
-        self.received = 0
-        """The signal that this one has got."""
-        self.loaders = Loaders(lambda: bool(self.received))
+    """Exchanges results, failures and signals among the processes that call `fit`."""
 
-    def share(self, topic: str, work: Callable[[], T]) -> list[T]:
-        """Run `work` in every process, for however long it takes. If it fails anywhere, raise everywhere."""
-        if not self._several:
+    def __init__(self, launch: Launch, options: Options) -> None:
+        self._launch = launch
+        self.rank = launch.caller
+        self.shares = [dp_rank if options.own_shares else 0 for _, dp_rank, _ in launch.coordinates]
+        """For each process, the share of the data that it goes through: its replica's share, or the only one."""
+        self.agreed_signal = 0
+        """The number of a signal that any process had received by the latest exchange, or 0. All know the same one."""
+        self.received_signal = 0
+        """The number of a signal that this process has received, or 0."""
+        self.loaders = LoaderGuard(lambda: bool(self.received_signal))
+
+    def all_gather(self, topic: str, work: Callable[[], T]) -> list[T]:
+        """Run `work` in every process and return all results. If it fails in any process, raise in all.
+
+        Unlike in `ParallelContext.all_gather`, `work` runs outside any call of the workers. So it has no time limit,
+        it may call the pipeline, and the process in which it fails gets the original exception.
+        """
+        if not self._launch.several_callers:
             results = [work()]
-            self.signal = self.received
+            self.agreed_signal = self.received_signal
             return results
         try:
-            own = work()
+            result = work()
         except RankLost:
             raise
         except Exception as error:
-            self._launch.call(Worker.share, topic, (None, 0, rank_error(self._process, topic, error)))
+            process = self._launch.processes[self.rank]
+            self._launch.call(Worker.share, topic, (None, 0, rank_error(process, topic, error)))
             raise
-        outcomes = self._launch.call(Worker.share, topic, (own, self.received, None))
-        if failure := next((failure for _, _, failure in outcomes if failure), None):
-            raise failure
-        self.signal = max(received for _, received, _ in outcomes)
+        outcomes = self._launch.call(Worker.share, topic, (result, self.received_signal, None))
+        if failures := [failure for _, _, failure in outcomes if failure]:
+            raise failures[0]
+        self.agreed_signal = max(received for _, received, _ in outcomes)
         return [result for result, _, _ in outcomes]
+
+    def broadcast(self, topic: str, work: Callable[[], T]) -> T:
+        """Run `work` in the first process, and give all processes its result or its failure."""
+        return self.all_gather(topic, lambda: None if self.rank else work())[0]  # type: ignore[return-value]
 
     @contextlib.contextmanager
     def deferring_signals(self) -> Iterator[None]:
-        """Note SIGTERM and Ctrl-C, and let them take their course only on leaving. A second Ctrl-C acts at once."""
+        """Record SIGTERM and Ctrl-C, and let them take effect only after the block. A second Ctrl-C acts at once."""
+        in_job = self._launch.several_callers
 
         @interrupts.defers
-        def note(number: int, frame: Any) -> None:
+        def record(number: int, frame: Any) -> None:
             # torchrun passes a signal on twice, so there a second Ctrl-C would be no sign of impatience.
-            if self.received and number == signal.SIGINT and not self._several:
+            if number == signal.SIGINT and self.received_signal and not in_job:
                 raise KeyboardInterrupt
-            if number == signal.SIGINT and not (self.received or self.rank):
-                second = "" if self._several else " A second Ctrl-C does not wait."
+            if number == signal.SIGINT and not self.received_signal and self.rank == 0:
+                second = "" if in_job else " A second Ctrl-C does not wait."
                 interrupts.announce(f"Ctrl-C: fit will finish the step and save.{second}")
-            self.received = int(number)
+            self.received_signal = int(number)
 
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         handled = [number for number in numbers if signal.getsignal(number) not in (signal.SIG_IGN, None)]
-        before: dict[int, Any] = {number: signal.signal(number, note) for number in handled}
+        old_handlers: dict[int, Any] = {number: signal.signal(number, record) for number in handled}
         try:
             with self.loaders.guarded() if handled else contextlib.nullcontext():
                 yield
         finally:
-            for number, handler in before.items():
+            for number, handler in old_handlers.items():
                 signal.signal(number, handler)
-        if pending := self.signal or self.received:
-            if not callable(before.get(pending)):
+        if pending := self.agreed_signal or self.received_signal:
+            if not callable(old_handlers.get(pending)):
                 raise SystemExit(128 + pending)  # unlike dying at once, this closes the pipeline
-            before[pending](pending, None)
+            old_handlers[pending](pending, None)

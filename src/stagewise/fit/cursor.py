@@ -1,8 +1,8 @@
-"""Find a run's place in its data, and notice on the way if it is other data.
+"""Find a resumed run's place in its data, and notice on the way if the data is not the run's.
 
-It is other data if it has another length or another first batch. Later batches may differ for a harmless reason, such
-as another number of workers that augment them. So may the first, if the order cannot be repeated, and such data shows
-itself by giving another each time. Both still resume a run, with a warning.
+Data counts as different if it has another length or another first batch. Later batches may differ for a harmless
+reason, such as another number of workers that augment them. The first may too, if the data's order cannot be repeated,
+which shows in a new first batch at each try. In both of those cases the run resumes, with a warning.
 """
 
 import contextlib
@@ -17,73 +17,82 @@ from stagewise.fit.data import Data, Item
 from stagewise.fit.position import Position, Setup
 
 _REPEATS = 5
-"""How often data must give the same first batch to count as repeatable, since a short list may do so by chance."""
+"""Data must give the same first batch this often to count as repeatable, since a short list may do so by chance."""
 
 Refusal = Callable[[str], ConfigError]
+"""Makes the error that refuses to resume, from a description of how the data differs."""
 
 
 class Cursor:
-    def __init__(self, data: Data, callers: Callers, at: Position, setup: Setup, fingerprints: bool) -> None:
-        self.data, self.at, self.setup = data, at, setup
+    """A run's place in the training data. `fingerprints` says whether to compute them, which only checkpoints need."""
+
+    def __init__(self, data: Data, callers: Callers, position: Position, setup: Setup, fingerprints: bool) -> None:
+        self.data, self.position, self.setup = data, position, setup
         self._callers, self._fingerprints = callers, fingerprints
-        self.items = self._open()
-        """The rest of the current epoch."""
+        self.items = self._open_epoch()
+        """The remaining batches of the current epoch."""
 
     def seek(self, finished: bool, refusal: Refusal | None) -> None:
-        """Skip the batches that are done. For other data, raise what `refusal` makes of the difference, or warn."""
-        at, setup = self.at, self.setup
-        before, setup.length = setup.length, self.data.length
-        if at.step == 0:
+        """Skip the batches that are done. If the data differs, raise the `refusal`, or warn if there is none.
+
+        A `finished` run will fetch nothing more, so only its first batch is compared.
+        """
+        position, setup = self.position, self.setup
+        old_length, setup.length = setup.length, self.data.length
+        if position.step == 0:
             setup.first = None
             return
-        if refusal and None not in (before, setup.length) and before != setup.length:
-            raise refusal(f"on other data: that had {before} batches, and this has {setup.length}")
-        first, once = setup.first, self.data.once
-        if at.batch and not finished:
-            if self._skip() == at.fingerprint or self._callers.signal:
+        if refusal and None not in (old_length, setup.length) and old_length != setup.length:
+            raise refusal(f"on other data: that had {old_length} batches, and this has {setup.length}")
+        first, repeatable = setup.first, not self.data.is_iterator
+        if position.batch and not finished:
+            if self._skip_done() == position.fingerprint or self._callers.agreed_signal:
                 return
-            if refusal and first and not once:
+            if refusal and first and repeatable:
                 self.close()
-                self._refuse_other(first, refusal)
-                self.items = self._open()
-                self._skip()
-            self._warn(at.batch, at.epoch)
-        elif first and (finished or not once):
-            if self._fetch_again(first) == first["fingerprint"] or self._callers.signal:
+                self._refuse_if_different(first, refusal)
+                self.items = self._open_epoch()
+                self._skip_done()
+            self._warn_of_difference(position.batch, position.epoch)
+        elif first and (finished or repeatable):
+            if self._refetch(first) == first["fingerprint"] or self._callers.agreed_signal:
                 return
-            if refusal and not once:
-                self._refuse_other(first, refusal)
-            self._warn(1, first["epoch"])
+            if refusal and repeatable:
+                self._refuse_if_different(first, refusal)
+            self._warn_of_difference(1, first["epoch"])
 
     def next_epoch(self) -> None:
-        at = self.at
-        at.epoch, at.batch, at.generators = at.epoch + 1, 0, self.data.generators()
-        self.items = self._open()
+        self.position.generators = self.data.generator_states()
+        self.position.epoch, self.position.batch = self.position.epoch + 1, 0
+        self.items = self._open_epoch()
 
     def close(self) -> None:
+        """End the current pass over the data, and with it a loader's workers."""
         self.items.close()
 
-    def _skip(self) -> str:
+    def _skip_done(self) -> str:
         """Skip the epoch's batches that are done, and return the last one's fingerprint."""
-        at, last, count = self.at, "", 0
-        for item in itertools.islice(self.items, at.batch):
-            count, last = count + 1, item.fingerprint
-        if count < at.batch and not self._callers.signal:
+        position = self.position
+        count, fingerprint = 0, ""
+        for item in itertools.islice(self.items, position.batch):
+            count, fingerprint = count + 1, item.fingerprint
+        if count < position.batch and not self._callers.agreed_signal:
             raise ConfigError(
-                f"The checkpoint was saved after batch {at.batch} of epoch {at.epoch}, but data has only {count}. "
-                "Give the same data, or another folder for checkpoints."
+                f"The checkpoint was saved after batch {position.batch} of epoch {position.epoch}, but data has only "
+                f"{count}. Give the same data, or another folder for checkpoints."
             )
-        return last
+        return fingerprint
 
-    def _refuse_other(self, first: dict[str, Any], refusal: Refusal) -> None:
-        found = self._fetch_again(first)
-        if found == first["fingerprint"]:
+    def _refuse_if_different(self, first: dict[str, Any], refusal: Refusal) -> None:
+        """Raise if the data gives the same first batch each time, and that batch is not the run's."""
+        fingerprint = self._refetch(first)
+        if fingerprint == first["fingerprint"]:
             return
-        if all(self._fetch_again(first) == found for _ in range(_REPEATS)) and not self._callers.signal:
+        if all(self._refetch(first) == fingerprint for _ in range(_REPEATS)) and not self._callers.agreed_signal:
             raise refusal("on other data: its first batch is not what it was")
 
-    def _warn(self, batch: int, epoch: int) -> None:
-        self.setup.first = None  # the run goes on with this data
+    def _warn_of_difference(self, batch: int, epoch: int) -> None:
+        self.setup.first = None  # the run goes on with this data, so a new first batch will be recorded
         if self._callers.rank == 0:
             warnings.warn(
                 f"Batch {batch} of epoch {epoch} is not what it was before the checkpoint, so this run will differ "
@@ -91,19 +100,24 @@ class Cursor:
                 stacklevel=1,
             )
 
-    def _open(self) -> Generator[Item]:
-        at = self.at
-        self.data.rewind(at.generators)
-        with contextlib.closing(self.data.epoch(at.key, at.epoch, self._fingerprints)) as items:
+    def _open_epoch(self) -> Generator[Item]:
+        """Yield the current epoch's batches from its start, and record the first batch if the setup has none."""
+        position = self.position
+        self.data.set_generator_states(position.generators)
+        with contextlib.closing(self.data.epoch(position.key, position.epoch, self._fingerprints)) as items:
             for index, item in enumerate(items):
                 if index == 0 and self.setup.first is None:
-                    self.setup.first = {"fingerprint": item.fingerprint, "epoch": at.epoch, "generators": at.generators}
+                    self.setup.first = {
+                        "fingerprint": item.fingerprint,
+                        "epoch": position.epoch,
+                        "generators": position.generators,
+                    }
                 yield item
 
-    def _fetch_again(self, first: dict[str, Any]) -> str:
-        """Return the fingerprint that the first batch has now."""
-        self.data.rewind(first["generators"])
-        with contextlib.closing(self.data.epoch(self.at.key, first["epoch"], fingerprints=True)) as items:
+    def _refetch(self, first: dict[str, Any]) -> str:
+        """Fetch the run's first batch again, and return the fingerprint that it has now."""
+        self.data.set_generator_states(first["generators"])
+        with contextlib.closing(self.data.epoch(self.position.key, first["epoch"], fingerprints=True)) as items:
             item = next(items, None)
-        self.data.rewind(self.at.generators)
+        self.data.set_generator_states(self.position.generators)
         return item.fingerprint if item else ""

@@ -1,4 +1,4 @@
-"""What `fit` stores in a checkpoint. The fields of these classes are part of the format."""
+"""What `fit` stores in a checkpoint. The names of these classes' fields are part of the format."""
 
 import math
 from dataclasses import dataclass
@@ -9,35 +9,37 @@ from torch import Tensor
 
 @dataclass
 class Position:
-    """Where a run is."""
+    """How far a run has got."""
 
     key: list[int]
-    """The root of the data's randomness: the pipeline's seed, and its steps when the run began."""
+    """The root of the data's RNG keys: the pipeline's seed, and the pipeline's step count when the run began."""
     generators: list[Tensor]
-    """The states of the data's own generators when the epoch began."""
+    """The states that the data's `torch.Generator`s had when the epoch began."""
     step: int = 0
     epoch: int = 0
     batch: int = 0
-    """How many of the epoch's batches are done."""
+    """The number of this epoch's batches that are done."""
     fingerprint: str = ""
-    """Of the last of those."""
+    """The fingerprint of the last batch that is done."""
     loss: float = math.nan
     evaluation: dict[str, Any] | None = None
+    """The fields of the last `EvalReport`."""
     skipped: int = 0
 
 
 @dataclass
 class Setup:
-    """What a run was given, to tell a script that resumes it from another."""
+    """How a run was set up. It tells a script that resumes the run from a script that means another run."""
 
     options: dict[str, str]
+    """The settings of the optimizer and the scheduler, `clip_norm` and `precision`, as text."""
     origin: int | None = None
     """The checksum of the weights that the user loaded before the run began."""
     new_weights: bool = False
     """Whether the user called `load_state_dict` before the run began."""
     lr: float | None = None
-    """The rate that the user set before the run began."""
+    """The learning rate that the user set before the run began."""
     length: int | None = None
-    """The number of batches, if the data knows it."""
+    """The number of batches in an epoch, if the data has a length."""
     first: dict[str, Any] | None = None
-    """The first batch's `fingerprint`, with the `epoch` and the `generators` that give it again."""
+    """The first batch's `fingerprint`, with the `epoch` and the `generators` with which to fetch that batch again."""

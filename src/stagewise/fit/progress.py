@@ -1,14 +1,16 @@
-"""The progress bar, on standard error, and only if that is a terminal."""
+"""The progress bar of `fit`."""
 
 import contextlib
 import sys
 from collections import deque
-from collections.abc import Iterator
+from typing import Any
 
 from stagewise.results import EvalReport, StepReport
 
 
-class Bar:
+class ProgressBar:
+    """Shows the steps, the loss and the recent rows per second on standard error, but only if that is a terminal."""
+
     def __init__(self, wanted: bool, total: int | None) -> None:
         from rich import console, progress
 
@@ -24,10 +26,9 @@ class Bar:
         )
         self._task = self._display.add_task("", total=total, training="", evaluation="")
 
-    @contextlib.contextmanager
-    def shown(self) -> Iterator[None]:
-        with contextlib.nullcontext() if self._display.disable else self._display:
-            yield
+    def shown(self) -> contextlib.AbstractContextManager[Any]:
+        """Return the context within which the bar is on the screen."""
+        return contextlib.nullcontext() if self._display.disable else self._display
 
     def resumed(self, step: int, source: object) -> None:
         self._display.reset(self._task, completed=step)
@@ -37,9 +38,8 @@ class Bar:
     def stepped(self, report: StepReport, skipped: int) -> None:
         self._recent.append((report.rows, report.seconds))
         rows, seconds = map(sum, zip(*self._recent, strict=True))
-        text = f"loss {report.result.loss:.4f}  {rows / seconds:,.1f} rows/s" + (
-            f"  {skipped} skipped" if skipped else ""
-        )
+        skips = f"  {skipped} skipped" if skipped else ""
+        text = f"loss {report.result.loss:.4f}  {rows / seconds:,.1f} rows/s{skips}"
         self._display.update(self._task, completed=report.step, training=text)
 
     def evaluated(self, report: EvalReport) -> None:
@@ -47,4 +47,4 @@ class Bar:
 
 
 def _is_terminal(stream: object) -> bool:
-    return bool(getattr(stream, "isatty", bool)())
+    return hasattr(stream, "isatty") and bool(stream.isatty())

@@ -11,7 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
+from stagewise import private
 from stagewise.errors import ConfigError, RankLost
 from stagewise.launch.interrupts import DeferredInterrupt
 from stagewise.model.front import Front
@@ -88,6 +90,10 @@ class Launch(ABC):
     def broadcast(self, value: R) -> R:
         """Return the first caller's `value`."""
         return value
+
+    def mesh(self, device_type: str, grid: torch.Tensor, names: tuple[str, ...]) -> DeviceMesh:
+        """Return a `DeviceMesh` over a grid of process numbers. It has process groups only if those are a whole job."""
+        return private.mesh_without_groups(device_type, grid, names, self.processes[self.caller])
 
     def save(self, request: Request) -> None:
         """Save a checkpoint, and remember whether it is still being written in the background."""

@@ -7,6 +7,7 @@ from stagewise.launch import devices
 from stagewise.launch.base import Launch
 from stagewise.launch.inline import Inline
 from stagewise.launch.local import Local
+from stagewise.launch.ray import launch as ray_launch
 from stagewise.launch.torchrun import Torchrun, job
 from stagewise.model.front import Front
 from stagewise.options import Options
@@ -31,7 +32,7 @@ def default_ranks(
         return max(1, (this_job[1] if processes is None else len(processes)) // workers_per_rank)
     if required_ranks:
         return required_ranks
-    device_count = _ray_module().device_count(device) if launch == "ray" else devices.device_count(device)
+    device_count = ray_launch.device_count(device) if launch == "ray" else devices.device_count(device)
     return max(1, device_count // workers_per_rank) if device_count else 2
 
 
@@ -40,12 +41,6 @@ def start(front: Front, options: Options, device: devices.Device | Sequence[devi
     if (
         options.launch == "ray"
     ):  # Ray chooses the devices itself, and this process may have no GPU while the cluster has
-        return _ray_module().Ray(front, options, device)
+        return ray_launch.Ray(front, options, device)
     launch_class: Any = {"inline": Inline, "local": Local, "torchrun": Torchrun}[options.launch]
     return launch_class(front, options, devices.devices_for(device, options.workers, in_job=launch_class is Torchrun))
-
-
-def _ray_module() -> Any:
-    from stagewise.launch.ray import launch
-
-    return launch

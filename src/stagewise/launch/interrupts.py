@@ -11,12 +11,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
-
-Handler = TypeVar("Handler", bound=Callable[..., Any])
+from typing import NamedTuple
 
 
-def defers(handler: Handler) -> Handler:
+def defers(handler: Callable[..., None]) -> Callable[..., None]:
     """Mark a signal handler that waits for a safe moment by itself, so that the pipeline's calls leave it in place."""
     vars(handler)["defers_interrupts"] = True
     return handler

@@ -1,6 +1,6 @@
-"""Worker processes on this host, started and watched by the caller's process.
+"""The local launch: worker processes on this host, which the caller's process starts and watches.
 
-`multiprocessing` would run the user's script again in each, or fork a process that has threads. These
+`multiprocessing` would run the user's script again in each worker, or fork a process that has threads. The workers here
 are fresh interpreters that import only what the model needs, so a script needs no `__main__` guard.
 """
 
@@ -43,6 +43,8 @@ _JOB_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTE
 
 
 class Local(Remote):
+    """Starts a process for each worker, and talks to it over a Unix socket and shared memory."""
+
     def __init__(self, front: Front, options: Options, devices: list[torch.device]) -> None:
         self._devices = devices
         super().__init__(front, options)
@@ -52,54 +54,52 @@ class Local(Remote):
         self._processes: list[subprocess.Popen[bytes]] = []
         self._links: list[Link] = []
         self._board = Board(self._links)
-        self._cleanup.callback(os.close, status_store := nameless_file())
-        inherited, store = _meeting_place(self._cleanup)
+        self._cleanup.callback(os.close, status_file := nameless_file())
+        store_file, store_path = _open_store_file(self._cleanup)
         self._cleanup.callback(self._end_processes)
         threads = threads_per_worker(self.world_size)
-        reports = InFile(status_store, self.world_size)
+        status_store = InFile(status_file, self.world_size)
         for rank in range(self.world_size):
-            self._spawn(threads, [status_store, inherited])
-            announce(reports, rank, self._processes[rank].pid, self._timeout)
-        return reports, [
-            Settings.like_this_process(rank, self.world_size, device, store, threads, self._timeout)
+            self._spawn(threads, [status_file, store_file])
+            announce(status_store, rank, self._processes[rank].pid, self._timeout)
+        return status_store, [
+            Settings.like_this_process(rank, self.world_size, device, store_path, threads, self._timeout)
             for rank, device in enumerate(self._devices)
         ]
 
     def _spawn(self, threads: int, files: list[int]) -> None:
+        """Start one worker, which inherits the descriptors in `files`. Its arguments are `local_worker.main`'s."""
         environment = {name: value for name, value in os.environ.items() if name not in _JOB_VARIABLES}
         environment = KEEP_MEMORY | environment | ON_LOOPBACK | {"OMP_NUM_THREADS": str(threads)}
-        ours, theirs = socket.socketpair()
-        self._links.append(Link(ours, torch.device("cpu")))
+        our_end, worker_end = socket.socketpair()
+        self._links.append(Link(our_end, torch.device("cpu")))
         path = json.dumps([os.fspath(entry) for entry in sys.path])
-        with theirs:
-            files = [theirs.fileno(), *files]
+        with worker_end:
+            files = [worker_end.fileno(), *files]
             command = [sys.executable, "-P", "-c", _BOOTSTRAP, path, str(os.getpid()), *map(str, files)]
             # In a session of its own, a worker does not get the terminal's Ctrl-C; the parent decides.
-            process = subprocess.Popen(
-                command,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                pass_fds=files,
-                start_new_session=True,
+            self._processes.append(
+                subprocess.Popen(
+                    command, env=environment, stdin=subprocess.DEVNULL, pass_fds=files, start_new_session=True
+                )
             )
-        self._processes.append(process)
 
+    @descriptors.explained(None)
     def _send(self, requests: list[Message], bulk: bool, same_batch: bool) -> None:
         try:
-            if same_batch:  # each rank reads just the part that it needs
+            if same_batch:  # the batch is shared, and each worker reads just the part that it needs
                 self._board.show(requests[0])
             else:
                 for link, request in zip(self._links, requests, strict=True):
                     link.send(request, bulk, lambda: self._listen(0.001))
         except ConnectionError:
-            while True:  # until the link that has closed shows itself
+            while True:  # a worker has gone, and `_receive` will raise the error that names it
                 self._listen(TICK)
-        except OSError:
-            with descriptors.explained(None):
-                raise
 
+    @descriptors.explained(None)
     def _receive(self, seconds: float) -> None:
-        poll, ranks = select.poll(), {link.fileno(): rank for rank, link in enumerate(self._links)}
+        poll = select.poll()
+        ranks = {link.fileno(): rank for rank, link in enumerate(self._links)}
         for descriptor in ranks:
             poll.register(descriptor, select.POLLIN)
         for descriptor, _ in poll.poll(1e3 * seconds):
@@ -107,9 +107,6 @@ class Local(Remote):
                 message = self._links[ranks[descriptor]].receive()
             except ConnectionError:
                 raise self._death(ranks[descriptor]) from None
-            except OSError:
-                with descriptors.explained(None):
-                    raise
             self._handle(ranks[descriptor], message)
 
     def _root_cause(self, error: RankLost) -> RankLost:
@@ -117,6 +114,7 @@ class Local(Remote):
         return self._death(dead[0]) if dead else error
 
     def _death(self, rank: int) -> RankLost:
+        """Return the error for a worker that has gone. Its exit status may come a moment after its socket closes."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._processes[rank].wait(1.0)
         code = self._processes[rank].returncode or 0
@@ -127,9 +125,10 @@ class Local(Remote):
         return RankLost(rank, f"Rank {rank} has gone: its process {how}.{hint}")
 
     def _end_processes(self) -> None:
+        """Close the links, so that the workers exit. Kill the rest after 2 seconds, or at once after a loss."""
         for link in self._links:
             with contextlib.suppress(OSError):
-                link.connection.shutdown(socket.SHUT_RDWR)  # reaches the worker even if a fork holds the socket too
+                link.connection.shutdown(socket.SHUT_RDWR)  # the worker sees this even if a fork holds the socket too
             link.close()
         deadline = time.monotonic() + (0.0 if isinstance(self._end_reason, RankLost) else 2.0)
         for process in self._processes:
@@ -140,10 +139,10 @@ class Local(Remote):
         del self._board
 
 
-def _meeting_place(files: contextlib.ExitStack) -> tuple[int, str]:
-    """A file for the workers' store, which only they can open: its descriptor, and its name if it must have one."""
+def _open_store_file(cleanup: contextlib.ExitStack) -> tuple[int, str]:
+    """Make a private file for the workers' store. Return its descriptor, and its path if the system needs one."""
     if os.path.isdir("/proc/self/fd"):
-        files.callback(os.close, descriptor := nameless_file())
+        cleanup.callback(os.close, descriptor := nameless_file())
         return descriptor, ""
-    file = files.enter_context(tempfile.NamedTemporaryFile(prefix="stagewise-"))  # noqa: SIM115
+    file = cleanup.enter_context(tempfile.NamedTemporaryFile(prefix="stagewise-"))  # noqa: SIM115
     return file.fileno(), file.name

@@ -17,37 +17,41 @@ from stagewise.transport.shm.link import Link
 from stagewise.values.message import Message
 
 
-def main(parent_id: int, descriptor: int, status_file: int, store_file: int) -> None:
+def main(parent_id: int, socket_descriptor: int, status_file: int, store_file: int) -> None:
+    """Answer requests until the parent closes the socket. All arguments but the first are inherited descriptors."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a job scheduler sends it to every process, and the parent decides
     threading.Thread(target=_die_with, args=(parent_id,), daemon=True).start()
-    parent, lock = Link(socket.socket(fileno=descriptor), torch.device("cpu")), threading.RLock()
+    parent = Link(socket.socket(fileno=socket_descriptor), torch.device("cpu"))
     parent.connection.set_inheritable(False)
+    lock = threading.RLock()  # any thread may print or warn
 
-    def tell(message: Message, bulk: bool = False) -> None:
+    def send(message: Message, bulk: bool = False) -> None:
         with lock:
             parent.send(message, bulk, lambda: time.sleep(0.0005))
 
-    def meet(settings: Settings) -> Stores:
-        status_store = InFile(status_file, settings.world_size)
-        return dist.FileStore(settings.store_path or f"/proc/self/fd/{store_file}", -1), status_store
+    def open_stores(settings: Settings) -> Stores:
+        path = settings.store_path or f"/proc/self/fd/{store_file}"
+        return dist.FileStore(path, -1), InFile(status_file, settings.world_size)
 
-    forward_output(lambda stream, text: tell(tagged(stream, text)))
-    forward_warnings(tell)
-    server = Server(meet)
+    forward_output(lambda stream, text: send(tagged(stream, text)))
+    forward_warnings(send)
+    server = Server(open_stores)
     try:
         while True:
-            tell(*server.answer(parent.receive()))
-    except ConnectionError:
-        pass
+            send(*server.answer(parent.receive()))
+    except ConnectionError:  # the parent has closed the pipeline
+        os._exit(0)  # there is nothing to save, and tearing torch down takes a second
     except OSError as error:
         if descriptors.is_shortage(error):
-            os._exit(errno.EMFILE)  # a message would need another descriptor
+            os._exit(errno.EMFILE)  # sending an error would take another descriptor
         raise
-    os._exit(0)  # there is nothing to save, and tearing torch down takes a second
 
 
 def _die_with(parent_id: int) -> None:
-    """A closed socket would not do: a fork of the parent may hold it open, and a busy worker does not read it."""
+    """Exit when the parent has gone.
+
+    Watching the socket would not do: a fork of the parent may hold it open, and a busy worker does not read it.
+    """
     while os.getppid() == parent_id:
         time.sleep(0.5)
     os._exit(1)

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from stagewise import private
 from stagewise.errors import ConfigError, RankError, RankLost
@@ -47,8 +48,9 @@ class Torchrun(Launch):
         super().__init__(options.workers)
         if (this_job := job()) is None:
             raise ConfigError('launch="torchrun", but this process is not part of a job. Start it with torchrun.')
+        self._process, self._job_size = this_job
         self.processes = _checked_processes(options, *this_job)
-        self.caller = rank = self.processes.index(this_job[0])
+        self.caller = rank = self.processes.index(self._process)
         self._device = devices[rank]
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
@@ -68,6 +70,18 @@ class Torchrun(Launch):
     def broadcast(self, value: R) -> R:
         with self._guarded("broadcast"):
             return self._context.broadcast("the batch", lambda: value)
+
+    def mesh(self, device_type: str, grid: torch.Tensor, names: tuple[str, ...]) -> DeviceMesh:
+        if self._job_size != self.world_size:
+            return super().mesh(device_type, grid, names)
+        if not dist.is_initialized():  # a mesh builds its process groups from the default one
+            store = dist.PrefixStore(f"{_store_prefix()}/default", _job_store())
+            if interface := interface_of(
+                own_address(store, self._process, self._job_size, datetime.timedelta(seconds=ALLOWANCE))
+            ):
+                os.environ["GLOO_SOCKET_IFNAME"] = interface  # PyTorch's process groups can be told in no other way
+            dist.init_process_group(store=store, rank=self._process, world_size=self._job_size)
+        return DeviceMesh(device_type, grid, mesh_dim_names=names)
 
     def _run(self, method: Callable[..., R], arguments: list[Arguments], bulk: bool = False) -> list[R]:
         with randomness.preserved([self._device]):
@@ -127,15 +141,6 @@ class Torchrun(Launch):
         self._heartbeat.stop()
         self._transport.close()
         close_workers([self._worker])
-
-
-def make_default_group() -> None:
-    """Create PyTorch's default process group, which a mesh needs, unless it exists. Every process must call this."""
-    if not dist.is_initialized() and (this_job := job()):
-        store = dist.PrefixStore(f"{_store_prefix()}/default", _job_store())
-        if interface := interface_of(own_address(store, *this_job, datetime.timedelta(seconds=ALLOWANCE))):
-            os.environ["GLOO_SOCKET_IFNAME"] = interface  # PyTorch's process groups can be told in no other way
-        dist.init_process_group(store=store, rank=this_job[0], world_size=this_job[1])
 
 
 def _checked_processes(options: Options, this_process: int, job_size: int) -> tuple[int, ...]:

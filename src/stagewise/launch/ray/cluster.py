@@ -24,19 +24,25 @@ import torch
 from stagewise import private
 from stagewise.errors import ConfigError, PipelineError, listing
 
-_LONGEST_FOLDER = 24  # characters, after which the names of Ray's sockets would be too long
+logger = logging.getLogger(__name__)
+
+_LONGEST_FOLDER = 24
+"""In a temporary folder whose path has more characters, the paths of Ray's sockets would be too long."""
 
 
 @dataclass
 class Cluster:
+    """This process's connection to a Ray cluster, which its pipelines share."""
+
     folder: str = ""
-    """That of a local cluster, which was started for pipelines."""
+    """The folder of a local cluster that Stagewise has started. It is empty for the user's cluster."""
     session: object = None
+    """Identifies the connection, so that a later `ray.init` is not taken for it."""
     users: int = 0
-    held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     def connected(self) -> bool:
-        """Once the user has called `ray.shutdown`, any call of Ray would start another cluster."""
+        """Return whether the connection still stands. After `ray.shutdown`, calling Ray would start a new cluster."""
         return self.session == _session()
 
 
@@ -45,30 +51,33 @@ _lock = threading.RLock()
 
 
 def library() -> Any:
+    """Import and return `ray`, or raise a `ConfigError` that says how to install it."""
     try:
         return importlib.import_module("ray")
     except ImportError as error:
         raise ConfigError(f'launch="ray" needs Ray ({error}). Install it: pip install "stagewise[ray]".') from None
 
 
-def users_cluster() -> bool:
+def user_has_cluster() -> bool:
+    """Return whether the user has called `ray.init` or set `RAY_ADDRESS`."""
     return bool(library().is_initialized() or _address())
 
 
 @contextlib.contextmanager
 def cluster() -> Iterator[Cluster]:
+    """Share the current connection, or make one. A connection made here ends when its last user leaves."""
     with _lock:
-        if (found := _clusters.get(_session())) is None:
-            found = _connect()
-        _clusters[found.session] = found
-        found.users += 1
+        if (connection := _clusters.get(_session())) is None:
+            connection = _connect()
+        _clusters[connection.session] = connection
+        connection.users += 1
     try:
-        yield found
+        yield connection
     finally:
         with _lock:
-            found.users -= 1
-            if not found.users:
-                _clusters.pop(found.session).held.close()
+            connection.users -= 1
+            if not connection.users:
+                _clusters.pop(connection.session).cleanup.close()
 
 
 def _session() -> object:
@@ -92,22 +101,24 @@ def _connect() -> Cluster:
         )
     if ray.is_initialized():
         return Cluster(session=_session())
-    found = Cluster()
-    with contextlib.ExitStack() as held, _keeping_sigterm():
+    connection = Cluster()
+    with contextlib.ExitStack() as cleanup, _keeping_sigterm():
         if address:
             _join(address)
         else:
-            address, found.folder = held.enter_context(local_cluster())
-            _join_local(address)
-        held.callback(lambda: found.connected() and ray.shutdown())
-        found.session, found.held = _session(), held.pop_all()
-    return found
+            logger.info("Starting a local Ray cluster, because ray.init has not been called and RAY_ADDRESS is unset.")
+            address, connection.folder = cleanup.enter_context(local_cluster())
+            with private.ray.on_loopback():
+                ray.init(address, logging_level=logging.WARNING, log_to_driver=False)
+        cleanup.callback(_disconnect, connection)
+        connection.session, connection.cleanup = _session(), cleanup.pop_all()
+    return connection
 
 
 def _join(address: str) -> None:
     host, _, port = address.rpartition(":")
     try:
-        if port.isdigit():  # Ray would go on trying for minutes
+        if port.isdigit():  # try the port first, because Ray would go on trying for minutes
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         library().init(address, logging_level=logging.WARNING)
     except (OSError, OverflowError, ValueError) as error:
@@ -117,14 +128,14 @@ def _join(address: str) -> None:
         ) from error
 
 
-def _join_local(address: str) -> None:
-    with private.ray.on_loopback():
-        library().init(address, logging_level=logging.WARNING, log_to_driver=False)
+def _disconnect(connection: Cluster) -> None:
+    if connection.connected():
+        library().shutdown()
 
 
 @contextlib.contextmanager
 def local_cluster() -> Iterator[tuple[str, str]]:
-    """Its address, and its folder."""
+    """Run a cluster on loopback, in the process of keeper.py, within the block. Yield its address and folder."""
     if missing := private.ray.missing_names():
         raise ConfigError(
             f"Ray {library().__version__} has no {listing(missing)}, without which a local cluster might reach the "
@@ -134,17 +145,18 @@ def local_cluster() -> Iterator[tuple[str, str]]:
     folder = tempfile.mkdtemp(prefix="stagewise-", dir=None if short else "/tmp")
     # Ray would ask a metadata server about any device that may be a TPU.
     options = {"num_gpus": torch.cuda.device_count(), "resources": {"TPU": 0}, "include_dashboard": False}
-    orders = [os.getpid(), folder, options | private.ray.folder_option(folder), private.ray.STARTERS]
-    command = [sys.executable, "-P", "-m", "stagewise.launch.ray.keeper", json.dumps(orders)]
+    arguments = [os.getpid(), folder, options | private.ray.folder_option(folder), private.ray.STARTERS]
+    command = [sys.executable, "-P", "-m", "stagewise.launch.ray.keeper", json.dumps(arguments)]
     environment = os.environ | private.ray.local_environment()
     environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
-    with contextlib.ExitStack() as held:
-        held.callback(shutil.rmtree, folder, ignore_errors=True)
-        log = held.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        log = cleanup.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
         keeper = subprocess.Popen(command, env=environment, start_new_session=True, text=True, **pipes)
-        held.callback(_dismiss, keeper)
-        address = next((line.split()[1] for line in keeper.stdout or () if line.startswith("address ")), None)
+        cleanup.callback(_dismiss, keeper)
+        assert keeper.stdout is not None
+        address = next((line.split()[1] for line in keeper.stdout if line.startswith("address ")), None)
         if address is None:
             log.seek(0)
             raise PipelineError(f"A local Ray cluster did not start:\n{log.read()[-5000:]}")
@@ -152,6 +164,7 @@ def local_cluster() -> Iterator[tuple[str, str]]:
 
 
 def _dismiss(keeper: subprocess.Popen[str]) -> None:
+    """Tell the process of keeper.py to remove the cluster, and kill that process if it takes too long."""
     with contextlib.suppress(subprocess.TimeoutExpired):
         keeper.communicate("\n", timeout=30)
     keeper.kill()
@@ -160,7 +173,7 @@ def _dismiss(keeper: subprocess.Popen[str]) -> None:
 
 @contextlib.contextmanager
 def _keeping_sigterm() -> Iterator[None]:
-    """`ray.init` replaces the script's handler."""
+    """Restore the script's SIGTERM handler after the block, because `ray.init` replaces it."""
     handler = signal.getsignal(signal.SIGTERM) if threading.current_thread() is threading.main_thread() else None
     try:
         yield

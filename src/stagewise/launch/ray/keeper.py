@@ -1,7 +1,7 @@
-"""The process that keeps a local Ray cluster, and removes it when its parent says so or dies.
+"""The process that starts a local Ray cluster, and removes it when its parent says so or dies.
 
-Started by the user's process itself, a cluster would get the signals of that process's group, need changes to its
-environment, end with the thread that started it, and leave its folder behind.
+If the user's process started the cluster itself, the cluster would get the signals of that process's group, need
+changes to that process's environment, end with the thread that started it, and leave its folder behind.
 """
 
 import contextlib
@@ -16,30 +16,34 @@ from unittest import mock
 
 
 def main(parent_id: int, folder: str, options: dict[str, Any], starters: list[str]) -> None:
-    """The parent gives the private names, so that this process need not import torch with them."""
+    """Start a cluster with `options`, print its address, and wait for a line of input or the parent's death.
+
+    `starters` names the private functions of Ray that are disabled. The parent passes the names, because importing
+    `stagewise.private` here would import torch.
+    """
     import ray
 
     try:
         for name in starters:
-            mock.patch(name, lambda *_, **__: None).start()  # which refuses a name that does not exist
+            mock.patch(name, lambda *_, **__: None).start()  # `patch` refuses a name that does not exist
         cluster = ray.init("local", **options)
         print(f"address {cluster.address_info['gcs_address']}", flush=True)
-        # A fork of the parent may hold the pipe open.
+        # The end of input alone would not show the parent's death, since a fork of it may hold the pipe open.
         while os.getppid() == parent_id and not select.select([sys.stdin], [], [], 0.25)[0]:
             pass
     finally:
         _end_descendants()
         shutil.rmtree(folder, ignore_errors=True)
-    os._exit(0)  # or Ray would try to take leave of the cluster
+    os._exit(0)  # at a normal exit, Ray would try to disconnect from the dead cluster
 
 
 def _end_descendants() -> None:
-    """`ray.shutdown` leaves it to busy or stopped workers to end themselves."""
+    """Kill the cluster's processes and wait for them. `ray.shutdown` relies on busy or stopped ones to exit."""
     import psutil  # type: ignore[import-untyped]  # it comes with Ray
 
     processes = psutil.Process().children(recursive=True)
     for process in processes:
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error):  # the process has gone already
             process.kill()
     deadline = time.monotonic() + 10
     for process in processes:
