@@ -77,7 +77,7 @@ def test_in_a_worker_that_can_no_longer_reply():
             pipe.on_ranks(lambda modules, _: "0" in modules or leave(0))
 
 
-def test_an_old_parcel_is_never_read_in_place_of_one_whose_segment_was_dropped():
+def test_an_old_message_is_never_read_in_place_of_one_whose_segment_was_dropped():
     sender, receiver = (Link(end, torch.device("cpu")) for end in socket.socketpair())
     with contextlib.closing(sender), contextlib.closing(receiver):
         sender.send(Message(b"", [torch.zeros(2**18)]), False, print)

@@ -1,4 +1,4 @@
-"""Silence: a stopped rank is named soon, but neither one that holds the GIL nor a job that was suspended."""
+"""A stopped rank is soon reported, but a rank that holds the GIL is not, nor is a job that was suspended."""
 
 import ctypes
 import os
@@ -21,9 +21,9 @@ from stagewise.transport.health.status_store import InStore
 
 def test_a_rank_that_stops_right_after_planning_gets_only_the_timeout():
     status_store, activity = InStore(dist.HashStore(), 1), Activity(timeout=0.2)
-    heart, monitor = Heartbeat(status_store, 0, activity), Monitor(status_store, 0.2)
+    beating, monitor = Heartbeat(status_store, 0, activity), Monitor(status_store, 0.2)
     with activity.unhurried():
-        heart.stop()
+        beating.stop()
         monitor.check()
         time.sleep(0.4)
         monitor.check()
@@ -34,12 +34,12 @@ def test_a_rank_that_stops_right_after_planning_gets_only_the_timeout():
 
 
 def test_a_store_that_stops_answering_holds_nobody_up():
-    class Far:
+    class RemoteStore:
         def __getattr__(self, name):
             return lambda *args: reachable.wait() and getattr(store, name)(*args)
 
     store, reachable = dist.HashStore(), threading.Event()
-    status_store = InStore(Far(), 1)
+    status_store = InStore(RemoteStore(), 1)
     Monitor(status_store, 60).check()
     with pytest.raises(sw.RankError, match=r"store.*cut off") as caught:
         Monitor(status_store, 0.2).check()
@@ -99,7 +99,7 @@ def test_a_worker_that_is_stopped_while_it_starts(monkeypatch):
 
 
 def test_ranks_that_cannot_see_each_others_processes(tmp_path):
-    """Each believes itself to be on a host of its own."""
+    """Each rank believes that it is on a host of its own."""
     script = write(
         tmp_path,
         """

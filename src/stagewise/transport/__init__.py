@@ -1,1 +1,5 @@
-"""One interface for moving parcels between ranks, and its three forms: inline, shared memory, torch.distributed."""
+"""Point-to-point messages between workers, over threads (inline), shared memory, gloo or NCCL.
+
+`base.Transport` is the interface, and `connect.connect` chooses an implementation. In this package, a rank is a
+worker's global rank: pipeline, data-parallel and tensor-parallel ranks belong to `stagewise.parallel`.
+"""

@@ -1,4 +1,4 @@
-"""The interface that every transport has."""
+"""The interface that every transport implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -9,34 +9,41 @@ from stagewise.transport.health.heartbeat import Activity
 from stagewise.values.message import Message
 
 Pending = Callable[[], Message]
-"""A posted receive. Call it, once, to wait for the parcel."""
+"""A receive that has been posted. Call it once to wait for the message."""
 
 
 class Transport(ABC):
-    """Parcels between two ranks arrive in the order sent, without tags.
+    """One rank's connection to all other ranks.
 
-    Any `send` may block until the peer calls `receive`, and any `receive` until the peer calls `send`.
-    Callers must therefore follow one order that all ranks share. A wait never lasts for ever: it
-    raises `RankLost` when a rank has died or overstayed the timeout.
+    Messages have no tags, and those between two ranks arrive in the order in which they were sent. Any `send` may
+    block until the peer calls `receive`, and any `receive` until the peer calls `send`, so all ranks must follow one
+    common order of transfers. No wait lasts for ever: it raises `RankLost` when a rank has died or exceeded the
+    timeout.
     """
 
     name: str
     address: str | None = None
-    """Where the ranks on other hosts reach this one's host, if there are any and the store's route tells."""
+    """The address at which ranks on other hosts reach this host. It is None on one host, or if it is unknown."""
 
     def __init__(self, rank: int, ranks: int, device: torch.device, activity: Activity) -> None:
         self.rank, self.ranks, self.device, self.activity = rank, ranks, device, activity
 
     @abstractmethod
     def send(self, peer: int, message: Message, bulk: bool = False) -> None:
-        """Leave the tensors unchanged until `flush`. `bulk`: a rare, large parcel, for which no buffer is kept."""
+        """Send a message, whose tensors the caller must leave unchanged until `flush`.
+
+        Pass `bulk=True` for a rare, large message, so that the transport keeps no buffer of that size.
+        """
 
     @abstractmethod
     def receive(self, peer: int) -> Pending:
-        """The parcel's tensors are new. Those that were on the sender's device are on this rank's."""
+        """Post a receive for the peer's next message.
+
+        The message has new tensors. A tensor that was on the sender's device arrives on this rank's device.
+        """
 
     def flush(self) -> None:  # noqa: B027
-        """Wait until nothing that was sent is read from any more."""
+        """Wait until the transport has finished reading all tensors that were sent."""
 
     def close(self) -> None:  # noqa: B027
-        """Release everything. Peers that still wait for this rank get an error."""
+        """Release all resources. Peers that still wait for this rank get an error."""

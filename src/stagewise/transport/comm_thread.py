@@ -1,4 +1,4 @@
-"""A thread for calls that cannot be interrupted, so that whoever waits for one can still give up."""
+"""A communication thread runs calls that cannot be interrupted, so that the caller can still stop waiting."""
 
 import queue
 import threading
@@ -10,29 +10,33 @@ T = TypeVar("T")
 
 
 class CommThread:
-    """Runs errands in the order given. Unlike the threads of an executor, it never keeps a process from ending."""
+    """Runs calls in the order of submission. Once one has failed, all later calls fail with the same error.
+
+    Unlike the threads of a `ThreadPoolExecutor`, this one never keeps the process from exiting.
+    """
 
     def __init__(self) -> None:
-        self._errands: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        self.thread = threading.Thread(target=self._serve, name="stagewise courier", daemon=True)
+        self._queue: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self.thread = threading.Thread(target=self._serve, name="stagewise communication", daemon=True)
         self.thread.start()
 
-    def submit(self, errand: Callable[[], T]) -> Future[T]:
+    def submit(self, call: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
-        self._errands.put((errand, future))
+        self._queue.put((call, future))
         return future
 
-    def dismiss(self) -> None:
-        """The thread ends after the errands that it has."""
-        self._errands.put(None)
+    def stop(self) -> None:
+        """Let the thread end after the calls that are already queued. This does not wait for them."""
+        self._queue.put(None)
 
     def _serve(self) -> None:
         failure: Exception | None = None
-        while (item := self._errands.get()) is not None:
+        for call, future in iter(self._queue.get, None):
             try:
-                if failure:  # later errands would be out of step
+                if failure:  # later calls would be out of step with the peer
                     raise failure
-                item[1].set_result(item[0]())
+                future.set_result(call())
             except Exception as error:
-                item[1].set_exception(failure := error)
-            del item
+                failure = error
+                future.set_exception(error)
+            del call, future  # or their tensors would stay alive while the thread is idle

@@ -1,6 +1,6 @@
-"""Join the other ranks through a key-value store, on the best transport that suits them all.
+"""Connect the ranks through a key-value store, with the best transport that suits them all.
 
-No process group is registered with torch.distributed, so the user's own groups and other pipelines are
+No process group is registered with torch.distributed, so the user's own process groups and other pipelines are
 never disturbed.
 """
 
@@ -9,6 +9,7 @@ import datetime
 import functools
 import hashlib
 import json
+import logging
 import os
 import secrets
 import socket
@@ -32,118 +33,154 @@ from stagewise.transport.shm.transport import SharedMemoryTransport
 from stagewise.transport.wire import Wire
 from stagewise.utils.routes import address_towards, is_loopback
 
-_WEEK = datetime.timedelta(days=7)  # for NCCL's own timeout: `Monitor` judges instead
+logger = logging.getLogger(__name__)
+
+_NCCL_TIMEOUT = datetime.timedelta(days=7)  # so long that `Monitor` decides when to give up, and not NCCL
 _TOKEN_BYTES = 32
 
 
 def connect(
     store: dist.Store, monitor: Monitor, rank: int, ranks: int, device: torch.device, activity: Activity
 ) -> Transport:
-    """NCCL if each rank has a GPU of its own; else shared memory within a host, and gloo between hosts."""
-    allowance = datetime.timedelta(seconds=activity.allowance)
-    gather, waiting = functools.partial(_gather, store, rank, ranks, allowance), Stopwatch()
+    """Return this rank's transport. All ranks must call this.
 
-    def check(waited: float) -> None:
+    The choice is NCCL if each rank has a GPU of its own. Otherwise it is shared memory within a host, and gloo
+    between hosts. If any rank has `STAGEWISE_TRANSPORT=gloo`, all use gloo alone.
+    """
+    timeout = datetime.timedelta(seconds=activity.allowance)
+    all_gather = functools.partial(_all_gather, store, rank, ranks, timeout)
+    stopwatch = Stopwatch()
+
+    def check_peers(waited: float) -> None:
+        """Raise `RankLost` if a rank is stuck or gone. A transport calls this regularly while it waits."""
         monitor.check()
-        if waiting.read(waited) > activity.allowance + activity.timeout * ranks:
+        if stopwatch.read(waited) > activity.allowance + activity.timeout * ranks:
             raise RankLost(
                 rank, f"Rank {rank} waited {waited:.0f} s for the others. Every process must make each call."
             )
 
-    def gloo(name: str) -> Any:
-        terms = private.gloo_options(address, allowance) if address else allowance
-        with _meeting(rank):
-            return dist.ProcessGroupGloo(dist.PrefixStore(name, store), rank, ranks, terms)
+    def gloo_group(name: str) -> Any:
+        options = private.gloo_options(address, timeout) if address else timeout
+        with _explain_store_errors(rank):
+            return dist.ProcessGroupGloo(dist.PrefixStore(name, store), rank, ranks, options)
 
-    with socket.socket(socket.AF_UNIX) as listener, contextlib.ExitStack() as unused:
+    with socket.socket(socket.AF_UNIX) as listener, contextlib.ExitStack() as close_unless_used:
         if host := liveness.host():
             listener.bind(f"\0stagewise-{secrets.token_hex(8)}")  # an abstract name, which leaves no file
             listener.listen(ranks)
             listener.settimeout(activity.allowance)
-        own = [host, host and listener.getsockname().decode(), _gpu(device), forced_transport()]
-        hosts, names, gpus, wishes = zip(*gather("address", own), strict=True)
-        neighbours = {peer: name for peer, name in enumerate(names) if host and hosts[peer] == host}
-        connections = _sockets(listener, rank, neighbours, hashlib.blake2b("".join(names).encode()).digest())
+        description = [host, listener.getsockname().decode() if host else "", _gpu_id(device), forced_transport()]
+        hosts, socket_names, gpus, requested = zip(*all_gather("address", description), strict=True)
+        same_host = {peer: name for peer, name in enumerate(socket_names) if host and hosts[peer] == host}
+        connections = _sockets(listener, rank, same_host, hashlib.blake2b("".join(socket_names).encode()).digest())
         for connection in connections.values():
-            unused.enter_context(connection)
-        one_host = len(neighbours) == ranks
-        key = _key(store, gather, rank, connections if one_host else None)
-        on_nccl = None not in gpus and len(set(gpus)) == ranks > 1 and "gloo" not in wishes
-        near = None
-        if all(hosts) and len(set(hosts)) < max(ranks, 2) and not on_nccl and "gloo" not in wishes:
-            near = SharedMemoryTransport(rank, connections, device, activity, check)
-            unused.pop_all()
-    if near and one_host:
-        return near
+            close_unless_used.enter_context(connection)
+        one_host = len(same_host) == ranks
+        key = _agree_on_key(store, all_gather, rank, connections if one_host else None)
+        use_nccl = None not in gpus and len(set(gpus)) == ranks > 1 and "gloo" not in requested
+        shared_memory = None
+        if all(hosts) and len(set(hosts)) < max(ranks, 2) and not use_nccl and "gloo" not in requested:
+            shared_memory = SharedMemoryTransport(rank, connections, device, activity, check_peers)
+            close_unless_used.pop_all()
+    if shared_memory and one_host:
+        logger.info("Rank %d uses shared memory: all %d ranks are on one host, without a GPU each.", rank, ranks)
+        return shared_memory
     descriptors.require(rank, ranks)
-    route = _route(store, rank, ranks, allowance)
+    route = _route_address(store, rank, ranks, timeout)
     address = None if os.environ.get("GLOO_SOCKET_IFNAME") else route
     transport: Transport
-    if on_nccl:
-        nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, ranks, private.nccl_options(_WEEK))
-        transport = NcclTransport(Wire([gloo("headers")] * 2, nccl, key, device), nccl, activity, check)
+    if use_nccl:
+        nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, ranks, private.nccl_options(_NCCL_TIMEOUT))
+        transport = NcclTransport(Wire([gloo_group("headers")] * 2, nccl, key, device), nccl, activity, check_peers)
     else:
-        # On one connection, a receiver's word that it is ready would queue behind all that it sends itself.
-        far = GlooTransport(Wire([gloo("down"), gloo("up")], None, key, device), activity, check)
-        transport = MixedTransport(near, far) if near else far
+        # Each direction has its own process group. On a single connection, a receiver's signal that it is ready
+        # would queue behind all the data that it is sending itself.
+        gloo = GlooTransport(Wire([gloo_group("down"), gloo_group("up")], None, key, device), activity, check_peers)
+        transport = MixedTransport(shared_memory, gloo) if shared_memory else gloo
     if not one_host:
         on_loopback = os.environ.get("GLOO_SOCKET_IFNAME") in ("lo", "lo0")  # as for local workers on macOS
         transport.address = "127.0.0.1" if on_loopback else route
+    logger.info(
+        "Rank %d uses %s: %d ranks have %d different GPUs, %d share this host's memory, and %d ask for gloo.",
+        rank,
+        transport.name,
+        ranks,
+        len(set(gpus) - {None}),
+        len(same_host),
+        requested.count("gloo"),
+    )
     return transport
 
 
-def _key(
-    store: dist.Store, gather: Callable[[str, Any], list[Any]], rank: int, connections: dict[int, socket.socket] | None
-) -> bytes:
-    """Agree on the key that seals messages, from a token that rank 0 draws.
+def own_address(store: dist.Store, rank: int, ranks: int, limit: datetime.timedelta) -> str | None:
+    """Return the address at which gloo should listen, or None to let gloo choose. All ranks must call this."""
+    route = _route_address(store, rank, ranks, limit)
+    return None if os.environ.get("GLOO_SOCKET_IFNAME") else route
 
-    Anyone who reaches the store can read it. So the token goes over the `connections` if they join all ranks, and
-    otherwise lies in the store only until every rank has shown that it has the key.
+
+def forced_transport() -> str:
+    """Return the checked value of `STAGEWISE_TRANSPORT`: "auto", or "gloo" to rule out shared memory and NCCL."""
+    name = os.environ.get("STAGEWISE_TRANSPORT") or "auto"
+    if name not in ("auto", "gloo"):
+        raise ConfigError(unknown("STAGEWISE_TRANSPORT", name, ("auto", "gloo")))
+    return name
+
+
+def _agree_on_key(
+    store: dist.Store,
+    all_gather: Callable[[str, Any], list[Any]],
+    rank: int,
+    connections: dict[int, socket.socket] | None,
+) -> bytes:
+    """Return the key that authenticates messages, derived from `STAGEWISE_SECRET` and a token that rank 0 draws.
+
+    Anyone who reaches the store can read it. So the token travels over `connections` if these join all ranks.
+    Otherwise it stays in the store only until every rank has proved that it has the key.
     """
     token = secrets.token_bytes(_TOKEN_BYTES)
-    with contextlib.ExitStack() as cleanup:
+    try:
         if connections is None:
-            if rank == 0:
-                cleanup.callback(_remove, store, "token/0")
-            token = bytes.fromhex(gather("token", token.hex() if rank == 0 else None)[0])
+            token = bytes.fromhex(all_gather("token", token.hex() if rank == 0 else None)[0])
         elif rank == 0:
             for peer, connection in connections.items():
-                with _joining(peer):
+                with _explain_socket_errors(peer):
                     connection.sendall(token)
         else:
-            with _joining(0):
+            with _explain_socket_errors(0):
                 token = connections[0].recv(_TOKEN_BYTES, socket.MSG_WAITALL)
                 if not token:
                     raise ConnectionResetError
         key = hashlib.blake2b(os.fsencode(os.environ.get("STAGEWISE_SECRET", "")) + token).digest()
-        if len(set(gather("proof", _proof(key, "secret", 0).hex()))) > 1:
+        if len(set(all_gather("proof", _proof(key, "secret", 0).hex()))) > 1:
             raise ConfigError("The processes have different values of STAGEWISE_SECRET. Give each the same.")
+    finally:
+        if connections is None and rank == 0:
+            with _explain_store_errors(0):
+                store.delete_key("token/0")
     return key
 
 
-def _remove(store: dist.Store, name: str) -> None:
-    with _meeting(0):
-        store.delete_key(name)
+def _all_gather(
+    store: dist.Store, rank: int, ranks: int, timeout: datetime.timedelta, topic: str, value: Any
+) -> list[Any]:
+    """All-gather a JSON value through the store, since no transport exists yet."""
+    keys = [f"{topic}/{peer}" for peer in range(ranks)]
+    with _explain_store_errors(rank):
+        store.set(keys[rank], json.dumps(value))
+        store.wait(keys, timeout)
+        return [json.loads(text) for text in store.multi_get(keys)]
 
 
 @contextlib.contextmanager
-def _joining(peer: int) -> Iterator[None]:
+def _explain_socket_errors(peer: int) -> Iterator[None]:
     try:
         yield
     except ConnectionError:
         raise RankLost(peer, f"Rank {peer} failed or ended while the ranks were joining.") from None
 
 
-def _gather(store: dist.Store, rank: int, ranks: int, limit: datetime.timedelta, topic: str, value: Any) -> list[Any]:
-    keys = [f"{topic}/{other}" for other in range(ranks)]
-    with _meeting(rank):
-        store.set(keys[rank], json.dumps(value))
-        store.wait(keys, limit)
-        return [json.loads(text) for text in store.multi_get(keys)]
-
-
 @contextlib.contextmanager
-def _meeting(rank: int) -> Iterator[None]:
+def _explain_store_errors(rank: int) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -156,67 +193,58 @@ def _meeting(rank: int) -> Iterator[None]:
         ) from None
 
 
-def own_address(store: dist.Store, rank: int, ranks: int, limit: datetime.timedelta) -> str | None:
-    """Where gloo is to listen, or None to leave that to it. All ranks must call this."""
-    route = _route(store, rank, ranks, limit)
-    return None if os.environ.get("GLOO_SOCKET_IFNAME") else route
+def _route_address(store: dist.Store, rank: int, ranks: int, timeout: datetime.timedelta) -> str | None:
+    """Return this host's address on its route to the store, which all hosts reach. All ranks must call this.
 
-
-def _route(store: dist.Store, rank: int, ranks: int, limit: datetime.timedelta) -> str | None:
-    """Return this host's address on the route to the store, which all hosts reach.
-
-    The store's own host may find that to be loopback, and then takes its route to another.
+    On the store's own host that address may be loopback, and then the route to another rank's host is used.
     """
     server = store
     while isinstance(server, dist.PrefixStore):
         server = server.underlying_store
-    own = address_towards([server.host]) if isinstance(server, dist.TCPStore) else None
-    everyone = _gather(store, rank, ranks, limit, "route", own)
-    if own is None:
-        return None
-    return address_towards(filter(None, everyone)) if is_loopback(own) else own
+    address = address_towards([server.host]) if isinstance(server, dist.TCPStore) else None
+    all_addresses = _all_gather(store, rank, ranks, timeout, "route", address)
+    if address is not None and is_loopback(address):
+        return address_towards(filter(None, all_addresses))
+    return address
 
 
-def forced_transport() -> str:
-    """`STAGEWISE_TRANSPORT=gloo` rules out shared memory and NCCL."""
-    name = os.environ.get("STAGEWISE_TRANSPORT") or "auto"
-    if name not in ("auto", "gloo"):
-        raise ConfigError(unknown("STAGEWISE_TRANSPORT", name, ("auto", "gloo")))
-    return name
-
-
-def _gpu(device: torch.device) -> str | None:
-    """What tells NCCL that two ranks have the same GPU."""
+def _gpu_id(device: torch.device) -> str | None:
+    """Return a text that is equal for ranks that NCCL takes to share a GPU, or None if NCCL cannot use the device."""
     if device.type != "cuda" or not dist.is_nccl_available():
         return None
     return f"{os.environ.get('NCCL_HOSTID', '')}/{torch.cuda.get_device_properties(device).uuid}"
 
 
 def _proof(key: bytes, purpose: str, rank: int) -> bytes:
+    """Return bytes with which a rank proves that it has the key, without revealing the key."""
     return rank.to_bytes(4) + hashlib.blake2b(f"{purpose} {rank}".encode(), key=key).digest()
 
 
 def _sockets(listener: socket.socket, rank: int, names: dict[int, str], key: bytes) -> dict[int, socket.socket]:
-    """Any process can reach an abstract socket, so each end checks the other's user. `key` tells jobs apart."""
+    """Return a Unix socket to each other rank in `names`: connect to the lower ranks, and accept the higher ones.
+
+    Any process can reach an abstract socket, so each end checks the other end's user, and `key` tells jobs apart.
+    """
     connections = {}
     for peer in filter(lambda peer: peer < rank, names):
         connections[peer] = connection = socket.socket(socket.AF_UNIX)
-        with _joining(peer):
+        with _explain_socket_errors(peer):
             connection.connect(names[peer])
-            if not _is_ours(connection):
+            if not _is_same_user(connection):
                 raise RankLost(peer, f"Another user's process answers at the address of rank {peer}.")
             connection.sendall(_proof(key, f"to {peer}", rank))
     expected = {_proof(key, f"to {rank}", peer): peer for peer in names if peer > rank}
     while expected:
         connection, _ = listener.accept()
-        proof = connection.recv(len(next(iter(expected))), socket.MSG_WAITALL) if _is_ours(connection) else b""
+        proof = connection.recv(len(next(iter(expected))), socket.MSG_WAITALL) if _is_same_user(connection) else b""
         if proof in expected:
             connections[expected.pop(proof)] = connection
         else:
+            logger.info("Rank %d refused a connection from a process that is not of this job.", rank)
             connection.close()
     return connections
 
 
-def _is_ours(connection: socket.socket) -> bool:
+def _is_same_user(connection: socket.socket) -> bool:
     _, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return user == os.getuid()

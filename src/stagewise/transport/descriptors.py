@@ -1,4 +1,4 @@
-"""Say so when a process runs out of file descriptors, which otherwise shows as one obscure error or another."""
+"""Raise a clear error when a process runs out of file descriptors, which otherwise shows in various obscure ways."""
 
 import contextlib
 import errno
@@ -8,16 +8,17 @@ from collections.abc import Iterator
 
 from stagewise.errors import RankLost
 
-# The last is for descriptors that have been sent and not yet received, which count against the same limit.
-_CODES = (errno.EMFILE, errno.ENFILE, errno.ETOOMANYREFS)
-_FOR_SERVERS = 24  # their listeners and event loops
+# ETOOMANYREFS concerns descriptors that have been sent and not yet received, which count against the same limit.
+_SHORTAGE_CODES = (errno.EMFILE, errno.ENFILE, errno.ETOOMANYREFS)
+_SERVER_DESCRIPTORS = 24  # for the listeners and event loops of a store or of gloo
 
 
 def is_shortage(error: BaseException | None) -> bool:
-    """Return whether a lack of descriptors caused the error. Torch's native code gives only the system's words."""
+    """Return whether a lack of file descriptors caused the error."""
     while error is not None:
-        if isinstance(error, OSError) and error.errno in _CODES:
+        if isinstance(error, OSError) and error.errno in _SHORTAGE_CODES:
             return True
+        # Torch's native code gives no error number, only the system's text.
         if isinstance(error, RuntimeError) and os.strerror(errno.EMFILE).lower() in str(error).lower():
             return True
         error = error.__cause__
@@ -25,7 +26,7 @@ def is_shortage(error: BaseException | None) -> bool:
 
 
 def shortage(rank: int | None) -> RankLost:
-    """Return the error for a rank, or with None for the process that starts the workers."""
+    """Return the error for a rank that has run out of descriptors. None means the process that starts the workers."""
     who = "The script's process" if rank is None else f"Rank {rank}"
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return RankLost(
@@ -36,18 +37,18 @@ def shortage(rank: int | None) -> RankLost:
 
 
 def require(rank: int, workers: int) -> None:
-    """Raise `shortage` unless there are enough descriptors for a store, or for gloo, among so many workers.
+    """Raise `shortage` unless enough descriptors are free for a store, or for gloo, among this many workers.
 
-    Those open theirs in native threads, which would abort the process or drop connections without a word.
+    Both open their descriptors in native threads, which would abort the process or silently drop connections.
     """
     with explained(rank), contextlib.ExitStack() as opened:
-        for _ in range(_FOR_SERVERS + 2 * workers):
+        for _ in range(_SERVER_DESCRIPTORS + 2 * workers):
             opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
 
 
 @contextlib.contextmanager
 def explained(rank: int | None) -> Iterator[None]:
-    """Raise `shortage` in place of an error that has that cause."""
+    """Replace an error in the block with `shortage`, if a lack of descriptors caused it."""
     try:
         yield
     except (OSError, RuntimeError) as error:

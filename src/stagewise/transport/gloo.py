@@ -1,7 +1,7 @@
-"""Gloo, between hosts.
+"""The transport over gloo, which is used between hosts.
 
-Gloo moves nothing until the receive is posted, and a rank posts one only between two actions, often just before
-it needs the value. So a courier for each peer reads ahead, and the link works while the rank computes.
+Gloo moves no data until the receive is posted, and a rank posts one only between two actions, often just before it
+needs the value. So a communication thread for each peer receives ahead, and transfers overlap with computation.
 """
 
 import functools
@@ -12,95 +12,105 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import TypeVar
+from typing import Any
 
 from stagewise.transport.base import Pending, Transport
 from stagewise.transport.comm_thread import CommThread
 from stagewise.transport.health.heartbeat import TICK, Activity
-from stagewise.transport.wire import Arrival, Wire
+from stagewise.transport.wire import Received, Wire
 from stagewise.values.message import Message
 
-T = TypeVar("T")
-
-_AHEAD = 2  # parcels of one peer that may arrive before they are asked for
-_UNDER_WAY = 8  # parcels; it bounds a fast sender's memory
+_PREFETCH = 2  # messages from one peer that may arrive before `receive` asks for them
+_MAX_IN_FLIGHT = 8  # unfinished sends; this bounds a fast sender's memory
 
 
 class _Inbox:
-    def __init__(self) -> None:
-        self.comm_thread = CommThread()
-        self.ahead: deque[tuple[Future[Arrival], threading.Event]] = deque()
+    """Prefetches one peer's messages on a communication thread."""
 
-    def next(self, wire: Wire, peer: int) -> Future[Arrival]:
-        while len(self.ahead) <= _AHEAD:
-            asked = threading.Event()
-            self.ahead.append((self.comm_thread.submit(functools.partial(wire.fetch, peer, asked)), asked))
-        future, asked = self.ahead.popleft()
-        asked.set()
+    def __init__(self) -> None:
+        self.thread = CommThread()
+        self.prefetches: deque[tuple[Future[Received], threading.Event]] = deque()
+        """The receives that nobody has asked for yet, each with the event that is set when somebody does."""
+
+    def next(self, wire: Wire, peer: int) -> Future[Received]:
+        """Return the future of the peer's next message, and start prefetching the ones after it."""
+        while len(self.prefetches) <= _PREFETCH:
+            requested = threading.Event()
+            self.prefetches.append((self.thread.submit(functools.partial(wire.receive, peer, requested)), requested))
+        future, requested = self.prefetches.popleft()
+        requested.set()
         return future
 
     def failure(self) -> BaseException | None:
-        return self.ahead[-1][0].exception() if self.ahead and self.ahead[-1][0].done() else None
+        """Return the error of a failed receive, if any. An error spreads to all later ones, so the last one has it."""
+        return self.prefetches[-1][0].exception() if self.prefetches and self.prefetches[-1][0].done() else None
 
 
 class GlooTransport(Transport):
-    """Transfers go on by themselves once they are posted, whatever the rank does or waits for."""
+    """A transport whose posted transfers make progress by themselves, whatever the rank does or waits for."""
 
     name = "gloo"
 
-    def __init__(self, wire: Wire, activity: Activity, check: Callable[[float], None]) -> None:
+    def __init__(self, wire: Wire, activity: Activity, check_peers: Callable[[float], None]) -> None:
         super().__init__(wire.rank, wire.ranks, wire.device, activity)
-        self.meanwhile: Callable[[], bool] = lambda: False
-        """Called during a wait. While it returns True, it is called again within a millisecond."""
-        self._wire, self._check = wire, check
+        self.while_waiting: Callable[[], bool] = lambda: False
+        """A callback that runs during every wait. If it returns True, it runs again within a millisecond."""
+        self._wire, self._check_peers = wire, check_peers
         self._inboxes = defaultdict[int, _Inbox](_Inbox)
-        self._comm_thread = CommThread()
-        self._sent: deque[tuple[int, Future[None]]] = deque()
-        self._finalizer = weakref.finalize(self, _end, os.getpid(), wire, self._comm_thread, self._inboxes)
+        self._send_thread = CommThread()
+        self._in_flight: deque[tuple[int, Future[None]]] = deque()
+        self._finalizer = weakref.finalize(self, _shut_down, os.getpid(), wire, self._send_thread, self._inboxes)
 
     def send(self, peer: int, message: Message, bulk: bool = False) -> None:
-        posted = self._wire.post(peer, self._wire.messages(peer, message, bulk))
-        self._sent.append((peer, self._comm_thread.submit(functools.partial(self._wire.finish, peer, posted))))
-        self._settle(0 if bulk else _UNDER_WAY)
+        posted = self._wire.post_sends(peer, self._wire.encode(peer, message, bulk))
+        self._in_flight.append((peer, self._send_thread.submit(functools.partial(self._wire.wait, peer, posted))))
+        self._drain(keep=0 if bulk else _MAX_IN_FLIGHT)
 
     def receive(self, peer: int) -> Pending:
         future = self._inboxes[peer].next(self._wire, peer)
-        return lambda: self._wait(peer, future).message(self.device)
+        return lambda: self._wait(peer, future).to_message(self.device)
 
     def flush(self) -> None:
-        self._settle(0)
+        self._drain(keep=0)
 
     def close(self) -> None:
         self._finalizer()
 
-    def _settle(self, limit: int) -> None:
-        while len(self._sent) > limit:
-            self._wait(*self._sent.popleft())
+    def _drain(self, keep: int) -> None:
+        """Wait for the oldest sends, until at most `keep` are in flight."""
+        while len(self._in_flight) > keep:
+            self._wait(*self._in_flight.popleft())
 
-    def _wait(self, peer: int, future: Future[T]) -> T:
-        start = checked = time.monotonic()
-        while not future.done() and not wait([future], 0.001 if self.meanwhile() else TICK).done:
-            if time.monotonic() - checked >= TICK:
-                checked = time.monotonic()
-                self._check(checked - start)
+    def _wait(self, peer: int, future: Future[Any]) -> Any:
+        """Return the future's result, checking on the other ranks while it is not ready."""
+        start = last_check = time.monotonic()
+        while not future.done() and not wait([future], 0.001 if self.while_waiting() else TICK).done:
+            if time.monotonic() - last_check >= TICK:
+                last_check = time.monotonic()
+                self._check_peers(last_check - start)
                 # Gloo never wakes a sender whose connection breaks in mid-message, but the peer's inbox notices.
                 if (failure := self._inboxes[peer].failure()) and not wait([future], TICK).done:
                     raise failure
         return future.result()
 
 
-def _end(owner: int, wire: Wire, comm_thread: CommThread, inboxes: dict[int, _Inbox]) -> None:
-    """At exit at the latest: a courier that gloo woke while the interpreter shuts down would abort the process."""
-    if os.getpid() != owner:  # a forked copy, such as a data loader's worker
+def _shut_down(owner_pid: int, wire: Wire, send_thread: CommThread, inboxes: dict[int, _Inbox]) -> None:
+    """Close the connections, and give the communication threads a second to end.
+
+    This runs at exit at the latest, since a thread that gloo woke during the interpreter's shutdown would abort the
+    process.
+    """
+    if os.getpid() != owner_pid:  # a forked copy, such as a data loader's worker
         return
-    wire.cut()
-    comm_threads, deadline = [comm_thread, *(inbox.comm_thread for inbox in inboxes.values())], time.monotonic() + 1.0
+    wire.abort()
+    comm_threads = [send_thread, *(inbox.thread for inbox in inboxes.values())]
+    deadline = time.monotonic() + 1.0
     for inbox in inboxes.values():
-        for _, asked in inbox.ahead:
-            asked.set()
+        for _, requested in inbox.prefetches:
+            requested.set()
     inboxes.clear()
-    for each in comm_threads:
-        each.dismiss()
-    for each in comm_threads:
-        if each.thread is not threading.current_thread():  # the garbage collector may run on any
-            each.thread.join(max(deadline - time.monotonic(), 0.0))
+    for comm_thread in comm_threads:
+        comm_thread.stop()
+    for comm_thread in comm_threads:
+        if comm_thread.thread is not threading.current_thread():  # the garbage collector may run this on any thread
+            comm_thread.thread.join(max(deadline - time.monotonic(), 0.0))

@@ -1,8 +1,8 @@
-"""All ranks in one process, taking turns.
+"""The inline transport, in which all ranks live in one process and take turns.
 
-Each rank has a thread, so that it runs the same blocking code as in a process of its own, but only
-one thread runs at a time and the turns are always the same. Nothing is buffered: a send waits for its
-receive. An order of transfers that would hang on NCCL therefore fails here too, at once.
+Each rank has a thread, so that it runs the same blocking code as in a process of its own. Only one thread runs at a
+time, and the order of the turns is deterministic. Nothing is buffered: a send waits for its receive. An order of
+transfers that would hang on NCCL therefore fails here too, and at once.
 """
 
 import threading
@@ -13,7 +13,7 @@ import torch
 
 from stagewise.errors import RankLost
 from stagewise.transport.base import Pending, Transport
-from stagewise.transport.health.heartbeat import TICK, Activity, stuck
+from stagewise.transport.health.heartbeat import TICK, Activity, stuck_error
 from stagewise.transport.layout import put_together, take_apart
 from stagewise.values.message import Message
 
@@ -21,89 +21,97 @@ T = TypeVar("T")
 
 
 class Turns:
-    """Runs one function for each rank, and passes the turn on whenever a rank must wait."""
+    """A cooperative scheduler for the ranks' threads, which passes the turn on whenever a rank must wait."""
 
     def __init__(self, devices: Sequence[torch.device], timeout: float) -> None:
         self.transports = [InlineTransport(self, rank, devices, timeout) for rank in range(len(devices))]
         self.offers: dict[tuple[int, int], Message] = {}
-        self._ready: dict[int, Callable[[], bool]] = {}
-        self._signals = [threading.Semaphore(0) for _ in devices]
+        """The messages that have been sent and not yet received, by sender and receiver."""
+        self._can_resume: dict[int, Callable[[], bool]] = {}
+        """For each rank that has not finished, the condition that it waits for."""
+        self._wakeups = [threading.Semaphore(0) for _ in devices]
         self._lost: RankLost | None = None
 
     def run(self, work: Callable[[int], T]) -> list[T]:
+        """Call `work(rank)` for every rank, and return the results in rank order, or raise the first error.
+
+        The calling thread meanwhile watches the ranks, and raises `RankLost` if one exceeds its timeout.
+        """
         results: dict[int, T] = {}
         errors: list[BaseException] = []
 
-        def play(rank: int) -> None:
-            self._signals[rank].acquire()
+        def run_rank(rank: int) -> None:
+            self._wakeups[rank].acquire()
             try:
                 results[rank] = work(rank)
             except BaseException as error:
                 errors.append(error)
-            del self._ready[rank]
-            self._pass_on(rank)
+            del self._can_resume[rank]
+            self._pass_turn(rank)
 
         ranks = range(len(self.transports))
-        self._ready = dict.fromkeys(ranks, lambda: True)
-        threads = [threading.Thread(target=play, args=(rank,), name=f"rank {rank}", daemon=True) for rank in ranks]
+        self._can_resume = dict.fromkeys(ranks, lambda: True)
+        threads = [threading.Thread(target=run_rank, args=(rank,), name=f"rank {rank}", daemon=True) for rank in ranks]
         for thread in threads:
             thread.start()
-        self._signals[0].release()
-        self._supervise(threads)
-        if errors:
-            try:
-                raise errors[0]
-            finally:  # their tracebacks lead back to the list
-                errors.clear()
-        return [results[rank] for rank in ranks]
-
-    def wait(self, rank: int, ready: Callable[[], bool]) -> None:
-        if not self._lost and not ready():
-            self._ready[rank] = ready
-            self._pass_on(rank)
-            self._signals[rank].acquire()
-        if self._lost:
-            raise self._lost
-
-    def _pass_on(self, rank: int) -> None:
-        waiting = sorted(self._ready, key=lambda other: (other <= rank, other))
-        able = [other for other in waiting if self._lost or self._ready[other]()]
-        if waiting and not able:
-            self._lost = RankLost(waiting[0], f"Deadlock: ranks {sorted(waiting)} wait for transfers that never come.")
-        if waiting:
-            self._signals[(able or waiting)[0]].release()
-
-    def _supervise(self, threads: list[threading.Thread]) -> None:
+        self._wakeups[0].release()
         try:
             for thread in threads:
                 while thread.is_alive():
                     thread.join(TICK)
                     for rank, transport in enumerate(self.transports):
                         if overdue := transport.activity.overdue():
-                            raise stuck(rank, overdue, {t.rank: t.activity.doing() for t in self.transports})
+                            raise stuck_error(rank, overdue, {t.rank: t.activity.status() for t in self.transports})
         except BaseException:
             self._lost = RankLost(0, "The call was abandoned.")  # the threads end at their next transfer
             raise
+        if errors:
+            try:
+                raise errors[0]
+            finally:  # the tracebacks lead back to the list, and that cycle would keep their frames' tensors
+                errors.clear()
+        return [results[rank] for rank in ranks]
+
+    def wait(self, rank: int, condition: Callable[[], bool]) -> None:
+        """Let the other ranks run until the condition holds. Raise `RankLost` if it never can."""
+        if not self._lost and not condition():
+            self._can_resume[rank] = condition
+            self._pass_turn(rank)
+            self._wakeups[rank].acquire()
+        if self._lost:
+            raise self._lost
+
+    def _pass_turn(self, rank: int) -> None:
+        """Wake the next rank after `rank` that can resume. If none can, wake one to raise the deadlock."""
+        waiting = sorted(self._can_resume, key=lambda peer: (peer <= rank, peer))
+        runnable = [peer for peer in waiting if self._lost or self._can_resume[peer]()]
+        if waiting and not runnable:
+            self._lost = RankLost(waiting[0], f"Deadlock: ranks {sorted(waiting)} wait for transfers that never come.")
+        if waiting:
+            self._wakeups[(runnable or waiting)[0]].release()
 
 
 class InlineTransport(Transport):
+    """One rank's end of the inline transport. It copies every tensor, as a transfer between processes would."""
+
     name = "inline"
 
     def __init__(self, turns: Turns, rank: int, devices: Sequence[torch.device], timeout: float) -> None:
         super().__init__(rank, len(devices), devices[rank], Activity(timeout))
         self._turns, self._devices = turns, devices
-        self.activity.changed = self._spread_alarm
+        self.activity.on_change = self._spread_alarm
 
     def _spread_alarm(self) -> None:
-        for other in self._turns.transports:
-            other.activity.alarm = max(other.activity.alarm, self.activity.alarm)
+        """Tell all ranks of this rank's failure, as the heartbeat does between processes."""
+        for transport in self._turns.transports:
+            transport.activity.alarm = max(transport.activity.alarm, self.activity.alarm)
 
     def send(self, peer: int, message: Message, bulk: bool = False) -> None:
         header, payload = take_apart(message, self.device)
-        device, offers = self._devices[peer], self._turns.offers
+        device = self._devices[peer]
         copies = [layout.empty(device).copy_(dense) for layout, dense in zip(header.layouts, payload, strict=True)]
-        offers[self.rank, peer] = put_together(header, message.structure, copies, device)
-        self._turns.wait(self.rank, lambda: (self.rank, peer) not in offers)
+        self._turns.offers[self.rank, peer] = put_together(header, message.structure, copies, device)
+        self._turns.wait(self.rank, lambda: (self.rank, peer) not in self._turns.offers)
 
     def receive(self, peer: int) -> Pending:
         self._turns.wait(self.rank, lambda: (peer, self.rank) in self._turns.offers)

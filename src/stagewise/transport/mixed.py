@@ -1,4 +1,4 @@
-"""Shared memory within each host, and gloo between hosts."""
+"""The transport for several hosts that each run several ranks."""
 
 from stagewise.transport.base import Pending, Transport
 from stagewise.transport.gloo import GlooTransport
@@ -7,25 +7,27 @@ from stagewise.values.message import Message
 
 
 class MixedTransport(Transport):
+    """Uses shared memory for peers on this host, and gloo for all others."""
+
     name = "shared memory and gloo"
 
-    def __init__(self, near: SharedMemoryTransport, far: GlooTransport) -> None:
-        super().__init__(far.rank, far.ranks, far.device, far.activity)
-        self._near, self._far = near, far
-        far.meanwhile = near.attend  # a neighbour's send may wait for that; gloo needs no such help
+    def __init__(self, shared_memory: SharedMemoryTransport, gloo: GlooTransport) -> None:
+        super().__init__(gloo.rank, gloo.ranks, gloo.device, gloo.activity)
+        self._routes: list[Transport] = [shared_memory if p in shared_memory.links else gloo for p in range(self.ranks)]
+        """The transport for each peer."""
+        self._shared_memory, self._gloo = shared_memory, gloo
+        # A send through shared memory may block until this rank reads it. Gloo makes progress without such help.
+        gloo.while_waiting = shared_memory.progress
 
     def send(self, peer: int, message: Message, bulk: bool = False) -> None:
-        self._to(peer).send(peer, message, bulk)
+        self._routes[peer].send(peer, message, bulk)
 
     def receive(self, peer: int) -> Pending:
-        return self._to(peer).receive(peer)
+        return self._routes[peer].receive(peer)
 
     def flush(self) -> None:
-        self._far.flush()
+        self._gloo.flush()
 
     def close(self) -> None:
-        self._near.close()
-        self._far.close()
-
-    def _to(self, peer: int) -> Transport:
-        return self._near if self._near.reaches(peer) else self._far
+        self._shared_memory.close()
+        self._gloo.close()

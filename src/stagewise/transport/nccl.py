@@ -1,15 +1,15 @@
-"""NCCL, for ranks that each have a GPU of their own.
+"""The transport over NCCL, for ranks that each have a GPU of their own.
 
-A receiver needs the header before it can allocate and post the payload's receive. So that the rank need
-not stand still for that, a courier carries out its sends and receives, strictly in the order given, on a
-CUDA stream of its own. Headers never touch the GPU, so nothing waits for the device.
+A receiver needs a message's header before it can allocate the payload and post its receive. So that the rank need
+not block for that, a communication thread makes all sends and receives, strictly in the order given, on a CUDA
+stream of its own. Headers travel on gloo, so the host never waits for the device.
 """
 
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -19,43 +19,45 @@ from stagewise.transport.health.heartbeat import TICK, Activity
 from stagewise.transport.wire import Posted, Wire
 from stagewise.values.message import Message
 
-T = TypeVar("T")
-
-_UNDER_WAY = 4  # parcels; it bounds a fast sender's memory
+_MAX_IN_FLIGHT = 4  # sends, both queued and posted; this bounds a fast sender's memory
 
 
 class NcclTransport(Transport):
+    """Sends GPU tensors with NCCL. CUDA events order each transfer against the caller's current stream."""
+
     name = "nccl"
 
-    def __init__(self, wire: Wire, nccl: Any, activity: Activity, check: Callable[[float], None]) -> None:
+    def __init__(self, wire: Wire, nccl: Any, activity: Activity, check_peers: Callable[[float], None]) -> None:
         super().__init__(wire.rank, wire.ranks, wire.device, activity)
-        self._wire, self._nccl, self._check = wire, nccl, check
+        self._wire, self._nccl, self._check_peers = wire, nccl, check_peers
         self._stream = torch.cuda.Stream(self.device)
         self._queued: deque[Future[None]] = deque()
+        """The sends that the caller has handed to the communication thread."""
         self._posted: deque[tuple[int, Posted]] = deque()
+        """The sends that the communication thread has posted and not yet waited for. Only that thread uses this."""
         self._comm_thread = CommThread()
         self._comm_thread.submit(lambda: torch.cuda.set_device(self.device))
         self._comm_thread.submit(lambda: torch.cuda.set_stream(self._stream))
 
     def send(self, peer: int, message: Message, bulk: bool = False) -> None:
-        messages = self._wire.messages(peer, message, bulk)
+        parts = self._wire.encode(peer, message, bulk)
         written = torch.cuda.current_stream(self.device).record_event()
 
         def post() -> None:
             self._stream.wait_event(written)
-            for part in messages:
+            for part in parts:
                 if part.is_cuda:
                     part.record_stream(self._stream)
-            self._posted.append((peer, self._wire.post(peer, messages)))
-            self._settle(0 if bulk else _UNDER_WAY)
+            self._posted.append((peer, self._wire.post_sends(peer, parts)))
+            self._drain(keep=0 if bulk else _MAX_IN_FLIGHT)
 
         self._queued.append(self._comm_thread.submit(post))
-        while self._queued and (bulk or len(self._queued) > _UNDER_WAY or self._queued[0].done()):
+        while self._queued and (bulk or len(self._queued) > _MAX_IN_FLIGHT or self._queued[0].done()):
             self._wait(self._queued.popleft())
 
     def receive(self, peer: int) -> Pending:
         future = self._comm_thread.submit(
-            lambda: (self._wire.fetch(peer).message(self.device), self._stream.record_event())
+            lambda: (self._wire.receive(peer).to_message(self.device), self._stream.record_event())
         )
 
         def wait() -> Message:
@@ -70,28 +72,32 @@ class NcclTransport(Transport):
         return wait
 
     def flush(self) -> None:
-        self._queued.append(self._comm_thread.submit(lambda: self._settle(0)))
+        self._queued.append(self._comm_thread.submit(lambda: self._drain(keep=0)))
         while self._queued:
             self._wait(self._queued.popleft())
         torch.cuda.current_stream(self.device).wait_stream(self._stream)
 
     def close(self) -> None:
         thread = self._comm_thread.thread
-        self._comm_thread.dismiss()
+        self._comm_thread.stop()
         thread.join(TICK)
-        if self._nccl is not None:
-            self._nccl.abort() if thread.is_alive() else self._nccl.shutdown()
+        if self._nccl is not None and thread.is_alive():  # the thread is blocked in a transfer
+            self._nccl.abort()
+        elif self._nccl is not None:
+            self._nccl.shutdown()
         self._nccl = None
-        self._wire.cut()
+        self._wire.abort()
         thread.join(TICK)
 
-    def _settle(self, limit: int) -> None:
-        while len(self._posted) > limit:
-            self._wire.finish(*self._posted[0])
+    def _drain(self, keep: int) -> None:
+        """On the communication thread, wait for the oldest posted sends until at most `keep` remain."""
+        while len(self._posted) > keep:
+            self._wire.wait(*self._posted[0])
             self._posted.popleft()
 
-    def _wait(self, future: Future[T]) -> T:
+    def _wait(self, future: Future[Any]) -> Any:
+        """Return the future's result, checking on the other ranks while it is not ready."""
         start = time.monotonic()
         while not wait([future], TICK).done:
-            self._check(time.monotonic() - start)
+            self._check_peers(time.monotonic() - start)
         return future.result()

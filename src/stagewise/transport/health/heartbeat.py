@@ -1,12 +1,13 @@
-"""Tell a slow pipeline from a stuck one, and let a failure overtake the work that is under way.
+"""Tell a slow pipeline from a stuck one, and spread the news of a failure faster than the microbatches travel.
 
-A timeout on each receive would blame the wrong rank, and would go off during any long but healthy wait.
-So each rank judges its own actions and posts a report, and whoever has been waiting for a while reads them.
+A timeout on each receive would blame the wrong rank, and would expire during any long but healthy wait. So each rank
+times its own tasks (`Activity`) and regularly posts a report to the status store (`Heartbeat`). Whoever has been
+waiting for a while reads the reports (`Monitor`).
 """
 
 import contextlib
 import itertools
-import math
+import logging
 import os
 import sys
 import threading
@@ -17,65 +18,75 @@ from typing import Any, NamedTuple
 
 from stagewise.errors import RankLost
 from stagewise.transport.health.liveness import PATIENCE, Process, pid_namespace, serve_store
-from stagewise.transport.health.status_store import StatusStore, Unanswered, cut_off
+from stagewise.transport.health.status_store import StatusStore, StoreTimeout, store_unreachable
+
+logger = logging.getLogger(__name__)
 
 TICK = 0.25
-"""Seconds between two looks at the other ranks while waiting."""
+"""The seconds between two checks on the other ranks during a wait."""
 
 ALLOWANCE = 1800.0
-"""Seconds that start-up, planning, or a wait for processes to join a call may take, unless `timeout` is longer."""
+"""The seconds that start-up, planning, or a wait for processes to join a call may take, unless `timeout` is longer."""
 
 STOPPED = 60.0
-"""Seconds of silence after which a rank whose process does not run is given up, unless `timeout` is shorter."""
+"""The seconds of silence after which a rank whose process is not running is given up, unless `timeout` is shorter."""
 
-_GAP = 1.5  # seconds that may pass between two looks of a process that waits
-_STACK = 20_000  # characters
-_SHOWN = 16  # ranks
+_MAX_GAP = 1.5  # seconds between two checks by a waiting process; a longer gap means that it was suspended
+_MAX_STACK_CHARACTERS = 20_000
+_MAX_RANKS_SHOWN = 16
 
 
 class Stopwatch:
-    """Counts only the time that this process has seen pass, so that a job may be suspended and resumed.
+    """Counts only the time during which this process was running, so that a job may be suspended and resumed.
 
-    Of the time between two readings, at most `longest` seconds count.
+    Of the time between two readings, at most `max_gap` seconds count.
     """
 
-    def __init__(self, longest: float = _GAP) -> None:
-        self._longest, self._seconds, self._last = longest, 0.0, time.monotonic()
+    def __init__(self, max_gap: float = _MAX_GAP) -> None:
+        self._max_gap = max_gap
+        self._seconds, self._last_read = 0.0, time.monotonic()
 
-    def read(self, at_most: float = math.inf) -> float:
-        """Return the seconds so far. Give the age of what is being timed, and the count starts again with the next."""
+    def read(self, at_most: float = float("inf")) -> float:
+        """Return the seconds counted so far, after lowering the count to `at_most`.
+
+        Pass the wall-clock age of the thing being timed, and the count starts again when the next such thing begins.
+        """
         now = time.monotonic()
-        self._seconds = min(self._seconds + min(now - self._last, self._longest), at_most)
-        self._last = now
+        self._seconds = min(self._seconds + min(now - self._last_read, self._max_gap), at_most)
+        self._last_read = now
         return self._seconds
 
 
 class Activity:
-    """What a rank is doing, and for how long it may."""
+    """Records what a rank is doing, and how long that may take. The rank writes it, and its heartbeat reads it."""
 
     def __init__(self, timeout: float) -> None:
         self.timeout, self.allowance = timeout, max(timeout, ALLOWANCE)
         self.limit = timeout
-        self.changed: Callable[[], None] = lambda: None
-        """Called when the others must hear at once."""
+        """The seconds that a task may take now: `timeout`, or `allowance` within `unhurried`."""
+        self.on_change: Callable[[], None] = lambda: None
+        """A callback for changes that the other ranks must learn of at once."""
         self.call = ""
+        """The name of the worker's call that is running, or an empty string between calls."""
         self.round = 0
-        """How often all ranks have compared outcomes. A failure concerns the work since then."""
+        """How often all ranks have compared outcomes. A failure concerns only the work since the last time."""
         self.alarm = -1
         """The latest round in which any rank is known to have failed."""
         self._task: tuple[object, float, int] | None = None
-        self._latest: tuple[object, float, int] | None = None
-        self._stopwatch = Stopwatch(max(timeout / 4, _GAP))  # a gap may also be the task's own hold on the GIL
+        """The running task, its start time, and its thread's id."""
+        self._latest_task: tuple[object, float, int] | None = None
+        self._stopwatch = Stopwatch(max(timeout / 4, _MAX_GAP))  # a gap may also mean that the task holds the GIL
 
     def begin(self, task: object) -> None:
-        self._task = self._latest = task, time.monotonic(), threading.get_ident()
+        """Start timing a task, such as an instruction. Its `str` appears in error messages."""
+        self._task = self._latest_task = task, time.monotonic(), threading.get_ident()
 
     def end(self) -> None:
         self._task = None
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """For others, in the middle of a task. That is no fault of this rank's, so the task's time starts again."""
+        """Stop timing the task while it waits for other ranks, which is not its fault, and restart its time after."""
         task, self._task = self._task, None
         try:
             yield
@@ -84,66 +95,71 @@ class Activity:
                 self.begin(task[0])
 
     def raise_alarm(self) -> None:
+        """Tell the other ranks that this one has failed in the current round, so that they can skip their work."""
         self.alarm = self.round
-        self.changed()
+        self.on_change()
 
     @contextlib.contextmanager
     def unhurried(self) -> Iterator[None]:
-        before, self.limit = self.limit, self.allowance
-        self.changed()
+        """Raise the time limit to `allowance` for work that is slow by nature, such as planning or compiling."""
+        previous_limit, self.limit = self.limit, self.allowance
+        self.on_change()
         try:
             yield
         finally:
-            self.limit = before
-            self.changed()
+            self.limit = previous_limit
+            self.on_change()
 
-    def doing(self) -> str:
-        task, latest = self._task, self._latest
+    def status(self) -> str:
+        """Describe what the rank is doing, for error messages."""
+        task, latest_task = self._task, self._latest_task
         if task or not self.call:
             return f"in {task[0]}" if task else "between calls"
-        return f"waiting in {self.call}" + (f", after {latest[0]}" if latest else "")
+        return f"waiting in {self.call}" + (f", after {latest_task[0]}" if latest_task else "")
 
     def overdue(self) -> str:
-        """A report with the rank's Python stack if it has overstayed, else nothing."""
-        limit, task = self.limit, self._task
+        """Return a description with the rank's Python stack if its task has exceeded the limit, or an empty string."""
+        limit, task = self.limit, self._task  # read once, since the rank's thread may change them
         if task is None or self._stopwatch.read(time.monotonic() - task[1]) <= limit:
             return ""
-        stack = "".join(traceback.format_stack(sys._current_frames().get(task[2])))[-_STACK:]
+        stack = "".join(traceback.format_stack(sys._current_frames().get(task[2])))[-_MAX_STACK_CHARACTERS:]
         return f"has been in {task[0]} for more than {limit:g} s. Raise timeout= if that is normal. It is at:\n{stack}"
 
 
 class _Report(NamedTuple):
+    """What a rank posts with each heartbeat."""
+
     beat: int
     limit: float
-    """For its silence, as long as its process runs."""
-    doing: str
+    """The seconds for which the rank may be silent, as long as its process is running."""
+    status: str
     overdue: str
     alarm: int
     process: Process
 
 
 def announce(status_store: StatusStore, rank: int, pid: int, timeout: float) -> None:
-    """Post the first report for a child process, which cannot until it has imported torch and joined the others."""
+    """Post the first report for a child process, which cannot post until it has imported torch and connected."""
     status_store.post(rank, _Report(-1, max(timeout, ALLOWANCE), "starting", "", -1, Process(pid_namespace(), pid)))
 
 
 class Heartbeat:
-    """Posts a rank's report at intervals. During a long round, it also listens for the others' alarms.
+    """A thread that posts a rank's report at intervals. During a long round, it also picks up the others' alarms.
 
-    At `address`, ranks on other hosts can find out whether this process runs.
+    If `address` is given, a port is opened there, at which ranks on other hosts can test whether this process runs.
     """
 
     def __init__(self, status_store: StatusStore, rank: int, activity: Activity, address: str | None = None) -> None:
         self._status_store, self._rank, self._activity = status_store, rank, activity
-        self._process, self._responder = Process(pid_namespace(), os.getpid()), None
-        if address:
-            self._responder = serve_store(address)  # nothing is ever read from it
-            self._process = self._process._replace(address=address, port=self._responder.port)
-        self._beats, self._lock, self._stopped = itertools.count(), threading.Lock(), threading.Event()
-        self._due = 0.0
-        activity.changed = self._post
+        self._responder = serve_store(address) if address else None  # it only answers connections, and holds no data
+        port = 0 if self._responder is None else self._responder.port
+        self._process = Process(pid_namespace(), os.getpid(), address or "", port)
+        self._beats = itertools.count()
+        self._lock, self._stopped = threading.Lock(), threading.Event()
+        self._next_post = 0.0
+        activity.on_change = self._post
         self._post()
-        self._thread = threading.Thread(target=self._beat, daemon=True)
+        self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
@@ -151,91 +167,98 @@ class Heartbeat:
         self._thread.join(1.0)
         self._responder = None
 
-    def _beat(self) -> None:
-        activity, known = self._activity, -1
-        while not self._stopped.wait(min(TICK, _interval(activity.timeout))):
-            lasting, known = activity.call and activity.round == known, activity.round
-            if lasting or time.monotonic() > self._due:
-                self._post()
-            with self._lock, contextlib.suppress(RankLost, Unanswered):  # the store ends with the job
-                for report in _reports(self._status_store.read() if lasting else []).values():
-                    activity.alarm = max(activity.alarm, report.alarm)
+    def _run(self) -> None:
+        previous_round = -1
+        while not self._stopped.wait(min(TICK, _interval(self._activity.timeout))):
+            long_round = bool(self._activity.call) and self._activity.round == previous_round
+            previous_round = self._activity.round
+            if long_round or time.monotonic() > self._next_post:
+                self._post(read_alarms=long_round)
 
-    def _post(self) -> None:
+    def _post(self, read_alarms: bool = False) -> None:
         activity = self._activity
-        with self._lock, contextlib.suppress(RankLost, Unanswered):
-            self._due = time.monotonic() + _interval(activity.timeout) - TICK
-            state = activity.limit, activity.doing(), activity.overdue(), activity.alarm
-            self._status_store.post(self._rank, _Report(next(self._beats), *state, self._process))
+        try:
+            with self._lock:
+                self._next_post = time.monotonic() + _interval(activity.timeout) - TICK
+                state = activity.limit, activity.status(), activity.overdue(), activity.alarm
+                self._status_store.post(self._rank, _Report(next(self._beats), *state, self._process))
+                if read_alarms:
+                    for report in _parse_reports(self._status_store.read()).values():
+                        activity.alarm = max(activity.alarm, report.alarm)
+        except (RankLost, StoreTimeout) as error:  # the store ends with the job, and otherwise `Monitor` raises
+            logger.debug("The heartbeat of rank %d cannot reach the status store: %r", self._rank, error)
 
 
-class _Watch:
-    """A rank's latest report, and how long it has been silent since."""
+class _RankWatch:
+    """Holds a rank's latest report, and times how long the rank has been silent since."""
 
     def __init__(self, report: _Report) -> None:
         self.report, self._silence = report, Stopwatch()
-        self._seen_running = 0.0
+        self._last_seen_running = 0.0
 
     def fault(self, grace: float) -> str:
-        """Return what is wrong with the rank, if anything. A report may come `grace` seconds late."""
-        report, silence = self.report, self._silence.read() - grace
-        if report.overdue:
-            return report.overdue
-        if silence > report.limit:
+        """Describe what is wrong with the rank, or return an empty string. A report may come `grace` seconds late."""
+        silence = self._silence.read() - grace
+        if self.report.overdue:
+            return self.report.overdue
+        if silence > self.report.limit:
             return (
-                f"has been silent for more than {report.limit:g} s: stopped, cut off, or in one call that holds the "
-                "GIL. Raise timeout= if such a call is normal.\n"
+                f"has been silent for more than {self.report.limit:g} s: stopped, cut off, or in one call that holds "
+                "the GIL. Raise timeout= if such a call is normal.\n"
             )
-        if silence - self._seen_running > STOPPED:
+        if silence - self._last_seen_running > STOPPED:
             start = time.monotonic()
-            # An answer that took far longer than it may was interrupted: this process was suspended too.
-            if report.process.has_stopped() and time.monotonic() - start < 2 * PATIENCE:
+            # If the test took far longer than it can, this process was suspended too, and the result means nothing.
+            if self.report.process.has_stopped() and time.monotonic() - start < 2 * PATIENCE:
                 return f"has been silent for {silence:.0f} s, and its process is stopped, or cut off.\n"
-            self._seen_running = silence
+            self._last_seen_running = silence
         return ""
 
 
 class Monitor:
-    """Reads what the ranks post."""
+    """Reads the ranks' heartbeats on behalf of a process that is waiting for them."""
 
     def __init__(self, status_store: StatusStore, timeout: float) -> None:
         self._status_store, self._timeout = status_store, timeout
-        self._watches: dict[int, _Watch] = {}
-        self._unanswered = Stopwatch()
+        self._watches: dict[int, _RankWatch] = {}
+        self._store_silence = Stopwatch()
 
     def check(self) -> None:
-        """Raise `RankLost` if a rank is stuck or silent, or the bulletin is."""
+        """Raise `RankLost` if a rank is stuck or silent, or if the status store has not answered for too long."""
         grace = _interval(self._timeout)
         try:
-            reports = _reports(self._status_store.read())
-        except Unanswered as unanswered:
-            seconds = self._unanswered.read(unanswered.seconds)
+            reports = _parse_reports(self._status_store.read())
+        except StoreTimeout as error:
+            seconds = self._store_silence.read(error.seconds)
             if seconds > min(self._timeout, STOPPED) + grace:  # a store needs no GIL to answer
-                raise cut_off(seconds) from None
+                raise store_unreachable(seconds) from None
+            logger.debug("The status store has not answered for %.0f s. Waiting on.", seconds)
             return
         for rank, report in reports.items():
             if rank not in self._watches or self._watches[rank].report.beat != report.beat:
-                self._watches[rank] = _Watch(report)
+                self._watches[rank] = _RankWatch(report)
         for rank, watch in self._watches.items():
             if fault := watch.fault(grace):
-                raise stuck(rank, fault, {other: own.report.doing for other, own in self._watches.items()})
+                raise stuck_error(rank, fault, {peer: self._watches[peer].report.status for peer in self._watches})
 
 
-def _reports(posted: list[Any]) -> dict[int, _Report]:
-    """Return the reports by rank, without what is none."""
+def _parse_reports(posted: list[Any]) -> dict[int, _Report]:
+    """Return the reports by rank, leaving out those that are missing or malformed."""
     reports = {}
     for rank, fields in enumerate(posted):
         match fields:
-            case [int(beat), int(limit) | float(limit), str(doing), str(overdue), int(alarm), [_, _, _, _] as process]:
-                reports[rank] = _Report(beat, limit, doing, overdue, alarm, Process(*process))
+            case [int(beat), int(limit) | float(limit), str(status), str(overdue), int(alarm), [_, _, _, _] as process]:
+                reports[rank] = _Report(beat, limit, status, overdue, alarm, Process(*process))
     return reports
 
 
-def stuck(rank: int, fault: str, doings: dict[int, str]) -> RankLost:
-    nearest = sorted(sorted(doings, key=lambda other: abs(other - rank))[:_SHOWN])
-    lines = "\n".join(f"  rank {other}: {doings[other]}" for other in nearest)
+def stuck_error(rank: int, fault: str, statuses: dict[int, str]) -> RankLost:
+    """Return the error for a stuck rank, which also lists what the ranks nearest to it were doing."""
+    nearest = sorted(sorted(statuses, key=lambda peer: abs(peer - rank))[:_MAX_RANKS_SHOWN])
+    lines = "\n".join(f"  rank {peer}: {statuses[peer]}" for peer in nearest)
     return RankLost(rank, f"Rank {rank} {fault}When last heard of, the ranks were:\n{lines}")
 
 
 def _interval(timeout: float) -> float:
+    """Return the seconds between two heartbeats."""
     return min(2.0, max(timeout / 4, 0.05))

@@ -1,7 +1,8 @@
-"""Where each rank keeps one short report up to date, for all to read. Reading never waits for a rank."""
+"""The status store holds each rank's latest heartbeat report, for all ranks to read."""
 
 import functools
 import json
+import logging
 import os
 import struct
 import time
@@ -16,78 +17,89 @@ import torch.distributed as dist
 from stagewise.errors import RankLost
 from stagewise.transport.comm_thread import CommThread
 
-_PATIENCE = 1.0  # seconds for which one call waits for the store
-_SLOT = 2**20  # bytes, of which only those written take room
-_HEAD = struct.Struct("II")  # length, checksum
+logger = logging.getLogger(__name__)
+
+_CALL_TIMEOUT = 1.0  # seconds for which one call waits for the store
+_SLOT_BYTES = 2**20  # for each rank; the file is sparse, so only the bytes that are written take memory
+_PREFIX = struct.Struct("II")  # a report's length and checksum
 
 
 class StatusStore(Protocol):
-    def post(self, rank: int, report: Any) -> None: ...
+    """One slot for each rank. Reading never waits for a rank."""
+
+    def post(self, rank: int, report: Any) -> None:
+        """Replace the rank's report, which must be serializable as JSON."""
 
     def read(self) -> list[Any]:
-        """Each rank's latest report, or None where there is none to be had just now."""
+        """Return each rank's latest report, with None for one that is not available at the moment."""
 
 
-class Unanswered(Exception):
-    """The bulletin cannot be reached just now."""
+class StoreTimeout(Exception):
+    """The status store has not answered a call that was made `seconds` ago. It may still answer later."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
 
 
 class InStore:
-    """For a job, whose key-value store all its hosts can reach.
+    """A status store inside a job's key-value store, which all of the job's hosts can reach.
 
-    A call to a store whose host is cut off may never return, so a courier makes them. Give it a connection on
-    which nobody makes long waits.
+    A call to a store whose host is unreachable may never return, so a communication thread makes the calls. Pass a
+    connection to the store on which nobody else makes long waits.
     """
 
     def __init__(self, store: dist.Store, ranks: int) -> None:
         self._store, self._keys = store, [f"pulse/{rank}" for rank in range(ranks)]
         self._calls: dict[str, tuple[Future[Any], float]] = {}
         self._comm_thread = CommThread()
-        weakref.finalize(self, self._comm_thread.dismiss)
+        weakref.finalize(self, self._comm_thread.stop)
 
     def post(self, rank: int, report: Any) -> None:
-        self._ask("post", functools.partial(self._store.set, self._keys[rank], json.dumps(report)))
+        self._call("post", functools.partial(self._store.set, self._keys[rank], json.dumps(report)))
 
     def read(self) -> list[Any]:
         store, keys = self._store, self._keys
-        texts = self._ask("read", lambda: store.multi_get(keys) if store.check(keys) else ["null"] * len(keys))
-        return list(map(_decoded, texts))
+        texts = self._call("read", lambda: store.multi_get(keys) if store.check(keys) else ["null"] * len(keys))
+        return list(map(_parse_json, texts))
 
     def first_loss(self, error: RankLost) -> RankLost:
-        """The first that any rank has told of, of which this one may be a consequence."""
-        offer = functools.partial(self._store.compare_set, "lost", "", json.dumps([error.rank, str(error)]))
+        """Record the error unless a rank has already recorded one, and return the first, which may have caused it."""
+        record = functools.partial(self._store.compare_set, "lost", "", json.dumps([error.rank, str(error)]))
         try:
-            return RankLost(*json.loads(self._ask("loss", offer)))
-        except (RankLost, ValueError, TypeError):  # the store has gone with a process, or holds something else
+            return RankLost(*json.loads(self._call("loss", record)))
+        except (RankLost, ValueError, TypeError) as failure:  # the store has gone with a process, or holds garbage
+            logger.debug("Cannot find out which rank was lost first: %r", failure)
             return error
-        except Unanswered as silence:
-            return error if error.rank == 0 else RankLost(0, f"{cut_off(silence.seconds)} {error}")
+        except StoreTimeout as silence:
+            return error if error.rank == 0 else RankLost(0, f"{store_unreachable(silence.seconds)} {error}")
 
-    def _ask(self, kind: str, call: Callable[[], Any]) -> Any:
-        """While a call of this kind is unanswered, it stands for the new one."""
+    def _call(self, kind: str, call: Callable[[], Any]) -> Any:
+        """Make a call with a timeout. If an earlier call of this kind is unanswered, wait for that one instead."""
         if kind not in self._calls or self._calls[kind][0].done():
             self._calls[kind] = self._comm_thread.submit(call), time.monotonic()
         future, since = self._calls[kind]
         try:
-            return future.result(_PATIENCE)
+            return future.result(_CALL_TIMEOUT)
         except TimeoutError:
-            raise Unanswered(time.monotonic() - since) from None
+            raise StoreTimeout(time.monotonic() - since) from None
         except RuntimeError as error:
             raise RankLost(0, f"The job's store, which rank 0 or its launcher keeps, is gone: {error}") from None
 
 
-def _decoded(text: bytes | str) -> Any:
-    """Anyone who reaches the store can write to it, so it holds JSON and never a pickle. Return None for the rest."""
+def _parse_json(text: bytes | str) -> Any:
+    """Return the value, or None if the text is not JSON.
+
+    Anyone who reaches the store can write to it, so reports are JSON and never pickles.
+    """
     try:
         return json.loads(text)
     except ValueError:
+        logger.debug("Ignoring a report in the status store that is not JSON.")
         return None
 
 
-def cut_off(seconds: float) -> RankLost:
+def store_unreachable(seconds: float) -> RankLost:
+    """Return the error for a key-value store that has not answered for this long."""
     return RankLost(
         0,
         f"The job's store, which rank 0 or its launcher keeps, has not answered for {seconds:.0f} s: "
@@ -96,20 +108,23 @@ def cut_off(seconds: float) -> RankLost:
 
 
 class InFile:
-    """For local workers, who inherit a nameless file. A store would listen on a port that any user could reach."""
+    """A status store in a nameless file, which local workers inherit.
+
+    A key-value store would listen on a port that any user of the host could reach.
+    """
 
     def __init__(self, descriptor: int, ranks: int) -> None:
         self._descriptor, self._ranks = descriptor, ranks
 
     def post(self, rank: int, report: Any) -> None:
         text = json.dumps(report).encode()
-        os.pwrite(self._descriptor, _HEAD.pack(len(text), zlib.crc32(text)) + text, rank * _SLOT)
+        os.pwrite(self._descriptor, _PREFIX.pack(len(text), zlib.crc32(text)) + text, rank * _SLOT_BYTES)
 
     def read(self) -> list[Any]:
-        return [self._read(rank * _SLOT) for rank in range(self._ranks)]
+        return [self._read(rank * _SLOT_BYTES) for rank in range(self._ranks)]
 
     def _read(self, offset: int) -> Any:
-        """A lock would stay locked if its holder were stopped, so a report that is half written is passed over."""
-        length, checksum = _HEAD.unpack(os.pread(self._descriptor, _HEAD.size, offset).ljust(_HEAD.size, b"\0"))
-        text = os.pread(self._descriptor, min(length, _SLOT), offset + _HEAD.size)
+        """Return a report, or None if it is half written. A lock would stay locked if its holder were stopped."""
+        length, checksum = _PREFIX.unpack(os.pread(self._descriptor, _PREFIX.size, offset).ljust(_PREFIX.size, b"\0"))
+        text = os.pread(self._descriptor, min(length, _SLOT_BYTES), offset + _PREFIX.size)
         return json.loads(text) if text and zlib.crc32(text) == checksum else None

@@ -1,7 +1,9 @@
-"""A two-way link between two processes of one host: parcels in shared memory, notices on a socket.
+"""A two-way link between two processes of one host, with messages in shared memory and notices on a Unix socket.
 
-The sender copies a parcel into a segment of its own and sends a notice; the receiver copies it out, which
-frees the segment for the next.
+    sender      copies the message into one of its segments, marks the segment full, and sends a notice
+    receiver    reads the notice, copies the message out, and marks the segment free for the next message
+
+The notice for a new segment carries the segment's file descriptor.
 """
 
 import errno
@@ -12,20 +14,20 @@ from collections.abc import Callable
 
 import torch
 
-from stagewise.transport.shm.segment import NOTICE, Contents, Segment, likeness
+from stagewise.transport.shm.segment import NOTICE, EncodedMessage, Segment, signature_of
 from stagewise.values.message import Message
 
 SEGMENTS = 8
-"""How many parcels may be under way. It bounds a fast sender's memory."""
+"""The most messages that may be in flight on a link, which bounds a fast sender's memory."""
 
-_KINDS = 4  # segments that are made before any is rewritten, so that each kind of parcel can keep one
-_BULK, _BOARD = -1, -2
-_DESCRIPTOR = socket.CMSG_LEN(4)
-_TRUNCATED = int(socket.MSG_CTRUNC)  # the flag itself would run Python for each notice
+_MIN_SEGMENTS = 4  # so many are made for small messages before any is rewritten, so that each signature can keep one
+_BULK, _BOARD = -1, -2  # the segment indices for a bulk message, which is used once, and for a `Board`
+_DESCRIPTOR_BYTES = socket.CMSG_LEN(4)
+_TRUNCATED = int(socket.MSG_CTRUNC)  # a plain int, since the enum's `&` would run Python for each notice
 
 
 class Link:
-    """Raises `ConnectionError` once the other process has gone."""
+    """One end of a link. Its methods raise `ConnectionError` once the other process has gone."""
 
     def __init__(self, connection: socket.socket, device: torch.device) -> None:
         self.connection, self._device = connection, device
@@ -36,23 +38,25 @@ class Link:
         return self.connection.fileno()
 
     def send(self, message: Message, bulk: bool, pause: Callable[[], None]) -> None:
-        """`pause` is called again and again while the receiver is too far behind."""
-        like = None if bulk else likeness(message)
-        for known in self._outgoing.values() if like else ():
-            if known.likeness == like and not known.memory[0]:
-                known.fill(message.tensors)
-                self.connection.sendall(known.notice)
+        """Send a message, calling `pause` repeatedly while all segments are full, or until a bulk message is read."""
+        signature = None if bulk else signature_of(message)
+        for segment in self._outgoing.values():
+            # The fast path: only the tensors' data differs from the message that this free segment held last.
+            if signature and segment.signature == signature and not segment.memory[0]:
+                segment.fill(message.tensors)
+                self.connection.sendall(segment.notice)
                 return
-        contents = Contents(message, self._device)
-        index = _BULK if bulk else self._free(pause, small=contents.end < 2**20)
-        segment = _post([self], index, self._outgoing.get(index), contents, like)
+        encoded = EncodedMessage(message, self._device)
+        index = _BULK if bulk else self._free_index(pause, small=encoded.end < 2**20)
+        segment = _publish([self], index, self._outgoing.get(index), encoded, signature)
         if not bulk:
             self._outgoing[index] = segment
         while bulk and segment.memory[0]:
             pause()
 
-    def _free(self, pause: Callable[[], None], small: bool) -> int:
-        if small and len(self._outgoing) < _KINDS:
+    def _free_index(self, pause: Callable[[], None], small: bool) -> int:
+        """Return the index of a segment that is free or does not exist yet, waiting for one if necessary."""
+        if small and len(self._outgoing) < _MIN_SEGMENTS:
             return len(self._outgoing)
         while True:
             for index in range(SEGMENTS):
@@ -61,14 +65,14 @@ class Link:
             pause()
 
     def receive(self) -> Message:
-        """Blocks until a notice comes."""
-        notice, fresh, flags, _ = self.connection.recvmsg(NOTICE.size, _DESCRIPTOR)
+        """Block until a notice comes, and return its message."""
+        notice, ancillary, flags, _ = self.connection.recvmsg(NOTICE.size, _DESCRIPTOR_BYTES)
         if not notice:
             raise ConnectionResetError
-        if flags & _TRUNCATED:  # the kernel has dropped the new segment, and the old one holds an old parcel
+        if flags & _TRUNCATED:  # the kernel has dropped the new segment, and the old one holds an old message
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         index = NOTICE.unpack(notice)[0]
-        for _, _, data in fresh:
+        for _, _, data in ancillary:
             descriptor = int.from_bytes(data, sys.byteorder)
             try:
                 self._incoming[index] = Segment(descriptor)
@@ -84,9 +88,10 @@ class Link:
 
 
 class Board:
-    """Shows one parcel to several links at once. Nothing is copied to a receiver: it reads what it needs in place.
+    """Broadcasts a message over several links through a single segment, which the receivers read in place.
 
-    So the receivers must not change the tensors, and must be done with them before the next `show`.
+    The receivers get views and not copies, so they must not change the tensors, and must have finished with them
+    before the next `show`.
     """
 
     def __init__(self, links: list[Link]) -> None:
@@ -94,23 +99,24 @@ class Board:
         self._segment: Segment | None = None
 
     def show(self, message: Message) -> None:
-        self._segment = _post(self._links, _BOARD, self._segment, Contents(message, torch.device("cpu")), None)
+        self._segment = _publish(self._links, _BOARD, self._segment, EncodedMessage(message, torch.device("cpu")), None)
 
 
-def _post(
-    links: list[Link], index: int, segment: Segment | None, contents: Contents, like: list[object] | None
+def _publish(
+    links: list[Link], index: int, segment: Segment | None, encoded: EncodedMessage, signature: list[object] | None
 ) -> Segment:
-    """Write to the segment, or to a new one if it is too small, and tell the links."""
-    fresh: list[int] = []
-    if segment is None or len(segment.memory) < contents.end:
-        segment, *fresh = Segment.new(contents.end)
+    """Write to the segment, or to a new one if it is missing or too small. Notify the links, and return the segment."""
+    descriptor = None
+    if segment is None or len(segment.memory) < encoded.end:
+        segment, descriptor = Segment.create(encoded.end)
     try:
-        segment.write(index, contents, like)
+        segment.write(index, encoded, signature)
         for link in links:
-            socket.send_fds(link.connection, [segment.notice], fresh) if fresh else link.connection.sendall(
-                segment.notice
-            )
+            if descriptor is None:
+                link.connection.sendall(segment.notice)
+            else:
+                socket.send_fds(link.connection, [segment.notice], [descriptor])
     finally:
-        for descriptor in fresh:
+        if descriptor is not None:
             os.close(descriptor)
     return segment

@@ -1,10 +1,13 @@
-"""A piece of shared memory that holds one parcel.
+"""A segment is a piece of shared memory that holds one message.
 
-Segments have no name: they pass as file descriptors, so nothing else can open them, and they vanish with
-the last process, however it ends. Nor do they lie in /dev/shm, which a container may keep small.
+    | full flag | tensor | tensor | ... | header | structure |
+
+Segments have no name. They are passed as file descriptors, so no other process can open them, and they vanish with
+the last process that uses them, however it ends. They do not lie in /dev/shm, which a container may keep small.
 """
 
 import itertools
+import math
 import mmap
 import os
 import struct
@@ -18,46 +21,55 @@ from torch import Tensor
 from stagewise.transport.layout import Header, Layout, dump_header, load_header, put_together, take_apart
 from stagewise.values.message import Message
 
-NOTICE = struct.Struct("qqqqq")  # the segment's index, a serial number, and where header and structure begin and end
+NOTICE = struct.Struct("qqqqq")
+"""The segment's index, a serial number, and the offsets of the header, of the structure and of the end."""
 
 _ALIGN = 64
 _serials = itertools.count()
 
 
-class Contents:
-    """A parcel as it will lie in a segment: after the flag the tensors, then the header and the structure."""
+class EncodedMessage:
+    """A message that is ready to be written to a segment, where its header and structure span `start:end`."""
 
     def __init__(self, message: Message, device: torch.device) -> None:
         self.header, self.payload = take_apart(message, device)
-        self.text, self.structure = dump_header(self.header), message.structure
-        self.start = _ALIGN + sum(map(_room, self.header.layouts))
-        self.end = self.start + len(self.text) + len(self.structure)
+        self.pickled_header, self.structure = dump_header(self.header), message.structure
+        self.start = _ALIGN + sum(map(_aligned_size, self.header.layouts))
+        self.end = self.start + len(self.pickled_header) + len(self.structure)
 
 
-def likeness(message: Message) -> list[Any] | None:
-    """Equal for parcels that differ only in their tensors' data, as those of one edge mostly do."""
-    found: list[Any] = [message.note, message.structure]
+def signature_of(message: Message) -> list[Any] | None:
+    """Return a value that is equal for messages that differ only in their tensors' data.
+
+    Successive messages between two stages mostly do. The result is None if a tensor cannot simply be copied.
+    """
+    signature: list[Any] = [message.note, message.structure]
     for tensor in message.tensors:
         if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested or tensor.requires_grad:
             return None
-        found += tensor.dtype, tensor.shape, tensor.stride(), tensor.device
-    return found
+        signature += tensor.dtype, tensor.shape, tensor.stride(), tensor.device
+    return signature
 
 
 class Segment:
-    """Its first byte says whether it is full. Both ends remember the latest parcel, and skip what repeats."""
+    """One process's mapping of a segment. `memory[0]` is 1 from when a message is written until it has been read.
+
+    Both ends remember the latest message's header and tensor views, and reuse them if the next message is alike.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self.memory = mmap.mmap(descriptor, 0)
         self.notice = b""
-        self.likeness: list[Any] | None = None
+        self.signature: list[Any] | None = None
+        """At the sender, the signature of the messages for which `fill` alone is enough."""
         self._header, self._structure = Header(None, (), ()), b""
         self._views: list[Tensor] = []
         self._plain = True
+        """Whether the payload has every tensor of the message as it is, with none expanded or pickled."""
 
     @classmethod
-    def new(cls, size: int) -> tuple[Self, int]:
-        """With its descriptor, which the caller closes."""
+    def create(cls, size: int) -> tuple[Self, int]:
+        """Return a new segment of at least `size` bytes, and its file descriptor, which the caller must close."""
         descriptor = nameless_file()
         try:
             os.ftruncate(descriptor, size + size // 4)  # pages cost nothing until touched, and shapes may grow
@@ -66,25 +78,25 @@ class Segment:
             os.close(descriptor)
             raise
 
-    def write(self, index: int, contents: Contents, like: list[Any] | None) -> None:
-        self._lay_out(contents.header, contents.structure)
-        self.memory[contents.start : contents.end] = contents.text + contents.structure
-        self.notice = NOTICE.pack(
-            index, next(_serials), contents.start, contents.end - len(self._structure), contents.end
-        )
-        self.likeness = like if self._plain else None
-        self.fill(contents.payload)
+    def write(self, index: int, encoded: EncodedMessage, signature: list[Any] | None) -> None:
+        """Write a whole message, and make a new `notice` for it."""
+        self._lay_out(encoded.header, encoded.structure)
+        self.memory[encoded.start : encoded.end] = encoded.pickled_header + encoded.structure
+        self.notice = NOTICE.pack(index, next(_serials), encoded.start, encoded.end - len(self._structure), encoded.end)
+        self.signature = signature if self._plain else None
+        self.fill(encoded.payload)
 
     def fill(self, tensors: Sequence[Tensor]) -> None:
+        """Overwrite only the tensors' data, and mark the segment full."""
         for view, tensor in zip(self._views, tensors, strict=True):
             view.copy_(tensor)
         self.memory[0] = 1
 
     def read(self, notice: bytes, device: torch.device | None) -> Message:
-        """Copy the parcel out; or, without a device, lend views of it."""
+        """Copy the message to `device`, and mark the segment free. With no device, return views and copy nothing."""
         if notice != self.notice:
-            _, _, start, middle, end = NOTICE.unpack(notice)
-            self._lay_out(load_header(self.memory[start:middle]), self.memory[middle:end])
+            _, _, header_start, structure_start, end = NOTICE.unpack(notice)
+            self._lay_out(load_header(self.memory[header_start:structure_start]), self.memory[structure_start:end])
             self.notice = notice
         header = self._header
         if device is None:
@@ -99,18 +111,23 @@ class Segment:
         return put_together(header, self._structure, payload, device or torch.device("cpu"))
 
     def _lay_out(self, header: Header, structure: bytes) -> None:
+        """Remember the header and the structure, and make new views of the memory if the layouts have changed."""
         if header.layouts != self._header.layouts:
-            self._views, offset = [], _ALIGN
-            with torch.inference_mode(False):  # they outlive the caller's mode
+            self._views = []
+            offset = _ALIGN
+            with torch.inference_mode(False):  # the views outlive the caller's mode
                 for layout in header.layouts:
-                    count = max(layout.elements, 1)
-                    flat = torch.frombuffer(self.memory, dtype=layout.dtype, count=count, offset=offset)
+                    flat = torch.frombuffer(
+                        self.memory, dtype=layout.dtype, count=max(math.prod(layout.shape), 1), offset=offset
+                    )
                     self._views.append(flat.as_strided(layout.shape, layout.stride))
-                    offset += _room(layout)
-        self._header, self._structure, self._plain = header, structure, not any(f is not None for f in header.forms)
+                    offset += _aligned_size(layout)
+        self._header, self._structure = header, structure
+        self._plain = all(encoding is None for encoding in header.encodings)
 
 
 def nameless_file() -> int:
+    """Return the descriptor of a new, empty file that has no path."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("stagewise")
     descriptor, path = tempfile.mkstemp(prefix="stagewise-")
@@ -118,5 +135,5 @@ def nameless_file() -> int:
     return descriptor
 
 
-def _room(layout: Layout) -> int:
-    return (layout.elements * layout.dtype.itemsize // _ALIGN + 1) * _ALIGN
+def _aligned_size(layout: Layout) -> int:
+    return (math.prod(layout.shape) * layout.dtype.itemsize // _ALIGN + 1) * _ALIGN

@@ -1,4 +1,4 @@
-"""Shared memory between the processes of one host."""
+"""The shared-memory transport, which has a `Link` to every other rank on the host."""
 
 import os
 import select
@@ -16,15 +16,19 @@ from stagewise.transport.health.heartbeat import TICK, Activity
 from stagewise.transport.shm.link import Link
 from stagewise.values.message import Message
 
-_SPIN = 0.02  # seconds; waking from sleep costs more than most waits within a step last
+_SPIN_SECONDS = 0.02  # of busy waiting, since waking from sleep takes longer than most waits within a step last
 
 
 def cores() -> int:
+    """Return the number of CPU cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class SharedMemoryTransport(Transport):
-    """A posted receive is only noted. Whenever a rank waits, it takes in whatever has arrived for one."""
+    """A transport without a thread. `receive` only records the request.
+
+    Whenever the rank waits, in a send or for any receive, it completes all receives whose messages have arrived.
+    """
 
     name = "shared memory"
 
@@ -34,91 +38,86 @@ class SharedMemoryTransport(Transport):
         connections: dict[int, socket.socket],
         device: torch.device,
         activity: Activity,
-        check: Callable[[float], None],
+        check_peers: Callable[[float], None],
     ) -> None:
         super().__init__(rank, len(connections) + 1, device, activity)
-        self._links = {peer: Link(connection, device) for peer, connection in connections.items()}
-        self._peers = {link.fileno(): peer for peer, link in self._links.items()}
+        self.links = {peer: Link(connection, device) for peer, connection in connections.items()}
+        self._peer_by_descriptor = {link.fileno(): peer for peer, link in self.links.items()}
         self._posted: dict[int, deque[list[Message]]] = {peer: deque() for peer in connections}
+        """For each peer, an empty list for each posted receive, into which its message will be put."""
         self._poll = select.poll()
-        self._check = check
-        self._spin = _SPIN if self.ranks <= cores() else 0.0
+        self._check_peers = check_peers
+        self._spin_seconds = _SPIN_SECONDS if self.ranks <= cores() else 0.0
 
     def send(self, peer: int, message: Message, bulk: bool = False) -> None:
-        start = checked = 0.0
+        start = last_check = 0.0
 
         def pause() -> None:
-            nonlocal start, checked
+            nonlocal start, last_check
             if not start:
-                start = checked = time.monotonic()
-            self._take_in(0.001 if time.monotonic() - start > self._spin else 0.0)
-            if time.monotonic() - checked > TICK:
-                checked = time.monotonic()
-                self._check(checked - start)
-                if _has_ended(self._links[peer]):
-                    raise _gone(peer)
+                start = last_check = time.monotonic()
+            self._complete_receives(0.001 if time.monotonic() - start > self._spin_seconds else 0.0)
+            if time.monotonic() - last_check > TICK:
+                last_check = time.monotonic()
+                self._check_peers(last_check - start)
+                hangup = select.poll()
+                hangup.register(self.links[peer], select.POLLHUP)
+                if hangup.poll(0):
+                    raise _peer_gone(peer)
 
         try:
-            self._links[peer].send(message, bulk, pause)
+            self.links[peer].send(message, bulk, pause)
         except ConnectionError:
-            raise _gone(peer) from None
+            raise _peer_gone(peer) from None
         except OSError:
             with descriptors.explained(self.rank):
                 raise
 
     def receive(self, peer: int) -> Pending:
-        box: list[Message] = []
+        slot: list[Message] = []
         if not self._posted[peer]:
-            self._poll.register(self._links[peer].connection, select.POLLIN)
-        self._posted[peer].append(box)
+            self._poll.register(self.links[peer].connection, select.POLLIN)
+        self._posted[peer].append(slot)
 
         def wait() -> Message:
             start = time.monotonic()
-            while not box:
+            while not slot:
                 waited = time.monotonic() - start
-                if not self._take_in(TICK if waited >= self._spin else 0.0) and waited > TICK:
-                    self._check(waited)
-            return box.pop()
+                if not self._complete_receives(TICK if waited >= self._spin_seconds else 0.0) and waited > TICK:
+                    self._check_peers(waited)
+            return slot.pop()
 
         return wait
 
-    def reaches(self, peer: int) -> bool:
-        return peer in self._links
-
-    def attend(self) -> bool:
-        """Take in what has arrived, for a rank that waits for something else. True if more is expected."""
+    def progress(self) -> bool:
+        """Complete the receives whose messages have arrived, without blocking. Return whether any are still open."""
         while any(self._posted.values()):
-            if not self._take_in(0.0):
+            if not self._complete_receives(0.0):
                 return True
         return False
 
-    def _take_in(self, seconds: float) -> bool:
-        events = self._poll.poll(1e3 * seconds)
+    def _complete_receives(self, timeout: float) -> bool:
+        """Wait up to `timeout` seconds, read a message from each link that has one, and return whether any had."""
+        events = self._poll.poll(1e3 * timeout)
         for descriptor, _ in events:
-            peer = self._peers[descriptor]
+            peer = self._peer_by_descriptor[descriptor]
             try:
-                self._posted[peer].popleft().append(self._links[peer].receive())
+                self._posted[peer].popleft().append(self.links[peer].receive())
             except ConnectionError:
-                raise _gone(peer) from None
+                raise _peer_gone(peer) from None
             except OSError:
                 with descriptors.explained(self.rank):
                     raise
             if not self._posted[peer]:
                 self._poll.unregister(descriptor)
-        if not events and not seconds:
+        if not events and not timeout:
             os.sched_yield()
         return bool(events)
 
     def close(self) -> None:
-        for link in self._links.values():
+        for link in self.links.values():
             link.close()
 
 
-def _has_ended(link: Link) -> bool:
-    poll = select.poll()
-    poll.register(link, select.POLLHUP)
-    return bool(poll.poll(0))
-
-
-def _gone(peer: int) -> RankLost:
+def _peer_gone(peer: int) -> RankLost:
     return RankLost(peer, f"Rank {peer} has gone: its process ended, or it closed the pipeline.")
