@@ -1,4 +1,7 @@
-"""Cases for replicas and slices. Each takes `make(model, **options)`, so it runs inline and in real processes."""
+"""Test cases for data and tensor parallelism.
+
+Each case takes `make(model, **options)`, which builds the pipeline, so that it can run inline and in real processes.
+"""
 
 import copy
 
@@ -8,7 +11,7 @@ import torch.nn.functional as F
 from cases import language_model, token_loss, tokens
 from oracle import assert_matches, assert_same, plain
 
-SHARDS = [None, "optimizer", "gradients", "parameters"]
+SHARDS = [None, "optimizer", "gradients", "parameters"]  # no ZeRO, and ZeRO stages 1, 2 and 3
 
 
 def adam(parameters):
@@ -16,13 +19,14 @@ def adam(parameters):
 
 
 def padded(count, length=5):
-    """The first rows have far fewer labels than the last."""
+    """Return tokens and labels, in which the first half of the rows has far fewer labels than the second."""
     x, y = tokens(count, length), tokens(count, length)
     y[: count // 2, 1:] = -100
     return x, y
 
 
 def step_plain(model, optimizer, loss, clip=0.05):
+    """Take one step with the unsplit model, and return the gradient norm."""
     loss.backward()
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
     optimizer.step()
@@ -31,7 +35,7 @@ def step_plain(model, optimizer, loss, clip=0.05):
 
 
 def tied_and_clipped(make):
-    """Uneven shares and padding, and then a batch that leaves replicas without rows."""
+    """Train a model with tied weights on uneven, padded batches, of which one leaves some replicas without rows."""
     model = plain(layers := language_model(tied=True))
     optimizer = adam(model.parameters())
     with make(layers, loss_fn=token_loss, optimizer=adam, clip_norm=0.05, microbatches=3) as pipe:
@@ -56,7 +60,7 @@ def llama(tied=True, **sizes):
 
 
 def assert_near(got, expected, tolerance=2e-5):
-    """For float32, in which transformers computes its norms and loss whatever the model's dtype."""
+    """Compare to float32 accuracy, since transformers computes its norms and loss in float32 whatever the dtype."""
     assert list(got) == list(expected)
     floor = 1e-2 * max(value.norm() for value in expected.values())
     for name, value in expected.items():
@@ -72,7 +76,7 @@ def gradients_match(pipe, model, **batch):
 
 def small_llama(make):
     model = llama()
-    optimizer, first = adam(model.parameters()), copy.deepcopy(model)
+    optimizer, initial = adam(model.parameters()), copy.deepcopy(model)
     with make(model, loss_fn=None, optimizer=adam, clip_norm=0.05, microbatches=2) as pipe:
         for count in (7, 1):
             x, y = padded(count)
@@ -80,11 +84,11 @@ def small_llama(make):
             norm = step_plain(model, optimizer, model(input_ids=x, labels=y).loss)
             assert pipe.optimizer_step().grad_norm == pytest.approx(norm, rel=1e-4)
         assert_near(pipe.state_dict(), model.state_dict())
-        assert not torch.equal(first.lm_head.weight, model.lm_head.weight)
+        assert not torch.equal(initial.lm_head.weight, model.lm_head.weight)
         x = tokens(3, 4)
         torch.testing.assert_close(pipe(x).logits, model.eval()(x).logits, atol=1e-4, rtol=1e-4)
-        words = {"attention_mask": torch.ones_like(x), "max_new_tokens": 3, "do_sample": False}
-        assert torch.equal(pipe.generate(x, **words), model.generate(x, **words))
+        options = {"attention_mask": torch.ones_like(x), "max_new_tokens": 3, "do_sample": False}
+        assert torch.equal(pipe.generate(x, **options), model.generate(x, **options))
 
 
 def mse(model, x, y):

@@ -1,4 +1,4 @@
-"""Replicas, slices and asynchronous schedules in real processes."""
+"""Data parallelism, tensor parallelism and asynchronous schedules, in real processes."""
 
 import pytest
 from processes import job, write
@@ -22,7 +22,7 @@ def check(tmp_path, processes, source, **variables):
 
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("transport", ["auto", "gloo"])
-def test_two_ranks_by_two_replicas_or_slices(tmp_path, transport):
+def test_two_ranks_by_two_replicas_or_tensor_parallel_ranks(tmp_path, transport):
     source = """
     for shard in grids.SHARDS:
         grids.tied_and_clipped(functools.partial(make, schedule="zb_v", replicas=2, shard=shard))
@@ -47,18 +47,18 @@ def test_who_passes_what(tmp_path):
         with make(layers, ranks=None, replicas=2, shard=shard, data=data, loss_fn=token_loss) as pipe:
             assert pipe.replica == process % 2
             for cut in (0, 2, 7):  # the first replica has no rows, few, and all
-                own = slice(cut, None) if pipe.replica else slice(cut)
+                local = slice(cut, None) if pipe.replica else slice(cut)
                 args, kwargs = {
                     "first": ([x], {"target": y}) if process == 0 else ([], {}),
-                    "replica": ([x[own]], {"target": y[own]}),
-                    "ends": ([x[own]], {}) if process < 2 else ([], {"target": y[own]}),
+                    "replica": ([x[local]], {"target": y[local]}),
+                    "ends": ([x[local]], {}) if process < 2 else ([], {"target": y[local]}),
                 }[data]
                 assert_matches(pipe, model, token_loss(model(x), y), *args, **kwargs)
             pipe.verify(*args, **kwargs)
-            own = slice(None) if data == "first" else slice(2, None) if pipe.replica else slice(2)
-            torch.testing.assert_close(pipe(x[own]), model(x[own]))
+            local = slice(None) if data == "first" else slice(2, None) if pipe.replica else slice(2)
+            torch.testing.assert_close(pipe(x[local]), model(x[local]))
             pipe.zero_grad()
-            step = pipe.forward(x[own])
+            step = pipe.forward(x[local])
             assert (step.output is None) == (data == "ends" and process < 2)
             if step.output is not None:
                 step.output.square().mean().backward()
@@ -79,28 +79,28 @@ def test_who_passes_what(tmp_path):
     with pytest.raises(sw.ConfigError, match="ranks=2 x replicas=3 x tensor_parallel=1, but the job has 4"):
         make(layers, replicas=3)
 
-    own = [[3, 0], [2, 1]][process in (1, 2)]
-    with make(layers, processes=own, loss_fn=token_loss) as pipe:
+    members = [[3, 0], [2, 1]][process in (1, 2)]
+    with make(layers, processes=members, loss_fn=token_loss) as pipe:
         assert_matches(pipe, model, token_loss(model(x), y), x, target=y)
         with pytest.raises(sw.RankError, match="index out of range") as caught:
             pipe.forward_backward(x + 99, target=y)
-        assert caught.value.rank == own[0]
+        assert caught.value.rank == members[0]
 
     model = grids.llama()
     with make(model, replicas=2, shard="parameters", data="replica", loss_fn=None) as pipe:
-        words = {"max_new_tokens": 2 + 3 * pipe.replica, "do_sample": False}
+        options = {"max_new_tokens": 2 + 3 * pipe.replica, "do_sample": False}
         prompt = x[pipe.replica][None]
-        assert torch.equal(pipe.generate(prompt, **words), model.generate(prompt, **words))
-        found = pipe.generate(*[prompt] * pipe.replica, **words)  # the first replica passes nothing
-        assert torch.equal(found, model.generate(prompt, **words)) if pipe.replica else found is None
+        assert torch.equal(pipe.generate(prompt, **options), model.generate(prompt, **options))
+        generated = pipe.generate(*[prompt] * pipe.replica, **options)  # the first replica passes nothing
+        assert torch.equal(generated, model.generate(prompt, **options)) if pipe.replica else generated is None
 
-    ours = copy.deepcopy(model := plain(layers))
-    with make(ours, replicas=2, copy=False, loss_fn=token_loss) as pipe:
+    in_place = copy.deepcopy(model := plain(layers))
+    with make(in_place, replicas=2, copy=False, loss_fn=token_loss) as pipe:
         pipe.forward_backward(x, target=y)
         expected = gradients_of(model, token_loss(model(x), y))
-        found = {name: own.grad for name, own in ours.named_parameters() if own.grad is not None}
-        assert "0.weight" in found
-        assert_same(found, {name: expected[name] for name in found})
+        gradients = {name: p.grad for name, p in in_place.named_parameters() if p.grad is not None}
+        assert "0.weight" in gradients
+        assert_same(gradients, {name: expected[name] for name in gradients})
     """
     check(tmp_path, 4, source)
 

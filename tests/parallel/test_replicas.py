@@ -1,4 +1,4 @@
-"""Replicas and `shard`, inline, where a wrong order of messages fails at once."""
+"""Data parallelism and ZeRO (`shard=`), run inline, where a wrong order of messages fails at once."""
 
 import copy
 import functools
@@ -19,7 +19,7 @@ from stagewise.model.state import absent
 sharded = pytest.mark.parametrize("shard", SHARDS)
 doubled = functools.partial(pipeline, replicas=2)
 
-# The others have a reference that depends on how the batch is cut.
+# The other cases have a reference result that depends on how the batch is cut.
 WHOLE_BATCH = [
     name for name in CASES if not any(word in name for word in ("norm", "dropout", "penalt", "failed", "alone"))
 ]
@@ -98,15 +98,15 @@ def test_each_replica_keeps_only_its_shard(shard):
 
     def note(module, args):
         present = [parameter for parameter in module.root[0].parameters() if not absent.is_absent(parameter)]
-        own = peaks.setdefault(id(module), [0, 0])
-        own[0] = max(own[0], sum(parameter.numel() for parameter in present))
-        own[1] = max(own[1], sum(p.numel() for p in module.root[0].parameters() if p.grad is not None))
+        peak = peaks.setdefault(id(module), [0, 0])
+        peak[0] = max(peak[0], sum(parameter.numel() for parameter in present))
+        peak[1] = max(peak[1], sum(p.numel() for p in module.root[0].parameters() if p.grad is not None))
 
     model[3].root = [model]
     model[3].register_forward_pre_hook(note)
     with doubled(model, shard=shard, optimizer=adam, survey=False, microbatches=4) as pipe:
         pipe.train_step(x, target=y)
-        states = pipe.on_ranks(lambda _, optimizer: sum(own["exp_avg"].numel() for own in optimizer.state.values()))
+        states = pipe.on_ranks(lambda _, optimizer: sum(state["exp_avg"].numel() for state in optimizer.state.values()))
     assert states == [whole // 2 if shard else whole] * 4
     for weights, gradients in peaks.values():
         assert weights <= whole * 3 // 4 if shard == "parameters" else weights == whole
@@ -181,10 +181,10 @@ def assert_follows_loop(pipe, model, batches, parts):
     for x, y in batches:
         loss = F.mse_loss(torch.cat([model(part) for part in x.chunk(parts)]), y)
         assert_matches(pipe, model, loss, x, target=y)
-        held = [found for found in pipe.on_ranks(buffers_of) if found]
+        held = [buffers for buffers in pipe.on_ranks(buffers_of) if buffers]
         assert len(held) >= 2
-        for found in held:
-            assert_same(found, {name: model.get_buffer(name) for name in found})
+        for buffers in held:
+            assert_same(buffers, {name: model.get_buffer(name) for name in buffers})
 
 
 @pytest.mark.parametrize("persistent", [True, False])
@@ -198,7 +198,7 @@ def test_a_count_is_the_global_batchs(persistent, options):
         assert_follows_loop(pipe, model, [rows(12) for _ in range(3)], 2 * options.get("replicas", 2))
         x, y = rows(12)
         pipe.verify(x, target=y), pipe.eval_step(x, target=y), pipe(x), pipe.forward(x)
-        assert [found["1.kept"].sum() for found in pipe.on_ranks(buffers_of) if found][:2] == [72, 72]
+        assert [buffers["1.kept"].sum() for buffers in pipe.on_ranks(buffers_of) if buffers][:2] == [72, 72]
 
 
 @pytest.mark.parametrize(
@@ -232,11 +232,11 @@ def test_a_changing_buffer_that_the_result_depends_on_is_refused(persistent):
         with pytest.raises(sw.ConfigError, match=r"changes 0.kept during forward, and its results depend"):
             pipe.forward_backward(x, target=y)
         assert not pipe.gradients()
-        assert [found["0.kept"] for found in pipe.on_ranks(buffers_of) if found] == [1, 1]
+        assert [buffers["0.kept"] for buffers in pipe.on_ranks(buffers_of) if buffers] == [1, 1]
 
 
 class Rotary(nn.Module):
-    """Its table grows with the longest input."""
+    """A layer with a cached table, which grows with the longest input."""
 
     def __init__(self):
         super().__init__()
@@ -257,8 +257,8 @@ def test_a_cached_table_keeps_working_where_replicas_have_other_lengths():
             parts, target = [torch.randn(2, length, 6) for length in lengths], sw.Microbatches([torch.ones(2)] * 2)
             loss = sum(model(part).square().mean() for part in parts) / 2
             assert_matches(pipe, model, loss, sw.Microbatches(parts), target=target)
-            found = pipe.on_ranks(lambda modules, _: "1" in modules and (modules["1"].length, len(modules["1"].table)))
-            assert [own for own in found if own] == [(model[1].length, model[1].length)] * 2
+            tables = pipe.on_ranks(lambda modules, _: "1" in modules and (modules["1"].length, len(modules["1"].table)))
+            assert [table for table in tables if table] == [(model[1].length, model[1].length)] * 2
 
 
 def test_a_changing_buffer_is_refused_under_an_asynchronous_schedule():
@@ -436,7 +436,7 @@ class Viewing(nn.Module):
         return ((x * self.complex.conj()).imag + x.tanh() * self.complex.conj().imag + x * self.complex.real).tanh()
 
 
-def test_a_borrowed_weight_keeps_the_form_in_which_it_was_saved():
+def test_a_zero_3_weight_keeps_the_form_in_which_it_was_saved():
     model, (x, y) = plain(layers := [nn.Linear(6, 6), *(Viewing() for _ in range(3))]), rows()
     with doubled(layers, shard="parameters") as pipe:
         assert_matches(pipe, model, mse(model, x, y), x, target=y)
@@ -452,7 +452,7 @@ class Hooked(nn.LayerNorm):
             return super().forward(x)
 
 
-def test_a_layer_s_own_hooks_may_not_keep_a_borrowed_weight():
+def test_a_layer_s_own_hooks_may_not_keep_a_zero_3_weight():
     model, (x, y) = plain(layers := [*mlp(2), Hooked(torch.clone), Hooked(torch.clone)]), rows()
     with doubled(layers, shard="parameters") as pipe:
         assert_matches(pipe, model, mse(model, x, y), x, target=y)

@@ -1,4 +1,4 @@
-"""Tensor parallelism, inline."""
+"""Tensor parallelism, run inline."""
 
 import copy
 import functools
@@ -39,7 +39,7 @@ def test_every_schedule(schedule):
     model, (x, y) = blocks(), rows()
     with sliced(model, schedule, tensor_plan=PLAN) as pipe:
         assert_matches(pipe, model, mse(model, x, y), x, target=y)
-        assert {*pipe.on_ranks(lambda own, _: next(iter(own.values())).up.weight.shape)} == {(6, 6)}
+        assert {*pipe.on_ranks(lambda modules, _: next(iter(modules.values())).up.weight.shape)} == {(6, 6)}
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_every_schedule(schedule):
         {"0.up": ColwiseParallel(output_layouts=Replicate()), "1.down": RowwiseParallel(input_layouts=Replicate())},
     ],
 )
-def test_styles_on_three_slices_with_large_sums(plan):
+def test_styles_on_three_tensor_parallel_ranks_with_large_sums(plan):
     model, (x, y) = blocks(count=2), rows(11000)
     with pipeline(model, tensor_parallel=3, tensor_plan=plan, microbatches=1, recompute="always") as pipe:
         assert_matches(pipe, model, mse(model, x, y), x, target=y)
@@ -71,7 +71,7 @@ def one_head():
 
 
 def deepseek():
-    """Its plan has a style of its own for the attention."""
+    """Return a model whose own plan gives the attention a style that Stagewise does not know."""
     sizes = {"vocab_size": 12, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "q_lora_rank": 8}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4}
     config = hf.DeepseekV2Config(**sizes, **heads, kv_lora_rank=8, v_head_dim=4, first_k_dense_replace=2)
@@ -101,14 +101,14 @@ def test_weights_are_read_and_saved_whole(tmp_path):
     assert_near(hf.LlamaForCausalLM.from_pretrained(tmp_path / "after").state_dict(), model.state_dict(), 0)
 
 
-def test_dropout_outside_the_sliced_part_draws_as_without_slices():
+def test_dropout_outside_the_sliced_part_draws_as_without_tensor_parallelism():
     model, (x, y) = blocks(), rows()
     for block in model:
         block.drop.p = 0.5
     with sliced(model, tensor_plan=PLAN, seed=1) as pipe, pipeline(model, seed=1) as whole:
         pipe.verify(x, target=y)
-        for own in (pipe, whole):
-            own.forward_backward(x, target=y)
+        for trainer in (pipe, whole):
+            trainer.forward_backward(x, target=y)
         assert_same(pipe.gradients(), whole.gradients())
 
 
@@ -136,7 +136,7 @@ def test_a_whole_parameter_between_sliced_layers():
 
 
 @pytest.mark.parametrize("shard", [None, "parameters"])
-def test_a_failure_in_one_slice_reaches_all(shard):
+def test_a_failure_in_one_tensor_parallel_rank_reaches_all(shard):
     model, (x, y) = llama(), padded(4)
     with sliced(model, loss_fn=None, replicas=2, shard=shard, microbatches=2) as pipe:
         gradients_match(pipe, model, input_ids=x, labels=y)
@@ -174,12 +174,16 @@ def test_a_peft_models_plan_is_tried_before_generating(task):
 
 def test_arguments_that_only_generate_takes_do_not_hinder_the_trial():
     model, (x, _) = llama(tied=False).eval(), padded(3)
-    words = {"max_new_tokens": 2, "suppress_tokens": torch.tensor([5, 6]), "inputs_embeds": model.model.embed_tokens(x)}
+    options = {
+        "max_new_tokens": 2,
+        "suppress_tokens": torch.tensor([5, 6]),
+        "inputs_embeds": model.model.embed_tokens(x),
+    }
     with sliced(model, loss_fn=None, tensor_plan={"lm_head": "colwise"}) as pipe, torch.no_grad():
         with pytest.raises(sw.ConfigError, match="not the unsplit model's"):
-            pipe.generate(x, **words)
+            pipe.generate(x, **options)
     with sliced(model, loss_fn=None, tensor_plan={"lm_head": "whole"}) as pipe:
-        assert torch.equal(pipe.generate(x, **words), model.generate(x, **words))
+        assert torch.equal(pipe.generate(x, **options), model.generate(x, **options))
 
 
 class Chooser(nn.Module):
@@ -271,7 +275,7 @@ def test_torch_s_encoder_layer_evaluates_rightly_when_sliced():
         assert pipe.eval_step(x, target=y) == pytest.approx(mse(model.eval(), x, y).item())
 
 
-def test_lora_with_dropout_resumes_under_the_slices_that_trained_it(tmp_path):
+def test_lora_with_dropout_resumes_under_the_tensor_parallelism_that_trained_it(tmp_path):
     adapter = peft.LoraConfig(r=2, lora_alpha=16, lora_dropout=0.1, target_modules=["q_proj", "o_proj"])
     model, (x, y) = peft.get_peft_model(llama(num_hidden_layers=2), adapter).float(), padded(4)
     options = {"loss_fn": None, "optimizer": adam, "tensor_parallel": 2, "microbatches": 1}
@@ -284,11 +288,11 @@ def test_lora_with_dropout_resumes_under_the_slices_that_trained_it(tmp_path):
 
 
 def test_a_bad_token_in_sliced_generation_does_not_end_the_pipeline():
-    words = {"max_new_tokens": 2, "do_sample": False}
+    options = {"max_new_tokens": 2, "do_sample": False}
     with pipeline(llama(num_hidden_layers=2), loss_fn=None, tensor_parallel=2, timeout=10) as pipe:
         with pytest.raises(sw.RankError, match="index out of range"):
-            pipe.generate(torch.tensor([[1, 99]]), **words)
-        pipe.generate(torch.tensor([[1, 2]]), **words)
+            pipe.generate(torch.tensor([[1, 99]]), **options)
+        pipe.generate(torch.tensor([[1, 2]]), **options)
 
 
 def test_dropout_between_sliced_layers_draws_the_unsliced_mask():
@@ -344,7 +348,7 @@ def test_experts_in_bfloat16_are_not_taken_for_a_wrong_plan():
 
 def test_whole_keys_for_sliced_heads_are_refused_and_a_whole_attention_is_exact():
     model, x, attention = one_head(), padded(4)[0], "base_model.model.model.layers.*.self_attn"
-    with sliced(model, loss_fn=None, tensor_plan={f"{attention}.{own}_proj": "whole" for own in "kv"}) as pipe:
+    with sliced(model, loss_fn=None, tensor_plan={f"{attention}.{letter}_proj": "whole" for letter in "kv"}) as pipe:
         with pytest.raises(sw.ConfigError, match="a later layer is whole"):
             pipe.forward_backward(input_ids=x, labels=x)
     with sliced(model, loss_fn=None, tensor_plan={f"{attention}.*": "whole"}) as pipe:
@@ -360,7 +364,7 @@ class Queries(nn.Module):
         return self.up(self.queries).expand(len(x), -1)
 
 
-def test_a_borrowed_weight_as_a_colwise_layer_s_input():
+def test_a_zero_3_weight_as_a_colwise_layer_s_input():
     model, (x, y) = nn.Sequential(Queries(), nn.Linear(12, 6)), rows()
     plan = {"0.up": "colwise", "1": "rowwise"}
     with sliced(model, tensor_plan=plan, replicas=2, shard="parameters", optimizer=adam) as pipe:

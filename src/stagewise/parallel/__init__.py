@@ -1,1 +1,4 @@
-"""What workers do together besides passing microbatches on: agreeing, moving weights, ties, replicas, slices."""
+"""The grid of workers and its collectives: data parallelism with ZeRO, tensor parallelism, and tied weights.
+
+Every collective is built from a transport's sends and receives, so it works under every launch and obeys `timeout`.
+"""

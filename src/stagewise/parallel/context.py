@@ -1,12 +1,13 @@
-"""All workers of a pipeline, and the calls that they make together.
+"""The grid of workers, and the collective calls that either succeed on all workers or fail on all.
 
-They form a grid of ranks, replicas and slices. The slices of one rank and replica talk the most, and its
-replicas the next most, so those have neighbouring numbers, which launches keep on one host.
+A worker has a global rank and three coordinates: its pipeline rank (`pp_rank`), its data-parallel rank or replica
+(`dp_rank`), and its tensor-parallel rank (`tp_rank`). Tensor-parallel ranks communicate the most and replicas the next
+most, so they get neighbouring global ranks, which the launches keep on one host. For a grid of 2 x 2 x 2:
 
-                replica 0    replica 1
-    slice        0    1       0    1
-    rank 0       0    1       2    3
-    rank 1       4    5       6    7
+                 dp_rank 0    dp_rank 1
+    tp_rank        0   1        0   1
+    pp_rank 0      0   1        2   3
+    pp_rank 1      4   5        6   7
 """
 
 import contextlib
@@ -25,71 +26,94 @@ T = TypeVar("T")
 
 
 class ParallelContext:
-    """One worker's view of them all. Every worker must make the same collective calls in the same order."""
+    """One worker's place in the grid, and its process groups.
 
-    def __init__(self, transport: Transport, replicas: int = 1, slices: int = 1) -> None:
+    Every worker must make the same collective calls in the same order. Each call has a `topic`, which names it in
+    error messages and shows when workers are in different calls.
+    """
+
+    def __init__(self, transport: Transport, dp_size: int = 1, tp_size: int = 1) -> None:
         self.global_rank, self.world_size, self.device = transport.rank, transport.ranks, transport.device
-        self.pp_size, self.dp_size, self.tp_size = self.world_size // (replicas * slices), replicas, slices
-        self.pp_rank, self.dp_rank, self.tp_rank = rank, replica, slice_ = self.coordinates_of(self.global_rank)
+        self.pp_size, self.dp_size, self.tp_size = self.world_size // (dp_size * tp_size), dp_size, tp_size
+        self.pp_rank, self.dp_rank, self.tp_rank = pp_rank, dp_rank, tp_rank = self.coordinates_of(self.global_rank)
         self.activity = transport.activity
         self.world_group = Group(transport, range(self.world_size))
-        self.pp_group = Group(transport, [self.global_rank_of(other, replica, slice_) for other in range(self.pp_size)])
-        """Among the ranks of this replica and slice."""
-        self.dp_group = Group(transport, [self.global_rank_of(rank, other, slice_) for other in range(replicas)])
-        self.tp_group = Group(transport, [self.global_rank_of(rank, replica, other) for other in range(slices)])
-        self._sides = [group for group in (self.tp_group, self.dp_group) if group.partners]
+        self.pp_group = Group(transport, [self.global_rank_of(pp, dp_rank, tp_rank) for pp in range(self.pp_size)])
+        self.dp_group = Group(transport, [self.global_rank_of(pp_rank, dp, tp_rank) for dp in range(dp_size)])
+        self.tp_group = Group(transport, [self.global_rank_of(pp_rank, dp_rank, tp) for tp in range(tp_size)])
+        self._inner_groups = [group for group in (self.tp_group, self.dp_group) if group.partners]
+        """The tensor-parallel and the data-parallel group, in that order, if they have more than one member."""
 
-    def global_rank_of(self, rank: int, replica: int, slice_: int) -> int:
-        return (rank * self.dp_size + replica) * self.tp_size + slice_
+    def global_rank_of(self, pp_rank: int, dp_rank: int, tp_rank: int) -> int:
+        return (pp_rank * self.dp_size + dp_rank) * self.tp_size + tp_rank
 
-    def coordinates_of(self, worker: int) -> tuple[int, int, int]:
-        """Its rank, replica and slice."""
-        return *divmod(worker // self.tp_size, self.dp_size), worker % self.tp_size
+    def coordinates_of(self, global_rank: int) -> tuple[int, int, int]:
+        """Return a worker's `(pp_rank, dp_rank, tp_rank)`."""
+        return *divmod(global_rank // self.tp_size, self.dp_size), global_rank % self.tp_size
 
     def all_gather(self, topic: str, work: Callable[[], T], bulk: bool = False) -> list[T]:
-        """Run `work` on every worker and return all results. If it fails anywhere, raise that everywhere."""
-        return self._compare(topic, work, [*self._sides, self.pp_group], (), bulk)
+        """Run `work` on every worker, and return the results by global rank. If it fails anywhere, raise everywhere."""
+        return self._run_everywhere(topic, work, [*self._inner_groups, self.pp_group], (), bulk)
 
     def all_gather_pp(self, topic: str, work: Callable[[], T], apart: bool = False) -> list[T]:
-        """The same, but with the results of this replica's and slice's ranks only. `apart`: without other replicas."""
-        sides = [group for group in self._sides if not (apart and group is self.dp_group)]
-        return self._compare(topic, work, [self.pp_group], sides, False)
+        """Like `all_gather`, but return only the results of this worker's pipeline group, by `pp_rank`.
+
+        A failure still reaches every worker. With `apart=True`, only this replica takes part in the call.
+        """
+        failure_groups = [group for group in self._inner_groups if not (apart and group is self.dp_group)]
+        return self._run_everywhere(topic, work, [self.pp_group], failure_groups, False)
 
     def run_on_all(self, topic: str, work: Callable[[], T]) -> T:
-        """The same, but each worker keeps its result to itself."""
-        own: list[T] = []
-        self.all_gather_pp(topic, lambda: own.append(work()))
-        return own[0]
+        """Run `work` on every worker, and return this worker's result. If it fails anywhere, raise everywhere."""
+        results: list[T] = []
+        self.all_gather_pp(topic, lambda: results.append(work()))
+        return results[0]
 
     def broadcast(self, topic: str, work: Callable[[], T]) -> T:
-        """Run `work` on the first worker, and give all its result or its failure."""
+        """Run `work` on global rank 0, and return its result, or raise its failure, on every worker."""
         return self.all_gather(topic, lambda: None if self.global_rank else work())[0]  # type: ignore[return-value]
 
     def report_failure(self, error: BaseException, doing: object) -> PipelineError:
-        """The error for all workers to raise. Until they compare outcomes, they may as well stop working."""
+        """Raise the alarm, so that the other workers can skip their work, and return the error for all to raise."""
         self.activity.raise_alarm()
         return error if isinstance(error, PipelineError) else rank_error(self.global_rank, doing, error)
 
     def check_same(self, what: str, summaries: Sequence[dict[str, str]], remedy: str, by_replica: bool = False) -> None:
-        """Refuse summaries that differ between workers, or between those of one replica, showing both values."""
-        for worker, own in enumerate(summaries):
-            first = self.global_rank_of(0, self.coordinates_of(worker)[1], 0) if by_replica else 0
-            keys = [key for key in {**summaries[first], **own} if own.get(key) != summaries[first].get(key)]
-            lines = [f"{k}: {summaries[first].get(k)} on rank {first}, {own.get(k)} on rank {worker}" for k in keys]
+        """Raise a `ConfigError` that shows both values if the workers' summaries, listed by global rank, differ.
+
+        With `by_replica=True`, only the workers of the same replica must agree.
+        """
+        for rank, summary in enumerate(summaries):
+            first = self.global_rank_of(0, self.coordinates_of(rank)[1], 0) if by_replica else 0
+            keys = [key for key in {**summaries[first], **summary} if summary.get(key) != summaries[first].get(key)]
+            lines = [f"{k}: {summaries[first].get(k)} on rank {first}, {summary.get(k)} on rank {rank}" for k in keys]
             if lines:
                 raise ConfigError("\n  ".join([f"The processes disagree on {what}. {remedy}", *lines[:8]]))
 
     @contextlib.contextmanager
     def within_action(self) -> Iterator[None]:
-        """Around a wait for others in the middle of one. Inline, they take their turns with the same generators."""
-        inline = self.pp_group.name == "inline"
-        with self.activity.waiting(), randomness.preserved([self.device]) if inline else contextlib.nullcontext():
+        """Enter this around a collective in the middle of a forward or backward.
+
+        The wait does not count towards the action's timeout. Inline ranks share the global generators, and other ranks
+        run during the wait, so the generators' state is restored afterwards.
+        """
+        keep_rng = randomness.preserved([self.device]) if self.pp_group.name == "inline" else contextlib.nullcontext()
+        with self.activity.waiting(), keep_rng:
             yield
 
-    def _compare(
-        self, topic: str, work: Callable[[], T], carrying: Sequence[Group], others: Sequence[Group], bulk: bool
+    def _run_everywhere(
+        self,
+        topic: str,
+        work: Callable[[], T],
+        result_groups: Sequence[Group],
+        failure_groups: Sequence[Group],
+        bulk: bool,
     ) -> list[T]:
-        """One axis after the other, so that a worker talks to few others however many there are."""
+        """Run `work` and all-gather its outcome, so that all workers either return or raise the same error.
+
+        Results and failures are gathered over `result_groups`, and then only failures over `failure_groups`. Taking
+        one group after the other keeps the number of each worker's peers small, however large the grid is.
+        """
         cause = None
         try:
             self.activity.begin(topic)
@@ -102,12 +126,14 @@ class ParallelContext:
             self.activity.end()
         results: list[Any] = []
         failure: Any = None
-        for position, group in enumerate([*carrying, *others]):
-            message = pack([failure, results if group in carrying else []]) if position else message
+        for position, group in enumerate([*result_groups, *failure_groups]):
+            if position > 0:  # pass on what the previous groups have gathered
+                message = pack([failure, results if group in result_groups else []])
             outcomes = group.exchange(topic, message, bulk)
-            failure = next((own for own, _ in outcomes if own is not None), None)
-            results = [result for _, own in outcomes for result in own] if group in carrying else results
-        if len(carrying) + len(others) > len(self._sides):  # all took part
+            failure = next((peer_failure for peer_failure, _ in outcomes if peer_failure is not None), None)
+            if group in result_groups:
+                results = [result for _, peer_results in outcomes for result in peer_results]
+        if len(result_groups) + len(failure_groups) > len(self._inner_groups):  # every worker took part
             self.activity.round += 1
         if failure is not None:
             try:
@@ -118,5 +144,6 @@ class ParallelContext:
 
 
 def rank_error(rank: int, doing: object, error: BaseException, kind: type[RankError] = RankError) -> RankError:
+    """Wrap a worker's exception in an error that can be sent to other processes, with the traceback in its text."""
     trace = "".join(traceback.format_exception(error))
     return kind(rank, f"Rank {rank} failed in {doing}: {type(error).__name__}: {error}\n\n{trace}")

@@ -1,4 +1,4 @@
-"""The workers that differ in one coordinate only: a pipeline's ranks, a rank's replicas, or its slices."""
+"""Process groups: the workers of one pipeline, the replicas of one pipeline rank, or its tensor-parallel ranks."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,13 +9,24 @@ from stagewise.values.message import Message, pack, unpack
 
 
 class Group(Transport):
-    """A transport among `members`, on which `rank`, `ranks` and each peer are positions in that list."""
+    """A process group over the global ranks in `members`.
+
+    It is a transport whose `rank` and peers are positions in `members`. So in the pipeline group, they are `pp_rank`s.
+    """
 
     def __init__(self, transport: Transport, members: Sequence[int]) -> None:
         super().__init__(members.index(transport.rank), len(members), transport.device, transport.activity)
         self.name, self.members, self._transport = transport.name, members, transport
-        self.partners = [peer for turn in range(self.ranks) if (peer := (turn - self.rank) % self.ranks) != self.rank]
-        """The others, as in a tournament: in each turn, a member's partner has that member as its partner."""
+        opponents = [(turn - self.rank) % self.ranks for turn in range(self.ranks)]
+        self.partners = [peer for peer in opponents if peer != self.rank]
+        """The other members, in the order of a round-robin tournament, so that pairwise transfers cannot deadlock.
+
+            turn      0  1  2  3
+            rank 0    -  1  2  3
+            rank 1    3  0  -  2
+            rank 2    -  3  0  1
+            rank 3    1  2  -  0
+        """
 
     def send(self, peer: int, message: Message, bulk: bool = False) -> None:
         self._transport.send(self.members[peer], message, bulk)
@@ -27,33 +38,39 @@ class Group(Transport):
         self._transport.flush()
 
     def give(self, peer: int, value: Any) -> None:
+        """Send any picklable value as a bulk message. The peer must call `take`."""
         self.send(peer, pack(value), bulk=True)
 
     def take(self, peer: int) -> Any:
+        """Wait for the value that the peer passes to `give`, and return it."""
         return unpack(self.receive(peer)())
 
     def swap(self, topic: str, messages: Mapping[int, Message], bulk: bool = False) -> dict[int, Message]:
-        """Give each of those peers its parcel, and get one back. The order needs no buffering."""
-        posted = {}
+        """Send each peer in `messages` its message, and return the message that each sends back.
+
+        Of each pair the lower rank sends first, so no buffering is needed. A peer that is in a call with another
+        `topic` raises `RankLost`.
+        """
+        pending = {}
         for peer in filter(messages.__contains__, self.partners):
             if peer < self.rank:
-                posted[peer] = self.receive(peer)
+                pending[peer] = self.receive(peer)
             self.send(peer, messages[peer]._replace(note=topic), bulk)
             if peer > self.rank:
-                posted[peer] = self.receive(peer)
-        got = {peer: wait() for peer, wait in posted.items()}
+                pending[peer] = self.receive(peer)
+        received = {peer: wait() for peer, wait in pending.items()}
         self.flush()
-        for peer, message in got.items():
+        for peer, message in received.items():
             if message.note != topic:
-                own, other = self.members[self.rank], self.members[peer]
                 raise RankLost(
-                    other,
-                    f"The processes are out of step: rank {own} is in {topic}, but rank {other} is in "
-                    f"{message.note}. Every process must make the same calls in the same order.",
+                    self.members[peer],
+                    f"The processes are out of step: rank {self.members[self.rank]} is in {topic}, but rank "
+                    f"{self.members[peer]} is in {message.note}. Every process must make the same calls in the same "
+                    "order.",
                 )
-        return got
+        return received
 
     def exchange(self, topic: str, message: Message, bulk: bool = False) -> list[Any]:
-        """Give all the same parcel, and get every member's value."""
-        got = self.swap(topic, dict.fromkeys(self.partners, message), bulk) | {self.rank: message}
-        return [unpack(got[member]) for member in range(self.ranks)]
+        """All-gather a packed value: return every member's value, this one's included, in the order of their ranks."""
+        messages = self.swap(topic, dict.fromkeys(self.partners, message), bulk) | {self.rank: message}
+        return [unpack(messages[member]) for member in range(self.ranks)]

@@ -1,4 +1,8 @@
-"""Which workers hold each parameter and buffer, and how they move when the plan changes."""
+"""Which workers store each parameter and buffer, and how the tensors move when the plan changes.
+
+A tensor's place has two parts. Its *holders* are the pipeline ranks whose stages use it. A parameter also has an
+*owner*, the data-parallel rank that sums its gradients and, under ZeRO, alone updates it (see `replicas`).
+"""
 
 import contextlib
 from collections.abc import Iterable, Iterator, MutableMapping
@@ -14,85 +18,97 @@ from stagewise.parallel.tensor_parallel import TensorParallel
 from stagewise.plan.plan import Plan
 
 Holders = dict[str, tuple[int, ...]]
-"""The ranks that hold each tensor. The first speaks for it and updates it; more than one makes it a tie."""
+"""The pipeline ranks that hold each tensor. The first updates and saves it. A weight with several holders is tied."""
 
 
 class ParameterPlacement:
-    """`in_place`: the tensors are the caller's, so none is ever emptied. `one_model`: all ranks have the same ones."""
+    """One worker's record of where every tensor of the model is.
+
+    `shard` is the ZeRO stage: "optimizer" (1), "gradients" (2), "parameters" (3) or None. With `in_place`, the tensors
+    are the caller's own (`copy=False`), so none is ever emptied. With `one_model`, all ranks moreover share the same
+    tensor objects, as inline ranks then do.
+    """
 
     def __init__(
         self,
         tensors: Tensors,
         context: ParallelContext,
-        slices: TensorParallel,
+        tensor_parallel: TensorParallel,
         shard: str | None,
         in_place: bool,
         one_model: bool,
     ) -> None:
-        self.tensors, self._context, self.tensor_parallel = tensors, context, slices
+        self.tensors, self._context, self.tensor_parallel = tensors, context, tensor_parallel
         self.shard = shard if context.dp_size > 1 else None
         self.in_place, self.one_model = in_place, one_model
         self.holders: Holders = {}
         self.owners: dict[str, int] = {}
-        """The replica that owns each parameter."""
+        """The data-parallel rank that owns each parameter."""
         self.held: list[str] = []
-        """The tensors whose data this worker keeps."""
+        """The names of the parameters and buffers whose data this worker stores."""
         self.parameters: dict[str, Tensor] = {}
-        """The parameters of this rank, though it may have to borrow them from another replica."""
+        """The parameters of this pipeline rank. Under ZeRO-3, those that other replicas own have no data here."""
         self.updated: dict[str, Tensor] = {}
-        """Those that this worker's optimizer has."""
+        """The parameters that this worker's optimizer updates."""
         self.ties: list[tuple[Tensor, int, tuple[int, ...]]] = []
-        """Those that this replica updates and other ranks hold too, each with its first holder and the rest."""
+        """This worker's tied weights that its replica updates, each with its first holder and its other holders."""
 
     def under(self, plan: Plan) -> Holders:
-        """The holders that the plan calls for. What no stage uses stays where it is."""
+        """Return the holders that the plan calls for. A tensor that no stage uses stays with its first holder."""
         limit = 1 if self.one_model else None
         return {name: plan.holders.get(name, ())[:limit] or self.holders.get(name, (0,))[:1] for name in self.tensors}
 
     def owners_under(self, plan: Plan) -> dict[str, int]:
-        chosen = plan.owners if self._context.dp_size > 1 else {}
-        return {name: chosen.get(name, 0) for name in self.tensors.parameters}
+        """Return the data-parallel rank that owns each parameter under the plan."""
+        planned = plan.owners if self._context.dp_size > 1 else {}
+        return {name: planned.get(name, 0) for name in self.tensors.parameters}
 
     def settle(self, holders: Holders, owners: dict[str, int]) -> None:
-        """Record who has what, and let go of what this worker is no longer to hold."""
-        context, self.holders, self.owners = self._context, holders, owners
-        ours = {name: self._keepers(name, owners) for name, ranks in holders.items() if context.pp_rank in ranks}
-        self.held = [name for name, keepers in ours.items() if context.dp_rank in keepers]
-        self.parameters = {name: self.tensors[name] for name in ours if name in self.tensors.parameters}
-        own = {name: parameter for name, parameter in self.parameters.items() if ours[name][0] == context.dp_rank}
-        self.updated = {name: parameter for name, parameter in own.items() if holders[name][0] == context.pp_rank}
-        self.ties = [(parameter, holders[n][0], holders[n][1:]) for n, parameter in own.items() if holders[n][1:]]
+        """Record a new placement, and free the tensors that this worker no longer stores. Nothing is transferred."""
+        pp_rank, dp_rank = self._context.pp_rank, self._context.dp_rank
+        self.holders, self.owners = holders, owners
+        replicas = {name: self._replicas_storing(name, owners) for name, ranks in holders.items() if pp_rank in ranks}
+        self.held = [name for name in replicas if dp_rank in replicas[name]]
+        self.parameters = {name: self.tensors[name] for name in replicas if name in self.tensors.parameters}
+        of_replica = [name for name in self.parameters if replicas[name][0] == dp_rank]
+        self.updated = {name: self.parameters[name] for name in of_replica if holders[name][0] == pp_rank}
+        self.ties = [(self.parameters[n], holders[n][0], holders[n][1:]) for n in of_replica if len(holders[n]) > 1]
         for name in holders.keys() - self.held:
             self._release(name)
 
     def source(self, name: str) -> int:
-        """The replica that speaks for a tensor."""
+        """Return the data-parallel rank whose copy of a tensor counts: the owner under ZeRO, and otherwise 0."""
         return self.owners.get(name, 0) if self.shard else 0
 
     def is_lent(self, name: str) -> bool:
-        """Whether only the owner keeps it."""
+        """Return whether only the owner stores this tensor, as for every parameter under ZeRO-3."""
         return self.shard == "parameters" and name in self.owners
 
     def owned(self) -> dict[str, Tensor]:
-        """The tensors that this rank and replica speak for. `TensorParallel.whole` gives each to one slice."""
+        """Return the tensors for which this worker is both the first holder and the `source`.
+
+        All tensor-parallel ranks get the same names. `TensorParallel.whole` then leaves each tensor with one of them.
+        """
         here = self._context.pp_rank, self._context.dp_rank
         return {name: self.tensors[name] for name in self.held if (self.holders[name][0], self.source(name)) == here}
 
     def counted(self) -> list[Tensor]:
-        """This worker's part of the model, in which each element of each parameter is counted once."""
+        """Return this worker's part of the gradient norm: over all workers, each parameter element occurs once."""
         if self._context.world_size == self._context.pp_size:
             return list(self.updated.values())
-        own = self.owned().keys() & (self.tensor_parallel.cuts if self._context.tp_rank else self.updated)
-        return [parameter for name, parameter in self.updated.items() if name in own]
+        # A parameter that tensor parallelism does not split is counted by tensor-parallel rank 0 alone.
+        names = self.owned().keys() & (self.tensor_parallel.cuts if self._context.tp_rank else self.updated)
+        return [parameter for name, parameter in self.updated.items() if name in names]
 
     def present(self, names: Iterable[str]) -> list[tuple[str, Tensor]]:
-        """The data of those that have any here."""
-        found = ((name, self.tensors[name]) for name in names)
-        return [(name, tensor.data) for name, tensor in found if tensor is not None and not absent.is_absent(tensor)]
+        """Return the name and data of each named tensor that has data on this worker."""
+        named = ((name, self.tensors[name]) for name in names)
+        return [(name, tensor.data) for name, tensor in named if tensor is not None and not absent.is_absent(tensor)]
 
     def store(self, name: str, data: Tensor) -> None:
-        """Give a tensor new data, which becomes this worker's own. Of a whole one, it takes its slice."""
-        tensor, data = self.tensors[name], self.tensor_parallel.own(name, data)
+        """Give a tensor new data, which it may keep without a copy. Whole data is cut to this `tp_rank`'s shard."""
+        tensor = self.tensors[name]
+        data = self.tensor_parallel.own(name, data)
         if (
             absent.is_absent(tensor)
             or (tensor.device, tensor.shape) != (self._context.device, data.shape)
@@ -103,19 +119,26 @@ class ParameterPlacement:
             tensor.data.copy_(data)
 
     def move(self, plan: Plan, state: MutableMapping[Tensor, Any]) -> None:
-        """Bring each tensor to its new holders, with its gradient and its entry in the optimizer's `state`."""
-        context, holders, owners = self._context, self.under(plan), self.owners_under(plan)
-        before = {name: self._keepers(name, self.owners) for name in holders}
-        kept = {name: ranks for name, ranks in self.holders.items() if context.dp_rank in before[name]}
-        self._move(context.pp_group, kept, holders, state)
-        ours = {name: before[name] for name, ranks in holders.items() if context.pp_rank in ranks}
-        after = {name: self._keepers(name, owners) for name in ours}
-        self._move(context.dp_group, ours if self.shard else {}, after, state)
+        """Move each tensor to its place under the plan, with its gradient and its entry in the optimizer's `state`.
+
+        All workers must call this. Tensors move between pipeline ranks first, and then, under ZeRO, between replicas.
+        """
+        holders, owners = self.under(plan), self.owners_under(plan)
+        old_replicas = {name: self._replicas_storing(name, self.owners) for name in holders}
+        old_holders = {name: self.holders[name] for name in self.holders if self._context.dp_rank in old_replicas[name]}
+        self._move_within(self._context.pp_group, old_holders, holders, state)
+        if self.shard:
+            before = {name: old_replicas[name] for name, ranks in holders.items() if self._context.pp_rank in ranks}
+            after = {name: self._replicas_storing(name, owners) for name in before}
+            self._move_within(self._context.dp_group, before, after, state)
         self.settle(holders, owners)
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
-        """While the model runs in place, the caller's tensors that other ranks train are stale and must not be used."""
+        """Make any use of another rank's tensor raise within the block, as it does for an emptied tensor.
+
+        This matters only with `in_place`: there the tensors that other ranks train keep their data, which is stale.
+        """
         stale = self.holders.keys() - self.held if self.in_place and not self.one_model else ()
         for name in stale:
             absent.guard(self.tensors[name], name)
@@ -125,18 +148,23 @@ class ParameterPlacement:
             for name in stale:
                 absent.unguard(self.tensors[name])
 
-    def _keepers(self, name: str, owners: dict[str, int]) -> tuple[int, ...]:
-        """Among the replicas, what holders are among the ranks. Unless it is sharded, each keeps one of its own."""
+    def _replicas_storing(self, name: str, owners: dict[str, int]) -> tuple[int, ...]:
+        """Return the data-parallel ranks that store this tensor, owner first.
+
+        For a buffer, or without ZeRO, each replica looks after a copy of its own, so only this one is returned.
+        """
         if not self.shard or name not in owners:
             return (self._context.dp_rank,)
-        others = () if self.shard == "parameters" else range(self._context.dp_size)
-        return owners[name], *(other for other in others if other != owners[name])
+        dp_ranks = () if self.shard == "parameters" else range(self._context.dp_size)
+        return owners[name], *(dp_rank for dp_rank in dp_ranks if dp_rank != owners[name])
 
-    def _move(self, group: Group, before: Holders, after: Holders, state: MutableMapping[Tensor, Any]) -> None:
-        for name in self._balanced(group.ranks, before, after):
-            tensor, source = self.tensors[name], before[name][0]
-            first, newcomers = after[name][0], [member for member in after[name] if member not in before[name]]
-            for target in dict.fromkeys([*newcomers, first] if first != source else newcomers):
+    def _move_within(self, group: Group, before: Holders, after: Holders, state: MutableMapping[Tensor, Any]) -> None:
+        """Move tensors between a group's members. The gradient and the optimizer's state go to the new first member."""
+        for name in self._move_order(group.ranks, before, after):
+            tensor = self.tensors[name]
+            source, first = before[name][0], after[name][0]
+            targets = [rank for rank in after[name] if rank not in before[name] or (rank == first and first != source)]
+            for target in targets:
                 if group.rank == source:
                     grad = tensor.grad if target == first or self.in_place else None
                     entry = state.get(tensor) if target == first else None
@@ -144,11 +172,13 @@ class ParameterPlacement:
                 elif group.rank == target:
                     data, requires_grad, grad, entry = group.take(source)
                     self.store(name, data)
-                    tensor.requires_grad_(requires_grad).grad = grad
-                    state.update({} if entry is None else {tensor: entry})
+                    tensor.requires_grad, tensor.grad = requires_grad, grad
+                    if entry is not None:
+                        state[tensor] = entry
             if group.rank != first:
                 state.pop(tensor, None)
-                tensor.grad = tensor.grad if self.in_place and group is self._context.pp_group else None
+                if not (self.in_place and group is self._context.pp_group):
+                    tensor.grad = None
             if group.rank not in after[name]:
                 self._release(name)
                 absent.return_memory()
@@ -159,17 +189,21 @@ class ParameterPlacement:
         elif not self.one_model:
             self.tensors[name].grad = None
 
-    def _balanced(self, members: int, before: Holders, after: Holders) -> Iterator[str]:
-        """The tensors that move, always for the emptiest member next, so that none holds old and new at once."""
-        loads = [0] * members
+    def _move_order(self, group_size: int, before: Holders, after: Holders) -> Iterator[str]:
+        """Yield the names of the tensors that move, always one for the member that stores the least at the moment.
+
+        That way, no member holds all its old and all its new tensors at once.
+        """
         sizes = {name: self.tensors[name].numel() if name in self.tensors.parameters else 0 for name in before}
+        loads = [0] * group_size
         queues: dict[int, list[str]] = {}
         for name in before:
             for member in before[name]:
                 loads[member] += sizes[name]
-        for name in (name for name in before if before[name] != after[name]):
-            queues.setdefault(after[name][0], []).append(name)
+            if before[name] != after[name]:
+                queues.setdefault(after[name][0], []).append(name)
         while waiting := [member for member in queues if queues[member]]:
-            yield (name := queues[min(waiting, key=loads.__getitem__)].pop())
-            for member in range(members):
+            name = queues[min(waiting, key=loads.__getitem__)].pop()
+            yield name
+            for member in range(group_size):
                 loads[member] += sizes[name] * ((member in after[name]) - (member in before[name]))

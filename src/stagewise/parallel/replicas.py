@@ -1,8 +1,16 @@
-"""Keep a rank's replicas as one.
+"""Data parallelism and ZeRO: keep the replicas of a pipeline rank identical.
 
-Each parameter has an owner among the replicas, which sums its gradients. Without `shard` the sum goes back to
-all, and all update. With it, the owner alone has the optimizer's state, and the others get its weights.
-Parameters are owned whole, so every optimizer gives the unsplit model's result and checkpoints know no layout.
+Each parameter has an owner among the data-parallel ranks, and a reduce-scatter sums its gradients there. `shard` says
+what else only the owner has:
+
+    shard          ZeRO stage   after the reduce-scatter
+    None           -            the sums are all-gathered, which completes an all-reduce, and every replica updates
+    "optimizer"    1            the owner alone has the optimizer's state and updates; the weights are all-gathered
+    "gradients"    2            the same, but gradients already leave for their owner during backward
+    "parameters"   3            only the owner stores the weights, and others fetch them for each use
+
+The traffic of stages 2 and 3 within a forward or backward is in `runtime.weights.zero`. A parameter is owned whole
+and never flattened, so every optimizer gives the unsplit model's result, and checkpoints do not depend on the grid.
 """
 
 import contextlib
@@ -13,57 +21,52 @@ from torch import Tensor
 from stagewise import private
 from stagewise.errors import ConfigError, listing
 from stagewise.model.state import absent
-from stagewise.parallel.buckets import Item, deliver
+from stagewise.parallel.buckets import Item, all_gather, deliver
 from stagewise.parallel.context import ParallelContext
 from stagewise.parallel.gradients import accumulate
 from stagewise.parallel.placement import ParameterPlacement
 
 
-def sum_gradients(param_placement: ParameterPlacement, context: ParallelContext) -> None:
+def sum_gradients(placement: ParameterPlacement, context: ParallelContext) -> None:
+    """Sum the gradients over the replicas: a reduce-scatter to the owners under ZeRO, and otherwise an all-reduce."""
+
     def add(name: str, gradient: Tensor) -> None:
-        accumulate(parameters[name], gradient)
+        accumulate(placement.parameters[name], gradient)
 
-    group, parameters = context.dp_group, param_placement.parameters
-    if group.partners:
-        deliver(group, "summing gradients", give_up_gradients(param_placement, context), add)
-    if group.partners and not param_placement.shard:
-        sums = [(name, parameter.grad) for name, parameter in parameters.items() if parameter.grad is not None]
-        deliver(group, "spreading gradients", dict.fromkeys(group.partners, sums), add)
+    if context.dp_size > 1:
+        deliver(context.dp_group, "summing gradients", give_up_gradients(placement, context), add)
+        if not placement.shard:
+            sums = [(name, p.grad) for name, p in placement.parameters.items() if p.grad is not None]
+            all_gather(context.dp_group, "spreading gradients", sums, add)
 
 
-def give_up_gradients(param_placement: ParameterPlacement, context: ParallelContext) -> dict[int, list[Item]]:
-    """Remove the gradients of what other replicas own, and return them by owner."""
-    found: dict[int, list[Item]] = {}
+def give_up_gradients(placement: ParameterPlacement, context: ParallelContext) -> dict[int, list[Item]]:
+    """Remove the gradients of the parameters that other replicas own, and return them by the owner's `dp_rank`."""
+    by_owner: dict[int, list[Item]] = {}
     with private.plain_tensors():
-        for name, parameter in param_placement.parameters.items():
-            if parameter.grad is not None and (owner := param_placement.owners[name]) != context.dp_rank:
-                found.setdefault(owner, []).append((name, parameter.grad))
+        for name, parameter in placement.parameters.items():
+            if parameter.grad is not None and placement.owners[name] != context.dp_rank:
+                by_owner.setdefault(placement.owners[name], []).append((name, parameter.grad))
                 parameter.grad = None
-    return found
+    return by_owner
 
 
-def spread(param_placement: ParameterPlacement, context: ParallelContext, names: Iterable[str]) -> None:
-    """Bring those tensors from the replica that speaks for each to the others that keep it."""
-    if (group := context.dp_group).partners:
-        own = [
-            name
-            for name in names
-            if param_placement.source(name) == context.dp_rank and not param_placement.is_lent(name)
-        ]
-        deliver(
-            group,
-            "spreading weights",
-            dict.fromkeys(group.partners, param_placement.present(own)),
-            param_placement.store,
-        )
+def all_gather_weights(placement: ParameterPlacement, context: ParallelContext, names: Iterable[str]) -> None:
+    """Copy each named tensor from its `source` replica to the other replicas that store it."""
+    if context.dp_size > 1:
+        to_send = [name for name in names if placement.source(name) == context.dp_rank and not placement.is_lent(name)]
+        all_gather(context.dp_group, "spreading weights", placement.present(to_send), placement.store)
 
 
-def watch(param_placement: ParameterPlacement, context: ParallelContext) -> Callable[[], None]:
-    """A check that no forward has changed a weight since now, which would be another in each replica."""
+def watch(placement: ParameterPlacement, context: ParallelContext) -> Callable[[], None]:
+    """Return a function that raises if a weight has been changed in place since this call.
+
+    A forward that changes a weight would change it differently in each replica.
+    """
 
     def versions() -> dict[str, int]:
         with private.plain_tensors():
-            return {name: private.version(own) for name, own in param_placement.parameters.items()}
+            return {name: private.version(parameter) for name, parameter in placement.parameters.items()}
 
     def check() -> None:
         if changed := [name for name, version in versions().items() if version != before[name]]:
@@ -79,16 +82,19 @@ def watch(param_placement: ParameterPlacement, context: ParallelContext) -> Call
 
 
 @contextlib.contextmanager
-def gathered(param_placement: ParameterPlacement, context: ParallelContext) -> Iterator[None]:
-    """Under `shard="parameters"`, give every replica all of its rank's weights for a while."""
-    group, tensors = context.dp_group, param_placement.tensors
-    lent = [name for name in param_placement.parameters if param_placement.is_lent(name)]
-    if lent:
-        own = dict.fromkeys(group.partners, param_placement.present(lent))
-        deliver(group, "gathering weights", own, lambda name, data: absent.fill(tensors[name], data))
+def gathered(placement: ParameterPlacement, context: ParallelContext) -> Iterator[None]:
+    """Under ZeRO-3, all-gather all weights of this pipeline rank for the block, and free the copies afterwards."""
+    sharded = [name for name in placement.parameters if placement.is_lent(name)]
+    if sharded:
+        all_gather(
+            context.dp_group,
+            "gathering weights",
+            placement.present(sharded),
+            lambda name, data: absent.fill(placement.tensors[name], data),
+        )
     try:
         yield
     finally:
-        for name in lent:
-            if param_placement.owners[name] != context.dp_rank:
-                absent.empty(tensors[name], name, context.device)
+        for name in sharded:
+            if placement.owners[name] != context.dp_rank:
+                absent.empty(placement.tensors[name], name, context.device)

@@ -1,7 +1,13 @@
-"""What a sliced layer does around its own call.
+"""The collectives around the call of a tensor-parallel layer, for each style of `tensor_plan`.
 
-colwise    all slices take the same input and give their part of the features; the input's gradient is summed
-rowwise    each takes its part of the features and gives a term of the output, which is summed
+style                   forward                                       backward
+colwise                 each rank computes its output features        all-reduce the input's gradient
+colwise_gather_output   the same, then all-gather the output          split the gradient, then the same
+rowwise                 each rank takes its input features,           nothing
+                        then all-reduce the output
+rowwise_split_input     split the input first, then the same          all-gather the input's gradient
+embedding_rowwise       each rank looks up its rows, then all-reduce  nothing
+sliced_dropout          use this rank's part of the whole mask        nothing
 """
 
 import functools
@@ -17,62 +23,77 @@ from stagewise.model.slicing import Styles
 from stagewise.parallel.sketches import Sketch
 from stagewise.parallel.tensor_parallel import TensorParallel
 
-Step = Callable[[Tensor], Tensor]
+_TensorFn = Callable[[Tensor], Tensor]
 
 
-class _Crossing(torch.autograd.Function):
+class _Collective(torch.autograd.Function):
+    """Applies one function to a tensor in forward, and another to its gradient in backward."""
+
     @staticmethod
-    def forward(context: Any, tensor: Tensor, forward: Step, backward: Step) -> Tensor:
-        context.step = backward
-        return forward(tensor)
+    def forward(context: Any, tensor: Tensor, in_forward: _TensorFn, in_backward: _TensorFn) -> Tensor:
+        context.in_backward = in_backward
+        return in_forward(tensor)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return context.step(gradient), None, None
+        return context.in_backward(gradient), None, None
 
 
-def _same(tensor: Tensor) -> Tensor:
+def _identity(tensor: Tensor) -> Tensor:
     return tensor
 
 
 class SlicedLayers:
-    """The change is made to these modules for good, but a copy of one does not have it."""
+    """Wraps the call of each module in `styles` with its collectives.
 
-    def __init__(self, root: nn.Module, styles: Styles, slices: TensorParallel, position: int, count: int) -> None:
-        self._slices, self._position, self._count = slices, position, count
-        ways = {"colwise": self._columns, "rowwise": self._rows, "embedding": self._embedding, "sliced": self._dropout}
-        self._latest: tuple[Tensor, tuple[Any, ...], Tensor] | None = None
+    The modules stay wrapped for good, but a copy of one is not wrapped.
+    """
+
+    def __init__(
+        self, root: nn.Module, styles: Styles, tensor_parallel: TensorParallel, tp_rank: int, tp_size: int
+    ) -> None:
+        self._tp, self._tp_rank, self._tp_size = tensor_parallel, tp_rank, tp_size
+        wrappers = {
+            "colwise": self._colwise,
+            "colwise_gather_output": self._colwise_gather_output,
+            "rowwise": self._rowwise,
+            "rowwise_split_input": self._rowwise_split_input,
+            "embedding_rowwise": self._embedding,
+            "sliced_dropout": self._dropout,
+        }
+        self._last_colwise: tuple[Tensor, tuple[Any, ...], Tensor] | None = None
+        """The latest colwise layer's input, the state in which it was used, and the input as the layer got it."""
         self.summed: set[int] = set()
-        """The ids of whole parameters that meet sliced activations, so that each slice finds a term of the gradient."""
+        """The ids of whole parameters that act on split activations, so that their gradients need an all-reduce."""
         self.rowwise = [name for name, style in styles.items() if style.startswith("rowwise")]
         self.inputs: dict[str, Sketch] | None = None
-        """If set, it gets the first input of each rowwise layer, for checking."""
+        """Set this to a dict to record each rowwise layer's first input, for checking the plan."""
         self.gradients: dict[str, Sketch] | None = None
-        """Likewise, the first gradient of each output that is whole."""
+        """Set this to a dict to record the first gradient of each layer's output that is whole on every rank."""
         for name, style in styles.items():
             module, parent = root.get_submodule(name), root.get_submodule(name.rpartition(".")[0])
             if isinstance(parent, nn.TransformerEncoderLayer):
-                parent.activation_relu_or_gelu = 0  # or, in eval mode, it would read the weights without a call
-            if way := ways.get(style.partition("_")[0]):
-                vars(module)[private.CALL] = functools.partial(way, name, module, private.call_of(module), "_" in style)
+                parent.activation_relu_or_gelu = 0  # or its fast path in eval mode would bypass the layers' calls
+            if style in wrappers:
+                vars(module)[private.CALL] = functools.partial(wrappers[style], name, module, private.call_of(module))
             else:
                 self.summed |= set(map(id, module.parameters()))
 
-    def _columns(self, name: str, module: nn.Module, call: Step, gathers: bool, input: Tensor) -> Tensor:
-        if gathers:
-            output = call(_Crossing.apply(input, _same, self._slices.sum))
-            return self._whole(name, output, self._slices.join, self._own)
+    def _colwise(self, name: str, module: nn.Module, call: _TensorFn, input: Tensor) -> Tensor:
         if isinstance(input, nn.Parameter):  # its data may be replaced with no change of version
-            return call(_Crossing.apply(input, _same, self._slices.sum))
-        # Layers that take one input, as queries, keys and values do, sum its gradient once.
+            return call(_Collective.apply(input, _identity, self._tp.sum))
+        # Layers that take the same input, as queries, keys and values do, share one all-reduce of its gradient.
         state = private.version(input), torch.is_grad_enabled(), private.checkpoint_region()
-        if self._latest is None or self._latest[0] is not input or self._latest[1] != state:
-            self._latest = input, state, _Crossing.apply(input, _same, self._slices.sum)
-        return call(self._latest[2])
+        if self._last_colwise is None or self._last_colwise[0] is not input or self._last_colwise[1] != state:
+            self._last_colwise = input, state, _Collective.apply(input, _identity, self._tp.sum)
+        return call(self._last_colwise[2])
 
-    def _rows(self, name: str, module: Any, call: Step, splits: bool, input: Tensor) -> Tensor:
-        self._latest = None
-        input = _Crossing.apply(input, self._own, self._slices.join) if splits else input
+    def _colwise_gather_output(self, name: str, module: nn.Module, call: _TensorFn, input: Tensor) -> Tensor:
+        output = call(_Collective.apply(input, _identity, self._tp.sum))
+        return self._whole_output(name, output, self._tp.all_gather, self._split)
+
+    def _rowwise(self, name: str, module: Any, call: _TensorFn, input: Tensor) -> Tensor:
+        self._last_colwise = None
         if input.shape[-1] != module.weight.shape[1]:
             raise ConfigError(
                 f"{name} is rowwise, so each slice takes {module.weight.shape[1]} features, but it got "
@@ -82,37 +103,43 @@ class SlicedLayers:
             with private.no_modes():
                 self.inputs[name] = Sketch.of(input)
         table = private.parameter_table(module)
-        bias, table["bias"] = table["bias"], None  # it is added once, to the sum
+        bias, table["bias"] = table["bias"], None  # the bias must be added only once, after the all-reduce
         try:
-            output = self._whole(name, call(input), self._slices.sum, _same)
+            output = self._whole_output(name, call(input), self._tp.sum, _identity)
         finally:
             table["bias"] = bias
         return output if bias is None else output + bias.to(output.dtype)
 
-    def _embedding(self, name: str, module: Any, call: Step, _: bool, input: Tensor) -> Tensor:
+    def _rowwise_split_input(self, name: str, module: Any, call: _TensorFn, input: Tensor) -> Tensor:
+        return self._rowwise(name, module, call, _Collective.apply(input, self._split, self._tp.all_gather))
+
+    def _embedding(self, name: str, module: Any, call: _TensorFn, input: Tensor) -> Tensor:
         rows, padding = len(module.weight), module.padding_idx
-        # An index beyond the whole table is left to the nearest slice, which objects to it.
-        ours = input.div(rows, rounding_mode="floor").clamp(0, self._count - 1) == self._position
-        module.padding_idx = padding % rows if padding is not None and padding // rows == self._position else None
+        # An index outside the whole table goes to the nearest rank, whose lookup then raises.
+        is_local = input.div(rows, rounding_mode="floor").clamp(0, self._tp_size - 1) == self._tp_rank
+        module.padding_idx = padding % rows if padding is not None and padding // rows == self._tp_rank else None
         try:
-            output = call((input - self._position * rows) * ours)
+            output = call((input - self._tp_rank * rows) * is_local)
         finally:
             module.padding_idx = padding
-        return self._whole(name, output * ours.unsqueeze(-1), self._slices.sum, _same)
+        return self._whole_output(name, output * is_local.unsqueeze(-1), self._tp.sum, _identity)
 
-    def _dropout(self, name: str, module: nn.Module, call: Step, _: bool, input: Tensor) -> Tensor:
-        """With this slice's part of the mask that the unsliced model draws."""
+    def _dropout(self, name: str, module: nn.Module, call: _TensorFn, input: Tensor) -> Tensor:
+        """Draw the mask that the unsplit model would, and apply this rank's part of it."""
         if not module.training:
             return input
-        return input * self._own(call(input.new_ones(*input.shape[:-1], input.shape[-1] * self._count)))
+        return input * self._split(call(input.new_ones(*input.shape[:-1], input.shape[-1] * self._tp_size)))
 
-    def _whole(self, name: str, output: Tensor, forward: Step, backward: Step) -> Tensor:
-        def noting(gradient: Tensor) -> Tensor:
+    def _whole_output(self, name: str, output: Tensor, in_forward: _TensorFn, in_backward: _TensorFn) -> Tensor:
+        """Apply the collective that makes a layer's output whole, and record its gradient if that is asked for."""
+
+        def record_and_continue(gradient: Tensor) -> Tensor:
             if self.gradients is not None and name not in self.gradients:
                 self.gradients[name] = Sketch.of(gradient)
-            return backward(gradient)
+            return in_backward(gradient)
 
-        return _Crossing.apply(output, forward, noting)
+        return _Collective.apply(output, in_forward, record_and_continue)
 
-    def _own(self, tensor: Tensor) -> Tensor:
-        return tensor.chunk(self._count, -1)[self._position].contiguous()
+    def _split(self, tensor: Tensor) -> Tensor:
+        """Return this rank's part of the last dimension."""
+        return tensor.chunk(self._tp_size, -1)[self._tp_rank].contiguous()

@@ -1,12 +1,15 @@
-"""Tensor parallelism: the parameters that a rank's slices divide, and the sums and joins between those slices.
+"""Tensor parallelism: the shards of the split parameters, and the collectives between the tensor-parallel ranks.
 
-A slice is a plain, smaller parameter, so split backward, optimizers and every transport take it as it is.
-DTensor would need a process group for the whole process, and a slice that failed would leave the others waiting
-in a collective. Here every action ends with `settle`, where such a slice tells them.
+A shard is a plain, smaller parameter, so split backward, optimizers and every transport handle it as it is. DTensor
+would need a default process group, and a rank that failed would leave the others waiting in a collective. Here every
+action ends with `settle`, in which a rank that has left the action early tells the others so:
+
+    tp_rank 0    all-reduce    all-reduce raises Deserted    settle
+    tp_rank 1    all-reduce    fails, and calls settle       settle goes on until both are in it
 """
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -21,96 +24,107 @@ from stagewise.values.message import Message
 from stagewise.values.nested import map_tensors, tensors_in
 
 _TOPIC = "a sliced layer"
-_SCATTERED = 2**16  # elements, from which more than two slices each sum a piece
+_MIN_SCATTERED = 2**16  # elements, from which more than two ranks all-reduce by a reduce-scatter and an all-gather
 
 
 class Deserted(PipelineError):
-    """Another slice has left the action, so this one cannot finish it."""
+    """Another tensor-parallel rank has left the action, so this one cannot finish it."""
 
 
 class TensorParallel:
-    """`cuts` gives the dimension along which each sliced parameter is cut."""
+    """One worker's part in tensor parallelism. Making it replaces each split parameter's data with this rank's shard.
+
+    `cuts` gives the dimension along which each split parameter is cut.
+    """
 
     def __init__(self, context: ParallelContext, tensors: Tensors, cuts: Mapping[str, int]) -> None:
         self._context, self._group, self.cuts = context, context.tp_group, cuts
         self.shapes = {name: tensors[name].shape for name in cuts}
-        """Of the whole parameters."""
-        for name in cuts:
-            with private.plain_tensors():
-                tensor, own = (
-                    tensors[name],
-                    self.own(name, tensors[name].data, copy=not absent.is_absent(tensors[name])),
-                )
-                tensor.data = own
+        """The shape that each split parameter has when it is whole."""
+        with private.plain_tensors():
+            for name in cuts:
+                tensors[name].data = self.own(name, tensors[name].data, copy=not absent.is_absent(tensors[name]))
 
     def own(self, name: str, value: Any, copy: bool = True) -> Any:
-        """This slice's part of a whole parameter, or of all that has its shape in a value such as an optimizer's."""
+        """Return the value with this rank's shard in place of each tensor that has the whole parameter's shape.
 
-        def piece(tensor: Tensor) -> Tensor:
+        The value may be the parameter itself, its gradient, or its state in an optimizer.
+        """
+
+        def shard_of(tensor: Tensor) -> Tensor:
             if tensor.shape != self.shapes[name]:
                 return tensor
-            own = tensor.chunk(self._group.ranks, self.cuts[name])[self._group.rank]
-            return own.clone(memory_format=torch.contiguous_format) if copy else own
+            shard = tensor.chunk(self._group.ranks, self.cuts[name])[self._group.rank]
+            return shard.clone(memory_format=torch.contiguous_format) if copy else shard
 
-        return map_tensors(piece, value) if name in self.cuts else value
+        return map_tensors(shard_of, value) if name in self.cuts else value
 
     def whole(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The reverse, for all slices to call alike. Each entry ends whole with one of them, on the CPU if joined."""
-        group, found = self._group, {}
+        """Undo `own`: gather each entry on one rank, chosen by its name, and return the entries that this rank gets.
+
+        All tensor-parallel ranks must pass the same names. Tensors that are joined from shards are on the CPU.
+        """
+        gathered = {}
         for name, value in values.items():
-            speaker = zlib.crc32(name.encode()) % group.ranks
-            if name in self.cuts and group.rank != speaker:
-                group.give(speaker, tensors_in(value))
+            root = zlib.crc32(name.encode()) % self._group.ranks
+            if self._group.rank == root:
+                gathered[name] = self._gather_shards(name, value) if name in self.cuts else value
             elif name in self.cuts:
-                parts = [tensors_in(value) if peer == speaker else group.take(peer) for peer in range(group.ranks)]
-                found[name] = map_tensors(self._joiner(name, parts), value)
-            elif group.rank == speaker:
-                found[name] = value
-        return found
+                self._group.give(root, tensors_in(value))
+        return gathered
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """The same to the bit on every slice."""
-        count = self._group.ranks
-        if count == 2 or tensor.numel() < _SCATTERED:
-            return total_of(self._swap([tensor] * count))
-        own = total_of(self._swap(list(tensor.reshape(-1).tensor_split(count))))
-        return torch.cat(self._swap([own] * count)).view(tensor.shape).detach()  # a view could not be changed in place
+        """All-reduce: return the sum over the tensor-parallel ranks, which is the same to the bit on all of them."""
+        tp_size = self._group.ranks
+        if tp_size == 2 or tensor.numel() < _MIN_SCATTERED:
+            return total_of(self._all_to_all([tensor] * tp_size))
+        reduced_piece = total_of(self._all_to_all(list(tensor.reshape(-1).tensor_split(tp_size))))
+        # Without `detach` the result would be a view, which autograd would not let the model change in place.
+        return torch.cat(self._all_to_all([reduced_piece] * tp_size)).view(tensor.shape).detach()
 
-    def join(self, tensor: Tensor) -> Tensor:
-        """Along the last dimension."""
-        return torch.cat(self._swap([tensor] * self._group.ranks), -1)
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """Return the ranks' tensors, concatenated along the last dimension."""
+        return torch.cat(self._all_to_all([tensor] * self._group.ranks), -1)
 
     def meet(self) -> None:
-        """Make sure that no slice has left the action."""
+        """Wait at a barrier within an action, and raise `Deserted` if another rank has left the action."""
         if self._group.partners:
-            self._swap([torch.empty(0, device="cpu")] * self._group.ranks)
+            self._all_to_all([torch.empty(0, device="cpu")] * self._group.ranks)
 
     def settle(self) -> None:
-        """At the end of every action, done or not: wait until all slices have come to it."""
+        """Wait until all tensor-parallel ranks have ended the action. Call this after every action, even a failed one.
+
+        Meanwhile, this answers the other ranks' collectives with an empty message, which makes them raise `Deserted`.
+        """
         done = dict.fromkeys(self._group.partners, Message(b"", ()))
         while done and any(message.tensors for message in self._group.swap(_TOPIC, done).values()):
             pass
 
-    def _swap(self, tensors: list[Tensor]) -> list[Tensor]:
-        group = self._group
+    def _all_to_all(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Send `tensors[i]` to rank `i`, and return the tensor that each rank has for this one."""
         with self._context.within_action(), private.plain_tensors():
-            got = group.swap(_TOPIC, {peer: Message(b"", [tensors[peer]]) for peer in group.partners})
-        if not all(message.tensors for message in got.values()):
+            received = self._group.swap(_TOPIC, {peer: Message(b"", [tensors[peer]]) for peer in self._group.partners})
+        if not all(message.tensors for message in received.values()):
             raise Deserted(f"The slices of rank {self._context.pp_rank} did not all call the same sliced layers.")
-        return [got[peer].tensors[0] if peer in got else own for peer, own in enumerate(tensors)]
+        return [received[peer].tensors[0] if peer in received else tensor for peer, tensor in enumerate(tensors)]
 
-    def _joiner(self, name: str, parts: list[list[Tensor]]) -> Callable[[Tensor], Tensor]:
-        columns, shape = zip(*parts, strict=True), list(self.shapes[name])
-        shape[self.cuts[name]] //= self._group.ranks
+    def _gather_shards(self, name: str, value: Any) -> Any:
+        """Receive the other ranks' tensors of this value, and concatenate those that have a shard's shape."""
+        group = self._group
+        by_rank = [tensors_in(value) if peer == group.rank else group.take(peer) for peer in range(group.ranks)]
+        by_tensor = zip(*by_rank, strict=True)
+        shard_shape = list(self.shapes[name])
+        shard_shape[self.cuts[name]] //= group.ranks
 
         def join(tensor: Tensor) -> Tensor:
-            pieces = [piece.detach().cpu() for piece in next(columns)]
-            return torch.cat(pieces, self.cuts[name]) if list(tensor.shape) == shape else tensor
+            shards = [shard.detach().cpu() for shard in next(by_tensor)]
+            return torch.cat(shards, self.cuts[name]) if list(tensor.shape) == shard_shape else tensor
 
-        return join
+        return map_tensors(join, value)
 
 
 def total_of(parts: list[Tensor]) -> Tensor:
+    """Add the tensors in order, as the all-reduce does. More than two are added in at least float32."""
     if len(parts) == 2:
         return parts[0] + parts[1]
     return sum(parts[1:], parts[0].to(torch.promote_types(parts[0].dtype, torch.float32))).to(parts[0].dtype)
