@@ -26,7 +26,7 @@ def with_inner_gradient(layer, x):
 
 
 def with_gradient_in_a_hook(layer, x):
-    """As implicit layers do: the inner graph is differentiated during backward, and must not reach the weights."""
+    """Differentiate an inner graph during backward, as implicit layers do. That must not reach the weights."""
     probe = x.detach().requires_grad_()
     inner, out = layer(probe), layer(x)
     out.register_hook(lambda gradient: gradient + torch.autograd.grad(inner, probe, gradient)[0])
@@ -50,7 +50,7 @@ def image(layer, x):
 
 
 class Positioned(nn.Linear):
-    """The position's gradient is a view of the one that the queued product needs."""
+    """A layer in which the gradient of `position` is a view of the one that a deferred weight gradient needs."""
 
     def __init__(self):
         super().__init__(6, 6)
@@ -97,19 +97,19 @@ def test_layer_that_counts_as_large_in_an_unsplit_backward(name, monkeypatch):
 
 
 def test_small_microbatches_give_the_same_bits_under_every_schedule():
-    layers, (x, y), found = [LAYERS[name]() for name in ("twice", "convolution", "embedding", "twice")], rows(), []
+    layers, (x, y), gradients = [LAYERS[name]() for name in ("twice", "convolution", "embedding", "twice")], rows(), []
     for schedule in ("1f1b", "zb_h2", "zb_v"):
         with pipeline(layers, schedule) as pipe:
             pipe.forward_backward(x, target=y)
-            found.append(pipe.gradients())
-        assert_same(found[-1], found[0], exact=True)
+            gradients.append(pipe.gradients())
+        assert_same(gradients[-1], gradients[0], exact=True)
 
 
-def test_large_products_are_not_joined_and_still_right():
+def test_large_weight_gradients_are_not_batched_and_still_right():
     check(mlp(4), *rows(600), "zb_v", microbatches=4)
 
 
-def test_the_weights_product_is_put_off_and_done_once():
+def test_the_weight_gradient_is_deferred_and_computed_once():
     layer, x = nn.Linear(64, 64, bias=False), torch.randn(128, 64, requires_grad=True)
     with WeightGradients([layer]) as deferral:
         loss = F.mse_loss(layer(x), x)

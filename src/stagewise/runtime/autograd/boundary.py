@@ -1,4 +1,9 @@
-"""Where one stage's autograd graph ends and the next one's begins."""
+"""The two sides of a cut, where one stage's autograd graph ends and the next stage's graph begins.
+
+            earlier stage                                later stage
+forward     Exit(value).release()     -- activations -->  Entrance(message).release()
+backward    Exit.roots(gradients)     <-- gradients ---   Entrance.answer()
+"""
 
 import itertools
 from collections.abc import Iterable
@@ -13,13 +18,14 @@ from stagewise.errors import ConfigError
 from stagewise.model.scope import ANCHOR
 from stagewise.values.message import Message, pack, unpack
 
-_Extent = tuple[int, int, tuple[int, ...], tuple[int, ...]]  # which storage, offset, shape, stride
+_Extent = tuple[int, int, tuple[int, ...], tuple[int, ...]]
+"""Where a tensor lies in memory: a number for its storage, and its offset, shape and stride."""
 
 
 class Exit:
-    """A value on its way out. Only the graph's edges are kept, so the tensors are freed once sent.
+    """A value that leaves a stage. Only its autograd edges are kept, so its tensors are freed once they are sent.
 
-    The parcel's note says which tensors have a history, and where those that share a storage lie in it.
+    The message's note says which tensors need a gradient, and where those that share a storage lie in that storage.
     """
 
     def __init__(self, value: Any) -> None:
@@ -32,7 +38,7 @@ class Exit:
             ) from error
         self._edges, differentiable, detached = [], [], []
         for tensor in tensors:
-            # A weight's view that was made without gradients says that it needs one, but has no history.
+            # A view of a weight that was made under no_grad has `requires_grad` set, but no history.
             differentiable.append(
                 tensor.grad_fn is not None or (tensor.requires_grad and private.base(tensor) is tensor)
             )
@@ -43,37 +49,45 @@ class Exit:
         self.message: Message | None = Message(structure, detached, note)
 
     def release(self) -> Message:
+        """Return the message to send, and keep no reference to it. Call this once."""
         message, self.message = self.message, None
         assert message is not None
         return message
 
     def roots(self, gradients: Message) -> Iterable[GradientEdge]:
-        """Where the gradients in the reader's answer go."""
+        """Return the edges from which backward starts: one for each tensor in the later stage's `Entrance.answer`."""
         return itertools.compress(self._edges, gradients.note)  # type: ignore[arg-type]
 
 
 class Entrance:
-    """A value that has come in, and the gradients that backward finds for it. The parcel is used up."""
+    """A value that enters a stage, and the gradients that backward computes for it.
+
+    The message's tensors become part of the autograd graph, so the message cannot be used again.
+    """
 
     def __init__(self, message: Message) -> None:
         note: Any = message.note
         (differentiable, aliases), tensors = note, message.tensors
-        wanted = tuple(itertools.compress(tensors, differentiable))
-        self._gradients: list[Tensor | None] = [None] * len(wanted)
-        if wanted:
-            _enter(ANCHOR, wanted, self._gradients)
-        self._watched = [(tensors[i], private.version(tensors[i]), extent) for i, extent in aliases] if aliases else ()
+        needing_grad = tuple(itertools.compress(tensors, differentiable))
+        self._gradients: list[Tensor | None] = [None] * len(needing_grad)
+        if needing_grad:
+            _enter(ANCHOR, needing_grad, self._gradients)
+        self._aliased = [(tensors[i], private.version(tensors[i]), extent) for i, extent in aliases] if aliases else ()
         self._value = [unpack(message)]
 
     def release(self) -> Any:
+        """Return the value for the stage's forward, and keep no reference to it. Call this once."""
         return self._value.pop()
 
     def check(self) -> None:
-        """After forward: views of one tensor arrive as separate tensors, so a write to one would miss the others."""
-        watched, self._watched = self._watched, ()
-        for tensor, version, extent in watched:
+        """After forward, raise if the stage has written to an input that overlapped another input at the sender.
+
+        Views of one tensor arrive as separate tensors, so a write to one of them would miss the others.
+        """
+        aliased, self._aliased = self._aliased, ()
+        for tensor, version, extent in aliased:
             if private.version(tensor) != version and any(
-                other is not tensor and _overlap(extent, span) for other, _, span in watched
+                alias is not tensor and _overlap(extent, alias_extent) for alias, _, alias_extent in aliased
             ):
                 raise ConfigError(
                     "A stage changes its input in place while another view of the same tensor also crosses the cut, "
@@ -81,38 +95,43 @@ class Entrance:
                 )
 
     def answer(self) -> Message:
+        """After backward, return the input gradients to send back. The note says which inputs have one."""
         exists = tuple([gradient is not None for gradient in self._gradients])
         return Message(b"", tuple(itertools.compress(self._gradients, exists)), exists)  # type: ignore[arg-type]
 
 
 class _Enter(torch.autograd.Function):
-    """Gives received tensors a history without copying them. As leaves they could not be changed in place."""
+    """Gives received tensors a history without copying them, and adds up their gradients in the list `totals`.
+
+    As leaves, the tensors could not be changed in place. `anchor` requires a gradient, so that autograd makes a node.
+    """
 
     @staticmethod
-    def forward(context: Any, anchor: Tensor, tensors: tuple[Tensor, ...], found: list[Any]) -> tuple[Tensor, ...]:
+    def forward(context: Any, anchor: Tensor, tensors: tuple[Tensor, ...], totals: list[Any]) -> tuple[Tensor, ...]:
         context.set_materialize_grads(False)
-        context.found = found
+        context.totals = totals
         return tensors
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor | None) -> tuple[None, None, None]:
-        found = context.found
-        for i, new in enumerate(gradients):
-            if new is not None:
-                found[i] = new if found[i] is None else found[i] + new
+        totals = context.totals
+        for i, gradient in enumerate(gradients):
+            if gradient is not None:
+                totals[i] = gradient if totals[i] is None else totals[i] + gradient
         return None, None, None
 
 
-_enter = super(torch.autograd.Function, _Enter).apply  # skips what only `torch.func` needs
+_enter = super(torch.autograd.Function, _Enter).apply  # skips the Python in `apply`, which only `torch.func` needs
 
 
 def storage_of(tensor: Tensor) -> int:
-    """Equal for tensors that share memory; 0 for those that have none to speak of."""
+    """Return the address of the tensor's storage, or 0 for an empty, sparse or nested tensor or a subclass."""
     plain = tensor.layout == torch.strided and not tensor.is_nested and type(tensor) in (Tensor, torch.nn.Parameter)
     return tensor.untyped_storage().data_ptr() if plain and tensor.numel() else 0
 
 
 def _aliases(tensors: Any) -> tuple[tuple[int, _Extent], ...]:
+    """Return the position and the extent of each tensor that shares its storage with another of the tensors."""
     storages = [storage_of(tensor) for tensor in tensors]
     return tuple(
         (i, (storages.index(storage), int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()))
@@ -122,6 +141,7 @@ def _aliases(tensors: Any) -> tuple[tuple[int, _Extent], ...]:
 
 
 def _overlap(a: _Extent, b: _Extent) -> bool:
+    """Return whether two extents have an element in common, by marking those of `a` in a mask of the storage."""
     if a[0] != b[0]:
         return False
     ends = [

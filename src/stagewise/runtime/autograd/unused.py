@@ -1,7 +1,7 @@
-"""Keep absent the gradients that only a compiled graph's unused results lead to.
+"""Under `torch.compile`, keep a gradient None if only unused results of the compiled graph depend on its tensor.
 
-A compiled graph is one node for autograd, which puts zeros for the gradients of unused results, and so finds zeros
-where eager code finds None. An optimizer would then decay weights that it should leave alone.
+A compiled graph is one autograd node, which takes the gradient of an unused result to be zeros, and so returns zeros
+where eager code returns None. An optimizer would then decay weights that it should leave alone.
 """
 
 import functools
@@ -14,58 +14,68 @@ from torch.autograd.graph import get_gradient_edge
 from stagewise import private
 
 Reach = list[set[int]]
-"""For each of a graph's results, which of its tensor arguments a gradient gets to."""
+"""For each result of a graph, the positions among the tensor arguments that the result's gradient reaches."""
 
 
 def reach_of(graph: fx.GraphModule) -> Reach | None:
-    """Read off the histories of the tensors that were traced with. None if the graph has subgraphs, which hide them."""
+    """Read the graph's `Reach` off the autograd histories of its example values.
+
+    Return None if the graph has subgraphs, which hide the histories.
+    """
     if any(graph.children()):
         return None
-    given = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
-    histories = [_history(value) for value in given if isinstance(value, Tensor)]
+    arguments = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
+    histories = [_history(value) for value in arguments if isinstance(value, Tensor)]
     results = [_history(getattr(node, "meta", {}).get("example_value")) for node in graph.graph.output_node().args[0]]  # type: ignore[union-attr]
     return [{i for i, history in enumerate(histories) if history & result} for result in results]
 
 
 def masked(compiled: Callable[..., Sequence[Any]], reach: Reach | None) -> Callable[..., Sequence[Any]]:
+    """Wrap a compiled graph, so that its backward returns None for each argument that no used result reaches."""
+
     def run(*args: Any) -> Sequence[Any]:
-        earlier = [arg.grad_fn for arg in args if isinstance(arg, Tensor)]
+        argument_nodes = [arg.grad_fn for arg in args if isinstance(arg, Tensor)]
         results = compiled(*args)
-        given = {id(private.base(arg)) for arg in args if isinstance(arg, Tensor)}
+        argument_bases = {id(private.base(arg)) for arg in args if isinstance(arg, Tensor)}
         node: Any = None
-        outputs: dict[int, set[int]] = {}
+        reach_by_output: dict[int, set[int]] = {}
         for result, reached in zip(results, reach or (), strict=True):
-            if reached and id(base := private.base(result)) not in given and private.is_compiled(base.grad_fn):
+            base = private.base(result) if reached else None
+            if base is not None and id(base) not in argument_bases and private.is_compiled(base.grad_fn):
                 node = base.grad_fn
-                outputs[base.output_nr] = outputs.get(base.output_nr, set()) | reached
-        if node and _takes(node, earlier):
-            node.register_hook(functools.partial(_mask, outputs))
+                reach_by_output.setdefault(base.output_nr, set()).update(reached)
+        if node and _has_edge_per_argument(node, argument_nodes):
+            node.register_hook(functools.partial(_mask_gradients, reach_by_output))
         return results
 
     return run if reach and any(reach) else compiled
 
 
-def _takes(node: Any, earlier: list[Any]) -> bool:
-    """Whether the node has an edge for each argument in turn. Those that share memory may have been merged."""
-    edges = [following for following, _ in node.next_functions]
-    return len(edges) == len(earlier) and all(
-        old is None or old is new for old, new in zip(earlier, edges, strict=True)
+def _has_edge_per_argument(node: Any, argument_nodes: list[Any]) -> bool:
+    """Return whether the node's edges match the arguments in order. The compiler may merge those that share memory."""
+    edges = [next_node for next_node, _ in node.next_functions]
+    return len(edges) == len(argument_nodes) and all(
+        expected is None or expected is edge for expected, edge in zip(argument_nodes, edges, strict=True)
     )
 
 
-def _mask(outputs: dict[int, set[int]], found: Sequence[Any], given: Sequence[Any]) -> Any:
-    used = [i for i, gradient in enumerate(given) if gradient is not None]
-    if len(used) == len(given) or not all(i in outputs for i in used):
+def _mask_gradients(
+    reach_by_output: dict[int, set[int]], grad_inputs: Sequence[Any], grad_outputs: Sequence[Any]
+) -> Any:
+    used = [i for i, gradient in enumerate(grad_outputs) if gradient is not None]
+    if len(used) == len(grad_outputs) or not all(i in reach_by_output for i in used):
         return None
-    reached = set().union(*(outputs[i] for i in used))
-    return tuple(gradient if i in reached else None for i, gradient in enumerate(found))
+    reached = set().union(*(reach_by_output[i] for i in used))
+    return tuple(gradient if i in reached else None for i, gradient in enumerate(grad_inputs))
 
 
 def _history(value: Any) -> set[Any]:
-    found: set[Any] = set()
-    left: list[Any] = [get_gradient_edge(value).node] if isinstance(value, Tensor) and value.requires_grad else []
-    while left:
-        if (node := left.pop()) is not None and node not in found:
-            found.add(node)
-            left += [following for following, _ in node.next_functions]
-    return found
+    """Return all autograd nodes that a gradient of the value would pass through."""
+    nodes: set[Any] = set()
+    stack: list[Any] = [get_gradient_edge(value).node] if isinstance(value, Tensor) and value.requires_grad else []
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in nodes:
+            nodes.add(node)
+            stack += [next_node for next_node, _ in node.next_functions]
+    return nodes

@@ -1,14 +1,17 @@
-"""Backward in two parts: the input gradient now, the weight gradient later.
+"""Split backward, as zero-bubble schedules need it: the input gradients now (`B`), the weight gradients later (`W`).
 
-Cutting the autograd graph for every microbatch costs more than it gains, and goes wrong on reused
-blocks. Here `B` is one ordinary backward, in which linear layers, convolutions and embeddings only queue
-their weight's product, and `W` works off that queue. All else is computed at once, so a layer that is
-unknown here costs a little idle time, never correctness.
+    F    `stepping_in`    linear layers, convolutions and embeddings run as `SplitBackwardLayer`s
+    B    `collect`        one ordinary backward, in which those layers only queue a `DeferredWeightGrad`
+    W    `apply`          the queued weight gradients are computed and added to `.grad`
 
-A product is added to the gradient in place, where autograd would make a tensor and add that. Mostly that is
-worth stepping in for even if backward is not split, and then the gradients' sums do not depend on the schedule.
+Cutting the autograd graph for every microbatch instead would cost more than it gains, and goes wrong on reused blocks.
+The gradients of all other layers are computed in `B`, so an unknown layer costs a little idle time, never correctness.
+
+A weight gradient is added to `.grad` in place, where autograd would make a tensor and add that. This is mostly worth
+doing even if backward is not split (`BW`), and then the gradients' sums do not depend on the schedule.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 
@@ -22,113 +25,126 @@ from stagewise.plan.units import LARGE
 from stagewise.runtime.autograd.grad_pool import GradBufferPool
 from stagewise.runtime.autograd.split_layers import KINDS, DeferredWeightGrad, SplitBackwardLayer
 
-_JOINED_ROWS = 64
-"""A product of fewer rows is bound by reading the gradient, so it waits to be joined with the next."""
+_MIN_ROWS = 64
+"""With fewer rows, a weight gradient's time goes into reading `.grad`, so it waits to be batched with the next."""
 
 
-def joined(product: DeferredWeightGrad) -> int:
-    """How many like it are added as one."""
-    return math.ceil(_JOINED_ROWS / max(len(product.gradient), 1)) if product.layer.joins else 1
+def joined(deferred: DeferredWeightGrad) -> int:
+    """Return how many deferred weight gradients of this size are batched into one matrix product."""
+    return math.ceil(_MIN_ROWS / max(len(deferred.gradient), 1)) if deferred.layer.batchable else 1
 
 
-def _where_it_pays(layer: SplitBackwardLayer) -> Callable[[Tensor], Tensor]:
-    """Autograd is quicker for a product that is not joined, into a gradient that fits the cache."""
-    if not layer.joins or not 0 < layer.bytes < LARGE:
-        return layer.forward
-    module, plain, few = layer.module, type(layer.module).forward, _JOINED_ROWS * layer.weight.shape[1]
+def _unsplit_forward(layer: SplitBackwardLayer) -> Callable[[Tensor], Tensor]:
+    """Return the layer's `forward` for a microbatch whose backward will not be split.
 
-    def forward(input: Tensor) -> Tensor:
-        return layer.forward(input) if type(input) is Tensor and input.numel() < few else plain(module, input)
-
-    return forward
+    Autograd is quicker for a linear layer whose `.grad` fits the cache, unless the input has few enough rows to batch.
+    """
+    if layer.batchable and 0 < layer.weight_bytes < LARGE:
+        return functools.partial(layer.forward, numel_limit=_MIN_ROWS * layer.weight.shape[1])
+    return layer.forward
 
 
 class WeightGradients(Overrides):
-    """While entered, the known layers among `modules` hand over their products."""
+    """Defers and computes the weight gradients of the supported layers among `modules`, for one stage and one pass.
+
+    As a context manager, it patches those layers' `forward`.
+    """
 
     def __init__(self, modules: Iterable[nn.Module], grad_pool: GradBufferPool | None = None) -> None:
+        kinds = ((module, KINDS.get(type(module).forward)) for module in modules)
         self._layers = [
-            kind(module, self._take)
-            for module in modules
-            if (kind := KINDS.get(type(module).forward)) and "forward" not in vars(module) and kind.suits(module)
+            kind(module, self._defer)
+            for module, kind in kinds
+            if kind and "forward" not in vars(module) and kind.supports_module(module)
         ]
         super().__init__((layer.module, "forward", layer.forward) for layer in self._layers)
-        self._unsplit = Overrides((layer.module, "forward", _where_it_pays(layer)) for layer in self._layers)
+        self._unsplit = Overrides((layer.module, "forward", _unsplit_forward(layer)) for layer in self._layers)
         self._grad_pool = grad_pool or GradBufferPool()
         self._queue: list[DeferredWeightGrad] | None = None
-        self._waiting: dict[SplitBackwardLayer, list[DeferredWeightGrad]] = {}
-        self._rows: dict[SplitBackwardLayer, int] = {}
-        """In each layer's waiting products."""
+        """What the running backward has deferred to `W`. It is None outside `collect`."""
+        self._batches: dict[SplitBackwardLayer, list[DeferredWeightGrad]] = {}
+        """For each layer, the weight gradients that are due, but wait until they have `_MIN_ROWS` rows together."""
+        self._batch_rows: dict[SplitBackwardLayer, int] = {}
         self._split = False
         self.added: Callable[[Tensor], None] | None = None
-        """Told of each parameter whose gradient a product has been added to."""
+        """A callback that gets each weight whose `.grad` has just been added to."""
 
     def forget_casts(self) -> None:
-        """Make a weight's copy for autocast anew each time, where one would not serve all microbatches."""
+        """Cast the weights for autocast anew in each call. Use this if one copy cannot serve all microbatches."""
         for layer in self._layers:
-            layer.keeps_cast = False
+            layer.caches_cast = False
 
     def stepping_in(self, everywhere: bool) -> Overrides:
-        """The context for a forward. Any backward may follow, but unless `everywhere`, it can put less off."""
+        """Return a context that patches the layers to defer their weight gradients. Run the forward within it.
+
+        With `everywhere=False`, small linear layers use autograd. A split backward still works then, but defers less.
+        """
         return self if everywhere else self._unsplit
 
     def collect(self, backward: Callable[[], None], split: bool, everywhere: bool = True) -> list[DeferredWeightGrad]:
-        """Run a backward, and return the products that it put off. Unless it is `split`, there are none."""
-        products = self._queue = []
+        """Run `backward`, and return the weight gradients that it deferred. Unless it is `split`, there are none.
+
+        `everywhere` must be what the forward had.
+        """
+        deferred = self._queue = []
         self._split = split
         try:
-            with self.stepping_in(everywhere):  # a checkpointed layer runs its forward again, in the same way
+            with self.stepping_in(everywhere):  # a checkpointed layer must run its forward again in the same way
                 backward()
         finally:
             self._queue = None
-        return products
+        return deferred
 
     def apply(self, products: list[DeferredWeightGrad]) -> None:
-        """The list is emptied, so that each product is freed once it has been added."""
+        """Compute the weight gradients that `collect` returned. The list is emptied, so that each is freed once used.
+
+        Those with few rows may wait for later ones, so call `flush` after the last microbatch.
+        """
         products.reverse()
         while products:
-            self._join(products.pop())
+            self._add_to_batch(products.pop())
 
     def waiting(self) -> list[DeferredWeightGrad]:
-        """The products that wait to be joined."""
-        return [product for group in self._waiting.values() for product in group]
+        """Return the weight gradients that wait to be batched with later ones."""
+        return [deferred for batch in self._batches.values() for deferred in batch]
 
     def flush(self) -> bool:
-        """Add the products that still wait to be joined, and say whether there were any."""
-        waiting = [layer for layer in self._layers if layer in self._waiting]
-        for layer in waiting:
-            self._add(layer)
-        return bool(waiting)
+        """Compute the weight gradients that still wait to be batched, and return whether there were any."""
+        layers = [layer for layer in self._layers if layer in self._batches]
+        for layer in layers:
+            self._compute_batch(layer)
+        return bool(layers)
 
-    def _take(self, product: DeferredWeightGrad) -> bool:
-        """False if this backward is one that the model itself has started, which needs the gradient at once."""
+    def _defer(self, deferred: DeferredWeightGrad) -> bool:
+        """Take charge of a weight gradient. Return False in a backward of the model's own, which needs it at once."""
         if self._queue is None or torch.is_grad_enabled() or not private.accumulating():
             return False
         if self._split:
-            self._queue.append(product)
+            self._queue.append(deferred)
         else:
-            self._join(product)
+            self._add_to_batch(deferred)
         return True
 
-    def _join(self, product: DeferredWeightGrad) -> None:
-        layer = product.layer
-        self._waiting.setdefault(layer, []).append(product)
-        self._rows[layer] = self._rows.get(layer, 0) + (product.gradient.shape[0] if layer.joins else _JOINED_ROWS)
-        if self._rows[layer] >= _JOINED_ROWS:
-            self._add(layer)
+    def _add_to_batch(self, deferred: DeferredWeightGrad) -> None:
+        layer = deferred.layer
+        self._batches.setdefault(layer, []).append(deferred)
+        self._batch_rows[layer] = self._batch_rows.get(layer, 0) + deferred.gradient.shape[0]
+        if not layer.batchable or self._batch_rows[layer] >= _MIN_ROWS:
+            self._compute_batch(layer)
 
-    def _add(self, layer: SplitBackwardLayer) -> None:
-        group = self._waiting.pop(layer)
-        del self._rows[layer]
-        _, input, gradient, _ = group[0]
-        if any(p.versions != (private.version(p.input), private.version(p.gradient)) for p in group):
+    def _compute_batch(self, layer: SplitBackwardLayer) -> None:
+        batch = self._batches.pop(layer)
+        del self._batch_rows[layer]
+        _, input, gradient, _ = batch[0]
+        if any(d.versions != (private.version(d.input), private.version(d.gradient)) for d in batch):
             raise ConfigError(
                 f"The input or gradient of {layer.module} was changed in place during backward, before its weight "
                 "gradient was computed. Let that code work on a clone."
             )
-        with torch.no_grad(), private.plain_tensors():  # a borrowed weight may be gone, and only its shape is needed
-            if len(group) > 1:
-                input, gradient = torch.cat([p.input for p in group]), torch.cat([p.gradient for p in group])
-            layer.add(input, gradient, self._grad_pool)
+        # Under ZeRO-3 the weight's data may have been freed. Only its shape is needed, so its guard is bypassed.
+        with torch.no_grad(), private.plain_tensors():
+            if len(batch) > 1:
+                input, gradient = torch.cat([d.input for d in batch]), torch.cat([d.gradient for d in batch])
+            layer.accumulate_gradients(input, gradient, self._grad_pool)
         if self.added:
             self.added(layer.weight)

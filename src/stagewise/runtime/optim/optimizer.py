@@ -1,8 +1,8 @@
-"""A rank's optimizer and scheduler.
+"""A worker's optimizer and learning-rate scheduler.
 
-The user's factory sees the whole model's parameters on every rank, as it would without a pipeline, and
-each group is then narrowed to what the rank holds. So all ranks have the same groups and the same
-schedule, and a parameter can move between them without anything being built again.
+On every worker, the user's factory gets the whole model's parameters, as it would without a pipeline. Each parameter
+group is then narrowed to the parameters that the worker updates. So all workers have the same groups and the same
+schedule, and a parameter can move between workers without anything being built again.
 """
 
 from collections.abc import Callable
@@ -18,31 +18,38 @@ from stagewise.options import Options
 
 
 class Optimization:
+    """Builds the optimizer and the scheduler from the user's factories, and records what is known about them."""
+
     def __init__(self, options: Options, parameters: dict[str, Tensor]) -> None:
         assert options.optimizer is not None
         groups = groups_of(options.param_groups, parameters)
-        away = {name: parameter for name, parameter in parameters.items() if absent.is_absent(parameter)}
-        for parameter in away.values():  # some optimizers make their state at once
+        elsewhere = {name: parameter for name, parameter in parameters.items() if absent.is_absent(parameter)}
+        for parameter in elsewhere.values():  # some optimizers read each parameter to make their state at once
             absent.unguard(parameter)
         self.optimizer = options.optimizer(groups)
-        for name, parameter in away.items():
+        for name, parameter in elsewhere.items():
             absent.guard(parameter, name)
         _check(self.optimizer, parameters)
-        self.is_stock = _is_stock(self.optimizer)
-        """Whether it is one of torch's own with nothing added, all of which treat each parameter by itself."""
+        self.is_stock = (
+            type(self.optimizer).__module__.startswith("torch.optim.")
+            and "step" not in vars(self.optimizer)
+            and not private.has_step_hooks(self.optimizer)
+        )
+        """Whether this is an unpatched optimizer of torch's, without hooks. Those treat each parameter by itself."""
         self.is_prebuilt = any(item is self.optimizer for item in blueprint.reachable(options.optimizer))
-        """Whether the factory holds the optimizer, as `lambda _: optimizer` does."""
+        """Whether the factory returns an optimizer that it already held, as `lambda _: optimizer` does."""
         self.coupled = False
         """Whether a trial has shown that the update of one parameter depends on others."""
         self.proven = False
-        """Whether a step has succeeded."""
+        """Whether an optimizer step has ever succeeded."""
         self.torn: RankError | None = None
-        """The failure of a step that some ranks may have taken."""
-        self._members = [list(group["params"]) for group in self.optimizer.param_groups]
+        """The error of a failed optimizer step that some workers may have taken, leaving the weights inconsistent."""
+        self._all_params = [list(group["params"]) for group in self.optimizer.param_groups]
+        """Each group's parameters in the whole model."""
         rates: list[Any] = [group.get("lr") for group in self.optimizer.param_groups]
         default = self.optimizer.defaults.get("lr")
-        self._main = rates.index(default) if default in rates else 0
-        self._ratios = [float(rate / rates[self._main]) if rates[self._main] else 1.0 for rate in rates]
+        self._main_group = rates.index(default) if default in rates else 0
+        self._lr_ratios = [float(rate / rates[self._main_group]) if rates[self._main_group] else 1.0 for rate in rates]
         self.scheduler = options.lr_scheduler(self.optimizer) if options.lr_scheduler else None
         if isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
             raise ConfigError(
@@ -50,11 +57,12 @@ class Optimization:
             )
 
     def narrow(self, held: dict[str, Tensor]) -> None:
-        own = {id(parameter) for parameter in held.values()}
-        for group, members in zip(self.optimizer.param_groups, self._members, strict=False):
-            group["params"][:] = [parameter for parameter in members if id(parameter) in own]
+        """Keep only these parameters in the optimizer's groups, and drop the state of all others."""
+        held_ids = {id(parameter) for parameter in held.values()}
+        for group, members in zip(self.optimizer.param_groups, self._all_params, strict=False):
+            group["params"][:] = [parameter for parameter in members if id(parameter) in held_ids]
             for parameter in members:
-                if id(parameter) not in own:
+                if id(parameter) not in held_ids:
                     self.optimizer.state.pop(parameter, None)
 
     def step(self) -> None:
@@ -64,17 +72,17 @@ class Optimization:
 
     @property
     def lr(self) -> float:
-        """The rate of the parameters that have none of their own. Setting it keeps the others in proportion."""
-        return float(self.optimizer.param_groups[self._main]["lr"])
+        """The learning rate of the group that uses the optimizer's default. Setting it scales all groups alike."""
+        return float(self.optimizer.param_groups[self._main_group]["lr"])
 
     @lr.setter
     def lr(self, rate: float) -> None:
-        for group, ratio in zip(self.optimizer.param_groups, self._ratios, strict=False):
+        for group, ratio in zip(self.optimizer.param_groups, self._lr_ratios, strict=False):
             group["lr"] = rate * ratio
 
 
 def groups_of(param_groups: Callable[[str, Any], Any] | None, parameters: dict[str, Tensor]) -> list[Any]:
-    """Return the argument for the user's factory."""
+    """Return the argument for the user's optimizer factory: the parameters, grouped by their settings, if any."""
     if param_groups is None:
         return list(parameters.values())
     groups: list[tuple[dict[str, Any], list[Tensor]]] = []
@@ -88,13 +96,8 @@ def groups_of(param_groups: Callable[[str, Any], Any] | None, parameters: dict[s
     return [{**settings, "params": members} for settings, members in groups]
 
 
-def _is_stock(optimizer: torch.optim.Optimizer) -> bool:
-    if not type(optimizer).__module__.startswith("torch.optim."):
-        return False
-    return "step" not in vars(optimizer) and not private.has_step_hooks(optimizer)
-
-
 def _check(optimizer: Any, parameters: dict[str, Tensor]) -> None:
+    """Raise a `ConfigError` if the factory's result cannot be used in a pipeline."""
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise ConfigError(f"optimizer= must return a torch.optim.Optimizer, but returned a {type(optimizer).__name__}.")
     if isinstance(optimizer, torch.optim.LBFGS):

@@ -1,30 +1,35 @@
-"""The factor that keeps fp16's gradients from vanishing. Every worker sees the same overflows, and so has the same."""
+"""Dynamic loss scaling, which keeps fp16 gradients from underflowing."""
 
 from stagewise.options.loss_scale import LossScale
 
 
 class Scaler:
+    """Holds the current loss scale. Every worker is told of the same overflows, so all have the same scale."""
+
     def __init__(self, settings: LossScale) -> None:
         self._settings = settings
-        self.scale, self._clean, self._patience = float(settings.initial), 0, settings.hysteresis
+        self.scale, self._good_steps, self._hysteresis = float(settings.initial), 0, settings.hysteresis
 
     def note(self, overflow: bool) -> None:
+        """Update the scale after a step, given whether the step's gradients overflowed."""
         settings = self._settings
         if not settings.dynamic:
             return
-        self._clean = 0 if overflow else self._clean + 1
+        self._good_steps = 0 if overflow else self._good_steps + 1
         if settings.consecutive and not overflow:
-            self._patience = settings.hysteresis
-        if overflow and self._patience > 1:
-            self._patience -= 1
+            self._hysteresis = settings.hysteresis
+        if overflow and self._hysteresis > 1:
+            self._hysteresis -= 1
         elif overflow:
             self.scale = max(self.scale / 2, settings.minimum)
-        elif self._clean >= settings.window:
-            self.scale, self._clean, self._patience = self.scale * 2, 0, settings.hysteresis
+        elif self._good_steps >= settings.window:
+            self.scale, self._good_steps, self._hysteresis = self.scale * 2, 0, settings.hysteresis
 
     def state(self) -> list[float]:
-        return [self.scale, self._clean, self._patience]
+        """Return what a checkpoint stores, for `resume`."""
+        return [self.scale, self._good_steps, self._hysteresis]
 
     def resume(self, state: list[float]) -> None:
+        """Continue from a checkpoint's `state`. A static scale stays as the options give it."""
         if self._settings.dynamic:
-            self.scale, self._clean, self._patience = state[0], int(state[1]), int(state[2])
+            self.scale, self._good_steps, self._hysteresis = state[0], int(state[1]), int(state[2])

@@ -1,9 +1,11 @@
 """Give each stage its own view of the modules' Python attributes during a pass.
 
-Stages of one rank share module objects, but work on different microbatches: what one writes to an attribute
-must not show in another's replay, nor in its own recomputation of an earlier microbatch. So after each action
-the writes are taken out of the modules and kept with the stage, and put in for good only if the pass succeeds.
-The same goes for the model's own generators, from which outer code draws again on every stage.
+The stages of one rank share module objects, but work on different microbatches. What one stage writes to an attribute
+must not show in another stage's replay, nor in its own recomputation of an earlier microbatch. So after each action,
+the writes are undone in the modules and kept for that stage. They are made permanent only if the pass succeeds.
+The model's own generators are treated alike, since the outer code draws from them again on every stage.
+
+A *store* is a mutable container: a dict, list, set or deque, or an object's `__dict__` (see `values.mutable`).
 """
 
 import contextlib
@@ -18,37 +20,42 @@ from stagewise.model.module.stand_in import StandIn
 from stagewise.values import mutable
 
 Writes = dict[int, Any]
+"""The new content of each changed store, by the store's position in `Attributes.watch.stores`."""
 
 
 def stores_of(modules: Iterable[nn.Module]) -> list[Any]:
-    """The modules' attributes, what those lead to, and their tables of buffers and of forward hooks."""
+    """Return the modules' attribute dicts, the stores reachable from them, and the buffer and forward hook tables."""
     modules = list(modules)
     tables = [table for module in modules for table in (*private.forward_hooks(module), private.buffer_table(module))]
     return [*mutable.stores_in(mutable.walk(enumerate(filter(mutable.may_write, modules)))), *tables]
 
 
 class Attributes:
+    """Keeps each stage's writes to the modules' attributes, and its generators' states, for one pass."""
+
     def __init__(self, modules: Iterable[nn.Module], generators: Iterable[Any] = ()) -> None:
         self.watch = mutable.Watch(stores_of(modules))
         self._generators = [(generator, randomness.state_of(generator)) for generator in generators]
-        self._states: dict[int, list[bytes]] = {}
+        self._rng_states: dict[int, list[bytes]] = {}
         self._committed = False
         self.writes: dict[int, Writes] = {}
-        """By stage. Each is replaced, never changed, so that an old one can be gone back to."""
+        """Each stage's writes so far. An entry is replaced and never changed, so a recomputation can use an old one."""
 
     def __bool__(self) -> bool:
         return bool(self.watch.stores)
 
     @contextlib.contextmanager
     def forward(self, stage: int) -> Iterator[Writes]:
-        self.watch.apply(writes := self.writes.get(stage, {}))
-        for (generator, _), state in zip(self._generators, self._states.get(stage, ()), strict=False):
+        """Show a stage its own earlier writes during a forward, and yield them. Afterwards, set its new ones aside."""
+        writes = self.writes.get(stage, {})
+        self.watch.apply(writes)
+        for (generator, _), state in zip(self._generators, self._rng_states.get(stage, ()), strict=False):
             randomness.set_state(generator, state)
         try:
             yield writes
         finally:
             self.writes[stage] = self.watch.revert()
-            self._states[stage] = [randomness.state_of(generator) for generator, _ in self._generators]
+            self._rng_states[stage] = [randomness.state_of(generator) for generator, _ in self._generators]
             for generator, initial in self._generators:
                 randomness.set_state(generator, initial)
 
@@ -58,7 +65,7 @@ class Attributes:
 
     @contextlib.contextmanager
     def looking_back(self, writes: Writes, recomputing: bool) -> Iterator[None]:
-        """For backward. What a recomputation writes is dropped."""
+        """Show a stage these writes during a backward. Whatever an activation recomputation writes is dropped."""
         self.watch.apply(writes)
         try:
             yield
@@ -67,25 +74,28 @@ class Attributes:
                 self.watch.revert()
 
     def renew(self) -> None:
-        """For backwards that come in a later call: from now on, the modules are put back to how they are now."""
+        """Take the modules' present state as the one to return to, for backwards that run in a later call."""
         self.watch = mutable.Watch(self.watch.stores)
         self._committed = True
 
     def commit(self, modules: dict[int, list[nn.Module]]) -> None:
-        """A module keeps what its own stage wrote; all else, what the latest stage wrote, which saw the most."""
+        """Make the writes permanent, given each stage's modules.
+
+        A module gets what its own stage wrote. Any other store gets what the latest stage wrote, which saw the most.
+        """
         if self._committed:
             return
         for stage in sorted(self.writes):
             self.watch.apply({at: new for at, new in self.writes[stage].items() if not _has_stand_in(new)})
-            for (generator, initial), state in zip(self._generators, self._states[stage], strict=True):
+            for (generator, initial), state in zip(self._generators, self._rng_states[stage], strict=True):
                 if state != initial:
                     randomness.set_state(generator, state)
         for stage in sorted(self.writes)[:-1]:
             if writes := self.writes[stage]:
-                own = set(map(id, stores_of(modules[stage])))
-                self.watch.apply({at: new for at, new in writes.items() if id(self.watch.stores[at]) in own})
+                stage_stores = set(map(id, stores_of(modules[stage])))
+                self.watch.apply({at: new for at, new in writes.items() if id(self.watch.stores[at]) in stage_stores})
 
 
 def _has_stand_in(content: Any) -> bool:
-    """Such content is the echo of another stage's unit, and of no use once the pass is over."""
+    """Return whether a store holds a placeholder for another stage's tensor, which is useless after the pass."""
     return any(isinstance(item, StandIn) for item in (content.values() if isinstance(content, dict) else content))

@@ -1,4 +1,7 @@
-"""Read and write what plain tensors and generators hold, as variables whose readings compare by identity."""
+"""Read and write the contents of tensors and generators, for `variables.Variable`.
+
+A reading stays the same object for as long as the content is unchanged, so that readings can be compared by identity.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,47 +13,43 @@ from torch import Tensor
 
 from stagewise import private
 from stagewise.model import randomness
-from stagewise.runtime.tracking.snapshot import same
+from stagewise.runtime.tracking.snapshot import is_writable, same
 
-_SMALL = 4096  # elements that are compared at each reading
+_MAX_COMPARED = 4096  # elements; a larger tensor is only sampled at each reading
 
 
 def as_tensor(item: Tensor | np.ndarray) -> Tensor | None:
-    """Return a tensor on the item's memory, or None if the item is a weight or its values cannot be followed."""
+    """Return a tensor that shares the item's memory, or None if the item is a weight or cannot be read and restored."""
     if isinstance(item, np.ndarray):
         if item.dtype.kind not in "biufc" or not (item.flags.writeable and item.dtype.isnative):
             return None
         if isinstance(item, np.memmap) or any(stride < 0 for stride in item.strides):
             return None
-        with _plainly(), contextlib.suppress(TypeError):  # torch lacks some dtypes
+        with _unobserved(), contextlib.suppress(TypeError):  # torch lacks some dtypes
             return torch.from_numpy(item)
         return None
-    if type(item) is not Tensor or item.layout != torch.strided or item.is_meta or item.is_nested:
+    if type(item) is not Tensor or item.is_meta or item.is_nested or not is_writable(item):
         return None
-    if item.requires_grad and item.is_leaf:
-        return None
-    # An expanded tensor cannot be written to.
-    if any(size > 1 and not stride for size, stride in zip(item.shape, item.stride(), strict=True)):
-        return None
-    return item
+    return None if item.requires_grad and item.is_leaf else item
 
 
 class TensorContent:
-    """A reading is a copy of the tensor, and stays the same copy for as long as the values do.
+    """Follows a tensor's values. A reading is a copy of the tensor, which is made anew only when the values change.
 
-    Variables are read around every unit, which is too often to compare a large tensor. Its version counter and a
-    sample stand for it, until `compare_in_full` finds that it is written to in another way, as through `.data`.
+    Variables are read around every unit, which is too often to compare a large tensor in full. Only its version
+    counter and a sample are compared, until `compare_in_full` finds a write that they missed, as through `.data`.
+    Pass `versioned=False` if writes bypass the counter anyway, as for a NumPy array.
     """
 
     def __init__(self, tensor: Tensor, versioned: bool) -> None:
         self._tensor, self._versioned = tensor, versioned and not tensor.is_inference()
-        self.is_large = tensor.numel() > _SMALL
+        self.is_large = tensor.numel() > _MAX_COMPARED
         self._sampled = self.is_large
         self._copy: Tensor | None = None
         self._version = 0
 
     def read(self) -> list[Any]:
-        with _plainly():
+        with _unobserved():
             version = private.version(self._tensor) if self._versioned else 0
             sampled = self._sampled and version == self._version
             if self._copy is None or not self._equals(self._copy, sampled):
@@ -59,17 +58,19 @@ class TensorContent:
         return [self._copy]
 
     def glance(self) -> list[Any]:
-        """Read it in a real step. On a GPU that goes by the version alone, since a comparison would wait."""
-        if self._copy is None or self._tensor.is_cpu:
-            return self.read()
-        if self._versioned and private.version(self._tensor) != self._version:
+        """Like `read`, but for a real step: a GPU tensor is judged by its version, as comparing would synchronize."""
+        if (
+            self._copy is None
+            or self._tensor.is_cpu
+            or (self._versioned and private.version(self._tensor) != self._version)
+        ):
             return self.read()
         return [self._copy]
 
     def write(self, value: list[Any]) -> None:
         (copy,) = value
         self._copy = copy
-        with _plainly(), torch.inference_mode(self._tensor.is_inference()):
+        with _unobserved(), torch.inference_mode(self._tensor.is_inference()):
             if copy.shape == self._tensor.shape:
                 self._tensor.data.copy_(copy)
             else:
@@ -77,7 +78,7 @@ class TensorContent:
 
     def compare_in_full(self) -> None:
         """Stop relying on the version and the sample, if they have missed a change since the last reading."""
-        with _plainly():
+        with _unobserved():
             if self._sampled and self._copy is not None and not self._equals(self._copy, sampled=False):
                 self._sampled = False
 
@@ -85,13 +86,13 @@ class TensorContent:
         tensor = self._tensor.detach()
         if not sampled or tensor.shape != copy.shape or not (tensor.is_contiguous() and copy.is_contiguous()):
             return same(tensor, copy)
-        now, old = tensor.view(-1), copy.view(-1)
-        step = len(now) // 251 + 1
-        return same(now[:256], old[:256]) and same(now[::step], old[::step])
+        current, previous = tensor.view(-1), copy.view(-1)
+        step = len(current) // 251 + 1
+        return same(current[:256], previous[:256]) and same(current[::step], previous[::step])
 
 
 class GeneratorState:
-    """A reading is the generator's state, and stays the same object for as long as nothing is drawn."""
+    """Follows a generator. A reading is its state, which stays the same object for as long as nothing is drawn."""
 
     def __init__(self, generator: Any) -> None:
         self._generator, self._state = generator, b""
@@ -108,7 +109,7 @@ class GeneratorState:
 
 
 @contextlib.contextmanager
-def _plainly() -> Iterator[None]:
-    """Readings are taken in the middle of a forward, and whatever watches that must not see them."""
+def _unobserved() -> Iterator[None]:
+    """Hide operations from torch function and dispatch modes, since readings are taken within a watched forward."""
     with private.plain_tensors(), private.no_dispatch_modes():
         yield

@@ -1,4 +1,4 @@
-"""Count the bytes of the tensors that some code makes. Only CUDA's allocator keeps such a count itself."""
+"""Count the bytes of the tensors that some code allocates, on any device. Only CUDA's allocator counts by itself."""
 
 import weakref
 from typing import Any
@@ -11,20 +11,23 @@ from stagewise.values.nested import tensors_in
 
 
 def storages_in(value: Any) -> dict[int, torch.UntypedStorage]:
-    """Each once, by id."""
+    """Return the storages of the dense tensors in a nested value, by id."""
     with private.plain_tensors():
-        found = [t.untyped_storage() for t in tensors_in(value) if t.layout == torch.strided and not t.is_nested]
-    return {id(storage): storage for storage in found}
+        storages = [t.untyped_storage() for t in tensors_in(value) if t.layout == torch.strided and not t.is_nested]
+    return {id(storage): storage for storage in storages}
 
 
 def bytes_in(value: Any) -> int:
-    """What the tensors would take as dense copies."""
+    """Return the bytes that dense copies of the tensors in a nested value would take."""
     with private.plain_tensors():
         return sum({id(t): t.numel() * t.element_size() for t in tensors_in(value)}.values())
 
 
 class Meter(private.DispatchMode):
-    """It sees what operations return, and not what a kernel uses within."""
+    """While entered, counts the `live` and `peak` bytes of new storages, on one device if that is given.
+
+    It sees the results of operations, and not the workspace that a kernel uses internally.
+    """
 
     def __init__(self, device: torch.device | None = None) -> None:
         super().__init__()
@@ -35,12 +38,13 @@ class Meter(private.DispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if isinstance(result, Tensor | tuple | list):
-            given = storages_in((args, kwargs))
-            made = storages_in(result).items()
-            self.count({key: own for key, own in made if key not in given and self._device in (None, own.device)})
+            inputs = storages_in((args, kwargs))
+            outputs = storages_in(result).items()
+            self.count({key: s for key, s in outputs if key not in inputs and self._device in (None, s.device)})
         return result
 
     def count(self, storages: dict[int, torch.UntypedStorage]) -> None:
+        """Count these storages, given by id, as live until they are freed."""
         for key in storages.keys() - self._counted.keys():
 
             def free(_: object, key: int = key, size: int = storages[key].nbytes()) -> None:

@@ -8,7 +8,8 @@ from torch import nn
 def drop_tracebacks(error: BaseException, earlier: BaseException | None) -> None:
     """Strip an error and its causes of their frames, so that whoever keeps it, as a notebook does, keeps no tensors.
 
-    A rank's error has the traceback in its text. `earlier` is the caller's own error, if it is handling one.
+    Nothing is lost, since a rank's error has the traceback in its text. `earlier` is the error that the caller is
+    handling, if any, which is left alone.
     """
     error.__traceback__ = None
     for link in (error.__cause__, error.__context__):
@@ -17,6 +18,6 @@ def drop_tracebacks(error: BaseException, earlier: BaseException | None) -> None
 
 
 def dismantle(modules: Iterable[nn.Module]) -> None:
-    """Empty modules that nothing will use again. A hook that is a method, for one, puts a model into a cycle."""
+    """Clear modules that nothing will use again. A model is often in a cycle, as when one of its methods is a hook."""
     for module in list(modules):
         vars(module).clear()

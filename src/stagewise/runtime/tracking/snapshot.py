@@ -1,4 +1,4 @@
-"""Put back the buffers and generators that a forward changed, for recomputation and for abandoned steps."""
+"""Restore the buffers and generators that a forward changed, for activation recomputation and for failed steps."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -12,7 +12,7 @@ from stagewise.model.state.tensors import Tensors
 
 
 class Snapshot:
-    """The buffers among `names`, and the model's own generators."""
+    """A copy of the buffers among `names`, and of the states of the model's own generators."""
 
     def __init__(self, tensors: Tensors, names: Iterable[str]) -> None:
         self._tensors = tensors
@@ -20,46 +20,51 @@ class Snapshot:
         self._buffers = {
             name: (buffer, buffer.detach().clone() if is_writable(buffer) else None) for name, buffer in buffers.items()
         }
-        self._states = [(generator, randomness.state_of(generator)) for generator in tensors.generators().values()]
+        """Each buffer's object, and a copy of its data if it can be written to."""
+        self._rng_states = [(generator, randomness.state_of(generator)) for generator in tensors.generators().values()]
 
     def restore(self, names: Iterable[str] | None = None) -> None:
-        """Put back those buffers, or else all of them and the generators."""
+        """Restore the named buffers. Without names, restore all buffers and the generators."""
         if names is None:
-            for generator, state in self._states:
+            for generator, state in self._rng_states:
                 randomness.set_state(generator, state)
         for name in self._buffers.keys() & (self._buffers if names is None else names):
             buffer, data = self._buffers[name]
             for table, key in self._tensors.places[name]:
                 table[key] = buffer
             if data is not None and buffer.shape == data.shape:
-                buffer.data.copy_(data)  # unseen by autograd, for which other microbatches have saved the buffer
+                buffer.data.copy_(data)  # hidden from autograd, since other microbatches have saved the buffer
             elif data is not None:
                 buffer.data = data.clone()
 
     def changed(self, name: str) -> bool:
-        (buffer, data), now = self._buffers[name], self._tensors[name]
-        return now is not buffer if data is None else now is None or not same(now, data)
+        """Return whether a buffer has other values now, or has been replaced if it cannot be written to."""
+        buffer, data = self._buffers[name]
+        if data is None:
+            return self._tensors[name] is not buffer
+        return self._tensors[name] is None or not same(self._tensors[name], data)
 
     def value(self, name: str) -> Tensor | None:
-        """Return what a buffer was."""
+        """Return a buffer's value at the time of the snapshot."""
         buffer, data = self._buffers[name]
         return buffer if data is None else data
 
     def moved(self, generators: dict[str, Any]) -> dict[str, bytes]:
-        """Return the states of those of the generators that have been made or drawn from since."""
-        before = {id(generator): state for generator, state in self._states}
+        """Return, by name, the states of the generators that have been made or drawn from since the snapshot."""
+        before = {id(generator): state for generator, state in self._rng_states}
         states = {name: randomness.state_of(generator) for name, generator in generators.items()}
         return {name: state for name, state in states.items() if state != before.get(id(generators[name]))}
 
 
 def same(a: Tensor, b: Tensor) -> bool:
+    """Like `torch.equal`, but a NaN equals a NaN."""
     if a.shape != b.shape:
         return False
     return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())
 
 
 def is_writable(buffer: Tensor | None) -> bool:
-    """An expanded buffer cannot be written to, by the model or by us."""
+    """Return whether a buffer is dense, has its data here, and is not expanded, so that it can be changed in place."""
     if buffer is None or absent.is_absent(buffer) or buffer.layout != torch.strided:
         return False
-    return all(stride or size == 1 for size, stride in zip(buffer.shape, buffer.stride(), strict=True))
+    return all(stride or size <= 1 for size, stride in zip(buffer.shape, buffer.stride(), strict=True))
