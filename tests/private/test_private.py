@@ -302,3 +302,9 @@ def test_norms():
 
 def test_running_ddp():
     assert private.running_ddp() is None  # tests/programs/fairscale_stages.py has one that runs
+
+
+def test_profiler_enabled():
+    assert not private.profiler_enabled()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        assert private.profiler_enabled()

@@ -342,3 +342,8 @@ def stop_allocating_to(device: torch.device, pool: Any) -> None:
 def is_wrapped(tensor: Tensor) -> bool:
     """Return whether a `torch.func` transform has wrapped the tensor, which then has no storage of its own."""
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def profiler_enabled() -> bool:
+    """Return whether torch's profiler is recording on this thread."""
+    return torch.autograd._profiler_enabled()

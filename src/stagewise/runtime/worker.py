@@ -12,7 +12,7 @@ import warnings
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -54,6 +54,8 @@ from stagewise.values.message import Message
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 class Worker:
     """Serves a pipeline's calls on one device. Unless a method says otherwise, all workers must call it together.
@@ -67,21 +69,20 @@ class Worker:
         self._stream: asynchronous.AsyncStream | None = None
         """The microbatches that an asynchronous schedule has under way."""
 
-    def call(self, method: str | Callable[..., Any], *args: Any) -> Any:
+    def call(self, method: Callable[..., T], *args: Any) -> T:
         """Call one of the methods below. An error that only this worker knows of ends the pipeline."""
-        function = getattr(Worker, method) if isinstance(method, str) else method
         activity, earlier_error = self.context.activity, sys.exception()
         try:
-            activity.call = function.__name__
+            activity.call = method.__name__
             with torch.inference_mode(False):
                 if self._options.asynchronous:
-                    self._prepare_asynchronous(function)
-                return function(self, *args)
+                    self._prepare_asynchronous(method)
+                return method(self, *args)
         except PipelineError as error:
             drop_tracebacks(error, earlier_error)
             raise
         except Exception as error:  # the other workers do not know of it, and so are out of step
-            raise rank_error(self.context.global_rank, function.__name__, error, RankLost) from error
+            raise rank_error(self.context.global_rank, method.__name__, error, RankLost) from error
         finally:
             activity.call = ""
 
@@ -351,11 +352,10 @@ class Worker:
         # A rank that still owes its scheduler a step would take that step from the new rate.
         if method not in _WITHOUT_DRAINING or (method is Worker.set_lr and self._options.lr_scheduler):
             self.drain()
-        pending = self._training.pending
-        if method in (Worker.state, Worker.save_pretrained) and pending and self.context.global_rank == 0:
+        if method in (Worker.state, Worker.save_pretrained) and self._training.pending and not self.context.global_rank:
             warnings.warn(
-                f"These weights lack the last {pending} microbatches, whose gradients wait for enough others to make "
-                f"an update of {schedule}. A checkpoint keeps them.",
+                f"These weights lack the last {self._training.pending} microbatches, whose gradients wait for enough "
+                f"others to make an update of {schedule}. A checkpoint keeps them.",
                 stacklevel=1,
             )
 

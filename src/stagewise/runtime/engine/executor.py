@@ -16,6 +16,7 @@ from typing import Protocol
 
 import torch
 
+from stagewise import private
 from stagewise.errors import PipelineError, RankLost
 from stagewise.model.scope import Missing, Scope, Withheld
 from stagewise.parallel.context import ParallelContext
@@ -103,7 +104,7 @@ class Executor:
         """Carry out the instructions. A failure is kept for `finish` to raise."""
         transport = self._context.pp_group
         # A named range costs several microseconds even when no profiler listens.
-        profiling = torch.autograd._profiler_enabled()
+        profiling = private.profiler_enabled()
         for instruction in instructions:
             with torch.profiler.record_function(f"stagewise: {instruction}") if profiling else _UNNAMED:
                 if isinstance(instruction, Compute):
