@@ -12,7 +12,7 @@ MIB = 2**20
 
 
 def units(names, head=1):
-    """A chain, whose last unit is `head` times as heavy as the others."""
+    """Return a chain of units, whose last unit is `head` times as heavy as the others."""
     weights = [1] * (len(names) - 1) + [head]
     return [
         Unit(
@@ -26,19 +26,20 @@ def units(names, head=1):
     ]
 
 
-def made(schedule="1f1b", ranks=2, microbatches=4, names=None, head=1, **machine):
+def fake_plan(schedule="1f1b", ranks=2, microbatches=4, names=None, head=1, **machine):
+    """Return a measured plan for a chain of units. Further keywords are fields of its `Machine`."""
     names = names or ["embed", *(f"layers.{i}" for i in range(2 * ranks)), "head"]
     plan = layouts(units(names, head), Request(ranks, microbatches, schedule))[0]
     machine = {"limits": (128 * MIB,) * ranks, "update": Update(1e-5, 1e-10, 2.0, 1.0)} | machine
     return dataclasses.replace(plan, machine=Machine((1.0,) * ranks, **machine), reason="Because.", remarks=("Mind.",))
 
 
-def spread(**options):
-    """The ranks share the microbatches of the last stage."""
-    return next(with_heaviest_spread(made(head=8, **options)))
+def spread_plan(**options):
+    """Return a plan in which the ranks share the microbatches of the last stage."""
+    return next(with_heaviest_spread(fake_plan(head=8, **options)))
 
 
 def slower(step, by=1.25):
-    """As a measured step would be: later, and with gaps."""
-    spans = [[Span(s.action, by * s.start, by * s.start + s.end - s.start) for s in own] for own in step.spans]
-    return Step(spans, [memory._replace(activations=2 * memory.activations) for memory in step.memory])
+    """Return the step as a measurement might show it: later, with gaps, and with more activations."""
+    stretched = [[Span(s.action, by * s.start, by * s.start + s.end - s.start) for s in spans] for spans in step.spans]
+    return Step(stretched, [memory._replace(activations=2 * memory.activations) for memory in step.memory])

@@ -12,7 +12,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from plans import MIB, made, slower, spread
+from plans import MIB, fake_plan, slower, spread_plan
 
 import stagewise as sw
 from stagewise.plan.grid import Grid
@@ -50,9 +50,9 @@ def words_in_every_form(pictured):
 
 
 def boxes(svg):
-    """The place and width of those that have a tip, with it."""
-    found = (box for box in ElementTree.fromstring(svg).iter(f"{SVG}rect") if len(box))
-    return [(box[0].text, float(box.get("x")), float(box.get("width"))) for box in found]
+    """Return the tooltip, position and width of each box that has a tooltip."""
+    rects = (box for box in ElementTree.fromstring(svg).iter(f"{SVG}rect") if len(box))
+    return [(box[0].text, float(box.get("x")), float(box.get("width"))) for box in rects]
 
 
 def profiled(plan):
@@ -83,7 +83,7 @@ def test_with_less_room_the_timeline_has_letters_and_then_shades():
 
 
 def test_a_plan_has_its_figures_in_every_form():
-    plan = made()
+    plan = fake_plan()
     step = plan.predicted
     for words in words_in_every_form(plan):
         assert "1f1b on 2 ranks, 4 microbatches" in words and "embed .. layers.1" in words
@@ -98,7 +98,7 @@ def test_a_plan_has_its_figures_in_every_form():
 
 
 def test_recomputed_offloaded_and_spread_stages_are_marked():
-    plan = dataclasses.replace(spread(), recompute=("always", "offload", "never"))
+    plan = dataclasses.replace(spread_plan(), recompute=("always", "offload", "never"))
     counts = [sum(action[:2] == ("F", 2) for action in order) for order in plan.tuned]
     for words in words_in_every_form(plan):
         assert "(recomputed)" in words and "(offloaded)" in words
@@ -106,22 +106,22 @@ def test_recomputed_offloaded_and_spread_stages_are_marked():
 
 
 def test_the_grid_is_stated_and_a_rank_shows_one_slice():
-    plan = dataclasses.replace(made(), grid=Grid(4, "optimizer", 2, frozenset({"head.weight"}), "bf16"))
+    plan = dataclasses.replace(fake_plan(), grid=Grid(4, "optimizer", 2, frozenset({"head.weight"}), "bf16"))
     for words in words_in_every_form(plan):
         assert "16 workers: 2 ranks x 4 replicas x 2 tensor-parallel slices." in words
         assert "The replicas shard the optimizer state. Mixed precision: bf16." in words
-    assert "2,621,440" in str(plan) and "workers" not in str(made())
+    assert "2,621,440" in str(plan) and "workers" not in str(fake_plan())
     assert json.loads(profiled(plan).to_json())["traceEvents"]
 
 
 def test_before_the_first_batch_there_are_no_times():
-    for words in words_in_every_form(dataclasses.replace(made(), machine=None)):
+    for words in words_in_every_form(dataclasses.replace(fake_plan(), machine=None)):
         assert "Nothing is measured yet" in words and "20% idle" in words and "layers.2 .. head" in words
         assert not re.search(r"\bms\b|MiB|Predicted", words)
 
 
 def test_estimates_are_marked_in_every_form():
-    plan = made(assumed="an H100")
+    plan = fake_plan(assumed="an H100")
     for words in (*words_in_every_form(plan), *words_in_every_form(profiled(plan))):
         assert "estimates for an H100" in words and "Estimated step" in words and "redicted" not in words
     assert {"name": "Estimated for an H100"} in [e["args"] for e in json.loads(profiled(plan).to_json())["traceEvents"]]
@@ -129,16 +129,16 @@ def test_estimates_are_marked_in_every_form():
 
 def test_names_stay_text():
     names = ["<script>alert(1)</script>", "\x1b[2J\r\n\x00", '"&amp;\u202e\ud800', "</style><img src=x>"]
-    plan = made("zb_v", names=names, assumed="<b>\x07")
+    plan = fake_plan("zb_v", names=names, assumed="<b>\x07")
     plan = dataclasses.replace(plan, reason="<a href=x>\x1b]0;")
     for words in words_in_every_form(profiled(plan)):
         assert all(name in words for name in (names[0], r"\x1b[2J\r\n\x00", r'"&amp;\u202e\ud800', names[3]))
         assert words.isprintable() and r"<b>\x07" in words
-    assert Page(plan.to_html()).tags == Page(made("zb_v").to_html()).tags
+    assert Page(plan.to_html()).tags == Page(fake_plan("zb_v").to_html()).tags
 
 
 def test_an_ascii_terminal_can_print_any_name(monkeypatch):
-    plan = made(names=["\u5c42", "b"])
+    plan = fake_plan(names=["\u5c42", "b"])
     assert "\u5c42" in repr(plan)
     monkeypatch.setattr(sys, "stdout", stream := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
     print(plan, flush=True)
@@ -147,16 +147,16 @@ def test_an_ascii_terminal_can_print_any_name(monkeypatch):
 
 @pytest.mark.parametrize("columns", [72, 80, 132])
 def test_the_text_fits_the_terminal(columns, monkeypatch):
-    plan = made("zb_v", 4, 8, names=[f"model.language_model.decoder.layers.{i}" for i in range(16)])
+    plan = fake_plan("zb_v", 4, 8, names=[f"model.language_model.decoder.layers.{i}" for i in range(16)])
     usual = repr(plan)
     monkeypatch.setenv("COLUMNS", str(columns))
-    for pictured in (plan, profiled(plan), made(ranks=12, microbatches=64), sw.make_schedule("v_min", 4, 8)):
+    for pictured in (plan, profiled(plan), fake_plan(ranks=12, microbatches=64), sw.make_schedule("v_min", 4, 8)):
         assert max(map(len, str(pictured).splitlines())) <= columns
     assert repr(plan) == usual  # the processes of a job compare it
 
 
 def test_a_page_needs_nothing_else():
-    html = profiled(made()).to_html()
+    html = profiled(fake_plan()).to_html()
     page = Page(html)
     assert html.startswith("<!DOCTYPE html>") and "prefers-color-scheme: dark" in html
     assert {"svg", "table"} <= page.tags and not {"script", "img", "iframe"} & page.tags
@@ -165,8 +165,8 @@ def test_a_page_needs_nothing_else():
 
 
 def test_boxes_are_where_and_as_long_as_their_actions_and_memory():
-    profile = profiled(made("zb_h1"))
-    spans = [span for step in (profile.measured, profile.predicted) for own in step.spans for span in own]
+    profile = profiled(fake_plan("zb_h1"))
+    spans = [span for step in (profile.measured, profile.predicted) for rank_spans in step.spans for span in rank_spans]
     timed = sorted((x, width) for tip, x, width in boxes(profile.to_svg()) if tip.endswith("ms"))
     scale = (timed[-1][0] - timed[0][0]) / max(span.start for span in spans)
     assert [x - timed[0][0] for x, _ in timed] == pytest.approx(sorted(scale * s.start for s in spans), abs=0.2)
@@ -178,21 +178,21 @@ def test_boxes_are_where_and_as_long_as_their_actions_and_memory():
 
 
 def test_shares_of_time_add_up_to_the_work():
-    step = made("zb_v", 4, 16).predicted
-    found = shares(step.spans[1], step.seconds, 7)
-    assert sum(map(sum, found.values())) * step.seconds / 7 == pytest.approx(step.busy[1])
-    assert all(sum(column) <= 1 + 1e-9 for column in zip(*found.values(), strict=True))
+    step = fake_plan("zb_v", 4, 16).predicted
+    by_kind = shares(step.spans[1], step.seconds, 7)
+    assert sum(map(sum, by_kind.values())) * step.seconds / 7 == pytest.approx(step.busy[1])
+    assert all(sum(column) <= 1 + 1e-9 for column in zip(*by_kind.values(), strict=True))
 
 
 def test_64_ranks_and_256_microbatches_stay_small():
-    plan = made("1f1b", 64, 256)
+    plan = fake_plan("1f1b", 64, 256)
     assert len(plan.to_html()) < 250_000 and "height: share of the time" in plan.to_svg()
     lines = str(plan).splitlines()
     assert len(lines) < 2 * 64 + 20 and max(map(len, lines)) <= 100
 
 
 def test_a_profile_shows_both_steps_on_one_scale():
-    profile = profiled(made())
+    profile = profiled(fake_plan())
     for words in words_in_every_form(profile):
         assert "Measured step: 57" in words and "Predicted step: 46.1 ms" in words and "124% of the time" in words
     measured, predicted = (line.rindex("U") - 8 for line in str(profile).splitlines() if line.startswith("rank 0 "))
@@ -200,8 +200,11 @@ def test_a_profile_shows_both_steps_on_one_scale():
 
 
 def test_a_profile_of_an_unmeasured_plan_or_of_fewer_microbatches():
-    plan = spread()
-    first = [[span for span in own if span.action and not span.action.microbatch] for own in plan.predicted.spans]
+    plan = spread_plan()
+    first = [
+        [span for span in rank_spans if span.action and not span.action.microbatch]
+        for rank_spans in plan.predicted.spans
+    ]
     assert "- / " in str(Profile(plan, Step(first, [Memory()] * 2)))
     alone = Profile(dataclasses.replace(plan, machine=None), plan.predicted)
     assert alone.predicted is None
@@ -209,7 +212,7 @@ def test_a_profile_of_an_unmeasured_plan_or_of_fewer_microbatches():
 
 
 def test_a_trace_has_a_track_for_each_rank_of_each_step(tmp_path):
-    profile = profiled(made("zb_v"))
+    profile = profiled(fake_plan("zb_v"))
     profile.save(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     names = {(event["pid"], event.get("tid")): event["args"]["name"] for event in events if event["ph"] == "M"}
@@ -226,7 +229,9 @@ def test_a_trace_has_a_track_for_each_rank_of_each_step(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "pictured", [made(), sw.make_schedule("zb_v", 2, 2), profiled(made())], ids=["plan", "schedule", "profile"]
+    "pictured",
+    [fake_plan(), sw.make_schedule("zb_v", 2, 2), profiled(fake_plan())],
+    ids=["plan", "schedule", "profile"],
 )
 def test_the_suffix_chooses_the_form(pictured, tmp_path):
     for name, form in {"a.json": pictured.to_json, "a.SVG": pictured._repr_svg_, "a b.html": pictured.to_html}.items():

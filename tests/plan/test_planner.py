@@ -1,6 +1,7 @@
 """The planner, on made-up costs, so that nothing here depends on a clock."""
 
 import dataclasses
+import logging
 import random
 
 import pytest
@@ -12,7 +13,7 @@ from stagewise.plan.costs.scaling import counts_for, scaled
 from stagewise.plan.grid import Grid, owners
 from stagewise.plan.named import RECIPES
 from stagewise.plan.planner import choose
-from stagewise.plan.planner.choose import best_plan
+from stagewise.plan.planner.choose import best_plan, best_plan_for_whole_loss
 from stagewise.plan.planner.layouts import Request
 from stagewise.plan.units import Cost, Footprint, Size, Unit, Value
 
@@ -35,7 +36,8 @@ def machine(ranks=2, limit=2**40, **fields):
 def plan_for(units, on, microbatches=8, **request):
     plan = best_plan({microbatches: units}, Request(len(on.speeds), microbatches, **request), on)
     for count in (microbatches, 1, microbatches + 1):  # the checker must accept every one
-        plan.programs(count), plan.programs(count, backward=False)
+        plan.programs(count)
+        plan.programs(count, backward=False)
     return plan
 
 
@@ -68,6 +70,25 @@ def test_any_limit_is_kept_or_refused_with_one_that_is_enough(seed):
         assert needed > limit
         plan = plan_for(units, machine(ranks, limit := needed), count)
     assert max(peaks(plan)) <= limit
+
+
+def test_the_planner_logs_what_it_chose_and_why(caplog):
+    with caplog.at_level(logging.DEBUG, "stagewise.plan"):
+        plan = plan_for(chain([1] * 4), machine())
+    (choice,) = (record.getMessage() for record in caplog.records if record.levelno >= logging.INFO)
+    assert choice.startswith(f"Chose {plan.schedule}") and f"split={plan.split}" in choice
+    assert f"{1e3 * plan.predicted.seconds:.1f} ms" in choice and plan.reason and plan.reason in choice
+    assert any(message.startswith("Considered v_min") for message in caplog.messages)
+
+
+def test_a_schedule_that_cannot_serve_a_loss_on_the_whole_batch_is_logged_or_raised(caplog):
+    request = Request(2, 8, recompute="never")
+    with caplog.at_level(logging.INFO, "stagewise.plan"):
+        plan = best_plan_for_whole_loss({8: chain([1] * 4)}, request, machine(2, 64 * MIB))
+    assert plan.schedule != "gpipe" and "schedule='gpipe' cannot serve the loss on the whole batch: No" in caplog.text
+    with pytest.raises(sw.ConfigError, match="No plan fits") as caught:
+        best_plan_for_whole_loss({8: chain([1] * 4)}, request, machine(2, MIB))
+    assert 'schedule="auto"' not in str(caught.value)
 
 
 def test_memory_is_counted():
@@ -166,7 +187,7 @@ def test_microbatches_weigh_the_bubble_against_what_each_costs():
 
 def test_a_large_plan_is_reordered_for_the_best_count_only(monkeypatch):
     simulated, tuned = [], choose.tuned
-    monkeypatch.setattr(choose, "_MOST", 3000)
+    monkeypatch.setattr(choose, "_MAX_BUDGET", 3000)
     monkeypatch.setattr(choose, "tuned", lambda plan, effort: simulated.append(plan) or tuned(plan, effort))
     variants = {count: chain([1600 / count, 3300 / count] * 3) for count in (15, 16)}
     best_plan(variants, Request(2, 8), machine())
@@ -177,10 +198,10 @@ def test_owners_are_even_on_each_rank_whatever_the_order():
     rng = random.Random(0)
     sizes = {f"w{i}": rng.choice([1, 8, 30, 100]) for i in range(90)}
     holders = {name: (0, 2) if i < 6 else (i % 3,) for i, name in enumerate(sizes)}
-    found = owners(sizes, holders, 4)
-    assert found == owners(dict(reversed(sizes.items())), holders, 4)
+    owner_of = owners(sizes, holders, 4)
+    assert owner_of == owners(dict(reversed(sizes.items())), holders, 4)
     for rank in range(3):
-        loads = [sum(sizes[n] for n in sizes if found[n] == replica and rank in holders[n]) for replica in range(4)]
+        loads = [sum(sizes[n] for n in sizes if owner_of[n] == replica and rank in holders[n]) for replica in range(4)]
         assert max(loads) - min(loads) <= 30
     assert set(owners(sizes, holders, 1).values()) == {0} and owners({}, {}, 3) == {}
 
@@ -247,7 +268,7 @@ def test_slices_divide_what_is_sliced_and_sum_each_pairs_result():
 def test_the_partition_follows_the_slices_costs():
     units = chain([40, 40, 10, 10, 10, 10])
     grid = Grid(slices=4, sliced=frozenset({"0.w", "1.w"}))
-    assert [on_grid(given, units, "auto").split for given in (Grid(), grid)] == [(2, 4), (3, 3)]
+    assert [on_grid(option, units, "auto").split for option in (Grid(), grid)] == [(2, 4), (3, 3)]
 
 
 def test_sharding_is_named_as_a_remedy_and_is_one():

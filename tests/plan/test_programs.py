@@ -23,7 +23,7 @@ from stagewise.values.message import pack
 
 
 def random_schedule(rng, ranks, microbatches):
-    """A named one, or any valid order at all on any placement."""
+    """Return a named schedule, or any valid order at all on any placement."""
     if rng.random() < 0.7:
         recipe = RECIPES[rng.choice(sorted(RECIPES))]
         return sw.Schedule(recipe.order(recipe.place(ranks), microbatches))
@@ -173,4 +173,4 @@ def test_cuts_are_the_best_there_are(seed):
     cuts, poor = even_cuts(weights, allowed, count + 1), tuple(allowed[:count])
     assert cuts in itertools.combinations(allowed, count)
     assert squares(cuts) == min(map(squares, itertools.combinations(allowed, count)))
-    assert squares(best_cuts(poor, allowed, squares, hope=squares)) == squares(cuts)
+    assert squares(best_cuts(poor, allowed, squares, bound=squares)) == squares(cuts)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from oracle import SCHEDULES, check, mlp, rows
-from plans import made, spread
+from plans import fake_plan, spread_plan
 
 import stagewise as sw
 from stagewise.plan import stored
@@ -30,7 +30,10 @@ def edited(path, value, text=PLAN):
     document = json.loads(text)
     *parents, last = (int(key) if key.isdigit() else key for key in path.split("."))
     parent = functools.reduce(operator.getitem, parents, document)
-    parent.pop(last) if value is GONE else parent.__setitem__(last, value)
+    if value is GONE:
+        del parent[last]
+    else:
+        parent[last] = value
     return json.dumps(document)
 
 
@@ -44,15 +47,15 @@ def test_a_schedule_comes_back_equal_with_a_rank_on_a_line(name, tmp_path):
 
 
 PLANS = {
-    "named": made("zb_v"),
-    "own schedule": made(sw.make_schedule("zb_h1", 2, 4)),
-    "spread": spread(),
-    "orders in lists": dataclasses.replace(made(), tuned=sw.make_schedule("zb_h1", 2, 4).orders),
-    "unmeasured": dataclasses.replace(made(), machine=None),
-    "described": made(assumed="H100", limits=(80e9, 80e9), link=10**11),
-    "odd names": made(names=['"\\\n', "\u5c42 \U0001f600", "\ud800", "0F0"]),
-    "grid": dataclasses.replace(made(slice_link=1e11), grid=Grid(3, "gradients", 2, frozenset({"head.weight"}))),
-    "one rank": made(ranks=1, microbatches=1),
+    "named": fake_plan("zb_v"),
+    "own schedule": fake_plan(sw.make_schedule("zb_h1", 2, 4)),
+    "spread": spread_plan(),
+    "orders in lists": dataclasses.replace(fake_plan(), tuned=sw.make_schedule("zb_h1", 2, 4).orders),
+    "unmeasured": dataclasses.replace(fake_plan(), machine=None),
+    "described": fake_plan(assumed="H100", limits=(80e9, 80e9), link=10**11),
+    "odd names": fake_plan(names=['"\\\n', "\u5c42 \U0001f600", "\ud800", "0F0"]),
+    "grid": dataclasses.replace(fake_plan(slice_link=1e11), grid=Grid(3, "gradients", 2, frozenset({"head.weight"}))),
+    "one rank": fake_plan(ranks=1, microbatches=1),
 }
 
 
@@ -76,14 +79,14 @@ def test_files_of_format_1_still_load_and_run():
 
 
 def test_only_a_plan_with_a_grid_is_of_format_2():
-    for plan in (sw.Plan.from_json(PLAN), made()):
+    for plan in (sw.Plan.from_json(PLAN), fake_plan()):
         written, first = json.loads(plan.to_json()), json.loads(PLAN)
         assert (written["version"], written.keys(), written["machine"].keys()) == (
             1,
             first.keys(),
             first["machine"].keys(),
         )
-    assert json.loads(made(replica_link=1e9).to_json())["version"] == 2
+    assert json.loads(fake_plan(replica_link=1e9).to_json())["version"] == 2
     plan = sw.Plan.from_json(GRID_PLAN)
     assert plan.grid == Grid(2, "optimizer", 2, frozenset({"0.0.weight", "1.0.weight"}), "bf16")
     assert (plan.machine.replica_link, plan.machine.slice_link) == (4e10, 3.6e11) and plan.to_json() == GRID_PLAN
@@ -179,7 +182,10 @@ def test_a_plan_that_was_edited_wrongly(path, value, message):
 
 
 def places(data, path=""):
-    for key, item in data.items() if isinstance(data, dict) else enumerate(data) if isinstance(data, list) else ():
+    """Yield the path of every value in a JSON document."""
+    if not isinstance(data, dict | list):
+        return
+    for key, item in data.items() if isinstance(data, dict) else enumerate(data):
         if "." not in str(key):
             yield f"{path}{key}"
             yield from places(item, f"{path}{key}.")
@@ -224,7 +230,7 @@ def test_a_schedule_that_was_edited_wrongly(orders, message):
         (PLAN.replace('"version": 1', '"version": 1, "split": [3]').encode(), 'An object has "split" twice'),
         (PLAN.replace("remark.", "r\u00e9mark").encode("cp1252"), "not text in UTF-8 or UTF-16, at byte"),
         (SCHEDULE.encode(), "It holds a schedule, which is for sw.Schedule.load and schedule="),
-        (made().to_html().encode(), "It is a picture or a page"),
+        (fake_plan().to_html().encode(), "It is a picture or a page"),
         (b"[1]", "other JSON"),
         (b"[" * 200_000, "nested too deeply"),
         (b"1" * 5000, "thousands of digits"),
@@ -257,13 +263,13 @@ def test_text_and_paths_are_not_mistaken_for_each_other(tmp_path):
 def test_what_could_not_be_read_again_is_not_written(tmp_path, monkeypatch):
     (path := tmp_path / "plan.json").write_text("earlier")
     with pytest.raises(sw.ConfigError, match=r"cannot be stored. machine.latency is NaN"):
-        made(latency=float("nan")).save(path)
-    monkeypatch.setattr(stored_values, "MOST_ACTIONS", 5)
+        fake_plan(latency=float("nan")).save(path)
+    monkeypatch.setattr(stored_values, "MAX_ACTIONS", 5)
     with pytest.raises(sw.ConfigError, match=r"cannot be stored. orders has more than 5 actions"):
         sw.make_schedule("1f1b", 2, 2).save(path)
-    monkeypatch.setattr(stored, "MOST_BYTES", 100)
+    monkeypatch.setattr(stored, "MAX_BYTES", 100)
     with pytest.raises(sw.ConfigError, match=r"cannot be stored. It is larger"):
-        made().save(path)
+        fake_plan().save(path)
     assert path.read_text() == "earlier"
 
 
@@ -274,13 +280,13 @@ def test_a_save_that_fails_leaves_the_earlier_file_and_nothing_else(tmp_path, mo
     (path := tmp_path / "plan.json").write_text("earlier")
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(sw.ConfigError, match=r"Cannot save to .*plan.json: No space left"):
-        made().save(path)
+        fake_plan().save(path)
     assert path.read_text() == "earlier" and list(tmp_path.iterdir()) == [path]
 
 
 def test_saving_makes_folders_follows_links_and_keeps_permissions(tmp_path):
-    made("gpipe").save(path := tmp_path / "new" / "plan.json")
+    fake_plan("gpipe").save(path := tmp_path / "new" / "plan.json")
     path.chmod(0o600)
     (link := tmp_path / "link.json").symlink_to(path)
-    made().save(link)
-    assert sw.Plan.load(path) == made() and link.is_symlink() and path.stat().st_mode & 0o777 == 0o600
+    fake_plan().save(link)
+    assert sw.Plan.load(path) == fake_plan() and link.is_symlink() and path.stat().st_mode & 0o777 == 0o600

@@ -1,4 +1,4 @@
-"""Actions, and what each must wait for."""
+"""The actions that schedules consist of, and the edges between stages that make one action wait for another."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,14 +6,14 @@ from typing import NamedTuple
 KINDS = ("F", "B", "W", "BW")
 
 Weights = int | str | None
-"""Which an action runs on: a version, the prediction for "F" or "B", or else the live ones."""
+"""The weights that an action runs on: a version's number, the prediction for "F" or "B", or None for the live ones."""
 
 Edge = tuple[int, int]
-"""A stage, and a later one that reads a value of it."""
+"""A stage, and a later stage that reads one of its values."""
 
 
 class Action(NamedTuple):
-    """`F` forward, `B` input gradient, `W` weight gradient or `BW` both, of one stage and microbatch."""
+    """One stage's work on one microbatch: `F` forward, `B` input gradient, `W` weight gradient, or `BW` both."""
 
     kind: str
     stage: int
@@ -24,16 +24,16 @@ class Action(NamedTuple):
 
 
 Orders = Sequence[Sequence[Action]]
-"""Each rank's actions in order."""
+"""Each rank's actions, in the order in which the rank runs them."""
 
 
 def chain(stages: int) -> list[Edge]:
-    """The edges of a model in which each stage feeds the next and no other."""
+    """Return the edges of a model in which each stage feeds the next and no other."""
     return [(stage, stage + 1) for stage in range(stages - 1)]
 
 
 def neighbours(edges: Sequence[Edge], stages: int) -> tuple[list[list[int]], list[list[int]]]:
-    """For each stage, the stages that it reads from, and those that read from it."""
+    """Return two lists with an entry for each stage: the stages that it reads from, and the stages that read it."""
     sources: list[list[int]] = [[] for _ in range(stages)]
     readers: list[list[int]] = [[] for _ in range(stages)]
     for source, reader in edges:
@@ -42,12 +42,6 @@ def neighbours(edges: Sequence[Edge], stages: int) -> tuple[list[list[int]], lis
     return sources, readers
 
 
-def placement_of(orders: Orders) -> tuple[int, ...]:
-    """The rank of each stage."""
-    ranks = {action.stage: rank for rank, order in enumerate(orders) for action in order}
-    return tuple(ranks[stage] for stage in range(len(ranks)))
-
-
 def ranks_of(orders: Orders) -> dict[tuple[int, int], int]:
-    """The rank of each stage and microbatch, which is the same for all microbatches unless the stage is spread."""
+    """Map each `(stage, microbatch)` to its rank. Only a spread stage has different ranks for its microbatches."""
     return {action[1:]: rank for rank, order in enumerate(orders) for action in order}

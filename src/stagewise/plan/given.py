@@ -1,4 +1,4 @@
-"""Check a plan that was made earlier against the model that it is given with."""
+"""Check a plan that the user passes as `plan=` against the model that it is to run."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -9,24 +9,38 @@ from stagewise.plan.units import Size, Unit, tensors_of
 
 
 def check_outline(plan: Plan, names: Sequence[str], sizes: Mapping[str, Size] | None, ordered: bool) -> None:
-    """What can be told without a batch. Unless `ordered`, a unit may be called any number of times, in any order."""
-    planned = [unit.name if ordered else unit.name.partition("#")[0] for unit in plan.units]
-    faults = _other_units(planned, names) if ordered or not set(planned) <= set(names) else {}
+    """Raise `ConfigError` for the differences between the plan and the model that show without a batch.
+
+    `names` are the model's units, and `sizes` its tensors, if they are known yet. Unless `ordered` is set, the model
+    may call each unit any number of times and in any order.
+    """
+    planned = [unit.name if ordered else _module_path(unit) for unit in plan.units]
+    faults = _unit_differences(planned, names) if ordered or not set(planned) <= set(names) else {}
     if sizes is not None:
-        wanted = tensors_of(plan.units)
-        faults["tensors that the model lacks"] = [name for name in wanted if name not in sizes]
+        planned_sizes = tensors_of(plan.units)
+        faults["tensors that the model lacks"] = [name for name in planned_sizes if name not in sizes]
         faults["parameters of another size"] = [
             f"{name} ({sizes[name].parameters:,} elements for {size.parameters:,})"
-            for name, size in wanted.items()
+            for name, size in planned_sizes.items()
             if name in sizes and sizes[name].parameters != size.parameters
         ]
-    _refuse(faults)
+    _raise_if_any(faults)
 
 
 def followed(plan: Plan, units: Sequence[Unit]) -> Plan:
-    """The plan for the units that a batch has shown. It keeps the costs that it was made with."""
-    _refuse(_other_units([unit.name for unit in plan.units], [unit.name for unit in units]))
-    _refuse(obstacles(plan, units) | {"parameters that the plan lacks": _unplanned(plan, units)})
+    """Return the plan with the units that a real batch has shown, but with the costs that it was made with.
+
+    Raise `ConfigError` if the plan does not fit those units.
+    """
+    _raise_if_any(_unit_differences([unit.name for unit in plan.units], [unit.name for unit in units]))
+    # Only the parameters inside a unit's module count. What else it uses may differ from batch to batch.
+    unplanned = [
+        name
+        for unit in units
+        for name, size in unit.tensors.items()
+        if size.parameters and name.startswith(f"{_module_path(unit)}.") and name not in plan.users
+    ]
+    _raise_if_any(obstacles(plan, units) | {"parameters that the plan lacks": unplanned})
     pairs = zip(units, plan.units, strict=True)
     return dataclasses.replace(
         plan, units=tuple(dataclasses.replace(new, cost=old.cost, footprint=old.footprint) for new, old in pairs)
@@ -34,41 +48,38 @@ def followed(plan: Plan, units: Sequence[Unit]) -> Plan:
 
 
 def obstacles(plan: Plan, units: Sequence[Unit]) -> dict[str, list[str]]:
-    """Why units of the same names cannot be run as the plan says. Empty if they can."""
+    """Return why these units cannot run as the plan says, although their names match. It is empty if they can."""
     starts = [units[stage.start] for stage in plan.stages[1:]]
     spread = [i for stage, ranks in zip(plan.stages, plan.stage_ranks, strict=True) if len(ranks) > 1 for i in stage]
     misplaced = [unit for unit in units if unit.rank not in (None, plan.unit_ranks[unit.name])]
-    found = {
+    faults = {
         "units placed by hand on another rank": [
             f"{unit.name} ({unit.rank} for {plan.unit_ranks[unit.name]})" for unit in misplaced
         ],
         "stages that cannot begin where they do": [f"{unit.name} ({unit.joined})" for unit in starts if unit.joined],
         "units that keep state, and so cannot be spread": [units[i].name for i in spread if units[i].stateful],
     }
-    return {what: items for what, items in found.items() if items}
+    return {fault: culprits for fault, culprits in faults.items() if culprits}
 
 
-def _unplanned(plan: Plan, units: Sequence[Unit]) -> list[str]:
-    """The units' own parameters. What else a unit uses may differ from batch to batch."""
-    own = ((unit.name.partition("#")[0], name, size) for unit in units for name, size in unit.tensors.items())
-    return [
-        name for path, name, size in own if size.parameters and name.startswith(f"{path}.") and name not in plan.users
-    ]
+def _module_path(unit: Unit) -> str:
+    """Return the unit's name without the suffix, such as "#2", that tells repeated calls of a module apart."""
+    return unit.name.partition("#")[0]
 
 
-def _other_units(planned: Sequence[str], found: Sequence[str]) -> dict[str, list[str]]:
-    if set(planned) == set(found):
-        return {"units in another order": [f"{b} for {a}" for a, b in zip(planned, found, strict=False) if a != b]}
+def _unit_differences(planned: Sequence[str], actual: Sequence[str]) -> dict[str, list[str]]:
+    if set(planned) == set(actual):
+        return {"units in another order": [f"{b} for {a}" for a, b in zip(planned, actual, strict=False) if a != b]}
     return {
-        f"units that the model lacks (it has {len(found)}, the plan {len(planned)})": [
-            name for name in planned if name not in found
+        f"units that the model lacks (it has {len(actual)}, the plan {len(planned)})": [
+            name for name in planned if name not in actual
         ],
-        f"units that the plan lacks (it has {len(planned)}, the model {len(found)})": [
-            name for name in found if name not in planned
+        f"units that the plan lacks (it has {len(planned)}, the model {len(actual)})": [
+            name for name in actual if name not in planned
         ],
     }
 
 
-def _refuse(faults: Mapping[str, list[str]]) -> None:
-    if found := [f"{what}: {listing(items)}" for what, items in faults.items() if items]:
-        raise ConfigError("\n  ".join(["The plan does not fit the model. Leave plan= out, to plan anew.", *found]))
+def _raise_if_any(faults: Mapping[str, list[str]]) -> None:
+    if lines := [f"{fault}: {listing(culprits)}" for fault, culprits in faults.items() if culprits]:
+        raise ConfigError("\n  ".join(["The plan does not fit the model. Leave plan= out, to plan anew.", *lines]))

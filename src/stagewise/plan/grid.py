@@ -1,41 +1,49 @@
-"""The pipelines that run a plan side by side: replicas, each of which may be cut into tensor-parallel slices."""
+"""The data and tensor parallelism around a pipeline, and which data-parallel replica owns each parameter."""
 
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-SECOND = {"version": 2}
-"""Marks a field that came with grids, in version 2 of the stored format. It is not written while it has its default."""
+SINCE_VERSION_2 = {"version": 2}
+"""The metadata of a field that came with grids, in version 2 of the stored format. A default value is not written."""
 
 SHARDS = ("optimizer", "gradients", "parameters")
+"""The values of `shard`, which correspond to ZeRO stages 1, 2 and 3."""
 PRECISIONS = ("bf16", "fp16")
 
 
 @dataclass(frozen=True)
 class Grid:
-    """It informs the prediction only: a partition and a schedule are valid on any grid."""
+    """How many copies of the pipeline run side by side, and in what precision.
+
+    The grid informs only the prediction of time and memory. A partition and a schedule are valid on any grid.
+    """
 
     replicas: int = 1
+    """The data-parallel size."""
     shard: str | None = None
-    """What only its owner keeps of a parameter: "optimizer" state, "gradients" too, or "parameters" too."""
+    """What ZeRO keeps only on a parameter's owner: "optimizer" state, "gradients" too, or "parameters" too."""
     slices: int = 1
+    """The tensor-parallel size."""
     sliced: frozenset[str] = frozenset()
-    """The parameters that tensor parallelism divides among the slices."""
+    """The names of the parameters that are divided among the tensor-parallel ranks."""
     precision: str | None = None
 
 
 def owners(sizes: Mapping[str, int], holders: Mapping[str, tuple[int, ...]], replicas: int) -> dict[str, int]:
-    """The replica that owns each parameter in `sizes`, on all ranks that hold it. The order given does not matter.
+    """Choose the replica that owns each parameter in `sizes`. It owns it on all the pipeline ranks in `holders`.
 
-    Each goes to the replica that owns the least on those ranks: ties first, while they are free to choose, and then
-    the largest first.
+    Each parameter goes to the replica that owns the fewest bytes on those ranks. Tied weights go first, while they
+    still have a free choice, and then the largest. The result does not depend on the order of `sizes`.
     """
     loads: dict[int, list[int]] = defaultdict(lambda: [0] * replicas)
-    found = {}
+    owner_of = {}
     for name in sorted(sizes, key=lambda name: (-len(holders[name]), -sizes[name], name)):
-        rows = [loads[rank] for rank in holders[name]]
-        fullest = list(map(max, *rows)) if len(rows) > 1 else rows[0] if rows else [0]
-        found[name] = owner = fullest.index(min(fullest))
-        for row in rows:
-            row[owner] += sizes[name]
-    return found
+        rank_loads = [loads[rank] for rank in holders[name]]
+        fullest = rank_loads[0] if rank_loads else [0]
+        if len(rank_loads) > 1:
+            fullest = list(map(max, *rank_loads))
+        owner_of[name] = owner = fullest.index(min(fullest))
+        for load in rank_loads:
+            load[owner] += sizes[name]
+    return owner_of

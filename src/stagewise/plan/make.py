@@ -1,19 +1,24 @@
-"""Schedules without a model."""
+"""`make_schedule`, which builds a named schedule or searches for one, without a model."""
 
+import logging
 import math
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 
 from stagewise.errors import ConfigError, unknown
-from stagewise.plan.actions import Action, Orders
-from stagewise.plan.named import NAMED, RECIPES, Recipe, line, loop, v
+from stagewise.plan.actions import Orders
+from stagewise.plan.named import NAMED, RECIPES, Placement, line, loop, v
 from stagewise.plan.programs.streams import ASYNCHRONOUS
 from stagewise.plan.schedule import Schedule
-from stagewise.plan.search import ROUNDING, Problem, peaks, solve, thorough
+from stagewise.plan.search import ROUNDING, Problem, peaks, solve, thorough_effort
 from stagewise.plan.units import Cost
 
-MOST_RANKS, MOST_WORK = 2**10, 2**18
-"""The limits on ranks, and on ranks times microbatches. Time grows with the square of the one, and with the other."""
+logger = logging.getLogger(__name__)
+
+MAX_RANKS = 2**10
+"""The limit on ranks. The time to build a schedule grows with their square."""
+MAX_WORK = 2**18
+"""The limit on ranks times microbatches. The time to build a schedule grows with that product."""
 
 
 def make_schedule(
@@ -27,78 +32,97 @@ def make_schedule(
     max_stages_per_rank: int = 2,
     laps: int | None = None,
 ) -> Schedule:
-    """The schedule of that name, or for `"auto"` the fastest that a search finds.
+    """Build a named pipeline schedule, or search for the fastest one.
 
-    `costs` are the times of one microbatch's F, B and W on one rank, and `latency` is that of a
-    transfer between ranks. `max_activations` is the most microbatches whose activations a rank may
-    hold; for `"auto"` it defaults to `ranks`, as under 1F1B. Where a rank has two stages, each
-    takes half the time and holds half as much. `laps` gives `interleaved`, `interleaved_zb` and
-    `breadth_first` that many stages on each rank, in place of two.
+    Where a rank has two stages, each stage is taken to need half the time and half the activation memory.
 
-    There may be up to 1,024 ranks, and `ranks * microbatches` may be up to 262,144. With `laps`, each
-    rank counts that many times. Past that, or for any other wrong argument, it raises `ConfigError`.
+    Args:
+        name: "auto" to search, or the name of a schedule. With one stage on each rank there are "gpipe", "1f1b",
+            "zb_h1" and "zb_h2". With two there are "interleaved", "interleaved_zb", "breadth_first", "zb_v",
+            "dualpipe_v", "v_half" and "v_min". The asynchronous ones are "pipedream", "pipedream_2bw", "ampnet",
+            "spectrain" and "xpipe".
+        ranks: The number of pipeline ranks, up to 1,024.
+        microbatches: The number of microbatches. `ranks * microbatches` may be up to 262,144.
+        costs: The times of one microbatch's forward (F), input gradient (B) and weight gradient (W) on one rank, in
+            any unit. Only "auto" uses them.
+        latency: The time of a transfer between ranks, in the same unit. Only "auto" uses it.
+        max_activations: The most microbatches whose activations a rank may hold. For "auto" it defaults to `ranks`,
+            as under 1F1B. A named schedule has no limit by default, and is refused if it exceeds a given one.
+        max_stages_per_rank: With 1, "auto" keeps to one stage on each rank, and schedules with two are refused.
+        laps: The number of stages on each rank under "interleaved", "interleaved_zb" and "breadth_first", in place of
+            two, whatever `max_stages_per_rank` is. Each rank then counts that many times towards the limits above.
+
+    Returns:
+        A checked `Schedule`, which `sw.Pipeline(schedule=...)` takes. The same arguments always give the same one.
+
+    Raises:
+        ConfigError: An argument is wrong or past its limit, the named schedule exceeds `max_activations` or
+            `max_stages_per_rank`, or `laps` is given for a schedule that has none.
+
+    Example:
+        >>> sw.make_schedule("1f1b", ranks=2, microbatches=3)
+        rank 0  0F0 0F1 0BW0 0F2 0BW1 0BW2
+        rank 1  1F0 1BW0 1F1 1BW1 1F2 1BW2
     """
     counts = {"ranks": ranks, "microbatches": microbatches, "max_stages_per_rank": max_stages_per_rank}
-    counts |= {} if laps is None else {"laps": laps}
-    if faults := list(_faults(name, counts, costs, latency, max_activations)):
+    if laps is not None:
+        counts["laps"] = laps
+    if faults := list(_argument_faults(name, counts, costs, latency, max_activations)):
         raise ConfigError(" ".join(faults))
-    _check_size(int(ranks), int(microbatches), laps)
+    size = int(ranks) * int(laps or 1)
+    arguments = f"ranks={ranks}" if laps is None else f"ranks={ranks} x laps={laps}"
+    if size > MAX_RANKS:
+        raise ConfigError(f"{arguments} is past the limit of {MAX_RANKS:,} for a schedule. Use fewer.")
+    if size * int(microbatches) > MAX_WORK:
+        raise ConfigError(
+            f"{arguments} x microbatches={microbatches} is past the limit of {MAX_WORK:,} for a schedule. "
+            f"Use at most {MAX_WORK // size:,} microbatches, and accumulate gradients over several calls."
+        )
     if laps is not None:
         if name == "auto" or NAMED[name].place is not loop:
-            looped = ", ".join(other for other, recipe in NAMED.items() if recipe.place is loop)
+            looped = ", ".join(known for known, recipe in NAMED.items() if recipe.place is loop)
             raise ConfigError(f"{name} does not go round the ranks in laps. Leave laps out, or choose from: {looped}.")
-        recipe = NAMED[name]._replace(place=lambda ranks: loop(ranks, laps))
-        return Schedule(_named(name, recipe, ranks, microbatches, max_activations, laps))
+        return Schedule(_named_orders(name, loop(ranks, laps), ranks, microbatches, max_activations, laps))
     if name == "auto":
         limit = ranks if max_activations is None else max_activations
-        return Schedule(_searched(ranks, microbatches, costs, latency, limit, max_stages_per_rank))
-    return Schedule(
-        _named(name, NAMED[name], ranks, microbatches, max_activations, max_stages_per_rank),
-        name * (name in ASYNCHRONOUS),
-    )
+        return Schedule(_fastest_orders(ranks, microbatches, costs, latency, limit, max_stages_per_rank))
+    orders = _named_orders(name, NAMED[name].place(ranks), ranks, microbatches, max_activations, max_stages_per_rank)
+    return Schedule(orders, name if name in ASYNCHRONOUS else "")
 
 
-def _check_size(ranks: int, microbatches: int, laps: int | None) -> None:
-    size, what = ranks, f"ranks={ranks}"
-    if laps is not None:
-        size, what = ranks * int(laps), f"ranks={ranks} x laps={laps}"
-    if size > MOST_RANKS:
-        raise ConfigError(f"{what} is past the limit of {MOST_RANKS:,} for a schedule. Use fewer.")
-    if size * microbatches > MOST_WORK:
-        raise ConfigError(
-            f"{what} x microbatches={microbatches} is past the limit of {MOST_WORK:,} for a schedule. "
-            f"Use at most {MOST_WORK // size:,} microbatches, and accumulate gradients over several calls."
-        )
-
-
-def _searched(ranks: int, microbatches: int, costs: Sequence[float], latency: float, limit: float, most: int) -> Orders:
-    fastest, best = math.inf, list[list[Action]]()
-    effort = thorough(2 * ranks, microbatches)
-    # V nearly always wins, unless transfers are slow, so the others get less of the effort.
-    shares = [(v, 1), (line, 2), (loop, 8)] if most > 1 and ranks > 1 else [(line, 1)]
-    for place, share in shares:
-        placement = place(ranks)
-        stages, part = len(placement), ranks / len(placement)
-        forward, backward, weight = (part * cost for cost in costs)
+def _fastest_orders(
+    ranks: int, microbatches: int, costs: Sequence[float], latency: float, limit: float, max_stages: int
+) -> Orders:
+    """Search under each placement that is allowed, and return the orders with the shortest makespan."""
+    by_makespan: dict[float, Orders] = {math.inf: []}
+    effort = thorough_effort(2 * ranks, microbatches)
+    # V nearly always wins, unless transfers are slow, so the other placements get a fraction of the effort.
+    divisors = {v: 1, line: 2, loop: 8} if max_stages > 1 and ranks > 1 else {line: 1}
+    for place, divisor in divisors.items():
+        stages = len(place(ranks))
+        share = ranks / stages
+        forward, backward, weight = (share * cost for cost in costs)
         cost = Cost(forward, backward, weight, backward + weight)
-        problem = Problem(placement, microbatches, [cost] * stages, latency, [part] * stages, [limit] * ranks)
-        if effort >= share and problem.bound() * ROUNDING < fastest:
-            makespan, orders = solve(problem, effort // share)
-            if makespan < fastest:
-                fastest, best = makespan, orders
-    return best
+        problem = Problem(place(ranks), microbatches, [cost] * stages, latency, [share] * stages, [limit] * ranks)
+        if effort >= divisor and problem.lower_bound() * ROUNDING < min(by_makespan):
+            makespan, orders = solve(problem, effort // divisor)
+            logger.debug("The search reached a makespan of %g under the %s placement.", makespan, place.__name__)
+            by_makespan.setdefault(makespan, orders)
+    return by_makespan[min(by_makespan)]
 
 
-def _named(name: str, recipe: Recipe, ranks: int, microbatches: int, limit: float | None, most: int) -> Orders:
-    placement = recipe.place(ranks)
-    if (each := len(placement) // ranks) > most:
-        others = ", ".join(other for other, recipe in RECIPES.items() if recipe.place is line)
+def _named_orders(
+    name: str, placement: Placement, ranks: int, microbatches: int, limit: float | None, max_stages: int
+) -> Orders:
+    """Return a named schedule's orders, or raise `ConfigError` if it has too many stages or activations on a rank."""
+    if (per_rank := len(placement) // ranks) > max_stages:
+        alternatives = ", ".join(known for known, recipe in RECIPES.items() if recipe.place is line)
         raise ConfigError(
-            f"{name} has {each} stages on each rank, but max_stages_per_rank={most}. "
-            f"Allow {each}, or choose from: auto, {others}."
+            f"{name} has {per_rank} stages on each rank, but max_stages_per_rank={max_stages}. "
+            f"Allow {per_rank}, or choose from: auto, {alternatives}."
         )
-    orders = recipe.order(placement, microbatches)
-    if limit is not None and (peak := max(peaks(orders, [1 / each] * len(placement)))) > limit:
+    orders = NAMED[name].order(placement, microbatches)
+    if limit is not None and (peak := max(peaks(orders, [1 / per_rank] * len(placement)))) > limit:
         raise ConfigError(
             f"{name} with ranks={ranks} and microbatches={microbatches} holds {peak:g} activations on a rank, "
             f'but max_activations={limit}. Allow {peak:g}, or use "auto", which keeps within the limit.'
@@ -106,12 +130,14 @@ def _named(name: str, recipe: Recipe, ranks: int, microbatches: int, limit: floa
     return orders
 
 
-def _faults(name: object, counts: Mapping[str, object], costs: object, latency: object, limit: object) -> Iterator[str]:
-    if name not in (names := ("auto", *NAMED)):
-        yield unknown("schedule", name, names)
-    for what, count in counts.items():
+def _argument_faults(
+    name: object, counts: Mapping[str, object], costs: object, latency: object, limit: object
+) -> Iterator[str]:
+    if name not in ("auto", *NAMED):
+        yield unknown("schedule", name, ("auto", *NAMED))
+    for argument, count in counts.items():
         if not (_at_least(count, 1) and isinstance(count, numbers.Integral)):
-            yield f"{what}={count!r} is not a count. Give a whole number from 1 up."
+            yield f"{argument}={count!r} is not a count. Give a whole number from 1 up."
     if not (isinstance(costs, Sequence) and len(costs) == 3 and all(map(_is_time, costs))):
         yield f"costs={costs!r} are not the times of F, B and W. Give three finite numbers, none negative."
     if not _is_time(latency):

@@ -1,189 +1,117 @@
-"""A plan: partition, placement, schedule and recomputation for one model on one set of ranks."""
+"""A plan: the partition, placement, schedule and recomputation for one model on one set of ranks."""
 
-import bisect
 import functools
-import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 
-from stagewise.plan.actions import Action, Edge, Orders
-from stagewise.plan.costs.forecast import Forecast
-from stagewise.plan.costs.machine import Machine
-from stagewise.plan.costs.tensor_parallel import one_slice
-from stagewise.plan.grid import SECOND, Grid, owners
-from stagewise.plan.named import NAMED
+from stagewise.plan.forecast import Forecast
 from stagewise.plan.pictures import Pictured
-from stagewise.plan.pictures.contents import of_plan
 from stagewise.plan.pictures.sheet import Sheet
 from stagewise.plan.programs.check import check
 from stagewise.plan.programs.lowering import Program, lower
-from stagewise.plan.programs.streams import ASYNCHRONOUS, Stream
-from stagewise.plan.schedule import Schedule
+from stagewise.plan.spec import PlanSpec
 from stagewise.plan.step import Step
 from stagewise.plan.stored import Stored
-from stagewise.plan.stored.faults import faults
-from stagewise.plan.units import Unit, Value, tensors_of
+from stagewise.plan.summary import plan_sheet
+from stagewise.plan.validation import validate
 
 
 @dataclass(frozen=True, repr=False)
-class Plan(Stored, Pictured):
-    """What was chosen and why. Print it to see."""
+class Plan(PlanSpec, Stored, Pictured):
+    """How a model is split into stages, which rank runs each stage, and in what order.
 
-    _kind, _newest = "plan", 2
-    units: tuple[Unit, ...]
-    split: tuple[int, ...]
-    """How many units each stage has."""
-    placement: tuple[int, ...]
-    """The rank of each stage. That of a spread stage is its home, which updates its weights."""
-    schedule: str | Schedule
-    microbatches: int
-    recompute: tuple[str, ...]
-    """For each stage: "never", "always", "except_last" or "offload"."""
-    tuned: Orders | None = None
-    """Orders fitted to the costs, for batches of `microbatches`. They may spread a stage's microbatches over ranks."""
-    machine: Machine | None = None
-    """None until the units' costs are known."""
-    reason: str = ""
-    remarks: tuple[str, ...] = ()
-    grid: Grid = field(default=Grid(), metadata=SECOND)
-    update_every: int | None = field(default=None, metadata=SECOND)
-    """For an asynchronous schedule, in place of its usual number of microbatches."""
+    Get a plan from `pipe.plan`, `sw.make_plan` or `Plan.load`, and pass it to `sw.Pipeline(plan=...)` to run it again.
+    Print it to see what was chosen and why. A plan is immutable. The constructor checks nothing, whereas loading and
+    saving as JSON raise `ConfigError` for fields that contradict each other.
 
-    def __post_init__(self) -> None:
-        if self.tuned is not None:  # so that equal orders compare equal, whatever sequences they came in
-            object.__setattr__(self, "tuned", tuple(map(tuple, self.tuned)))
+    Args:
+        units: The model's indivisible pieces in the order in which they run, with their tensors and costs.
+        split: The number of units in each stage.
+        placement: The rank of each stage. For a stage that is spread over ranks, this rank updates its weights.
+        schedule: The name of a schedule, or a `Schedule`.
+        microbatches: The number of microbatches that the plan was made for.
+        recompute: Each stage's activation recomputation: "never", "always", "except_last" or "offload".
+        tuned: Each rank's actions, reordered to fit the costs. They replace `schedule` for a batch of exactly
+            `microbatches`, and may spread one stage's microbatches over several ranks.
+        machine: The ranks' speeds, memory limits and links. It is None until the units' costs are known.
+        reason: The planner's explanation of its choice.
+        remarks: Further sentences to print, such as how the batch is cut.
+        grid: The data parallelism, tensor parallelism and precision that the prediction assumes.
+        update_every: For an asynchronous schedule, the microbatches between updates, or None for its default.
 
-    @property
-    def ranks(self) -> int:
-        return max(self.placement) + 1
+    Example:
+        >>> pipe.plan.save("plan.json")
+        >>> plan = sw.Plan.load("plan.json")
+        >>> plan.split, plan.placement
+        ((3, 3), (0, 1))
+    """
 
-    @functools.cached_property
-    def stream(self) -> Stream | None:
-        """None under a synchronous schedule."""
-        if not isinstance(self.schedule, str) or self.schedule not in ASYNCHRONOUS:
-            return None
-        return Stream.of(self.schedule, self.ranks, self.microbatches, self.update_every)
+    _kind = "plan"
 
     @functools.cached_property
     def predicted(self) -> Step | None:
-        """A training step on a batch like the one planned with. None until that has been measured."""
+        """The expected `seconds`, `idle` fraction and `memory` of a training step, or None while costs are unknown.
+
+        It holds for a batch like the one that the plan was made with.
+        """
         return self.forecast.step() if self.machine else None
 
     @functools.cached_property
     def forecast(self) -> Forecast:
+        """The cost model behind `predicted`."""
         return Forecast(self)
 
-    @functools.cached_property
-    def stages(self) -> list[range]:
-        """Each stage's units, by position."""
-        return list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(self.split, initial=0))))
-
-    @functools.cached_property
-    def stage_ranks(self) -> list[tuple[int, ...]]:
-        """The ranks that run each stage, its home first."""
-        found = [{home: None} for home in self.placement]
-        for rank, order in enumerate(self.tuned or ()):
-            for stage in {action.stage for action in order}:
-                found[stage][rank] = None
-        return list(map(tuple, found))
-
-    @functools.cached_property
-    def unit_stages(self) -> dict[str, int]:
-        """The stage of each unit, by name."""
-        return {self.units[position].name: stage for stage, own in enumerate(self.stages) for position in own}
-
-    @functools.cached_property
-    def unit_ranks(self) -> dict[str, int]:
-        """The rank of each unit, by name."""
-        return {name: self.placement[stage] for name, stage in self.unit_stages.items()}
-
-    @functools.cached_property
-    def crossings(self) -> dict[Edge, tuple[Value, ...]]:
-        """The values that go from each stage to each other."""
-        starts = [stage.start for stage in self.stages]
-        found: dict[Edge, dict[Value, None]] = {}
-        for stage, positions in enumerate(self.stages):
-            for value in (value for position in positions for value in self.units[position].reads):
-                if value.source < positions.start:
-                    found.setdefault((bisect.bisect(starts, value.source) - 1, stage), {})[value] = None
-        return {edge: tuple(values) for edge, values in sorted(found.items())}
-
-    @functools.cached_property
-    def users(self) -> dict[str, tuple[int, ...]]:
-        """The stages that use each parameter and buffer."""
-        found: dict[str, dict[int, None]] = {}
-        for stage, positions in enumerate(self.stages):
-            for name in (name for position in positions for name in self.units[position].tensors):
-                found.setdefault(name, {})[stage] = None
-        return {name: tuple(stages) for name, stages in found.items()}
-
-    @functools.cached_property
-    def holders(self) -> dict[str, tuple[int, ...]]:
-        """The ranks that need each parameter and buffer. The first updates it."""
-        ranks = functools.cache(lambda stages: tuple({r: None for stage in stages for r in self.stage_ranks[stage]}))
-        return {name: ranks(stages) for name, stages in self.users.items()}
-
-    @functools.cached_property
-    def slice_units(self) -> Sequence[Unit]:
-        """The units with the sizes, costs and footprints that they have in one slice."""
-        return one_slice(self.units, self.grid, self.machine)
-
-    @functools.cached_property
-    def owners(self) -> dict[str, int]:
-        """The replica that owns each parameter. Frozen ones have an owner only if the weights are sharded."""
-        sizes, every = tensors_of(self.slice_units), self.grid.shard == "parameters"
-        owned = {name: size.bytes for name, size in sizes.items() if size.trained or (every and size.parameters)}
-        return owners(owned, self.holders, self.grid.replicas)
-
-    @property
-    def holds_activations(self) -> bool:
-        """Whether all forwards come before any backward, so that a loss can wait for the whole batch at no cost."""
-        return self.schedule == "gpipe"
-
     def with_split(self, split: tuple[int, ...]) -> "Plan":
-        return self._keeping([], replace(self, split=split))
+        """Copy the plan with another partition, without checking it.
+
+        Args:
+            split: The number of units in each stage. The number of stages must stay the same.
+
+        Returns:
+            A new plan, whose other fields are unchanged.
+        """
+        return self._share_cache(replace(self, split=split))
 
     def with_recompute(self, ways: tuple[str, ...]) -> "Plan":
-        return self._keeping(["holders", "owners"], replace(self, recompute=ways))
+        """Copy the plan with other activation recomputation, without checking it.
 
-    def _keeping(self, cached: list[str], other: "Plan") -> "Plan":
-        """The planner tries hundreds of plans, and need not work out for each what they have in common."""
-        known = {name: vars(self)[name] for name in cached if name in vars(self)}
-        vars(other).update(known, slice_units=self.slice_units)
-        return other
+        Args:
+            ways: For each stage, "never", "always", "except_last" or "offload".
 
-    def recomputes(self, stage: int, microbatch: int, microbatches: int) -> bool:
-        way = self.recompute[stage]
-        return way == "always" or (way == "except_last" and microbatch < microbatches - 1)
+        Returns:
+            A new plan, whose other fields are unchanged.
+        """
+        return self._share_cache(replace(self, recompute=ways), "holders", "owners", "rank_stages")
 
-    def orders(self, microbatches: int, backward: bool = True) -> Orders:
-        """Each rank's actions for a batch that was cut into that many microbatches."""
-        if not backward:
-            return [[a for a in order if a.kind == "F"] for order in _named("gpipe", self.placement, microbatches)]
-        if self.tuned and self.microbatches == microbatches:
-            return self.tuned
-        if isinstance(self.schedule, Schedule):
-            return [[action for action in order if action.microbatch < microbatches] for order in self.schedule.orders]
-        return _named(self.schedule, self.placement, microbatches)
+    def _share_cache(self, variant: "Plan", *properties: str) -> "Plan":
+        """Give `variant` the cached properties that still hold for it, because the planner tries hundreds of plans."""
+        cached = {name: vars(self)[name] for name in properties if name in vars(self)}
+        vars(variant).update(cached, slice_units=self.slice_units)
+        return variant
 
     def programs(self, microbatches: int, backward: bool = True) -> list[Program]:
-        """Each rank's program, checked."""
+        """Lower the plan to the instructions that each rank executes for one batch, and check them.
+
+        Args:
+            microbatches: The number of microbatches in the batch.
+            backward: False to run only forwards, as for inference.
+
+        Returns:
+            For each rank, its `Compute`, `Send` and `Receive` instructions in order.
+
+        Raises:
+            PipelineError: The programs would deadlock, or would not do each piece of work exactly once.
+        """
         edges = list(self.crossings)
         programs = lower(self.orders(microbatches, backward), edges, self.forecast.seconds)
         check(programs, edges, len(self.split), microbatches, backward)
         return programs
 
     def _sheet(self) -> Sheet:
-        return of_plan(self)
+        return plan_sheet(self, self.predicted)
 
-    def _faults(self) -> Iterator[str]:
-        return faults(self)
+    def _validate(self) -> None:
+        validate(self)
 
     def __getstate__(self) -> dict[str, object]:
-        """Without what is cached."""
-        return {own.name: getattr(self, own.name) for own in fields(self)}
-
-
-@functools.lru_cache(16)  # the planner asks again for every partition
-def _named(name: str, placement: Sequence[int], microbatches: int) -> tuple[tuple[Action, ...], ...]:
-    return tuple(map(tuple, NAMED[name].order(placement, microbatches)))
+        """Pickle the fields without the cached properties."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}

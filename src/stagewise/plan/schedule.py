@@ -1,8 +1,8 @@
 """A schedule is data: each rank's actions in order.
 
-The invariant, for whoever adds one: every stage lives on one rank and runs, for every microbatch,
-one F and then either one BW, or one B and one W; and no rank waits in a circle. `Schedule` checks all
-of that. Transfers are no concern here: lowering finds a safe order for any valid schedule.
+Every schedule keeps one invariant, which `Schedule` checks. Each stage lives on one rank. For every microbatch it
+runs one F, and then either one BW, or one B and one W. No ranks wait for each other in a circle. A schedule says
+nothing about transfers, because lowering finds a safe order of them for any valid schedule.
 """
 
 from collections import Counter
@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from stagewise.errors import ConfigError, listing, unknown
-from stagewise.plan.actions import KINDS, Action, Orders, chain, placement_of
-from stagewise.plan.grid import SECOND
+from stagewise.plan.actions import KINDS, Action, Orders, chain, ranks_of
+from stagewise.plan.grid import SINCE_VERSION_2
 from stagewise.plan.named.lines import line, one_f_one_b
 from stagewise.plan.pictures import Pictured
 from stagewise.plan.pictures.contents import of_schedule
@@ -23,29 +23,60 @@ from stagewise.plan.stored import Stored
 
 @dataclass
 class Schedule(Stored, Pictured):
-    """Each rank's `(kind, stage, microbatch)` actions in order, checked to be complete and free of deadlock."""
+    """Each rank's actions in order, checked to be complete and free of deadlock.
 
-    _kind, _newest = "schedule", 2
+    Pass a schedule to `sw.Pipeline(schedule=...)`. `sw.make_schedule` builds the well-known ones. `print` draws its
+    timeline, and `repr` lists its actions, with `1B0` for stage 1's `B` of microbatch 0.
+
+    Args:
+        orders: For each rank, its `(kind, stage, microbatch)` actions in the order in which it runs them. The kind is
+            "F" (forward), "B" (input gradient), "W" (weight gradient) or "BW" (both gradients). Stages and
+            microbatches count from 0. Every stage runs every microbatch as F and then BW, or as F, B and W.
+        asynchronous: The name of an asynchronous schedule, such as "pipedream". The orders must then be those of
+            1F1B, and they show one batch going through an empty pipeline.
+
+    Attributes:
+        orders: The actions, as named tuples with `kind`, `stage` and `microbatch`.
+        ranks: The number of pipeline ranks.
+        stages: The number of stages.
+        microbatches: The number of microbatches.
+        placement: The rank of each stage.
+
+    Raises:
+        ConfigError: An entry is not an action, a rank has no actions, work is missing or repeated, a stage is on
+            several ranks, the orders would deadlock, or `asynchronous` is unknown or does not suit the orders.
+
+    Example:
+        >>> sw.Schedule([[("F", 0, 0), ("BW", 0, 0)], [("F", 1, 0), ("B", 1, 0), ("W", 1, 0)]])
+        rank 0  0F0 0BW0
+        rank 1  1F0 1B0 1W0
+    """
+
+    _kind = "schedule"
     orders: list[list[Action]]
-    asynchronous: str = field(default="", metadata=SECOND)
-    """The name of an asynchronous schedule, whose orders show one batch going through an empty pipeline."""
+    asynchronous: str = field(default="", metadata=SINCE_VERSION_2)
 
     def __init__(self, orders: Iterable[Iterable[tuple[str, int, int]]], asynchronous: str = "") -> None:
         self.asynchronous = asynchronous
-        self.orders = [[_action(entry) for entry in order] for order in orders]
+        self.orders = [[_as_action(entry) for entry in order] for order in orders]
         if not self.orders or not all(self.orders):
             raise ConfigError("A schedule needs at least one rank, and at least one action on every rank.")
         self.ranks = len(self.orders)
         self.stages = 1 + max(action.stage for order in self.orders for action in order)
         self.microbatches = 1 + max(action.microbatch for order in self.orders for action in order)
-        if faults := [*gaps(self.orders, self.stages, self.microbatches), *_spread(self.orders)]:
+        faults = list(work_faults(self.orders, self.stages, self.microbatches))
+        rank_counts = Counter(stage for order in self.orders for stage in {action.stage for action in order})
+        if spread := [stage for stage, count in rank_counts.items() if count > 1]:
+            faults.append(f"puts stage {listing(spread)} on several ranks")
+        if faults:
             raise ConfigError(f"The schedule {' and '.join(faults)}.")
-        self.placement = placement_of(self.orders)
+        ranks = ranks_of(self.orders)
+        self.placement = tuple(ranks[stage, 0] for stage in range(self.stages))
         if asynchronous and asynchronous not in ASYNCHRONOUS:
             raise ConfigError(unknown("asynchronous schedule", asynchronous[:60], ASYNCHRONOUS))
         if asynchronous and self.orders != one_f_one_b(line(self.ranks), self.microbatches):
             raise ConfigError(f"{asynchronous} has the orders of 1f1b, and no others.")
-        simulate(self.orders, chain(self.stages), lambda action: 1.0)
+        simulate(self.orders, chain(self.stages), lambda action: 1.0)  # This raises if the orders deadlock.
 
     def _sheet(self) -> Sheet:
         return of_schedule(self)
@@ -57,31 +88,25 @@ class Schedule(Stored, Pictured):
         return "\n".join(f"rank {rank}  {' '.join(map(repr, order))}" for rank, order in enumerate(self.orders))
 
 
-def _action(entry: object) -> Action:
+def _as_action(entry: object) -> Action:
     match entry:
         case (str(kind), int(stage), int(microbatch)) if kind in KINDS and stage >= 0 and microbatch >= 0:
             return Action(kind, stage, microbatch)
     raise ConfigError(f"{entry!r} is not an action. Give (kind, stage, microbatch), with a kind from {KINDS}.")
 
 
-def gaps(orders: Orders, stages: int, microbatches: int) -> Iterator[str]:
-    """The work that is not done exactly once."""
+def work_faults(orders: Orders, stages: int, microbatches: int) -> Iterator[str]:
+    """Describe the work that the orders miss or repeat, in phrases that complete "The schedule ..."."""
     counts = Counter(action for order in orders for action in order)
-    if stages * microbatches > len(counts) + 10_000:  # too much to list
+    if stages * microbatches > len(counts) + 10_000:  # Too much is missing to list it.
         yield f"has only {len(counts)} actions for {stages} stages and {microbatches} microbatches"
         return
-    wanted: Counter[Action] = Counter()
+    expected: Counter[Action] = Counter()
     for stage in range(stages):
         for microbatch in range(microbatches):
             split = ("B", stage, microbatch) in counts or ("W", stage, microbatch) in counts
-            wanted.update(Action(kind, stage, microbatch) for kind in (("F", "B", "W") if split else ("F", "BW")))
-    if missing := wanted - counts:
+            expected.update(Action(kind, stage, microbatch) for kind in (("F", "B", "W") if split else ("F", "BW")))
+    if missing := expected - counts:
         yield f"misses {listing(missing)}"
-    if repeated := counts - wanted:
+    if repeated := counts - expected:
         yield f"repeats the work of {listing(repeated)}"
-
-
-def _spread(orders: Orders) -> Iterator[str]:
-    homes = Counter(stage for order in orders for stage in {action.stage for action in order})
-    if spread := [stage for stage, ranks in homes.items() if ranks > 1]:
-        yield f"puts stage {listing(spread)} on several ranks"

@@ -1,4 +1,4 @@
-"""One training step in time and memory, be it predicted or measured."""
+"""The timeline and peak memory of one training step, either predicted or measured."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,20 +7,22 @@ from stagewise.plan.actions import Action
 
 
 class Span(NamedTuple):
+    """The interval in which a rank runs one action."""
+
     action: Action | None
-    """None for the update: summing over replicas and ties, clipping and the optimizer's step."""
+    """None stands for the update: reducing over replicas and tied weights, clipping, and the optimizer's step."""
     start: float
     end: float
 
 
 class Memory(NamedTuple):
-    """A rank's bytes at its peak."""
+    """A rank's peak memory in bytes, divided by what it is used for."""
 
     weights: int = 0
     gradients: int = 0
     optimizer: int = 0
     activations: int = 0
-    """With all else that passes: workspaces, and the gradients of activations."""
+    """This includes all other temporary memory, such as workspaces and the gradients of activations."""
     messages: int = 0
 
     @property
@@ -30,21 +32,24 @@ class Memory(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
+    """What each rank did or will do in one training step, and how much memory that takes."""
+
     spans: list[list[Span]]
-    """Each rank's, in order, in seconds from the start of the call."""
+    """Each rank's spans in order, timed in seconds from the start of the call."""
     memory: list[Memory]
+    """Each rank's peak memory."""
 
     @property
     def seconds(self) -> float:
-        """Until the last rank has finished."""
+        """The time until the last rank has finished."""
         return max(spans[-1].end for spans in self.spans if spans)
 
     @property
     def busy(self) -> list[float]:
-        """Each rank's seconds of work."""
+        """The seconds that each rank spends working."""
         return [sum(span.end - span.start for span in spans) for spans in self.spans]
 
     @property
     def idle(self) -> float:
-        """The share of the ranks' time that is spent waiting."""
+        """The fraction of the ranks' time that is spent waiting, which is the pipeline bubble."""
         return 1 - sum(self.busy) / (len(self.spans) * self.seconds) if self.seconds else 0.0

@@ -1,15 +1,18 @@
-"""The one description of a model that the planner sees: units, and the values that pass between them."""
+"""The planner's view of a model: a sequence of units, and the values that pass between them.
+
+The field names of these records are part of the stored format of a plan.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 LARGE = 2**21
-"""The bytes from which a weight's gradient outgrows a core's own cache, and so is never left to autograd."""
+"""A weight gradient of at least this many bytes outgrows a core's private cache, so it is never left to autograd."""
 
 
 class Cost(NamedTuple):
-    """Seconds for one microbatch, by kind of action."""
+    """The seconds that each kind of action takes for one microbatch."""
 
     F: float = 0.0
     B: float = 0.0
@@ -18,35 +21,36 @@ class Cost(NamedTuple):
 
 
 def total(costs: Iterable[Cost]) -> Cost:
+    """Add up the costs for each kind of action."""
     return Cost(*map(sum, zip(*costs, strict=True)))
 
 
 class Footprint(NamedTuple):
-    """Bytes for one microbatch."""
+    """The bytes of activations that a unit needs for one microbatch."""
 
     saved: int = 0
-    """Kept from F until B. A tensor that several units keep counts for the first."""
+    """What autograd keeps from F until B. A tensor that several units save is charged to the first of them."""
     deferred: int = 0
-    """Kept from B until W."""
+    """What the deferred weight gradients keep from B until W."""
     scratch: int = 0
-    """The most that is needed besides, while the unit runs."""
+    """The peak of any further memory while the unit runs."""
     result: int = 0
-    """What later units read."""
+    """The outputs that later units read."""
     waiting: int = 0
-    """For all microbatches together: small products that wait to be joined."""
+    """The small weight-gradient products that wait to be joined into one. This figure covers all microbatches."""
 
 
 class Size(NamedTuple):
-    """Of a parameter or buffer."""
+    """The size of a parameter or buffer."""
 
     parameters: int
-    """Its elements; 0 for a buffer."""
+    """The number of elements of a parameter, or 0 for a buffer."""
     bytes: int
     trained: bool
 
 
 class Value(NamedTuple):
-    """Something that unit `source` makes and a later unit reads. The unit's own result has no name."""
+    """A value that the unit at position `source` produces and a later unit reads. Its return value has no name."""
 
     source: int
     name: str = ""
@@ -54,26 +58,35 @@ class Value(NamedTuple):
 
 @dataclass(frozen=True)
 class Unit:
+    """A piece of the model that is never divided between stages, such as one call of a transformer block."""
+
     name: str
     tensors: dict[str, Size] = field(default_factory=dict)
-    """The parameters and buffers that it uses."""
+    """The parameters and buffers that the unit uses, by name."""
     reads: tuple[Value, ...] = ()
     cost: Cost | None = None
+    """None until the unit has been timed or estimated."""
     footprint: Footprint = Footprint()  # noqa: RUF009
     joined: str = ""
-    """Why no stage may begin here, if none may."""
+    """The reason why no stage may begin at this unit. It is empty if one may."""
     stateful: bool = False
-    """Whether it changes a buffer or an attribute, so that one rank must see all its microbatches."""
+    """Whether the unit changes a buffer or an attribute, so that one rank must run all its microbatches."""
     marked: bool = False
-    """Whether `sw.cut()` stands before it."""
+    """Whether `sw.cut()` stands before the unit."""
     rank: int | None = None
-    """Where the user placed it."""
+    """The rank on which the user placed the unit, if any."""
 
 
 def tensors_of(units: Iterable[Unit]) -> dict[str, Size]:
+    """Return the parameters and buffers that any of the units uses, by name."""
     return {name: size for unit in units for name, size in unit.tensors.items()}
 
 
 def parameters(units: Iterable[Unit]) -> int:
-    """How many parameter elements the units hold, a shared one counted once."""
+    """Count the units' parameter elements. A shared parameter counts once."""
     return sum(size.parameters for size in tensors_of(units).values())
+
+
+def unit_seconds(units: Iterable[Unit], unmeasured: float = 0.0) -> list[float]:
+    """Return each unit's time for one forward and backward, or `unmeasured` for a unit without a cost."""
+    return [unit.cost.F + unit.cost.BW if unit.cost else unmeasured for unit in units]

@@ -1,1 +1,1 @@
-"""The cost model, which predicts a plan's time and memory."""
+"""The parts of the cost model, which `forecast` combines into the time and memory of a plan."""

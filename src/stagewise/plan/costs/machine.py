@@ -1,45 +1,48 @@
-"""What the planner knows of the ranks, and of the work that belongs to no unit."""
+"""What the planner knows about the hardware, and about the work that belongs to no unit."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from stagewise.plan.grid import SECOND
+from stagewise.plan.grid import SINCE_VERSION_2
 
 
 class Update(NamedTuple):
-    """What clipping and the optimizer's step take."""
+    """The time and memory that gradient clipping and the optimizer's step take."""
 
     tensor_seconds: float = 0.0
-    """For each trained tensor."""
+    """The fixed time for each trained tensor."""
     byte_seconds: float = 0.0
-    """For each byte of them."""
+    """The time for each byte of trained weights."""
     state: float = 0.0
-    """The optimizer's bytes for each of theirs."""
+    """The bytes of optimizer state for each byte of trained weights."""
     scratch: float = 0.0
-    """Passing bytes for each byte of those that are updated at once."""
+    """The temporary bytes for each byte of the weights that are updated at once."""
     together: bool = False
-    """Whether that is all of them, or one at a time."""
+    """Whether the optimizer updates all tensors at once, as opposed to one at a time."""
 
 
 @dataclass(frozen=True)
 class Machine:
+    """The ranks' speeds and memory, the links between them, and the executor's overheads."""
+
     speeds: tuple[float, ...]
-    """Each rank's, where that of the units' costs is 1."""
+    """Each rank's speed, relative to the speed that the units' costs assume."""
     limits: tuple[int, ...]
-    """Each rank's memory, in bytes."""
+    """Each rank's memory limit, in bytes."""
     action_seconds: float = 40e-6
-    """The engine's own, for each action."""
+    """The executor's overhead for each action."""
     step_seconds: float = 0.0
-    """The engine's own, before each step."""
+    """The overhead before a step's first action."""
     latency: float = 60e-6
+    """The seconds that a message between two ranks takes regardless of its size."""
     link: float = 2e9
-    """Bytes a second between two ranks."""
+    """The bytes a second between two pipeline ranks."""
     host_link: float = 0.0
-    """Bytes a second between a rank's device and host memory; 0 if there is no other memory to offload to."""
+    """The bytes a second between a rank's device and host memory, or 0 if there is no other memory to offload to."""
     update: Update = Update()  # noqa: RUF009
     assumed: str = ""
-    """The hardware that the figures were estimated for. Empty if they were measured."""
-    replica_link: float = field(default=0.0, metadata=SECOND)
-    """Bytes a second between a rank's replicas; 0 for `link`."""
-    slice_link: float = field(default=0.0, metadata=SECOND)
-    """The same between its slices."""
+    """The hardware that the figures were estimated for. It is empty if they were measured."""
+    replica_link: float = field(default=0.0, metadata=SINCE_VERSION_2)
+    """The bytes a second between data-parallel replicas, or 0 to use `link`."""
+    slice_link: float = field(default=0.0, metadata=SINCE_VERSION_2)
+    """The bytes a second between tensor-parallel ranks, or 0 to use `link`."""

@@ -1,4 +1,4 @@
-"""Units as one tensor-parallel slice runs them, from what a survey of the whole ones found."""
+"""Estimate what units cost on one tensor-parallel rank, from measurements of the undivided units."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,50 +7,51 @@ from stagewise.plan.costs.machine import Machine
 from stagewise.plan.grid import Grid
 from stagewise.plan.units import Cost, Footprint, Size, Unit
 
-# The activations that every slice has whole, for each pair of a column and a row layer.
-_SAVED = 4  # the pair's input, and what a norm before it keeps
-_PASSING = 2  # its input, and its output's gradient
+# For each pair of a column-parallel and a row-parallel layer, every rank holds so many activations undivided.
+_WHOLE_SAVED = 4  # the pair's input, and what a norm before it saves
+_WHOLE_TEMPORARY = 2  # the pair's input, and its output's gradient
 
 
-def one_slice(units: Sequence[Unit], grid: Grid, machine: Machine | None) -> Sequence[Unit]:
-    """Without a machine, the slices' traffic takes no time."""
+def per_tp_rank(units: Sequence[Unit], grid: Grid, machine: Machine | None) -> Sequence[Unit]:
+    """Return the units as one tensor-parallel rank runs them. Without a machine, the all-reduces take no time."""
     if grid.slices == 1:
         return units
-    return [_sliced(unit, _input(unit, units), grid, machine) for unit in units]
+    return [_divided(unit, units, grid, machine) for unit in units]
 
 
-def _sliced(unit: Unit, given: int, grid: Grid, machine: Machine | None) -> Unit:
-    """The work and the memory are taken to go with the parameters."""
-    cut = {name: size for name, size in unit.tensors.items() if name in grid.sliced and size.parameters}
-    if not cut:
+def _divided(unit: Unit, units: Sequence[Unit], grid: Grid, machine: Machine | None) -> Unit:
+    """Shrink the unit's work and memory in proportion to its parameters, and add the time of the all-reduces."""
+    sliced = {name: size for name, size in unit.tensors.items() if name in grid.sliced and size.parameters}
+    if not sliced:
         return unit
-    share = sum(size.parameters for size in cut.values()) / sum(size.parameters for size in unit.tensors.values())
-    part = 1 - share + share / grid.slices
-    layers = {tuple(name.split(".")[:-1]) for name in cut}
-    pairs = len({path[:-1] for path in layers})  # those with one parent are a row layer and its column layers
+    share = sum(size.parameters for size in sliced.values()) / sum(size.parameters for size in unit.tensors.values())
+    remaining = 1 - share + share / grid.slices
+    # The layers that have the same parent module are one row-parallel layer and its column-parallel layers.
+    pairs = len({tuple(name.split(".")[:-2]) for name in sliced})
+    inputs = sum(units[source].footprint.result for source in {value.source for value in unit.reads})
 
-    def smaller(amount: int, activations: int) -> int:
-        whole = min(amount, activations * pairs * max(given, unit.footprint.result))
-        return whole + round(part * (amount - whole))
+    def shrink(size: int, whole_activations: int) -> int:
+        whole = min(size, whole_activations * pairs * max(inputs, unit.footprint.result))
+        return whole + round(remaining * (size - whole))
 
     saved, deferred, scratch, result, waiting = unit.footprint
     footprint = Footprint(
-        smaller(saved, _SAVED), smaller(deferred, _PASSING), smaller(scratch, _PASSING), result, waiting
+        shrink(saved, _WHOLE_SAVED),
+        shrink(deferred, _WHOLE_TEMPORARY),
+        shrink(scratch, _WHOLE_TEMPORARY),
+        result,
+        waiting,
     )
-    forward = pairs * _summing(result, grid.slices, machine)
-    backward = pairs * _summing(given, grid.slices, machine)
-    extra = Cost(forward, backward, 0.0, backward)
-    cost = unit.cost and Cost(*(part * own + more for own, more in zip(unit.cost, extra, strict=True)))
-    sizes = {name: Size(s.parameters // grid.slices, s.bytes // grid.slices, s.trained) for name, s in cut.items()}
+    forward = pairs * _all_reduce_seconds(result, grid.slices, machine)
+    backward = pairs * _all_reduce_seconds(inputs, grid.slices, machine)
+    times = zip(unit.cost or Cost(), Cost(forward, backward, 0.0, backward), strict=True)
+    cost = Cost(*(remaining * compute + all_reduce for compute, all_reduce in times)) if unit.cost else None
+    sizes = {name: Size(s.parameters // grid.slices, s.bytes // grid.slices, s.trained) for name, s in sliced.items()}
     return dataclasses.replace(unit, tensors=unit.tensors | sizes, cost=cost, footprint=footprint)
 
 
-def _input(unit: Unit, units: Sequence[Unit]) -> int:
-    return sum(units[source].footprint.result for source in {value.source for value in unit.reads})
-
-
-def _summing(size: int, slices: int, machine: Machine | None) -> float:
-    """The seconds of an all-reduce, in which each slice adds up one part and hands that round."""
+def _all_reduce_seconds(size: int, tp_size: int, machine: Machine | None) -> float:
+    """Return the time of an all-reduce of `size` bytes, as a reduce-scatter followed by an all-gather."""
     if not (machine and size):
         return 0.0
-    return 2 * (machine.latency + size * (1 - 1 / slices) / (machine.slice_link or machine.link))
+    return 2 * (machine.latency + size * (1 - 1 / tp_size) / (machine.slice_link or machine.link))

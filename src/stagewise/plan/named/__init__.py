@@ -1,4 +1,4 @@
-"""The schedules that have names, one module for each placement.
+"""The schedules that have names, grouped into modules by placement. To add one, enter its `Recipe` in `RECIPES`.
 
 In the timetables, `2F1` is stage 2's forward of microbatch 1, a dot is a wait, and every action takes one column.
 """
@@ -18,10 +18,14 @@ __all__ = ["NAMED", "RECIPES", "Placement", "Recipe", "line", "loop", "v"]
 
 
 class Recipe(NamedTuple):
+    """How to build a named schedule."""
+
     place: Callable[[int], Placement]
+    """Returns the rank of each stage, given the number of ranks."""
     order: Callable[[Placement, int], list[list[Action]]]
+    """Returns each rank's actions, given the placement and the number of microbatches."""
     anywhere: bool = False
-    """Whether `order` suits any placement, and not only that of `place`."""
+    """Whether `order` suits any placement, and not only the one that `place` returns."""
 
 
 RECIPES = {
@@ -40,4 +44,4 @@ RECIPES = {
 """The synchronous schedules."""
 
 NAMED = RECIPES | dict.fromkeys(ASYNCHRONOUS, Recipe(line, one_f_one_b))
-"""With the asynchronous ones, as they take a batch through an empty pipeline."""
+"""All named schedules. An asynchronous one has the orders with which it takes one batch through an empty pipeline."""

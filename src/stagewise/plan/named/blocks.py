@@ -1,7 +1,7 @@
 """V schedules that save memory (Qi et al., 2024, "Pipeline Parallelism with Controllable Memory").
 
 A building block gives the slots of one microbatch's forwards and input gradients. It repeats every
-six slots, which is one for each action of a rank, and the tighter it is, the less a rank holds.
+six slots, which is one for each action of a rank, and the shorter it is, the less memory a rank holds.
 """
 
 import heapq
@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 
 from stagewise.plan.actions import Action
-from stagewise.plan.named.steps import HOLDS, Placement, need
+from stagewise.plan.named.steps import HOLDS, Placement, prerequisite
 
 _PERIOD = 6
 
@@ -18,7 +18,7 @@ Row = dict[int, Action]
 """A rank's actions by slot."""
 
 Block = Callable[[int], tuple[int, int, int, int]]
-"""For a rank, the slots of its F on the way down, its F on the way up, and their Bs in the reverse order."""
+"""Returns a rank's slots for its F on the way down, its F on the way up, and their Bs in the reverse order."""
 
 
 def v_half(placement: Placement, microbatches: int) -> list[list[Action]]:
@@ -28,8 +28,10 @@ def v_half(placement: Placement, microbatches: int) -> list[list[Action]]:
     rank 1  .   1F0 2F0 1F1 2F1 2B0 2W0 1B0 1W0 1F2 2F2 2B1 1B1 2B2 1B2 2W1 1W1 2W2 1W2
     """
     p = len(placement) // 2
-    d = 3 if p % 2 == 0 else 0  # keeps repeats of the block from colliding
-    return _built(placement, microbatches, lambda r: (2 * r, 3 * p - 2 - r, 3 * p + d - 1 + 2 * r, 6 * p + d - 2 - r))
+    d = 3 if p % 2 == 0 else 0  # This delay keeps repeats of the block from colliding.
+    return _from_block(
+        placement, microbatches, lambda r: (2 * r, 3 * p - 2 - r, 3 * p + d - 1 + 2 * r, 6 * p + d - 2 - r)
+    )
 
 
 def v_min(placement: Placement, microbatches: int) -> list[list[Action]]:
@@ -39,22 +41,24 @@ def v_min(placement: Placement, microbatches: int) -> list[list[Action]]:
     rank 1  .   1F0 2F0 1F1 2F1 2B0 1B0 2W0 1W0 .   2B1 1B1 1F2 2F2 2W1 1W1 2B2 1B2 2W2 1W2
     """
     p = len(placement) // 2
-    d = 2 if p % 3 == 0 else 0  # keeps repeats of the block from colliding
-    return _built(placement, microbatches, lambda r: (r, 2 * p - 1 - r, 2 * p + d + r, 4 * p + d - 1 - r))
+    d = 2 if p % 3 == 0 else 0  # This delay keeps repeats of the block from colliding.
+    return _from_block(placement, microbatches, lambda r: (r, 2 * p - 1 - r, 2 * p + d + r, 4 * p + d - 1 - r))
 
 
-def _built(placement: Placement, microbatches: int, block: Block) -> list[list[Action]]:
+def _from_block(placement: Placement, microbatches: int, block: Block) -> list[list[Action]]:
+    """Repeat the block for every microbatch, squeeze out the waits, and put weight gradients into the free slots."""
+
     def repeated(rank: int) -> Row:
         down, up = rank, len(placement) - 1 - rank
         steps = list(zip("FFBB", (down, up, up, down), block(rank), strict=True))
         return {slot + _PERIOD * i: Action(kind, stage, i) for i in range(microbatches) for kind, stage, slot in steps}
 
-    rows = [_filled(repeated(rank)) for rank in range(len(placement) // 2)]
-    return [list(_filled(row).values()) for row in _squeezed(rows, placement)]
+    rows = [_with_weight_gradients(repeated(rank)) for rank in range(len(placement) // 2)]
+    return [list(_with_weight_gradients(row).values()) for row in _squeezed(rows, placement)]
 
 
-def _filled(row: Row) -> Row:
-    """The row in order, with the oldest pending weight gradient in each free slot."""
+def _with_weight_gradients(row: Row) -> Row:
+    """Return the row in slot order, with the oldest pending weight gradient in each free slot."""
     filled: Row = {}
     pending: deque[Action] = deque()
     for slot in range(max(row) + len(row)):
@@ -70,20 +74,21 @@ def _filled(row: Row) -> Row:
 def _squeezed(rows: list[Row], placement: Placement) -> list[Row]:
     """Shorten warm-up and cool-down: move each F and B to the first free slot that its input and the peak allow."""
     peak = max(max(itertools.accumulate(HOLDS[action.kind] for action in row.values())) for row in rows)
-    room = [[-1] * peak for _ in rows]  # for each activation that a rank has room for, the slot that frees it
+    # Each rank has room for `peak` activations, and a heap of the slots from which each place is free.
+    free_from = [[-1] * peak for _ in rows]
     last_forward = [max(slot for slot, action in row.items() if action.kind == "F") for row in rows]
     moved: dict[tuple[str, int, int], int] = {}
     squeezed: list[Row] = [{} for _ in rows]
-    for old, action in sorted(entry for row in rows for entry in row.items()):
+    for old_slot, action in sorted(entry for row in rows for entry in row.items()):
         kind, stage, microbatch = action
         rank = placement[stage]
-        if kind == "W" and old > last_forward[rank]:
-            continue  # nothing waits for its memory, so it takes a slot that is left over
-        after = max(moved.get(need(action, len(placement)), -1), moved.get((kind, stage, microbatch - 1), -1))
+        if kind == "W" and old_slot > last_forward[rank]:
+            continue  # Nothing waits for its memory, so it can take a slot that is left over.
+        after = max(moved.get(prerequisite(action, len(placement)), -1), moved.get((kind, stage, microbatch - 1), -1))
         if kind == "F":
-            after = max(after, heapq.heappop(room[rank]))
+            after = max(after, heapq.heappop(free_from[rank]))
         moved[action] = slot = next(slot for slot in itertools.count(after + 1) if slot not in squeezed[rank])
         squeezed[rank][slot] = action
         if kind == "W":
-            heapq.heappush(room[rank], slot)
+            heapq.heappush(free_from[rank], slot)
     return [{slot: action for slot, action in row.items() if action.kind != "W"} for row in squeezed]

@@ -1,8 +1,8 @@
-"""What schedules are built from. Papers write one down as each rank's steps, or as a slot for each action."""
+"""Helpers for writing a schedule as papers do: as each rank's sequence of steps, without microbatch numbers."""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from stagewise.plan.actions import Action
 
@@ -16,8 +16,11 @@ HOLDS = {"F": 1, "B": 0, "W": -1, "BW": -1}
 """How each kind of action changes the number of activations that its rank holds."""
 
 
-def need(action: Action, stages: int) -> tuple[str, int, int]:
-    """What the action waits for in a chain of stages, a BW standing as its B. For stage 0's F, that is stage -1's."""
+def prerequisite(action: Action, stages: int) -> tuple[str, int, int]:
+    """Return the action that this one waits for in a chain of stages, with B standing for a BW too.
+
+    For stage 0's F, that is the F of stage -1, which does not exist.
+    """
     kind, stage, microbatch = action
     if kind == "F":
         return "F", stage - 1, microbatch
@@ -27,20 +30,12 @@ def need(action: Action, stages: int) -> tuple[str, int, int]:
 
 
 def numbered(steps: Iterable[Step], microbatches: int) -> list[Action]:
-    """Give each step its stage's next microbatch, and drop those past the last. A BW counts as a B and a W."""
+    """Turn steps into actions by giving each its stage's next microbatch, and drop any past the last microbatch."""
     counters: dict[Step, Iterator[int]] = defaultdict(itertools.count)
     order = []
     for kind, stage in steps:
-        if kind == "BW":
+        if kind == "BW":  # A BW counts as both a B and a W.
             next(counters["W", stage])
         if (microbatch := next(counters[kind[0], stage])) < microbatches:
             order.append(Action(kind, stage, microbatch))
     return order
-
-
-def in_slot_order(slots: Mapping[Action, float], placement: Placement) -> list[list[Action]]:
-    """Each rank's actions by slot. Those in one slot stay in the order given."""
-    orders: list[list[Action]] = [[] for _ in range(max(placement) + 1)]
-    for action in sorted(slots, key=slots.__getitem__):
-        orders[placement[action.stage]].append(action)
-    return orders

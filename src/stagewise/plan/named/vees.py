@@ -1,4 +1,4 @@
-"""Schedules in phases, in which each rank has one stage on the way down the ranks and one on the way up."""
+"""V schedules that are written in phases. Each rank has one stage on the way down the ranks, and one on the way up."""
 
 from collections.abc import Iterator
 
@@ -7,6 +7,7 @@ from stagewise.plan.named.steps import Placement, Step, numbered
 
 
 def v(ranks: int) -> Placement:
+    """Place the first half of the stages down the ranks, and the second half back up."""
     return (*range(ranks), *reversed(range(ranks)))
 
 
@@ -22,13 +23,13 @@ def zb_v(placement: Placement, microbatches: int) -> list[list[Action]]:
     count = max(microbatches, 2 * ranks - 1)
 
     def steps(rank: int) -> Iterator[Step]:
-        down, up, rest = rank, 2 * ranks - 1 - rank, ranks - rank
-        yield from [("F", down)] * (2 * rest - 1)
+        down, up = rank, 2 * ranks - 1 - rank
+        yield from [("F", down)] * (2 * (ranks - rank) - 1)
         yield from [("F", up), ("F", down)] * rank
-        yield from [("F", up), ("B", up), ("W", up)] * rest
+        yield from [("F", up), ("B", up), ("W", up)] * (ranks - rank)
         yield from [("F", down), ("B", down), ("W", down), ("F", up), ("B", up), ("W", up)] * (count - ranks)
         yield from [("B", down), ("B", up)] * rank
-        yield from [("B", down), ("W", down)] * rest
+        yield from [("B", down), ("W", down)] * (ranks - rank)
         yield from [("W", up)] * rank + [("W", down)] * rank
 
     return [numbered(steps(rank), microbatches) for rank in range(ranks)]
@@ -37,7 +38,7 @@ def zb_v(placement: Placement, microbatches: int) -> list[list[Action]]:
 def dualpipe_v(placement: Placement, microbatches: int) -> list[list[Action]]:
     """DualPipeV (DeepSeek, 2025): pair one stage's forward with the other's backward, and split only at the ends.
 
-    The two of a pair run one after the other. The phases need 2 * ranks microbatches; with fewer,
+    The two actions of a pair run one after the other. The phases need 2 * ranks microbatches; with fewer,
     the surplus ones are left out.
 
     rank 0  0F0 0F1 0F2 3F0 3B0 3W0 3F1  0F3 3BW1 3F2 0BW0 3BW2 3F3  0BW1 3BW3 0B2 0W2 0B3 0W3
@@ -47,17 +48,16 @@ def dualpipe_v(placement: Placement, microbatches: int) -> list[list[Action]]:
     count = max(microbatches, 2 * ranks)
 
     def steps(rank: int) -> Iterator[Step]:
-        down, up, later = rank, 2 * ranks - 1 - rank, ranks - 1 - rank
+        down, up = rank, 2 * ranks - 1 - rank
+        later = ranks - 1 - rank
         yield from [("F", down)] * (2 * later)
         yield from [("F", down), ("F", up)] * (rank + 1)
         yield from [("B", up), ("W", up), ("F", up)] * later
         yield from [("F", down), ("BW", up), ("F", up), ("BW", down)] * (count - 2 * ranks + rank + 1)
         yield from [("BW", up), ("F", up), ("BW", down)] * later
         turns = [up, down] * (rank + 1)
-        whole, split = turns[: rank + 1], turns[rank + 1 :]
-        yield from (("BW", stage) for stage in whole)
-        yield from (("B", stage) for stage in split)
-        pending = split + [down] * later
+        yield from (("BW" if turn <= rank else "B", stage) for turn, stage in enumerate(turns))
+        pending = turns[rank + 1 :] + [down] * later  # These stages' Ws are still to run.
         for stage in pending[:later]:
             yield from [("W", stage), ("B", down)]
         yield from (("W", stage) for stage in pending[later:])

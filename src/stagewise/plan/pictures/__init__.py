@@ -1,4 +1,4 @@
-"""Pictures of a step. Each object fills in one `Sheet`, which is then drawn as text, as SVG or as a page."""
+"""Draw schedules, plans and profiles. Each describes itself in one `Sheet`, which is drawn as text, SVG or HTML."""
 
 import shutil
 import sys
@@ -15,38 +15,58 @@ _NARROWEST, _USUAL, _WIDEST = 60, 100, 200  # columns
 
 
 class Pictured(ABC):
-    @abstractmethod
-    def _sheet(self) -> Sheet: ...
+    """The base of an object that can be printed, shown in a notebook and saved as a picture."""
 
     @abstractmethod
-    def to_json(self) -> str: ...
+    def _sheet(self) -> Sheet:
+        """Return what the pictures show."""
+
+    @abstractmethod
+    def to_json(self) -> str:
+        """Return what `save` writes to a `.json` file."""
 
     def to_svg(self) -> str:
-        """A picture that is legible on light and dark backgrounds."""
+        """Draw the timeline and, for a plan or a profile, each rank's memory and modules.
+
+        Returns:
+            An SVG document that is legible on light and dark backgrounds.
+        """
         return drawing(self._sheet())
 
     def to_html(self) -> str:
-        """One page that needs no other file, and has no scripts."""
+        """Make a page with the timeline and, for a plan or a profile, the memory, the stages and the reasons.
+
+        Returns:
+            An HTML document that needs no other file and has no scripts.
+        """
         return page(self._sheet())
 
     def save(self, path: PathLike) -> None:
-        """Write JSON, SVG or HTML, by the path's suffix. The file is replaced whole or not at all."""
-        file, forms = path_of(path), {".json": self.to_json, ".svg": self.to_svg, ".html": self.to_html}
-        if (suffix := file.suffix.lower()) not in forms:
+        """Write `to_json()`, `to_svg()` or `to_html()` to a file, which is replaced whole or not at all.
+
+        Args:
+            path: The file, whose suffix chooses the format: `.json`, `.svg` or `.html`. Missing folders are made.
+
+        Raises:
+            ConfigError: The suffix is none of those, the file cannot be written, or `to_json` refuses the object.
+        """
+        file = path_of(path)
+        formats = {".json": self.to_json, ".svg": self.to_svg, ".html": self.to_html}
+        if (suffix := file.suffix.lower()) not in formats:
             raise ConfigError(f"Cannot tell in which form to save {file}. End its name with .json, .svg or .html.")
-        write(file, forms[suffix]())
+        write(file, formats[suffix]())
 
     def __str__(self) -> str:
-        """For this terminal's width and encoding."""
+        """Draw the object as text that suits this terminal's width and encoding."""
         width = min(max(shutil.get_terminal_size((_USUAL, 0)).columns, _NARROWEST), _WIDEST)
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
         return text(self._sheet(), width).encode(encoding, "backslashreplace").decode(encoding)
 
     def __repr__(self) -> str:
+        """Draw the object as text of a fixed width, so that it is the same in every process of a job."""
         return text(self._sheet(), _USUAL)
 
-    def _repr_svg_(self) -> str:
-        return self.to_svg()
+    _repr_svg_ = to_svg
 
     def _repr_html_(self) -> str:
         return fragment(self._sheet())

@@ -1,4 +1,4 @@
-"""A sheet as HTML: a fragment for a notebook, and a whole page around it."""
+"""Draw a sheet as HTML: a fragment for a notebook, or a whole page around that fragment."""
 
 from collections.abc import Iterator, Sequence
 
@@ -26,17 +26,18 @@ body {{ max-width: {WIDTH}px; margin: 28px auto; padding: 0 16px; color: #1f2328
 
 
 def page(sheet: Sheet) -> str:
+    """Return a self-contained HTML document."""
     return (
         '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        '<link rel="icon" href="data:,">\n'  # or a browser would ask the server for one
+        '<link rel="icon" href="data:,">\n'  # Without an icon, a browser would ask the server for one.
         f"<title>{escaped(sheet.title)}</title>\n<style>{_PAGE_STYLE}</style>\n</head>\n"
         f"<body>\n{fragment(sheet)}</body>\n</html>\n"
     )
 
 
 def fragment(sheet: Sheet) -> str:
-    """The other classes keep a notebook from reading a name with dollar signs as mathematics."""
+    """Return the sheet as an HTML section. Its `_ignore` classes keep MathJax from typesetting names with a `$`."""
     body = "\n".join(_sections(sheet))
     return f'<style>{_STYLE}</style>\n<section class="stagewise tex2jax_ignore mathjax_ignore">\n{body}\n</section>\n'
 

@@ -1,6 +1,6 @@
-"""Panels of SVG, one below the other.
+"""Build an SVG document from panels, one below the other.
 
-They have no style sheet, which a notebook would drop or apply to everything, and no background. Text takes the
+The documents have no style sheet, which a notebook would drop or apply to everything, and no background. Text takes the
 colour of the page around it, or else a grey that shows on both white and black.
 """
 
@@ -13,22 +13,24 @@ from stagewise.plan.pictures.sheet import printable
 
 WIDTH, LEFT, LINE = 900, 56, 18
 LETTER = 7.0
-"""How wide a character is, on the generous side."""
-
-_GREY = "#737d88"
+"""A generous estimate of a character's width in pixels."""
 
 
 class Panel(NamedTuple):
+    """A strip of a picture: its height in pixels, and its SVG elements."""
+
     height: float
     parts: Sequence[str]
 
 
 def document(title: str, panels: Iterable[Panel], alone: bool = False) -> str:
-    body, height = [], 4.0
+    """Stack the panels into one document. With `alone`, no page supplies a text colour, so the text is grey."""
+    body = []
+    height = 4.0
     for panel in panels:
         body.append(group(panel.parts, f'transform="translate(0 {height:g})"'))
         height += panel.height
-    colour = f' color="{_GREY}"' if alone else ""
+    colour = ' color="#737d88"' if alone else ""
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height:g}" width="{WIDTH}" height="{height:g}" '
         f'role="img" aria-label="{escaped(title)}" font-family="system-ui, sans-serif" font-size="12" '
@@ -37,6 +39,7 @@ def document(title: str, panels: Iterable[Panel], alone: bool = False) -> str:
 
 
 def escaped(words: str) -> str:
+    """Make any text safe to put into SVG or HTML."""
     return html.escape(printable(words))
 
 
@@ -45,16 +48,17 @@ def group(parts: Iterable[str], attributes: str) -> str:
 
 
 def text(x: float, y: float, words: str, attributes: str = "") -> str:
-    return f'<text x="{x:.4g}" y="{y:g}"{" " * bool(attributes)}{attributes}>{escaped(words)}</text>'
+    return f'<text x="{x:.4g}" y="{y:g}" {attributes}'.rstrip() + f">{escaped(words)}</text>"
 
 
 def box(x: float, y: float, width: float, height: float, attributes: str = "", tip: str = "") -> str:
-    start = f'<rect x="{x:.4g}" y="{y:g}" width="{width:.4g}" height="{height:g}"{" " * bool(attributes)}{attributes}'
+    """Draw a rectangle, with `tip` as its tooltip."""
+    start = f'<rect x="{x:.4g}" y="{y:g}" width="{width:.4g}" height="{height:g}" {attributes}'.rstrip()
     return f"{start}><title>{escaped(tip)}</title></rect>" if tip else f"{start}/>"
 
 
 def lane(x: float, y: float, width: float, height: float) -> str:
-    """What shows where nothing is."""
+    """Draw the faint background that shows where a rank is idle or memory is free."""
     return box(x, y, width, height, 'opacity=".13"')
 
 
@@ -62,14 +66,15 @@ def heading(words: str, size: int = 12) -> Panel:
     return Panel(size + 8, [text(0, size + 1, words, f'font-weight="600" font-size="{size}"')])
 
 
-def paragraphs(each: Iterable[str]) -> Panel:
-    lines = [line for words in each for line in textwrap.wrap(printable(words), int(WIDTH / LETTER))]
+def paragraphs(texts: Iterable[str]) -> Panel:
+    lines = [line for words in texts for line in textwrap.wrap(printable(words), int(WIDTH / LETTER))]
     return Panel(LINE * len(lines) + 6, [text(0, LINE * index + 13, line) for index, line in enumerate(lines)])
 
 
 def legend(entries: Iterable[tuple[str, str]]) -> Panel:
-    """Each entry is a colour, or none, and what it means."""
-    parts, x, y = [], float(LEFT), 0
+    """Draw a legend. Each entry is a colour, which may be empty, and its meaning."""
+    parts = []
+    x, y = float(LEFT), 0
     for colour, words in entries:
         swatch = 16 if colour else 0
         if x + swatch + LETTER * len(words) > WIDTH:

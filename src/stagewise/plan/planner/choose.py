@@ -1,96 +1,110 @@
 """Choose the plan with the shortest predicted step that fits in memory, within what the user fixed.
 
-For each count of microbatches: each schedule gets its best cuts, the best partitions get better orders, and
-then a stage is spread if that helps. Work is counted in simulated actions, so the same costs give the same plan.
+For each count of microbatches, the search has three phases. Each schedule gets its best cuts, the best partitions
+get better orders, and then a stage is spread over several ranks if that helps. The search counts its work in
+simulated actions and never reads a clock, so the same costs always give the same plan.
 """
 
 import dataclasses
 import itertools
+import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from stagewise.errors import ConfigError
-from stagewise.plan.costs.forecast import Score
 from stagewise.plan.costs.machine import Machine
+from stagewise.plan.forecast import Score
 from stagewise.plan.plan import Plan
-from stagewise.plan.planner.cutting import Cutter
-from stagewise.plan.planner.fitting import fitted, shortage
+from stagewise.plan.planner.cutting import PartitionSearch
+from stagewise.plan.planner.fitting import fit_memory, out_of_memory_error
 from stagewise.plan.planner.layouts import Request, cuts_are_free, layouts
 from stagewise.plan.planner.spreading import with_an_end_spread, with_heaviest_spread
-from stagewise.plan.planner.tuning import hope, tuned
-from stagewise.plan.programs.timeline import simulate
+from stagewise.plan.planner.tuning import step_lower_bound, tuned
+from stagewise.plan.programs.timeline import makespan, simulate
 from stagewise.plan.search import QUICK
-from stagewise.plan.units import Unit
+from stagewise.plan.units import Unit, unit_seconds
 
-_ACTIONS_A_SECOND = 150_000  # that the simulator gets through; so each search takes about as long as a step
-_FEWEST, _MOST = 8_000, 500_000  # actions to simulate
-_GAIN = 0.99  # a plan that is less simple, or holds more, must beat the best so far by this
-_SPREAD_GAIN = 0.98  # and one with copies of weights by this
-_SPREAD_STEP = 0.05  # seconds; in a shorter step, that gain is lost among the engine's costs
-_PROMISING = 4  # partitions
-_MANY, _BRIEF = 8, 5e-3  # microbatches for each rank, and seconds for each
-_NEAR, _TRIFLE = 1.08, 2**22  # times the best step, and bytes
+logger = logging.getLogger(__name__)
+
+_ACTIONS_PER_SECOND = 150_000  # The simulator's speed. It makes each search take about as long as a training step.
+_MIN_BUDGET, _MAX_BUDGET = 8_000, 500_000  # simulated actions
+_GAIN = 0.99  # A plan that is less simple, or holds more, must cut the best time so far to this fraction.
+_SPREAD_GAIN = 0.98  # A plan with a spread stage, which copies weights, must cut it to this fraction.
+_SPREAD_MIN_STEP = 0.05  # In a step of fewer seconds, the executor's overheads swamp the gain from spreading.
+_PROMISING = 4  # This many partitions get a closer look.
+_NEAR = 1.08  # A step within this factor of the best is close to it.
+# `_gpipe_for_jitter` needs at least so many microbatches for each rank, each of at most so many seconds.
+_JITTER_MICROBATCHES, _JITTER_SECONDS = 8, 5e-3
 
 
 def best_plan(variants: Mapping[int, Sequence[Unit]], request: Request, machine: Machine) -> Plan:
-    """`variants` has the measured units for each count of microbatches that may be chosen."""
-    # The most microbatches first: they usually win, and so rule out the others.
+    """Return the fastest plan that the search finds, or raise `ConfigError` if none meets the request and fits.
+
+    `variants` maps each count of microbatches that may be chosen to the units with their costs at that count.
+    """
     searches: list[_Search] = []
-    for count in sorted(variants, reverse=True):
-        searches.append(search := _Search(variants[count], dataclasses.replace(request, microbatches=count), machine))
-        search.partition(search.budget // len(variants), rival := min(other.score.seconds for other in searches))
-        if search.score.seconds > _NEAR * rival:  # with still fewer, the waits only grow
+    for count in sorted(variants, reverse=True):  # The most microbatches usually win, and so rule out the others.
+        search = _Search(variants[count], dataclasses.replace(request, microbatches=count), machine)
+        searches.append(search)
+        search.partition(search.budget // len(variants), _fastest(searches))
+        if search.score.seconds > _NEAR * _fastest(searches):  # With still fewer, the bubble only grows.
             break
-    if all(search.score.excess for search in searches):  # look harder before refusing
+    if all(search.score.excess for search in searches):
+        logger.debug("No plan fits in memory so far, so the planner tries more partitions before it refuses.")
         for search in searches:
-            search.partition(_MOST // 4 // len(searches), math.inf)
+            search.partition(_MAX_BUDGET // 4 // len(searches), math.inf)
     searches.sort(key=lambda search: (search.score, search.best.microbatches))
-    for search in searches[:2] if request.schedule == "auto" else ():
-        if sum(other.spent for other in searches) <= _MOST // 2:  # there is room for as much again
-            search.reorder(min(other.score.seconds for other in searches))
+    for search in searches[:2]:
+        if request.schedule == "auto" and sum(s.spent for s in searches) <= _MAX_BUDGET // 2:
+            search.reorder(_fastest(searches))
     winner = min(searches, key=lambda search: search.score)
     if winner.score.excess:
-        raise shortage(winner.best, request)
-    plan = _loosened(winner) or winner.best
-    return dataclasses.replace(plan, reason=" ".join(filter(None, [plan.reason, *_reasons(plan, winner, searches)])))
+        raise out_of_memory_error(winner.best, request)
+    plan = _gpipe_for_jitter(winner) or winner.best
+    reason = " ".join(filter(None, [plan.reason, *_reasons(plan, winner, searches)]))
+    _log(logging.INFO, "Chose", plan, reason)
+    return dataclasses.replace(plan, reason=reason)
 
 
 def best_plan_for_whole_loss(variants: Mapping[int, Sequence[Unit]], request: Request, machine: Machine) -> Plan:
-    """Return the best plan where no backward can begin until all forwards have run.
+    """Return the best plan for a loss on the whole batch, where no backward can begin until all forwards have run.
 
-    Under gpipe, the ranks hold all activations for that long. Any other schedule needs an extra forward first.
+    Under gpipe, the ranks hold all activations for that long. Any other schedule needs an extra forward pass first.
     """
     if request.schedule != "auto":
         return best_plan(variants, request, machine)
-    plans, errors = [], []
+    plans = []
     for schedule in ("gpipe", "auto"):
         try:
             plans.append(best_plan(variants, dataclasses.replace(request, schedule=schedule), machine))
-        except ConfigError as error:  # it does not fit, or the given split does not suit it
-            errors.append(error)
-    if not plans:
-        raise errors[-1]
-    return min(plans, key=_seconds_with_whole_loss)
+        except ConfigError as error:  # The plan does not fit in memory, or the given split does not suit it.
+            if schedule == "auto" and not plans:
+                raise
+            logger.info("schedule=%r cannot serve the loss on the whole batch: %s", schedule, error)
+    plan = min(plans, key=_seconds_with_whole_loss)
+    logger.info("Chose %s for the loss on the whole batch, counting any extra forward pass.", plan.schedule)
+    return plan
 
 
 def _seconds_with_whole_loss(plan: Plan) -> float:
+    """Return the step's time, with the extra forward pass that any schedule but gpipe needs."""
     if plan.holds_activations:
         return plan.forecast.step_seconds
     forwards = simulate(plan.orders(plan.microbatches, backward=False), list(plan.crossings), plan.forecast.seconds)
-    return plan.forecast.step_seconds + max(end for _, end in forwards.values())
+    return plan.forecast.step_seconds + makespan(forwards)
 
 
 class _Search:
-    """For one count of microbatches."""
+    """The search for one count of microbatches. A `rival` is the shortest step so far with any count."""
 
     def __init__(self, units: Sequence[Unit], request: Request, machine: Machine) -> None:
-        self._request, self._free = request, cuts_are_free(units, request)
+        self._request = request
+        self._cuts_are_free = cuts_are_free(units, request)
         self._layouts = [dataclasses.replace(plan, machine=machine) for plan in layouts(units, request)]
-        units = self._layouts[0].slice_units
-        self._cutter = Cutter(units, machine, self._fitted)
-        step = sum(unit.cost.F + unit.cost.BW for unit in units if unit.cost) * request.microbatches / request.ranks
-        self.budget = max(_FEWEST, min(_MOST, int(_ACTIONS_A_SECOND * step)))
-        self.best = self._fitted(self._layouts[0])
+        self._partitions = PartitionSearch(self._layouts[0].slice_units, machine, self._fit)
+        ideal_step = sum(unit_seconds(self._layouts[0].slice_units)) * request.microbatches / request.ranks
+        self.budget = max(_MIN_BUDGET, min(_MAX_BUDGET, int(_ACTIONS_PER_SECOND * ideal_step)))
+        self.best = self._fit(self._layouts[0])
         self.by_schedule: dict[object, Plan] = {}
         self.spent = 0
         """The actions that the searches for orders have simulated."""
@@ -100,89 +114,116 @@ class _Search:
         return self.best.forecast.score
 
     def partition(self, budget: int, rival: float) -> None:
+        """Find the best cuts for each schedule, simulating about `budget` actions in all."""
         for layout in self._layouts:
-            tries = 1 + budget // len(self._layouts) // (_actions(layout) + len(layout.units))
+            tries = 1 + budget // len(self._layouts) // (_action_count(layout) + len(layout.units))
             rival = min(rival, self.score.seconds)
-            plan = self._cutter.best(layout, tries, rival) if self._free else self._fitted(layout)
+            plan = self._partitions.best(layout, tries, rival) if self._cuts_are_free else self._fit(layout)
             self.by_schedule[layout.schedule] = plan
             self._consider(plan, self.score, _GAIN)
 
     def reorder(self, rival: float) -> None:
-        """`rival` is the shortest step with any count so far."""
-        plans = _distinct([self.best, *self.by_schedule.values(), *self._cutter.evenest(_PROMISING)])
+        """Search for better orders on the most promising partitions, and then try to spread a stage."""
+        plans = _distinct([self.best, *self.by_schedule.values(), *self._partitions.evenest(_PROMISING)])
         self._tune(plans, _GAIN, rival)
-        if self._free and self.best.forecast.step_seconds > _SPREAD_STEP:
+        if self._cuts_are_free and self.best.forecast.step_seconds > _SPREAD_MIN_STEP:
             ends = (spread for plan in plans[:_PROMISING] for spread in with_an_end_spread(plan))
-            affordable = max(0, _MOST - self.spent) // (4 * _actions(self.best))  # each takes about four simulations
-            room = _weights(self.best) if self._request.lean else math.inf
+            affordable = max(0, _MAX_BUDGET - self.spent) // (4 * _action_count(self.best))  # four simulations each
+            weight_limit = _peak_weights(self.best) if self._request.lean else math.inf
             plans = _distinct([*with_heaviest_spread(self._layouts[0]), *itertools.islice(ends, affordable)])
-            self._tune([plan for plan in plans if _weights(plan) <= room], _SPREAD_GAIN, rival)
+            self._tune([plan for plan in plans if _peak_weights(plan) <= weight_limit], _SPREAD_GAIN, rival)
 
     def _tune(self, plans: list[Plan], gain: float, rival: float) -> None:
-        """The most hopeful first, for as long as the budget lasts."""
-        before, left = self.score, min(self.budget, max(_MOST - self.spent, 2 * QUICK * _actions(self.best)))
-        for least, plan in sorted(((hope(p), p) for p in map(self._fitted, plans)), key=lambda pair: pair[0]):
-            if least > min(rival, self.score.seconds):
+        """Search for each plan's best order while the budget lasts, starting with the lowest bound on its time."""
+        baseline = self.score
+        budget = min(self.budget, max(_MAX_BUDGET - self.spent, 2 * QUICK * _action_count(self.best)))
+        for bound, plan in sorted(((step_lower_bound(p), p) for p in map(self._fit, plans)), key=lambda pair: pair[0]):
+            if bound > min(rival, self.score.seconds):
                 break
-            self._consider(plan, before, gain)
-            effort = min(max(QUICK, left // _actions(plan) // 8), 3 * QUICK)
-            if (left := left - effort * _actions(plan)) >= 0:
-                self.spent += effort * _actions(plan)
-                self._consider(tuned(plan, effort), before, gain)
+            self._consider(plan, baseline, gain)
+            effort = min(max(QUICK, budget // _action_count(plan) // 8), 3 * QUICK)
+            budget -= effort * _action_count(plan)
+            if budget >= 0:
+                self.spent += effort * _action_count(plan)
+                self._consider(tuned(plan, effort), baseline, gain)
 
-    def _consider(self, plan: Plan, before: Score, gain: float) -> None:
-        if plan.forecast.score < min(self.score, Score(before.excess, gain * before.seconds)):
+    def _consider(self, plan: Plan, baseline: Score, gain: float) -> None:
+        """Keep the plan if it beats the best so far, and also cuts the baseline's time to the fraction `gain`."""
+        _log(logging.DEBUG, "Considered", plan)
+        if plan.forecast.score < min(self.score, Score(baseline.excess, gain * baseline.seconds)):
             self.best = plan
 
-    def _fitted(self, plan: Plan) -> Plan:
-        """Afresh, since the plan may have been fitted with other cuts."""
+    def _fit(self, plan: Plan) -> Plan:
+        """Choose the plan's recomputation from scratch, since its present modes may have been chosen for other cuts."""
         if self._request.recompute != "auto":
             return plan
         never = ("never",) * len(plan.split)
-        return fitted(plan if plan.recompute == never else plan.with_recompute(never))
+        return fit_memory(plan if plan.recompute == never else plan.with_recompute(never))
 
 
-def _loosened(search: _Search) -> Plan | None:
-    """GPipe, for many brief microbatches that hold next to nothing.
+def _log(level: int, verb: str, plan: Plan, reason: str = "") -> None:
+    logger.log(
+        level,
+        "%s %s%s with %s microbatches, split=%s and recompute=%s: %s. %s",
+        verb,
+        plan.schedule if isinstance(plan.schedule, str) else "the given schedule",
+        " (reordered)" if plan.tuned else "",
+        plan.microbatches,
+        plan.split,
+        plan.recompute,
+        plan.forecast.score,
+        reason,
+    )
+
+
+def _fastest(searches: Iterable[_Search]) -> float:
+    return min(search.score.seconds for search in searches)
+
+
+def _gpipe_for_jitter(search: _Search) -> Plan | None:
+    """Return a GPipe plan to use instead of the best one, if there are many brief microbatches that need little memory.
 
     Forecasts leave out jitter, which is as long as such an action, and which other schedules pass on with every
     microbatch. GPipe's ranks wait for each other only twice.
     """
-    best, tight = search.best, search.by_schedule.get("1f1b")
-    if tight is None or len(search.by_schedule) == 1 or best.microbatches < _MANY * best.ranks:
+    best = search.best
+    has_choice = "1f1b" in search.by_schedule and len(search.by_schedule) > 1
+    if not has_choice or best.ranks == 1 or best.microbatches < _JITTER_MICROBATCHES * best.ranks:
         return None
     reason = "The actions are so brief that jitter matters most, and gpipe is the least disturbed by it."
-    loose = dataclasses.replace(tight, schedule="gpipe", reason=reason)
-    more = max(a.total - b.total for a, b in zip(loose.forecast.memories, best.forecast.memories, strict=True))
-    near = loose.forecast.score.seconds < min(_NEAR * search.score.seconds, _BRIEF * best.microbatches)
-    return loose if near and more <= _TRIFLE and best.ranks > 1 else None
+    gpipe = dataclasses.replace(search.by_schedule["1f1b"], schedule="gpipe", reason=reason)
+    extra_bytes = max(a.total - b.total for a, b in zip(gpipe.forecast.memories, best.forecast.memories, strict=True))
+    fast_enough = gpipe.forecast.score.seconds < min(_NEAR * search.score.seconds, _JITTER_SECONDS * best.microbatches)
+    return gpipe if fast_enough and extra_bytes <= 4 * 2**20 else None
 
 
-def _actions(plan: Plan) -> int:
+def _action_count(plan: Plan) -> int:
     return 3 * len(plan.split) * plan.microbatches
 
 
 def _distinct(plans: Iterable[Plan]) -> list[Plan]:
-    """The first with each partition and placement."""
-    found: dict[object, Plan] = {}
+    """Keep only the first plan with each partition and placement."""
+    firsts: dict[object, Plan] = {}
     for plan in plans:
-        found.setdefault((plan.split, *plan.stage_ranks), plan)
-    return list(found.values())
+        firsts.setdefault((plan.split, *plan.stage_ranks), plan)
+    return list(firsts.values())
 
 
-def _weights(plan: Plan) -> int:
+def _peak_weights(plan: Plan) -> int:
     return max(memory.weights for memory in plan.forecast.lasting)
 
 
 def _reasons(plan: Plan, winner: _Search, searches: list[_Search]) -> Iterator[str]:
-    def figures(plans: Mapping[object, Plan]) -> str:
-        ranked = sorted((plan.forecast.score, str(name)) for name, plan in plans.items())
-        return ", ".join(f"{name} {'does not fit' if s.excess else f'{1e3 * s.seconds:,.1f} ms'}" for s, name in ranked)
+    """Yield the sentences that compare the chosen plan with the alternatives."""
+
+    def ranking(plans: Mapping[object, Plan]) -> str:
+        scores = sorted((plan.forecast.score, str(name)) for name, plan in plans.items())
+        return ", ".join(f"{name} {score}" for score, name in scores)
 
     if len(winner.by_schedule) > 1:
-        yield f"The named schedules at their best: {figures(winner.by_schedule)}."
+        yield f"The named schedules at their best: {ranking(winner.by_schedule)}."
     if len(searches) > 1:
-        yield f"By microbatches: {figures({f'{search.best.microbatches}:': search.best for search in searches})}."
+        yield f"By microbatches: {ranking({f'{search.best.microbatches}:': search.best for search in searches})}."
     for stage, ranks in enumerate(plan.stage_ranks):
         if len(ranks) > 1:
             yield f"Stage {stage} is spread: {len(ranks)} ranks share its microbatches, to even out their work."

@@ -1,4 +1,4 @@
-"""Fit a plan into memory by recomputing or offloading as little as will do, or say why it cannot be."""
+"""Fit a plan into memory with as little recomputation or offloading as will do, or explain why it cannot fit."""
 
 import itertools
 
@@ -8,47 +8,48 @@ from stagewise.plan.grid import SHARDS
 from stagewise.plan.plan import Plan
 from stagewise.plan.planner.layouts import Request
 
-_EACH = 3  # the stages of a rank that has more are all treated alike
+_MAX_MIXED_STAGES = 3  # On a rank with more stages than this, all stages get the same mode.
 
 
-def fitted(plan: Plan) -> Plan:
-    """With the quickest way for each stage that keeps its rank within the limit, or else the smallest."""
+def fit_memory(plan: Plan) -> Plan:
+    """Give the stages the fastest recomputation modes that keep each rank within its limit, or else the smallest."""
     forecast, machine = plan.forecast, plan.machine
     if not machine or not forecast.excess:
         return plan
-    ways, known = list(plan.recompute), ("never", "always", "offload")[: 3 if machine.host_link else 2]
-    for rank, limit in enumerate(machine.limits):
-        if forecast.memory(rank, ways).total <= limit:
+    modes = list(plan.recompute)
+    available = ("never", "always", "offload") if machine.host_link else ("never", "always")
+    for rank, (stages, limit) in enumerate(zip(plan.rank_stages, machine.limits, strict=True)):
+        if forecast.memory(rank, modes).total <= limit:
             continue
-        own = [stage for stage, ranks in enumerate(plan.stage_ranks) if rank in ranks]
-        options = itertools.product(known, repeat=len(own)) if len(own) <= _EACH else [(w,) * len(own) for w in known]
+        options = [(mode,) * len(stages) for mode in available]
+        if len(stages) <= _MAX_MIXED_STAGES:
+            options = list(itertools.product(available, repeat=len(stages)))
         timed = []
         for option in options:
-            chosen = dict(zip(own, option, strict=True))
-            trial = [chosen.get(stage, way) for stage, way in enumerate(ways)]
-            seconds = sum((cost := forecast.cost(stage, rank, way)).F + cost.BW for stage, way in chosen.items())
-            timed.append((seconds, -option.count("never"), trial))
+            chosen = dict(zip(stages, option, strict=True))
+            costs = (forecast.cost(stage, rank, mode) for stage, mode in chosen.items())
+            trial = [chosen.get(stage, mode) for stage, mode in enumerate(modes)]
+            timed.append((sum(cost.F + cost.BW for cost in costs), -option.count("never"), trial))
         trials = [trial for _, _, trial in sorted(timed)]
         fitting = next((trial for trial in trials if forecast.memory(rank, trial).total <= limit), None)
-        ways = fitting or min(trials, key=lambda trial: forecast.memory(rank, trial).total)
-    return plan.with_recompute(tuple(ways))
+        modes = fitting or min(trials, key=lambda trial: forecast.memory(rank, trial).total)
+    return plan.with_recompute(tuple(modes))
 
 
-def shortage(plan: Plan, request: Request) -> ConfigError:
-    """`plan` is the one that came nearest."""
-    assert plan.machine is not None
-    memories, limits = plan.forecast.memories, plan.machine.limits
+def out_of_memory_error(plan: Plan, request: Request) -> ConfigError:
+    """Explain that no plan fits and what would help, given the plan that came nearest to fitting."""
+    memories, limits = plan.forecast.memories, plan.forecast.machine.limits
     rank = max(range(plan.ranks), key=lambda rank: memories[rank].total - limits[rank])
     memory, limit = memories[rank], limits[rank]
     uses = {**memory._asdict(), "optimizer state": memory.optimizer, "optimizer": 0}
     parts = ", ".join(f"{show_bytes(size)} for {use}" for use, size in uses.items() if size)
     lasting = memory.weights + memory.gradients + memory.optimizer
-    further = dict(itertools.pairwise((None, *SHARDS))).get(plan.grid.shard)
+    next_shard = dict(itertools.pairwise((None, *SHARDS))).get(plan.grid.shard)
     remedies = {
         f"memory_limit={memory.total} or more": True,
         "more ranks": plan.ranks < len(plan.units),
         "more replicas": bool(plan.grid.shard),
-        f"shard={further!r}": plan.grid.replicas > 1 and bool(further),
+        f"shard={next_shard!r}": plan.grid.replicas > 1 and bool(next_shard),
         "more microbatches or a smaller batch": lasting < limit,
         'recompute="auto"': request.recompute != "auto" and lasting < limit,
         'schedule="auto"': request.schedule != "auto",

@@ -1,4 +1,4 @@
-"""Fit a plan's order to its stages' costs. The named schedules are made for stages that are all alike."""
+"""Reorder a plan's actions to fit its stages' costs. The named schedules assume that all stages are alike."""
 
 import dataclasses
 
@@ -8,33 +8,34 @@ from stagewise.plan.search import Problem, solve
 
 
 def problem_of(plan: Plan) -> Problem:
-    """Within the memory that is left, and within 2p microbatches' worth on a rank, beyond which little is gained."""
-    forecast, machine = plan.forecast, plan.machine
-    assert machine is not None
-    stages = list(zip(plan.placement, plan.recompute, forecast.rooms, strict=True))
-    costs = [forecast.cost(stage, rank, way) for stage, (rank, way, _) in enumerate(stages)]
-    sizes = [max(room.kept(way), room.deferred, 1) for _, way, room in stages]
+    """State the search for the plan's best order.
+
+    A rank may fill its free memory with activations, but only up to `2 * ranks` microbatches, since more gain little.
+    """
+    activations = plan.forecast.activations
+    costs = [plan.forecast.cost(stage, rank, plan.recompute[stage]) for stage, rank in enumerate(plan.placement)]
+    sizes = [max(stage.kept(mode), stage.deferred, 1) for stage, mode in zip(activations, plan.recompute, strict=True)]
     limits = []
-    for rank, (limit, lasting) in enumerate(zip(machine.limits, forecast.lasting, strict=True)):
-        own = [stage for stage, ranks in enumerate(plan.stage_ranks) if rank in ranks]
-        running = max(max(forecast.rooms[s].whole, forecast.rooms[s].split) - sizes[s] for s in own)
-        running += sum(forecast.rooms[stage].waiting for stage in own)
-        left, least = limit - lasting._replace(activations=max(running, 0)).total, sum(sizes[s] for s in own)
-        limits.append(max(least, min(left, 2 * plan.ranks * least)))
-    spread = next((stage for stage, ranks in enumerate(plan.stage_ranks) if len(ranks) > 1), None)
-    problem = Problem(plan.placement, plan.microbatches, costs, machine.latency, sizes, limits)
-    if spread is None:
-        return problem
-    ranks = ranks_of(plan.orders(plan.microbatches))
-    return dataclasses.replace(problem, spread=(spread, [ranks[spread, i] for i in range(plan.microbatches)]))
+    for stages, limit, lasting in zip(
+        plan.rank_stages, plan.forecast.machine.limits, plan.forecast.lasting, strict=True
+    ):
+        running = max(max(activations[s].whole_peak, activations[s].split_peak) - sizes[s] for s in stages)
+        running += sum(activations[stage].waiting for stage in stages)
+        free = limit - lasting._replace(activations=max(running, 0)).total
+        one_microbatch = sum(sizes[stage] for stage in stages)
+        limits.append(max(one_microbatch, min(free, 2 * plan.ranks * one_microbatch)))
+    spread = None
+    if spread_stages := [stage for stage, ranks in enumerate(plan.stage_ranks) if len(ranks) > 1]:
+        ranks = ranks_of(plan.orders(plan.microbatches))
+        spread = spread_stages[0], [ranks[spread_stages[0], microbatch] for microbatch in range(plan.microbatches)]
+    return Problem(plan.placement, plan.microbatches, costs, plan.forecast.machine.latency, sizes, limits, spread)
 
 
-def hope(plan: Plan) -> float:
-    """The seconds that the best order would take, at the least."""
-    assert plan.machine is not None
-    return plan.machine.step_seconds + problem_of(plan).bound() + max(plan.forecast.updates)
+def step_lower_bound(plan: Plan) -> float:
+    """Return a step time that no order of the plan's actions can beat."""
+    return plan.forecast.machine.step_seconds + problem_of(plan).lower_bound() + max(plan.forecast.update_seconds)
 
 
 def tuned(plan: Plan, effort: int) -> Plan:
-    """`effort` is about how often the schedule may be simulated."""
+    """Return the plan with the best order that about `effort` simulations of the schedule find."""
     return dataclasses.replace(plan, tuned=solve(problem_of(plan), effort)[1])

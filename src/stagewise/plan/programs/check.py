@@ -1,10 +1,11 @@
-"""The checker: proof that programs finish even if no message is ever buffered.
+"""Prove that the ranks' programs finish even if no message is ever buffered.
 
-It shares no logic with lowering. It plays the programs under the strictest rule that a transport may
-have: a send and its receive complete together, and both ranks stand still until then. Programs have no
-branches and each instruction names its peer, so one play-through speaks for every timing.
+The checker shares no logic with lowering. It plays the programs under the strictest rule that a transport may have:
+a send and its receive complete together, and both ranks block until then. Programs have no branches and each
+instruction names its peer, so one play-through speaks for every timing.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from stagewise.errors import PipelineError, listing
@@ -13,7 +14,7 @@ from stagewise.plan.programs.lowering import Change, Compute, Program, Receive, 
 
 
 class ProgramError(PipelineError):
-    """Programs would hang, or would not do each piece of work exactly once."""
+    """The programs would hang, or would not do each piece of work exactly once."""
 
 
 def check(programs: Sequence[Program], edges: Sequence[Edge], stages: int, microbatches: int, backward: bool) -> None:
@@ -21,65 +22,74 @@ def check(programs: Sequence[Program], edges: Sequence[Edge], stages: int, micro
     checker = Checker(len(programs), edges, forgets=False)
     checker.play(programs)
     parts = "FBW" if backward else "F"
-    wanted = {(part, stage, i) for part in parts for stage in range(stages) for i in range(microbatches)}
-    if wrong := wanted ^ checker.done.keys():
+    expected = {(part, stage, i) for part in parts for stage in range(stages) for i in range(microbatches)}
+    if wrong := expected ^ checker.done.keys():
         raise ProgramError(f"Work is missing or surplus: {listing(f'{s}{part}{i}' for part, s, i in sorted(wrong))}.")
     checker.finish()
 
 
 class Checker:
-    """It may play one window of a stream after another, and then `forgets` each microbatch after its backward."""
+    """Plays programs without running them, and raises `ProgramError` at the first fault.
+
+    It keeps its state between calls of `play`, so it can check one window of an asynchronous schedule after another.
+    With `forgets`, it drops its record of each microbatch after the backward, so that the state stays bounded.
+    """
 
     def __init__(self, ranks: int, edges: Sequence[Edge], forgets: bool = True) -> None:
-        self.left: list[Program] = []
-        self.forgets = forgets
-        self.held: list[set[Transfer]] = [set() for _ in range(ranks)]
-        self.updates = [0] * ranks
-        self.copies: list[set[Weights]] = [set() for _ in range(ranks)]
+        self._forgets = forgets
+        self._held: list[set[Transfer]] = [set() for _ in range(ranks)]
+        self._versions = [0] * ranks
+        self._copies: list[set[Weights]] = [set() for _ in range(ranks)]
         self.most_copies = [0] * ranks
+        """The most stashed or predicted copies of its weights that each rank has had at once."""
         self.done: dict[tuple[str, int, int], int] = {}
-        self.linked: dict[int, set[int]] = {}
+        """The rank that ran each `(F, B or W, stage, microbatch)`."""
+        self._neighbours: dict[int, set[int]] = defaultdict(set)
         for source, reader in edges:
-            self.linked.setdefault(source, set()).add(reader)
-            self.linked.setdefault(reader, set()).add(source)
-
-    def finish(self) -> None:
-        for rank, held in enumerate(self.held):
-            if held:
-                raise ProgramError(f"Rank {rank} ends with {listing(sorted(held))} left over.")
-        if self.forgets and self.done:
-            raise ProgramError(f"Backwards are missing for {listing(f'{s}F{i}' for _, s, i in sorted(self.done))}.")
+            self._neighbours[source].add(reader)
+            self._neighbours[reader].add(source)
 
     def play(self, programs: Sequence[Program]) -> None:
-        self.left = [list(reversed(program)) for program in programs]
-        awake = list(range(len(self.left)))
+        """Play each rank's program to its end."""
+        stacks = [list(reversed(program)) for program in programs]
+        awake = list(range(len(stacks)))
         while awake:
-            awake += self.step(awake.pop())
-        if stuck := [f"rank {rank} at {left[-1]}" for rank, left in enumerate(self.left) if left]:
+            for rank in self._advance(awake.pop(), stacks):
+                stacks[rank].pop()
+                awake.append(rank)
+        if stuck := [f"rank {rank} at {stack[-1]}" for rank, stack in enumerate(stacks) if stack]:
             raise ProgramError(f"The programs deadlock: {', '.join(stuck)}.")
 
-    def step(self, rank: int) -> list[int]:
-        """Run the rank's next instruction if it can run, and return the ranks that moved."""
-        if not self.left[rank]:
+    def finish(self) -> None:
+        """Check that no value is left unused, and that no forward still waits for its backward."""
+        for rank, held in enumerate(self._held):
+            if held:
+                raise ProgramError(f"Rank {rank} ends with {listing(sorted(held))} left over.")
+        if self._forgets and self.done:
+            raise ProgramError(f"Backwards are missing for {listing(f'{s}F{i}' for _, s, i in sorted(self.done))}.")
+
+    def _advance(self, rank: int, stacks: list[Program]) -> list[int]:
+        """Play the instruction on top of the rank's stack if it can run. Return the ranks that completed one."""
+        if not stacks[rank]:
             return []
-        instruction = self.left[rank][-1]
-        if isinstance(instruction, Compute | Change):
-            self.compute(rank, instruction) if isinstance(instruction, Compute) else self.change(rank, instruction)
-            self.left[rank].pop()
+        instruction = stacks[rank][-1]
+        if isinstance(instruction, Compute):
+            self._compute(rank, instruction)
+            return [rank]
+        if isinstance(instruction, Change):
+            self._change(rank, instruction)
             return [rank]
         sender, receiver = (rank, instruction.peer) if isinstance(instruction, Send) else (instruction.peer, rank)
-        match self.left[sender][-1:], self.left[receiver][-1:]:
+        match stacks[sender][-1:], stacks[receiver][-1:]:
             case [Send(sent, to)], [Receive(expected, origin)] if (origin, to) == (sender, receiver):
                 if sent != expected:
                     raise ProgramError(f"Rank {sender} sends {sent} where rank {receiver} expects {expected}.")
-                self.use(sender, {sent}, instruction)
-                self.held[receiver].add(sent)
-                self.left[sender].pop()
-                self.left[receiver].pop()
+                self._consume(sender, {sent}, instruction)
+                self._held[receiver].add(sent)
                 return [sender, receiver]
         return []
 
-    def compute(self, rank: int, instruction: Compute) -> None:
+    def _compute(self, rank: int, instruction: Compute) -> None:
         kind, stage, microbatch = instruction.action
         for part in kind:
             if (part, stage, microbatch) in self.done:
@@ -87,32 +97,32 @@ class Checker:
             if part != "F" and self.done.get(("F" if part == "B" else "B", stage, microbatch)) != rank:
                 raise ProgramError(f"Rank {rank} runs {instruction} before the action that it continues.")
             self.done[part, stage, microbatch] = rank
-        linked = self.linked.get(stage, set()) if kind != "W" else set()
-        upstream = {other for other in linked if (other < stage) == (kind == "F")}
-        takes = {Transfer(other, stage, microbatch) for other in upstream}
-        gives = {Transfer(stage, other, microbatch) for other in linked - upstream}
+        neighbours = self._neighbours[stage] if kind != "W" else set()
+        upstream = {neighbour for neighbour in neighbours if (neighbour < stage) == (kind == "F")}
+        takes = {Transfer(source, stage, microbatch) for source in upstream}
+        gives = {Transfer(stage, target, microbatch) for target in neighbours - upstream}
         if (set(instruction.takes), set(instruction.gives)) != (takes, gives):
             raise ProgramError(f"{instruction} does not take and give what the model's edges call for.")
-        self.use(rank, takes, instruction)
-        self.held[rank] |= gives
-        if instruction.weights not in (None, self.updates[rank], *self.copies[rank]):
+        self._consume(rank, takes, instruction)
+        self._held[rank] |= gives
+        if instruction.weights not in (None, self._versions[rank], *self._copies[rank]):
             raise ProgramError(f"Rank {rank} lacks the weights {instruction.weights!r} at {instruction}.")
-        for part in "FBW" if self.forgets and kind[-1] == "W" else ():
-            del self.done[part, stage, microbatch]
+        if self._forgets and kind in ("W", "BW"):
+            del self.done["F", stage, microbatch], self.done["B", stage, microbatch], self.done["W", stage, microbatch]
 
-    def change(self, rank: int, instruction: Change) -> None:
-        (kind, _, number), copies = instruction.action, self.copies[rank]
-        weights: Weights = kind[1:] or number
-        if (kind == "S" and number != self.updates[rank]) or (
-            kind[0] in "SPR" and (weights in copies) != (kind[0] == "R")
-        ):
-            raise ProgramError(f"Rank {rank} has the copies [{listing(copies)}] at {instruction}.")
-        self.updates[rank] += kind == "U"
-        if kind[0] in "SPR":
-            copies ^= {weights}
-        self.most_copies[rank] = max(self.most_copies[rank], len(copies))
+    def _change(self, rank: int, instruction: Change) -> None:
+        """Check that only the live version is stashed, that a new copy is new, and that a released copy exists."""
+        kind, _, number = instruction.action
+        if kind == "U":
+            self._versions[rank] += 1
+        elif kind != "L":
+            weights: Weights = kind[1:] or number
+            if (kind == "S" and number != self._versions[rank]) or (weights in self._copies[rank]) != (kind[0] == "R"):
+                raise ProgramError(f"Rank {rank} has the copies [{listing(self._copies[rank])}] at {instruction}.")
+            self._copies[rank] ^= {weights}
+            self.most_copies[rank] = max(self.most_copies[rank], len(self._copies[rank]))
 
-    def use(self, rank: int, transfers: set[Transfer], instruction: object) -> None:
-        if absent := transfers - self.held[rank]:
+    def _consume(self, rank: int, transfers: set[Transfer], instruction: object) -> None:
+        if absent := transfers - self._held[rank]:
             raise ProgramError(f"Rank {rank} lacks {listing(sorted(absent))} at {instruction}.")
-        self.held[rank] -= transfers
+        self._held[rank] -= transfers

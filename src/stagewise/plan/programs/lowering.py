@@ -1,12 +1,12 @@
-"""Lowering: from a schedule to one program per rank.
+"""Lower a schedule to one program for each rank, by inserting sends and receives between its actions.
 
-NCCL has no tags, and a send may block until it is received. So every transfer gets a place in one
-order that all ranks share, the order in which the values come to exist, and each rank's program is its
-part of that order. The earliest instruction left can always run, so no rank waits for ever.
+NCCL has no tags, and a send may block until it is received. So every transfer gets a place in one order that all
+ranks share, which is the order in which the values come to exist, and each rank's program is its part of that order.
+The earliest remaining instruction can always run, so no rank waits for ever.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from stagewise.plan.programs.timeline import simulate
 
 
 class Transfer(NamedTuple):
-    """What one stage hands another for one microbatch: values if `target` is later, else their gradients."""
+    """The message from one stage to another for one microbatch: activations if `target` is later, else gradients."""
 
     source: int
     target: int
@@ -27,15 +27,15 @@ class Transfer(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Compute:
-    """Run an action. It uses up the transfers in `takes`, which frees them, and makes those in `gives`."""
+    """Run an action. It consumes and frees the transfers in `takes`, and produces those in `gives`."""
 
     action: Action
     takes: tuple[Transfer, ...]
     gives: tuple[Transfer, ...]
     last: bool = False
-    """Whether it is its stage's last action on this rank."""
+    """Whether this is the stage's last action on this rank."""
     next_backward: Action | None = None
-    """The rank's next action, if that is a backward, whose offloaded activations should now be on their way."""
+    """The rank's next action if that is a backward, so that its offloaded activations can be prefetched."""
     weights: Weights = None
 
     def __repr__(self) -> str:
@@ -48,26 +48,27 @@ class Compute:
 
 
 @dataclass(frozen=True, slots=True)
-class Send:
+class _Communication:
     transfer: Transfer
     peer: int
 
     def __repr__(self) -> str:
-        return f"send({self.transfer})"
+        return f"{type(self).__name__.lower()}({self.transfer})"
 
 
-@dataclass(frozen=True, slots=True)
-class Receive:
-    transfer: Transfer
-    peer: int
+@dataclass(frozen=True, slots=True, repr=False)
+class Send(_Communication):
+    """Send a transfer to the rank `peer`."""
 
-    def __repr__(self) -> str:
-        return f"receive({self.transfer})"
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Receive(_Communication):
+    """Receive a transfer from the rank `peer`."""
 
 
 @dataclass(frozen=True, slots=True)
 class Change:
-    """Update, stash, predict or release weights. `streams` has the kinds."""
+    """Update, stash, predict or release weights under an asynchronous schedule. `streams` lists the kinds."""
 
     action: Action
 
@@ -86,36 +87,33 @@ Program = list[Instruction]
 def lower(
     orders: Orders, edges: Sequence[Edge], seconds: Callable[[Action], float], window: bool = False
 ) -> list[Program]:
-    """One program per rank. `seconds` must be positive; good estimates post receives at good moments.
+    """Return one program for each rank.
 
-    A `window` of a stream may hand on values that a later one takes.
+    `seconds` estimates an action's time and must be positive. Good estimates post the receives at good moments. With
+    `window`, the orders are part of an asynchronous schedule, and may send values that only a later window consumes.
     """
     ranks = ranks_of(orders)
     sources, readers = neighbours(edges, len(orders) if window else 1 + max(ranks)[0])
-
-    lasts = {action for order in orders for action in {action.stage: action for action in order}.values()}
-    following = {a: b for order in orders for a, b in itertools.pairwise(order) if b.kind[0] == "B"}
-
-    def compute(action: Action) -> Compute:
+    last_actions = {action for order in orders for action in {action.stage: action for action in order}.values()}
+    next_backwards = {a: b for order in orders for a, b in itertools.pairwise(order) if b.kind[0] == "B"}
+    # Events sort by time. At equal times, a transfer (False) comes before the start of an action (True).
+    events: list[tuple[tuple[float, bool], int, Instruction]] = []
+    for action, (start, end) in simulate(orders, edges, seconds, window=window).items():
         kind, stage, microbatch = action
-        before, after = (sources, readers) if kind == "F" else (readers, sources)
-        takes = tuple(Transfer(other, stage, microbatch) for other in before[stage] if kind != "W")
-        gives = tuple(Transfer(stage, other, microbatch) for other in after[stage] if kind != "W")
-        return Compute(action, takes, gives, action in lasts, following.get(action))
-
-    def events() -> Iterator[tuple[tuple[float, bool], int, Instruction]]:
-        for action, (start, end) in simulate(orders, edges, seconds, window=window).items():
-            if action.kind not in KINDS:
-                yield (start, True), action.stage, Change(action)
-                continue
-            rank, instruction = ranks[action[1:]], compute(action)
-            yield (start, True), rank, instruction
-            for transfer in instruction.gives:
-                if (peer := transfer.target if window else ranks[transfer[1:]]) != rank:
-                    yield (end, False), rank, Send(transfer, peer)
-                    yield (end, False), peer, Receive(transfer, rank)
-
+        if kind not in KINDS:
+            events.append(((start, True), stage, Change(action)))
+            continue
+        rank = ranks[stage, microbatch]
+        upstream, downstream = (sources, readers) if kind == "F" else (readers, sources)
+        takes = tuple(Transfer(source, stage, microbatch) for source in upstream[stage] if kind != "W")
+        gives = tuple(Transfer(stage, target, microbatch) for target in downstream[stage] if kind != "W")
+        compute = Compute(action, takes, gives, action in last_actions, next_backwards.get(action))
+        events.append(((start, True), rank, compute))
+        for transfer in gives:
+            peer = transfer.target if window else ranks[transfer.target, microbatch]
+            if peer != rank:
+                events += [((end, False), rank, Send(transfer, peer)), ((end, False), peer, Receive(transfer, rank))]
     programs: list[Program] = [[] for _ in orders]
-    for _, rank, instruction in sorted(events(), key=lambda event: event[0]):
+    for _, rank, instruction in sorted(events, key=lambda event: event[0]):
         programs[rank].append(instruction)
     return programs

@@ -1,4 +1,4 @@
-"""When each action would run, if every rank started each one as early as it could."""
+"""Simulate when each action would run if every rank started each of its actions as early as it could."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,7 +6,7 @@ from stagewise.errors import ConfigError
 from stagewise.plan.actions import Action, Edge, Orders, neighbours, ranks_of
 
 Timeline = dict[Action, tuple[float, float]]
-"""Each action's start and end."""
+"""The times at which each action starts and ends."""
 
 
 def simulate(
@@ -16,15 +16,16 @@ def simulate(
     latency: float = 0.0,
     window: bool = False,
 ) -> Timeline:
-    """Time the orders. A transfer between ranks takes `latency` and occupies neither.
+    """Return each action's start and end, or raise `ConfigError` if the orders deadlock.
 
-    `window`: they are part of a stream, with a stage on each rank, and what they lack was done before.
+    A transfer between ranks takes `latency` and occupies neither rank. With `window`, the orders are part of an
+    asynchronous schedule with one stage on each rank, and any action that they lack counts as done earlier.
     """
     ranks = ranks_of(orders)
     sources, readers = neighbours(edges, len(orders) if window else 1 + max(ranks)[0])
     present = {(a.kind[0], a.stage, a.microbatch) for order in orders for a in order} if window else None
     timeline: Timeline = {}
-    ends: dict[tuple[str, int, int], float] = {}  # a BW stands here as its B
+    ends: dict[tuple[str, int, int], float] = {}  # A BW is entered as a B.
     clocks, positions = [0.0] * len(orders), [0] * len(orders)
 
     def needs(action: Action) -> list[tuple[str, int, int]]:
@@ -33,22 +34,23 @@ def simulate(
             return [("F", source, microbatch) for source in sources[stage]]
         if kind == "W":
             return [("B", stage, microbatch)]
-        if kind[0] != "B":  # a change of weights waits only for its turn
+        if kind[0] != "B":  # A change of weights waits only for its turn.
             return []
         return [("F", stage, microbatch), *(("B", reader, microbatch) for reader in readers[stage])]
 
     def advance(rank: int) -> bool:
-        order, before = orders[rank], positions[rank]
+        """Time the rank's actions until one has to wait for another rank. Return whether any was timed."""
+        order, first = orders[rank], positions[rank]
         while positions[rank] < len(order):
             action, start = order[positions[rank]], clocks[rank]
             for need in needs(action) if present is None else present.intersection(needs(action)):
                 if need not in ends:
-                    return positions[rank] > before
+                    return positions[rank] > first
                 start = max(start, ends[need] + (latency if ranks[need[1:]] != rank else 0.0))
             clocks[rank] = ends[action.kind[0], action.stage, action.microbatch] = start + seconds(action)
             timeline[action] = start, clocks[rank]
             positions[rank] += 1
-        return positions[rank] > before
+        return positions[rank] > first
 
     while sum(advance(rank) for rank in range(len(orders))):
         pass
@@ -63,4 +65,5 @@ def simulate(
 
 
 def makespan(timeline: Timeline) -> float:
+    """Return the time at which the last action ends."""
     return max(end for _, end in timeline.values())

@@ -1,8 +1,8 @@
-"""The search for the fastest schedule of given stages within a memory limit.
+"""Search for the fastest schedule of given stages within a memory limit.
 
-Several starting schedules race: each is swept a few times, the slower half drops out, and so on.
-Where BW is cheaper than B and W, the winner then races against versions of itself that use it.
-Work is counted in sweeps and never timed, so the same arguments always give the same schedule.
+Several starting schedules compete by successive halving: each is swept a few times, the slower half drops out, and
+so on. Where BW is cheaper than B and W, the winner then competes with versions of itself that use BW. The search
+counts its work in sweeps and never reads a clock, so the same arguments always give the same schedule.
 """
 
 import itertools
@@ -13,18 +13,18 @@ from stagewise.errors import ConfigError
 from stagewise.plan.actions import Action, Orders
 from stagewise.plan.named import Placement
 from stagewise.plan.search.problem import ROUNDING, Problem, peaks
-from stagewise.plan.search.starts import fusings, periodic, starts
-from stagewise.plan.search.sweep import Walk
+from stagewise.plan.search.starts import fused_variants, periodic, starts
+from stagewise.plan.search.sweep import LocalSearch
 from stagewise.plan.units import Cost
 
-__all__ = ["QUICK", "ROUNDING", "Problem", "peaks", "periodic", "search", "solve", "thorough"]
+__all__ = ["QUICK", "ROUNDING", "Problem", "peaks", "periodic", "search", "solve", "thorough_effort"]
 
 QUICK = 9
-"""The effort for comparing many partitions."""
+"""The effort that suits a comparison of many partitions."""
 
 
-def thorough(stages: int, microbatches: int) -> int:
-    """The effort for a schedule that will be run: a few seconds' worth at most, up to some 100,000 actions."""
+def thorough_effort(stages: int, microbatches: int) -> int:
+    """Return the effort for a schedule that will be run. It takes a few seconds at most, up to some 100,000 actions."""
     return max(6, min(400, 200_000 // (stages * microbatches)))
 
 
@@ -37,45 +37,48 @@ def search(
     limit: float | Sequence[float],
     effort: int | None = None,
 ) -> list[list[Action]]:
-    """The fastest orders found for a chain of stages, with each stage's F, B and W in microbatch order.
+    """Return the fastest orders found for a chain of stages, with each stage's F, B and W in microbatch order.
 
-    `costs` and `sizes` are for each stage and one microbatch. A size is held from the start of F to
-    the end of W, and `limit` is the most that any rank, or each, may hold. `effort` is about how
-    often the schedule is simulated; the default is `thorough`.
+    The arguments are the fields of `Problem`, except that `limit` may be one number for all ranks. `effort` is about
+    how often the schedule is simulated, and defaults to `thorough_effort`.
     """
     limits = limit if isinstance(limit, Sequence) else [limit] * (max(placement) + 1)
     problem = Problem(placement, microbatches, costs, latency, sizes, limits)
-    return solve(problem, thorough(len(placement), microbatches) if effort is None else effort)[1]
+    return solve(problem, thorough_effort(len(placement), microbatches) if effort is None else effort)[1]
 
 
 def solve(problem: Problem, effort: int) -> tuple[float, list[list[Action]]]:
-    """The same as `search`, with the makespan first."""
+    """Return the makespan and orders of the fastest schedule found. Raise `ConfigError` if no microbatch fits."""
     least = problem.by_rank(problem.sizes)
-    if not problem.admits(least):
+    if not problem.fits(least):
         rank = max(range(len(least)), key=lambda rank: least[rank] - problem.limits[rank])
         raise ConfigError(
             f"No schedule fits: one microbatch's activations take {least[rank]:g} on rank {rank}, where the limit "
             f"is {problem.limits[rank]:g}. Raise the limit, or use smaller microbatches or more ranks."
         )
-    best = _race(problem, [], starts(problem), effort)
-    best = _race(problem, [best], fusings(problem, best.orders()), effort)
-    return best.best.makespan, [list(order) for order in best.orders()]
+    winner = _successive_halving(problem, [], starts(problem), effort)
+    winner = _successive_halving(problem, [winner], fused_variants(problem, winner.orders()), effort)
+    return winner.best.makespan, winner.orders()
 
 
-def _race(problem: Problem, walks: list[Walk], entrants: Iterable[Orders], effort: int) -> Walk:
-    goal, before = problem.bound() * ROUNDING, len(walks)
+def _successive_halving(
+    problem: Problem, candidates: list[LocalSearch], entrants: Iterable[Orders], effort: int
+) -> LocalSearch:
+    """Add entrants to the candidates, and return the winner. Stop early if a candidate reaches the lower bound."""
+    goal = problem.lower_bound() * ROUNDING
+    incumbents = len(candidates)
     for orders in itertools.islice(entrants, max(1, effort // 3)):
-        if walks and walks[-1].best.makespan <= goal:
-            return walks[-1]
-        walks.append(Walk(problem, orders))
-    if len(walks) == before:
-        return walks[0]
-    effort -= len(walks) - before
-    for rounds in range(1 + math.ceil(math.log2(len(walks))), 0, -1):
-        for walk in walks * math.ceil(effort / (rounds * len(walks))):
-            if walk.best.makespan <= goal:
-                return walk
-            walk.step()
+        if candidates and candidates[-1].best.makespan <= goal:
+            return candidates[-1]
+        candidates.append(LocalSearch(problem, orders))
+    if len(candidates) == incumbents:
+        return candidates[0]
+    effort -= len(candidates) - incumbents
+    for rounds_left in range(1 + math.ceil(math.log2(len(candidates))), 0, -1):
+        for candidate in candidates * math.ceil(effort / (rounds_left * len(candidates))):
+            if candidate.best.makespan <= goal:
+                return candidate
+            candidate.step()
             effort -= 1
-        walks = sorted(walks, key=lambda walk: walk.best.makespan)[: (len(walks) + 1) // 2]
-    return walks[0]
+        candidates = sorted(candidates, key=lambda candidate: candidate.best.makespan)[: (len(candidates) + 1) // 2]
+    return candidates[0]

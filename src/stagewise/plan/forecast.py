@@ -1,0 +1,230 @@
+"""Predict the time and peak memory of a plan's training step from its units' costs and footprints."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from stagewise.plan.actions import KINDS, Action, ranks_of
+from stagewise.plan.costs.activations import StageActivations
+from stagewise.plan.costs.machine import Machine
+from stagewise.plan.costs.replicas import ReplicaCosts
+from stagewise.plan.programs.timeline import Timeline, simulate
+from stagewise.plan.spec import PlanSpec
+from stagewise.plan.step import Memory, Span, Step
+from stagewise.plan.units import LARGE, Cost, total
+
+_UNMEASURED = Cost(1e-3, 1e-3, 1e-3, 2e-3)
+_MESSAGES_IN_FLIGHT = 2  # on each edge, as a rule
+
+
+class Score(NamedTuple):
+    """What the planner compares plans by. Lower is better."""
+
+    excess: float
+    """The bytes by which the ranks exceed their memory limits, added up."""
+    seconds: float
+    """The time of a step. It is infinite if there is an excess."""
+
+    def __str__(self) -> str:
+        return "does not fit" if self.excess else f"{1e3 * self.seconds:,.1f} ms"
+
+
+class Forecast:
+    """The cost model for one plan. Its figures are computed on demand, since most plans are discarded early.
+
+    A recomputation `mode` is one of the values in `Plan.recompute`.
+    """
+
+    def __init__(self, plan: PlanSpec) -> None:
+        self._plan = plan
+        self.machine = plan.machine or Machine((1.0,) * plan.ranks, (0,) * plan.ranks)
+        """The plan's machine, or a stand-in that lets lowering order the transfers of an unmeasured plan."""
+        self._memory_orders = self._timed_orders = plan.orders(plan.microbatches)
+        if plan.stream:  # Predict a step in the steady state, when the pipeline is already full.
+            start = plan.stream.every * (plan.ranks + 1)
+            self._timed_orders = plan.stream.window(start, start + plan.microbatches)
+            self._memory_orders = plan.orders(max(plan.microbatches, plan.ranks))
+        self._spread_ranks = ranks_of(self._memory_orders) if any(len(r) > 1 for r in plan.stage_ranks) else {}
+        # For one microbatch: the bytes that each stage reads from other stages, and those that it sends or receives.
+        self._input_bytes, self._transfer_bytes = [0] * len(plan.split), [0] * len(plan.split)
+        for (source, reader), values in plan.crossings.items():
+            size = sum(plan.units[position].footprint.result for position in {value.source for value in values})
+            self._input_bytes[reader] += size
+            if len({*plan.stage_ranks[source], *plan.stage_ranks[reader]}) > 1:
+                self._transfer_bytes[source] += size
+                self._transfer_bytes[reader] += size
+        self._stage_units = [plan.slice_units[stage.start : stage.stop] for stage in plan.stages]
+        self._unit_costs = [total(unit.cost or _UNMEASURED for unit in units) for units in self._stage_units]
+        owners = plan.owners if plan.grid.replicas > 1 else {}
+        self._replicas = ReplicaCosts(self._stage_units, plan.holders, owners, plan.grid, self.machine)
+        self.cost = functools.cache(self._stage_cost)
+        self._cached_peak = functools.cache(self._activation_peak)
+
+    # Time
+
+    def seconds(self, action: Action) -> float:
+        """Return how long an action takes, which may also be one of an asynchronous schedule's changes of weights."""
+        kind, stage, microbatch = action
+        if kind not in KINDS:  # Stashing copies the weights, which takes about a third as long as an update.
+            update = self.update_seconds[stage]
+            times = {"U": update + self._replicas.reduce_seconds(stage), "S": update / 3, "P": update / 2}
+            return times.get(kind[0], 0.0)
+        mode = self._plan.recompute[stage]
+        if mode == "except_last" and not self._plan.recomputes(stage, microbatch, self._plan.microbatches):
+            mode = "never"
+        rank = self._spread_ranks.get((stage, microbatch), self._plan.placement[stage])
+        return getattr(self.cost(stage, rank, mode), kind)
+
+    def _stage_cost(self, stage: int, rank: int, mode: str) -> Cost:
+        """Return the times of a stage's actions with all overheads. Each end of a transfer pays for half of it."""
+        machine = self.machine
+        forward, backward, weight, both = (seconds / machine.speeds[rank] for seconds in self._unit_costs[stage])
+        gather = self._replicas.gather_seconds(stage)
+        scatter = self._replicas.scatter_seconds(stage, rank)
+        overhead = machine.action_seconds + gather + self._transfer_bytes[stage] / machine.link / 2
+        before_backward = after_forward = 0.0
+        if mode == "offload" and machine.host_link:  # The copies overlap the computation, so only their excess counts.
+            before_backward = after_forward = max(0.0, self.activations[stage].saved / machine.host_link - forward)
+        elif mode in ("always", "except_last"):
+            before_backward = forward + machine.action_seconds + gather
+        before_backward += overhead
+        return Cost(
+            F=forward + overhead + after_forward,
+            B=backward + before_backward,
+            W=weight + machine.action_seconds / 4 + scatter,
+            BW=both + before_backward + scatter,
+        )
+
+    @functools.cached_property
+    def update_seconds(self) -> list[float]:
+        """The time that each rank needs to update its weights, once the gradients are reduced over the replicas."""
+        update = self.machine.update
+        seconds = []
+        for rank, speed in enumerate(self.machine.speeds):
+            sizes = self._replicas.updated_bytes(rank)
+            optimizer = sum(update.tensor_seconds + update.byte_seconds * size for size in sizes)
+            seconds.append(optimizer / speed + self._replicas.broadcast_seconds(rank))
+        # A tied weight's gradients go to its first holder, and the new weight comes back.
+        for name, (first, *copies) in self._plan.holders.items():
+            if copies and self._replicas.sizes[name].trained:
+                for rank in [first] * len(copies) + copies:
+                    seconds[rank] += 2 * self.machine.latency + self._replicas.sizes[name].bytes / self.machine.link
+        return seconds
+
+    @functools.cached_property
+    def _timeline(self) -> Timeline:
+        edges = list(self._plan.crossings)
+        return simulate(self._timed_orders, edges, self.seconds, self.machine.latency, bool(self._plan.stream))
+
+    @functools.cached_property
+    def _reductions(self) -> list[tuple[float, float]]:
+        """When each rank starts and ends reducing its gradients over the replicas. Other ranks may still be working."""
+        ends = [self._timeline[order[-1]][1] for order in self._timed_orders]
+        return [
+            (end, end if self._plan.stream else end + self._replicas.reduce_seconds(rank))
+            for rank, end in enumerate(ends)
+        ]
+
+    @property
+    def step_seconds(self) -> float:
+        """The time of a whole training step."""
+        return self.machine.step_seconds + max(end for _, end in self._reductions) + max(self._final_updates)
+
+    @property
+    def _final_updates(self) -> list[float]:
+        """Each rank's time for the update that ends a step. An asynchronous schedule updates among its actions."""
+        return [0.0] * self._plan.ranks if self._plan.stream else self.update_seconds
+
+    # Memory
+
+    @functools.cached_property
+    def activations(self) -> list[StageActivations]:
+        """Each stage's activation memory for one microbatch."""
+        return list(map(StageActivations.of, self._stage_units, self._input_bytes))
+
+    @functools.cached_property
+    def _late_gradients(self) -> list[int]:
+        """For each stage, the bytes of the gradients that do not exist until autograd makes them in its first BW.
+
+        Gradients that are large, shared between stages or sharded may keep their memory from step to step.
+        """
+        late = [0] * len(self._plan.split)
+        for name, stages in self._plan.users.items():
+            size = self._replicas.sizes[name]
+            if size.trained and size.bytes < LARGE and len(stages) == 1 and not self._replicas.shards_gradients:
+                late[stages[0]] += size.bytes
+        return late
+
+    @functools.cached_property
+    def lasting(self) -> list[Memory]:
+        """The memory that each rank needs under any order of actions. `activations` holds the optimizer's workspace."""
+        update = self.machine.update
+        memories = []
+        for rank, stages in enumerate(self._plan.rank_stages):
+            updated = self._replicas.updated_bytes(rank) or [0]
+            weight_copies = self._plan.stream.copies(rank) if self._plan.stream else 0
+            memories.append(
+                Memory(
+                    weights=self._replicas.weight_bytes(rank, stages) + weight_copies * sum(updated),
+                    gradients=self._replicas.gradient_bytes(rank),
+                    optimizer=round(update.state * sum(updated)),
+                    activations=round(update.scratch * (sum(updated) if update.together else max(updated))),
+                    messages=_MESSAGES_IN_FLIGHT * sum(self._transfer_bytes[stage] for stage in stages),
+                )
+            )
+        return memories
+
+    def memory(self, rank: int, modes: Sequence[str]) -> Memory:
+        """Return the rank's peak memory if the plan's stages had these recomputation modes."""
+        peak = self._cached_peak(rank, tuple((stage, modes[stage]) for stage in self._plan.rank_stages[rank]))
+        return self.lasting[rank]._replace(activations=max(peak, self.lasting[rank].activations))
+
+    def _activation_peak(self, rank: int, modes: tuple[tuple[int, str], ...]) -> int:
+        """Walk through the rank's actions, and return its peak activation bytes. `modes` pairs stages with modes."""
+        order = self._memory_orders[rank]
+        last = self._plan.microbatches - 1
+        usual = {stage: self.activations[stage].effects(mode) for stage, mode in modes}
+        final = {stage: self.activations[stage].effects(mode, last=True) for stage, mode in modes}
+        first_backwards = (next(a for a in order if a.stage == stage and a.kind[0] == "B") for stage in usual)
+        # `lasting` counts the late gradients from the start, so they are subtracted here until they exist.
+        late = {order.index(a): self._late_gradients[a.stage] for a in first_backwards if a.kind == "BW"}
+        held = sum(self.activations[stage].waiting for stage in usual) - sum(late.values())
+        peak = 0
+        for position, (kind, stage, microbatch) in enumerate(order):  # Much of a large plan's search is spent here.
+            if position in late:
+                held += late[position]
+            during, after = (final if microbatch == last else usual)[stage][kind]
+            if held + during > peak:
+                peak = held + during
+            held += after
+        return peak
+
+    @functools.cached_property
+    def memories(self) -> list[Memory]:
+        """Each rank's peak memory."""
+        return [self.memory(rank, self._plan.recompute) for rank in range(self._plan.ranks)]
+
+    @property
+    def excess(self) -> int:
+        """The bytes by which the ranks exceed their memory limits, added up."""
+        return sum(max(0, peak.total - limit) for peak, limit in zip(self.memories, self.machine.limits, strict=True))
+
+    @functools.cached_property
+    def score(self) -> Score:
+        return Score(self.excess, math.inf) if self.excess else Score(0, self.step_seconds)
+
+    def step(self) -> Step:
+        """Return the predicted timeline and memory of a training step."""
+        offset = self.machine.step_seconds
+        update_start = offset + max(end for _, end in self._reductions)
+        all_spans = []
+        for order, (start, end), update in zip(self._timed_orders, self._reductions, self._final_updates, strict=True):
+            # A window numbers its microbatches through all batches, so it is shifted back to small numbers.
+            shift = next(a.microbatch for a in order if a.kind == "F") - self._plan.ranks if self._plan.stream else 0
+            shown = {a: a._replace(microbatch=a.microbatch - shift) for a in order if a.kind in KINDS}
+            spans = [Span(shown.get(action), *(offset + time for time in self._timeline[action])) for action in order]
+            if end > start:
+                spans.append(Span(None, offset + start, offset + end))
+            all_spans.append([*spans, Span(None, update_start, update_start + update)])
+        return Step(all_spans, self.memories)
