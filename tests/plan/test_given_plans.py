@@ -28,7 +28,7 @@ class Net(nn.Module):
 
 
 class Gated(nn.Module):
-    """A parameter beside a child, so that naming the child changes an exported program's units."""
+    """A module with a parameter beside a child, so that naming the child changes an exported program's units."""
 
     def __init__(self):
         super().__init__()
@@ -90,12 +90,12 @@ MODELS = {
 def test_a_plan_is_followed_without_measuring(name, tmp_path, forbid_measuring):
     build, options = MODELS[name]
     model, (x, y) = build(), rows()
-    given = exported(model) if name.startswith("exported") else model
-    plan, whole = planned(given, **options), plain(model)
+    source = exported(model) if name.startswith("exported") else model
+    plan, whole = planned(source, **options), plain(model)
     plan.save(tmp_path / "plan.json")
     forbid_measuring()
     for form in (plan, str(tmp_path / "plan.json")):
-        with following(given, form) as pipe:
+        with following(source, form) as pipe:
             assert pipe.plan == plan
             torch.testing.assert_close(pipe(x), whole(x))
             assert_matches(pipe, whole, F.mse_loss(whole(x), y), x, target=y)

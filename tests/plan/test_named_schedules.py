@@ -19,7 +19,7 @@ def label(case):
 
 
 def starts_and_makespan(orders, seconds, latency=0):
-    """`seconds[stage]` holds the times of F, B, W and BW."""
+    """Return each action's start, and the makespan. `seconds[stage]` holds the times of F, B, W and BW."""
     home = {stage: rank for rank, order in enumerate(orders) for _, stage, _ in order}
     queues, clocks, starts, ends = [order[::-1] for order in orders], [0] * len(orders), {}, {}
     while any(queues):
@@ -54,7 +54,7 @@ def peak(order, sizes):
 
 
 def figures(schedule, costs, latency=0):
-    """Makespan and peak, when a rank's stages share its costs and activations equally."""
+    """Return the makespan and the peak, when a rank's stages share its costs and activations equally."""
     share = schedule.ranks / schedule.stages
     seconds = [[share * cost for cost in (*costs, costs[1] + costs[2])]] * schedule.stages
     most = max(peak(order, [share] * schedule.stages) for order in schedule.orders)

@@ -23,7 +23,7 @@ def fits(orders, sizes, limits):
 
 
 def random_problem(rng):
-    """Unequal stages, some of whose actions are free, under limits from the tightest possible to none."""
+    """Make unequal stages, some of whose actions are free, under limits from the tightest possible to none."""
     ranks = rng.randint(1, 4)
     scattered = [*range(ranks), *rng.choices(range(ranks), k=rng.randint(0, 3))]
     placement = rng.choice([line(ranks), loop(ranks), v(ranks), tuple(rng.sample(scattered, len(scattered)))])
@@ -40,9 +40,9 @@ def random_problem(rng):
 def test_auto_is_never_slower_than_the_best_outside_scheduler(case, times):
     ranks, microbatches, costs, latency = (case[key] for key in ("ranks", "microbatches", "costs", "latency"))
     schedule = make_schedule("auto", ranks, microbatches, costs=costs, latency=latency, max_activations=times * ranks)
-    found, most = figures(schedule, costs, latency)
+    time, most = figures(schedule, costs, latency)
     roomy = ranks in (4, 8) and microbatches == ranks and len(set(costs)) > 1 and not latency
-    assert case["bound"][times - 1] <= found <= case["best"][times - 1] * (0.98 if roomy else 1)
+    assert case["bound"][times - 1] <= time <= case["best"][times - 1] * (0.98 if roomy else 1)
     assert most <= times * ranks
 
 
@@ -50,16 +50,16 @@ def test_auto_is_never_slower_than_the_best_outside_scheduler(case, times):
 @pytest.mark.parametrize("costs", [(2, 2, 2), (29802, 29428, 19530)])
 def test_auto_reaches_the_lower_bound_in_other_cases(ranks, costs):
     for microbatches in ranks + 1, 2 * ranks + 1:
-        found, most = figures(make_schedule("auto", ranks, microbatches, costs=costs), costs)
-        assert found == microbatches * sum(costs) + (ranks - 1) * costs[0] / 2
+        time, most = figures(make_schedule("auto", ranks, microbatches, costs=costs), costs)
+        assert time == microbatches * sum(costs) + (ranks - 1) * costs[0] / 2
         assert most <= ranks
 
 
 @pytest.mark.parametrize(("name", "limit"), [("v_min", 2), ("v_half", 3), ("interleaved", 5.5), ("gpipe", math.inf)])
 def test_auto_is_no_slower_than_a_named_schedule_of_the_same_peak(name, limit):
     costs, latency = (10, 9, 5), 1
-    found, most = figures(make_schedule("auto", 4, 8, costs=costs, latency=latency, max_activations=limit), costs, 1)
-    assert found <= figures(make_schedule(name, 4, 8, max_activations=limit), costs, latency)[0]
+    time, most = figures(make_schedule("auto", 4, 8, costs=costs, latency=latency, max_activations=limit), costs, 1)
+    assert time <= figures(make_schedule(name, 4, 8, max_activations=limit), costs, latency)[0]
     assert most <= limit
 
 
@@ -92,11 +92,11 @@ def test_no_named_schedule_that_fits_is_faster_on_unequal_stages():
     rng = random.Random(4)
     for _ in range(100):
         placement, microbatches, costs, latency, sizes, limits = problem = random_problem(rng)
-        found = makespan(search(*problem, effort=40), costs, latency)
+        time = makespan(search(*problem, effort=40), costs, latency)
         for name, recipe in RECIPES.items():
             if recipe.anywhere or recipe.place(len(limits)) == placement:
                 orders = recipe.order(placement, microbatches)
-                assert not fits(orders, sizes, limits) or found <= makespan(orders, costs, latency) * (1 + 1e-9), name
+                assert not fits(orders, sizes, limits) or time <= makespan(orders, costs, latency) * (1 + 1e-9), name
 
 
 def test_the_same_arguments_give_the_same_schedule_and_the_global_generator_is_left_alone():
