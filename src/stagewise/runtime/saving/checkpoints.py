@@ -1,11 +1,12 @@
-"""A rank's side of `save` and `load`.
+"""A rank's side of `save` and `load`. `stagewise.checkpoint` has the format and the files.
 
-Neither has start-up's long allowance. `timeout` applies to each file, so a large checkpoint may take as long as
-it needs, and a rank that stops in the middle of one is still noticed in time.
+Each tensor is stored whole and under its name in the unsplit model, so a checkpoint loads under any plan and grid.
+
+Writing and reading do not get start-up's long timeout. Instead, `timeout` starts again whenever a file makes progress.
+So a large checkpoint may take as long as it needs, and a rank that stops in the middle is still noticed in time.
 """
 
 import contextlib
-import functools
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -25,105 +26,127 @@ from stagewise.runtime.saving.state_dict import on_cpu
 from stagewise.utils import locks
 
 _BY_TENSOR = ("model", "gradients", "requires_grad", "optimizer_state")
-"""The sections whose entries slices divide among them."""
+"""The sections with an entry for each tensor. One tensor-parallel rank gathers each entry and writes it."""
 
 
 class Request(NamedTuple):
+    """The arguments of one save."""
+
     path: Path
     caller: dict[str, Any]
-    """What `load` gives back: the user's `extra`, and where `fit` was. Process 0's counts."""
+    """The caller's state, which `load` returns: the user's `extra` and `fit`'s position. Only process 0's is saved."""
     keep: int | None = 1
     background: bool = False
 
 
 class Loaded(NamedTuple):
+    """What a load tells the caller about the checkpoint."""
+
     folder: Path
     caller: dict[str, Any]
-    """What the `Request` had."""
+    """The `Request.caller` that was saved."""
     steps: int
     weights: int
     """The checksum of the model's tensors."""
 
 
 def check_keep(keep: object) -> None:
+    """Refuse a `keep=` that is neither a positive integer nor None."""
     if keep is not None and not (type(keep) is int and keep > 0):
         raise ConfigError(f"keep={keep!r} is not a count. Give a whole number from 1 up, or None to keep all.")
 
 
 class Checkpoints:
+    """Saves and loads a worker's state. All workers call its methods together."""
+
     def __init__(self, rank: RankState) -> None:
-        self._rank, self._context, self._model = rank, rank.context, SavedModel(rank)
+        self._rank, self._context = rank, rank.context
+        self._saved_model = SavedModel(rank)
         self._writing: Writing | None = None
+        """The save that is under way."""
         self._branch = rotation.Branch()
 
     def save(self, request: Request) -> None:
-        rank, context = self._rank, self._context
+        """Write a checkpoint. A background save copies the state to the CPU and returns, and `wait` completes it."""
+        model, context, optimization = self._rank.model, self._context, self._rank.training.optimization
         self.wait()
 
-        def survey() -> tuple[Any, ...]:
+        def describe() -> tuple[Any, ...]:
             check_keep(request.keep)
             summary = {"path": str(request.path), "background": str(bool(request.background))}
-            return summary, self._model.claims(), saved_optimizer.groups(rank), nonfinite.find(rank.model)
+            groups = saved_optimizer.groups(model, optimization) if optimization else []
+            return summary, self._saved_model.claims(), groups, nonfinite.find(model)
 
-        summaries, claims, groups, unsound = map(list, zip(*context.all_gather("save", survey), strict=True))
+        def collect() -> Sections:
+            sections = self._saved_model.sections(claims)
+            return sections | (saved_optimizer.sections(model, optimization, groups) if optimization else {})
+
+        summaries, claims, groups, findings = zip(*context.all_gather("save", describe), strict=True)
         context.check_same("the checkpoint", summaries, "Give each the same.")
-        mark = self._branch.next_mark(request.keep is None, set().union(*unsound))
-        own = context.run_on_all(
-            "collecting state", lambda: self._model.sections(claims) | saved_optimizer.sections(rank, groups)
-        )
+        mark = self._branch.next_mark(request.keep is None, set().union(*findings))
+        sections = context.run_on_all("collecting state", collect)
         with context.activity.unhurried():
-            own |= {key: rank.model.param_placement.tensor_parallel.whole(own[key]) for key in _BY_TENSOR if key in own}
-        state, tensors = context.run_on_all("collecting state", lambda: self._encode(request, mark, own))
+            tensor_parallel = model.param_placement.tensor_parallel
+            sections |= {name: tensor_parallel.whole(sections[name]) for name in _BY_TENSOR if name in sections}
+        state, tensors = context.run_on_all("collecting state", lambda: self._encode(request, mark, sections))
         self._writing = self._begin(request, mark)
         self._writing.start(state, tensors)
         if not request.background:
             self.wait()
 
     def wait(self) -> None:
-        """Finish the save that is under way, if any, or raise its failure."""
-        writing, self._writing, context = self._writing, None, self._context
+        """Complete the save that is under way, if any. If it has failed, remove its files and raise its error."""
+        writing, self._writing = self._writing, None
         if writing is None:
             return
         try:
-            context.all_gather_pp("writing a checkpoint", lambda: writing.wait(self._progress("writing a checkpoint")))
-            context.all_gather_pp("completing a checkpoint", writing.finish)
+            self._context.all_gather_pp(
+                "writing a checkpoint", lambda: writing.wait(self._progress("writing a checkpoint"))
+            )
+            self._context.all_gather_pp("completing a checkpoint", writing.finish)
         except PipelineError as error:
             if not isinstance(error, RankLost):
-                context.all_gather_pp("removing a failed checkpoint", writing.abandon)
+                self._context.all_gather_pp("removing a failed checkpoint", writing.abandon)
             raise
         finally:
             writing.release()
 
     def load(self, path: Path, model_only: bool, resume: Callable[[dict[str, Any]], None]) -> Loaded:
-        """Nothing changes until every rank has found all that it needs to fit and to be whole."""
-        rank, context = self._rank, self._context
+        """Load the latest checkpoint at `path`, and pass its "training" section to `resume` unless `model_only`.
+
+        Nothing changes until every worker has checked that its entries fit the pipeline and match their checksums.
+        """
+        model, context, optimization = self._rank.model, self._context, self._rank.training.optimization
         self.wait()
 
         def check() -> tuple[Checkpoint, dict[str, Any], dict[str, Any]]:
             checkpoint = Checkpoint(folder, self._progress("reading a checkpoint"))
-            self._model.check(checkpoint, gradients_too=not model_only)
-            if not model_only:
-                saved_optimizer.check(rank, checkpoint)
+            self._saved_model.check(checkpoint, gradients_too=not model_only)
+            if optimization and not model_only:
+                saved_optimizer.check(model, optimization, checkpoint)
             return checkpoint, checkpoint.section("training"), checkpoint.section("caller")
 
-        def take() -> None:
-            self._model.load(checkpoint)
+        def apply() -> None:
+            self._saved_model.load(checkpoint)
             if not model_only:
-                self._model.load_gradients(checkpoint)
-                saved_optimizer.load(rank, checkpoint)
+                self._saved_model.load_gradients(checkpoint)
+                if optimization:
+                    saved_optimizer.load(model, optimization, checkpoint)
                 resume(training)
                 self._branch = rotation.Branch(checkpoint)
 
         summaries = context.all_gather("load", lambda: {"path": str(path), "model_only": str(bool(model_only))})
         context.check_same("the checkpoint", summaries, "Give each the same.")
-        with contextlib.ExitStack() as held:
-            folder = context.broadcast("finding a checkpoint", lambda: held.enter_context(folders.reading_latest(path)))
+        with contextlib.ExitStack() as stack:  # global rank 0 keeps other jobs from removing the checkpoint meanwhile
+            folder = context.broadcast(
+                "finding a checkpoint", lambda: stack.enter_context(folders.reading_latest(path))
+            )
             checkpoint, training, caller = context.run_on_all("checking a checkpoint", check)
-            context.all_gather_pp("loading a checkpoint", take)
+            context.all_gather_pp("loading a checkpoint", apply)
         return Loaded(folder, caller, training["steps"], checkpoint.checksum("model"))
 
     def _begin(self, request: Request, mark: rotation.Mark) -> Writing:
-        """Wait for this job's turn at the folder, and make the new checkpoint's."""
+        """On global rank 0, wait for the lock on the path and make the new checkpoint's folder."""
         context, path = self._context, request.path
         turn = None
 
@@ -131,23 +154,26 @@ class Checkpoints:
             nonlocal turn
             with saving_to(path):
                 progress = self._progress("waiting for another job's save")
-                lock = held.enter_context(locks.for_save(path, self._rank.options.timeout, progress))
+                lock = stack.enter_context(locks.for_save(path, self._rank.options.timeout, progress))
                 turn = Turn(lock, mark, request.keep)
-                # fit has looked at the folder already, and decided what it goes on from.
-                if "fit" not in request.caller and (other := rotation.displaced(path, mark)):
+                # `fit` needs no warning, since it has already looked at the folder and chosen what to resume from.
+                displaced = None if "fit" in request.caller else rotation.displaced(path, mark)
+                if displaced:
                     warnings.warn(
-                        f"{other} is not known to belong to this run, so it stays, but loading {path} will now give "
-                        "this run's checkpoint. Remove it if it is not needed, or give each run a folder of its own.",
+                        f"{displaced} is not known to belong to this run, so it stays, but loading {path} will now "
+                        "give this run's checkpoint. Remove it if it is not needed, or give each run a folder of its "
+                        "own.",
                         stacklevel=1,
                     )
                 return folders.begin(path, alone=lock.effective)
 
-        with contextlib.ExitStack() as held:
+        with contextlib.ExitStack() as stack:
             folder = context.broadcast("starting a checkpoint", begin)
-            held.pop_all()
+            stack.pop_all()  # from here on, `Writing` releases the lock
         return Writing(folder, context.global_rank, context.world_size, turn)
 
     def _encode(self, request: Request, mark: rotation.Mark, sections: Sections) -> tuple[Sections, dict[str, Tensor]]:
+        """Split this worker's sections into their JSON state and their tensors."""
         if self._context.global_rank == 0:
             sections |= {"training": self._training(), "caller": request.caller, "rotation": vars(mark)}
         encoder = Encoder()
@@ -155,7 +181,8 @@ class Checkpoints:
             section: {name: encoder.encode(value, (section, name)) for name, value in entries.items()}
             for section, entries in sections.items()
         }
-        return state, {name: on_cpu(t) if request.background else t for name, t in encoder.tensors.items()}
+        # Training goes on during a background save, so that needs copies.
+        return state, {name: on_cpu(data) if request.background else data for name, data in encoder.tensors.items()}
 
     def _training(self) -> dict[str, Any]:
         """Return the "training" section, from which `Worker` resumes."""
@@ -176,6 +203,6 @@ class Checkpoints:
             section["pending"] = training.pending
         return section
 
-    def _progress(self, task: str) -> functools.partial[None]:
-        """Starts the task's `timeout` again."""
-        return functools.partial(self._context.activity.begin, task)
+    def _progress(self, task: str) -> Callable[[], None]:
+        """Return a callback that restarts the task's `timeout`."""
+        return lambda: self._context.activity.begin(task)

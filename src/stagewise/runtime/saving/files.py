@@ -1,4 +1,4 @@
-"""A rank's side of reading weights from files and of `save_pretrained`."""
+"""A rank's side of reading weight files, and of writing them in Hugging Face's format for `save_pretrained`."""
 
 import contextlib
 from pathlib import Path
@@ -19,22 +19,23 @@ from stagewise.utils import locks
 
 
 def read(rank: RankState, path: str, names: set[str]) -> None:
-    """Read those of `names` that this rank holds."""
-    seen, unsliced = (
-        set(),
-        throwaway_copy(rank.model)[0] if rank.model.param_placement.tensor_parallel.cuts else rank.model.front,
-    )
-    for name, tensor in WeightFiles(path, unsliced.root, names).read(
-        names.intersection(rank.model.param_placement.held)
-    ):
-        own = rank.model.param_placement.tensor_parallel.own(name, tensor)
-        if name in seen and not torch.equal(rank.model.tensors[name], own.to(rank.model.tensors[name])):
+    """Read from the weight files at `path` the tensors among `names` that this worker holds."""
+    model, placement = rank.model, rank.model.param_placement
+    unsharded = throwaway_copy(model)[0] if placement.tensor_parallel.cuts else model.front  # it has the files' shapes
+    seen = set()
+    for name, tensor in WeightFiles(path, unsharded.root, names).read(names.intersection(placement.held)):
+        shard = placement.tensor_parallel.own(name, tensor)
+        if name in seen and not torch.equal(model.tensors[name], shard.to(model.tensors[name])):
             raise ConfigError(f"The model ties {name} to another weight, but in {path} the two differ. Untie them.")
-        rank.model.param_placement.store(name, own)
+        placement.store(name, shard)
         seen.add(name)
 
 
 def save_pretrained(rank: RankState, path: str) -> None:
+    """Write the model, or its PEFT adapter, to a scratch folder, and then move the files to `path`.
+
+    All workers must call this.
+    """
     context, root, folder = rank.context, rank.model.front.root, Path(path)
     if not (huggingface.is_pretrained(root) or huggingface.is_peft(root)):
         raise ConfigError(
@@ -45,31 +46,37 @@ def save_pretrained(rank: RankState, path: str) -> None:
         with saving_to(folder), locks.for_save(folder, rank.options.timeout):
             pretrained.publish(scratch, folder)
 
-    with contextlib.ExitStack() as held:
-        scratch = context.broadcast("save_pretrained", lambda: held.enter_context(pretrained.scratch_in(folder)))
-        (_write_adapter if huggingface.is_peft(root) else _write_model)(rank, scratch)
+    with contextlib.ExitStack() as stack:
+        scratch = context.broadcast("save_pretrained", lambda: stack.enter_context(pretrained.scratch_in(folder)))
+        if huggingface.is_peft(root):
+            _write_adapter(rank, scratch)
+        else:
+            _write_model(rank, scratch)
         context.broadcast("save_pretrained", publish)
 
 
 def _write_model(rank: RankState, scratch: Path) -> None:
-    def write() -> pretrained.Shards:
-        keys = huggingface.saved_keys(rank.model.front.root, state_dict.contents(rank).names)
+    """Let each worker write the tensors that it owns. Global rank 0 then adds the index and the configuration."""
+    context, root, placement = rank.context, rank.model.front.root, rank.model.param_placement
+
+    def write_shards() -> pretrained.Shards:
+        keys = huggingface.saved_keys(root, state_dict.contents(rank).names)
         tensors = {key: owned[name] for key, name in keys.items() if name in owned}
         with saving_to(scratch.parent):
-            return pretrained.write_shards(scratch, rank.context.global_rank, tensors)
+            return pretrained.write_shards(scratch, context.global_rank, tensors)
 
-    def describe() -> None:
+    def write_index() -> None:
         with saving_to(scratch.parent):
-            pretrained.write_index(scratch, shards)
-            huggingface.save_configuration(rank.model.front.root, str(scratch))
+            pretrained.write_index(scratch, {name: sizes for shards in written for name, sizes in shards.items()})
+            huggingface.save_configuration(root, str(scratch))
 
-    owned = rank.model.param_placement.tensor_parallel.whole(rank.model.param_placement.owned())
-    shards = {name: sizes for own in rank.context.all_gather("writing shards", write) for name, sizes in own.items()}
-    rank.context.broadcast("writing the index", describe)
+    owned = placement.tensor_parallel.whole(placement.owned())
+    written = context.all_gather("writing shards", write_shards)
+    context.broadcast("writing the index", write_index)
 
 
 def _write_adapter(rank: RankState, scratch: Path) -> None:
-    """PEFT decides what belongs to an adapter, and rank 0 borrows just what it touches."""
+    """Let PEFT save a copy of the model on global rank 0, which borrows only the tensors that PEFT touches."""
 
     def write(borrow: Borrow) -> None:
         root = throwaway_copy(rank.model)[0].root

@@ -9,22 +9,22 @@ from stagewise.runtime.local_model import LocalModel
 
 
 def find(model: LocalModel) -> dict[str, bool]:
-    """Return findings such as "NaN in 0.weight", each with whether no sound model would have it.
+    """Return findings such as "NaN in 0.weight" for this worker's tensors, each with whether it is surely a fault.
 
-    A sound model may have -inf in a parameter to rule something out, and any value in what is not trained.
+    A sound model may have -inf in a parameter to rule something out, and any value in a tensor that is not trained.
     """
-    found = {}
+    findings = {}
     for name, tensor in model.param_placement.owned().items():
         if tensor is None:
             continue
         for kind in _kinds(tensor.detach()):
             if kind != "-inf" or name in model.tensors.parameters:  # a buffer may be a mask that is made on demand
-                found[f"{kind} in {name}"] = tensor.requires_grad and kind != "-inf"
-    return found
+                findings[f"{kind} in {name}"] = tensor.requires_grad and kind != "-inf"
+    return findings
 
 
 def _kinds(tensor: Tensor) -> list[str]:
-    """Reduce the tensor to its extremes, as `isfinite` would need memory for each element."""
+    """Return which of NaN, inf and -inf the tensor has. Its extremes show that without the memory of `isfinite`."""
     if tensor.is_sparse:
         tensor = tensor.coalesce().values()
     if tensor.is_complex():
@@ -33,6 +33,6 @@ def _kinds(tensor: Tensor) -> list[str]:
         return []
     if tensor.element_size() == 1:  # float8 has no reductions
         tensor = tensor.bfloat16()
-    least, most = tensor.amin().item(), tensor.amax().item()
-    present = {"NaN": math.isnan(most), "inf": most == math.inf, "-inf": least == -math.inf}
+    lowest, highest = tensor.amin().item(), tensor.amax().item()
+    present = {"NaN": math.isnan(highest), "inf": highest == math.inf, "-inf": lowest == -math.inf}
     return [kind for kind in present if present[kind]]

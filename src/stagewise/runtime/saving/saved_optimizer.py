@@ -1,169 +1,173 @@
-"""The optimizer's and the scheduler's sections of a checkpoint.
+"""Save and load the optimizer's and the scheduler's sections of a checkpoint.
 
-`Optimizer.state_dict` numbers the parameters, which differ with the plan, and `load_state_dict` rounds all state
-to the parameter's dtype. So state is taken and put back by name, as it is when a parameter moves.
+`Optimizer.state_dict` numbers the parameters, and the numbers change with the plan. `load_state_dict` also rounds all
+state to the parameter's dtype. So the state is read and written directly, by parameter name.
 """
 
-import contextlib
 import copy
 import itertools
+import logging
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from stagewise.checkpoint.manifest import Checkpoint, Sections
 from stagewise.errors import ConfigError, listing
+from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.optim.optimizer import Optimization
 from stagewise.runtime.rank import RankState
 from stagewise.values.nested import leaves, map_tensors
 
+logger = logging.getLogger(__name__)
+
 _NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
-_ITEMS = 100
+"""The keys of a parameter group that are not hyperparameters."""
+_MAX_ITEMS = 100
 """How many items of one setting are compared. A scheduler may hold a rate for every step."""
 
 
 class ParamGroup(NamedTuple):
-    """One rank's view of a parameter group."""
+    """One worker's view of a parameter group: the names of the members that it updates, and the group's settings."""
 
     parameters: list[str]
     settings: dict[str, Any]
 
 
-def groups(rank: RankState) -> list[ParamGroup]:
-    names = {id(parameter): name for name, parameter in rank.model.param_placement.updated.items()}
+def groups(model: LocalModel, optimization: Optimization) -> list[ParamGroup]:
+    """Return this worker's view of each parameter group."""
+    names = {id(parameter): name for name, parameter in model.param_placement.updated.items()}
     return [
         ParamGroup(
-            [names[id(p)] for p in group["params"]], {key: item for key, item in group.items() if key != "params"}
+            [names[id(parameter)] for parameter in group["params"]],
+            {key: value for key, value in group.items() if key != "params"},
         )
-        for group in (rank.training.optimization.optimizer.param_groups if rank.training.optimization else ())
+        for group in optimization.optimizer.param_groups
     ]
 
 
 def settings(rank: RankState) -> dict[str, str]:
-    """Return the numbers and flags of the optimizer and the scheduler, which a load would replace."""
-    if rank.training.optimization is None:
+    """Return the numbers and flags of the optimizer and the scheduler, which a load would replace, as text."""
+    optimization = rank.training.optimization
+    if optimization is None:
         return {}
-    optimizer, scheduler = rank.training.optimization.optimizer, rank.training.optimization.scheduler
     values: dict[str, Any] = {}
-    for index, group in enumerate(optimizer.param_groups):
+    for index, group in enumerate(optimization.optimizer.param_groups):
         place = f" of parameter group {index}" if index else ""
         values |= {f"{key}{place}": value for key, value in group.items() if key not in _NOT_SETTINGS}
-    if scheduler is not None:
-        with contextlib.suppress(Exception):  # a pipeline that never saves needs no state_dict
-            values |= {f"the scheduler's {key}": value for key, value in scheduler.state_dict().items()}
-    found = {}
+    if optimization.scheduler is not None:
+        try:
+            values |= {f"the scheduler's {key}": value for key, value in optimization.scheduler.state_dict().items()}
+        except Exception as error:  # a pipeline that never saves needs no `state_dict`
+            logger.debug("The scheduler's settings are not recorded, since its state_dict fails: %r", error)
+    texts = {}
     for name, value in values.items():
-        for path, leaf in itertools.islice(leaves(value, name), _ITEMS):
+        for path, leaf in itertools.islice(leaves(value, name), _MAX_ITEMS):
             if isinstance(leaf, Tensor) and leaf.numel() == 1:
                 leaf = leaf.item()
-            if isinstance(leaf, float):
-                found[path] = f"{leaf:.12g}"
-            elif isinstance(leaf, int | str | None):
-                found[path] = str(leaf)
-    return found
+            if isinstance(leaf, float | int | str | None):
+                texts[path] = f"{leaf:.12g}" if isinstance(leaf, float) else str(leaf)
+    return texts
 
 
-def sections(rank: RankState, views: list[list[ParamGroup]]) -> Sections:
-    """What this rank speaks for, given every rank's groups."""
-    if rank.training.optimization is None:
-        return {}
-    optimizer, scheduler = rank.training.optimization.optimizer, rank.training.optimization.scheduler
-    state = {name: optimizer.state[p] for name, p in rank.model.param_placement.owned().items() if p in optimizer.state}
-    if rank.context.global_rank:
+def sections(model: LocalModel, optimization: Optimization, views: Sequence[list[ParamGroup]]) -> Sections:
+    """Return the entries that this worker writes, given every worker's `groups`.
+
+    Each worker writes the state of the parameters that it owns, and global rank 0 writes everything else.
+    """
+    optimizer, scheduler, owned = optimization.optimizer, optimization.scheduler, model.param_placement.owned()
+    state = {name: optimizer.state[tensor] for name, tensor in owned.items() if tensor in optimizer.state}
+    if model.context.global_rank > 0:
         return {"optimizer_state": state}
     if scheduler is not None and not hasattr(scheduler, "load_state_dict"):
         raise ConfigError(f"Nothing was saved: give the scheduler {_kind(scheduler)} state_dict and load_state_dict.")
-    other = {key: item for key, item in optimizer.state_dict().items() if key not in ("state", "param_groups")}
-    whole = [_joined(rank, index, views) for index in range(max(map(len, views)))]
+    extras = {key: value for key, value in optimizer.state_dict().items() if key not in ("state", "param_groups")}
+    counts = [len(view) for view in views]
+    if len(set(counts)) > 1:
+        raise ConfigError(f"Nothing was saved: the ranks have {listing(counts)} parameter groups. Give each the same.")
+    merged = [_merged_group(model, index, [view[index] for view in views]) for index in range(counts[0])]
     return {
         "optimizer_state": state,
-        "optimizer": {"class": _kind(optimizer), "groups": whole, "other": other},
+        "optimizer": {"class": _kind(optimizer), "groups": merged, "other": extras},
         "scheduler": {} if scheduler is None else {"class": _kind(scheduler), "state": scheduler.state_dict()},
     }
 
 
-def check(rank: RankState, checkpoint: Checkpoint) -> None:
-    if rank.training.optimization is None:
-        return
-    if fault := _fault(rank, rank.training.optimization, checkpoint):
-        raise _misfit(checkpoint, fault)
-    checkpoint.check("optimizer", ["other"])
-    checkpoint.check("optimizer_state", rank.model.param_placement.updated)
-    if (scheduler := rank.training.optimization.scheduler) is not None:
-        _rehearse(scheduler, checkpoint)
-
-
-def load(rank: RankState, checkpoint: Checkpoint) -> None:
-    if rank.training.optimization is None:
-        return
-    optimizer, scheduler = rank.training.optimization.optimizer, rank.training.optimization.scheduler
-    if other := checkpoint.read("optimizer", "other"):
-        optimizer.load_state_dict(optimizer.state_dict() | other)
-    optimizer.state.clear()
-    if scheduler is not None:
-        scheduler.load_state_dict(checkpoint.read("scheduler", "state"))
-    for group, own, saved in zip(
-        optimizer.param_groups, groups(rank), checkpoint.read("optimizer", "groups"), strict=True
-    ):
-        group.update({key: _beside(group.get(key), item) for key, item in saved["settings"].items()})
-        for name, parameter in zip(own.parameters, group["params"], strict=True):
-            if (state := checkpoint.read("optimizer_state", name)) is not None:
-                optimizer.state[parameter] = _placed(
-                    rank.model.param_placement.tensor_parallel.own(name, state), parameter, group
-                )
-
-
-def _joined(rank: RankState, index: int, views: list[list[ParamGroup]]) -> dict[str, Any]:
-    if len(set(counts := [len(view) for view in views])) > 1:
-        raise ConfigError(f"Nothing was saved: the ranks have {listing(counts)} parameter groups. Give each the same.")
-    holding = [view[index] for view in views if view[index].parameters] or [views[0][index]]
-    for key in holding[0].settings:
-        if len(found := {repr(map_tensors(Tensor.tolist, group.settings.get(key))) for group in holding}) > 1:
-            raise ConfigError(
-                f"Nothing was saved: {key} of parameter group {index} differs between ranks ({listing(sorted(found))})"
-                ", so no other split could go on from it. Give such parameters groups of their own, with param_groups=."
-            )
-    members = {name for group in holding for name in group.parameters}
-    return {"parameters": [name for name in rank.model.tensors if name in members], "settings": holding[0].settings}
-
-
-def _fault(rank: RankState, optimization: Optimization, checkpoint: Checkpoint) -> str:
+def check(model: LocalModel, optimization: Optimization, checkpoint: Checkpoint) -> None:
+    """Refuse a checkpoint of another optimizer or scheduler, and verify the checksums of what this worker will load."""
     for section, live in (("optimizer", optimization.optimizer), ("scheduler", optimization.scheduler)):
-        if (kind := checkpoint.read(section, "class")) != _kind(live):
-            return f"its {section} is {kind}, but the pipeline's is {_kind(live)}"
-    saved, own = checkpoint.read("optimizer", "groups"), groups(rank)
-    if len(saved) != len(own):
-        return f"it has {len(saved)} parameter groups, but the pipeline has {len(own)}"
-    for index, (group, view) in enumerate(zip(saved, own, strict=True)):
-        if wrong := (rank.model.param_placement.updated.keys() & group["parameters"]) ^ set(view.parameters):
-            return f"parameter group {index} differs in {listing(sorted(wrong))}"
-    return ""
+        kind = checkpoint.read(section, "class")
+        if kind != _kind(live):
+            raise _misfit(checkpoint, f"its {section} is {kind}, but the pipeline's is {_kind(live)}")
+    saved, views = checkpoint.read("optimizer", "groups"), groups(model, optimization)
+    if len(saved) != len(views):
+        raise _misfit(checkpoint, f"it has {len(saved)} parameter groups, but the pipeline has {len(views)}")
+    for index, (group, view) in enumerate(zip(saved, views, strict=True)):
+        if differing := (model.param_placement.updated.keys() & group["parameters"]) ^ set(view.parameters):
+            raise _misfit(checkpoint, f"parameter group {index} differs in {listing(sorted(differing))}")
+    checkpoint.check("optimizer", ["other"])
+    checkpoint.check("optimizer_state", model.param_placement.updated)
+    if optimization.scheduler is not None:
+        _check_scheduler(optimization.scheduler, checkpoint)
 
 
-def _rehearse(scheduler: Any, checkpoint: Checkpoint) -> None:
-    """Only the scheduler knows whether a state fits it, so it takes the state and then its own again."""
-    before, state = copy.deepcopy(scheduler.state_dict()), checkpoint.read("scheduler", "state")
+def load(model: LocalModel, optimization: Optimization, checkpoint: Checkpoint) -> None:
+    """Load the scheduler, the groups' settings, and the state of the parameters that this worker updates."""
+    optimizer = optimization.optimizer
+    if extras := checkpoint.read("optimizer", "other"):
+        optimizer.load_state_dict(optimizer.state_dict() | extras)
+    optimizer.state.clear()
+    if optimization.scheduler is not None:
+        optimization.scheduler.load_state_dict(checkpoint.read("scheduler", "state"))
+    saved_groups = checkpoint.read("optimizer", "groups")
+    for group, view, saved in zip(optimizer.param_groups, groups(model, optimization), saved_groups, strict=True):
+        group.update({key: _on_device_of(group.get(key), value) for key, value in saved["settings"].items()})
+        for name, parameter in zip(view.parameters, group["params"], strict=True):
+            state = model.param_placement.tensor_parallel.own(name, checkpoint.read("optimizer_state", name))
+            if state is not None:
+                optimizer.state[parameter] = _placed(state, parameter, group)
+
+
+def _merged_group(model: LocalModel, index: int, views: list[ParamGroup]) -> dict[str, Any]:
+    """Merge all workers' views of one parameter group. The workers that update its members must agree on settings."""
+    views = [view for view in views if view.parameters] or views[:1]
+    for key in views[0].settings:
+        values = sorted({repr(map_tensors(Tensor.tolist, view.settings.get(key))) for view in views})
+        if len(values) > 1:
+            raise ConfigError(
+                f"Nothing was saved: {key} of parameter group {index} differs between ranks ({listing(values)}), so no "
+                "other split could go on from it. Give such parameters groups of their own, with param_groups=."
+            )
+    members = {name for view in views for name in view.parameters}
+    return {"parameters": [name for name in model.tensors if name in members], "settings": views[0].settings}
+
+
+def _check_scheduler(scheduler: Any, checkpoint: Checkpoint) -> None:
+    """Let the scheduler load the saved state and then its own again, since only it knows whether a state fits."""
+    current, saved = copy.deepcopy(scheduler.state_dict()), checkpoint.read("scheduler", "state")
     try:
-        scheduler.load_state_dict(state)
+        scheduler.load_state_dict(saved)
     except Exception as error:
         raise _misfit(checkpoint, f"the scheduler refuses its state with {type(error).__name__}: {error}") from None
     finally:
-        scheduler.load_state_dict(before)
+        scheduler.load_state_dict(current)
 
 
 def _placed(state: dict[Any, Any], parameter: Tensor, group: dict[str, Any]) -> dict[Any, Any]:
-    """On the parameter's device, but for the count of steps, which torch's optimizers mostly keep on the CPU."""
-    on_cpu = () if group.get("fused") or group.get("capturable") else ("step",)
-    for key in state.keys() - on_cpu:
+    """Move a parameter's state to its device. Torch keeps "step" on the CPU unless the group is fused or capturable."""
+    stay_on_cpu = () if group.get("fused") or group.get("capturable") else ("step",)
+    for key in state.keys() - stay_on_cpu:
         state[key] = map_tensors(lambda tensor: tensor.to(parameter.device), state[key])
     return state
 
 
-def _beside(old: Any, new: Any) -> Any:
+def _on_device_of(old: Any, new: Any) -> Any:
+    """Return the new value of a setting, on the old value's device if both are tensors."""
     return new.to(old.device) if isinstance(old, Tensor) and isinstance(new, Tensor) else new
 
 
 def _kind(value: object) -> str | None:
+    """Return the class name that a checkpoint stores for an optimizer or a scheduler, or None if there is none."""
     return None if value is None else type(value).__name__
 
 

@@ -1,4 +1,8 @@
-"""The whole model's state, under the unsplit model's keys: each rank's share of it, and putting the shares together."""
+"""Divide the unsplit model's state dict among the workers, and put it together again from their shares.
+
+`Contents` does the dividing and joining in the caller's process. The functions are the workers' side. A tied tensor has
+several keys, and travels once, under its first name.
+"""
 
 import copy
 from collections.abc import Mapping
@@ -11,27 +15,27 @@ from stagewise.model.state import absent
 from stagewise.parallel import ties
 from stagewise.runtime.rank import RankState
 
-_EXTRA = "_extra_state"
-
 
 class Contents(NamedTuple):
-    """What a state dict of the model holds, and where that lives."""
+    """Describes the model's state dict, and says which workers need each tensor."""
 
     names: dict[str, str | None]
-    """For each key, its tensor's first name; None for other state."""
+    """For each key, its tensor's first name. It is None for extra state, and for a buffer that was made later."""
     shapes: dict[str, tuple[int, ...]]
+    """The shape of each whole tensor, by its first name."""
     takers: dict[str, list[int]]
-    """The workers to give each tensor to. They pass it on to other replicas."""
+    """The global ranks to give each tensor to. They pass it on to the other replicas."""
     aliases: dict[str, str]
-    """Every name of each parameter and buffer, to its first."""
+    """Maps every name of a parameter or buffer to its first name."""
 
     def joined(self, shares: list[dict[str, Any]]) -> dict[str, Any]:
+        """Return the state dict, given every worker's `share`. Keys that `names` lacks come last."""
         merged = {key: value for share in shares for key, value in share.items()}
         listed = {key: merged[name or key] for key, name in self.names.items() if (name or key) in merged}
         return listed | {key: value for key, value in merged.items() if key not in self.aliases}
 
     def divided(self, state: Mapping[str, Any], workers: int) -> list[dict[str, Any]]:
-        """Each rank's share of a state dict, once all of it has been found to fit."""
+        """Return each worker's share of a state dict, or raise a `ConfigError` if any of it does not fit the model."""
         shapes = {key: self.shapes[name] for key, name in self.names.items() if name and key in state}
         faults = {
             "missing": [key for key in self.names if key not in state],
@@ -42,74 +46,71 @@ class Contents(NamedTuple):
                 if not isinstance(state[key], Tensor) or state[key].shape != shape
             ],
         }
-        if found := [f"{what}: {listing(keys)}" for what, keys in faults.items() if keys]:
-            raise ConfigError("\n  ".join(["The state dict does not fit the model, so nothing was loaded.", *found]))
+        if lines := [f"{what}: {listing(keys)}" for what, keys in faults.items() if keys]:
+            raise ConfigError("\n  ".join(["The state dict does not fit the model, so nothing was loaded.", *lines]))
         return self.shared_out({name or key: state[key] for key, name in self.names.items()}, workers)
 
     def shared_out(self, values: Mapping[str, Any], workers: int) -> list[dict[str, Any]]:
-        shares: list[dict[str, Any]] = [{} for _ in range(workers)]
-        for name, value in values.items():
-            for worker in self.takers.get(name, range(workers)):
-                shares[worker][name] = value
-        return shares
+        """Return each worker's share of the values, which go by first names. Those without takers go to all."""
+        return [
+            {name: value for name, value in values.items() if name not in self.takers or worker in self.takers[name]}
+            for worker in range(workers)
+        ]
 
 
 def contents(rank: RankState) -> Contents:
-    first = {id(tensor): name for name, tensor in rank.model.tensors.items() if tensor is not None}
-    names = {key: first.get(id(value)) for key, value in rank.model.front.root.state_dict(keep_vars=True).items()}
-    context, param_placement = rank.context, rank.model.param_placement
+    """Describe the whole model's state dict. This needs no communication."""
+    context, tensors, placement = rank.context, rank.model.tensors, rank.model.param_placement
+    first_names = {id(tensor): name for name, tensor in tensors.items() if tensor is not None}
+    names = {key: first_names.get(id(value)) for key, value in rank.model.front.root.state_dict(keep_vars=True).items()}
     shapes = {
-        name: tuple(param_placement.tensor_parallel.shapes.get(name, rank.model.tensors[name].shape))
-        for name in first.values()
+        name: tuple(placement.tensor_parallel.shapes.get(name, tensors[name].shape)) for name in first_names.values()
     }
     takers = {
         name: [
-            context.global_rank_of(pp_rank, param_placement.source(name), slice_)
-            for pp_rank in ranks
-            for slice_ in range(context.tp_size)
+            context.global_rank_of(pp_rank, placement.source(name), tp_rank)
+            for pp_rank in holders
+            for tp_rank in range(context.tp_size)
         ]
-        for name, ranks in param_placement.holders.items()
+        for name, holders in placement.holders.items()
     }
-    return Contents(names, shapes, takers, rank.model.tensors.names)
+    return Contents(names, shapes, takers, tensors.names)
 
 
 def share(rank: RankState) -> dict[str, Any]:
-    """Copies, on the CPU, of what this worker speaks for."""
-    owned, found, context = (
-        rank.model.param_placement.tensor_parallel.whole(rank.model.param_placement.owned()),
-        {},
-        rank.context,
-    )
+    """Return copies, on the CPU, of the entries that this worker contributes. All workers must call this."""
+    context, placement = rank.context, rank.model.param_placement
+    owned = placement.tensor_parallel.whole(placement.owned())
     state = rank.model.front.root.state_dict(keep_vars=True)
-    ranks = rank.plan.unit_ranks
+    entries = {}
     for key, name in contents(rank).names.items():
         if name in owned:
-            found[name] = on_cpu(owned[name])
-        elif name is None:
-            pp_rank = next((pp_rank for unit, pp_rank in ranks.items() if key.startswith(f"{unit}.")), 0)
+            entries[name] = on_cpu(owned[name])
+        elif name is None:  # it has no holder, so it comes from the rank that runs its module
+            pp_rank = next((pp_rank for unit, pp_rank in rank.plan.unit_ranks.items() if key.startswith(f"{unit}.")), 0)
             if context.global_rank == context.global_rank_of(pp_rank, 0, 0):
-                found[key] = on_cpu(state[key]) if isinstance(state[key], Tensor) else copy.deepcopy(state[key])
-    return found
+                entries[key] = on_cpu(state[key]) if isinstance(state[key], Tensor) else copy.deepcopy(state[key])
+    return entries
 
 
 def load(rank: RankState, values: dict[str, Any]) -> None:
-    rank.context.all_gather_pp("loading weights", lambda: _take(rank, values))
-    ties.align(rank.model.param_placement, rank.context, rank.model.param_placement.held)
+    """Load this worker's share, and copy its tensors to the other workers that hold them. All must call this."""
+    root, tensors, placement = rank.model.front.root, rank.model.tensors, rank.model.param_placement
 
+    def store() -> None:
+        for name, value in values.items():
+            path, _, key = name.rpartition(".")
+            if name in tensors:  # an absent tensor would keep the caller's memory
+                placement.store(name, value.detach().clone() if absent.is_absent(tensors[name]) else value.detach())
+            elif key == "_extra_state":
+                root.get_submodule(path).set_extra_state(copy.deepcopy(value))
+            else:  # a buffer that its module made later
+                setattr(root.get_submodule(path), key, value.to(rank.context.device, copy=True))
 
-def _take(rank: RankState, values: dict[str, Any]) -> None:
-    for name, value in values.items():
-        path, _, key = name.rpartition(".")
-        if name in rank.model.tensors:
-            tensor = rank.model.tensors[name]
-            rank.model.param_placement.store(
-                name, value.detach().clone() if absent.is_absent(tensor) else value.detach()
-            )
-        elif key == _EXTRA:
-            rank.model.front.root.get_submodule(path).set_extra_state(copy.deepcopy(value))
-        else:  # a buffer that its module made later
-            setattr(rank.model.front.root.get_submodule(path), key, value.to(rank.context.device, copy=True))
+    rank.context.all_gather_pp("loading weights", store)
+    ties.align(placement, rank.context, placement.held)
 
 
 def on_cpu(tensor: Tensor) -> Tensor:
+    """Return a detached copy on the CPU, even of a tensor that is there already."""
     return tensor.detach().to("cpu", copy=True)
