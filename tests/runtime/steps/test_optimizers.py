@@ -1,6 +1,7 @@
-"""The trial that finds optimizers which couple their parameters."""
+"""Test the trial that finds optimizers whose update of one parameter depends on the others."""
 
 import functools
+import logging
 import random
 
 import numpy as np
@@ -14,10 +15,13 @@ import stagewise as sw
 
 
 def members(optimizer):
+    """Return the optimizer's parameters that have a gradient."""
     return [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
 
 
 def clipping(base, limit):
+    """Return a factory for a subclass of `base` that clips by the global norm in its step."""
+
     class Clipped(base):
         def step(self):
             nn.utils.clip_grad_norm_(members(self), limit)
@@ -45,30 +49,41 @@ class Adapting(torch.optim.Optimizer):
 
 
 class Averaging(torch.optim.SGD):
+    """Its step depends on the number of parameters, but not on their values."""
+
     def step(self):
         for weight in members(self):
             weight.data -= weight.grad / len(members(self))
 
 
-def hooked(parameters):
-    optimizer = torch.optim.AdamW(parameters)
-    optimizer.register_step_pre_hook(lambda *_: nn.utils.clip_grad_norm_(parameters, 1.0) and None)
+def clip_before_each_step(optimizer, get_parameters):
+    def clip(*_):
+        nn.utils.clip_grad_norm_(get_parameters(), 1.0)
+
+    optimizer.register_step_pre_hook(clip)
     return optimizer
 
 
+def hooked(parameters):
+    return clip_before_each_step(torch.optim.AdamW(parameters), lambda: parameters)
+
+
 def clipping_the_wide(parameters):
-    """Only the real sizes lead to the clip."""
+    """Clip only if some parameter is large, which none of the trial's small stand-ins is."""
     wide = [weight for weight in parameters if weight.numel() > 100]
     return clipping(torch.optim.SGD, 1.0)(wide) if wide else torch.optim.SGD(parameters)
 
 
 def follows_plain(model, factory, **options):
+    """Assert that three steps of a pipeline give the weights that plain PyTorch does."""
     with pipeline(model, optimizer=factory, **options) as pipe:
         optimizer = factory([*model.parameters()])
         for _ in range(3):
             x, y = rows()
             F.mse_loss(model(x), y).backward()
-            optimizer.step(), optimizer.zero_grad(), pipe.train_step(x, target=y)
+            optimizer.step()
+            optimizer.zero_grad()
+            pipe.train_step(x, target=y)
         assert_same(pipe.state_dict(), model.state_dict())
 
 
@@ -101,9 +116,7 @@ def test_a_clip_over_the_model_in_a_closure_is_seen():
     model = plain(mlp(4))
 
     def factory(parameters):
-        optimizer = torch.optim.SGD(parameters)
-        optimizer.register_step_pre_hook(lambda *_: nn.utils.clip_grad_norm_(model.parameters(), 1.0) and None)
-        return optimizer
+        return clip_before_each_step(torch.optim.SGD(parameters), lambda: model.parameters())
 
     with pytest.raises(sw.ConfigError, match="SGD couples"):
         pipeline(model, optimizer=factory)
@@ -118,17 +131,20 @@ def test_coupling_is_exact_where_one_worker_updates_all(factory):
 
 
 def test_it_is_refused_once_another_worker_has_something_to_update():
+    def unfreeze(modules, _):
+        modules.requires_grad_(True)
+
     model, (x, y) = plain(mlp(4)), rows()
     model[:2].requires_grad_(False)
     with pipeline(model, optimizer=Adapting) as pipe:
         pipe.train_step(x, target=y)
-        pipe.on_ranks(lambda modules, _: modules.requires_grad_(True) and None)
+        pipe.on_ranks(unfreeze)
         with pytest.raises(sw.ConfigError, match="Adapting couples"):
             pipe.train_step(x, target=y)
 
 
 def derived(base):
-    """Torch's own classes are not tried, but their subclasses are."""
+    """Return a subclass of one of torch's optimizers, since those themselves skip the trial."""
     return type("Derived", (base,), {"__module__": __name__})
 
 
@@ -152,6 +168,16 @@ def test_kernels_for_several_tensors_pass(kernel):
 )
 def test_factories_that_pick_parameters_pass(factory):
     pipeline(mlp(4, width=12), optimizer=factory).close()
+
+
+def test_the_result_and_a_fallback_are_logged(caplog):
+    def factory(weights):
+        return derived(torch.optim.Adagrad)([weight for weight in weights if weight.shape == (12, 12)])
+
+    with caplog.at_level(logging.DEBUG, "stagewise.runtime.steps.optimizer_trial"):
+        pipeline(mlp(4, width=12), optimizer=factory).close()
+    assert "it is built on the real shapes" in caplog.text
+    assert "Derived treats each parameter by itself" in caplog.text
 
 
 def test_sparse_gradients_and_param_groups_pass():
