@@ -1,6 +1,11 @@
-"""Keep the probe's decision for each form of batch, and probe again when a batch shows that it does not hold."""
+"""Cache the probe's decision for each form of batch, and revise it when a batch shows that it does not hold.
+
+A `Decision` says how to cut a batch and how to combine the microbatches' losses. A batch's *form* covers its arguments'
+names and structure and its rough size, so most batches reuse a decision and are never probed.
+"""
 
 import dataclasses
+import logging
 import warnings
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -17,43 +22,49 @@ from stagewise.runtime.steps import intake
 from stagewise.runtime.steps.intake import LocalBatch, Undecided
 from stagewise.runtime.surveying.remote_weights import Borrow, on_first_rank
 
-_REMEMBERED = 4  # paths through one loss
+logger = logging.getLogger(__name__)
+
+_MAX_PATHS = 4
+"""How many decisions are cached for one form. A loss whose code branches may need one for each path."""
+
+Surprise = OtherPath | UsesMore | Unjoinable
+"""The ways in which a pass can show that its decision was wrong."""
 
 
 class Need(NamedTuple):
-    """What one call of the pipeline needs of its batch."""
+    """What one call of the pipeline wants from its batch."""
 
     call: str
+    """The call's name, for messages."""
     goal: Goal
     purpose: Purpose = "loss"
     example: bool = False
     """Whether the batch may lack what the loss takes."""
 
 
-Surprise = OtherPath | UsesMore | Unjoinable
-
-
 class Decisions:
-    """All workers call its methods together, and so all have the same decisions."""
+    """The cache of decisions. All workers call its methods together, and so all have the same entries.
+
+    The caller keeps `temporary`, which collects the decisions that hold for the current call only, by form.
+    """
 
     def __init__(self, rank: RankState) -> None:
         self._rank = rank
-        self._known: dict[Hashable, list[Decision]] = {}
-        """For each form, the one to try first and then those that other batches have needed."""
+        self._cache: dict[Hashable, list[Decision]] = {}
         self._warned: set[Hashable] = set()
 
     def take(self, need: Need, batch: Batch, temporary: dict[Hashable, Decision]) -> LocalBatch:
-        """Return this replica's microbatches. `temporary` collects the decisions that hold for this call only."""
+        """Return this replica's microbatches, after probing each replica's batch whose form is new."""
 
         def decided(form: Hashable) -> Decision | None:
-            return temporary.get(form) or next(iter(self._known.get(self._key(need, form), ())), None)
+            return temporary.get(form) or next(iter(self._cached(need, form)), None)
 
-        training = need.goal == "gradients"
-        while isinstance(found := intake.take(self._rank, need.call, batch, training, decided), Undecided):
-            decision = self._probe(need, found.given, found.replica)
-            self._adopt(need, found.form, decision, temporary)
-        self._check_uncut(need, found)
-        return found
+        taken = intake.take(self._rank, need.call, batch, need.goal == "gradients", decided)
+        if isinstance(taken, Undecided):
+            self._adopt(need, taken.form, self._probe(need, taken.given, taken.dp_rank), temporary)
+            return self.take(need, batch, temporary)
+        self._check_uncut(need, taken)
+        return taken
 
     def revise(
         self,
@@ -63,77 +74,87 @@ class Decisions:
         tried: list[Decision],
         temporary: dict[Hashable, Decision],
     ) -> None:
-        """Find the next thing to try for a batch that has not gone as the `tried` decisions said."""
-        decision, replica = local_batch.decision, next(at for at, count in enumerate(local_batch.counts) if count)
-        join = decision.method
-        more = surprise.args[0] if isinstance(surprise, UsesMore) else ()
-        if more and isinstance(join, Join) and all(join.layouts[unit][at] for unit, at in more):
-            join = dataclasses.replace(join, used=join.used | more)
-            self._adopt(need, local_batch.form, dataclasses.replace(decision, method=join), temporary)
-            return
+        """Choose the next decision for a batch on which those in `tried` have failed. The next `take` will use it."""
+        decision, remedy = self._next_decision(need, local_batch, surprise, tried)
+        logger.info("%s revises its decision for the batch after %r, and %s.", need.call, surprise, remedy)
+        self._adopt(need, local_batch.form, decision, temporary)
+
+    def _next_decision(
+        self, need: Need, local_batch: LocalBatch, surprise: Surprise, tried: list[Decision]
+    ) -> tuple[Decision, str]:
+        """Return the decision to try next, and a phrase for the log that says what it changes."""
+        decision, method = local_batch.decision, local_batch.decision.method
+        uses = surprise.args[0] if isinstance(surprise, UsesMore) else ()
+        if uses and isinstance(method, Join) and all(method.layouts[unit][index] for unit, index in uses):
+            method = dataclasses.replace(method, used=method.used | uses)
+            return dataclasses.replace(decision, method=method), "hands more of the units' results to the loss"
         if sum(local_batch.counts) == 1:
-            temporary[local_batch.form] = dataclasses.replace(decision, method=None)
-            return
-        if isinstance(surprise, Unjoinable) or sum(isinstance(own.method, Join) for own in tried) > 1:
+            return dataclasses.replace(decision, method=None, lasting=False), "takes its one microbatch's loss as it is"
+        if isinstance(surprise, Unjoinable) or sum(isinstance(failed.method, Join) for failed in tried) > 1:
             cause = surprise if isinstance(surprise, Unjoinable) else "it takes other paths for some microbatches"
             obstacle = f"the loss needs the whole batch, and {cause}"
-            temporary[local_batch.form] = dataclasses.replace(decision, method=None, obstacle=obstacle)
-            return
-        untried = [known for known in self._known.get(self._key(need, local_batch.form), ()) if known not in tried]
-        if untried:
-            self._adopt(need, local_batch.form, untried[0], temporary)
-            return
-        around = surprise.args[0] if isinstance(surprise, OtherPath) else None
-        if around is not None and self._rank.options.own_shares:
-            replica = next(at for at in range(len(local_batch.counts)) if around < sum(local_batch.counts[: at + 1]))
-            around -= sum(local_batch.counts[:replica])
-        # Each microbatch may have a path of its own, so the search for sums has a limit.
-        found = decision if len(tried) > _REMEMBERED else self._probe(need, local_batch.given, replica, around)
-        if isinstance(found.method, Sums) and found in tried:  # the microbatches do not all take one path
-            found = self._probe(need, local_batch.given, replica, only_join=True)
-        lasting = found.lasting and not found.obstacle
-        self._adopt(need, local_batch.form, dataclasses.replace(found, lasting=lasting), temporary)
+            return dataclasses.replace(decision, method=None, obstacle=obstacle, lasting=False), "gives up cutting it"
+        if untried := [cached for cached in self._cached(need, local_batch.form) if cached not in tried]:
+            return untried[0], "tries one that has held for an earlier batch"
+        return self._probe_again(need, local_batch, surprise, tried), "has probed it again"
+
+    def _probe_again(self, need: Need, local_batch: LocalBatch, surprise: Surprise, tried: list[Decision]) -> Decision:
+        """Probe the rows of the microbatch that has taken another path. If that finds no new sums, find a `Join`."""
+        decision, counts = local_batch.decision, local_batch.counts
+        dp_rank = next(replica for replica, count in enumerate(counts) if count)
+        microbatch = surprise.args[0] if isinstance(surprise, OtherPath) else None
+        if microbatch is not None and self._rank.options.own_shares:  # its number counts through all replicas
+            dp_rank = next(replica for replica in range(len(counts)) if microbatch < sum(counts[: replica + 1]))
+            microbatch -= sum(counts[:dp_rank])
+        if len(tried) <= _MAX_PATHS:  # each microbatch may have a path of its own, so the search needs a limit
+            decision = self._probe(need, local_batch.given, dp_rank, microbatch)
+        if isinstance(decision.method, Sums) and decision in tried:  # the microbatches do not all take one path
+            decision = self._probe(need, local_batch.given, dp_rank, only_join=True)
+        return dataclasses.replace(decision, lasting=decision.lasting and not decision.obstacle)
 
     def _probe(
-        self, need: Need, batch: Batch, replica: int, around: int | None = None, only_join: bool = False
+        self, need: Need, batch: Batch, dp_rank: int, microbatch: int | None = None, only_join: bool = False
     ) -> Decision:
+        """Probe the batch of the replica `dp_rank` on global rank 0, and return the decision on every worker."""
         rank = self._rank
         if rank.options.own_shares:
-            batch = intake.from_replica(rank, replica, batch)
+            batch = intake.from_replica(rank, dp_rank, batch)
         rank.following.note_probe()
-        with_loss = need.purpose == "loss" and not need.example
 
-        def lead(borrow: Borrow) -> Decision:
-            forwards = Forwards(rank, borrow, need.goal, with_loss)
-            return Probe(forwards, need.purpose, only_join).decide(batch, around)
+        def decide(borrow: Borrow) -> Decision:
+            forwards = Forwards(rank, borrow, need.goal, need.purpose == "loss" and not need.example)
+            return Probe(forwards, need.purpose, only_join).decide(batch, microbatch)
 
-        return on_first_rank(rank.model, "planning", lead)
+        return on_first_rank(rank.model, "planning", decide)
 
     def _adopt(self, need: Need, form: Hashable, decision: Decision, temporary: dict[Hashable, Decision]) -> None:
-        if not decision.lasting:
+        """Make the decision the first to try for its form: from now on if it is lasting, or else in this call."""
+        if decision.lasting:
+            temporary.pop(form, None)
+            cached = self._cached(need, form)
+            cached[:] = [decision, *(older for older in cached if older != decision)][:_MAX_PATHS]
+        else:
             temporary[form] = decision
-            return
-        temporary.pop(form, None)
-        others = [known for known in self._known.get(self._key(need, form), ()) if known != decision]
-        self._known[self._key(need, form)] = [decision, *others[: _REMEMBERED - 1]]
+
+    def _cached(self, need: Need, form: Hashable) -> list[Decision]:
+        """Return the form's list in the cache, latest first. A change to the model or the loss may start a new list."""
+        return self._cache.setdefault((need.goal == "gradients", need.purpose, form, self._rank.following.regime), [])
 
     def _check_uncut(self, need: Need, local_batch: LocalBatch) -> None:
-        """Refuse a batch that must be cut and cannot be, or else say once why it is not."""
+        """If the batch cannot be cut, refuse it where a cut is required, and otherwise warn once for each reason."""
         options, decision = self._rank.options, local_batch.decision
-        why = decision.uncut_because(options) or decision.documents_mix
-        if not why or (options.microbatches == 1 and options.replicas == 1 and sum(local_batch.counts) == 1):
+        is_cut = sum(local_batch.counts) > 1
+        reason = decision.uncut_because(options) or decision.documents_mix
+        if not reason or (options.microbatches == 1 and options.replicas == 1 and not is_cut):
             return
-        if decision.obstacle and (sum(local_batch.counts) > 1 or (options.must_cut and need.purpose != "output")):
-            raise ConfigError(_refusal(decision, options.must_cut and sum(local_batch.counts) == 1))
-        if why not in self._warned and self._rank.context.global_rank == 0 and not decision.output_only:
-            self._warned.add(why)
+        if decision.obstacle and (is_cut or (options.must_cut and need.purpose != "output")):
+            raise ConfigError(_refusal(decision, could_run_whole=not is_cut))
+        if reason not in self._warned and self._rank.context.global_rank == 0 and not decision.output_only:
+            self._warned.add(reason)
             warnings.warn(_warning(decision), stacklevel=1)
 
-    def _key(self, need: Need, form: Hashable) -> Hashable:
-        return need.goal == "gradients", need.purpose, form, self._rank.following.regime
 
-
-_CUTTING = "Say where an argument has its rows with sw.Along, or that it has none with sw.Whole"
+_HOW_TO_CUT = "Say where an argument has its rows with sw.Along, or that it has none with sw.Whole"
 
 
 def _refusal(decision: Decision, could_run_whole: bool) -> str:
@@ -141,7 +162,7 @@ def _refusal(decision: Decision, could_run_whole: bool) -> str:
         return decision.obstacle
     whole = "Leave out microbatches=, and the batch runs as one" if could_run_whole else "Pass the batch in one piece"
     return (
-        f"Microbatches would not give the whole batch's result, because {decision.obstacle}. {_CUTTING}. "
+        f"Microbatches would not give the whole batch's result, because {decision.obstacle}. {_HOW_TO_CUT}. "
         f"{whole}. If each microbatch is meant to stand alone, cut the batch yourself with sw.Microbatches."
     )
 
@@ -157,7 +178,7 @@ def _warning(decision: Decision) -> str:
         return f"{start}. {decision.obstacle}"
     if decision.obstacle:
         return (
-            f"{start}, because {decision.obstacle}. {_CUTTING}. If each microbatch may stand alone, "
+            f"{start}, because {decision.obstacle}. {_HOW_TO_CUT}. If each microbatch may stand alone, "
             "cut the batch yourself with sw.Microbatches."
         )
     return (

@@ -1,6 +1,6 @@
-"""The model's output for a whole batch."""
+"""A rank's side of `pipe(...)`: run the microbatches' forwards, and join their outputs into the whole batch's."""
 
-import itertools
+import logging
 from typing import Any
 
 from stagewise.batch.arguments import Batch, Microbatches
@@ -12,71 +12,78 @@ from stagewise.runtime.engine.step import StepInputs
 from stagewise.runtime.model_state import tensor_parallel_checks
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.steps import passes
+from stagewise.runtime.steps.gathering import gather
 from stagewise.runtime.steps.intake import LocalBatch
 from stagewise.values.message import pack
 
+logger = logging.getLogger(__name__)
+
 
 class Inference:
+    """Computes the model's output, and remembers the kinds of call whose outputs could not be joined."""
+
     def __init__(self, rank: RankState) -> None:
         self._rank = rank
         self._unjoinable: set[tuple[Any, ...]] = set()
+        """The `LocalBatch.signature` of each such call. Its batches run as one microbatch from then on."""
 
     def run(self, local_batch: LocalBatch) -> dict[int, Any]:
-        """The output, from one worker, under the replica that it is for: 0 unless each passed its own batch."""
+        """Return `{dp_rank: output}` on the worker that has joined an output, and an empty dict on the others.
+
+        Replica 0 has the whole output, unless each replica has passed its own batch. All workers must call this.
+        """
         rank, context = self._rank, self._rank.context
-        cut, given = self._cut(local_batch)
+        microbatches, is_precut = self._cut(local_batch)
+        rows = [microbatch.rows for microbatch in microbatches]
         if rank.options.own_shares:
-            counts = [count for (count,) in context.dp_group.exchange("counting", pack([len(cut)]))]
-            own = cut
+            counts = context.dp_group.exchange("counting", pack(len(microbatches)))
         else:
-            counts = even(len(cut), context.dp_size)
-            own = cut[sum(counts[: context.dp_rank]) :][: counts[context.dp_rank]]
-        step_inputs = StepInputs("output", own, [1.0] * len(own), rank.rng_key(), tuple(counts), context.dp_rank)
-        found, joined = passes.run(rank, step_inputs).outputs, {}
-        parts = [found[index] for index in sorted(found)]
-
-        def join() -> bool:
-            try:
-                joined.update(
-                    {context.dp_rank: outputs.join(parts, [own.rows for own in cut], local_batch.decision.outputs)}
-                    if parts
-                    else {}
-                )
-            except outputs.Unjoinable:
-                joined.update({context.dp_rank: Microbatches(parts)} if given else {})
-                return given
-            return True
-
+            counts = even(len(microbatches), context.dp_size)
+            microbatches = microbatches[sum(counts[: context.dp_rank]) : sum(counts[: context.dp_rank + 1])]
+        weights = [1.0] * len(microbatches)
+        step_inputs = StepInputs("output", microbatches, weights, rank.rng_key(), tuple(counts), context.dp_rank)
+        parts = [part for _, part in sorted(passes.run(rank, step_inputs).outputs.items())]
         if context.tp_size > 1:
             parts = list(map(huggingface.without_cache, parts))
             context.run_on_all("comparing outputs", lambda: tensor_parallel_checks.check_whole(rank.model, parts))
-        parts = [] if context.tp_rank else parts if rank.options.own_shares else self._collected(parts)
+        if context.tp_rank > 0:  # it has the same outputs as tensor-parallel rank 0
+            parts = []
+        elif not rank.options.own_shares:
+            parts = [part for replica_parts in gather(context.dp_group, parts) for part in replica_parts]
+        joined = {}
+
+        def join() -> bool:
+            """Return whether the result is fit to return. The parts will do if the user has cut the batch."""
+            try:
+                if parts:
+                    joined[context.dp_rank] = outputs.join(parts, rows, local_batch.decision.outputs)
+            except outputs.Unjoinable:
+                joined[context.dp_rank] = Microbatches(parts)
+                return is_precut
+            return True
+
         if all(context.all_gather("joining the outputs", join)):
             return joined
+        logger.info("The microbatches' outputs cannot be joined, so such batches run in one piece from now on.")
         self._unjoinable.add(local_batch.signature)
         return self.run(local_batch)
 
     def _cut(self, local_batch: LocalBatch) -> tuple[list[Batch], bool]:
-        """The microbatches, and whether the user has cut them."""
-        rank, apart = self._rank, self._rank.options.own_shares
-        if apart and not local_batch.microbatches:
-            return [], False
-        count = rank.microbatches * (1 if apart else rank.context.dp_size)
-        if local_batch.signature in self._unjoinable or local_batch.decision.uncut_because(rank.options):
-            count = 1
-        rows, group = (
-            Rows(local_batch.given, local_batch.decision.reading, rank.model.front.root),
-            local_batch.decision.group,
-        )
-        if group > 1:
-            return rows.cut(1) if rows.count % group else rows.cut_for(0, 1, count, group), False
-        given, sizes = len(rows.sizes(1)) > 1, rows.sizes(count)
-        fixed = given or (isinstance(rank.model.front, Exported) and rank.model.front.static)
-        return rows.cut_to(sizes if fixed else outputs.uneven(sizes)), given
+        """Cut all that this worker was given, and return the microbatches and whether the user has made several.
 
-    def _collected(self, parts: list[Any]) -> list[Any]:
-        """All replicas' outputs, with the first."""
-        group = self._rank.context.dp_group
-        if group.rank:
-            group.give(0, parts)
-        return [] if group.rank else [*parts, *itertools.chain(*map(group.take, range(1, group.ranks)))]
+        Unlike in training, the sizes are unequal where possible, which shows `outputs.join` the batch dimensions.
+        """
+        rank, front, decision = self._rank, self._rank.model.front, local_batch.decision
+        if rank.options.own_shares and not local_batch.microbatches:
+            return [], False
+        count = rank.microbatches * (1 if rank.options.own_shares else rank.context.dp_size)
+        if local_batch.signature in self._unjoinable or decision.uncut_because(rank.options):
+            count = 1
+        rows = Rows(local_batch.given, decision.reading, front.root)
+        if rows.count % decision.group:
+            return rows.cut(1), False
+        if decision.group > 1:
+            return rows.cut_for(0, 1, count, decision.group), False
+        if rows.given or (isinstance(front, Exported) and front.static):  # the sizes cannot be chosen
+            return rows.cut(count), len(rows.sizes(1)) > 1
+        return rows.cut_to(outputs.uneven(rows.sizes(count))), False

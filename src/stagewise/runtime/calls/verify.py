@@ -1,19 +1,21 @@
-"""Compare the pipeline with the unsplit model, which rank 0 puts together and runs under plain autograd."""
+"""A rank's side of `verify`: compare the pipeline's loss and gradients with those of the unsplit model.
+
+Global rank 0 assembles that model from the workers' weights, and runs it under plain autograd. The reference is one
+forward of the whole batch. Where microbatches cannot give that result, as with batch norm, it is a loop over them.
+"""
 
 import contextlib
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from stagewise.batch.arguments import Batch, own_copy
-from stagewise.batch.readings import UNCUT
-from stagewise.batch.rows import Rows, joined
+from stagewise.batch.joining import joined
 from stagewise.errors import ConfigError, PipelineError, listing
-from stagewise.model.randomness import RngKey
 from stagewise.model.scope import Scope
 from stagewise.model.state import absent
 from stagewise.model.state.tensors import Tensors
@@ -24,144 +26,127 @@ from stagewise.runtime.losses.objective import Stop
 from stagewise.runtime.losses.output import add_main_loss
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.steps import passes
-from stagewise.runtime.steps.intake import LocalBatch
+from stagewise.runtime.steps.gathering import gather
+from stagewise.runtime.steps.intake import LocalBatch, in_one_piece
 from stagewise.runtime.surveying.remote_weights import Borrow, on_first_rank, throwaway_copy
 from stagewise.runtime.tracing.stillness import Stillness
 from stagewise.runtime.tracking.snapshot import Snapshot
 
 
 class _Expected(NamedTuple):
+    """The results of the unsplit model."""
+
     loss: float
     gradients: dict[str, Tensor | None]
     dtypes: set[torch.dtype]
-    """Of the weights and the losses, which transformers computes in float32 whatever the model's is."""
+    """The dtypes of the weights and of the losses. They may differ, since transformers computes a loss in float32."""
 
 
 def verify(rank: RankState, local_batch: LocalBatch, step_inputs: StepInputs) -> Verification | passes.Replan:
-    """Run the pass and the unsplit model, and raise if they differ. Every worker must call it."""
-    context, expected = rank.context, list[_Expected]()
-    microbatches = _on_first_worker(
-        rank, list(step_inputs.microbatches) if not (context.pp_rank or context.tp_rank) else []
-    )
-    loop = _why_a_loop(rank, local_batch, step_inputs)
+    """Run the pass and the unsplit model, and raise an error if they differ. All workers must call this."""
+    model, context, decision = rank.model, rank.context, local_batch.decision
+    speaks_for_replica = context.pp_rank == 0 and context.tp_rank == 0
+    by_worker = gather(context.world_group, step_inputs.microbatches if speaks_for_replica else [])
+    microbatches = [microbatch for sent in by_worker for microbatch in sent]
+    expected: list[_Expected] = []  # only global rank 0 fills this, and the last entry counts
 
-    def whole(borrow: Borrow) -> tuple[str, bool]:
-        """Return why the whole batch cannot be the reference after all, if it cannot, and whether the model draws."""
+    def run_whole_batch(borrow: Borrow) -> tuple[str, bool]:
+        """Return why a loop is needed after all, or "", and whether the model draws random numbers."""
         try:
-            batch = _whole_batch(rank, local_batch, [own for share in microbatches for own in share])
+            batch = in_one_piece(rank, local_batch) or joined(microbatches, decision.reading, model.front.root)
         except ConfigError:
             return "their shapes differ", False
-        reference, stillness = _Reference(rank, borrow), Stillness()
-        with stillness:
-            expected.append(reference.of_batch(batch, step_inputs.rng_key_of(0)))
-        if not rank.options.survey and reference.changed_buffers():
+        unsplit = _UnsplitModel(rank, borrow)
+        with Stillness() as stillness:
+            expected.append(unsplit.run_batch(batch, step_inputs))
+        if not rank.options.survey and unsplit.has_changed_buffers():  # with a probe, `decision.state` says so
             return "the model changes its buffers", False
         return "", stillness.drew
 
-    draws = False
-    if not loop and sum(step_inputs.counts) > 1:
-        loop, draws = on_first_rank(rank.model, "verify", whole)
+    def run_loop(borrow: Borrow) -> None:
+        expected.append(_UnsplitModel(rank, borrow).run_loop(microbatches, step_inputs))
+
+    is_cut = sum(step_inputs.counts) > 1
+    why_loop, draws = "", False
+    if is_cut and (decision.state or decision.unsteady):
+        why_loop = decision.state or "the model draws from Python's or NumPy's generator"
+    elif is_cut:
+        why_loop, draws = on_first_rank(model, "verify", run_whole_batch)
+    # A whole batch would draw other numbers than its microbatches, so both sides then hold randomness still.
     outcome = passes.attempt(rank, dataclasses.replace(step_inputs, still=draws), keep_buffers=False)
     if not isinstance(outcome, passes.Outcome):
         return outcome
-    if loop or sum(step_inputs.counts) == 1:
-        on_first_rank(
-            rank.model,
-            "verify",
-            lambda borrow: expected.append(_Reference(rank, borrow).of_loop(microbatches, step_inputs)),
-        )
+    if why_loop or not is_cut:
+        on_first_rank(model, "verify", run_loop)
     with context.activity.unhurried():
-        own = {name: outcome.gradients.get(name) for name in rank.model.param_placement.owned()}
-        shares = _on_first_worker(rank, rank.model.param_placement.tensor_parallel.whole(own))
-        found = {name: gradient for share in shares for name, gradient in share.items()}
-        reference = f"a loop over the microbatches, because {loop}" if loop else "the whole batch"
-        return context.broadcast("verify", lambda: _compare(rank, outcome.loss, found, expected[-1], reference))
+        local = {name: outcome.gradients.get(name) for name in model.param_placement.owned()}
+        shares = gather(context.world_group, model.param_placement.tensor_parallel.whole(local))
+        gradients = {name: gradient for share in shares for name, gradient in share.items()}
+        reference = f"a loop over the microbatches, because {why_loop}" if why_loop else "the whole batch"
+        return context.broadcast("verify", lambda: _compare(rank, outcome.loss, gradients, expected[-1], reference))
 
 
-def _why_a_loop(rank: RankState, local_batch: LocalBatch, step_inputs: StepInputs) -> str:
-    if sum(step_inputs.counts) == 1:
-        return ""
-    if local_batch.decision.state:
-        return local_batch.decision.state
-    if local_batch.decision.unsteady:
-        return "the model draws from Python's or NumPy's generator"
-    return ""
-
-
-def _on_first_worker(rank: RankState, value: Any) -> list[Any]:
-    """Return all workers' values on the first, and nothing on the others."""
-    job = rank.context.world_group
-    if job.rank:
-        job.give(0, value)
-        return []
-    return [value, *map(job.take, range(1, job.ranks))]
-
-
-def _whole_batch(rank: RankState, local_batch: LocalBatch, microbatches: list[Batch]) -> Batch:
-    """Return the batch as the caller passed it, wherever it was passed in one piece."""
-    parts = Rows(local_batch.given, UNCUT, rank.model.front.root).cut(1) if local_batch.microbatches else []
-    if len(parts) == 1 and not (rank.options.own_shares and rank.context.dp_size > 1):
-        return parts[0]
-    return joined(microbatches, local_batch.decision.reading, rank.model.front.root)
-
-
-class _Reference:
-    """The unsplit model, with the pipeline's weights."""
+class _UnsplitModel:
+    """A throwaway copy of the whole model, with the pipeline's weights. It serves for one run."""
 
     def __init__(self, rank: RankState, borrow: Borrow) -> None:
-        self._rank, (self._front, self._options) = rank, throwaway_copy(rank.model)
+        self._rank, self._device = rank, rank.context.device
+        self._front, self._options = throwaway_copy(rank.model)
         self._tensors = Tensors(self._front.root)
         for name, tensor in self._tensors.items():
             if absent.is_absent(tensor):
-                absent.fill(tensor, borrow(name).to(rank.context.device, copy=True))
+                absent.fill(tensor, borrow(name).to(self._device, copy=True))
         self._before = Snapshot(self._tensors, self._tensors)
         self._scale = rank.training.scaler.scale if rank.training.scaler else 1.0
-        self._autocast = functools.partial(self._options.autocast, rank.context.device)
-        self._loss, self._dtypes = 0.0, {parameter.dtype for parameter in self._tensors.parameters.values()}
+        self._loss = 0.0
+        self._dtypes = {parameter.dtype for parameter in self._tensors.parameters.values()}
 
-    def of_batch(self, batch: Batch, rng_key: RngKey) -> _Expected:
-        self._backward(self._forward(batch, Scope(rng_key), with_loss=True), 1.0)
-        return self._expected()
+    def run_batch(self, batch: Batch, step_inputs: StepInputs) -> _Expected:
+        """Run one forward and one backward of the whole batch."""
+        self._backward(self._forward(batch, Scope(step_inputs.rng_key_of(0)), with_loss=True), 1.0)
+        return self._results()
 
-    def of_loop(self, shares: list[list[Batch]], step_inputs: StepInputs) -> _Expected:
-        """Run the microbatches in turn, with the pipeline's draws, and put their loss together as it does."""
-        rank, objective = self._rank, step_inputs.objective
-        microbatches = [microbatch for share in shares for microbatch in share]
-        rng_key = [rank.rng_key(replica) for replica in range(rank.context.dp_size)]
-        keys = [
-            own._replace(key=(*own.key, at))
-            for own, count in zip(rng_key, step_inputs.counts, strict=True)
-            for at in range(count)
+    def run_loop(self, microbatches: list[Batch], step_inputs: StepInputs) -> _Expected:
+        """Run all replicas' microbatches in turn, with the pipeline's RNG keys, and combine the losses as it does."""
+        objective = step_inputs.objective
+        rng_keys = [
+            dataclasses.replace(step_inputs, rng_key=self._rank.rng_key(dp_rank)).rng_key_of(index)
+            for dp_rank, count in enumerate(step_inputs.counts)
+            for index in range(count)
         ]
-        results = []
-        for at, microbatch in enumerate(microbatches):
-            scope = Scope(keys[at])
-            scope.observer = objective.observer(scope, True, at)
+        handed = []
+        for index, microbatch in enumerate(microbatches):
+            scope = Scope(rng_keys[index])
+            scope.observer = objective.observer(scope, True, index)
             scope.watches = scope.observer is not None
-            self._backward(self._forward(microbatch, scope, objective.computes_loss), step_inputs.all_weights[at])
-            results.append(objective.hand_over(scope))
-            scope.observer = None  # it refers to the scope
+            self._backward(self._forward(microbatch, scope, objective.computes_loss), step_inputs.all_weights[index])
+            handed.append(objective.hand_over(scope))
+            scope.observer = None  # it refers to the scope, and the cycle would keep the activations
         if isinstance(objective, JoinObjective):
             scope = Scope(step_inputs.rng_key_of("whole"))
-            with self._autocast():
-                whole = WholeRun(self._front, scope, objective.join, results, self._tensors)
-                whole.run(objective.whole or objective.rejoin(microbatches), step_inputs.rows, self._options.loss_fn)
+            with self._options.autocast(self._device):
+                whole_run = WholeRun(self._front, scope, objective.join, handed, self._tensors)
+                whole_run.run(
+                    objective.whole or objective.rejoin(microbatches), step_inputs.rows, self._options.loss_fn
+                )
             self._backward(scope.losses, 1.0)
-        return self._expected()
+        return self._results()
 
-    def changed_buffers(self) -> bool:
+    def has_changed_buffers(self) -> bool:
         return any(self._before.changed(name) for name in self._tensors.keys() - self._tensors.parameters)
 
     def _forward(self, batch: Batch, scope: Scope, with_loss: bool) -> list[Tensor]:
-        with scope, self._autocast(), contextlib.suppress(Stop):
-            output = self._front.run_whole(batch.call(scope.rng_key.device), scope)
+        """Run the model, and return the terms of its loss."""
+        with scope, self._options.autocast(self._device), contextlib.suppress(Stop):
+            output = self._front.run_whole(batch.call(self._device), scope)
             if scope.observer:
                 scope.observer.end(output)
             if with_loss:
-                add_main_loss(scope, output, own_copy(batch.target, scope.rng_key.device), self._options.loss_fn)
+                add_main_loss(scope, output, own_copy(batch.target, self._device), self._options.loss_fn)
         return scope.losses
 
     def _backward(self, losses: list[Tensor], weight: float) -> None:
+        """Add the weighted sum of the terms to the loss, and run its backward under the pipeline's loss scale."""
         if not (losses and weight):
             return
         self._dtypes |= {loss.dtype for loss in losses}
@@ -171,19 +156,23 @@ class _Reference:
             (self._scale * loss).backward()
         self._loss += loss.item()
 
-    def _expected(self) -> _Expected:
-        gradients = {name: parameter.grad for name, parameter in self._tensors.parameters.items()}
-        for gradient in gradients.values():
-            if gradient is not None:
-                gradient.div_(self._scale)
+    def _results(self) -> _Expected:
+        """Return the loss and the gradients, from which the loss scale is taken out again."""
+        gradients = {
+            name: None if parameter.grad is None else parameter.grad.div_(self._scale)
+            for name, parameter in self._tensors.parameters.items()
+        }
         return _Expected(self._loss, gradients, self._dtypes)
 
 
-def _compare(rank: RankState, loss: float, found: dict[str, Any], expected: _Expected, reference: str) -> Verification:
+def _compare(
+    rank: RankState, loss: float, gradients: dict[str, Tensor | None], expected: _Expected, reference: str
+) -> Verification:
+    """Raise an error that lists what differs by more than rounding. `reference` says how the unsplit model was run."""
     dtypes = expected.dtypes | {rank.options.autocast_dtype or torch.float64}
     tolerance = max(map(_tolerance, dtypes)) if expected.gradients else 1e-4
-    errors = _errors({name: (found[name], gradient) for name, gradient in expected.gradients.items()})
-    faults = [f"{name} ({error:.1e})" for name, error in errors.items() if not error <= tolerance]
+    errors = _relative_errors(gradients, expected.gradients)
+    faults = [f"{name} ({error:.1e})" for name, error in errors.items() if not error <= tolerance]  # NaN is a fault
     if not math.isclose(loss, expected.loss, rel_tol=tolerance, abs_tol=tolerance * 1e-2):
         faults.insert(0, f"the loss ({loss:.8g} for {expected.loss:.8g})")
     if faults:
@@ -196,25 +185,27 @@ def _compare(rank: RankState, loss: float, found: dict[str, Any], expected: _Exp
 
 
 def _tolerance(dtype: torch.dtype) -> float:
-    """Rounding, with room for sums in another order: 1e-4 for float32."""
+    """Return the relative error that rounding explains, with room for sums in another order: 1e-4 for float32."""
     return 0.3 * math.sqrt(torch.finfo(dtype).eps) if dtype.is_floating_point or dtype.is_complex else 0.0
 
 
-def _errors(pairs: dict[str, tuple[Tensor | None, Tensor | None]]) -> dict[str, float]:
-    """Relative differences. A gradient that is zero but for rounding is measured against the largest one."""
+def _relative_errors(gradients: dict[str, Tensor | None], expected: dict[str, Tensor | None]) -> dict[str, float]:
+    """Return each gradient's relative error, which is infinite if only one side has that gradient.
+
+    A gradient that is zero but for rounding is measured against a hundredth of the largest gradient.
+    """
 
     def norm(tensor: Tensor) -> float:
-        return float(
-            torch.linalg.vector_norm(tensor.to_dense().abs().float() if tensor.itemsize < 4 else tensor.to_dense())
-        )
+        dense = tensor.to_dense()
+        return float(torch.linalg.vector_norm(dense.abs().float() if dense.itemsize < 4 else dense))
 
-    floor = 1e-2 * max((norm(expected) for _, expected in pairs.values() if expected is not None), default=0.0)
+    floor = 1e-2 * max((norm(gradient) for gradient in expected.values() if gradient is not None), default=0.0)
     errors = {}
-    for name, (got, expected) in pairs.items():
-        if got is not None and expected is not None:
-            errors[name] = norm(got.to_dense().to(expected.device) - expected.to_dense()) / (
-                max(norm(expected), floor) or 1.0
-            )
-        elif got is not expected:
+    for name, reference in expected.items():
+        gradient = gradients[name]
+        if gradient is not None and reference is not None:
+            difference = gradient.to_dense().to(reference.device) - reference.to_dense()
+            errors[name] = norm(difference) / (max(norm(reference), floor) or 1.0)
+        elif gradient is not reference:
             errors[name] = math.inf
     return errors

@@ -12,7 +12,12 @@ from stagewise.model.front import Front
 
 
 def batch_of(example: Any, front: Front, takes_target: bool) -> Batch:
-    """Read `example=` in the first way that the model's signature accepts."""
+    """Read an example, or an item of `fit`'s data, as the model's arguments and the loss's target.
+
+    It may be a mapping of keywords, a pair `(args, kwargs)`, a sequence of arguments that may end with the target, or
+    one argument. The first reading that fits the model's signature is returned. If none fits, the first of all is, for
+    `check_arguments` to refuse.
+    """
 
     def with_keywords(args: Any, keywords: Mapping[str, Any]) -> Batch:
         kwargs = dict(keywords)
@@ -22,7 +27,7 @@ def batch_of(example: Any, front: Front, takes_target: bool) -> Batch:
     readings = []
     if isinstance(example, Mapping):
         readings.append(with_keywords((), example))
-        if len(readings[0].kwargs) == 1:  # a list's one argument has no name
+        if len(readings[0].kwargs) == 1:  # a list of layers takes its one argument by position
             readings.append(Batch(tuple(readings[0].kwargs.values()), {}, readings[0].target))
     elif isinstance(example, tuple | list) and example:
         if len(example) == 2 and isinstance(example[0], tuple | list) and isinstance(example[1], Mapping):
@@ -35,6 +40,7 @@ def batch_of(example: Any, front: Front, takes_target: bool) -> Batch:
 
 
 def check_arguments(front: Front, batch: Batch, takes_target: bool) -> None:
+    """Raise a `ConfigError` if the batch's arguments do not fit the model's signature."""
     if mismatch := _mismatch(front, batch):
         hint = " target= goes to the loss only if there is a loss_fn." if "target" in batch.kwargs else ""
         if takes_target and batch.target is None and len(batch.args) > 1:
@@ -46,12 +52,13 @@ def check_arguments(front: Front, batch: Batch, takes_target: bool) -> None:
 
 
 def _mismatch(front: Front, batch: Batch) -> str:
+    """Return why the arguments do not fit the model's signature, or "" if they do."""
     entry = front.entry()
     try:
         signature = inspect.signature(entry.forward if isinstance(entry, nn.Module) else entry, follow_wrapped=False)
         signature.bind(*batch.args, **batch.kwargs)
     except TypeError as error:
         return str(error)
-    except ValueError:  # a built-in function may have no signature
+    except ValueError:  # a built-in function may have no signature, and then any arguments pass
         pass
     return ""

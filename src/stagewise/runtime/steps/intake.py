@@ -1,4 +1,7 @@
-"""From what each process was given to each replica's microbatches. Nothing runs unless all have a good batch."""
+"""Turn the arguments that each process was given into each replica's microbatches.
+
+The workers compare what they have before anything runs, so a bad batch on one of them is refused on all.
+"""
 
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -18,106 +21,124 @@ class LocalBatch(NamedTuple):
     """One replica's part of a call's batch."""
 
     given: Batch
-    """The whole batch, unless each replica passes its own."""
+    """The batch before it was cut: the global batch, or this replica's if each replica passes its own."""
     microbatches: list[Batch]
-    """There are none if the replica has no rows."""
+    """This replica's microbatches. There are none if it has no rows."""
     counts: tuple[int, ...]
-    """How many microbatches each replica has."""
+    """The number of microbatches that each replica has."""
     signature: tuple[Any, ...]
-    """Which arguments there are."""
+    """The number of positional arguments, whether the target is missing, and the keywords."""
     decision: Decision
-    """That of the first replica that has rows."""
+    """The probe's decision for `form`."""
     form: Hashable
-    """That replica's too."""
+    """The form of the batch of the first replica that has rows. Batches of the same form share a decision."""
 
 
 class Undecided(NamedTuple):
-    """A replica has a batch of a form that has not been probed."""
+    """Says that the batch of the replica `dp_rank` has a form that must be probed before it can be cut."""
 
-    replica: int
+    dp_rank: int
     form: Hashable
     given: Batch
+    """This worker's batch, as in `LocalBatch`."""
 
 
-class _Statement(NamedTuple):
-    """What each worker tells the others of its batch."""
+class _BatchReport(NamedTuple):
+    """What each worker tells the others about its batch."""
 
     microbatches: int | None
-    """None if it cannot be cut yet."""
+    """The number of microbatches, or None if the batch's form has not been probed."""
     signature: tuple[Any, ...]
     form: Hashable
     summary: dict[str, str]
+    """The arguments' shapes and checksums, if processes could have passed different ones by mistake."""
     has_news: bool
-    """Whether its model or its loss has been changed in a way that the probe or the planner must hear of."""
+    """Whether the worker's model or loss has changed in a way that the probe or the planner must hear of."""
 
 
 def take(
     rank: RankState, call: str, batch: Batch, training: bool, decided: Callable[[Hashable], Decision | None] | None
 ) -> LocalBatch | Undecided:
-    """Cut the batch as `decided` says for its form. Without that, it is only checked, and is left as one microbatch."""
+    """Cut the batch, check it against the other workers' batches, and put the model in train or eval mode.
+
+    `decided` returns the decision for a form, or None if there is none yet. With `decided=None`, as for `generate`, the
+    batch is only checked, and stays one microbatch. All workers must call this.
+    """
     context, options, schedule = rank.context, rank.options, rank.plan.schedule
-    batch = _from_ends(rank, call, batch) if options.launch == "torchrun" and options.data == "ends" else batch
-    own_share = options.own_shares and context.dp_size > 1
+    if options.launch == "torchrun" and options.data == "ends":
+        batch = _from_ends(rank, call, batch)
+    may_be_empty = options.own_shares and context.dp_size > 1
     microbatches: list[Batch] = []
 
-    def prepare() -> _Statement:
-        key, known = None, True
+    def prepare() -> _BatchReport:
+        form, is_decided = None, True
         if decided is None:
-            microbatches[:] = [] if own_share and _has_no_prompt(batch) else [batch]
-        elif not (own_share and batches.is_empty(batch)):
-            key = _form_and_size(rank, batch) if options.survey else None
-            if decision := decided(key) if options.survey else Decision(unchecked(batch, rank.model.front.root)):
-                microbatches[:] = _cut(rank, batch, decision)
-            known = decision is not None
+            microbatches[:] = [] if may_be_empty and _has_no_prompt(batch) else [batch]
+        elif not (may_be_empty and batches.is_empty(batch)):
+            form = _form_and_size(rank, batch) if options.survey else None
+            decision = decided(form) if options.survey else Decision(unchecked(batch, rank.model.front.root))
+            is_decided = decision is not None
+            microbatches[:] = _cut(rank, batch, decision) if decision else []
         if training and not isinstance(schedule, str) and len(microbatches) > schedule.microbatches:
             raise ConfigError(
                 f"The batch has {len(microbatches)} parts, but the schedule only {schedule.microbatches}."
             )
         rank.model.set_mode(training)
-        compared = (
-            options.launch == "torchrun" and options.data != "first" and (options.data != "ends" or context.tp_size > 1)
-        )
+        # With data="first" all workers have one process's batch, and with "ends" all ranks of a pipeline group do.
+        is_shared = options.data == "first" or (options.data == "ends" and context.tp_size == 1)
+        summary = batches.summary(batch) if options.launch == "torchrun" and not is_shared else {}
         signature = len(batch.args), batch.target is None, *sorted(batch.kwargs)
-        summary = batches.summary(batch) if compared else {}
-        return _Statement(len(microbatches) if known else None, signature, key, summary, rank.following.has_news)
+        return _BatchReport(
+            len(microbatches) if is_decided else None, signature, form, summary, rank.following.has_news
+        )
 
-    found = context.all_gather(call, prepare)
-    if any(statement.has_news for statement in found):
+    reports = context.all_gather(call, prepare)
+    if any(report.has_news for report in reports):  # the change may outdate the decision by which the batch was cut
         rank.following.settle()
-        microbatches.clear()
-        found = context.all_gather(call, prepare)
+        reports = context.all_gather(call, prepare)
     remedy = (
         "Pass the same to all processes of a replica, which pipe.replica tells."
         if options.own_shares
         else 'Pass each the whole batch, or use data="first" so that only process 0\'s counts.'
     )
-    context.check_same("the batch", [statement.summary for statement in found], remedy, by_replica=options.own_shares)
-    firsts = [found[context.global_rank_of(0, replica, 0)] for replica in range(context.dp_size)]
-    filled = [statement for statement in firsts if statement.microbatches != 0]
-    if not filled:
+    context.check_same("the batch", [report.summary for report in reports], remedy, by_replica=options.own_shares)
+    by_replica = [reports[context.global_rank_of(0, dp_rank, 0)] for dp_rank in range(context.dp_size)]
+    with_rows = [report for report in by_replica if report.microbatches != 0]
+    if not with_rows:
         raise ConfigError("The batch is empty: no replica has any rows. Skip such a batch.")
-    if len({statement.signature for statement in filled}) > 1:
+    if len({report.signature for report in with_rows}) > 1:
         raise ConfigError("The replicas pass different arguments. Pass each the same ones, with its own rows.")
-    for replica, statement in enumerate(firsts):
-        if statement.microbatches is None:
-            return Undecided(replica, statement.form, batch)
-    counts = tuple(statement.microbatches or 0 for statement in firsts)
-    decision = decided(filled[0].form) if decided and options.survey else None
+    for dp_rank, report in enumerate(by_replica):
+        if report.microbatches is None:
+            return Undecided(dp_rank, report.form, batch)
+    counts = tuple(report.microbatches or 0 for report in by_replica)
+    decision = decided(with_rows[0].form) if decided and options.survey else None
     if decision is None:
         decision = Decision(unchecked(batch, rank.model.front.root) if decided and microbatches else UNCUT)
-    return LocalBatch(batch, microbatches, counts, filled[0].signature, decision, filled[0].form)
+    return LocalBatch(batch, microbatches, counts, with_rows[0].signature, decision, with_rows[0].form)
 
 
-def from_replica(rank: RankState, replica: int, value: Any) -> Any:
-    """Return that replica's value in the first replica, where planning runs, and elsewhere the worker's own."""
+def in_one_piece(rank: RankState, local_batch: LocalBatch) -> Batch | None:
+    """Return the global batch without its wrappers, or None if it was passed in parts, by replica or by microbatch."""
+    if rank.options.own_shares and rank.context.dp_size > 1:
+        return None
+    parts = Rows(local_batch.given, UNCUT, rank.model.front.root).cut(1)
+    return parts[0] if len(parts) == 1 else None
+
+
+def from_replica(rank: RankState, dp_rank: int, value: Any) -> Any:
+    """Return the value of the replica `dp_rank` on replica 0, where planning runs. The others keep their own value."""
     group = rank.context.dp_group
-    if replica and group.rank == replica:
+    if dp_rank > 0 and group.rank == dp_rank:
         group.give(0, value)
-    return group.take(replica) if replica and not group.rank else value
+    return group.take(dp_rank) if dp_rank > 0 and group.rank == 0 else value
 
 
 def _form_and_size(rank: RankState, batch: Batch) -> Hashable:
-    """A batch with far more rows than the probe has seen is probed too, as is one with microbatches of one row."""
+    """Return the batch's form, with its rough size if it is to be cut.
+
+    So a batch with far more rows than the probe has seen is probed too, as is one with microbatches of one row.
+    """
     form, rows = form_and_rows(batch, rank.model.front.root)
     pieces = rank.microbatches * (1 if rank.options.own_shares else rank.context.dp_size)
     if pieces == 1 or rows is None:
@@ -126,30 +147,27 @@ def _form_and_size(rank: RankState, batch: Batch) -> Hashable:
 
 
 def _cut(rank: RankState, batch: Batch, decision: Decision) -> list[Batch]:
-    context = rank.context
-    replica, replicas = (0, 1) if rank.options.own_shares else (context.dp_rank, context.dp_size)
+    """Return this replica's microbatches. A global batch that cannot be cut goes whole to replica 0."""
+    dp_rank, dp_size = (0, 1) if rank.options.own_shares else (rank.context.dp_rank, rank.context.dp_size)
     rows = Rows(batch, decision.reading, rank.model.front.root)
-    if rows.given:
-        return rows.cut_for(replica, replicas, rank.microbatches)
-    if decision.uncut_because(rank.options) or rows.count % decision.group:
-        return [] if replica else rows.cut(1)
     count = rank.microbatches
+    if rows.given:
+        return rows.cut_for(dp_rank, dp_size, count)
     if decision.least_rows > 1:
-        count = min(count, rows.count // replicas // decision.least_rows)
-    if not count:
-        return [] if replica else rows.cut(1)
-    return rows.cut_for(replica, replicas, count, decision.group)
+        count = min(count, rows.count // dp_size // decision.least_rows)
+    if count == 0 or decision.uncut_because(rank.options) or rows.count % decision.group:
+        return rows.cut(1) if dp_rank == 0 else []
+    return rows.cut_for(dp_rank, dp_size, count, decision.group)
 
 
 def _has_no_prompt(batch: Batch) -> bool:
-    """Its settings, such as `max_new_tokens`, do not count."""
+    """Return whether the arguments of `generate` have no rows. Settings such as `max_new_tokens` do not count."""
     return batches.is_empty(Batch(batch.args, {"tensors": tensors_in(batch.kwargs)}))
 
 
 def _from_ends(rank: RankState, call: str, batch: Batch) -> Batch:
+    """Return the first stage's arguments with the last stage's target, for `data="ends"`."""
     pp_rank, first, last = rank.context.pp_rank, rank.plan.placement[0], rank.plan.placement[-1]
-    ends = rank.context.all_gather_pp(
-        call, lambda: (batch[:2] if pp_rank == first else None, batch.target if pp_rank == last else None)
-    )
-    arguments: Any = ends[first][0]
-    return Batch(*arguments, ends[last][1])  # type: ignore[call-arg]
+    part = batch if pp_rank == first else Batch((), {})
+    parts = rank.context.all_gather_pp(call, lambda: part._replace(target=batch.target if pp_rank == last else None))
+    return Batch(parts[first].args, parts[first].kwargs, parts[last].target)
