@@ -1,11 +1,11 @@
-"""For weights that do not stay in place between a forward and its backward.
+"""The hooks through which a stage gets weights that do not stay in place between a forward and its backward.
 
-Autograd keeps the weights that a forward used, or views of them. Here it keeps only which part of which
-parameter that was, and backward reads it from whatever that parameter has by then.
+Autograd normally saves the weights that a forward has used, or views of them. That would keep alive a weight that
+ZeRO-3 frees, or a version that weight stashing replaces. So a provider makes autograd save only which part of which
+parameter was used, and backward reads that part from the data that the parameter has by then.
 """
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -18,66 +18,74 @@ from stagewise.runtime.autograd.boundary import storage_of
 from stagewise.runtime.autograd.offload import Offload
 
 
-class _View(NamedTuple):
+class _SavedWeight(NamedTuple):
+    """What autograd saves in place of a view of the parameter `name`."""
+
     name: str
     shape: torch.Size
     stride: tuple[int, ...]
     offset: int
-    """In bytes."""
+    """The distance in bytes from the parameter's first element to the view's."""
     dtype: torch.dtype
     conjugated: bool
     negated: bool
 
 
 class WeightProvider:
-    """This one does nothing."""
+    """The hooks that a stage calls around its actions. This base class is for weights that stay in place."""
 
     moves_weights = False
+    """Whether a parameter's data may be replaced during the pass, so that no 16-bit copy of it may be reused."""
 
     def __init__(self) -> None:
-        self._changing: dict[int, str] = {}
-        """The parameters that may have other data by backward, by their present storage or their own id."""
+        self._moving: dict[int, str] = {}
+        """The names of the parameters whose data may be replaced before backward, by `storage_of` or by `id`."""
 
     def scope(self, rng_key: RngKey, returns_output: bool) -> Scope:
+        """Return the scope for one forward."""
         return Scope(rng_key, returns_output)
 
     def saving(self, offload: Offload | None) -> contextlib.AbstractContextManager[Any]:
-        """Around a forward."""
+        """Return the context for a forward, which decides how autograd saves tensors for backward."""
         return offload.saving() if offload else contextlib.nullcontext()
 
-    @contextlib.contextmanager
-    def in_backward(self, rng_key: RngKey) -> Iterator[None]:
-        yield
+    def in_backward(self, rng_key: RngKey) -> contextlib.AbstractContextManager[Any]:
+        """Return the context for a run of autograd's engine."""
+        return contextlib.nullcontext()
 
     def leaving(self, value: Any) -> Any:
-        """What a forward hands on."""
+        """Return a forward's results in a form that stays valid when the weights move."""
         return value
 
     def added(self, parameter: Tensor) -> None:
-        """The parameter's gradient has grown."""
+        """Note that a weight gradient has been added to the parameter's `.grad`."""
 
     def settle(self) -> None:
-        """After every action, whether it ran or not."""
+        """End an action. The executor calls this after every action, even one that has failed or was skipped."""
 
     def _data(self, name: str) -> Tensor:
+        """Return the data that a parameter in `_moving` has now."""
         raise NotImplementedError
 
-    def _saving_views(self, offload: Offload | None) -> contextlib.AbstractContextManager[Any]:
-        others = offload or Offload(torch.device("meta"), ())  # which leaves all where it is
+    def _saving_by_name(self, offload: Offload | None) -> contextlib.AbstractContextManager[Any]:
+        """Return saved-tensor hooks that save a moving weight as a `_SavedWeight`, and leave the rest to `offload`."""
+        # No tensor is on the meta device, so that `Offload` copies nothing, but still detects changes in place.
+        fallback = offload or Offload(torch.device("meta"), ())
 
         def pack(tensor: Tensor) -> Any:
             with private.plain_tensors():
-                if name := self._changing.get(id(private.base(tensor))) or self._changing.get(storage_of(tensor)):
-                    offset = _start(tensor) - _start(self._data(name))
-                    kind = tensor.dtype, tensor.is_conj(), tensor.is_neg()
-                    return _View(name, tensor.shape, tensor.stride(), offset, *kind)
-            return others.pack(tensor)
+                if name := self._moving.get(id(private.base(tensor))) or self._moving.get(storage_of(tensor)):
+                    offset = _byte_offset(tensor) - _byte_offset(self._data(name))
+                    return _SavedWeight(
+                        name, tensor.shape, tensor.stride(), offset, tensor.dtype, tensor.is_conj(), tensor.is_neg()
+                    )
+            return fallback.pack(tensor)
 
         def unpack(saved: Any) -> Tensor:
-            if not isinstance(saved, _View):
-                return others.unpack(saved)
+            if not isinstance(saved, _SavedWeight):
+                return fallback.unpack(saved)
             data = self._data(saved.name)
-            offset = (_start(data) + saved.offset) // saved.dtype.itemsize
+            offset = (_byte_offset(data) + saved.offset) // saved.dtype.itemsize
             view = data.new_empty(0, dtype=saved.dtype).set_(data.untyped_storage(), offset, saved.shape, saved.stride)
             view = view.conj() if saved.conjugated else view
             return -view if saved.negated else view
@@ -85,5 +93,5 @@ class WeightProvider:
         return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
-def _start(tensor: Tensor) -> int:
+def _byte_offset(tensor: Tensor) -> int:
     return int(tensor.storage_offset()) * tensor.itemsize

@@ -1,4 +1,8 @@
-"""A rank's weights under an asynchronous schedule: the live ones, stashed versions, and predictions."""
+"""Weight stashing and weight prediction, for asynchronous schedules.
+
+Such a schedule updates the weights while microbatches are under way. PipeDream therefore runs an action on a stashed,
+older version of the weights, and SpecTrain and XPipe run it on a prediction of a later one.
+"""
 
 import contextlib
 from collections import Counter
@@ -16,104 +20,117 @@ from stagewise.runtime.autograd.boundary import storage_of
 from stagewise.runtime.autograd.offload import Offload
 from stagewise.runtime.weights.provider import WeightProvider
 
-_NEEDS = {
+_PREDICTING = {
     "spectrain": ("momentum", "from SGD's momentum", "SGD(parameters, lr=0.1, momentum=0.9)"),
     "xpipe": ("betas", "from Adam's moments", "AdamW(parameters)"),
 }
+"""The schedules that predict weights: the optimizer's setting that each needs, and two phrases for the error."""
 
 
-def check_optimizer(name: str, optimizer: torch.optim.Optimizer) -> None:
-    if name in _NEEDS and not all(group.get(_NEEDS[name][0]) for group in optimizer.param_groups):
-        raise _stateless(name, optimizer)
+def check_optimizer(schedule: str, optimizer: torch.optim.Optimizer) -> None:
+    """Refuse an optimizer that lacks the state from which the schedule predicts weights."""
+    if schedule in _PREDICTING and not all(group.get(_PREDICTING[schedule][0]) for group in optimizer.param_groups):
+        raise _cannot_predict(schedule, optimizer)
 
 
 class WeightStash(WeightProvider):
-    """Whichever are in use stand in the parameters' `.data`, so the model and autograd need not know."""
+    """The versions of one pipeline rank's trained weights: the live one, stashed ones, and predictions.
+
+    The version in use is put into the parameters' `.data`, so the model and autograd need not know of the others.
+    """
 
     moves_weights = True
 
-    def __init__(self, stream: Stream, rank: int, parameters: dict[str, Tensor], optimizer: Any) -> None:
+    def __init__(self, stream: Stream, pp_rank: int, parameters: dict[str, Tensor], optimizer: Any) -> None:
         super().__init__()
-        self._stream, self._rank, self._optimizer = stream, rank, optimizer
+        self._stream, self._pp_rank, self._optimizer = stream, pp_rank, optimizer
         self._trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
         self._copies: dict[Weights, dict[str, Tensor]] = {}
+        """The stashed versions by their numbers, and the predictions by "F" or "B"."""
         self._live: dict[str, Tensor] = {}
-        """While others are in use."""
+        """The live weights, while a copy is in use."""
         self._in_use: Weights = None
-        self._steady = rank == stream.ranks - 1 and stream.name not in _NEEDS
-        """Whether each backward follows its forward at once, on the same weights."""
 
     def use(self, weights: Weights) -> None:
-        """A version that is not stashed is the live one, as the checker has proved."""
-        if (weights := weights if weights in self._copies else None) != self._in_use:
+        """Put a version into the parameters. The schedule's checker has proved that one without a copy is live."""
+        version = weights if weights in self._copies else None
+        if version != self._in_use:
             live = self._live or {name: parameter.data for name, parameter in self._trained.items()}
-            for name, data in (live if weights is None else self._copies[weights]).items():
+            for name, data in self._copies.get(version, live).items():
                 self._trained[name].data = data
-            self._live, self._in_use = {} if weights is None else live, weights
+            self._live = {} if version is None else live
+            self._in_use = version
 
     @contextlib.contextmanager
     def unwritten(self) -> Iterator[None]:
-        """Around a forward. What it wrote to a copy would be lost."""
+        """Raise after the block if it has written to a copy of the weights, since that write would be lost."""
 
-        def marks(name: str, data: Tensor) -> tuple[int, int]:
+        def fingerprint(name: str, copy: Tensor) -> tuple[int, int]:
             parameter = self._trained[name]
-            return storage_of(parameter), 0 if data.is_set_to(self._live[name]) else private.version(parameter)
+            # A prediction may be the live data itself, which a layer may change in place.
+            return storage_of(parameter), 0 if copy.is_set_to(self._live[name]) else private.version(parameter)
 
         copies = self._copies.get(self._in_use, {})
-        before = {name: marks(name, data) for name, data in copies.items()}
+        before = {name: fingerprint(name, copy) for name, copy in copies.items()}
         yield
-        if changed := [name for name, data in copies.items() if marks(name, data) != before[name]]:
+        if changed := [name for name, copy in copies.items() if fingerprint(name, copy) != before[name]]:
             raise ConfigError(
                 f"The model changes {listing(changed, 3)} during forward, which {self._stream.name} runs on a copy "
                 "of the weights. Do that between steps, with on_ranks, or use another schedule."
             )
 
     def stash(self, version: int) -> None:
+        """Copy the live weights, and keep the copy under a version number."""
         self.use(None)
         self._copies[version] = {name: parameter.data.clone() for name, parameter in self._trained.items()}
 
     def predict(self, direction: str) -> None:
+        """Predict the weights for the next forwards ("F") or backwards ("B"), and keep them under that letter."""
         self.use(None)
-        distance = self._stream.distance(self._rank, direction)
+        updates = self._stream.distance(self._pp_rank, direction)
         groups = {id(parameter): group for group in self._optimizer.param_groups for parameter in group["params"]}
         self._copies[direction] = {
-            name: self._ahead(parameter, groups.get(id(parameter), {}), distance)
+            name: self._extrapolate(parameter, groups.get(id(parameter), {}), updates)
             for name, parameter in self._trained.items()
         }
 
     def release(self, weights: Weights) -> None:
+        """Free a stashed version or a prediction."""
         self.use(None)
         del self._copies[weights]
 
     def saving(self, offload: Offload | None) -> contextlib.AbstractContextManager[Any]:
-        if self._steady:
+        # On the last rank each backward follows its forward at once, and on the same weights unless they are predicted.
+        if self._pp_rank == self._stream.ranks - 1 and self._stream.name not in _PREDICTING:
             return super().saving(offload)
         storages = {name: storage_of(parameter) for name, parameter in self._trained.items()}
-        sharers = Counter(storages.values())
-        self._changing = {storage: name for name, storage in storages.items() if storage and sharers[storage] == 1}
-        self._changing |= {id(parameter): name for name, parameter in self._trained.items()}
-        return self._saving_views(offload)
+        users = Counter(storages.values())  # a storage that several parameters share does not identify one of them
+        self._moving = {storage: name for name, storage in storages.items() if storage and users[storage] == 1}
+        self._moving |= {id(parameter): name for name, parameter in self._trained.items()}
+        return self._saving_by_name(offload)
 
     def _data(self, name: str) -> Tensor:
         return self._trained[name].data
 
-    def _ahead(self, parameter: Tensor, group: dict[str, Any], distance: int) -> Tensor:
-        if not (state := self._optimizer.state.get(parameter)) or not distance:
-            # Unless an update comes before its release, it needs no copy, and a layer can initialise itself.
+    def _extrapolate(self, parameter: Tensor, group: dict[str, Any], updates: int) -> Tensor:
+        """Return the value that the parameter would have after that many updates in the optimizer's direction."""
+        state = self._optimizer.state.get(parameter)
+        if not state or not updates:
+            # A copy is needed only if an update comes before the release. Without one, a layer can initialise itself.
             return parameter.data.clone() if self._stream.reuse > 1 else parameter.data
-        step = -distance * float(group["lr"])
+        step = -updates * float(group["lr"])
         if self._stream.name == "spectrain" and "momentum_buffer" in state:
             return parameter.data.add(state["momentum_buffer"], alpha=step)
         if self._stream.name == "xpipe" and {"exp_avg", "exp_avg_sq"} <= state.keys():
-            first, second = (float(beta) for beta in group["betas"])
-            spread = state["exp_avg_sq"].div(1 - second).add_(group["eps"]).sqrt_()
-            return parameter.data.addcdiv(state["exp_avg"], spread, value=step / (1 - first))
-        raise _stateless(self._stream.name, self._optimizer)
+            beta1, beta2 = (float(beta) for beta in group["betas"])
+            denominator = state["exp_avg_sq"].div(1 - beta2).add_(group["eps"]).sqrt_()
+            return parameter.data.addcdiv(state["exp_avg"], denominator, value=step / (1 - beta1))
+        raise _cannot_predict(self._stream.name, self._optimizer)
 
 
-def _stateless(name: str, optimizer: object) -> ConfigError:
-    _, source, sample = _NEEDS[name]
+def _cannot_predict(schedule: str, optimizer: object) -> ConfigError:
+    _, source, example = _PREDICTING[schedule]
     return ConfigError(
-        f"{name} predicts the weights {source}, which this {type(optimizer).__name__} does not keep. "
-        f"Use optimizer=lambda parameters: torch.optim.{sample}."
+        f"{schedule} predicts the weights {source}, which this {type(optimizer).__name__} does not keep. "
+        f"Use optimizer=lambda parameters: torch.optim.{example}."
     )

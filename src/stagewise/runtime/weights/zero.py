@@ -1,8 +1,18 @@
-"""Workers that must meet within actions: slices, and replicas that shard gradients or parameters.
+"""ZeRO-2 and ZeRO-3 within an action, and the barrier of the tensor-parallel ranks at its end.
 
-FSDP2 gathers in a fixed order, and hangs when a replica takes another branch, has no rows, or fails. Here
-replicas *trade*: each says which weights it wants, and all give what they own of those, and the gradients that
-have gathered. One that has finished its action goes on trading until all have, so any of that is safe.
+Under ZeRO-2 (`shard="gradients"`), gradients are reduced to the replica that owns their parameter while backward still
+runs. Under ZeRO-3 (`shard="parameters"`), a unit's weights are also all-gathered from their owners before each use, and
+freed afterwards. `parallel.replicas` has ZeRO-1, and the collectives between passes.
+
+FSDP2 all-gathers in a fixed order, and so hangs when a replica takes another branch, has no rows, or fails. Here the
+replicas communicate in rounds that need no common order. In a round, each says which weights it wants, and then all
+send what they own of those, and the gradients that they have for other owners. A replica that has finished its action
+goes on serving rounds until all have finished:
+
+    round        1          2          3          4
+    replica 0    wants A    wants B    wants C    done
+    replica 1    wants A    wants C    done       done      takes another branch
+    replica 2    done       done       done       done      has no rows, or has failed
 """
 
 import contextlib
@@ -19,8 +29,7 @@ from stagewise import private
 from stagewise.model.randomness import RngKey
 from stagewise.model.scope import Call, Missing, Scope
 from stagewise.model.state import absent
-from stagewise.parallel import replicas
-from stagewise.parallel.buckets import deliver
+from stagewise.parallel import buckets, replicas
 from stagewise.plan.costs.replicas import GATHERED
 from stagewise.plan.plan import Plan
 from stagewise.runtime.autograd.boundary import storage_of
@@ -30,167 +39,189 @@ from stagewise.runtime.weights.provider import WeightProvider
 from stagewise.values.message import pack
 from stagewise.values.nested import map_tensors
 
-_TOPIC = "trading shards"
+_TOPIC = "ZeRO's all-gather and reduce"
 
 
 def provider_for(model: LocalModel, plan: Plan, training: bool) -> WeightProvider | None:
-    trades = model.param_placement.shard == "parameters" or (model.param_placement.shard == "gradients" and training)
-    return _Trading(model, plan, training) if trades else _Sliced(model) if model.context.tp_size > 1 else None
+    """Return the provider for one pass, or None if its actions need no collectives."""
+    shard = model.param_placement.shard
+    if shard == "parameters" or (shard == "gradients" and training):
+        return _Zero(model, plan, training)
+    return _TensorParallelBarrier(model) if model.context.tp_size > 1 else None
 
 
-class _Sliced(WeightProvider):
+class _TensorParallelBarrier(WeightProvider):
+    """Ends each action with a barrier, at which a tensor-parallel rank that has failed tells the others."""
+
     def __init__(self, model: LocalModel) -> None:
         super().__init__()
-        self._slices = model.param_placement.tensor_parallel
+        self._placement, self._context = model.param_placement, model.context
 
-    @contextlib.contextmanager
-    def in_backward(self, rng_key: RngKey) -> Iterator[None]:
-        with torch.autograd.set_multithreading_enabled(False):  # inline ranks would block a GPU's one thread
-            yield
+    def in_backward(self, rng_key: RngKey) -> contextlib.AbstractContextManager[Any]:
+        # Autograd has one thread for each GPU, which an inline rank would block while it waits in a collective.
+        return torch.autograd.set_multithreading_enabled(False)
 
     def settle(self) -> None:
-        self._slices.settle()
+        self._placement.tensor_parallel.settle()
 
 
-class _Trading(_Sliced):
+class _Zero(_TensorParallelBarrier):
+    """Reduces gradients to their owners during one pass, and under ZeRO-3 all-gathers and frees weights."""
+
     def __init__(self, model: LocalModel, plan: Plan, training: bool) -> None:
         super().__init__(model)
-        self._context, self._param_placement = context, param_placement = model.context, model.param_placement
-        others = {
-            name: p for name, p in param_placement.parameters.items() if param_placement.owners[name] != context.dp_rank
-        }
-        self._absent = {name: parameter for name, parameter in others.items() if param_placement.is_lent(name)}
-        self.moves_weights = param_placement.shard == "parameters"
-        self._units = {unit.name: tuple(name for name in unit.tensors if name in self._absent) for unit in plan.units}
-        self._loan_of = {name: loan for loan in sorted(self._units.values(), key=len)[::-1] for name in loan}
-        self._loans: list[tuple[str, ...]] = []
-        self._frozen = [name for name, parameter in self._absent.items() if not parameter.requires_grad]
-        self._references: dict[str, int] = {}
-        self._sizes = {id(p): p.numel() * p.dtype.itemsize for p in others.values()}
-        self._limit = (
-            sum(p.numel() * p.dtype.itemsize for p in param_placement.parameters.values() if p.requires_grad) / GATHERED
-        )
-        self._grown: dict[int, int] = {}
+        placement, parameters = self._placement, self._placement.parameters
+        self.moves_weights = placement.shard == "parameters"
+        not_owned = {name: p for name, p in parameters.items() if placement.owners[name] != model.context.dp_rank}
+        self._remote = not_owned if self.moves_weights else {}
+        """The parameters that have data on this replica only while they are gathered."""
+        self._by_unit = {unit.name: tuple(n for n in unit.tensors if n in self._remote) for unit in plan.units}
+        """The remote parameters that each unit uses."""
+        largest_first = sorted(self._by_unit.values(), key=len)[::-1]
+        self._gathered_with = {name: names for names in largest_first for name in names}
+        """For each remote parameter, the remote parameters of the smallest unit that uses it."""
+        self._gathered: list[tuple[str, ...]] = []
+        """The names that each all-gather has filled and that have not been freed since, oldest first."""
+        self._frozen = [name for name, parameter in self._remote.items() if not parameter.requires_grad]
+        self._refcounts: dict[str, int] = {}
+        """During a backward, the reference count that each frozen parameter had at its start."""
+        self._sizes = {id(p): p.numel() * p.dtype.itemsize for p in not_owned.values()}
+        self._unreduced: dict[int, int] = {}
+        """The bytes of each gradient that waits to be sent to its owner, by the parameter's id."""
+        self._bucket_size = sum(p.numel() * p.dtype.itemsize for p in parameters.values() if p.requires_grad) / GATHERED
         with private.plain_tensors():
-            trained = [parameter for parameter in others.values() if parameter.requires_grad and training]
-            # On the node, since a hook on a parameter is taken for the user's, and is copied with the model.
-            self._nodes = [(get_gradient_edge(parameter).node, parameter) for parameter in trained]
+            # Hooks go on these nodes, since one on a parameter would count as the user's, and be copied with the model.
+            self._accumulators = [
+                (get_gradient_edge(p).node, p) for p in not_owned.values() if training and p.requires_grad
+            ]
 
     def scope(self, rng_key: RngKey, returns_output: bool) -> Scope:
-        return _Borrowing(rng_key, returns_output, self)
+        return _GatheringScope(rng_key, returns_output, self)
 
     def saving(self, offload: Offload | None) -> contextlib.AbstractContextManager[Any]:
-        return self._saving_views(offload) if self._absent else super().saving(offload)
+        return self._saving_by_name(offload) if self._remote else super().saving(offload)
 
     @contextlib.contextmanager
     def in_backward(self, rng_key: RngKey) -> Iterator[None]:
-        scope = self.scope(rng_key, False)  # the model's own checkpoints run forwards again
+        scope = self.scope(rng_key, False)  # the model's own checkpoints run forwards again, which need weights too
         scope.muted = True
         with super().in_backward(rng_key), scope, self.saving(None), contextlib.ExitStack() as stack:
-            self._references = {name: sys.getrefcount(self._absent[name]) for name in self._frozen}
-            stack.callback(self._references.clear)
-            for node, parameter in self._nodes:
-                stack.callback(node.register_hook(functools.partial(self._accumulated, parameter)).remove)
+            self._refcounts = {name: sys.getrefcount(self._remote[name]) for name in self._frozen}
+            stack.callback(self._refcounts.clear)
+            for node, parameter in self._accumulators:
+                stack.callback(node.register_hook(functools.partial(self._after_accumulate, parameter)).remove)
             yield
 
     def leaving(self, value: Any) -> Any:
-        """A borrowed weight may be among it."""
-        lent = {id(parameter) for parameter in self._absent.values()}
-        return map_tensors(lambda tensor: tensor.view_as(tensor) if id(tensor) in lent else tensor, value)
+        """Replace each gathered parameter among the results by a view, which keeps its data after it is freed."""
+        remote = set(map(id, self._remote.values()))
+        return map_tensors(lambda tensor: tensor.view_as(tensor) if id(tensor) in remote else tensor, value)
 
     def added(self, parameter: Tensor) -> None:
-        self._give_back(keep=1)
-        self._grown[id(parameter)] = self._sizes.get(id(parameter), 0)
-        if sum(self._grown.values()) >= self._limit:
-            self._trade((), done=False)
+        """Free the weights that backward has passed, and reduce the gradients once they fill a bucket."""
+        self._free(keep=1)
+        self._unreduced[id(parameter)] = self._sizes.get(id(parameter), 0)
+        if sum(self._unreduced.values()) >= self._bucket_size:
+            self._round((), done=False)
 
     def settle(self) -> None:
+        """Serve rounds until all replicas have finished the action."""
         super().settle()
-        self._give_back()
-        while not self._trade((), done=True):
+        self._free()
+        while not self._round((), done=True):
             pass
 
-    def begin(self, unit: str) -> None:
-        self._give_back()
-        self._borrow(self._units.get(unit, ()))
+    def gather_unit(self, unit: str) -> None:
+        """Free the weights that have been gathered so far, and all-gather the unit's."""
+        self._free()
+        self._all_gather(self._by_unit.get(unit, ()))
 
-    def supply(self, name: str) -> None:
-        if name not in self._absent:
+    def gather_parameter(self, name: str) -> None:
+        """All-gather a parameter that is needed outside its unit's forward, and the rest of that unit's with it."""
+        if name not in self._remote:
             raise Missing(name)
-        self._borrow(self._loan_of.get(name, (name,)))
+        self._all_gather(self._gathered_with.get(name, (name,)))
 
-    def _accumulated(self, parameter: Tensor, *_: object) -> None:
+    def _after_accumulate(self, parameter: Tensor, *_: object) -> None:
         if parameter.grad is not None:
             self.added(parameter)
 
     def _data(self, name: str) -> Tensor:
-        if absent.is_absent(self._absent[name]):
-            self._give_back()
-            self.supply(name)
-        return self._absent[name].data
+        if absent.is_absent(self._remote[name]):
+            self._free()
+            self.gather_parameter(name)
+        return self._remote[name].data
 
-    def _borrow(self, names: Iterable[str]) -> None:
-        if wanted := tuple(name for name in names if absent.is_absent(self._absent[name])):
-            self._loans.append(wanted)
-            self._trade(wanted, done=False)
+    def _all_gather(self, names: Iterable[str]) -> None:
+        if wanted := tuple(name for name in names if absent.is_absent(self._remote[name])):
+            self._gathered.append(wanted)
+            self._round(wanted, done=False)
 
-    def _give_back(self, keep: int = 0) -> None:
-        for loan in [loan for loan in self._loans[: len(self._loans) - keep] if not any(map(self._is_kept, loan))]:
-            self._loans.remove(loan)
-            for name in loan:
+    def _free(self, keep: int = 0) -> None:
+        """Free the gathered weights, except for those of the latest `keep` all-gathers and those still in use."""
+        older = self._gathered[: len(self._gathered) - keep]
+        for names in [names for names in older if not any(map(self._is_in_use, names))]:
+            self._gathered.remove(names)
+            for name in names:
                 with private.plain_tensors():
-                    parameter, gradient = self._absent[name], self._absent[name].grad
-                    self._changing.pop(storage_of(parameter), None)
+                    parameter, gradient = self._remote[name], self._remote[name].grad
+                    self._moving.pop(storage_of(parameter), None)
                     absent.empty(parameter, name, self._context.device)
                     parameter.grad = gradient
 
-    def _is_kept(self, name: str) -> bool:
-        """A checkpoint's recomputation keeps a frozen parameter itself for its backward, and not its data."""
-        return name in self._references and sys.getrefcount(self._absent[name]) > self._references[name]
+    def _is_in_use(self, name: str) -> bool:
+        """Return whether a checkpoint's recomputation has saved a frozen parameter for its backward.
 
-    def _trade(self, wanted: tuple[str, ...], done: bool) -> bool:
-        """Whether all replicas are done."""
-        context, param_placement, group = self._context, self._param_placement, self._context.dp_group
-        if not done:  # or a slice that has failed would wait for this one, which waits for replicas that wait for it
-            self._slices.meet()
+        It saves the parameter itself and not its data, which shows only in the parameter's reference count.
+        """
+        return name in self._refcounts and sys.getrefcount(self._remote[name]) > self._refcounts[name]
+
+    def _round(self, wanted: tuple[str, ...], done: bool) -> bool:
+        """Take part in one round, and return whether all replicas have finished the action."""
+        context, placement = self._context, self._placement
+        if not done:
+            # Find out first whether a tensor-parallel rank has failed. It would wait for this worker, while this worker
+            # waited for replicas that in turn wait for the failed one.
+            placement.tensor_parallel.meet()
         with context.within_action(), private.plain_tensors(), torch.no_grad():
-            given, self._grown = replicas.give_up_gradients(param_placement, context), {}
-            wishes = group.exchange(_TOPIC, pack([done, wanted, bool(given)]))
-            outgoing = {
-                peer: [
-                    *(((name, False), gradient) for name, gradient in given.pop(peer, ())),
-                    *(
-                        ((n, True), param_placement.tensors[n].data)
-                        for n in names
-                        if param_placement.owners[n] == context.dp_rank
-                    ),
-                ]
-                for peer, (_, names, _) in enumerate(wishes)
-            }
-            if any(names or giving for _, names, giving in wishes):
-                deliver(group, _TOPIC, outgoing, self._take)
-        return all(finished for finished, _, _ in wishes)
+            gradients = replicas.give_up_gradients(placement, context)
+            self._unreduced = {}
+            requests = context.dp_group.exchange(_TOPIC, pack([done, wanted, bool(gradients)]))
+            if any(names or has_gradients for _, names, has_gradients in requests):
+                outgoing: dict[int, list[buckets.Item]] = {}
+                for peer, (_, names, _) in enumerate(requests):
+                    outgoing[peer] = [((name, "gradient"), gradient) for name, gradient in gradients.pop(peer, ())]
+                    outgoing[peer] += [
+                        ((name, "weight"), placement.tensors[name].data)
+                        for name in names
+                        if placement.owners[name] == context.dp_rank
+                    ]
+                buckets.deliver(context.dp_group, _TOPIC, outgoing, self._receive)
+        return all(peer_done for peer_done, _, _ in requests)
 
-    def _take(self, key: tuple[str, bool], tensor: Tensor) -> None:
-        name, is_weight = key
-        parameter = self._param_placement.parameters[name]
-        if is_weight:
+    def _receive(self, key: tuple[str, str], tensor: Tensor) -> None:
+        name, kind = key
+        parameter = self._placement.parameters[name]
+        if kind == "weight":
             absent.fill(parameter, tensor)
-            self._changing |= {storage_of(tensor): name} if tensor.numel() else {}
+            if tensor.numel():
+                self._moving[storage_of(tensor)] = name
         elif parameter.grad is None:
             parameter.grad = tensor
-        else:  # not into the old one, which may share its memory with a gradient that backward still needs
+        else:  # the old `.grad` may share its memory with a gradient that backward still needs, so it is not added to
             parameter.grad = parameter.grad + tensor if tensor.is_sparse else tensor.add_(parameter.grad)
 
 
-class _Borrowing(Scope):
-    def __init__(self, rng_key: RngKey, returns_output: bool, trading: _Trading) -> None:
+class _GatheringScope(Scope):
+    """A scope that all-gathers weights before each unit, and whenever the model touches one that is absent."""
+
+    def __init__(self, rng_key: RngKey, returns_output: bool, zero: _Zero) -> None:
         super().__init__(rng_key, returns_output)
-        self._trading = trading
+        self._zero = zero
 
     def run_unit(self, name: str, layer: Callable[..., Any], call: Call, run: Callable[..., Any] | None = None) -> Any:
-        self._trading.begin(name)
+        self._zero.gather_unit(name)
         return super().run_unit(name, layer, call, run)
 
     def supply(self, name: str) -> None:
-        self._trading.supply(name)
+        self._zero.gather_parameter(name)
