@@ -1,4 +1,4 @@
-"""State that the model keeps in Python: it gives the unsplit model's results, or is refused.
+"""A model that keeps state in Python either gives the unsplit model's results or is refused.
 
 Inline ranks share their globals, which may hide a fault, so the cases also run in worker processes.
 """
@@ -34,7 +34,7 @@ class Calling(nn.Linear):
 
 
 class Chain(nn.Module):
-    """The same layers, with a forward of its own."""
+    """Runs the layers in order as `nn.Sequential` does, but from a forward of its own, which later stages replay."""
 
     def __init__(self, *layers):
         super().__init__()
@@ -54,13 +54,14 @@ def is_rare(x):
 
 
 def rare_rows():
-    """Only the second of four microbatches takes the other branch."""
+    """Return a batch in which only the second of four microbatches takes the rare branch."""
     x, y = rows()
     x[2] *= 1e4
     return x, y
 
 
 def loop(model, x, y, parts=4):
+    """Return the loss of the unsplit model, run on one microbatch after the other."""
     return F.mse_loss(torch.cat([model(part) for part in x.chunk(parts)]), y)
 
 

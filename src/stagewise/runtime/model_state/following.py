@@ -1,8 +1,12 @@
-"""A worker's side of following changes: the caller's between calls, and those that `on_ranks` makes on other ranks."""
+"""Apply to a worker's copy of the model the changes that were made to another copy.
 
-import collections
+Those are the caller's changes to the original between calls, which `stagewise.changes` finds, and the changes that a
+function given to `on_ranks` makes on other pipeline ranks.
+"""
+
 import contextlib
 import functools
+import logging
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -23,70 +27,73 @@ from stagewise.values import mutable
 from stagewise.values.message import Message
 from stagewise.values.nested import map_tensors
 
-_MOST_KINDS = 16  # of values at one path that the batch is probed with; a label may be new in every step
+logger = logging.getLogger(__name__)
+
+_MAX_KINDS = 16
+"""For how many kinds of value at one path the batch is probed again. A label, say, may be new in every step."""
 
 
-class Drawn(NamedTuple):
-    """A value from a worker, in which the model's modules and tensors stand for the receiver's own."""
+class _PeerValue(NamedTuple):
+    """A value packed by another worker, in which the model's modules and parameters stand for the receiver's own."""
 
     message: Message
 
 
 class Following:
-    """Applies changes, and tells the probe and the planner when what they have found may no longer hold."""
+    """Applies changes, and tells the probe and the planner when what they have found may no longer hold.
+
+    The *kind* of a value is its `rough` description, and a *flag* is a parameter's `requires_grad`.
+    """
 
     def __init__(self, model: LocalModel, training: TrainingState) -> None:
-        self._training = training
-        self._model, self._modules = model, list(model.front.root.modules())
-        self._kinds: dict[Path, list[str]] = collections.defaultdict(list)
-        """The rough descriptions of the values that each path has had, beginning with the first."""
-        self._unlike: dict[str, str] = {}
-        """Those that differ from the first now."""
-        self._flags: dict[str, bool] = {}
-        """The changes to `requires_grad` that wait for an asynchronous schedule to drain."""
+        self._model, self._training = model, training
+        self._modules = list(model.front.root.modules())
+        self._watch = Watch(holders.roots(model.front, model.options), set(map(id, model.tensors.parameters.values())))
+        self._watch.ignore_unread()
+        self._written_by_forwards: set[Path] = set()
+        """The paths at which this worker's forwards have made changes. They hold state, and not settings."""
+        self._kinds: dict[Path, list[str]] = {}
+        """The kinds of value that each changed path has had, beginning with the original one."""
+        self._current_kinds: dict[Path, str] = {}
+        self._waiting_flags: dict[str, bool] = {}
+        """The flags that are still to be set. They wait while an asynchronous schedule has microbatches under way."""
         self._callers_flags: dict[str, bool] = {}
-        self._planned = frozenset[str]()
-        self._watch: Watch | None = None
-        self._state: set[Path] = set()
-        """The paths at which this worker's own forwards have made changes."""
-        _spare_hook_numbers(self._modules)
+        """The flags that the caller has set in the original."""
+        self._ever_trained = frozenset[str]()
+        self._needs_plan = False
+        self._is_probed = False
+        self.has_changed = False
+        """Whether a value has changed after the first probe."""
         self.has_news = True
         """Whether `settle` must be called before the next batch."""
-        self._is_probed = self.has_changed = False
-        """Whether a value has changed after the first probe."""
-        self._needs_plan = False
         self.regime: tuple[Any, ...] = ()
-        """It is the same on all workers, and for as long as the model and the loss are much the same."""
+        """A key for the probe's results. It is equal on all workers, and changes with the flags, modes and kinds."""
+        self._skip_used_hook_ids()
 
     @contextlib.contextmanager
     def from_outside(self) -> Iterator[list[Change]]:
-        """Wrap whatever changes the model other than its forwards. Afterwards, the list has those changes."""
-        if self._watch is None:
-            model = self._model
-            self._watch = Watch(
-                holders.roots(model.front, model.options), set(map(id, model.tensors.parameters.values()))
-            )
-            self._watch.ignore_unread()
-        self._state.update(change.path for _, change in self._watch.changes() if not is_mode(change))
-        made: list[Change] = []
+        """Mark a block that changes the model other than by forwards. Afterwards, the list has the block's changes."""
+        self._written_by_forwards.update(change.path for _, change in self._watch.changes() if not is_mode(change))
+        changes: list[Change] = []
         try:
-            yield made
+            yield changes
         finally:
-            made += [change for _, change in self._watch.changes()]
+            changes += [change for _, change in self._watch.changes()]
 
     def follow(self, changes: list[Change], defer_flags: bool) -> list[tuple[str, Path]]:
-        """Apply the caller's changes, and return the kind and the path of each that cannot be followed.
+        """Apply the caller's changes, and return the problem and the path of each that cannot be followed.
 
         With `defer_flags`, changes to `requires_grad` wait for `settle`, since microbatches are under way.
         """
         with self.from_outside():
-            problems = self._follow(changes, may_be_state=True)
+            problems = self._apply_all(changes, may_be_state=True)
             if not defer_flags:
                 self._set_flags()
         return problems
 
     def has_waiting_flags(self) -> bool:
-        return bool(self._flags)
+        """Return whether a change to `requires_grad` waits for an asynchronous schedule to drain."""
+        return bool(self._waiting_flags)
 
     def note_probe(self) -> None:
         """Note that the batch has been probed, so that later changes may outdate what the probe has found."""
@@ -97,85 +104,91 @@ class Following:
         needs_plan, self._needs_plan = self._needs_plan, False
         return needs_plan
 
-    def _follow(self, changes: list[Change], may_be_state: bool) -> list[tuple[str, Path]]:
-        model, problems, own = self._model, [], []
-        start = holders.roots(model.front, model.options)
+    def after_load(self) -> None:
+        """Set the caller's flags again, since they prevail over those that a checkpoint has just restored."""
+        self._waiting_flags = self._callers_flags | self._waiting_flags
+        self.has_news = True
+        self._set_flags()
+
+    def settle(self) -> None:
+        """Set the waiting flags, and agree on a new `regime`. All workers call this once any of them has news."""
+        model = self._model
+        self._set_flags()
+        kinds = [(repr(path), kind) for path, kind in self._current_kinds.items() if kind != self._kinds[path][0]]
+        local = self._trained(), (model.modes.kept_in_eval(), *sorted(kinds))
+        trained_by_worker, settings = zip(*model.context.all_gather("following changes", lambda: local), strict=True)
+        if model.options.copy:  # a process that trains its model in place may set the flags of its own stages only
+            flags = [{name: str(name in names) for name in model.tensors.parameters} for names in trained_by_worker]
+            model.context.check_same("requires_grad", flags, "Freeze and unfreeze the same parameters in each.")
+        trained = frozenset[str]().union(*trained_by_worker)
+        self.regime = trained, *settings
+        self.has_news = False
+        self._needs_plan |= not trained <= self._ever_trained
+        self._ever_trained |= trained
+
+    def sharing(self, run: Callable[[], Any]) -> tuple[Any, list[Change]]:
+        """Call `run`, and give the other pipeline ranks what it sets, since planning may move a module to any of them.
+
+        Return its result, and the changes that a restarted worker would need. All workers must call this.
+        """
+        context, trained = self._model.context, self._trained()
+        results: list[Any] = []
+
+        def run_and_pack() -> list[Change]:
+            with self.from_outside() as changes:
+                results.append(run())
+            packed = [self._for_peers(change) for change in changes if not self._is_weight(change)]
+            flags = [Change((Root("requires_grad", name),), name not in trained) for name in trained ^ self._trained()]
+            return [change for change in packed if change is not None] + flags
+
+        by_rank = context.all_gather_pp("on_ranks", run_and_pack)
+        local = by_rank[context.pp_rank]
+        # A rank keeps what it has set itself. Otherwise the first rank that has set a value prevails.
+        winners = {_subject(change): changes for changes in reversed([local, *by_rank]) for change in changes}
+        remote = [c for changes in by_rank if changes is not local for c in changes if winners[_subject(c)] is changes]
+        if remote:
+            with self.from_outside():
+                self._apply_all(remote, may_be_state=False)
+                self._set_flags()
+            self._skip_used_hook_ids()
+        for change in local:
+            self._note(change, self._local_copy(change.value))
+        return results[0], [*remote, *local]
+
+    def _apply_all(self, changes: list[Change], may_be_state: bool) -> list[tuple[str, Path]]:
+        """Apply the changes and queue the flags. `may_be_state` says that a forward elsewhere may have made some."""
+        roots = holders.roots(self._model.front, self._model.options)
+        in_callers_process = self._model.options.launch in ("inline", "torchrun")
+        to_apply = []
         for change in changes:
             root = change.path[0]
             if root.kind == "requires_grad":
-                self._flags[root.name], self.has_news = change.value, True
+                self._waiting_flags[root.name] = change.value
+                self.has_news = True
                 if change.holder:  # it comes from the original, and not from on_ranks
                     self._callers_flags[root.name] = change.value
-                continue
-            holder = holders.find(start, change.path if change.in_place else change.path[:-1])
-            if id(holder) != change.holder or model.options.launch not in ("inline", "torchrun"):
-                own.append(change)
-            elif not change.problem:  # this worker has the caller's very object
+            elif not in_callers_process or id(_holder_of(roots, change)) != change.holder:
+                to_apply.append(change)
+            elif not change.problem:  # this worker shares the changed object with the caller
                 self._note(change, change.value)
-        # If the original has changed what this copy's forwards change, it has been run, as a reference is.
-        state = {change.path for change in own if may_be_state and self._is_state(change.path)}
-        for change in own:
+        # If the original has changed what this copy's forwards change, the caller has run it, as for a reference.
+        state = {change.path for change in to_apply if may_be_state and self._is_state(change.path)}
+        problems = []
+        for change in to_apply:
             if change.problem:
                 problems.append((change.problem, change.path))
             elif change.path in state or (change.doubtful and (state or not self._training.calls)):
                 problems.append(("state" if may_be_meant(change) else "", change.path))
-            elif not self._apply(start, change):
+            elif not self._apply(roots, change):
                 problems.append(("value", change.path))
         return problems
 
-    def after_load(self) -> None:
-        """A checkpoint says which parameters are frozen, but what the caller has set in the original still holds."""
-        self._flags, self.has_news = self._callers_flags | self._flags, True
-        self._set_flags()
-
-    def settle(self) -> None:
-        """Agree on what has changed. All workers call this once any of them has news."""
-        model = self._model
-        self._set_flags()
-        trained, kept = self._trained(), model.modes.kept_in_eval()
-        found = model.context.all_gather("following changes", lambda: (trained, (kept, *sorted(self._unlike.items()))))
-        if model.options.copy:  # a process that trains its model in place may look after its own stages alone
-            flags = [{name: str(name in own) for name in model.tensors.parameters} for own, _ in found]
-            model.context.check_same("requires_grad", flags, "Freeze and unfreeze the same parameters in each.")
-        trained = frozenset[str]().union(*(own for own, _ in found))
-        self.has_news, self.regime = False, (trained, *(values for _, values in found))
-        self._needs_plan |= not trained <= self._planned
-        self._planned |= trained
-
-    def sharing(self, run: Callable[[], Any]) -> tuple[Any, list[Change]]:
-        """Call `run`, and give the other ranks what it sets, since planning may move any module to any of them.
-
-        Return its result, and the changes that a worker which starts anew would need.
-        """
-        model, trained = self._model, self._trained()
-        results: list[Any] = []
-
-        def changes() -> list[Change]:
-            with self.from_outside() as made:
-                results.append(run())
-            found = [self._drawn(change) for change in made if not self._is_weight(change)]
-            for name in trained ^ self._trained():
-                found.append(Change((Root("requires_grad", name),), name not in trained))
-            return [change for change in found if change is not None]
-
-        shares = model.context.all_gather_pp("on_ranks", changes)
-        own = shares[model.context.pp_rank]
-        # A rank keeps what it has set itself. Else the first rank that has set a value, or a module's hooks, prevails.
-        setters = {_subject(change): share for share in reversed([own, *shares]) for change in share}
-        foreign = [change for share in shares for change in share if setters[_subject(change)] is share is not own]
-        if foreign:
-            with self.from_outside():
-                self._follow(foreign, may_be_state=False)
-                self._set_flags()
-            _spare_hook_numbers(self._modules)
-        for change in own:
-            self._note(change, self._own(change.value))
-        return results[0], [*foreign, *own]
-
     def _is_state(self, path: Path) -> bool:
-        return any(own[: len(path)] == path[: len(own)] for own in self._state)
+        """Return whether this worker's forwards have changed something at, above or below the path."""
+        return any(written[: len(path)] == path[: len(written)] for written in self._written_by_forwards)
 
     def _note(self, change: Change, value: Any) -> None:
+        """Note that a path has a new value, and set `has_news` if that may change the `regime`."""
         if is_mode(change) or len(change.path) == 1:
             self.has_news = True
             return
@@ -183,43 +196,42 @@ class Following:
         if change.unread:
             return
         path, kind = change.path, rough(value)
-        if change.before == rough(Deleted) and len(path) > 2:  # a log may get a new key in every step
+        if change.before == rough(Deleted) and len(path) > 2:
+            # A log may get a new key in every step, so new keys count towards the limit of their container.
             path, kind = path[:-1], f"{path[-1]!r} {kind}"
-        kinds, name = self._kinds[path], repr(path)
-        for new in (kinds[0] if kinds else change.before, kind):
-            if new not in kinds and len(kinds) < _MOST_KINDS:
-                kinds.append(new)
-        if kind in kinds and kind != self._unlike.get(name, kinds[0]):
-            self.has_news, self._unlike[name] = True, kind
-            if kind == kinds[0]:
-                del self._unlike[name]
+        kinds = self._kinds.setdefault(path, [change.before])
+        if kind not in kinds and len(kinds) < _MAX_KINDS:
+            kinds.append(kind)
+        if kind in kinds and kind != self._current_kinds.get(path, kinds[0]):
+            self._current_kinds[path] = kind
+            self.has_news = True
 
-    def _apply(self, start: dict[Root, Any], change: Change) -> bool:
-        """Return False if this copy cannot take the change, as an array cannot take another shape."""
-        holder = holders.find(start, change.path if change.in_place else change.path[:-1])
+    def _apply(self, roots: dict[Root, Any], change: Change) -> bool:
+        """Apply one change. Return False if this copy cannot take it, as an array cannot take another shape."""
+        holder = _holder_of(roots, change)
         if holder is Deleted:
             return True
         try:
             if isinstance(change.value, Bound):
-                value = types.MethodType(change.value.function, start[change.value.root])
+                value = types.MethodType(change.value.function, roots[change.value.root])
             else:
-                value = self._own(change.value)
+                value = self._local_copy(change.value)
             self._write(holder, change, value)
-        except Exception:  # that must not end the pipeline, which has the weights
+        except Exception as error:  # this must not end the pipeline, which has the weights
+            logger.info("The change to %s is not applied: %s", holders.describe(change.path), type(error).__name__)
             return False
         self._note(change, value)
         return True
 
     def _write(self, holder: Any, change: Change, value: Any) -> None:
-        old = holder if change.in_place else (holders.parts(holder) or {}).get(change.path[-1])
-        name = next((name for name, tensor in self._model.tensors.items() if tensor is old), None)
-        if name is not None and isinstance(old, Tensor) and isinstance(value, Tensor):  # it is a buffer
-            if name in self._model.param_placement.held:
-                self._model.param_placement.store(name, value.detach())
+        old: Any = holder if change.in_place else (holders.parts(holder) or {}).get(change.path[-1])
+        both_tensors = isinstance(old, Tensor) and isinstance(value, Tensor)
+        buffer_name = next((name for name, tensor in self._model.tensors.items() if tensor is old), None)
+        if both_tensors and buffer_name is not None:
+            if buffer_name in self._model.param_placement.held:
+                self._model.param_placement.store(buffer_name, value.detach())
         elif not change.in_place:
-            if isinstance(old, Tensor) and isinstance(value, Tensor):
-                value = value.to(old.device)
-            holders.put(holder, change.path[-1], value)
+            holders.put(holder, change.path[-1], value.to(old.device) if both_tensors else value)
         elif isinstance(holder, Tensor):
             holder.data = value.detach().to(holder.device)
         elif isinstance(holder, np.ndarray):
@@ -227,27 +239,32 @@ class Following:
         else:
             mutable.assign(holder, value)
 
-    def _own(self, value: Any) -> Any:
-        """Return a copy of the value for this worker."""
+    def _local_copy(self, value: Any) -> Any:
+        """Return a copy of the value for this worker, with its tensors on this worker's device."""
         copier = blueprint.copier(self._model.context.device)
-        if isinstance(value, Drawn):
-            return blueprint.Blueprint(value.message, self._common).build(copier)
+        if isinstance(value, _PeerValue):
+            return blueprint.Blueprint(value.message, self._counterparts).build(copier)
         if isinstance(value, (*ATOMS, types.CodeType)) or value is Deleted:
             return value
         with torch.no_grad():
             return map_tensors(copier, blueprint.for_arguments(value, ())())
 
-    def _drawn(self, change: Change) -> Change | None:
-        change = change._replace(holder=0)
+    def _for_peers(self, change: Change) -> Change | None:
+        """Return the change in a form that other workers can apply, or None if its value cannot be sent."""
         if isinstance(change.value, ATOMS) or change.value is Deleted:
-            return change
+            return change._replace(holder=0)
         try:
-            return change._replace(value=Drawn(blueprint.for_peers(change.value, {}, self._common).message))
-        except Exception:  # what cannot be pickled, such as an open file, belongs to this process
+            message = blueprint.for_peers(change.value, {}, self._counterparts).message
+        except Exception as error:  # what cannot be pickled, such as an open file, belongs to this process
+            logger.debug("%s stays on this rank: %s", holders.describe(change.path), type(error).__name__)
             return None
+        return change._replace(holder=0, value=_PeerValue(message))
 
     def _is_weight(self, change: Change) -> bool:
-        """Parameters and buffers move with their modules, and a module that is added is not part of the plan."""
+        """Return whether a change sets a parameter, a buffer or a submodule, none of which `sharing` sends.
+
+        Parameters and buffers move with their modules, and a module that has been added is not part of the plan.
+        """
         root = change.path[0]
         if root.kind != "module" or len(change.path) != 2:
             return False
@@ -255,8 +272,8 @@ class Following:
         return name in self._model.tensors.names or isinstance(change.value, nn.Module | nn.Parameter)
 
     @functools.cached_property
-    def _common(self) -> list[Any]:
-        """Return what every worker has its own counterpart of. A hook's handle refers to the tables."""
+    def _counterparts(self) -> list[Any]:
+        """The objects that every worker has its own version of. A hook's handle refers to the tables of hooks."""
         tables = [table for module in self._modules for table in private.hook_tables(module)]
         return [*self._modules, *tables, *self._model.tensors.parameters.values()]
 
@@ -264,17 +281,21 @@ class Following:
         return frozenset(name for name, parameter in self._model.tensors.parameters.items() if parameter.requires_grad)
 
     def _set_flags(self) -> None:
-        for name, flag in self._flags.items():
+        for name, flag in self._waiting_flags.items():
             self._model.tensors.parameters[name].requires_grad_(flag)
-        self._flags = {}
+        self._waiting_flags = {}
+
+    def _skip_used_hook_ids(self) -> None:
+        """Keep a new hook from replacing one that was copied from another process, since each counts ids from 0."""
+        ids = (hook_id for module in self._modules for table in private.hook_tables(module) for hook_id in table)
+        RemovableHandle.next_id = max(RemovableHandle.next_id, max(ids, default=-1) + 1)
+
+
+def _holder_of(roots: dict[Root, Any], change: Change) -> Any:
+    """Return the object in this copy that the change writes to, or `Deleted` if there is none."""
+    return holders.find(roots, change.path if change.in_place else change.path[:-1])
 
 
 def _subject(change: Change) -> Path:
-    """Return a change's path, with all hooks of one module as one. Each rank has its own numbers for them."""
+    """Return a change's path, but one path for all hooks of a module, since each rank has its own ids for them."""
     return (*change.path[:-1], Hook) if isinstance(change.path[-1], Hook) else change.path
-
-
-def _spare_hook_numbers(modules: list[nn.Module]) -> None:
-    """Each process numbers its hooks from 0, so a new one would replace one that has been copied from another."""
-    numbers = (number for module in modules for table in private.hook_tables(module) for number in table)
-    RemovableHandle.next_id = max(RemovableHandle.next_id, max(numbers, default=-1) + 1)

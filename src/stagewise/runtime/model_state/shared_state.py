@@ -1,22 +1,23 @@
 """Catch, in real steps, Python state that passes between stages where planning did not see it do so.
 
-Planning sees the forward of one microbatch, so it misses another branch, and all that happens in backward. Real steps
+Planning sees the forward of one microbatch, so it misses other branches, and all that happens in backward. Real steps
 therefore watch the variables that several stages can reach. In an ordinary model none of them ever changes.
 
-A change alone proves nothing, since the variable may be a log or a counter. So the pass is audited: it is run again
-with each stage seeing only its own changes, and once more with each stage told of the others' changes. It is refused
-if the results differ. An audit is made whenever a stage makes a new kind of change, and, once any variable has
-changed, whenever a stage runs an instruction of the model's code for the first time, which might read it.
+A change alone proves nothing, since the variable may be a log or a counter. So the pass is *audited*: it is run again
+with each stage seeing only its own changes, and once more with each stage also seeing the other stages' changes. It is
+refused if the results differ. An audit is made whenever a stage makes a new kind of change. Once any variable has
+changed, one is also made whenever a stage first runs some bytecode of the model, which might read the variable.
 """
 
 import contextlib
 import functools
+import logging
 import numbers
 import operator
 import sys
 import types
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -33,120 +34,130 @@ from stagewise.values import mutable
 from stagewise.values.message import pack, unpack
 from stagewise.values.nested import map_tensors
 
-_MOST_KINDS = 32  # of changes that are audited for one variable and stage; a log may get a new key in every step
+logger = logging.getLogger(__name__)
+
+_TOPIC = "the check of Python state"
+_MAX_KINDS = 32
+"""How many kinds of change are audited for one variable and stage. A log, say, may get a new key in every step."""
 
 
-class Change(NamedTuple):
-    """What one action did to one variable."""
+class _Change(NamedTuple):
+    """What one action has done to one variable."""
 
     name: str
     stage: int
     microbatch: int
     removed: Any
-    """The keys that a dict lost, or how many items another container lost."""
+    """The keys that a dict has lost, or the number of items that another container has lost."""
     added: Any
     """A container's new items, or the new reading of any other variable."""
 
 
 class SharedState:
-    """The watch over one rank's stages. It lasts as long as the plan."""
+    """Watches the variables that one rank's stages share with other stages, for as long as the plan lasts."""
 
     def __init__(self, model: LocalModel, plan: Plan) -> None:
         self._model = model
-        found, codes = explore(model.front.root, [*model.front.layers().values(), model.options.loss_fn])
+        reachable, codes = explore(model.front.root, [*model.front.layers().values(), model.options.loss_fn])
         self._files = {code.co_filename for code in codes}
-        self._variables = by_name(_assignable(found, codes))
-        shared = _shared_by_stages(model, plan, self._variables)
-        self._watched = {name: self._variables[name] for name in shared}
-        # `Attributes` takes a stage's writes out of the modules, and knows what they were.
+        """The source files of the model's code."""
+        self._variables = by_name(_assignable(reachable, codes))
+        self._watched = _shared_by_stages(model, plan, self._variables)
+        """The variables that are read after each action."""
         candidates = self._variables if model.front.has_outer_code else self._watched
-        self._names = {
-            id(own.store): name for name, own in candidates.items() if own.attribute and own.store is not None
+        self._attribute_names = {
+            id(v.store): name for name, v in candidates.items() if v.attribute and v.store is not None
         }
-        self._sweep = _Sweep(list(self._watched.values()))
-        self._values = [variable.read() for variable in self._watched.values()]
-        self._start = self._values
-        self._kinds: dict[tuple[str, int], set[Hashable]] = {}
-        self._new: dict[Hashable, Change] = {}
-        self._audited: list[Change] = []
-        self._paths: set[Hashable] = set()
-        self._new_paths: set[Hashable] = set()
-        self._first = True
+        """The names of the modules' containers, by id. `Attributes` takes a stage's writes out, and reports them."""
+        self._readings = _Readings(list(self._watched.values()))
+        self._at_start = self._readings.values
+        self._unaudited: dict[Hashable, _Change] = {}
+        """One change of each kind that no audit has covered yet."""
+        self._audited: list[_Change] = []
+        self._audited_kinds: dict[tuple[str, int], set[Hashable]] = {}
+        """The kinds of change that need no further audit, by variable and stage."""
+        self._audited_code: set[Hashable] = set()
+        """The bytecode instructions that each stage has run in audited passes."""
+        self._unaudited_code: set[Hashable] = set()
+        self._first_pass = True
 
     def __bool__(self) -> bool:
-        return bool(self._watched or self._names)
+        """Return whether there is anything to watch."""
+        return bool(self._watched or self._attribute_names)
 
     def begin(self) -> None:
-        """Start a pass. What has changed since the last one, the caller has changed."""
-        self._catch_up()
-        # The changes of a pass that has failed are still in the variables, and so stay new.
-        self._start, self._new_paths = self._values, set()
+        """Start a pass. Whatever has changed since the last one is the caller's doing, and needs no audit."""
+        self._refresh()
+        self._at_start = self._readings.values
+        # `_unaudited` stays, since the changes of a pass that has failed are still in the variables.
+        self._unaudited_code = set()
 
     @contextlib.contextmanager
     def watching(self, attributes: Attributes, stage: int, backward: bool, microbatch: int) -> Iterator[None]:
         """Note what an action of a real pass changes."""
-        if self._model.options.launch == "inline":  # other ranks have run since, with the same globals
-            self._catch_up()
-        if any(change.name in self._watched for change in self._audited):
-            with self._tracing(stage):
-                yield
-        else:
+        if self._model.options.launch == "inline":  # other ranks have run meanwhile, with the same globals
+            self._refresh()
+        has_changed = any(change.name in self._watched for change in self._audited)
+        with self._tracing(stage) if has_changed else contextlib.nullcontext():
             yield
-        before = self._values
-        if self._catch_up():
-            for (name, variable), old, new in zip(self._watched.items(), before, self._values, strict=True):
+        before = self._readings.values
+        if self._refresh():
+            for (name, variable), old, new in zip(self._watched.items(), before, self._readings.values, strict=True):
                 if differ(old, new):
-                    self._note(Change(name, stage, microbatch, *_difference(variable, old, new)), backward)
+                    self._note(_Change(name, stage, microbatch, *_difference(variable, old, new)), backward)
         if not backward:
             for store, old, new in attributes.written(stage):
-                if id(store) in self._names:
-                    self._note(Change(self._names[id(store)], stage, microbatch, *mutable.difference(old, new)), False)
+                if id(store) in self._attribute_names:
+                    name = self._attribute_names[id(store)]
+                    self._note(_Change(name, stage, microbatch, *mutable.difference(old, new)), backward)
 
     def has_news(self) -> bool:
         """Return whether the pass has done anything on this rank that no audit has covered."""
-        if self._first and self._model.front.has_outer_code:  # planning has just judged these attributes
-            for kind, change in list(self._new.items()):
-                if change.name not in self._watched:
-                    self._kinds[change.name, change.stage].add(kind)
-                    del self._new[kind]
-        self._first = False
-        return bool(self._new or self._new_paths)
+        if self._first_pass and self._model.front.has_outer_code:  # planning has just judged the modules' attributes
+            self._accept([kind for kind, change in self._unaudited.items() if change.name not in self._watched])
+        self._first_pass = False
+        return bool(self._unaudited or self._unaudited_code)
 
     def audit(self, rerun: Rerun) -> None:
-        """Refuse the pass if its results depend on what one stage leaves for another. All workers call this."""
+        """Refuse the pass if its results depend on what one stage leaves for another. All workers must call this."""
         context = self._model.context
-        shares = context.all_gather_pp("the check of Python state", lambda: list(map(_portable, self._new.values())))
-        fresh = [change for share in shares for change in share]
-        if fresh:  # code that has run before may read them
-            self._paths = set()
+        by_rank = context.all_gather_pp(_TOPIC, lambda: list(map(_picklable, self._unaudited.values())))
+        new_changes = [change for changes in by_rank for change in changes]
+        if new_changes:  # code that has been audited before may read them
+            self._audited_code = set()
         try:
             with rerun.rewound():
-                apart = rerun.run(functools.partial(self._showing, {}, [], []))
+                isolated = rerun.run(functools.partial(self._showing, {}, [], []))
             with rerun.rewound():
-                told = rerun.run(functools.partial(self._showing, {}, self._audited, fresh))
-            agree = apart.matches(told)
+                shared = rerun.run(functools.partial(self._showing, {}, self._audited, new_changes))
+            agree = isolated.matches(shared)
         except RankLost:
             raise
-        except PipelineError:  # the model cannot do without the state
+        except PipelineError as error:  # the model cannot do without the state
+            logger.info("The pass fails when its stages see other Python state: %s", str(error))
             agree = False
-        if not all(context.all_gather("the check of Python state", lambda: agree)):
-            own = [self._describe(change) for change in fresh or self._audited]
-            shown = context.all_gather("the check of Python state", lambda: own)
-            names = listing(dict.fromkeys(name for share in shown for name in share), 3)
-            assign(self._watched.values(), self._start)  # or the same batch would pass next time, as no change
-            self._new = {}
+        if not all(context.all_gather(_TOPIC, lambda: agree)):
+            by_worker = context.all_gather(_TOPIC, lambda: list(map(self._describe, new_changes or self._audited)))
+            names = listing(dict.fromkeys(label for labels in by_worker for label in labels), 3)
+            # Otherwise the same batch would change nothing the next time, and so would be accepted.
+            assign(self._watched.values(), self._at_start)
+            self._unaudited = {}
             raise ConfigError(
                 f"The model changes {names}, and on this batch the result of another stage depends on that, which "
                 "other processes would not see. Pass the value on as a result or with sw.stash, or give a split that "
                 "keeps its users in one stage."
             )
-        for kind, change in self._new.items():
-            self._kinds[change.name, change.stage].add(kind)
-        self._paths |= self._new_paths
-        self._audited += fresh
-        self._new = {}
+        self._accept(list(self._unaudited))
+        self._audited_code |= self._unaudited_code
+        self._audited += new_changes
 
-    def _describe(self, change: Change) -> str:
+    def _accept(self, kinds: list[Hashable]) -> None:
+        """Mark some of the unaudited kinds of change as harmless."""
+        for kind in kinds:
+            change = self._unaudited.pop(kind)
+            self._audited_kinds[change.name, change.stage].add(kind)
+
+    def _describe(self, change: _Change) -> str:
         variable = self._variables.get(change.name)
         return f"{variable.label if variable else change.name} in stage {change.stage}"
 
@@ -154,58 +165,66 @@ class SharedState:
     def _showing(
         self,
         views: dict[int, list[list[Any]]],
-        older: list[Change],
-        fresh: list[Change],
+        old_changes: list[_Change],
+        new_changes: list[_Change],
         stage: int,
         backward: bool,
         microbatch: int,
     ) -> Iterator[None]:
-        """Give an action its stage's own view of the variables, with those of the changes that other stages made."""
-        assign(self._watched.values(), views.get(stage, self._start))
+        """Run an action of an audit on its stage's view of the variables, with the other stages' changes applied.
+
+        `views` keeps each stage's values from one action to the next.
+        """
+        assign(self._watched.values(), views.get(stage, self._at_start))
         # The latest change up to this microbatch comes last, and so prevails.
-        changes = [*older, *sorted(fresh, key=lambda change: change.microbatch <= microbatch)]
-        foreign = [change for change in changes if change.stage != stage and change.name in self._variables]
-        for change in foreign:
-            _remove(self._variables[change.name], change.removed)
-        for change in foreign:
+        changes = [*old_changes, *sorted(new_changes, key=lambda change: change.microbatch <= microbatch)]
+        foreign = [(self._variables[c.name], c) for c in changes if c.stage != stage and c.name in self._variables]
+        for variable, change in foreign:
+            if change.removed:
+                mutable.patch(variable.store, (change.removed, {} if isinstance(variable.store, dict) else []))
+        for variable, change in foreign:
             if change.name in self._watched or not backward:
-                _add(self._variables[change.name], self._without_echo(change, changes, stage))
+                added = self._without_replayed(change, changes, stage)
+                if variable.store is None:
+                    variable.write(added)
+                else:
+                    mutable.patch(variable.store, ([] if isinstance(variable.store, dict) else 0, added))
         with self._tracing(stage):
             yield
         views[stage] = [variable.read() for variable in self._watched.values()]
 
-    def _without_echo(self, change: Change, changes: list[Change], stage: int) -> Any:
-        """Return what a change adds, less what the stage writes as well, as it replays the earlier stages' writes."""
-        own = [other.added for other in changes if (other.name, other.stage) == (change.name, stage)]
-        if change.name in self._watched or not own:
+    def _without_replayed(self, change: _Change, changes: list[_Change], stage: int) -> Any:
+        """Return what a change adds, less the attributes that the stage itself writes as it replays earlier stages."""
+        replayed = [c.added for c in changes if (c.name, c.stage) == (change.name, stage)]
+        if change.name in self._watched or not replayed:
             return change.added
         if not isinstance(change.added, dict):
             return []
-        return {key: value for key, value in change.added.items() if all(key not in added for added in own)}
+        return {key: value for key, value in change.added.items() if all(key not in added for added in replayed)}
 
-    def _catch_up(self) -> bool:
-        """Read the variables again if any has changed, and return whether one has."""
-        if not self._sweep.changed():
-            return False
-        self._sweep = _Sweep(list(self._watched.values()))
-        self._values = [variable.read() for variable in self._watched.values()]
-        return True
+    def _refresh(self) -> bool:
+        """Read the watched variables again if any has changed, and return whether one has."""
+        changed = self._readings.are_stale()
+        if changed:
+            self._readings = _Readings(list(self._watched.values()))
+        return changed
 
-    def _note(self, change: Change, backward: bool) -> None:
-        added: frozenset[Any]
+    def _note(self, change: _Change, backward: bool) -> None:
+        """Ask for an audit of a change, unless one of its kind has been audited."""
         if isinstance(change.added, dict):
-            keys = {key if isinstance(key, str) else None: _kind(value) for key, value in change.added.items()}
-            added = frozenset(keys.items())
+            by_key = {key if isinstance(key, str) else None: _kind(value) for key, value in change.added.items()}
+            added: Iterable[Hashable] = by_key.items()
         else:
-            added = frozenset(map(_kind, change.added))
-        kind = change.name, change.stage, backward, bool(change.removed), added
-        known = self._kinds.setdefault((change.name, change.stage), set())
-        if kind not in known and len(known) < _MOST_KINDS:
-            self._new.setdefault(kind, change)
+            added = map(_kind, change.added)
+        kind = change.name, change.stage, backward, bool(change.removed), frozenset(added)
+        audited = self._audited_kinds.setdefault((change.name, change.stage), set())
+        if kind not in audited and len(audited) < _MAX_KINDS:
+            self._unaudited.setdefault(kind, change)
 
     @contextlib.contextmanager
     def _tracing(self, stage: int) -> Iterator[None]:
-        """Note the instructions of the model's code that the stage runs for the first time."""
+        """Note the bytecode instructions of the model's code that the stage runs for the first time."""
+        reached: set[Hashable] = set()
 
         def on_call(frame: types.FrameType, event: str, argument: Any) -> Any:
             if frame.f_code.co_filename not in self._files:
@@ -214,16 +233,14 @@ class SharedState:
             return on_instruction
 
         def on_instruction(frame: types.FrameType, event: str, argument: Any) -> Any:
-            code = frame.f_code
-            reached.add((stage, code.co_filename, code.co_firstlineno, frame.f_lasti))
+            reached.add((stage, frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti))
             return on_instruction
 
-        reached: set[Hashable] = set()
         if self._model.options.compile:
             private.never_compile(on_call)
             private.never_compile(on_instruction)
-        if sys.gettrace() is not None:  # a debugger keeps its place, and so every pass is audited
-            self._new_paths.add(None)
+        if sys.gettrace() is not None:  # a debugger's trace function stays in place, so every pass must be audited
+            self._unaudited_code.add(None)
             yield
             return
         sys.settrace(on_call)
@@ -231,49 +248,52 @@ class SharedState:
             yield
         finally:
             sys.settrace(None)
-        self._new_paths |= reached - self._paths
+        self._unaudited_code |= reached - self._audited_code
 
 
-class _Sweep:
-    """Tells whether any of the variables has changed, without a loop in Python over the containers' items."""
+class _Readings:
+    """The values of some variables at one moment, with a test for changes that has no Python loop over their items."""
 
     def __init__(self, watched: list[Variable]) -> None:
-        self._watch = mutable.Watch(variable.store for variable in watched if variable.store is not None)
-        self._reads = [variable.content.glance for variable in watched if variable.content]
-        self._reads += [variable.read for variable in watched if variable.store is None and not variable.content]
-        self._values = self._read()
+        self._containers = mutable.Watch(variable.store for variable in watched if variable.store is not None)
+        self._readers = [variable.content.glance for variable in watched if variable.content]
+        self._readers += [variable.read for variable in watched if variable.store is None and not variable.content]
+        self._objects = self._read_objects()
+        self.values = [variable.read() for variable in watched]
 
-    def changed(self) -> bool:
-        return bool(self._watch.changed()) or not all(map(operator.is_, self._read(), self._values))
+    def are_stale(self) -> bool:
+        return bool(self._containers.changed()) or not all(map(operator.is_, self._read_objects(), self._objects))
 
-    def _read(self) -> list[Any]:
-        return [read()[0] for read in self._reads]
+    def _read_objects(self) -> list[Any]:
+        """Return one object for each variable that is no container. It stays the same object until a change."""
+        return [read()[0] for read in self._readers]
 
 
-def _assignable(found: list[Variable], codes: list[types.CodeType]) -> list[Variable]:
-    """Return the variables without the names that no code assigns to, which are most and need no watching."""
+def _assignable(reachable: list[Variable], codes: list[types.CodeType]) -> list[Variable]:
+    """Leave out the globals, class attributes and closure variables that no code assigns to, which are most."""
     assigned = {name for code in codes for name in assigned_in(code)}
     for code in codes:
         if "setattr" in code.co_names or "globals" in code.co_names:
             assigned.update(constant for constant in code.co_consts if isinstance(constant, str))
-    return [variable for variable in found if not variable.name or variable.name in assigned]
+    return [variable for variable in reachable if not variable.name or variable.name in assigned]
 
 
-def _shared_by_stages(model: LocalModel, plan: Plan, found: dict[str, Variable]) -> list[str]:
-    """Return the names of the variables that the code of more than one stage can reach, and that no journal carries."""
+def _shared_by_stages(model: LocalModel, plan: Plan, candidates: dict[str, Variable]) -> dict[str, Variable]:
+    """Return the variables that the code of more than one stage can reach, and that no journal carries."""
     if model.front.has_outer_code:
-        return [name for name, variable in found.items() if not variable.attribute]
-    reached = Counter[Hashable]()
+        return {name: variable for name, variable in candidates.items() if not variable.attribute}
+    stage_counts = Counter[Hashable]()
     for index, positions in enumerate(plan.stages):
         layers = [model.front.layer(plan.units[position].name) for position in positions]
         root = nn.ModuleList(layer for layer in layers if isinstance(layer, nn.Module))
         if index == len(plan.stages) - 1:
             layers.append(model.options.loss_fn)
-        reached.update(variable.place for variable in variables(root, layers))
-    return [name for name, variable in found.items() if reached[variable.place] > 1]
+        stage_counts.update(variable.place for variable in variables(root, layers))
+    return {name: variable for name, variable in candidates.items() if stage_counts[variable.place] > 1}
 
 
 def _difference(variable: Variable, old: list[Any], new: list[Any]) -> tuple[Any, Any]:
+    """Return `_Change.removed` and `_Change.added` for two readings. A dict reads as key, value, key, ..."""
     if variable.store is None:
         return 0, new
     if isinstance(variable.store, dict):
@@ -281,36 +301,25 @@ def _difference(variable: Variable, old: list[Any], new: list[Any]) -> tuple[Any
     return mutable.difference(old, new)
 
 
-def _remove(variable: Variable, removed: Any) -> None:
-    if removed:
-        mutable.patch(variable.store, (removed, {} if isinstance(variable.store, dict) else []))
-
-
-def _add(variable: Variable, added: Any) -> None:
-    if variable.store is None:
-        variable.write(added)
-    else:
-        mutable.patch(variable.store, ([] if isinstance(variable.store, dict) else 0, added))
-
-
 def _kind(value: Any) -> Any:
-    """Return what a branch is likely to go by: the value of a flag, the sign of a number, or else the type."""
+    """Return what a branch is likely to test: the value of a flag, the sign of a number, or else the type."""
     if isinstance(value, numbers.Real):
         return type(value), bool(value), bool(value < 0)
     return type(value)
 
 
-def _portable(change: Change) -> Change:
-    """Return the change as another process can take it. What cannot be pickled becomes an object of no use."""
+def _picklable(change: _Change) -> _Change:
+    """Return a copy of the change for other processes, with a bare `object()` for whatever cannot be pickled."""
 
-    def portable(value: Any) -> Any:
+    def copy(value: Any) -> Any:
         try:
             with private.plain_tensors():
                 return unpack(pack(map_tensors(Tensor.detach, value)))
-        except Exception:
+        except Exception as error:
+            logger.debug("A value in %s is audited as a bare object: %s", change.name, type(error).__name__)
             return object()
 
     if isinstance(change.added, dict):
-        added = {portable(key): portable(value) for key, value in change.added.items()}
-        return change._replace(removed=list(map(portable, change.removed)), added=added)
-    return change._replace(added=list(map(portable, change.added)))
+        added = {copy(key): copy(value) for key, value in change.added.items()}
+        return change._replace(removed=list(map(copy, change.removed)), added=added)
+    return change._replace(added=list(map(copy, change.added)))

@@ -1,7 +1,7 @@
-"""A wrong tensor-parallel plan raises no error by itself, so its first results are checked.
+"""Check the results of a tensor-parallel plan, since a wrong plan raises no error by itself.
 
-A norm or a dropout between a colwise and a rowwise layer gives other values than the unsplit model's. Whatever is
-whole and meets sliced features gets another gradient on each slice.
+A norm or a dropout between a colwise and a rowwise layer gives other values than in the unsplit model. And a parameter
+or activation that is whole, but is combined with split features, gets another gradient on each tensor-parallel rank.
 """
 
 import math
@@ -16,14 +16,15 @@ from stagewise.runtime.engine.step import Report
 from stagewise.runtime.local_model import LocalModel
 from stagewise.values.message import pack
 
-BETWEEN_SLICES = 1e-2  # they do the same arithmetic, though a GPU sums in any order
+_MAX_TOLERANCE = 1e-2  # between tensor-parallel ranks, which do the same arithmetic, though a GPU sums in any order
 
 
 class WrongPlan(ConfigError):
-    """The sliced model does not compute what the unsplit one does."""
+    """Under the tensor-parallel plan, the model does not compute what the unsplit model does."""
 
 
 def wrong_plan(symptom: str) -> WrongPlan:
+    """Return the error for a symptom, with the likely causes and their remedies."""
     return WrongPlan(
         f"With this tensor-parallel plan, {symptom}. A colwise layer needs a rowwise one after it, and nothing between "
         "them may mix features or draw at random, as a norm or a dropout does. Give an nn.Dropout there the style "
@@ -32,79 +33,95 @@ def wrong_plan(symptom: str) -> WrongPlan:
 
 
 def check_whole(model: LocalModel, output: Any, tokens: Any = None) -> None:
-    """Refuse an output of which each slice has another part. All slices of its rank must call this."""
-    (first, chosen), *others = model.context.tp_group.exchange("comparing outputs", pack([sketches(output), tokens]))
-    if any(own != chosen for _, own in others):
-        raise wrong_plan("the slices choose different tokens")
-    if not all(resembles(a, b, tolerance_of(model)) for own, _ in others for a, b in zip(first, own, strict=True)):
+    """Refuse an output, or generated tokens, that differ between the tensor-parallel ranks. All must call this."""
+    by_rank = model.context.tp_group.exchange("comparing outputs", pack([sketches(output), tokens]))
+    (first_output, first_tokens), *peers = by_rank
+    if any(peer_tokens != first_tokens for _, peer_tokens in peers):
+        raise wrong_plan("the tensor-parallel ranks choose different tokens")
+    pairs = (pair for peer_output, _ in peers for pair in zip(first_output, peer_output, strict=True))
+    if not all(resembles(a, b, tolerance_of(model)) for a, b in pairs):
         raise ConfigError(
-            "A part of the output, such as attention weights, is divided among the tensor-parallel slices. "
+            "A part of the output, such as attention weights, is divided among the tensor-parallel ranks. "
             "Do not ask the model for it."
         )
 
 
 def check_reports(model: LocalModel, reports: Sequence[Report]) -> None:
-    """Every worker's. A rank's slices must have found the same loss and metrics."""
-    slices, tolerance = (
-        model.context.tp_size,
-        1e-12 if model.context.device.type == "cpu" else 1e-2,
-    )  # GPUs sum in any order
-    for worker, own in enumerate(reports if slices > 1 else ()):
-        first = reports[worker - worker % slices]
-        figures = {name: (total, first.metrics[name][0]) for name, (total, _) in own.metrics.items()}
-        for name, (a, b) in (figures | {"the loss": (own.loss, first.loss)}).items():
-            if abs(a - b) > tolerance * abs(b):
+    """Refuse a loss or a metric that differs between tensor-parallel ranks. `reports` has one for each worker."""
+    context = model.context
+    if context.tp_size == 1:
+        return
+    tolerance = 1e-12 if context.device.type == "cpu" else _MAX_TOLERANCE
+    for global_rank, report in enumerate(reports):
+        first = reports[global_rank - global_rank % context.tp_size]
+        metrics = {name: (total, first.metrics[name][0]) for name, (total, _) in report.metrics.items()}
+        for name, (value, expected) in (metrics | {"the loss": (report.loss, first.loss)}).items():
+            if abs(value - expected) > tolerance * abs(expected):
                 raise ConfigError(
-                    f"The slices of rank {model.context.coordinates_of(worker)[0]} find different "
-                    f"values for {name}: it uses sliced "
-                    'features, or a sliced weight outside its layer. Leave that layer "whole" in tensor_plan.'
+                    f"The tensor-parallel ranks of pipeline rank {context.coordinates_of(global_rank)[0]} find "
+                    f"different values for {name}: it uses sliced features, or a sliced weight outside its layer. "
+                    'Leave that layer "whole" in tensor_plan.'
                 )
 
 
 def finish_gradients(model: LocalModel) -> bool:
-    """Sum the terms that the plan says a whole parameter has. Look for others, until a pass has shown them all.
+    """All-reduce the gradients of the whole parameters that the plan marks for it, and check that the rest agree.
 
-    Return whether later passes need not look again.
+    Return whether later passes may skip the check. They may not if a gradient was zero or overflowed, which proves
+    nothing. All workers must call this.
     """
-    slices, layers = model.param_placement.tensor_parallel, model.sliced_layers
+    tensor_parallel, layers = model.param_placement.tensor_parallel, model.sliced_layers
     if model.context.tp_size == 1:
         return True
-    whole = {n: p for n, p in model.param_placement.parameters.items() if n not in slices.cuts and p.grad is not None}
-    for parameter in (parameter for parameter in whole.values() if id(parameter) in layers.summed):
-        parameter.grad = slices.sum(parameter.grad)  # type: ignore[arg-type]
-    if layers.gradients is None:
+    whole = {name: p for name, p in model.param_placement.parameters.items() if name not in tensor_parallel.cuts}
+    for parameter in whole.values():
+        if parameter.grad is not None and id(parameter) in layers.summed:
+            parameter.grad = tensor_parallel.sum(parameter.grad)
+    if layers.gradients is None:  # an earlier pass has been checked
         return True
-    own = {name: sketch for name, parameter in whole.items() for sketch in sketches(parameter.grad)}, layers.gradients
-    found = model.context.tp_group.exchange("comparing gradients", pack(own))
-    tolerance = min(tolerance_of(model), BETWEEN_SLICES)
+    local = {
+        "outputs": layers.gradients,
+        "parameters": {name: sketch for name, parameter in whole.items() for sketch in sketches(parameter.grad)},
+    }
+    by_rank = model.context.tp_group.exchange("comparing gradients", pack(local))
+    tolerance = min(tolerance_of(model), _MAX_TOLERANCE)
 
-    def differing(kind: int) -> list[str]:
-        first = found[0][kind]
-        return [name for name in first if not all(first[name].resembles(o[kind][name], tolerance) for o in found)]
+    def differing(kind: str) -> list[str]:
+        return [
+            name
+            for name, sketch in by_rank[0][kind].items()
+            if not all(sketch.resembles(peer[kind][name], tolerance) for peer in by_rank)
+        ]
 
     def check() -> bool:
-        if wrong := differing(1):  # in the order of backward
+        if names := differing("outputs"):  # they are in the order of backward, so the first is nearest to the cause
             raise ConfigError(
-                f"The slices get different gradients for the output of {wrong[0]}: a later layer is whole, and yet "
-                'feeds sliced features, as whole keys do sliced heads. Slice it, or leave its neighbours "whole" too.'
+                f"The tensor-parallel ranks get different gradients for the output of {names[0]}: a later layer is "
+                "whole, and yet feeds sliced features, as whole keys do sliced heads. Slice it, or leave its "
+                'neighbours "whole" too.'
             )
-        if wrong := differing(0):
+        if names := differing("parameters"):
             raise ConfigError(
-                f"The slices get different gradients for {listing(wrong, 4)}, which lies between a colwise and a "
-                'rowwise layer. Give its module the style "replicated_with_grad_allreduce" in tensor_plan.'
+                f"The tensor-parallel ranks get different gradients for {listing(names, 4)}, which lies between a "
+                'colwise and a rowwise layer. Give its module the style "replicated_with_grad_allreduce" in '
+                "tensor_plan."
             )
-        return all(sketch.is_telling for kind in own for sketch in kind.values())
+        return all(sketch.is_telling for by_name in local.values() for sketch in by_name.values())
 
     return all(model.context.all_gather("comparing gradients", check))
 
 
 def tolerance_of(model: LocalModel, mixed: bool = True, seen: Iterable[torch.dtype] = ()) -> float:
-    held = {parameter.dtype for parameter in model.tensors.parameters.values()}
-    dtypes = [model.options.autocast_dtype if mixed else None, *held, *seen]
-    return math.sqrt(max((torch.finfo(own).eps for own in dtypes if own and own.is_floating_point), default=0.0))
+    """Return the relative tolerance for the coarsest dtype of the weights, of `seen`, and if `mixed` of autocast."""
+    weight_dtypes = {parameter.dtype for parameter in model.tensors.parameters.values()}
+    dtypes = [model.options.autocast_dtype if mixed else None, *weight_dtypes, *seen]
+    return math.sqrt(max((torch.finfo(dtype).eps for dtype in dtypes if dtype and dtype.is_floating_point), default=0))
 
 
 def resembles(a: Sketch, b: Sketch, tolerance: float) -> bool:
-    """Parts of a model may compute in fewer bits than its weights have, as transformers' norms do in float32."""
+    """Compare two sketches, but no more strictly than their own dtype and float32 allow.
+
+    Parts of a model may compute in fewer bits than its weights have, as transformers' norms do in float32.
+    """
     dtype = a.values.dtype if a.values.is_floating_point() else torch.float32
-    return a.resembles(b, max(tolerance, *(math.sqrt(torch.finfo(own).eps) for own in (dtype, torch.float32))))
+    return a.resembles(b, max(tolerance, math.sqrt(torch.finfo(dtype).eps), math.sqrt(torch.finfo(torch.float32).eps)))
