@@ -1,4 +1,4 @@
-"""Cases for `cuda_graphs=True`. Each takes `make(model, **options)`, which cuts batches into four microbatches."""
+"""Cases for `cuda_graphs=True`. Each takes `make(model, **options)`, which builds a pipeline of four microbatches."""
 
 import copy
 import itertools
@@ -24,12 +24,13 @@ def case(function):
 
 
 def eager_stages(pipe):
+    """Return the plan's remarks on the stages that run eagerly."""
     start = "With cuda_graphs=True, "
     return [remark.removeprefix(start) for remark in pipe.plan.remarks if remark.startswith(start)]
 
 
 def follow(pipe, layers, batches, loss_fn=F.mse_loss):
-    """Compare each step with the unsplit model's. Both then get other weights, in place."""
+    """Compare each step with the unsplit model's, and change both models' weights in place between steps."""
     model = plain(layers)
     for x, y in batches:
         assert_matches(pipe, model, loss_fn(model(copy.deepcopy(x)), y), x, target=y)
@@ -39,17 +40,17 @@ def follow(pipe, layers, batches, loss_fn=F.mse_loss):
         pipe.load_state_dict(model.state_dict())
 
 
-def as_eagerly(make, model, batches, between=lambda pipe, step: None, **options):
-    """Where there are draws or state, compare with a pipeline that has no graphs. Returns `eager_stages`."""
+def compare_with_eager(make, model, batches, between=lambda pipe, step: None, **options):
+    """Compare with a pipeline without graphs, for a model with random draws or state. Return `eager_stages`."""
     options |= {"seed": 5, "optimizer": sgd}
     with make(model, **options) as pipe, make(model, **options | {"cuda_graphs": False}) as eager:
         for step, (x, y) in enumerate(batches):
             got, expected = pipe.forward_backward(x, target=y), eager.forward_backward(x, target=y)
             assert (got.loss, got.metrics) == (pytest.approx(expected.loss), pytest.approx(expected.metrics))
             assert_same(pipe.gradients(), eager.gradients())
-            for own in (pipe, eager):
-                own.optimizer_step()
-                between(own, step)
+            for pipeline in (pipe, eager):
+                pipeline.optimizer_step()
+                between(pipeline, step)
         assert_same(pipe.state_dict(), eager.state_dict())
         return eager_stages(pipe)
 
@@ -62,7 +63,7 @@ def steps(count=4):
 def two_shapes_with_a_tie_and_padding(make):
     batches = [(tokens(8, length), tokens(8, length)) for length in (3, 5, 3, 5, 3, 5, 3, 7)]
     for step, (_, labels) in enumerate(batches):
-        labels[: step % 4, step % 2 :] = -100  # other weights each step, and sometimes none
+        labels[: step % 4, step % 2 :] = -100  # the microbatches' loss weights vary, and some are 0
     with make(layers := language_model(tied=True), loss_fn=token_loss) as pipe:
         follow(pipe, layers, batches, token_loss)
         assert not eager_stages(pipe)
@@ -88,7 +89,7 @@ def gradients_add_up_over_calls(make):
         assert not eager_stages(pipe)
 
 
-class Spare(nn.Linear):
+class UnusedResult(nn.Linear):
     def forward(self, value):
         x = value[0] if isinstance(value, tuple) else value
         return x.relu_().sin(), super().forward(x), "a word"
@@ -96,7 +97,13 @@ class Spare(nn.Linear):
 
 @case
 def unused_and_frozen_weights_get_no_gradient(make):
-    layers = [dense().requires_grad_(False), *mlp(2), nn.Linear(6, 6), *(Spare(6, 6) for _ in range(4)), lambda v: v[0]]
+    layers = [
+        dense().requires_grad_(False),
+        *mlp(2),
+        nn.Linear(6, 6),
+        *(UnusedResult(6, 6) for _ in range(4)),
+        lambda v: v[0],
+    ]
     layers[2][1] = nn.Identity()
     with make(layers) as pipe:
         follow(pipe, layers, steps())
@@ -125,7 +132,7 @@ class Reporting(nn.Module):
 @case
 def draws_buffers_and_reports(make):
     layers = [nn.Sequential(dense(), nn.BatchNorm1d(6), nn.Dropout(0.3), Reporting()) for _ in range(8)]
-    assert not as_eagerly(make, layers, [rows(16) for _ in range(4)])
+    assert not compare_with_eager(make, layers, [rows(16) for _ in range(4)])
 
 
 @case
@@ -156,7 +163,7 @@ def an_ordinary_module(make):
     with make(model := Residual()) as pipe:
         follow(pipe, model, steps())
         assert not eager_stages(pipe)
-    assert "draws random numbers in a model with a forward" in as_eagerly(make, Residual(0.3), steps())[0]
+    assert "draws random numbers in a model with a forward" in compare_with_eager(make, Residual(0.3), steps())[0]
 
 
 @case
@@ -173,11 +180,11 @@ def changes_between_steps_are_seen(make):
     def between(pipe, step):
         pipe.on_ranks(lambda modules, _: change(modules, step))
 
-    assert not as_eagerly(make, [nn.Sequential(dense(), nn.Dropout(0.1)) for _ in range(4)], steps(12), between)
+    assert not compare_with_eager(make, [nn.Sequential(dense(), nn.Dropout(0.1)) for _ in range(4)], steps(12), between)
 
 
 class Gate(nn.Module):
-    """It branches on a value, which a graph cannot."""
+    """Branches on a tensor's value, which a CUDA graph cannot do."""
 
     def forward(self, value):
         x, side, flag = value
@@ -233,7 +240,7 @@ def hooked():
     return layer
 
 
-BARRED = {
+UNCAPTURABLE = {
     "an attribute of 7 has changed": Counting,
     "would skip hooks": hooked,
     "Python's or NumPy's generator": lambda: lambda x: x * random.random(),
@@ -246,10 +253,10 @@ BARRED = {
 
 @case
 def what_a_replay_would_get_wrong_runs_eagerly(make):
-    for reason, build in BARRED.items():
-        (remark,) = as_eagerly(make, [*mlp(7), build()], steps(3))
+    for reason, build in UNCAPTURABLE.items():
+        (remark,) = compare_with_eager(make, [*mlp(7), build()], steps(3))
         assert re.search(reason, remark), remark
-    assert "recomputed" in as_eagerly(make, mlp(), steps(3), recompute="always")[0]
+    assert "recomputed" in compare_with_eager(make, mlp(), steps(3), recompute="always")[0]
 
 
 @case

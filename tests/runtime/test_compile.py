@@ -1,4 +1,4 @@
-"""`compile=True`. Inductor takes long, so most tests stop at the stage before it, which has the same autograd."""
+"""`compile=True`. Inductor is slow, so most tests use the `aot_eager` backend, which has the same autograd."""
 
 import copy
 import functools
@@ -20,11 +20,12 @@ compiled = functools.partial(pipeline, schedule="zb_v", compile=True)
 
 @pytest.fixture
 def graphs(monkeypatch):
-    """The graphs that were compiled, each with the number of its calls."""
+    """Replace Inductor, and return a dict that counts the calls of each graph that gets compiled."""
     calls = {}
 
     def backend(graph, inputs):
-        calls[graph], run = 0, torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        calls[graph] = 0
+        run = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
         def counted(*args):
             calls[graph] += 1
@@ -132,20 +133,21 @@ def test_more_unlike_blocks_than_the_compilers_own_limit(graphs):
     assert sum(graphs.values()) == 4 * 4
 
 
-class Own(nn.Module):
+class WithOuterCode(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.blocks = nn.Linear(6, 6), nn.ModuleList(mlp(4))
 
     def forward(self, x):
-        self.seen, x = [], self.first(x)
+        self.seen = []
+        x = self.first(x)
         for block in self.blocks:
             x = x + checkpoint(block, x, use_reentrant=False)
         return x + sum(self.seen)
 
 
 def test_outer_code_checkpoints_and_hooks(graphs):
-    model, (x, y) = Own(), rows()
+    model, (x, y) = WithOuterCode(), rows()
     model.blocks[1][0].register_forward_hook(lambda module, args, output: model.seen.append(output))
     with compiled(model, microbatches=2) as pipe:
         assert_matches(pipe, model, F.mse_loss(model(x), y), x, target=y)
@@ -171,7 +173,8 @@ def test_compiling_does_not_count_against_the_timeout(monkeypatch):
         return graph.forward
 
     monkeypatch.setattr(private, "inductor", slow)
-    model, (x, y), waits = plain(layers := mlp(1)), rows(), []
+    waits = []
+    model, (x, y) = plain(layers := mlp(1)), rows()
     with compiled(layers, schedule="1f1b", ranks=1, timeout=1) as pipe:
         assert_matches(pipe, model, F.mse_loss(model(x), y), x, target=y)
     assert waits

@@ -1,7 +1,7 @@
-"""`compile=True`: each unit goes through `torch.compile`, and all that is between units stays eager.
+"""`compile=True`: each unit goes through `torch.compile`, and the code between units stays eager.
 
-A whole stage would hold the reseeding before each unit and the journal, which the compiler cannot follow, and no
-two stages would be alike. Units repeat, so a transformer's block is compiled once.
+Compiling a whole stage would not work well. It would include the reseeding before each unit and the journal, which the
+compiler cannot trace, and no two stages would be alike. Units do repeat, so a transformer's block is compiled once.
 """
 
 import contextlib
@@ -27,33 +27,37 @@ from stagewise.runtime.engine.stage import Stage, StageRun
 from stagewise.transport.health.heartbeat import Activity
 from stagewise.values.mutable import INTERCEPTIONS
 
-_VARIANTS = 16
-"""How often a unit may be compiled anew, for another mode or shape, before it runs eagerly."""
+_RECOMPILES_PER_UNIT = 16
+"""How often a unit may be compiled again, for another mode or shape, before it runs eagerly."""
 
 
 def compiles(layer: Any, options: Options) -> bool:
-    """Whether the unit is compiled, and so computes its weight gradients in `B`."""
-    lone = isinstance(layer, nn.Module) and type(layer).forward in KINDS  # one kernel, whose `W` is worth more
-    return options.compile and not lone and not _obstacle(layer, options)
+    """Return whether a unit is compiled, and so computes its weight gradients in `B`."""
+    # A bare linear layer, convolution or embedding is one kernel, and gains more from keeping its `W`.
+    is_one_kernel = isinstance(layer, nn.Module) and type(layer).forward in KINDS
+    return options.compile and not is_one_kernel and not _obstacle(layer, options)
 
 
-def remarks(plan: Plan, layer: Callable[[str], Any], options: Options) -> Iterator[str]:
+def remarks(plan: Plan, layer_of: Callable[[str], Any], options: Options) -> Iterator[str]:
+    """Yield the plan's remarks on compiling, which name the units that run eagerly and say why."""
     yield "compiled units compute their weight gradients in B."
     eager: dict[str, list[str]] = {}
     for unit in plan.units:
-        eager.setdefault(_obstacle(layer(unit.name), options), []).append(unit.name)
+        eager.setdefault(_obstacle(layer_of(unit.name), options), []).append(unit.name)
     yield from (f"units that {why} run eagerly: {listing(names, 4)}." for why, names in eager.items() if why)
 
 
 class Compiler:
-    """One rank's compiled code, which outlasts a change of plan."""
+    """Keeps one rank's compiled code, which outlasts a change of plan."""
 
     def __init__(self, options: Options, activity: Activity) -> None:
         self._options, self._activity = options, activity
-        self._by_kind: dict[Hashable, Callable[..., Any]] = {}
+        self._callers: dict[Hashable, Callable[..., Any]] = {}
+        """The compiled copy of `_call` for each `_kind` of unit."""
         self._forwards: dict[int, dict[nn.Module, Callable[..., Any]]] = {}
+        """By stage, the compiled `forward` of each unit that is a module."""
         self._stages: dict[int, Stage] = {}
-        self._limit = 0
+        self._recompile_limit = 0
         for function in (add_loss, log_metric, stash, pop):
             private.never_compile(function)
 
@@ -63,14 +67,14 @@ class Compiler:
         for stage in stages:
             layers = [layer for layer in stage.layers if compiles(layer, self._options)]
             modules = [layer for layer in layers if isinstance(layer, nn.Module)]
-            functions = {id(f): functools.partial(self._entry(f), f) for f in layers if not isinstance(f, nn.Module)}
+            functions = {id(f): functools.partial(self._caller(f), f) for f in layers if not isinstance(f, nn.Module)}
             inside = {submodule for module in modules for submodule in module.modules()}
-            self._forwards[stage.index] = {module: self._forward(module) for module in modules}
+            self._forwards[stage.index] = {module: self._compiled_forward(module) for module in modules}
             compiled = self._stages[stage.index] = copy.copy(stage)
             compiled.modules = [module for module in stage.modules if module not in inside]
             compiled.run = functools.partial(_run_replacing, stage.run, functions) if functions else stage.run
-            # Blocks that know their own index are of one kind, and yet each needs code of its own.
-            self._limit = max(self._limit, _VARIANTS * len(stage.plan.units))
+            # Blocks that know their own index are of one kind, and yet each is compiled separately.
+            self._recompile_limit = max(self._recompile_limit, _RECOMPILES_PER_UNIT * len(stage.plan.units))
 
     def compiled(self, stage: Stage) -> Stage:
         """Return the stage with its functions compiled, and without split backward in its compiled modules."""
@@ -84,38 +88,46 @@ class Compiler:
 
     @contextlib.contextmanager
     def _compiling(self, forwards: dict[nn.Module, Callable[..., Any]], microbatch: int) -> Iterator[None]:
+        """Put the compiled forwards in place. If the compiler starts, the rest of the block has no timeout."""
+
+        def suspend_timeout() -> None:
+            stack.enter_context(self._activity.unhurried())
+            stack.callback(self._activity.end)  # or the action would be overdue as soon as the timeout applies again
+
         with contextlib.ExitStack() as stack:
-
-            def take_time() -> None:
-                stack.enter_context(self._activity.unhurried())
-                stack.callback(self._activity.end)  # or the action would be overdue as soon as the allowance ends
-
-            stack.enter_context(private.compiler_settings(self._limit, on_start=take_time))
+            stack.enter_context(private.compiler_settings(self._recompile_limit, on_start=suspend_timeout))
             with Overrides((m, "forward", forward) for m, forward in forwards.items() if "forward" not in vars(m)):
                 yield
 
-    def _forward(self, module: nn.Module) -> Callable[..., Any]:
-        entry, plain, parts = self._entry(module), type(module).forward, list(module.modules())[1:]
+    def _compiled_forward(self, module: nn.Module) -> Callable[..., Any]:
+        """Return a `forward` for the module that runs compiled, unless a submodule has gained hooks since."""
+        caller = self._caller(module)
+        submodules = list(module.modules())[1:]
+        eager = type(module).forward
 
         @functools.wraps(module.forward)
         def forward(*args: Any, **kwargs: Any) -> Any:
-            if any(map(private.has_hooks, parts)):  # transformers adds some once it is asked for hidden states
-                return plain(module, *args, **kwargs)
-            return entry(plain, module, *args, **kwargs)
+            if any(map(private.has_hooks, submodules)):  # transformers adds some once it is asked for hidden states
+                return eager(module, *args, **kwargs)
+            return caller(eager, module, *args, **kwargs)
 
         return forward
 
-    def _entry(self, layer: Any) -> Callable[..., Any]:
-        """The compiler keeps its results, and learns which sizes change, by code object. So each kind gets its own."""
-        if (kind := _kind(layer)) not in self._by_kind:
-            name = f"unit_{id(self):x}_{len(self._by_kind)}"
-            entry = types.FunctionType(_call.__code__.replace(co_name=name), globals())
-            self._by_kind[kind] = torch.compile(entry, backend=_backend)
-        return self._by_kind[kind]
+    def _caller(self, layer: Any) -> Callable[..., Any]:
+        """Return the compiled copy of `_call` for this kind of unit.
+
+        Dynamo caches its graphs, and learns which sizes vary, by code object. So each kind gets a code object.
+        """
+        kind = _kind(layer)
+        if kind not in self._callers:
+            code = _call.__code__.replace(co_name=f"unit_{id(self):x}_{len(self._callers)}")
+            self._callers[kind] = torch.compile(types.FunctionType(code, globals()), backend=_backend)
+        return self._callers[kind]
 
 
 def _backend(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-    reach = unused.reach_of(graph)  # before the compiler changes the graph
+    """Compile with Inductor, but keep a gradient None where eager code would leave it so."""
+    reach = unused.reach_of(graph)  # this must come first, since Inductor changes the graph
     return unused.masked(private.inductor(graph, inputs), reach)
 
 
@@ -123,9 +135,11 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def _run_replacing(run: Forward, functions: dict[int, Any], call: Any, received: Any, scope: Scope) -> Any:
+def _run_replacing(run: Forward, compiled: dict[int, Any], call: Any, received: Any, scope: Scope) -> Any:
+    """Run a stage, but call `compiled[id(layer)]` in place of each unit that has an entry there."""
+
     def run_unit(name: str, layer: Any, call: Call, run: Any = None) -> Any:
-        return type(scope).run_unit(scope, name, layer, call, functions.get(id(layer), run))
+        return type(scope).run_unit(scope, name, layer, call, compiled.get(id(layer), run))
 
     vars(scope)["run_unit"] = run_unit
     try:
@@ -135,6 +149,7 @@ def _run_replacing(run: Forward, functions: dict[int, Any], call: Any, received:
 
 
 def _kind(layer: Any) -> Hashable:
+    """Return a key that is equal for units which can share compiled code."""
     if not isinstance(layer, nn.Module):
         return layer.__code__
     with private.plain_tensors():
@@ -142,11 +157,12 @@ def _kind(layer: Any) -> Hashable:
 
 
 def _obstacle(layer: Any, options: Options) -> str:
+    """Return why a unit cannot be compiled, as words that follow "units that", or "" if it can."""
     if not isinstance(layer, nn.Module):
         return "" if isinstance(layer, types.FunctionType) else "are neither modules nor Python functions"
-    parts = list(layer.modules())
-    if any(vars(part).get(key) for part in parts for key in INTERCEPTIONS):
+    modules = list(layer.modules())
+    if any(vars(module).get(key) for module in modules for key in INTERCEPTIONS):
         return "have a replaced forward"
-    if options.batch_norm == "deferred" and any(getattr(part, "track_running_stats", False) for part in parts):
+    if options.batch_norm == "deferred" and any(getattr(module, "track_running_stats", False) for module in modules):
         return "defer batch statistics"
-    return "have hooks within them" if any(map(private.has_hooks, parts[1:])) else ""
+    return "have hooks within them" if any(map(private.has_hooks, modules[1:])) else ""

@@ -20,7 +20,7 @@ graphed = functools.partial(pipeline, cuda_graphs=True, microbatches=4)
 def stand_in(monkeypatch):
     monkeypatch.setattr(recorder, "Recorder", Recorder)
     monkeypatch.setattr(Recorder, "replays", 0)
-    monkeypatch.setattr("gc.collect", lambda *_: 0)  # it takes longer than all the rest
+    monkeypatch.setattr("gc.collect", lambda *_: 0)  # a collection takes longer than the rest of a test
 
 
 def test_without_a_gpu_the_plan_says_so():
@@ -46,7 +46,7 @@ def test_every_schedule_replays_every_action(stand_in, schedule):
 
 
 def test_only_an_empty_tensor_may_be_made_on_the_host():
-    with Audit(torch.device("cuda"), Recorder.drawing):
+    with Audit(torch.device("cuda"), Recorder.allowing_sync):
         torch.empty((0,), requires_grad=True)
         with pytest.raises(Uncapturable, match="host's memory"):
             torch.empty(1)

@@ -1,12 +1,15 @@
-"""One rank's graphs: when they are captured, when they may be replayed, and when they are thrown away.
+"""One rank's CUDA graphs: when they are captured, when they may be replayed, and when they are thrown away.
 
-step 1   eager; its forms of input are noted
-step 2   eager; the forms that came again are captured afterwards
-step 3   replayed
+Graphs are captured for each signature of a stage's inputs (see `slot.signature_of`) that comes in more than one step:
+
+    step 1   runs eagerly, and its signatures are noted
+    step 2   runs eagerly, and the signatures that have come again are captured after it
+    step 3   is replayed
 """
 
 import contextlib
 import gc
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,165 +22,180 @@ from stagewise.model.randomness import RngKey
 from stagewise.model.scope import Missing
 from stagewise.runtime.cuda_graphs import recorder
 from stagewise.runtime.cuda_graphs.audit import Uncapturable
-from stagewise.runtime.cuda_graphs.capture import Capture, MakeStage, Sample
+from stagewise.runtime.cuda_graphs.capture import Capture, MakeStageRun, Sample
 from stagewise.runtime.cuda_graphs.slot import Slot
-from stagewise.runtime.cuda_graphs.stage import ReplayingStage, Store
-from stagewise.runtime.cuda_graphs.state import State
+from stagewise.runtime.cuda_graphs.stage import ReplayingStage, StageGraphs
+from stagewise.runtime.cuda_graphs.state import CapturedState
 from stagewise.runtime.engine.stage import Stage
 from stagewise.runtime.engine.step import StepInputs, StepOutputs
 from stagewise.runtime.local_model import LocalModel
-from stagewise.runtime.model_state.rollback import Rollback, gradients_set_aside
+from stagewise.runtime.model_state.rollback import Rollback
 
-_FORMS = 4
-"""That a stage captures, or tries to. Each keeps its activations' memory for good."""
+logger = logging.getLogger(__name__)
+
+_MAX_CAPTURED = 4
+"""How many signatures a stage captures, or tries to. Each keeps the memory of its activations for good."""
+_MAX_SEEN = 4096
+"""How many signatures a stage remembers before it starts afresh."""
 _WHOLE_LOSS = "the loss needs figures of the whole batch; if it is a mean, give loss_weight="
-_REMEMBERED = 4096  # forms
 
 
 class CudaGraphCache:
-    """It lasts as long as the plan."""
+    """The graphs of one rank's stages under one plan."""
 
-    def __init__(self, model: LocalModel, stages: list[Stage], make: MakeStage) -> None:
-        self._model, self._stages, self._make = model, stages, make
-        self._options, self._context, self._param_placement = model.options, model.context, model.param_placement
-        self._stores = {stage.index: Store() for stage in stages}
-        self._sums: dict[Tensor, Tensor] = {}
-        self._state: State | None = None
-        self._changing = ""
+    def __init__(self, model: LocalModel, stages: list[Stage], make_run: MakeStageRun) -> None:
+        self._model, self._stages, self._make_run = model, stages, make_run
+        self._graphs = {stage.index: StageGraphs() for stage in stages}
+        self._static_grads: dict[Tensor, Tensor] = {}
+        """For each parameter, the tensor to which all graphs add its gradient."""
+        self._state: CapturedState | None = None
+        self._invalidated = ""
+        """Why the graphs were thrown away, until new ones are captured."""
         self._obstacles = {stage.index: self._obstacle(stage) for stage in stages}
+        """Why each stage runs eagerly whatever its inputs are, or "" if it need not."""
 
     def wrap(self, runs: dict[int, Any], step_inputs: StepInputs, step_outputs: StepOutputs) -> dict[int, Any]:
-        """Before a training pass, and before the pending gradients are set aside."""
-        for parameter, total in self._sums.items():
-            if parameter.grad is total:
-                parameter.grad = total.clone()
+        """Return the stages' runs for a training pass, with a `ReplayingStage` around each that has no obstacle.
+
+        Call this before the pass sets the accumulated gradients aside.
+        """
+        for parameter, static_grad in self._static_grads.items():
+            if parameter.grad is static_grad:  # a replay would overwrite it
+                parameter.grad = static_grad.clone()
         microbatches = range(step_inputs.first, step_inputs.first + len(step_inputs.microbatches))
         for stage in self._stages:
-            replays = not microbatches or any(step_inputs.objective.can_replay(stage.last, own) for own in microbatches)
+            replays = not microbatches or any(step_inputs.objective.can_replay(stage.last, m) for m in microbatches)
             self._obstacles[stage.index] = self._obstacle(stage) or ("" if replays else _WHOLE_LOSS)
         if not all(self._obstacles.values()):
-            self._check_state()
-        return {
-            index: run
-            if self._obstacles[index]
-            else ReplayingStage(run, self._stores[index], step_inputs, step_outputs)
+            self._validate()
+        return runs | {
+            index: ReplayingStage(run, self._graphs[index], step_inputs, step_outputs)
             for index, run in runs.items()
+            if not self._obstacles[index]
         }
 
     def capture(self, runs: dict[int, Any], rng_key: RngKey) -> None:
-        """After a pass that has succeeded."""
+        """After a pass has succeeded, capture the signatures that have recurred. `runs` is the result of `wrap`."""
         due = []
-        for stage in (stage for stage in self._stages if not self._obstacles[stage.index]):
-            store, samples = self._stores[stage.index], runs[stage.index].samples
-            again = [(stage, store, form, sample) for form, sample in samples.items() if hash(form) in store.seen]
-            due += again[: max(_FORMS - len(store.slots) - len(store.barred), 0)]
-            store.seen = (store.seen if len(store.seen) < _REMEMBERED else set()) | set(map(hash, samples))
-        if due and self._check_state():
-            self._changing = ""
+        for stage in self._stages:
+            if not self._obstacles[stage.index]:
+                graphs, samples = self._graphs[stage.index], runs[stage.index].samples
+                recurring = [signature for signature in samples if hash(signature) in graphs.seen]
+                room = max(_MAX_CAPTURED - len(graphs.slots) - len(graphs.eager), 0)
+                due += [(stage, graphs, signature, samples[signature]) for signature in recurring[:room]]
+                if len(graphs.seen) >= _MAX_SEEN:
+                    graphs.seen.clear()
+                graphs.seen.update(map(hash, samples))
+        if due and self._validate():
+            self._invalidated = ""
             with self._between_steps():
-                for stage, store, form, sample in due:
+                for stage, graphs, signature, sample in due:
                     try:
-                        store.slots[form] = self._slots(stage, sample, rng_key)
+                        graphs.slots[signature] = self._capture_slots(stage, sample, rng_key)
                     except Uncapturable as reason:
-                        store.barred[form] = str(reason)
+                        graphs.eager[signature] = str(reason)
                     except (Exception, Missing) as error:
-                        store.barred[form] = f"capturing failed with {type(error).__name__}: {error}".splitlines()[0]
+                        graphs.eager[signature] = f"capturing failed with {type(error).__name__}: {error}".splitlines()[
+                            0
+                        ]
+                    logger.info("Tried to capture stage %d: %s.", stage.index, graphs.eager.get(signature, "done"))
 
     def remarks(self, after: Callable[[], None] = lambda: None) -> list[str]:
-        """Why stages of any rank run eagerly, for all their inputs or some. Every rank must call it."""
+        """Return the plan's remarks on which stages run eagerly, and why. All workers must call this.
 
-        def reasons() -> list[tuple[int, str]]:
+        `after` is called first, within the same collective, so that a failure in it is raised on all workers.
+        """
+
+        def local_reasons() -> list[tuple[int, str]]:
             after()
-            return self._reasons()
+            return [(index, why) for index in self._graphs for why in self._eager_reasons(index)]
 
-        runs: dict[str, list[int]] = {}
-        for run, why in sorted(
-            {reason for own in self._context.all_gather_pp("capturing graphs", reasons) for reason in own}
-        ):
-            runs.setdefault(why, []).append(run)
+        by_rank = self._model.context.all_gather_pp("capturing graphs", local_reasons)
+        by_reason: dict[str, list[int]] = {}
+        for index, why in sorted({reason for reasons in by_rank for reason in reasons}):
+            by_reason.setdefault(why, []).append(index)
         return [
-            f"stages {listing(own)} run eagerly: {why}." if own[1:] else f"stage {own[0]} runs eagerly: {why}."
-            for why, own in runs.items()
+            f"stages {listing(stages)} run eagerly: {why}."
+            if len(stages) > 1
+            else f"stage {stages[0]} runs eagerly: {why}."
+            for why, stages in by_reason.items()
         ]
 
-    def _reasons(self) -> list[tuple[int, str]]:
-        found = []
-        for index, store in self._stores.items():
-            tried, reasons = len(store.slots) + len(store.barred), list(store.barred.values())
-            if always := self._obstacles[index] or self._changing:
-                reasons = [always]
-            elif not tried:
-                reasons = ["no shape of input has recurred yet"]
-            elif _FORMS <= tried < len(store.seen):
-                reasons.append(f"only the first {_FORMS} shapes that recur are captured")
-            found += [(index, why) for why in reasons]
-        return found
+    def _eager_reasons(self, index: int) -> list[str]:
+        """Return why one of this rank's stages runs eagerly, for all its inputs or for some."""
+        if obstacle := self._obstacles[index] or self._invalidated:
+            return [obstacle]
+        graphs = self._graphs[index]
+        tried = len(graphs.slots) + len(graphs.eager)
+        if _MAX_CAPTURED <= tried < len(graphs.seen):
+            return [*graphs.eager.values(), f"only the first {_MAX_CAPTURED} shapes that recur are captured"]
+        return list(graphs.eager.values()) if tried else ["no shape of input has recurred yet"]
 
-    def _check_state(self) -> bool:
-        """Whether all is as it was. If not, the graphs are out of date."""
-        if self._state and not (change := self._state.change()):
-            return True
+    def _validate(self) -> bool:
+        """Return True if the state that graphs depend on is unchanged. Otherwise drop them, and note the new state."""
         if self._state:
-            self._changing = f"{change} has changed, which a replay would miss"
-        for store in self._stores.values():
-            store.slots, store.seen, store.barred = {}, set(), {}
-        self._sums = {}
-        self._state = State(
-            self._stages[0].front, self._options.loss_fn, self._param_placement.tensors, self._param_placement.held
-        )
+            change = self._state.change()
+            if not change:
+                return True
+            self._invalidated = f"{change} has changed, which a replay would miss"
+        self._graphs = {index: StageGraphs() for index in self._graphs}
+        self._static_grads = {}
+        self._state = CapturedState(self._model)
         return False
 
-    def _slots(self, stage: Stage, sample: Sample, rng_key: RngKey) -> list[Slot]:
-        sums = {p: self._sums[p] if p in self._sums else torch.empty_like(p) for p in stage.trained_parameters()}
-        # A second capture shows up state that cannot be looked into, such as an iterator's.
-        captures = [Capture(stage, self._make, sample, rng_key, sums) for _ in range(max(sample.slots, 2))]
+    def _capture_slots(self, stage: Stage, sample: Sample, rng_key: RngKey) -> list[Slot]:
+        """Return as many slots as the sample needs, or raise `Uncapturable`."""
+        known = self._static_grads
+        static_grads = {p: known[p] if p in known else torch.empty_like(p) for p in stage.trained_parameters()}
+        # A second capture reveals state that cannot be inspected, such as an iterator's.
+        captures = [Capture(stage, self._make_run, sample, rng_key, static_grads) for _ in range(max(sample.slots, 2))]
         slots = [capture.run() for capture in captures]
         if any(capture.audit.trace != captures[0].audit.trace for capture in captures):
             raise Uncapturable("it runs other operations each time")
         if self._state and (change := self._state.change()):
             raise Uncapturable(f"it changes {change}")
-        self._sums |= dict(slots[0].sums)
+        self._static_grads.update(slots[0].static_grads)
         return slots[: sample.slots]
 
     @contextlib.contextmanager
     def _between_steps(self) -> Iterator[None]:
-        activity, parameters = self._context.activity, self._param_placement.tensors.parameters
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(activity.unhurried())
+        """Run captures without a timeout, and afterwards put back the buffers and generators."""
+        activity = self._model.context.activity
+        with activity.unhurried(), contextlib.ExitStack() as stack:
             stack.callback(activity.end)
             gc.collect()  # the nodes of an old autograd graph would draw their stream into the capture
             stack.callback(Rollback(self._model).restore)
-            stack.enter_context(gradients_set_aside(parameters))
-            stack.enter_context(self._param_placement.guarded())
-            if self._options.compile:  # tuning a kernel would wait for the device
+            stack.enter_context(self._model.param_placement.guarded())
+            if self._model.options.compile:  # tuning a kernel would wait for the device
                 stack.enter_context(torch.compiler.set_stance("fail_on_recompile"))
             yield
 
     def _obstacle(self, stage: Stage) -> str:
-        device, options = self._context.device, self._options
-        if not recorder.Recorder.suits(device):
+        """Return why the stage cannot be captured whatever its inputs are, or "" if nothing is known to prevent it."""
+        context, options, placement = self._model.context, self._model.options, self._model.param_placement
+        if not recorder.Recorder.supports(context.device):
             return "there is no GPU"
-        modules = [*(stage.front.root.modules() if stage.front.has_outer_code else stage.modules)]
-        modules += options.loss_fn.modules() if stage.last and isinstance(options.loss_fn, nn.Module) else ()
-        with private.plain_tensors():  # the weights may be yet to come
-            hooks = any(map(private.has_hooks, modules)) or any(
-                any(private.gradient_hooks(p)) for p in stage.trained_parameters()
-            )
+        modules = list(stage.front.root.modules() if stage.front.has_outer_code else stage.modules)
+        if stage.last and isinstance(options.loss_fn, nn.Module):
+            modules += options.loss_fn.modules()
+        with private.plain_tensors():  # the weights may not have been loaded yet
+            has_gradient_hooks = any(any(private.gradient_hooks(p)) for p in stage.trained_parameters())
         obstacles = {
-            "a slot would keep the activations that are to be recomputed or offloaded": (
+            "a graph would keep the activations that are to be recomputed or offloaded": (
                 stage.plan.recompute[stage.index] != "never"
             ),
-            "slices, or replicas that shard gradients, meet within an action": (
-                self._context.tp_size > 1 or self._param_placement.shard in ("gradients", "parameters")
+            "tensor parallelism, ZeRO-2 and ZeRO-3 communicate within an action": (
+                context.tp_size > 1 or placement.shard in ("gradients", "parameters")
             ),
-            "a replay would skip hooks": hooks or private.has_global_hooks(),
+            "a replay would skip hooks": (
+                has_gradient_hooks or any(map(private.has_hooks, modules)) or private.has_global_hooks()
+            ),
             "batch statistics are deferred": (
                 options.batch_norm == "deferred" and any(getattr(m, "track_running_stats", False) for m in modules)
             ),
-            "the call is made under autocast, whose cache a graph would outlive": torch.is_autocast_enabled(
-                device.type
+            "the call is made under autocast, whose cache a graph would outlive": (
+                torch.is_autocast_enabled(context.device.type)
             ),
-            "inline ranks share the model's gradients under copy=False": self._param_placement.one_model
-            and options.ranks > 1,
+            "inline ranks share the model's gradients under copy=False": placement.one_model and options.ranks > 1,
         }
-        return next((why for why, holds in obstacles.items() if holds), "")
+        return next((why for why, applies in obstacles.items() if applies), "")

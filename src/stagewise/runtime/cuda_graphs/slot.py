@@ -1,8 +1,11 @@
-"""One microbatch's actions on one stage, as graphs over memory of their own."""
+"""The graphs of one microbatch's F, B and W on one stage, with the static tensors that they work on.
+
+A graph always uses the same addresses. So a replay copies its inputs into the slot and its results out, and each
+microbatch that is between its F and its W needs a slot of its own, which holds its activations.
+"""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,44 +15,45 @@ from stagewise.runtime.engine.stage import Messages
 from stagewise.runtime.engine.step import StepOutputs
 
 BATCH = -1
-"""Stands among the stages that a forward has its inputs from."""
+"""The key of the microbatch among a forward's inputs, whose other keys are the stages that have sent them."""
 
 Replay = Callable[[], None]
+Signature = tuple[Hashable, ...]
 
 
-class Form(NamedTuple):
-    """All about some parcels but their tensors' values. It holds no memory."""
+def signature_of(messages: Messages, strides: bool = True) -> Signature:
+    """Return a key for everything about the messages but their tensors' values. It refers to no tensor."""
 
-    messages: tuple[tuple[int, bytes, Hashable, tuple[Any, ...]], ...]
+    def describe(tensor: Tensor) -> Hashable:
+        return tensor.shape, tensor.dtype, tensor.requires_grad, tensor.stride() if strides else None
 
-    @classmethod
-    def of(cls, messages: Messages, strides: bool = True) -> "Form":
-        def brief(t: Tensor) -> Any:
-            return t.shape, t.dtype, t.requires_grad, t.stride() if strides else None
-
-        return cls(tuple((key, p.structure, p.note, tuple(map(brief, p.tensors))) for key, p in messages.items()))
+    return tuple((key, m.structure, m.note, tuple(map(describe, m.tensors))) for key, m in messages.items())
 
 
 @dataclass
 class Slot:
+    """The graphs and static tensors for one microbatch. `Capture` fills in the fields that have defaults."""
+
     inputs: Messages
-    gradients: Messages
-    weight: Tensor
+    output_grads: Messages
+    loss_weight: Tensor
     forwards: list[tuple[int | str | None, Replay]] = field(default_factory=list)
-    """A generator cannot be reseeded within a graph, so there is one for each unit."""
+    """The graphs of F, each with the unit to reseed for. A graph cannot reseed, so each unit starts a new one."""
     backwards: list[Replay] = field(default_factory=list)
-    """`B` and `W`."""
+    """The graph of B and the graph of W."""
     outputs: Messages = field(default_factory=dict)
-    answers: Messages = field(default_factory=dict)
+    input_grads: Messages = field(default_factory=dict)
     step_outputs: StepOutputs = field(default_factory=StepOutputs)
-    sums: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    """The parameters that get a gradient, each with the tensor to which the graphs add that."""
-    kept: dict[int, torch.UntypedStorage] = field(default_factory=dict)
-    """The memory that the graphs use and that outlived their capture. They know only its address."""
+    """The static tensors of the loss and the metrics."""
+    static_grads: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    """The parameters that get a gradient, each with the tensor to which the graphs add it."""
+    storages: dict[int, torch.UntypedStorage] = field(default_factory=dict)
+    """Keeps alive the memory that the graphs use and that outlived the capture, since they know only its address."""
 
     def forward(self, inputs: Messages, rng_key: RngKey, weight: float, step_outputs: StepOutputs) -> Messages:
-        _fill(self.inputs, inputs)
-        self.weight.fill_(weight)
+        """Replay F, add its loss and metrics to `step_outputs`, and return what later stages read."""
+        _copy_into(self.inputs, inputs)
+        self.loss_weight.fill_(weight)
         for unit, replay in self.forwards:
             if unit is not None:
                 rng_key.reseed(unit)
@@ -57,46 +61,51 @@ class Slot:
         step_outputs.losses += [(weight, loss.clone()) for _, loss in self.step_outputs.losses]
         for _, name, value in self.step_outputs.metrics:
             step_outputs.metrics.append((weight, name, value.clone() if isinstance(value, Tensor) else value))
-        return alike(torch.clone, self.outputs)  # they may outlive this use of the slot, and be changed in place
+        # The results may outlive this use of the slot, and their reader may change them in place.
+        return map_keeping_layout(torch.clone, self.outputs)
 
     def backward(self, gradients: Messages) -> Messages:
-        _fill(self.gradients, gradients)
-        self._take_over()
+        """Replay B, and return the gradients of the inputs."""
+        _copy_into(self.output_grads, gradients)
+        # The static tensor becomes `.grad`. It takes over what eager actions have accumulated, and they add to it too.
+        for parameter, static_grad in self.static_grads:
+            if parameter.grad is not static_grad:
+                static_grad.zero_()
+                parameter.grad = static_grad if parameter.grad is None else static_grad.add_(parameter.grad)
         self.backwards[0]()
-        return alike(torch.clone, self.answers)
+        return map_keeping_layout(torch.clone, self.input_grads)
 
     def weight_gradients(self) -> None:
+        """Replay W."""
         self.backwards[1]()
 
-    def _take_over(self) -> None:
-        """Eager actions may have begun the sums, and go on with them in place."""
-        for parameter, total in self.sums:
-            if (begun := parameter.grad) is not total:
-                parameter.grad = total.zero_() if begun is None else total.zero_().add_(begun)
 
-
-def mapped(function: Callable[[Tensor], Tensor], messages: Messages) -> Messages:
+def map_messages(function: Callable[[Tensor], Tensor], messages: Messages) -> Messages:
+    """Return the messages with `function` applied to each of their tensors."""
     return {key: message._replace(tensors=list(map(function, message.tensors))) for key, message in messages.items()}
 
 
-def alike(make: Callable[[Tensor], Tensor], messages: Messages) -> Messages:
-    """As `mapped`, but an expanded tensor stays expanded, as it does between eager stages."""
+def map_keeping_layout(function: Callable[[Tensor], Tensor], messages: Messages) -> Messages:
+    """Like `map_messages`, but keep `requires_grad`, and keep an expanded tensor expanded, as eager stages do."""
 
-    def one(tensor: Tensor) -> Tensor:
-        return make(_narrowed(tensor, tensor)).expand(tensor.shape).detach().requires_grad_(tensor.requires_grad)
+    def apply(tensor: Tensor) -> Tensor:
+        return function(_unexpanded(tensor, tensor)).expand(tensor.shape).detach().requires_grad_(tensor.requires_grad)
 
-    return mapped(one, messages)
+    return map_messages(apply, messages)
 
 
-def _narrowed(tensor: Tensor, model: Tensor) -> Tensor:
-    """Without the repeats along the dimensions in which `model` is expanded."""
-    return tensor if 0 not in model.stride() else tensor[tuple(slice(None if s else 1) for s in model.stride())]
+def _unexpanded(tensor: Tensor, like: Tensor) -> Tensor:
+    """Narrow the tensor to one element in each dimension in which `like` is expanded."""
+    if 0 not in like.stride():
+        return tensor
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in like.stride())]
 
 
 @torch.no_grad()
-def _fill(fixed: Messages, given: Messages) -> None:
-    for key, message in fixed.items():
-        for old, whole in zip(message.tensors, given[key].tensors, strict=True):
-            tensor, new = _narrowed(old, old), _narrowed(whole, old)
-            # From pageable memory, the copy could wait for the stream.
-            tensor.copy_(new.contiguous().pin_memory() if new.is_cpu and tensor.is_cuda else new, non_blocking=True)
+def _copy_into(static: Messages, messages: Messages) -> None:
+    for key, message in static.items():
+        for target, tensor in zip(message.tensors, messages[key].tensors, strict=True):
+            source = _unexpanded(tensor, target)
+            if source.is_cpu and target.is_cuda:  # a copy from pageable memory could wait for the stream
+                source = source.contiguous().pin_memory()
+            _unexpanded(target, target).copy_(source, non_blocking=True)

@@ -1,125 +1,123 @@
-"""A stage that replays the microbatches which fit a free slot, and runs the others eagerly."""
+"""A stage that replays each microbatch for which it has a free slot, and runs the others eagerly."""
 
+import contextlib
 import dataclasses
-from collections import Counter
-from typing import Any
+import functools
 
 import torch
-from torch import Tensor
 
 from stagewise.errors import PipelineError
 from stagewise.model.scope import Scope
 from stagewise.runtime.cuda_graphs.audit import is_plain
 from stagewise.runtime.cuda_graphs.capture import Sample
-from stagewise.runtime.cuda_graphs.slot import BATCH, Form, Slot, alike, mapped
+from stagewise.runtime.cuda_graphs.slot import BATCH, Signature, Slot, map_keeping_layout, map_messages, signature_of
 from stagewise.runtime.engine.stage import Messages, StageRun
 from stagewise.runtime.engine.step import StepInputs, StepOutputs
 from stagewise.values.message import pack
 from stagewise.values.nested import tensors_in
 
-_VARYING = "which of its results get a gradient changes from microbatch to microbatch"
-_ODD = "its batch or input holds a tensor that is not dense, one off its device, or an object that cannot be copied"
+_on_meta = functools.partial(torch.empty_like, device="meta")
 
 
 class Misfit(PipelineError):
-    """A replayed forward met gradients that its backward was not captured for. The step must be done again."""
+    """A replayed forward has received gradients that its backward was not captured for. The pass must be run again."""
 
 
 @dataclasses.dataclass
-class Store:
-    """What a stage keeps from step to step."""
+class StageGraphs:
+    """One stage's graphs, and what it remembers of its inputs from step to step."""
 
-    slots: dict[Form, list[Slot]] = dataclasses.field(default_factory=dict)
+    slots: dict[Signature, list[Slot]] = dataclasses.field(default_factory=dict)
     seen: set[int] = dataclasses.field(default_factory=set)
-    """The hashes of the forms that earlier steps had."""
-    barred: dict[Form | None, str] = dataclasses.field(default_factory=dict)
-    """The forms that run eagerly, and why."""
+    """The hashes of the signatures that earlier steps have had."""
+    eager: dict[Signature, str] = dataclasses.field(default_factory=dict)
+    """The signatures that always run eagerly, and why. The empty one stands for inputs that no slot can hold."""
 
 
 class ReplayingStage:
-    def __init__(self, eager: StageRun, store: Store, step_inputs: StepInputs, step_outputs: StepOutputs) -> None:
-        self._eager, self._store, self._step_inputs, self._step_outputs = eager, store, step_inputs, step_outputs
+    """Takes the place of the `StageRun` `eager` during one pass, and has the same actions."""
+
+    def __init__(
+        self, eager: StageRun, graphs: StageGraphs, step_inputs: StepInputs, step_outputs: StepOutputs
+    ) -> None:
+        self._eager, self._graphs, self._step_inputs, self._step_outputs = eager, graphs, step_inputs, step_outputs
         self.has, self.expect_backward = eager.has, eager.expect_backward
         self.flush, self.finish = eager.flush, eager.finish
-        self._free = {form: list(slots) for form, slots in store.slots.items()}
-        self._forms: dict[int, Form | None] = {}
+        self._free = {signature: list(slots) for signature, slots in graphs.slots.items()}
         self._busy: dict[int, Slot] = {}
-        self._open: Counter[Form | None] = Counter()
-        self.samples: dict[Form, Sample] = {}
-        """Of the forms that have no slots yet."""
+        """The slots in use, by microbatch."""
+        self._signatures: dict[int, Signature] = {}
+        """The signature of each microbatch that is between its F and its W."""
+        self.samples: dict[Signature, Sample] = {}
+        """What a capture needs to know of each signature that has no slots yet."""
 
     @property
     def scope(self) -> Scope | None:
         return self._eager.scope
 
     def forward(self, microbatch: int, inputs: Messages) -> Messages:
-        weight = self._step_inputs.weights[microbatch]
-        # A loss that weighs nothing is left out.
-        replays = weight and self._step_inputs.objective.can_replay(
-            self._eager.stage.last, self._step_inputs.first + microbatch
-        )
-        given = self._with_batch(microbatch, inputs) if replays else None
-        form = self._forms[microbatch] = Form.of(given) if given else None
-        self._open[form] += 1
-        if given and form and (free := self._free.get(form)):
+        step_inputs, weight = self._step_inputs, self._step_inputs.weights[microbatch]
+        # A microbatch of weight 0 leaves its loss out, which a graph cannot do.
+        replays = weight and step_inputs.objective.can_replay(self._eager.stage.last, step_inputs.first + microbatch)
+        slot_inputs = self._slot_inputs(microbatch, inputs) if replays else {}
+        signature = self._signatures[microbatch] = signature_of(slot_inputs)
+        if free := self._free.get(signature):
             slot = self._busy[microbatch] = free.pop()
-            return slot.forward(given, self._step_inputs.rng_key_of(microbatch), weight, self._step_outputs)
-        if given and form and form not in self._free and form not in self._store.barred:
-            sample = self.samples.setdefault(form, Sample(alike(_hollow, given)))
-            sample.slots = max(sample.slots, self._open[form])
+            return slot.forward(slot_inputs, step_inputs.rng_key_of(microbatch), weight, self._step_outputs)
+        if signature and signature not in self._free and signature not in self._graphs.eager:
+            sample = self.samples.setdefault(signature, Sample(map_keeping_layout(_on_meta, slot_inputs)))
+            sample.slots = max(sample.slots, list(self._signatures.values()).count(signature))
         return self._eager.forward(microbatch, inputs)
 
     def backward(self, microbatch: int, gradients: Messages, split: bool) -> Messages:
-        form, slot = self._forms[microbatch], self._busy.get(microbatch)
-        if slot:
-            if not self._fits(gradients, slot.gradients):
-                self._bar(form)
+        signature = self._signatures[microbatch]
+        if slot := self._busy.get(microbatch):
+            if not self._check_gradients(signature, gradients, slot.output_grads):
                 raise Misfit
             return slot.backward(gradients)
-        if sample := self.samples.get(form):  # type: ignore[arg-type]
-            if self._fits(gradients, gradients if sample.gradients is None else sample.gradients):
-                sample.gradients, sample.split = mapped(_hollow, gradients), sample.split or split
-            else:
-                self._bar(form)
+        sample = self.samples.get(signature)
+        if sample and self._check_gradients(signature, gradients, sample.gradients):
+            sample.gradients = map_messages(_on_meta, gradients)
+            sample.split |= split
         return self._eager.backward(microbatch, gradients, split)
 
     def weight_gradients(self, microbatch: int, last: bool) -> None:
-        form = self._forms.pop(microbatch)
-        self._open[form] -= 1
-        if form and (slot := self._busy.pop(microbatch, None)):
+        signature = self._signatures.pop(microbatch)
+        if slot := self._busy.pop(microbatch, None):
             slot.weight_gradients()
-            self._free[form].append(slot)
+            self._free[signature].append(slot)
         else:
             self._eager.weight_gradients(microbatch, last=False)
         if last:
             self._eager.flush()
 
-    def _with_batch(self, microbatch: int, inputs: Messages) -> Messages | None:
-        batch = self._step_inputs.microbatches[microbatch][:3]
-        try:
+    def _slot_inputs(self, microbatch: int, inputs: Messages) -> Messages:
+        """Return the inputs with the microbatch added as a message, or no messages if a slot cannot hold them."""
+        batch = self._step_inputs.microbatches[microbatch][:3]  # the arguments, the keywords and the target
+        with contextlib.suppress(Exception):  # pickling may fail in any way; the plan's remarks report it
             message = pack(list(batch))
-            # Tensors within other objects are not moved to the device.
-            reached = {id(tensor) for tensor in tensors_in(batch)} == set(map(id, message.tensors))
-            if reached and all(map(is_plain, message.tensors)) and self._are_plain(inputs):
+            # A tensor within some other object would not be moved to the device.
+            all_reachable = set(map(id, tensors_in(batch))) == set(map(id, message.tensors))
+            if all_reachable and all(map(is_plain, message.tensors)) and self._are_plain(inputs):
                 return {BATCH: message, **inputs}
-        except Exception:
-            pass
-        self._store.barred[None] = _ODD
-        return None
+        self._graphs.eager[()] = (
+            "its batch or input holds a tensor that is not dense, one off its device, "
+            "or an object that cannot be copied"
+        )
+        return {}
 
     def _are_plain(self, messages: Messages) -> bool:
-        return all(
-            is_plain(t) and t.device == self._step_inputs.rng_key.device for p in messages.values() for t in p.tensors
-        )
+        """Return whether all the messages' tensors are dense and on this rank's device."""
+        device = self._step_inputs.rng_key.device
+        return all(is_plain(t) and t.device == device for message in messages.values() for t in message.tensors)
 
-    def _fits(self, gradients: Messages, expected: Messages) -> bool:
-        return self._are_plain(gradients) and Form.of(gradients, strides=False) == Form.of(expected, strides=False)
-
-    def _bar(self, form: Any) -> None:
-        self._store.barred[form] = _VARYING
-        self._store.slots.pop(form, None)
-        self.samples.pop(form, None)
-
-
-def _hollow(tensor: Tensor) -> Tensor:
-    return torch.empty_like(tensor, device="meta")
+    def _check_gradients(self, signature: Signature, gradients: Messages, expected: Messages | None) -> bool:
+        """Return whether the gradients are like the `expected` ones, if any. If not, keep the signature eager."""
+        if self._are_plain(gradients) and (
+            expected is None or signature_of(gradients, strides=False) == signature_of(expected, strides=False)
+        ):
+            return True
+        self._graphs.eager[signature] = "which of its results get a gradient changes from microbatch to microbatch"
+        self._graphs.slots.pop(signature, None)
+        self.samples.pop(signature, None)
+        return False

@@ -1,4 +1,4 @@
-"""What graphs have baked in: the model's Python state, and the addresses of its tensors."""
+"""The state that a captured graph has built in: the model's Python variables, and the addresses of its tensors."""
 
 import operator
 from typing import Any
@@ -7,40 +7,40 @@ import torch
 from torch import nn
 
 from stagewise import private
-from stagewise.model.front import Front
-from stagewise.model.state.tensors import Tensors
+from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.tracking.variables import differ, variables
 
 
-class State:
-    """As it is now. `held` names this rank's tensors."""
+class CapturedState:
+    """Remembers that state as it is when this object is made. Once it has changed, the graphs are out of date."""
 
-    def __init__(self, front: Front, loss_fn: Any, tensors: Tensors, held: list[str]) -> None:
-        self._front, self._tensors, self._held = front, tensors, held
-        self._modules = [*front.root.modules(), *(loss_fn.modules() if isinstance(loss_fn, nn.Module) else ())]
-        self._variables = variables(front.root, [*front.layers().values(), loss_fn])
+    def __init__(self, model: LocalModel) -> None:
+        self._model, front, loss_fn = model, model.front, model.options.loss_fn
+        self._modules = list(front.root.modules())
+        reachable = variables(front.root, [*front.layers().values(), loss_fn])
         if isinstance(loss_fn, nn.Module):
-            self._variables += variables(loss_fn, [])
+            self._modules += loss_fn.modules()
+            reachable += variables(loss_fn, [])
         # A replay reads a tensor's memory as it is then, and comparing a large one would cost too much.
-        self._variables = [own for own in self._variables if not (own.content and own.content.is_large)]
-        self._values = [variable.read() for variable in self._variables]
-        self._places = self._find_places()
+        self._readings = [(v, v.read()) for v in reachable if not (v.content and v.content.is_large)]
+        self._structure = self._read_structure()
 
     def change(self) -> str:
-        """The name of something that has changed since, if anything has."""
-        for variable, value in zip(self._variables, self._values, strict=True):
-            if _differ(variable.read(), value):
+        """Return the name of something that has changed, or "" if nothing has."""
+        for variable, old in self._readings:
+            new = variable.read()
+            # The device idles meanwhile, so the usual case is settled first, by a loop that runs in C.
+            identical = len(new) == len(old) and all(map(operator.is_, new, old))
+            if not identical and differ(new, old):
                 return variable.label
-        return "a parameter, a buffer or a submodule" if differ(self._find_places(), self._places) else ""
+        return "a parameter, a buffer or a submodule" if differ(self._read_structure(), self._structure) else ""
 
-    def _find_places(self) -> list[Any]:
-        found: list[Any] = [child for module in self._modules for child in private.child_table(module).values()]
-        for tensor in map(self._tensors.__getitem__, self._held):
-            dense = tensor is not None and tensor.layout == torch.strided
-            found += [tensor, tensor.untyped_storage(), tensor.data_ptr(), tensor.requires_grad] if dense else [tensor]
-        return [*found, self._front.wanted]
-
-
-def _differ(new: list[Any], old: list[Any]) -> bool:
-    """The device idles while all this is compared, so the usual case is settled by one sweep in C."""
-    return not (len(new) == len(old) and all(map(operator.is_, new, old))) and differ(new, old)
+    def _read_structure(self) -> list[Any]:
+        """Return the submodules, this rank's tensors with their addresses, and which stored tensors cross a cut."""
+        model = self._model
+        items: list[Any] = [child for module in self._modules for child in private.child_table(module).values()]
+        for tensor in map(model.tensors.__getitem__, model.param_placement.held):
+            items.append(tensor)
+            if tensor is not None and tensor.layout == torch.strided:
+                items += [tensor.untyped_storage(), tensor.data_ptr(), tensor.requires_grad]
+        return [*items, model.front.wanted]
