@@ -2,8 +2,11 @@
 
 import copy
 import dataclasses
+import inspect
 import random
+import re
 import resource
+import textwrap
 
 import pytest
 import torch
@@ -17,7 +20,7 @@ from stagewise.model.state.tensors import Tensors
 from stagewise.plan.units import total
 
 ARITHMETIC = sw.Hardware("abacus", memory=1e15, flops=1, bandwidth=1e30, link=1e30, overhead=0)
-"""On this, a second is an operation."""
+"""This device does one operation a second, and nothing else takes time on it."""
 CALLS = 0
 
 
@@ -26,7 +29,7 @@ def estimate(model, example, **options):
 
 
 def on_meta(model):
-    """`Module.to` would part tied weights."""
+    """Return a copy on the meta device. `Module.to` would untie tied weights."""
     tensors = Tensors(model := copy.deepcopy(model))
     for name, tensor in dict(tensors).items():
         empty = tensor.detach().to("meta")
@@ -88,8 +91,8 @@ def test_a_list_with_a_tie_a_stash_and_running_statistics():
 
     shared, (x, y) = nn.Linear(6, 6), rows()
     model = plain([shared, keep, nn.BatchNorm1d(6), *mlp(2), lambda x: x + sw.pop("skip"), shared])
-    for given in (model, on_meta(model)):
-        plan = estimate(given, (x, y), loss_fn=F.mse_loss)
+    for variant in (model, on_meta(model)):
+        plan = estimate(variant, (x, y), loss_fn=F.mse_loss)
         assert [unit.stateful for unit in plan.units] == [False, False, True, False, False, False, False]
         assert_like_a_survey(plan, model, F.mse_loss, x, target=y)
 
@@ -175,8 +178,8 @@ def test_experts_are_counted_by_the_tokens_routed(implementation):
 
 
 def test_identical_blocks_are_counted_once(monkeypatch):
-    counted, count = [], counts.Counts._count
-    monkeypatch.setattr(counts.Counts, "_count", lambda *args: counted.append(type(args[2])) or count(*args))
+    counted, count = [], counts.CountedCosts._measure
+    monkeypatch.setattr(counts.CountedCosts, "_measure", lambda *args: counted.append(type(args[2])) or count(*args))
     estimate(Transformer(depth=5), tokens(4, 8))
     assert counted == [nn.Embedding, Block, nn.LayerNorm]
 
@@ -217,9 +220,9 @@ def test_a_memory_limit_brings_recomputation():
 TENSOR_PLAN = {"blocks.*.mlp.0": "colwise", "blocks.*.mlp.2": "rowwise"}
 
 
-def kept(modules, optimizer):
-    state = [own for entry in optimizer.state.values() for own in entry.values() if own.ndim]
-    return sum(own.nbytes for own in state)
+def state_bytes(modules, optimizer):
+    state = [tensor for entry in optimizer.state.values() for tensor in entry.values() if tensor.ndim]
+    return sum(tensor.nbytes for tensor in state)
 
 
 @pytest.mark.parametrize("grid", [{"shard": "gradients"}, {"shard": "optimizer", "tensor_parallel": 2}])
@@ -231,7 +234,7 @@ def test_the_optimizers_state_is_that_of_a_real_grids_fullest_worker(grid):
     assert plan.units[1].footprint.result == 3 * 4 * 16 * 8, "a microbatch of one replica, from the whole block"
     with sw.Pipeline(model, plan=plan, launch="inline", device="cpu", **grid) as pipe:
         assert pipe.train_step(batch).loss == pytest.approx(model(batch).item())
-        real = torch.tensor(pipe.on_ranks(kept)).view(2, -1).amax(1)
+        real = torch.tensor(pipe.on_ranks(state_bytes)).view(2, -1).amax(1)
     assert [memory.optimizer for memory in plan.predicted.memory] == real.tolist()
 
 
@@ -337,3 +340,14 @@ def test_mistakes_in_the_hardware():
     with pytest.raises(sw.ConfigError, match=r"(?s)devices_per_host=0.*network=0"):
         dataclasses.replace(ARITHMETIC, network=0, devices_per_host=0)
     assert sw.Hardware.named("h100") == sw.Hardware.named("H100")
+
+
+@pytest.mark.parametrize("call", [sw.make_plan, sw.Hardware, sw.Hardware.named])
+def test_each_parameter_is_documented(call):
+    entries = re.findall(r"^    ([a-z0-9_]+): ", inspect.getdoc(call), re.MULTILINE)
+    assert entries == list(inspect.signature(call).parameters)
+
+
+def test_the_documented_example_runs():
+    example = inspect.getdoc(sw.make_plan).partition("Example:\n")[2].partition("\nArgs:")[0]
+    exec(textwrap.dedent(example), {"torch": torch, "sw": sw})

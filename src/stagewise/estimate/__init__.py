@@ -1,1 +1,1 @@
-"""Plan a model that cannot run here, from its shapes, counted operations and a described device."""
+"""Plan a model that cannot run here, from its shapes, its counted operations and a description of the device."""

@@ -1,7 +1,6 @@
-"""A survey of a hollow copy of the model."""
+"""Run planning's survey on a copy of the model whose weights are hollow."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,30 +8,30 @@ from torch import Tensor
 from stagewise import private
 from stagewise.batch.arguments import Batch
 from stagewise.errors import ConfigError, PipelineError
-from stagewise.estimate.counts import Counts
+from stagewise.estimate.counts import CountedCosts
 from stagewise.estimate.hardware import Hardware
 from stagewise.estimate.hollow import Hollow, ValuesNeeded
-from stagewise.estimate.kernels import Kernels
-from stagewise.estimate.operations import Counting
+from stagewise.estimate.kernels import GpuKernels
+from stagewise.estimate.operations import OperationCounter
 from stagewise.launch.base import copying
 from stagewise.model import huggingface, randomness
 from stagewise.model.front import Front
 from stagewise.model.randomness import RngKey
+from stagewise.model.scope import LOSS_FN
 from stagewise.model.state import absent, blueprint
 from stagewise.model.state.modes import Modes
 from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
-from stagewise.plan.units import Unit
 from stagewise.runtime.surveying.hidden_state import HiddenState
 from stagewise.runtime.surveying.remote_weights import RemoteWeights
-from stagewise.runtime.surveying.survey import Facts, Survey
+from stagewise.runtime.surveying.survey import Survey, SurveyResult
 
 _CPU = torch.device("cpu")
 _WAY_OUT = "Failing that, sw.Pipeline(model, example=...) plans with real values, on ranks that can hold the model."
 
 
 def with_lazy_built(front: Front, options: Options) -> tuple[Front, Options]:
-    """If the model has lazy layers: a copy in which they are built, on the meta device."""
+    """Return the model if it has no lazy layers, and otherwise a copy in which they are built on the meta device."""
     if not front.lazy():
         return front, options
     front, options = _copy(front, options)
@@ -43,48 +42,43 @@ def with_lazy_built(front: Front, options: Options) -> tuple[Front, Options]:
     return front, options
 
 
-class Estimation:
+class HollowSurvey:
+    """Surveys a model for the described `devices`, one for each rank. The units' costs are those on the first."""
+
     def __init__(self, front: Front, options: Options, devices: Sequence[Hardware]) -> None:
         self._front, self._options, self._devices = front, options, devices
-        self._hollow, self._originals = Hollow(), Tensors(front.root)
+        self._hollow = Hollow()
         self.speeds: tuple[float, ...] = ()
-        """Each rank's, as the latest survey found them. The units' costs are those of the first."""
+        """Each rank's speed relative to the first's, as the latest run has found."""
 
-    def look(self, sample: Batch, microbatches: int) -> Facts:
+    def run(self, sample: Batch, microbatches: int) -> SurveyResult:
+        """Survey a new copy of the model on one microbatch, in a step that has `microbatches` of them."""
         with torch.inference_mode(False), _CPU, randomness.preserved([_CPU]), self._hollow:
             front, options = _copy(self._front, self._options)
             huggingface.register(front.root)
             Modes(front.root, options.keep_eval).set(training=True)
-            return self._survey(front, options, sample, microbatches)
-
-    def _survey(self, front: Front, options: Options, sample: Batch, microbatches: int) -> Facts:
-        @contextlib.contextmanager
-        def around(position: int, *_: object) -> Iterator[None]:
-            yield
-            counts.ran(position)
-
-        def judged(units: list[Unit]) -> list[Unit]:
-            """Put Python state back. Without values, no change of it can be shown to bar a cut; the pipeline checks."""
-            return hidden.judge(units, [], lambda _: [])
-
-        counting, remote_weights = Counting(), _HollowWeights(Tensors(front.root), self._originals, self._hollow)
-        kernels, hidden = Kernels(self._hollow, counting), HiddenState(front, options.loss_fn)
-        counts = Counts(front.root, remote_weights, microbatches, counting, kernels, self._devices[0])
-        survey = Survey(front, options, RngKey((0,), _CPU), remote_weights, counts)
-        survey.around = around
-        try:
-            with counting, kernels:
-                facts = survey.run(sample, "gradients", with_loss=False)
-        except Exception as error:
-            judged([])
-            raise _explained(error, survey.unit) from error
-        speeds = {device: counts.speed(device) for device in set(self._devices)}
+            weights = _HollowWeights(Tensors(front.root), Tensors(self._front.root), self._hollow)
+            counter = OperationCounter()
+            kernels = GpuKernels(self._hollow, counter)
+            costs = CountedCosts(front.root, weights, microbatches, counter, kernels, self._devices[0])
+            survey = Survey(front, options, RngKey((0,), _CPU), weights, costs, costs.around_unit)
+            # Without values, no change of Python state can be shown to bar a cut, so the real pipeline checks that.
+            # Given no results to compare, `bar_cuts` only marks the stateful units and puts the state back.
+            hidden_state = HiddenState(front, options.loss_fn)
+            try:
+                with counter, kernels:
+                    result = survey.run(sample, "gradients", with_loss=False)
+            except Exception as error:
+                hidden_state.bar_cuts([], [], lambda _: [])
+                raise _config_error(error, survey.unit) from error
+            units = front.link(hidden_state.bar_cuts(result.units, [], lambda _: []))
+        speeds = {device: costs.speed(device) for device in set(self._devices)}
         self.speeds = tuple(speeds[device] for device in self._devices)
-        return facts._replace(units=front.link(judged(facts.units)))
+        return result._replace(units=units)
 
 
 class _HollowWeights(RemoteWeights):
-    """Parameters are hollow, and a buffer has its values if the model has them."""
+    """Lends the copy hollow parameters, and buffers that have their real values if the model has those."""
 
     def __init__(self, tensors: Tensors, originals: Tensors, hollow: Hollow) -> None:
         def borrow(name: str) -> Tensor:
@@ -94,34 +88,39 @@ class _HollowWeights(RemoteWeights):
 
         super().__init__(tensors, borrow, _CPU)
         self._hollow = hollow
-        self._stash: dict[str, int] = {}
+        self._versions: dict[str, int] = {}
+        """The version counter of each borrowed tensor when it was taken."""
 
     def take(self, name: str) -> None:
         super().take(name)
         with private.plain_tensors():
-            self._stash.setdefault(name, private.version(self.tensors[name]))
+            self._versions.setdefault(name, private.version(self.tensors[name]))
 
-    def settle(self) -> list[str]:
-        """Hollow values cannot be compared, so such a buffer counts as changed if it has been written to."""
+    def release(self) -> list[str]:
+        """Hollow values cannot be compared, so a hollow buffer counts as changed if it has been written to."""
         with private.plain_tensors():
-            for name, first in self.open.items():
-                if first is not None and (tensor := self.tensors[name]) in self._hollow:
-                    if first not in self._hollow or private.version(tensor) != self._stash[name]:
+            for name, before in self.borrowed.items():
+                if before is not None and self.tensors[name] in self._hollow:
+                    if before not in self._hollow or private.version(self.tensors[name]) != self._versions[name]:
                         self.written.add(name)
-                    self.open[name] = None
-        self._stash.clear()
-        return super().settle()
+                    self.borrowed[name] = None  # so that the base class compares nothing
+        self._versions.clear()
+        return super().release()
 
 
 def _copy(front: Front, options: Options) -> tuple[Front, Options]:
+    """Copy the model with its parameters and buffers absent, and the options whose functions may refer to it."""
     parts = [*front.root.modules(), *front.captured]
     with copying():
-        drawn = blueprint.for_this_process((front, options), Tensors(front.root), parts)
-        return drawn.build(lambda tensor: tensor.detach().to("meta" if tensor.is_meta else _CPU, copy=True))
+        recipe = blueprint.for_this_process((front, options), Tensors(front.root), parts)
+        return recipe.build(lambda tensor: tensor.detach().to("meta" if tensor.is_meta else _CPU, copy=True))
 
 
-def _explained(error: Exception, unit: str) -> PipelineError:
-    who = unit if unit == "loss_fn" else f"Unit {unit}" if unit else "The model's forward, between its units,"
+def _config_error(error: Exception, unit: str) -> ConfigError:
+    """Return the error for the user, for an exception that the model has raised in `unit`."""
+    who = "The model's forward, between its units,"
+    if unit:
+        who = unit if unit == LOSS_FN else f"Unit {unit}"
     if isinstance(error, ValuesNeeded):
         return ConfigError(
             f"{who} {error} on a tensor whose values an estimate does not have: it comes from the weights or from a "

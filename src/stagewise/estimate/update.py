@@ -1,6 +1,5 @@
-"""What the optimizer's step would take on a described device."""
+"""Estimate the time and the memory of the optimizer's step on a described device."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,24 +7,26 @@ import torch
 from torch import Tensor, nn
 
 from stagewise.estimate.hardware import Hardware
-from stagewise.estimate.operations import Counting
+from stagewise.estimate.operations import OperationCounter
 from stagewise.model.state import absent
 from stagewise.parallel import gradients
 from stagewise.plan.costs.machine import Update
 from stagewise.runtime.surveying import calibration
+from stagewise.runtime.surveying.failures import MayFail
 
-_SIDE = 512  # of the matrix that stands in for the weights
-_ADAM_PASSES = 22  # over the weights' bytes, for an optimizer that will not take the stand-in
+_SIDE = 512  # the side of the square matrix that stands in for the weights
+_ADAM_PASSES = 22  # how often Adam and clipping go over the weights' bytes
 
 _Factory = Callable[[Any], torch.optim.Optimizer]
 
 
 def update_on(device: Hardware, factory: _Factory | None, weights: Sequence[Tensor]) -> Update:
-    """The optimizer is tried on a small real tensor, which shows its state and the bytes that it moves."""
+    """Try the optimizer on a small real tensor, which shows its state and the bytes that it moves."""
     if factory is None or not weights:
         return Update()
 
     def as_on_a_gpu(parameters: Any) -> torch.optim.Optimizer:
+        """Build the optimizer with `foreach`, which torch chooses by default on a GPU."""
         optimizer = factory(parameters)
         for group in optimizer.param_groups:
             if group.get("foreach", False) is None and not group.get("fused"):
@@ -39,14 +40,15 @@ def update_on(device: Hardware, factory: _Factory | None, weights: Sequence[Tens
 
 
 def _passes(factory: _Factory, like: Tensor) -> float:
+    """Return the bytes that clipping and a step move for each byte of the weights, or Adam's if that cannot be told."""
     parameter = nn.Parameter(torch.ones_like(like))
     parameter.grad = torch.ones_like(like)
-    with contextlib.suppress(Exception):
+    with MayFail("The optimizer refuses a stand-in weight, so the estimate assumes that it takes Adam's time"):
         optimizer = factory([parameter])
-        if [id(own) for group in optimizer.param_groups for own in group["params"]] == [id(parameter)]:
-            optimizer.step()  # the first makes the state
-            with Counting() as counting:
+        if [id(p) for group in optimizer.param_groups for p in group["params"]] == [id(parameter)]:
+            optimizer.step()  # the first step creates the state
+            with OperationCounter() as counter:
                 gradients.squared_norm([parameter])
                 optimizer.step()
-            return sum(operation.bytes for operation in counting.take()[0].elements()) / like.nbytes
+            return sum(operation.bytes for operation in counter.take()[0].elements()) / like.nbytes
     return _ADAM_PASSES

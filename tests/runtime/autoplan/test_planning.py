@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import logging
 import weakref
 
 import pytest
@@ -11,13 +12,15 @@ from oracle import assert_matches, assert_same, check, dense, everywhere, mlp, p
 from torch import nn
 
 import stagewise as sw
+from stagewise.errors import RankLost
 from stagewise.plan.costs.machine import Machine
 from stagewise.plan.planner.choose import best_plan
 from stagewise.plan.planner.layouts import Request
 from stagewise.plan.units import Cost
 from stagewise.runtime.autograd import offload
 from stagewise.runtime.autograd.grad_pool import GradBufferPool
-from stagewise.runtime.surveying import costs
+from stagewise.runtime.surveying import calibration, costs
+from stagewise.runtime.surveying.failures import MayFail
 
 
 def adam(parameters):
@@ -55,7 +58,7 @@ def text(count=8, vocabulary=40):
 
 
 def spread(model, example, heavy, ranks=2, **options):
-    """A plan made as if that unit were heavy."""
+    """Return a plan that is made as if the unit `heavy` took 20 times as long as the others."""
     with pipeline(model, "1f1b", ranks, example=example, **options) as pipe:
         units = pipe.plan.units
     units = [
@@ -142,13 +145,13 @@ def test_ranks_of_other_kinds_are_timed(monkeypatch):
     monkeypatch.setattr(
         "stagewise.runtime.surveying.calibration._identity", lambda device: ("host", next(kinds), 2**40)
     )
-    monkeypatch.setattr("stagewise.runtime.surveying.calibration._multiplying", lambda device: next(seconds))
+    monkeypatch.setattr("stagewise.runtime.surveying.calibration._matmul_seconds", lambda device: next(seconds))
     machine = check(mlp(), *rows(), "auto").machine
     assert machine.speeds == (1.0, 3.0) and machine.limits == (2**39, 2**39)
 
 
 def test_replicas_whose_ranks_differ_in_kind_in_only_one_of_them(monkeypatch):
-    """As on hosts with 1 and 3 processes."""
+    """This happens on two hosts with 1 and 3 processes."""
     kinds = iter(["first", "second", "second", "second"])
     monkeypatch.setattr(
         "stagewise.runtime.surveying.calibration._identity", lambda device: ("host", next(kinds), 2**40)
@@ -293,3 +296,30 @@ def test_large_gradients_over_several_steps():
             pipe.forward_backward(**batch), pipe.train_step(**batch)
             optimizer.zero_grad(), (2 * model(**batch)).backward(), optimizer.step()
         assert_same(pipe.state_dict(), model.state_dict())
+
+
+class TestLog:
+    @pytest.fixture(autouse=True)
+    def _info(self, caplog):
+        caplog.set_level(logging.INFO, "stagewise")
+
+    def test_has_each_survey_and_plan(self, caplog):
+        with pipeline(mlp(), "1f1b", microbatches=2) as pipe:
+            for _ in range(2):
+                pipe.forward_backward(rows(8)[0], target=rows(8)[1])
+            assert caplog.text.count("Surveying the model on 4 rows: goal=gradients, measuring=True.") == 1
+            assert f"New plan: 1f1b, 2 microbatches, split={pipe.plan.split}." in caplog.text
+
+    def test_names_a_unit_that_cannot_be_rehearsed(self, caplog, monkeypatch):
+        monkeypatch.setattr(costs, "time_actions", lambda *args: 1 / 0)
+        check(mlp(), *rows(), "auto")
+        assert "Unit 0 cannot be rehearsed, so its cost is guessed: ZeroDivisionError" in caplog.text
+
+    def test_says_that_an_optimizer_is_taken_for_adam(self, caplog):
+        update = calibration.update(lambda parameters: 1 / 0, [torch.ones(4)], frugal=True)
+        assert update.state == 2 and "Adam's memory: ZeroDivisionError" in caplog.text
+
+
+def test_a_trial_that_may_fail_does_not_hide_a_lost_rank():
+    with pytest.raises(RankLost), MayFail("It goes on"):
+        raise RankLost(1, "Rank 1 has died.")

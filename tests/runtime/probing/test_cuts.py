@@ -1,6 +1,7 @@
 """The cut is checked: where layers mix rows or keep state, the batch is cut rightly, left whole, or refused."""
 
 import copy
+import logging
 import warnings
 
 import numpy as np
@@ -58,8 +59,8 @@ def test_a_list_with_an_entry_for_each_row(lengths):
     model = Net(lambda h, lengths: torch.stack([row[n - 1] for row, n in zip(h, lengths, strict=False)]))
     x, y, later = torch.randn(8, 5, 8), torch.randn(8, 8), [5, 4, 3, 2, 1, 1, 2, 3]
     with pipeline(model) as pipe:
-        for own in (lengths, later):
-            assert_matches(pipe, model, F.mse_loss(model(x, own), y), x, own, target=y)
+        for entries in (lengths, later):
+            assert_matches(pipe, model, F.mse_loss(model(x, entries), y), x, entries, target=y)
 
 
 def test_a_list_that_is_as_long_as_the_rows_by_chance():
@@ -284,3 +285,19 @@ def test_a_backward_that_adds_a_gradient_of_its_own():
     model, (x, y) = Net(Router(8, 4)), rows(8, 8)
     with pipeline(model) as pipe, pytest.warns(UserWarning, match="unit between adds a gradient"):
         assert_matches(pipe, model, F.mse_loss(model(x), y), x, target=y)
+
+
+@pytest.mark.parametrize(
+    ("between", "loss_fn", "message"),
+    [
+        (torch.tanh, F.mse_loss, "along dimension 0. Any loss is put together from sums over rows."),
+        (torch.tanh, lambda output, y: (output @ y.T).amax(), "Any loss is computed once, on the whole batch."),
+        (lambda h: h + h.roll(1, 0), F.mse_loss, "one microbatch, because the code before unit last mixes"),
+    ],
+)
+def test_the_decision_is_logged(between, loss_fn, message, caplog):
+    x, y = rows(7, 8)
+    warnings.filterwarnings("ignore", "The batch runs as one")
+    with caplog.at_level(logging.INFO, "stagewise"), pipeline(Net(between), loss_fn=loss_fn) as pipe:
+        pipe.forward_backward(x, target=y)
+    assert message in caplog.text

@@ -1,1 +1,1 @@
-"""Make the first plan at start-up, and a measured one once there is a batch."""
+"""Make a first plan at start-up, and a measured one once there is a batch."""

@@ -1,7 +1,8 @@
-"""Plan with a real batch: rank 0 surveys the model and chooses, the others lend it weights and then follow."""
+"""Plan with a real batch. Rank 0 surveys the model and chooses a plan, while the other workers lend it weights."""
 
 import dataclasses
 import functools
+import logging
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from stagewise.batch.arguments import Batch
 from stagewise.batch.rows import Rows
-from stagewise.errors import PipelineError, RankError, RankLost
+from stagewise.errors import PipelineError, RankError
+from stagewise.model.scope import LOSS_FN
 from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
 from stagewise.parallel.context import rank_error
@@ -32,64 +34,75 @@ from stagewise.runtime.steps.example import check_arguments
 from stagewise.runtime.steps.intake import LocalBatch, from_replica
 from stagewise.runtime.surveying import calibration
 from stagewise.runtime.surveying.costs import Costs
+from stagewise.runtime.surveying.failures import MayFail
 from stagewise.runtime.surveying.hidden_state import HiddenState
-from stagewise.runtime.surveying.measure import CAREFUL, ROUGH, Effort
 from stagewise.runtime.surveying.remote_weights import Borrow, RemoteWeights, on_first_rank, throwaway_copy
-from stagewise.runtime.surveying.survey import Around, Facts, Survey
+from stagewise.runtime.surveying.survey import AroundUnit, Survey, SurveyResult
 from stagewise.values.nested import tensors_in
 
+logger = logging.getLogger(__name__)
+
 _DEPTH = {"output": 1, "loss": 2, "example": 3, "gradients": 4}
-"""How much of the model a survey for each purpose sees."""
+"""How much of the model a survey sees, by its purpose. An example is measured, but may lack the loss."""
 
-_COPIES = 4
-"""Of the joined results, that a loss on the whole batch is taken to need: the parts, the whole, and their gradients."""
-
-_Timing = tuple[int, Effort]
-"""For a survey that measures: the number of microbatches, and how carefully."""
+_JOIN_COPIES = 4
+"""A loss on the whole batch is assumed to keep its inputs four times: as parts, joined, and two gradients."""
 
 
 class Planning:
+    """Replaces the rank's plan as batches show more of the model. All workers call its methods together."""
+
     def __init__(self, rank: RankState) -> None:
         self._rank = rank
         self._depth = 0
+        """The `_DEPTH` of the survey that the current plan comes from."""
         self._signatures: set[tuple[Any, ...]] = set()
-        self._explained: tuple[Decision, list[str]] | None = None
+        """The signatures of the batches whose loss has been surveyed."""
+        self._explained: Decision | None = None
+        self._explanation: list[str] = []
+        """The plan's remarks about the decision `_explained`."""
 
     @property
     def begun(self) -> bool:
-        """Whether any call has been planned with."""
+        """Whether any batch has been planned with."""
         return self._depth > 0
 
     def prepare(self, local_batch: LocalBatch, goal: Goal, example: bool = False) -> None:
-        """Survey the model if this call asks more of it than any before, or has other arguments for the loss.
+        """Survey the model and plan anew if this call asks more of the model than any call before.
 
-        An `example` need not have what the loss takes.
+        A batch with new arguments for the loss is surveyed too, but only to check the model. An `example` may lack the
+        arguments that the loss takes.
         """
         rank = self._rank
-        if goal == "gradients" and rank.following.take_need_to_plan():  # more weights need gradients and state
+        if goal == "gradients" and rank.following.take_need_to_plan():  # more weights need gradients and state now
             self._depth = min(self._depth, _DEPTH["loss"])
         deeper = _DEPTH["example" if example else goal] > self._depth
-        new_loss = goal != "output" and not example and local_batch.signature not in self._signatures
+        with_loss = goal != "output" and not example
+        new_loss = with_loss and local_batch.signature not in self._signatures
         if not (rank.options.survey and (deeper or new_loss)):
             return
         with rank.context.activity.unhurried():
-            donor = next(replica for replica, count in enumerate(local_batch.counts) if count)
+            donor = next(dp_rank for dp_rank, count in enumerate(local_batch.counts) if count)
             batch, microbatches = from_replica(rank, donor, (local_batch.given, local_batch.microbatches))
             sample = local_batch._replace(given=batch, microbatches=microbatches)
-            facts, plan = self._survey(sample, goal, example, deeper)
+            result, plan = self._survey_and_plan(sample, goal, with_loss, deeper)
             if plan:
-                rank.adopt(plan, facts.beyond_torch)
-                self._explained = None
+                schedule = plan.schedule if isinstance(plan.schedule, str) else "the user's schedule"
+                logger.info(
+                    "New plan: %s, %d microbatches, split=%s. %s", schedule, plan.microbatches, plan.split, plan.reason
+                )
+                rank.adopt(plan, result.beyond_torch)
+                self._explained, self._explanation = None, []
                 if rank.context.tp_size > 1:
                     tensor_parallel_trial.run(rank, _largest(microbatches) if microbatches else None)
-                self._depth = _DEPTH["example" if example and not facts.has_loss else goal]
-            if facts.has_loss:
+                self._depth = _DEPTH["example" if example and not result.has_loss else goal]
+            if result.has_loss:
                 self._signatures.add(local_batch.signature)
 
     def explain(self, decision: Decision) -> None:
-        """Let the plan say how training batches are cut and how their loss is put together."""
+        """Make the plan's remarks say how training batches are cut, and how their loss is put together."""
         rank = self._rank
-        if not rank.options.survey or (self._explained and self._explained[0] is decision):
+        if not rank.options.survey or self._explained is decision:
             return
         sentences = [str(decision.reading)]
         if why := decision.uncut_because(rank.options):
@@ -99,106 +112,114 @@ class Planning:
             if rank.options.compile and decision.method.units:
                 sentences.append("Its units sum over rows for the loss. Unless all are plain means, they run eagerly.")
         elif isinstance(decision.method, Join):
-            way = "The ranks hold all activations until then."
+            how = "The ranks hold all activations until then."
             if not rank.plan.holds_activations:
-                way = "A first forward without a graph feeds it, and a second forward is for the backward."
-            sentences.append(f"The loss runs once, on the whole batch, because {decision.method.why}. {way}")
-        earlier = self._explained[1] if self._explained else []
-        self._explained = decision, [sentence for sentence in sentences if sentence]
-        rank.partition.explain(self._explained[1], earlier)
+                how = "A first forward without a graph feeds it, and a second forward is for the backward."
+            sentences.append(f"The loss runs once, on the whole batch, because {decision.method.why}. {how}")
+        sentences = [sentence for sentence in sentences if sentence]
+        rank.partition.explain(sentences, outdated=self._explanation)
+        self._explained, self._explanation = decision, sentences
 
-    def _survey(self, local_batch: LocalBatch, goal: Goal, example: bool, deeper: bool) -> tuple[Facts, Plan | None]:
-        rank, machine, decision, microbatches = self._rank, None, local_batch.decision, local_batch.microbatches
+    def _survey_and_plan(
+        self, local_batch: LocalBatch, goal: Goal, with_loss: bool, deeper: bool
+    ) -> tuple[SurveyResult, Plan | None]:
+        """Return rank 0's survey, without its units, and a new plan if the survey is `deeper` than those before.
+
+        Costs are measured only for training, and only if neither the user nor the example has given a plan.
+        """
+        model, options = self._rank.model, self._rank.options
+        decision, microbatches = local_batch.decision, local_batch.microbatches
         join = decision.method if isinstance(decision.method, Join) and sum(local_batch.counts) > 1 else None
-        if deeper and goal == "gradients" and not (rank.options.plan or self._depth == _DEPTH["example"]):
-            largest = max(map(Tensor.numel, rank.model.tensors.parameters.values()), default=0)
-            machine = calibration.machine(rank.context, rank.options.limits(), largest, rank.model.front.has_outer_code)
+        machine = None
+        if deeper and goal == "gradients" and not (options.plan or self._depth == _DEPTH["example"]):
+            largest = max(map(Tensor.numel, model.tensors.parameters.values()), default=0)
+            machine = calibration.machine(model.context, options.limits(), largest, model.front.has_outer_code)
+        if options.microbatches == "auto" and machine and (decision.uncut_because(options) or decision.group > 1):
+            options = dataclasses.replace(options, microbatches=len(microbatches))  # the probe has left no choice
 
-        def lead(borrow: Borrow) -> tuple[Facts, Plan | None]:
-            rows = Rows(local_batch.given, decision.reading, rank.model.front.root)
+        def lead(borrow: Borrow) -> tuple[SurveyResult, Plan | None]:
+            rows = Rows(local_batch.given, decision.reading, model.front.root)
 
-            def look(sample: Batch, count: int) -> Facts:
-                timing = (count, CAREFUL if rank.options.split == "auto" else ROUGH) if machine else None
-                surveyed = functools.partial(self._look, borrow, goal, goal != "output" and not example, timing)
-                return self._for_join(surveyed, sample, rows, join) if join else surveyed(sample)
+            def survey(sample: Batch, count: int) -> SurveyResult:
+                once = functools.partial(self._survey, borrow, goal, with_loss, count if machine else None)
+                return self._for_join(once, sample, rows, join) if join else once(sample)
 
             plan: Plan | None
             if machine:
-                options = rank.options
-                if options.microbatches == "auto" and (decision.uncut_because(options) or decision.group > 1):
-                    options = dataclasses.replace(options, microbatches=len(microbatches))
-                facts, variants = variants_of(look, rows, microbatches, options)
-                trained = [parameter for parameter in rank.model.tensors.parameters.values() if parameter.requires_grad]
-                update = calibration.update(rank.options.optimizer, trained, frugal=rank.options.from_files)
+                result, units_by_count = survey_for_each_count(survey, rows, microbatches, options)
+                trained = [parameter for parameter in model.tensors.parameters.values() if parameter.requires_grad]
+                update = calibration.update(options.optimizer, trained, frugal=options.from_files)
                 planner = best_plan_for_whole_loss if join else best_plan
-                plan = planner(variants, rank.options.request(), dataclasses.replace(machine, update=update))
+                plan = planner(units_by_count, model.options.request(), dataclasses.replace(machine, update=update))
             else:
-                facts = look(_largest(microbatches), len(microbatches))
-                plan = self._kept(facts.units, goal) if deeper else None
-            return facts._replace(units=[]), plan and dataclasses.replace(plan, remarks=())
+                result = survey(_largest(microbatches), len(microbatches))
+                plan = self._plan_without_costs(result.units, goal) if deeper else None
+            return result._replace(units=[]), dataclasses.replace(plan, remarks=()) if plan else None
 
-        return on_first_rank(rank.model, "planning", lead)
+        return on_first_rank(model, "planning", lead)
 
-    def _for_join(self, look: Callable[[Batch], Facts], sample: Batch, rows: Rows, join: Join) -> Facts:
-        """Survey a model whose loss runs on the whole batch, and charge the last unit with what that takes."""
-        sizes = [] if rows.given else list(sizes_to_try(rows.count, sample.rows + 1))
-        while True:
-            try:
-                facts = look(sample)
+    def _for_join(self, survey: Callable[[Batch], SurveyResult], sample: Batch, rows: Rows, join: Join) -> SurveyResult:
+        """Survey a model whose loss needs the whole batch, and add the loss's memory and weights to the last unit."""
+        # A loss that pairs or groups its rows may fail on those of a microbatch. Then try again with more rows.
+        larger_sizes = [] if rows.given else sizes_to_try(rows.count, sample.rows + 1)
+        for size in larger_sizes:
+            with MayFail(f"The survey fails on {sample.rows} rows, so it tries {size}", RankError):
+                result = survey(sample)
                 break
-            except RankLost:
-                raise
-            except RankError:  # a loss that pairs or groups its rows may fail on a microbatch's
-                if not sizes:
-                    raise
-                sample = rows.take(range(sizes.pop(0)))
-        *units, last = facts.units
-        scratch = max(last.footprint.scratch, _COPIES * join.row_bytes * rows.count)
+            sample = rows.take(range(size))
+        else:
+            result = survey(sample)
+        *units, last = result.units
+        scratch = max(last.footprint.scratch, _JOIN_COPIES * join.row_bytes * rows.count)
         tensors = last.tensors | self._rank.model.whole_sizes(join.weights)
         last = dataclasses.replace(
             last, tensors=tensors, footprint=last.footprint._replace(scratch=scratch), stateful=True
         )
-        return facts._replace(units=[*units, last])
+        return result._replace(units=[*units, last])
 
-    def _look(self, borrow: Borrow, goal: Goal, with_loss: bool, timing: _Timing | None, sample: Batch) -> Facts:
-        def again(around: Around) -> list[Tensor]:
-            repeat = Survey(front, options, rng_key, RemoteWeights(Tensors(front.root), borrow, rng_key.device))
-            repeat.around = around
-            repeat.run(sample, goal, with_loss)
-            return repeat.results
-
+    def _survey(
+        self, borrow: Borrow, goal: Goal, with_loss: bool, microbatches: int | None, sample: Batch
+    ) -> SurveyResult:
+        """Survey a new copy of the model on rank 0. Given a step's number of `microbatches`, measure its costs too."""
+        logger.info("Surveying the model on %d rows: goal=%s, measuring=%s.", sample.rows, goal, bool(microbatches))
         front, options = throwaway_copy(self._rank.model)
         check_arguments(front, sample, with_loss and options.loss_fn is not None)
         rng_key = self._rank.rng_key()
+
+        def rerun(around_unit: AroundUnit) -> list[Tensor]:
+            new_weights = RemoteWeights(Tensors(front.root), borrow, rng_key.device)
+            repeat = Survey(front, options, rng_key, new_weights, around_unit=around_unit)
+            repeat.run(sample, goal, with_loss)
+            return repeat.results
+
         remote_weights = RemoteWeights(Tensors(front.root), borrow, rng_key.device)
-        survey = Survey(
-            front, options, rng_key, remote_weights, Costs(front.root, remote_weights, *timing) if timing else None
-        )
-        hidden = HiddenState(front, options.loss_fn)
-        survey.around, survey.rehearsing = hidden.noting, hidden.unchanged
+        # Costs need to be precise only if they decide the split.
+        costs = Costs(front.root, remote_weights, microbatches, options.split == "auto") if microbatches else None
+        hidden_state = HiddenState(front, options.loss_fn)
+        survey = Survey(front, options, rng_key, remote_weights, costs, hidden_state.recording, hidden_state.restoring)
         try:
-            facts = survey.run(sample, goal, with_loss)
+            result = survey.run(sample, goal, with_loss)
         except PipelineError:
             raise
         except Exception as error:
-            raise self._blame(error, survey.unit) from error
-        units = [_unsplit(u) if compiles(front.layer(u.name), options) else u for u in facts.units]
-        return facts._replace(units=front.link(hidden.judge(units, survey.results, again)))
+            raise self._rank_error(error, survey.unit) from error
+        units = [_without_split_backward(u) if compiles(front.layer(u.name), options) else u for u in result.units]
+        return result._replace(units=front.link(hidden_state.bar_cuts(units, survey.results, rerun)))
 
-    def _kept(self, units: list[Unit], goal: Goal) -> Plan:
-        """Without measuring: the plan that was given or made from the example, if it suits the units."""
-        options, old = self._rank.options, self._rank.plan
-        same = [unit.name for unit in units] == [unit.name for unit in old.units]
+    def _plan_without_costs(self, units: list[Unit], goal: Goal) -> Plan:
+        """Return the user's plan, or the example's if it suits the units, or else a new plan that needs no costs."""
+        options, current = self._rank.options, self._rank.plan
+        same_units = [unit.name for unit in units] == [unit.name for unit in current.units]
         if options.plan:
-            return followed(old, units) if same or goal == "gradients" else old
-        if same and self._depth == _DEPTH["example"] and not obstacles(old, units):
-            return followed(old, units)
+            return followed(current, units) if same_units or goal == "gradients" else current
+        if same_units and self._depth == _DEPTH["example"] and not obstacles(current, units):
+            return followed(current, units)
         return unmeasured_plan(units, options, "uniform" if self._rank.model.built_lazily else "parameters")
 
-    def _blame(self, error: Exception, unit: str) -> PipelineError:
-        """Name the rank that has the unit, as a failure in any later step would."""
+    def _rank_error(self, error: Exception, unit: str) -> RankError:
+        """Wrap the model's exception in an error that names the unit's rank, as a failure in a later step would."""
         plan = self._rank.plan
-        pp_rank = plan.placement[-1] if unit == "loss_fn" else plan.unit_ranks.get(unit, 0)
+        pp_rank = plan.placement[-1] if unit == LOSS_FN else plan.unit_ranks.get(unit, 0)
         where = f"unit {unit}" if unit in plan.unit_ranks else unit or "the model"
         return rank_error(
             self._rank.context.global_rank_of(pp_rank, 0, 0),
@@ -207,32 +228,33 @@ class Planning:
         )
 
 
-def variants_of(
-    look: Callable[[Batch, int], Facts], batch: Rows, microbatches: list[Batch], options: Options
-) -> tuple[Facts, dict[int, list[Unit]]]:
-    """The units with their costs, for each count of microbatches that may be chosen. Two sizes are looked at for all.
+def survey_for_each_count(
+    survey: Callable[[Batch, int], SurveyResult], batch: Rows, microbatches: list[Batch], options: Options
+) -> tuple[SurveyResult, dict[int, list[Unit]]]:
+    """Return a survey's result, and the units with their costs for each number of microbatches that may be chosen.
 
-    `look` surveys a microbatch, and is told how many there are.
+    `survey` takes a microbatch and the number of microbatches in a step. For `microbatches="auto"` it is called for two
+    sizes, and the costs for all others are scaled from those.
     """
-    ranks, rows = options.ranks, sum(microbatch.rows for microbatch in microbatches)
+    rows = sum(microbatch.rows for microbatch in microbatches)
     if options.microbatches != "auto" or batch.given or rows == 1:
-        facts = look(_largest(microbatches), len(microbatches))
-        return facts, {len(microbatches): facts.units}
+        result = survey(_largest(microbatches), len(microbatches))
+        return result, {len(microbatches): result.units}
     replicas = 1 if options.own_shares else options.replicas
-    small = batch.cut_for(0, replicas, 8 * ranks)
-    large = batch.cut_for(0, replicas, max(1, len(small) // 4))
-    few, many = _largest(small), _largest(large)
-    facts = look(few, len(small))
-    measured = (few.rows, facts.units), (many.rows, look(many, len(large)).units)
-    return facts, {count: scaled(*measured, math.ceil(rows / count)) for count in counts_for(ranks, rows)}
+    fine_cut = batch.cut_for(0, replicas, 8 * options.ranks)
+    coarse_cut = batch.cut_for(0, replicas, max(1, len(fine_cut) // 4))
+    small, large = _largest(fine_cut), _largest(coarse_cut)
+    result = survey(small, len(fine_cut))
+    measured = (small.rows, result.units), (large.rows, survey(large, len(coarse_cut)).units)
+    return result, {count: scaled(*measured, math.ceil(rows / count)) for count in counts_for(options.ranks, rows)}
 
 
-def _unsplit(unit: Unit) -> Unit:
-    """For one that computes its weight gradients in B."""
-    cost = unit.cost and unit.cost._replace(B=unit.cost.BW, W=0.0)
+def _without_split_backward(unit: Unit) -> Unit:
+    """Return the unit as it is when it computes its weight gradients in `B`, as a compiled one does."""
+    cost = unit.cost._replace(B=unit.cost.BW, W=0.0) if unit.cost else None
     return dataclasses.replace(unit, cost=cost, footprint=unit.footprint._replace(deferred=0, waiting=0))
 
 
 def _largest(microbatches: list[Batch]) -> Batch:
-    """Return the one with the most tensors, such as one that has images, and among those with the most rows."""
+    """Return the microbatch with the most tensors, such as one that has images. Rows break a tie."""
     return max(microbatches, key=lambda microbatch: (len(tensors_in(microbatch[:3])), microbatch.rows))

@@ -1,8 +1,6 @@
-"""From a model whose tensors are all absent to a part under a first plan, made without a batch."""
+"""Start a worker: check the model and the options, build the lazy layers, and make a first plan without a batch."""
 
-import contextlib
 import dataclasses
-import functools
 from typing import Any
 
 import torch
@@ -25,111 +23,110 @@ from stagewise.plan.planner.layouts import cuts_are_free, layouts
 from stagewise.plan.units import Unit, parameters
 from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.rank import RankState
+from stagewise.runtime.surveying.failures import MayFail
 
 
 def start(front: Front, options: Options, context: ParallelContext) -> RankState:
+    """Return a worker's state under the first plan. All workers must call this together.
+
+    The model's tensors are absent, and stay so until the caller loads them. Only lazy layers get their weights here.
+    """
     huggingface.register(front.root)
-    _warm_up()
-    _move_loss(options.loss_fn, context.device)
-    summary = options.summary() | {"units": ", ".join(front.layers())} | _shapes(Tensors(front.root))
+    # The first backward imports much of torch, which must not count against an action's timeout.
+    result = torch.ones((), device="cpu", requires_grad=True).sin()
+    torch.autograd.backward([get_gradient_edge(result)], [torch.ones_like(result)])
+    if isinstance(options.loss_fn, torch.nn.Module):  # its tensors, such as class weights, go where the model's do
+        for tensor in Tensors(options.loss_fn).values():
+            if not absent.is_absent(tensor):
+                tensor.data = tensor.data.to(context.device)
+
+    shapes = {name: f"{list(tensor.shape)} {tensor.dtype}" for name, tensor in Tensors(front.root).items()}
+    summary = options.summary() | {"units": ", ".join(front.layers())} | shapes
     summaries, seeds = zip(*context.all_gather("start-up", lambda: (summary, options.seed)), strict=True)
     context.check_same("the options or the model", list(summaries), "Give each the same.")
     options = dataclasses.replace(options, seed=seeds[0])
-    plan, origins = first_plan(front, options), {}
+
+    plan = _first_plan(front, options)
+    origins: Holders = {}
     if front.lazy():
         origins = _build_lazy(front, plan, options.seed, context)
-        if options.split == "parameters" or options.plan:
-            plan = first_plan(front, options)
+        if options.split == "parameters" or options.plan:  # these depend on the sizes, which are known only now
+            plan = _first_plan(front, options)
         else:
             plan = dataclasses.replace(plan, units=tuple(_outline(front)))
-    _check_names(front, options)
-    options = dataclasses.replace(options, sliced=_sliced(front, options))
-    return RankState(LocalModel(front, options, context, plan, origins), plan)
+    return RankState(LocalModel(front, options_for_built(front, options), context, plan, origins), plan)
 
 
 def check(front: Front, options: Options) -> None:
-    """Raise what `start` would, as far as that needs no rank."""
-    first_plan(front, options)
+    """Raise the errors of `start` that can be found before any worker exists."""
+    _first_plan(front, options)
     if not front.lazy():
-        _check_names(front, options)
-        _sliced(front, options)
+        options_for_built(front, options)
 
 
-def first_plan(front: Front, options: Options) -> Plan:
-    units = _outline(front)
-    if front.has_outer_code and not options.survey:
-        raise ConfigError("Only the survey shows the units of a model with its own forward. Leave out survey=False.")
-    if options.plan:
-        sizes = None if front.lazy() else (tensors := Tensors(front.root)).sizes(tensors)
-        check_outline(options.plan, [unit.name for unit in units], sizes, ordered=not front.has_outer_code)
-        return options.plan
-    if not front.has_outer_code:
-        return unmeasured_plan(units, options, "uniform" if front.lazy() else "parameters")
-    # Only a batch shows the units' order and number, so a split that does not fit them yet may do so then.
-    with contextlib.suppress(ConfigError):
-        return unmeasured_plan(units, options, "parameters")
-    return unmeasured_plan(units, dataclasses.replace(options, split="auto", schedule="auto"), "parameters")
+def options_for_built(front: Front, options: Options) -> Options:
+    """Check the options that name modules, and return the options with `sliced` set. No layer may be lazy any more."""
+    names = [name for name, _ in front.root.named_modules(remove_duplicate=False)]
+    if wrong := [name for name in options.keep_eval if name not in names]:
+        raise ConfigError("\n".join(unknown("module in keep_eval:", name, filter(None, names)) for name in wrong))
+    if options.tensor_parallel > 1 and isinstance(front, Exported):
+        raise ConfigError("tensor_parallel slices modules, which export removes. Give the model itself.")
+    sliced = slicing.cuts(front.root, options.tensor_plan, options.tensor_parallel)
+    return dataclasses.replace(options, sliced=frozenset(sliced))
 
 
-def unmeasured_plan(units: list[Unit], options: Options, stopgap: str) -> Plan:
+def unmeasured_plan(units: list[Unit], options: Options, fallback_split: str) -> Plan:
+    """Plan without costs. If the planner was to choose the split, `fallback_split` is used in its place."""
     if not cuts_are_free(units, options.request()):
         return layouts(units, options.request())[0]
-    # Where no process can hold the model, rank 0 needs room for the unit that it borrows to plan.
+    # If no process can hold the model, rank 0 needs room for the unit that it borrows during a survey.
     reserve = max(parameters([unit]) for unit in units) if options.from_files else 0
-    plan = layouts(units, dataclasses.replace(options.request(), split=stopgap, reserve=reserve))[0]
+    plan = layouts(units, dataclasses.replace(options.request(), split=fallback_split, reserve=reserve))[0]
     if not options.survey:
         return plan
     return dataclasses.replace(plan, reason="For the time being: the first training batch will be planned with.")
 
 
-def _check_names(front: Front, options: Options) -> None:
-    names = [name for name, _ in front.root.named_modules(remove_duplicate=False)]
-    if wrong := [name for name in options.keep_eval if name not in names]:
-        raise ConfigError("\n".join(unknown("module in keep_eval:", name, filter(None, names)) for name in wrong))
-
-
-def _sliced(front: Front, options: Options) -> frozenset[str]:
-    if options.tensor_parallel > 1 and isinstance(front, Exported):
-        raise ConfigError("tensor_parallel slices modules, which export removes. Give the model itself.")
-    return frozenset(slicing.cuts(front.root, options.tensor_plan, options.tensor_parallel))
-
-
-def _warm_up() -> None:
-    """The first backward imports much of torch, which must not count against an action's timeout."""
-    result = torch.ones((), device="cpu", requires_grad=True).sin()
-    torch.autograd.backward([get_gradient_edge(result)], [torch.ones_like(result)])
-
-
-def _move_loss(loss_fn: object, device: torch.device) -> None:
-    """A loss module's own tensors, such as class weights, go where the model's do."""
-    for tensor in Tensors(loss_fn).values() if isinstance(loss_fn, torch.nn.Module) else ():
-        if not absent.is_absent(tensor):
-            tensor.data = tensor.data.to(device)
+def _first_plan(front: Front, options: Options) -> Plan:
+    units = _outline(front)
+    if front.has_outer_code and not options.survey:
+        raise ConfigError("Only the survey shows the units of a model with its own forward. Leave out survey=False.")
+    if options.plan:
+        tensors = Tensors(front.root)
+        sizes = None if front.lazy() else tensors.sizes(tensors)
+        check_outline(options.plan, [unit.name for unit in units], sizes, ordered=not front.has_outer_code)
+        return options.plan
+    if not front.has_outer_code:
+        return unmeasured_plan(units, options, "uniform" if front.lazy() else "parameters")
+    # Only a batch shows the units' order and number, so a split that does not fit them yet may do so then.
+    with MayFail("The split or the schedule does not fit yet, so the first plan ignores both", ConfigError):
+        return unmeasured_plan(units, options, "parameters")
+    return unmeasured_plan(units, dataclasses.replace(options, split="auto", schedule="auto"), "parameters")
 
 
 def _outline(front: Front) -> list[Unit]:
+    """Return the units as far as they are known without a batch."""
     tensors = Tensors(front.root)
     return front.link([Unit(name, tensors.sizes(tensors.within(layer))) for name, layer in front.layers().items()])
 
 
-def _shapes(tensors: Tensors) -> dict[str, str]:
-    return {name: f"{list(tensor.shape)} {tensor.dtype}" for name, tensor in tensors.items()}
-
-
 def _build_lazy(front: Front, plan: Plan, seed: int, context: ParallelContext) -> Holders:
-    """Each rank builds its lazy layers, and shows the others their modules, without the weights."""
-    lazy, eager = front.lazy(), Tensors(front.root)
-    ranks = plan.unit_ranks
-    first: dict[Lazy, str] = {}
+    """Build each lazy layer on its rank, and send the other ranks its modules without the weights.
+
+    Return the rank that has built each new tensor.
+    """
+    lazy = front.lazy()
+    eager_tensors = Tensors(front.root)
+    first_names: dict[Lazy, str] = {}  # a `Lazy` that appears several times is built once, for its first unit
     for name, layer in lazy.items():
-        first.setdefault(layer, name)
-    # What a layer takes over from the rest of the model or from its factory's closure, every rank has already.
-    common = [*front.root.modules(), *eager.values(), *front.captured]
+        first_names.setdefault(layer, name)
+    # A layer may refer to the rest of the model or to its factory's closure. Every rank has those objects already.
+    common = [*front.root.modules(), *eager_tensors.values(), *front.captured]
     built: dict[str, Any] = {}
 
     def build() -> Any:
-        for layer, name in first.items():
-            if ranks[name] == context.pp_rank:
+        for layer, name in first_names.items():
+            if plan.unit_ranks[name] == context.pp_rank:
                 RngKey((seed, "lazy"), context.device).reseed(name)
                 built[name] = layer.factory()
                 if not callable(built[name]):
@@ -137,16 +134,19 @@ def _build_lazy(front: Front, plan: Plan, seed: int, context: ParallelContext) -
                 front.built(name, built[name])
         return blueprint.for_peers(built, Tensors(front.root), common).message
 
-    layers: dict[str, Any] = {}
-    for rank, message in enumerate(context.all_gather_pp("the building of lazy layers", build)):
-        copy = functools.partial(blueprint.Blueprint(message, common).build, blueprint.copier(context.device))
-        layers |= built if rank == context.pp_rank else copy()
+    for pp_rank, message in enumerate(context.all_gather_pp("the building of lazy layers", build)):
+        if pp_rank != context.pp_rank:
+            built |= blueprint.Blueprint(message, common).build(blueprint.copier(context.device))
     for name, layer in lazy.items():
-        front.built(name, layers[first[layer]])
-    tensors, given = Tensors(front.root), {id(tensor) for tensor in eager.values()}
+        front.built(name, built[first_names[layer]])
+
+    tensors = Tensors(front.root)
+    eager_ids = set(map(id, eager_tensors.values()))
     origins: Holders = {}
-    for name in first.values():
-        for own in (own for own in tensors.within(layers[name]) if id(tensors[own]) not in given):
-            if origins.setdefault(own, (ranks[name],)) == (context.pp_rank,):
-                tensors[own].data = tensors[own].data.to(context.device)
+    for unit in first_names.values():
+        for name in tensors.within(built[unit]):
+            if id(tensors[name]) not in eager_ids and name not in origins:
+                origins[name] = (plan.unit_ranks[unit],)
+                if plan.unit_ranks[unit] == context.pp_rank:
+                    tensors[name].data = tensors[name].data.to(context.device)
     return origins

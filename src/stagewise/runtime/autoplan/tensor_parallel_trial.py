@@ -1,8 +1,8 @@
-"""Try a tensor-parallel plan: one forward of the first replica, against the unsplit model's."""
+"""Check a tensor-parallel plan, by comparing one forward of the first replica with the unsplit model's."""
 
+import dataclasses
 import functools
-from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,49 +14,59 @@ from stagewise.model.state.tensors import Tensors
 from stagewise.parallel.sketches import Sketch, sketches
 from stagewise.parallel.tensor_parallel import total_of
 from stagewise.runtime.engine.step import StepInputs
+from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.model_state.tensor_parallel_checks import resembles, tolerance_of, wrong_plan
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.steps import passes
+from stagewise.runtime.surveying.failures import MayFail
 from stagewise.runtime.surveying.remote_weights import Borrow, RemoteWeights, on_first_rank, throwaway_copy
 from stagewise.runtime.surveying.survey import Survey
 
 
-class _Expected(NamedTuple):
-    """What the unsplit model computes."""
+@dataclasses.dataclass
+class _Expected:
+    """What the unsplit model has computed."""
 
-    output: list[Sketch]
-    inputs: dict[tuple[str, int], list[Sketch]]
-    """Of each call of a rowwise layer, by its name and the slice that should get them."""
-    mixed: bool
-    """Whether it ran under autocast."""
-    dtypes: set[torch.dtype]
-    """Those that the rowwise layers computed in, which the model's own autocast may choose."""
+    autocast: bool
+    """Whether the `precision` option applied."""
+    output: list[Sketch] = dataclasses.field(default_factory=list)
+    inputs: dict[tuple[str, int], list[Sketch]] = dataclasses.field(default_factory=dict)
+    """By the name of a rowwise layer and a tensor-parallel rank, the input that this rank should get in each call."""
+    dtypes: set[torch.dtype] = dataclasses.field(default_factory=set)
+    """The dtypes that the rowwise layers computed in, which an autocast within the model may have chosen."""
 
 
 def run(rank: RankState, sample: Batch | None) -> None:
-    context, layers = rank.context, rank.model.sliced_layers
-    own = [] if context.dp_rank or sample is None else [sample]
-    step_inputs = StepInputs("output", own, [1.0], rank.rng_key(), (1, *[0] * (context.dp_size - 1)), context.dp_rank)
+    """Raise `WrongPlan` unless the pipeline computes what the unsplit model does. All workers must call this together.
 
-    def attempt(borrow: Borrow, mixed: bool) -> _Expected:
-        (front, options), rng_key = throwaway_copy(rank.model), step_inputs.rng_key_of(0)
-        survey = Survey(front, options, rng_key, RemoteWeights(Tensors(front.root), borrow, rng_key.device))
-        survey.mixed, inputs = mixed, _noting_inputs(rank, front.root)
-        dtypes = _rounding_alike(rank, front.root)
-        survey.run(own[0], "output", False)
-        return _Expected(sketches(survey.output), inputs, mixed, dtypes)
+    Only the first replica's `sample` is used.
+    """
+    context, model = rank.context, rank.model
+    microbatches = [] if context.dp_rank or sample is None else [sample]
+    counts = (1, *[0] * (context.dp_size - 1))
+    step_inputs = StepInputs("output", microbatches, [1.0], rank.rng_key(), counts, context.dp_rank)
 
-    def unsplit(borrow: Borrow) -> _Expected:
-        """Without autocast if the model can do without, since its rounding would hide a small fault."""
-        try:
-            return attempt(borrow, mixed=False)
-        except Exception:
-            if not rank.options.precision:
-                raise
-            return attempt(borrow, mixed=True)
+    def run_unsplit(borrow: Borrow, autocast: bool) -> _Expected:
+        front, options = throwaway_copy(model)
+        expected = _Expected(autocast)
+        for name in model.sliced_layers.rowwise:
+            hook = functools.partial(_as_rowwise, expected, name, context.tp_size)
+            front.root.get_submodule(name).register_forward_hook(hook, with_kwargs=True, prepend=True)
+        remote_weights = RemoteWeights(Tensors(front.root), borrow, context.device)
+        survey = Survey(front, options, step_inputs.rng_key_of(0), remote_weights, autocast=autocast)
+        survey.run(microbatches[0], "output", with_loss=False)
+        expected.output = sketches(survey.output)
+        return expected
 
-    expected = on_first_rank(rank.model, "planning", unsplit)
-    step_inputs.mixed, layers.inputs = expected.mixed, (inputs := dict[str, Sketch]())
+    def lead(borrow: Borrow) -> _Expected:
+        if rank.options.precision:  # try without autocast first, since its rounding would hide a small fault
+            with MayFail("The model needs autocast, so the tensor-parallel plan is checked less closely"):
+                return run_unsplit(borrow, autocast=False)
+        return run_unsplit(borrow, autocast=bool(rank.options.precision))
+
+    expected = on_first_rank(model, "planning", lead)
+    step_inputs.mixed = expected.autocast
+    inputs = model.sliced_layers.inputs = {}
     try:
         output = passes.run(rank, step_inputs, keep_buffers=False).outputs.get(0)
     except RankLost:
@@ -64,54 +74,39 @@ def run(rank: RankState, sample: Batch | None) -> None:
     except RankError as error:
         raise wrong_plan(f"the model fails, though it runs unsplit ({str(error).splitlines()[0]})") from error
     finally:
-        layers.inputs = None
-    context.all_gather_pp("planning", lambda: _compare(rank, expected, output, inputs))
+        model.sliced_layers.inputs = None
+    context.all_gather_pp("planning", lambda: _compare(model, expected, output, inputs))
 
 
-def _sliced_input(rank: RankState, args: Any, kwargs: Any) -> tuple[Tensor, ...]:
-    """What each slice would get of a rowwise layer's call."""
-    return [*args, *kwargs.values()][0].chunk(rank.context.tp_size, -1)
+def _as_rowwise(
+    expected: _Expected, name: str, tp_size: int, layer: Any, args: Any, kwargs: Any, output: Tensor
+) -> Tensor:
+    """A forward hook for an unsplit rowwise layer, which records the input that each tensor-parallel rank should get.
+
+    In 16 bits it also rounds each rank's term as that rank will. Otherwise a later router might choose other experts.
+    """
+    input = [*args, *kwargs.values()][0]
+    with private.no_modes():
+        for tp_rank, shard in enumerate(input.chunk(tp_size, -1)):
+            expected.inputs.setdefault((name, tp_rank), []).append(Sketch.of(shard))
+    expected.dtypes.add(output.dtype)
+    if output.itemsize > 2:
+        return output
+    total = total_of(list(map(nn.functional.linear, input.chunk(tp_size, -1), layer.weight.chunk(tp_size, -1))))
+    return total if layer.bias is None else total + layer.bias.to(total.dtype)
 
 
-def _noting_inputs(rank: RankState, unsliced: nn.Module) -> dict[tuple[str, int], list[Sketch]]:
-    """Hook a throwaway copy, so that a forward fills `_Expected.inputs`."""
-
-    def note(name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
-        with private.no_modes():
-            for position, own in enumerate(_sliced_input(rank, args, kwargs)):
-                found[name, position].append(Sketch.of(own))
-
-    found: dict[tuple[str, int], list[Sketch]] = defaultdict(list)
-    for name in rank.model.sliced_layers.rowwise:
-        unsliced.get_submodule(name).register_forward_pre_hook(functools.partial(note, name), with_kwargs=True)
-    return found
-
-
-def _rounding_alike(rank: RankState, unsliced: nn.Module) -> set[torch.dtype]:
-    """Let a throwaway copy round each slice's term in 16 bits, or a router might choose other experts there."""
-
-    def in_terms(layer: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor:
-        dtypes.add(output.dtype)
-        if output.itemsize > 2:
-            return output
-        inputs, weights = _sliced_input(rank, args, kwargs), layer.weight.chunk(rank.context.tp_size, -1)
-        total = total_of([*map(nn.functional.linear, inputs, weights)])
-        return total if layer.bias is None else total + layer.bias.to(total.dtype)
-
-    dtypes: set[torch.dtype] = set()
-    for name in rank.model.sliced_layers.rowwise:
-        unsliced.get_submodule(name).register_forward_hook(in_terms, with_kwargs=True, prepend=True)
-    return dtypes
-
-
-def _compare(rank: RankState, expected: _Expected, output: Any, inputs: dict[str, Sketch]) -> None:
-    """The inputs show what a layer that starts at zero hides. In 16 bits their own rounding would hide more."""
-    tolerance = tolerance_of(rank.model, expected.mixed, expected.dtypes)
-    for name, found in inputs.items() if tolerance < 1e-2 else ():
-        calls = [own for own in expected.inputs[name, rank.context.tp_rank] if own.shape == found.shape]
-        if calls and not any(resembles(own, found, tolerance) for own in calls):
-            raise wrong_plan(f"the input of {name} is not the unsplit model's")
-    # Later tensors of other shapes, such as caches, may well be sliced.
+def _compare(model: LocalModel, expected: _Expected, output: Any, inputs: dict[str, Sketch]) -> None:
+    """Compare this worker's output, and the first inputs of its rowwise layers, with the unsplit model's."""
+    tolerance = tolerance_of(model, expected.autocast, expected.dtypes)
+    # The inputs show a fault that a layer whose weights start at zero hides. In 16 bits, rounding hides it there too.
+    if tolerance < 1e-2:
+        for name, actual in inputs.items():
+            calls = expected.inputs.get((name, model.context.tp_rank), [])
+            candidates = [sketch for sketch in calls if sketch.shape == actual.shape]
+            if candidates and not any(resembles(sketch, actual, tolerance) for sketch in candidates):
+                raise wrong_plan(f"the input of {name} is not the unsplit model's")
+    # After the first tensor, one of another shape is no fault: a cache, for example, may well be sharded.
     pairs = enumerate(zip(expected.output, sketches(output), strict=False))
-    if not all(resembles(a, b, tolerance) for at, (a, b) in pairs if not at or a.shape == b.shape):
+    if not all(resembles(a, b, tolerance) for index, (a, b) in pairs if index == 0 or a.shape == b.shape):
         raise wrong_plan("the model's output is not the unsplit model's")

@@ -5,10 +5,12 @@ For each way of reading the batch in turn, a few rows are run apart and together
 1. The loss is a function of sums over rows, which the microbatches add up (`Sums`).
 2. The layers keep the rows apart, and the loss runs once on their joined results (`Join`).
 3. The batch runs as one microbatch.
+
+`MixesRows` rules out the first, and `LayersMix` the first two. docs/probe.md describes the method and its limits.
 """
 
-import contextlib
 import dataclasses
+import logging
 from collections.abc import Sequence
 from typing import Literal
 
@@ -27,11 +29,20 @@ from stagewise.runtime.probing.comparison import Assumption
 from stagewise.runtime.probing.forwards import Forwards
 from stagewise.runtime.probing.join_trial import join_for
 from stagewise.runtime.probing.rows import MOST_ROWS, Experiment, LayersMix, tolerance_of
+from stagewise.runtime.surveying.failures import MayFail
 from stagewise.runtime.tracing.samples import Layout
 from stagewise.values.nested import map_tensors, tensors_in
 
+logger = logging.getLogger(__name__)
+
 _LARGEST_GROUP = 16  # rows
 _OUTPUT_MIXES = "the model's output mixes the rows of the batch"
+_OTHER_PATHS = "its code takes other paths for some microbatches"
+_METHODS = {
+    Sums: "put together from sums over rows",
+    Join: "computed once, on the whole batch",
+    type(None): "a weighted mean of the microbatches' losses",
+}
 
 Purpose = Literal["loss", "output", "pause"]
 """What a call needs: the loss, the output, or the output and the `add_loss` terms of a step that pauses."""
@@ -42,30 +53,31 @@ class Decision:
     """How batches of one form are run."""
 
     reading: Reading
+    """How the arguments are cut."""
     method: Sums | Join | None = None
-    """None if the loss is a weighted mean of the microbatches' losses."""
+    """How the loss is put together. None means that it is a weighted mean of the microbatches' losses."""
     state: str = ""
-    """What sees one microbatch at a time if the user has chosen the microbatches, and else forbids a cut."""
+    """What would see one microbatch at a time, such as batch norm. It forbids a cut unless the user asks for one."""
     obstacle: str = ""
-    """What else forbids a cut."""
+    """What forbids a cut in any case, such as a layer that mixes rows."""
     group: int = 1
     """The number of consecutive rows that belong together, and that no cut may part."""
     least_rows: int = 1
-    """In a microbatch. One row alone may lose its dimension to `squeeze`."""
+    """The fewest rows that a microbatch may have. A single row may lose its dimension to `squeeze`."""
     users_cut: bool = False
     """Whether the user has made the microbatches, or has made the model for them."""
     unsteady: bool = False
     """Whether the model draws from Python's or NumPy's generator."""
     outputs: tuple[Layout | None, ...] = ()
-    """How to join each tensor of the output, where the call returns that and the probe has seen how."""
+    """How to join each tensor of the output, if the call returns the output and the probe has seen how."""
     lasting: bool = True
-    """Whether it holds for later batches. It does not if the model failed, or if the batch had nothing for the loss."""
+    """Whether the decision holds for later batches. It does not if the model failed, or if there was no loss to see."""
     failure: str = ""
     """How the model has failed in the probe, if it has on all rows that were tried."""
     documents_mix: bool = False
     """Whether the batch is one row of flattened documents, which the model does not keep apart."""
     output_only: bool = False
-    """Whether the obstacle is only that the output cannot be joined, which is no news for inference."""
+    """Whether the only obstacle is that the output cannot be joined, which is not worth a warning."""
 
     def uncut_because(self, options: Options) -> str:
         """Return why the batch must run as one microbatch, or "" if it may be cut."""
@@ -73,175 +85,194 @@ class Decision:
 
 
 class Probe:
-    """With `only_join`, the loss is known not to be one function of sums for all microbatches."""
+    """Makes a `Decision` on rank 0. Pass `only_join` if a real step has shown that sums do not serve for this loss."""
 
     def __init__(self, forwards: Forwards, purpose: Purpose, only_join: bool = False) -> None:
         self._forwards, self._purpose, self._only_join = forwards, purpose, only_join
-        self._rank, self._root = forwards.rank, forwards.rank.model.front.root
-        forwards.computes_loss = purpose == "loss"
+        self._options, self._root = forwards.model.options, forwards.model.front.root
+        forwards.wants_loss = purpose == "loss"
 
     def decide(self, batch: Batch, around: int | None = None) -> Decision:
-        """Probe the batch. `around` is the number of a microbatch to take the rows from."""
+        """Probe the batch. If `around` is given, take the rows from the microbatch with that index."""
         candidates = readings(batch, self._root)
         if Rows(batch, candidates[0], self._root).given:
-            return self._for_parts(batch, around or 0)
+            decision = self._for_users_microbatches(batch, around or 0)
+        else:
+            decision = self._for_first_valid_reading(batch, candidates, around)
+        if why := decision.uncut_because(self._options):
+            logger.info("The probe leaves the batch as one microbatch, because %s.", why)
+        else:
+            cut = str(decision.reading) or "Tensors are cut along dimension 0."
+            logger.info("The probe accepts the cut. %s Any loss is %s.", cut, _METHODS[type(decision.method)])
+        return decision
+
+    def _for_first_valid_reading(self, batch: Batch, candidates: list[Reading], around: int | None) -> Decision:
         faults = []
         for reading in candidates:
             rows = Rows(batch, reading, self._root)
             try:
-                decision = self._under(reading, rows, around, users_cut=False)
+                decision = self._for_reading(reading, rows, around, users_cut=False)
+                is_packed = rows.count == 1 < Rows(batch, candidates[0], self._root).count
+                return dataclasses.replace(decision, documents_mix=is_packed)
             except LayersMix as fault:
                 faults.append(str(fault))
-                continue
-            packed = rows.count == 1 < Rows(batch, candidates[0], self._root).count
-            return dataclasses.replace(decision, documents_mix=packed)
+                logger.info("The probe rejects a way to cut the batch, because %s.", faults[-1])
         usual = next((reading for reading in candidates if not reading.guessed), None)
         obstacle = faults[0] if usual else candidates[0].doubt
-        if " fails on " not in faults[0] or not self._forwards.run(Rows(batch, UNCUT, self._root).cut(1)[0]).error:
+        failed_on_few_rows = " fails on " in faults[0]  # see `Forward.error`
+        if not (failed_on_few_rows and self._forwards.run(Rows(batch, UNCUT, self._root).cut(1)[0]).error):
             reading = usual or dataclasses.replace(UNCUT, doubt=obstacle)
             return Decision(reading, obstacle=obstacle, output_only=obstacle == _OUTPUT_MIXES)
         if usual is None:
             raise ConfigError(obstacle)
-        # The model does not take the whole batch, so it has been made for microbatches, or it is at fault.
+        # The model fails on the whole batch too, so either it has been made for microbatches, or it has a fault.
         return self._for_fixed_size(self._microbatches(Rows(batch, usual, self._root))[0], usual)
 
-    def _for_parts(self, batch: Batch, around: int) -> Decision:
-        """Probe on the rows of one of the user's own microbatches."""
+    def _for_users_microbatches(self, batch: Batch, around: int) -> Decision:
+        """Decide for a batch with `sw.Microbatches`, by probing on the rows of one of its parts."""
         reading = unchecked(batch, self._root)
         parts = Rows(batch, reading, self._root).cut(1)
         microbatch = parts[around % len(parts)]
         try:
-            own = unchecked(microbatch, self._root)
-            rows = Rows(microbatch, own, self._root)
-        except ConfigError:  # it is packed in a way of its own
+            inner_reading = unchecked(microbatch, self._root)
+            rows = Rows(microbatch, inner_reading, self._root)
+        except ConfigError:  # the part is packed in a way of its own, and has no rows to take
             return self._for_fixed_size(microbatch, reading)
-        if not tensors_in(microbatch[:2]):
-            return self._for_fixed_size(microbatch, reading)
-        try:
-            return dataclasses.replace(self._under(own, rows, None, users_cut=True), reading=reading)
-        except LayersMix:
-            return self._for_fixed_size(microbatch, reading)
+        if tensors_in(microbatch[:2]):
+            with MayFail("The user's microbatch cannot be cut further, so the probe runs it as it is", LayersMix):
+                decision = self._for_reading(inner_reading, rows, None, users_cut=True)
+                return dataclasses.replace(decision, reading=reading)
+        return self._for_fixed_size(microbatch, reading)
 
-    def _under(self, reading: Reading, rows: Rows, around: int | None, users_cut: bool) -> Decision:
-        """Return the decision for one reading, or raise `LayersMix`."""
+    def _for_reading(self, reading: Reading, rows: Rows, around: int | None, users_cut: bool) -> Decision:
+        """Choose the rows to experiment with under one reading, and return the decision, or raise `LayersMix`."""
         sizes = [microbatch.rows for microbatch in self._microbatches(rows)]
         among: Sequence[int] = range(rows.count)
         if around is not None and around < len(sizes) and sizes[around] > 1:
             among = range(sum(sizes[:around]), sum(sizes[: around + 1]))
-        more, least_rows = len(sizes) > 1 or users_cut, 1
-        # One row may be all that fits in memory. But it can lose its dimension to `squeeze`, so it has no last word.
+        more = len(sizes) > 1 or users_cut
+        # One row may be all that fits in memory, so try that first. But a single row can lose its dimension to
+        # `squeeze`, so a failure is not final.
         if min(sizes) == 1:
             experiment = Experiment(self._forwards, rows, reading, (1, 2), among, more)
-            with contextlib.suppress(MixesRows, LayersMix):
-                return self._tried(experiment, users_cut, may_join=False)
-            least_rows = 2
+            with MayFail("Sums do not serve for a single row, so the probe tries more", (MixesRows, LayersMix)):
+                return self._from_experiment(experiment, users_cut, may_join=False)
         experiment = Experiment(self._forwards, rows, reading, (2, 3) if len(among) % 2 else (3, 2), among, more)
         # A layer may take 2 or 3 rows for the channels of a single image.
         if experiment.failed_in_unit() and not experiment.together.error:
-            other = Experiment(self._forwards, rows, reading, (1, 4), among)
-            experiment = experiment if other.error else other
+            retry = Experiment(self._forwards, rows, reading, (1, 4), among)
+            if not retry.error:
+                experiment = retry
         try:
-            decision = self._tried(experiment, users_cut, may_join=True)
-            return (
-                decision if isinstance(decision.method, Join) else dataclasses.replace(decision, least_rows=least_rows)
-            )
+            decision = self._from_experiment(experiment, users_cut, may_join=True)
         except LayersMix:
+            if not experiment.error or users_cut or reading.guessed:
+                raise
             # The model may take its rows in pairs or groups, which microbatches must then keep whole.
             groups = [size for size in range(2, min(rows.count // 2, _LARGEST_GROUP) + 1) if rows.count % size == 0]
-            for group in groups if experiment.error and not (users_cut or reading.guessed) else ():
+            for group in groups:
                 grouped = Experiment(self._forwards, rows, reading, (group, group), range(2 * group))
                 if not grouped.error:
-                    return dataclasses.replace(self._tried(grouped, users_cut, may_join=True), group=group)
+                    return dataclasses.replace(self._from_experiment(grouped, users_cut, may_join=True), group=group)
             raise
+        if min(sizes) == 1 and not isinstance(decision.method, Join):  # single rows have failed above
+            return dataclasses.replace(decision, least_rows=2)
+        return decision
 
-    def _tried(self, experiment: Experiment, users_cut: bool, may_join: bool) -> Decision:
+    def _from_experiment(self, experiment: Experiment, users_cut: bool, may_join: bool) -> Decision:
+        """Return the decision, or raise `LayersMix`. Unless `may_join`, raise `MixesRows` if sums do not serve."""
         reading = experiment.reading
         if reading.guessed and not reading.doubt and not experiment.error and experiment.repeats_work():
             raise LayersMix("the cut would repeat a part of the model's work")
         unsteady = experiment.together.beyond_torch
         decision = Decision(reading, state=experiment.state(), users_cut=users_cut, unsteady=unsteady)
-        if decision.uncut_because(self._rank.options):
+        if decision.uncut_because(self._options):
             return decision
         try:
-            return self._judged(experiment, decision, users_cut)
+            return self._without_join(experiment, decision)
         except MixesRows as fault:
             if not may_join:
                 raise
-            return self._joined(experiment, decision, str(fault))
+            return self._with_join(experiment, decision, str(fault))
 
-    def _judged(self, experiment: Experiment, decision: Decision, users_cut: bool) -> Decision:
-        """Return the decision if no more than sums are needed. Else raise `MixesRows` or `LayersMix`."""
+    def _without_join(self, experiment: Experiment, decision: Decision) -> Decision:
+        """Try `_with_sums` strictly, and then, if that is justified, trusting the units."""
         try:
-            return self._by_sums(experiment, decision, trusts_units=False)
+            return self._with_sums(experiment, decision, trusts_units=False)
         except (MixesRows, LayersMix):
-            if experiment.error or not self._trusts_units(experiment, users_cut):
+            if experiment.error or not self._trusts_units(experiment, decision.users_cut):
                 raise
-        trusting = self._by_sums(experiment, decision, trusts_units=True)
-        return dataclasses.replace(trusting, state=decision.state or (experiment.culprit() if users_cut else ""))
+        trusting = self._with_sums(experiment, decision, trusts_units=True)
+        if decision.users_cut and not decision.state:
+            return dataclasses.replace(trusting, state=experiment.culprit())
+        return trusting
 
-    def _by_sums(self, experiment: Experiment, decision: Decision, trusts_units: bool) -> Decision:
-        options, trace = self._rank.options, experiment.together.trace
-        if self._purpose == "loss" and not options.loss_weight:
+    def _with_sums(self, experiment: Experiment, decision: Decision, trusts_units: bool) -> Decision:
+        """Complete the decision if the call needs no more than sums. Otherwise raise `MixesRows` or `LayersMix`."""
+        if self._purpose == "loss" and not self._options.loss_weight:
             if experiment.error:
                 raise MixesRows(experiment.error)
             if experiment.together.has_loss:
-                return dataclasses.replace(decision, method=self._sums(experiment, trusts_units))
+                return dataclasses.replace(decision, method=self._find_sums(experiment, trusts_units))
         if not trusts_units:
             self._check_apart(experiment)
-        if self._purpose == "loss":
-            return dataclasses.replace(decision, lasting=options.loss_weight is not None)
+        if self._purpose == "loss":  # either the user has said how the loss adds up, or the batch has none
+            return dataclasses.replace(decision, lasting=self._options.loss_weight is not None)
         outputs = experiment.layouts([forward.trace.outputs for forward in experiment.forwards], by_shape=False)
         decision = dataclasses.replace(decision, outputs=outputs or ())
-        if self._purpose == "pause" and trace.losses and not options.loss_weight:
-            return dataclasses.replace(decision, method=self._sums(experiment, trusts_units))
+        if self._purpose == "pause" and experiment.together.trace.losses and not self._options.loss_weight:
+            return dataclasses.replace(decision, method=self._find_sums(experiment, trusts_units))
         return decision
 
     def _check_apart(self, experiment: Experiment) -> None:
-        """Raise `LayersMix` unless the layers keep the rows apart, and the output too if that is what is wanted."""
-        trace, comparison = experiment.together.trace, experiment.comparison
+        """Raise `LayersMix` unless the layers keep the rows apart, and so does the output if the call returns it."""
+        trace = experiment.together.trace
         if experiment.error and (experiment.failed_in_unit() or self._purpose != "loss" or not trace.units):
             raise LayersMix(experiment.error)
-        ends = [*trace.outputs, *(node for _, node in trace.losses)]
-        experiment.check_apart(ends or list(trace.units.values())[-1])
-        output_mixes = any(comparison.grows(node) and not comparison.layout(node) for node in trace.outputs)
-        if output_mixes and self._purpose != "loss":
+        experiment.check_apart()
+        if self._purpose != "loss" and any(map(experiment.is_mixed, trace.outputs)):
             raise LayersMix(_OUTPUT_MIXES)
 
-    def _sums(self, experiment: Experiment, trusts_units: bool) -> Sums:
+    def _find_sums(self, experiment: Experiment, trusts_units: bool) -> Sums:
+        """Return the loss as a function of sums over rows, or raise `MixesRows`."""
         if self._only_join:
-            raise MixesRows("its code takes other paths for some microbatches")
+            raise MixesRows(_OTHER_PATHS)
         into_units = Analysis(experiment.comparison, trusts_units).needs_units()
         if into_units:
-            experiment.again(into_units)
+            experiment.retrace(into_units)
         if not experiment.error and (reads := Analysis(experiment.comparison, trusts_units).counts_read()):
-            experiment.again(into_units, reads)
+            experiment.retrace(into_units, reads)
         if experiment.error:
             raise MixesRows(experiment.error)
-        recipe = Analysis(experiment.comparison, trusts_units).recipe(experiment.batches)
-        if recipe.lines.keys() == {LOSS_FN} and not self._forwards.loss_alone:
-            self._check_on_all_rows(experiment)
-        if self._rank.options.precision and not self._forwards.mixed:  # code may branch on a dtype
-            self._forwards.mixed = True
-            calls = self._forwards.run(experiment.batches[0], into_units, reads).trace.calls
-            self._forwards.mixed = False
-            if not reads:
-                recipe = dataclasses.replace(recipe, lines=lines_in(recipe.lines, calls))
-        return recipe
+        sums = Analysis(experiment.comparison, trusts_units).recipe(experiment.batches)
+        if sums.lines.keys() == {LOSS_FN} and not self._forwards.loss_alone:
+            self._check_loss_on_all_rows(experiment)
+        # A real step checks which lines run, and the code may branch on a dtype, so record the lines under autocast.
+        if self._options.precision and not self._forwards.autocast and not reads:
+            self._forwards.autocast = True
+            calls = self._forwards.run(experiment.batches[0], into_units).trace.calls
+            self._forwards.autocast = False
+            sums = dataclasses.replace(sums, lines=lines_in(sums.lines, calls))
+        return sums
 
-    def _check_on_all_rows(self, experiment: Experiment) -> None:
-        """Try `loss_fn` alone on repeats of the output, where the model is too large to be tried on all rows."""
-        output, some, rows = experiment.together.trace.output, experiment.batches[2].rows, experiment.rows
-        count = min(rows.count, MOST_ROWS)
-        if count <= some or not all(tensor.shape[:1] == (some,) for tensor in tensors_in(output)):
+    def _check_loss_on_all_rows(self, experiment: Experiment) -> None:
+        """If the model was too large to run on all rows, try `loss_fn` alone on that many repeats of the output."""
+        output, probed = experiment.together.trace.output, experiment.batches[2].rows
+        count = min(experiment.rows.count, MOST_ROWS)
+        tensors = tensors_in(output)
+        if count <= probed or not tensors or not all(tensor.shape[:1] == (probed,) for tensor in tensors):
             return
-        repeats = map_tensors(lambda tensor: tensor.detach()[[row % some for row in range(count)]], output)
-        if tensors_in(repeats) and isinstance(method := self._for_loss_alone(repeats, rows.take(range(count))), Join):
+        repeated = map_tensors(lambda tensor: tensor.detach()[[row % probed for row in range(count)]], output)
+        method = self._for_loss_alone(repeated, experiment.rows.take(range(count)))
+        if isinstance(method, Join):
             raise MixesRows(method.why)
 
-    def _joined(self, experiment: Experiment, decision: Decision, why: str) -> Decision:
+    def _with_join(self, experiment: Experiment, decision: Decision, why: str) -> Decision:
+        """Complete the decision for a loss that needs the whole batch because of `why`, or raise `LayersMix`."""
         if self._purpose == "pause":
             raise LayersMix(f"a term of sw.add_loss needs the whole batch, since {why}")
-        if self._rank.options.asynchronous or not (experiment.together.has_loss or self._forwards.with_loss):
+        # An asynchronous schedule never has a whole batch at once, and an example may have no loss.
+        if self._options.asynchronous or not (experiment.together.has_loss or self._forwards.with_loss):
             self._check_apart(experiment)
             return dataclasses.replace(decision, lasting=self._forwards.with_loss)
         if experiment.error and not experiment.failed_in_unit():
@@ -251,55 +282,55 @@ class Probe:
 
     def _trusts_units(self, experiment: Experiment, users_cut: bool) -> bool:
         """Return whether the units' results may differ apart and together without that being a fault."""
-        if users_cut or (self._rank.options.state_by_microbatch and experiment.mixes_by_state()):
+        if users_cut or (self._options.state_by_microbatch and experiment.mixes_by_state()):
             return True
         return experiment.together.beyond_torch and experiment.ignores_other_rows()
 
     def _for_fixed_size(self, microbatch: Batch, reading: Reading) -> Decision:
-        """Decide for a model that cannot be run on other rows than its user's microbatches have."""
-        forwards, options = self._forwards, self._rank.options
-        forwards.mixed = True
-        forward = forwards.run(microbatch, into_units=True)
-        decision = Decision(reading, state="the model takes only microbatches", users_cut=True)
-        if forward.error:  # the step will report that
+        """Decide from a single forward, for a model that runs only on rows like those of its user's microbatches."""
+        self._forwards.autocast = True
+        forward = self._forwards.run(microbatch, into_units=True)
+        if forward.error:  # the real step will report the error
+            logger.info("The probe learns nothing, because %s.", forward.error)
             return Decision(reading, lasting=False, failure=forward.error)
-        if self._purpose == "output" or options.loss_weight or not forward.trace.losses:
-            return dataclasses.replace(decision, lasting=self._purpose != "loss" or forwards.with_loss)
-        why = "its code takes other paths for some microbatches"
+        decision = Decision(reading, state="the model takes only microbatches", users_cut=True)
+        if self._purpose == "output" or self._options.loss_weight or not forward.trace.losses:
+            return dataclasses.replace(decision, lasting=self._purpose != "loss" or self._forwards.with_loss)
+        why = _OTHER_PATHS
         try:
-            recipe = Analysis(Assumption(forward.trace, tolerance_of(forwards, forward))).recipe([microbatch])
+            sums = Analysis(Assumption(forward.trace, tolerance_of(self._forwards, forward))).recipe([microbatch])
         except MixesRows as fault:
-            recipe, why = None, str(fault)
+            sums, why = None, str(fault)
         in_loss_fn = [place for place, _ in forward.trace.losses] == [LOSS_FN]
-        in_loss_fn &= recipe is None or recipe.lines.keys() == {LOSS_FN}
+        in_loss_fn &= sums is None or sums.lines.keys() == {LOSS_FN}
         if in_loss_fn and (method := self._for_loss_alone(forward.trace.output, microbatch)):
             return dataclasses.replace(decision, method=method)
         # A sum that is divided by a plain number may be a mean over just these rows.
-        if recipe and not self._only_join and (recipe.needed() or all(s.line.function != "sum" for s in recipe.sums)):
-            return dataclasses.replace(decision, method=recipe)
+        if sums and not self._only_join and (sums.needed() or all(site.line.function != "sum" for site in sums.sums)):
+            return dataclasses.replace(decision, method=sums)
+        reason = f": {why}" if sums is None or self._only_join else ""
         raise ConfigError(
             "The model runs only on microbatches like the given ones, so Stagewise cannot find out how its loss adds "
-            f"up over them{f': {why}' if recipe is None or self._only_join else ''}. "
-            "If the loss is a mean, say what it is a mean over with loss_weight=."
+            f"up over them{reason}. If the loss is a mean, say what it is a mean over with loss_weight=."
         )
 
     def _for_loss_alone(self, output: object, microbatch: Batch) -> Sums | Join | None:
-        """Probe `loss_fn` on the rows of the model's output."""
+        """Probe `loss_fn` without the model, on the rows of the model's output. Return None if that shows nothing."""
         count = next((len(tensor) for tensor in tensors_in(output) if tensor.ndim), 0)
 
-        def marked(tensor: Tensor) -> Tensor | Whole:
+        def as_argument(tensor: Tensor) -> Tensor | Whole:
             return tensor.detach() if tensor.ndim and len(tensor) == count else Whole(tensor.detach())
 
-        batch = Batch((map_tensors(marked, output),), {}, map_tensors(marked, microbatch.target))
-        old = self._forwards
-        probe = Probe(Forwards(self._rank, old.borrow, old.goal, True, loss_alone=True), "loss", self._only_join)
-        try:
+        batch = Batch((map_tensors(as_argument, output),), {}, map_tensors(as_argument, microbatch.target))
+        forwards = Forwards(self._forwards.rank, self._forwards.borrow, self._forwards.goal, True, loss_alone=True)
+        probe = Probe(forwards, "loss", self._only_join)
+        with MayFail("loss_fn cannot be probed without the model", (LayersMix, ConfigError)):
             reading = unchecked(batch, None)
-            return probe._under(reading, Rows(batch, reading, None), None, users_cut=True).method
-        except (LayersMix, ConfigError):
-            return None
+            return probe._for_reading(reading, Rows(batch, reading, None), None, users_cut=True).method
+        return None
 
     def _microbatches(self, rows: Rows) -> list[Batch]:
-        options = self._rank.options
-        replicas = 1 if options.own_shares else options.replicas
-        return [own for replica in range(replicas) for own in rows.cut_for(replica, replicas, self._rank.microbatches)]
+        """Return the microbatches that a real step would cut these rows into, those of all replicas in order."""
+        replicas = 1 if self._options.own_shares else self._options.replicas
+        count = self._forwards.rank.microbatches
+        return [microbatch for dp_rank in range(replicas) for microbatch in rows.cut_for(dp_rank, replicas, count)]

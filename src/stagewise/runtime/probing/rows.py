@@ -1,4 +1,9 @@
-"""Run rows A, rows B and both together, and see whether the model's layers keep the rows apart."""
+"""Run some rows A, other rows B, and both together, and see whether the model keeps the rows apart.
+
+A        a0 a1            --> model --> A'
+B              b0 b1 b2   --> model --> B'
+both     a0 a1 b0 b1 b2   --> model --> A' and B' joined, unless the model mixes rows
+"""
 
 import functools
 import math
@@ -6,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from stagewise import private
 from stagewise.batch.arguments import Batch
@@ -16,12 +20,12 @@ from stagewise.runtime.probing.comparison import Comparison
 from stagewise.runtime.probing.forwards import Forward, Forwards, numbers_of
 from stagewise.runtime.tracing import samples
 from stagewise.runtime.tracing.samples import Layout, Tolerance
-from stagewise.runtime.tracing.trace import Node, Tracer, ancestors
+from stagewise.runtime.tracing.trace import Node, Operation, Tracer, ancestors
 from stagewise.runtime.tracing.watching import Site
 from stagewise.values.nested import map_tensors, tensors_in
 
 MOST_ROWS = 128
-"""That a probe runs together."""
+"""The most rows that the probe runs together."""
 
 
 class LayersMix(Exception):
@@ -29,9 +33,16 @@ class LayersMix(Exception):
 
 
 class Experiment:
-    """The three forwards. `sizes` are the rows in A and in B, which are taken from `among`.
+    """Runs the three forwards, and answers questions about them.
 
-    With `more`, B also takes as many of the other rows as are cheap, since code may go by their number.
+    `sizes` are the numbers of rows in A and in B, which are taken from the indices `among`. With `more`, B also takes
+    as many of the other rows as are cheap, since the model's code may depend on their number.
+
+    Attributes:
+        batches: The batches of A, of B, and of both.
+        forwards: The forward of each of those batches. The last one is also `together`.
+        comparison: The comparison of the forwards' traces.
+        error: The error of the first forward that has failed, or the empty string.
     """
 
     def __init__(
@@ -43,243 +54,249 @@ class Experiment:
         among: Sequence[int],
         more: bool = False,
     ) -> None:
-        self._forwards, self.rows, self.reading = forwards, rows, reading
-        self._take(sizes, _spread(among, sum(sizes)))
-        first = self._run_first()
-        count = min(len(among), _affordable(first, sizes[0]))
-        if math.gcd(count, sizes[0]) > 1:  # or a model that takes its rows in pairs or threes would not show that
+        self._runner, self._model, self.rows, self.reading = forwards, forwards.model, rows, reading
+        self._size_a = sizes[0]
+        are_real_rows = self._choose_rows(_evenly_spaced(among, sum(sizes)))
+        first = self._run_a_twice()
+        count = min(len(among), _affordable(first, self._size_a))
+        if math.gcd(count, self._size_a) > 1:  # or a model that takes its rows in pairs or threes would not show that
             count -= 1
-        if more and self._is_as_given and not first.error and count > sum(sizes):
-            own = self._indices[: sizes[0]]
-            others = _spread([index for index in among if index not in own], count - len(own))
-            self._take((len(own), len(others)), own + others)
+        if more and are_real_rows and not first.error and count > sum(sizes):
+            rows_a = self._indices[: self._size_a]
+            rows_b = _evenly_spaced([index for index in among if index not in rows_a], count - self._size_a)
+            self._choose_rows(rows_a + rows_b)
         together = forwards.run(self.batches[2])
-        if together.error and forwards.rank.options.precision and not forwards.mixed:
-            forwards.mixed = True
-            first, together = self._run_first(), forwards.run(self.batches[2])
-        self._adopt([first, forwards.run(self.batches[1]), together])
+        if together.error and self._model.options.precision and not forwards.autocast:  # the model may need autocast
+            forwards.autocast = True
+            first, together = self._run_a_twice(), forwards.run(self.batches[2])
+        self._compare(first, forwards.run(self.batches[1]), together)
 
-    def _take(self, sizes: tuple[int, int], indices: list[int]) -> None:
-        self._sizes, self._indices = sizes, indices
-        given = self.rows.take(indices)
-        both = _made_distinct(self.rows, indices, given)
-        self._is_as_given = both is given
-        self.batches = [*Rows(both, self.reading, self._forwards.rank.model.front.root).cut_to(sizes), both]
-
-    def _run_first(self) -> Forward:
-        """Run A twice on one copy of the model, which shows whether that keeps state."""
-        with self._forwards.copy() as copy:
-            self._before = numbers_of(copy.front)
-            first = self._forwards.run_on(copy, self.batches[0])
-            self._repeated = first if first.error else self._forwards.run_on(copy, self.batches[0])
-        return first
-
-    def again(self, into_units: bool, reads: Mapping[Site, Any] | None = None) -> None:
-        """Trace once more: into the units, or with the answers that all rows give to the code's `reads`."""
-        found = [self._forwards.run(batch, into_units, reads) for batch in self.batches[:2]]
-        self._adopt([*found, self.together if reads else self._forwards.run(self.batches[2], into_units)])
+    def retrace(self, into_units: bool, reads: Mapping[Site, Any] | None = None) -> None:
+        """Trace the forwards again: into the units too, or with the values for all rows as the answers to `reads`."""
+        first, second = (self._runner.run(batch, into_units, reads) for batch in self.batches[:2])
+        self._compare(first, second, self.together if reads else self._runner.run(self.batches[2], into_units))
 
     def failed_in_unit(self) -> bool:
         return any(forward.failed_in_unit for forward in self.forwards)
 
     def state(self) -> str:
-        """Say what makes a forward depend on the other microbatches by design: batch norm, or state that it keeps."""
-        if self.together.batch_norm:
-            return f"{self.together.batch_norm} has batch norm in train mode"
-        if self.together.adds_gradient:
-            return f"unit {self.together.adds_gradient} adds a gradient of its own in backward"
+        """Say what makes a microbatch depend on the others by design, such as batch norm or state, if anything does."""
+        trace, first, repeated = self.together.trace, self.forwards[0].trace, self._repeated.trace
+        if trace.batch_norm:
+            return f"{trace.batch_norm} has batch norm in train mode"
+        if trace.adds_gradient:
+            return f"unit {trace.adds_gradient} adds a gradient of its own in backward"
         if self.error:
             return ""
-        if unit := self._mixes_in_backward():
+        if unit := self._unit_mixing_in_backward():
             return f"unit {unit} mixes the rows' gradients in backward"
         for name in self.together.state:
             if self._is_state(name):
                 return f"{name} changes with each forward"
-        for unit, results in self.first.trace.units.items():
-            if not self._agree(results, self._repeated.trace.units.get(unit, [])):
+        for unit, results in first.units.items():
+            if not self._agree(results, repeated.units.get(unit, [])):
                 return f"unit {unit} keeps state from one forward to the next"
-        if not self._agree(_ends(self.first.trace), _ends(self._repeated.trace)):
+        if not self._agree(_final_nodes(first), _final_nodes(repeated)):
             return "the model keeps state from one forward to the next"
         return ""
 
+    def is_mixed(self, node: Node) -> bool:
+        """Return whether a tensor has rows, but is not the tensors for A and for B joined."""
+        return self.comparison.grows(node) and self.comparison.layout(node) is None
+
     def mixes_by_state(self) -> bool:
         """Return whether the first unit that mixes rows keeps state, as a hand-written batch norm does."""
-        rank, mixing = self._forwards.rank, []
-        for operation in self.together.trace.operations.values():
-            if operation.unit and any(map(self._is_mixed, operation.results)):
-                mixing.append(operation.unit)
-        if not mixing or self._forwards.loss_alone:
+        call = self._first_mixing_call()
+        if call is None or self._runner.loss_alone:
             return False
-        names = rank.model.tensors.within(rank.model.front.layer(mixing[0]))
+        names = self._model.tensors.within(self._model.front.layer(call.unit))
         if any(name in self.together.state and self._is_state(name) for name in names):
             return True
-        results = [forward.trace.units.get(mixing[0], []) for forward in (self.first, self._repeated)]
-        return not self._agree(*results)
+        first, repeated = (forward.trace.units.get(call.unit, []) for forward in (self.forwards[0], self._repeated))
+        return not self._agree(first, repeated)
 
-    def check_apart(self, roots: list[Node]) -> None:
-        """Raise `LayersMix` unless the units' results that the roots are computed from keep the rows apart."""
-        comparison, results = self.comparison, {node for own in self.together.trace.units.values() for node in own}
-        for node in ancestors(roots, lambda node: node in results and comparison.grows(node)):
-            if node in results and comparison.grows(node) and comparison.layout(node) is None:
+    def check_apart(self) -> None:
+        """Raise `LayersMix` if the output or the loss is computed from a unit's result in which the rows are mixed."""
+        trace = self.together.trace
+        results = {node for nodes in trace.units.values() for node in nodes}
+        roots = _final_nodes(trace) or list(trace.units.values())[-1]
+        for node in ancestors(roots, lambda node: node in results and self.comparison.grows(node)):
+            if node in results and self.is_mixed(node):
                 raise LayersMix(self.culprit())
 
     def repeats_work(self) -> bool:
         """Return whether a unit works on arguments that go whole to every microbatch, as CLIP's other tower would."""
         for operation in self.together.trace.operations.values():
-            whole = not any(map(self.comparison.grows, (*operation.inputs, *operation.results)))
-            if operation.unit and whole and any(node.path and node.shape for node in operation.inputs):
+            has_rows = any(map(self.comparison.grows, (*operation.inputs, *operation.results)))
+            if operation.unit and not has_rows and any(node.path and node.shape for node in operation.inputs):
                 return True
         return False
 
     def culprit(self) -> str:
-        """Say where the rows first come out otherwise together than apart."""
-        comparison = self.comparison
-        for operation in self.together.trace.operations.values():
-            if operation.unit and any(map(self._is_mixed, operation.results)):
-                before = [node for node in operation.inputs if node.derived and comparison.nodes(node)]
-                if any(map(self._is_mixed, before)):
-                    return f"the code before unit {operation.unit} mixes the rows of the batch"
-                return f"unit {operation.unit} mixes the rows of the batch"
-        return self.error or "the model's forward mixes the rows of the batch"
+        """Say where the rows first come out differently together than apart."""
+        call = self._first_mixing_call()
+        if call is None:
+            return self.error or "the model's forward mixes the rows of the batch"
+        if any(node.derived and self.comparison.nodes(node) and self.is_mixed(node) for node in call.inputs):
+            return f"the code before unit {call.unit} mixes the rows of the batch"
+        return f"unit {call.unit} mixes the rows of the batch"
 
     def ignores_other_rows(self) -> bool:
-        """Return whether the other rows stay as they are when one is exchanged.
+        """Return whether the other rows' results stay the same when one row is exchanged.
 
-        It shows less than the comparison does, but it holds for a model whose draws cannot be held still.
+        That shows less than the comparison does, but it also works for a model whose draws cannot be made constant.
         """
-        at, indices = self._sizes[0], list(self._indices)
-        indices[at] = (indices[at] + 1) % self.rows.count
-        other = self._forwards.run(self.rows.take(indices)).trace
+        indices = list(self._indices)
+        indices[self._size_a] = (indices[self._size_a] + 1) % self.rows.count
+        kept = [row for row in range(len(indices)) if row != self._size_a]
+        changed = self._runner.run(self.rows.take(indices)).trace
         for unit, results in self.together.trace.units.items():
-            for node, twin in zip(results[:1], other.units.get(unit, ()), strict=False):
+            for node, twin in zip(results[:1], changed.units.get(unit, ()), strict=False):
                 layout = self.comparison.layout_of_shape(node)
                 if layout and node.sample and twin.sample and node.shape[layout.dim] == len(indices):
-                    kept = [row for row in range(len(indices)) if row != at]
                     lines = [sample.lines(layout.dim)[kept] for sample in (node.sample, twin.sample)]
                     if not self.comparison.tolerance.close(*lines):
                         return False
         return True
 
-    def layouts(self, tensors: list[list[Node]], by_shape: bool) -> tuple[Layout | None, ...] | None:
-        """Return how to join each tensor of a result, given its nodes in each trace. `SAME` is for a constant."""
-        if len(set(map(len, tensors))) > 1:
+    def layouts(self, nodes_by_trace: list[list[Node]], by_shape: bool) -> tuple[Layout | None, ...] | None:
+        """Return how to join each tensor of a result, or None if the traces disagree on the number of its tensors.
+
+        A constant has the layout `SAME`, and a tensor that cannot be joined has None. With `by_shape`, it is enough
+        that the shapes add up, even if the values do not.
+        """
+        if len(set(map(len, nodes_by_trace))) > 1:
             return None
-        found = []
-        for nodes in zip(*tensors, strict=True):
+        tolerance = self.comparison.tolerance
+
+        def layout_of(*nodes: Node) -> Layout | None:
             first, second, both = (node.sample for node in nodes)
-            layout = None
-            if first and second and both:
-                layout = next(samples.layouts(first, second, both, self.comparison.tolerance), None)
-                dim = samples.growing_dim(first.shape, second.shape, both.shape)
-                if layout is None and by_shape and dim is not None:
-                    layout = Layout(dim)
-                if all(samples.same(other, both, self.comparison.tolerance) for other in (first, second)):
-                    layout = samples.SAME
-            found.append(layout)
-        return tuple(found)
+            if not (first and second and both):
+                return None
+            if samples.same(first, both, tolerance) and samples.same(second, both, tolerance):
+                return samples.SAME
+            dim = samples.growing_dim(first.shape, second.shape, both.shape)
+            fallback = Layout(dim) if by_shape and dim is not None else None
+            return next(samples.layouts(first, second, both, tolerance), fallback)
 
-    def _adopt(self, forwards: list[Forward]) -> None:
-        self.forwards, self.first, self.together = forwards, forwards[0], forwards[2]
-        self.error = next((forward.error for forward in forwards if forward.error), "")
-        first, second, both = (forward.trace for forward in forwards)
-        self.comparison = Comparison(first, second, both, tolerance_of(self._forwards, self.together))
+        return tuple(map(layout_of, *nodes_by_trace))
 
-    def _mixes_in_backward(self) -> str:
-        """Return the first unit that keeps the rows apart in its forward only, as a hook that normalises does."""
-        comparison = self.comparison
-        if comparison.tolerance.relative > 1e-2:  # in 16 bits, rounding would pass for that
+    def _choose_rows(self, indices: list[int]) -> bool:
+        """Make `batches` from these rows, A's first. Return False if the rows were all alike and had to be varied."""
+        self._indices = indices
+        real = self.rows.take(indices)
+        both = _varied_if_alike(self.rows, indices, real)
+        sizes = self._size_a, len(indices) - self._size_a
+        self.batches = [*Rows(both, self.reading, self._model.front.root).cut_to(sizes), both]
+        return both is real
+
+    def _run_a_twice(self) -> Forward:
+        """Run A twice on one copy of the model, which shows whether the model keeps state. Return the first forward."""
+        with self._runner.copy() as copy:
+            self._initial_numbers = numbers_of(copy.front)
+            first = self._runner.run_on(copy, self.batches[0])
+            self._repeated = first if first.error else self._runner.run_on(copy, self.batches[0])
+        return first
+
+    def _compare(self, first: Forward, second: Forward, together: Forward) -> None:
+        self.forwards, self.together = [first, second, together], together
+        self.error = first.error or second.error or together.error
+        self.comparison = Comparison(first.trace, second.trace, together.trace, tolerance_of(self._runner, together))
+
+    def _first_mixing_call(self) -> Operation | None:
+        """Return the first call of a unit in whose result the rows are mixed."""
+        calls = (operation for operation in self.together.trace.operations.values() if operation.unit)
+        return next((call for call in calls if any(map(self.is_mixed, call.results))), None)
+
+    def _unit_mixing_in_backward(self) -> str:
+        """Return the first unit that keeps the rows apart only in forward, as one that normalises its gradient does."""
+        if self.comparison.tolerance.relative > 1e-2:  # in 16 bits, rounding would look like mixing
             return ""
-        tolerance = Tolerance(30 * comparison.tolerance.relative, 0.1)
+        tolerance = Tolerance(30 * self.comparison.tolerance.relative, 0.1)
         for unit, results in self.together.trace.units.items():
-            found = [forward.gradients.get(unit, {}) for forward in self.forwards]
-            if not all(comparison.layout(node) for node in results if node.dtype.is_floating_point):
+            if not all(self.comparison.layout(node) for node in results if node.dtype.is_floating_point):
                 continue
-            for key in found[0].keys() & found[1].keys() & found[2].keys():
-                first, second, both = (own[key] for own in found)
-                if first.shape != second.shape or first.shape != both.shape:
-                    adds_up = next(samples.layouts(first, second, both, tolerance), None) is not None
-                elif first.whole is None or second.whole is None or both.whole is None:
-                    continue
-                else:
-                    error = (first.whole + second.whole - both.whole).norm()
-                    adds_up = not error > tolerance.relative * (first.whole.norm() + second.whole.norm()) + 1e-5
-                if not adds_up:
-                    return unit
+            gradients = [(forward.trace.gradients or {}).get(unit, {}) for forward in self.forwards]
+            for key in gradients[0].keys() & gradients[1].keys() & gradients[2].keys():
+                first, second, both = (by_key[key] for by_key in gradients)
+                if first.shape != second.shape or first.shape != both.shape:  # an input's gradients must join
+                    if next(samples.layouts(first, second, both, tolerance), None) is None:
+                        return unit
+                elif first.whole is not None and second.whole is not None and both.whole is not None:
+                    error = (first.whole + second.whole - both.whole).norm()  # a weight's gradients must add up
+                    if error > tolerance.relative * (first.whole.norm() + second.whole.norm()) + 1e-5:
+                        return unit
         return ""
 
-    def _is_mixed(self, node: Node) -> bool:
-        return self.comparison.grows(node) and self.comparison.layout(node) is None
-
     def _agree(self, nodes: list[Node], others: list[Node]) -> bool:
+        """Return whether two lists of tensors have the same values, as far as those were sampled."""
         pairs = [(a.sample, b.sample) for a, b in zip(nodes, others, strict=False)]
         return len(nodes) == len(others) and all(
             samples.same(a, b, self.comparison.tolerance) for a, b in pairs if a and b
         )
 
     def _is_state(self, name: str) -> bool:
-        """Return whether a buffer or a number would end up otherwise after several microbatches than after one."""
-        rank = self._forwards.rank
-        is_buffer = name in rank.model.tensors
-        values = [forward.state.get(name) for forward in (*self.forwards, self._repeated)]
-        if not is_buffer and repr(values[3]) == repr(values[0]):  # it may be NaN
+        """Return whether a buffer or a number would end up differently after several microbatches than after one."""
+        is_buffer = name in self._model.tensors
+        values = [forward.state.get(name) for forward in (*self.forwards, self._repeated)]  # A, B, both, A twice
+        if not is_buffer and repr(values[3]) == repr(values[0]):  # compare as text, since it may be NaN
             return False
-        start = self._forwards.borrow(name) if name in rank.model.param_placement.holders else self._before.get(name, 0)
-        start, *ends = (torch.as_tensor(start if own is None else own).cpu().double() for own in (start, *values))
+        has_holder = name in self._model.param_placement.holders
+        start = self._runner.borrow(name) if has_holder else self._initial_numbers.get(name, 0)
+        start, *ends = (torch.as_tensor(start if value is None else value).cpu().double() for value in (start, *values))
         if len({tensor.shape for tensor in (start, *ends)}) == 1:
             first, second, both, twice = (end - start for end in ends)
             close = functools.partial(torch.allclose, rtol=1e-3, atol=1e-3 * float(both.abs().mean().nan_to_num()))
             if first.any() and close(first + second, both) and close(2 * first, twice):
-                return False  # it counts rows
-        saved = is_buffer and name in _saved_buffers(rank.model.front.root)
-        return saved or not (ends[0].shape == ends[3].shape and torch.equal(ends[0], ends[3]))
+                return False  # it is a sum over the rows, which does not depend on the cut
+        is_saved = is_buffer and name in _persistent_buffers(self._model.front.root)
+        return is_saved or not (ends[0].shape == ends[3].shape and torch.equal(ends[0], ends[3]))
 
 
 def tolerance_of(forwards: Forwards, forward: Forward) -> Tolerance:
-    weights = {parameter.dtype for parameter in forwards.rank.model.tensors.parameters.values()}
-    return Tolerance.of(weights | forward.trace.dtypes, forwards.rank.context.device)
+    """Return the tolerance for the narrowest float among the model's parameters and this forward's tensors."""
+    dtypes = {parameter.dtype for parameter in forwards.model.tensors.parameters.values()}
+    return Tolerance.of(dtypes | forward.trace.dtypes, forwards.model.context.device)
 
 
-def _ends(trace: Tracer) -> list[Node]:
+def _final_nodes(trace: Tracer) -> list[Node]:
+    """Return the tensors of the output and the terms of the loss."""
     return [*trace.outputs, *(node for _, node in trace.losses)]
 
 
-def _saved_buffers(root: torch.nn.Module) -> set[str]:
+def _persistent_buffers(root: torch.nn.Module) -> set[str]:
     modules = root.named_modules()
     return {f"{path}.{key}".lstrip(".") for path, module in modules for key in private.persistent_buffers(module)}
 
 
-def _spread(among: Sequence[int], count: int) -> list[int]:
-    """Return that many of the rows, evenly spaced, or repeated if there are too few."""
+def _evenly_spaced(among: Sequence[int], count: int) -> list[int]:
+    """Return `count` of the indices, evenly spaced, or repeated if there are too few."""
     if len(among) < count:
-        return [among[at % len(among)] for at in range(count)]
-    return [among[at * len(among) // count] for at in range(count)]
+        return [among[i % len(among)] for i in range(count)]
+    return [among[i * len(among) // count] for i in range(count)]
 
 
 def _affordable(forward: Forward, rows: int) -> int:
-    """Return for how many rows no traced tensor would be large, given a forward on some."""
+    """Return the most rows for which no traced tensor would be large, given a forward on `rows` rows."""
     largest = max((math.prod(node.shape) for node in forward.trace.nodes.values() if not node.weight), default=0)
     return min(MOST_ROWS, samples.SMALL * rows // max(largest, 1))
 
 
-def _made_distinct(rows: Rows, indices: list[int], batch: Batch) -> Batch:
-    """Return the batch of those rows. If they are all alike in the first input, as in a dummy one, vary them there."""
-    firsts = [tensors_in(rows.take([index])[:2])[:1] for index in indices[:5]]
-    if not all(firsts) or firsts[0][0].layout != torch.strided:
+def _varied_if_alike(rows: Rows, indices: list[int], batch: Batch) -> Batch:
+    """Return `batch`, which has these rows. If they are equal in its first tensor, as in a dummy batch, vary that."""
+    heads = [tensors_in(rows.take([index])[:2])[:1] for index in indices[:5]]
+    if not all(heads) or heads[0][0].layout != torch.strided:
         return batch
-    if not all(torch.equal(first, firsts[0][0]) for (first,) in firsts):
-        return batch
-    main = tensors_in(batch[:2])[0]
-    if main.shape == firsts[0][0].shape:  # it is not cut
+    main, first_row = tensors_in(batch[:2])[0], heads[0][0]
+    is_cut = main.shape != first_row.shape
+    if not (is_cut and all(torch.equal(row, first_row) for (row,) in heads)):
         return batch
     noise = torch.rand(main.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(main.device)
     if main.is_floating_point():
         varied = main.detach() + noise.to(main.dtype) / 8
-    elif main.dtype == torch.int64 and bool((main == main.flatten()[:1]).all()):
+    elif main.dtype == torch.int64 and bool((main == main.flatten()[:1]).all()):  # a single token id
         varied = (main - (noise > 0.5).long()).abs()
-    else:
+    else:  # shuffle each row, which keeps the values valid
         varied = main.gather(-1, noise.argsort(-1))
-
-    def replaced(tensor: Tensor) -> Tensor:
-        return varied if tensor is main else tensor
-
-    return batch._replace(args=map_tensors(replaced, batch.args), kwargs=map_tensors(replaced, batch.kwargs))
+    args, kwargs = map_tensors(lambda tensor: varied if tensor is main else tensor, (batch.args, batch.kwargs))
+    return batch._replace(args=args, kwargs=kwargs)

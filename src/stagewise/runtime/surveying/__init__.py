@@ -1,1 +1,1 @@
-"""What planning finds out about a model and its ranks."""
+"""Find out what the planner must know: the model's units with their costs, and the ranks' speeds and memory."""

@@ -1,6 +1,5 @@
-"""Measure what the planner must know besides the model: the ranks' speeds and memory, their link, the optimizer."""
+"""Measure what the planner must know besides the model: the ranks' speeds and memory, their link, and the optimizer."""
 
-import contextlib
 import math
 import os
 import socket
@@ -16,129 +15,130 @@ from torch import Tensor, nn
 from stagewise.parallel import gradients
 from stagewise.parallel.context import ParallelContext
 from stagewise.plan.costs.machine import Machine, Update
-from stagewise.runtime.engine.timing import clock
-from stagewise.runtime.surveying.measure import empty_backward
+from stagewise.runtime.surveying.failures import MayFail
+from stagewise.runtime.surveying.measure import empty_backward, quickest
 from stagewise.runtime.tracking.meter import Meter
 from stagewise.values.message import Message
 
-_SAMPLE = 2**21  # elements; enough to leave the caches that a real model would leave
-_USABLE = 0.92  # of a GPU's memory; CUDA, NCCL and the allocator's gaps take the rest
-_ALIKE = 1.15  # speeds within this factor are taken as the same
-_ACTION, _REPLAY, _STEP = 6, 10, 70  # the engine's work within a real step, in empty backwards
-_LIKE_ADAM = Update(state=2.0, scratch=2.0)
+_SAMPLE = 2**21  # elements; enough to overflow the caches that a real model would overflow
+_USABLE = 0.92  # the share of a GPU's memory that a plan may use; CUDA, NCCL and fragmentation take the rest
+_ALIKE = 1.15  # speeds within this factor count as equal
+_ACTION, _REPLAY, _STEP = 6, 10, 70
+"""The engine's overhead for an action, for replaying outer code, and for a step, as multiples of an empty backward."""
 
 
 def machine(context: ParallelContext, limits: Sequence[int] | None, largest: int, replaying: bool) -> Machine:
-    """All ranks call this together, and rank 0's result counts. `largest` bounds the samples, in elements.
+    """Measure the ranks and their link. All workers must call this together, and only rank 0's result is used.
 
-    `replaying`: each stage runs the model's outer code.
+    `limits` are the user's memory limits. `largest` is the number of elements in the largest parameter, which bounds
+    the test message. `replaying` says whether each stage runs the model's outer code.
     """
-    device, size = context.device, min(_SAMPLE, max(largest, 2**12))
-    found = context.all_gather("planning", lambda: (socket.gethostname(), *_identity(device)))
-    hosts, places, kinds, memories = zip(*(found[worker] for worker in context.pp_group.members), strict=True)
-    sharers = Counter(place for _, place, _, _ in found)
+    workers = context.all_gather("planning", lambda: (socket.gethostname(), *_identity(context.device)))
+    hosts, memory_ids, kinds, capacities = zip(*(workers[rank] for rank in context.pp_group.members), strict=True)
+    sharers = Counter(memory_id for _, memory_id, _, _ in workers)
+    shares = (capacity // sharers[memory_id] for memory_id, capacity in zip(memory_ids, capacities, strict=True))
+
     speeds = [1.0] * context.pp_size
-    if len({kind for _, _, kind, _ in found}) > 1:  # not only this replica's, as all must make the same calls
-        seconds = context.all_gather_pp("planning", lambda: _multiplying(device))
-        usual = [statistics.median(s for s, other in zip(seconds, kinds, strict=True) if other == k) for k in kinds]
-        speeds = [1.0 if 1 / _ALIKE < usual[0] / own < _ALIKE else usual[0] / own for own in usual]
-    first = next((rank for rank in range(context.pp_size - 1) if hosts[rank] != hosts[rank + 1]), 0)
-    trips = [_round_trip(context, first, elements) / 2 for elements in (1, size // 8)]
-    latency, slow = context.all_gather_pp("planning", lambda: trips)[first]
-    empty = empty_backward(device)  # the engine is Python too, and so keeps pace with this
+    # Look at the workers of all replicas, since all of them must make the same collective calls.
+    if len({kind for _, _, kind, _ in workers}) > 1:
+        seconds = context.all_gather_pp("planning", lambda: _matmul_seconds(context.device))
+        medians = [statistics.median(s for s, k in zip(seconds, kinds, strict=True) if k == kind) for kind in kinds]
+        speeds = [1.0 if 1 / _ALIKE < medians[0] / median < _ALIKE else medians[0] / median for median in medians]
+
+    # Time a link between two hosts if there is one, since it is the slowest.
+    sender = next((rank for rank in range(context.pp_size - 1) if hosts[rank] != hosts[rank + 1]), 0)
+    elements = min(_SAMPLE, max(largest, 2**12)) // 8
+    one_way = [_round_trip(context, sender, size) / 2 for size in (1, elements)]
+    latency, large_seconds = context.all_gather_pp("planning", lambda: one_way)[sender]
+
+    empty = empty_backward(context.device)  # this is mostly Python, like the engine, so the two scale together
     return Machine(
         tuple(speeds),
-        tuple(limits or (memory // sharers[place] for place, memory in zip(places, memories, strict=True))),
-        action_seconds=(_ACTION + _REPLAY * replaying) * empty,
+        tuple(limits or shares),
+        action_seconds=(_ACTION + _REPLAY if replaying else _ACTION) * empty,
         step_seconds=_STEP * empty,
         latency=latency,
-        link=min(1e12, size // 8 * 4 / max(slow - latency, latency / 4, 1e-9)),
-        host_link=_host_link(device),
+        link=min(1e12, elements * torch.float32.itemsize / max(large_seconds - latency, latency / 4, 1e-9)),
+        host_link=_host_link(context.device),
     )
 
 
-def update(
-    factory: Callable[[Any], torch.optim.Optimizer] | None, weights: Sequence[Tensor], frugal: bool = True
-) -> Update:
-    """Try the user's optimizer on stand-ins for the trained `weights`. Ones that it will not take count as Adam's.
+def update(factory: Callable[[Any], torch.optim.Optimizer] | None, weights: Sequence[Tensor], frugal: bool) -> Update:
+    """Measure the user's optimizer on stand-ins for the trained `weights`. If it refuses them, assume Adam's memory.
 
-    A larger stand-in fits the caches less, as the real weights do, but takes several times its size in memory.
+    A large stand-in overflows the caches as the real weights do, but it takes several times its size in memory. So
+    `frugal` asks for a small one.
     """
     if factory is None or not weights:
         return Update()
     like = max(weights, key=Tensor.numel)
     side = math.isqrt(min(sum(map(Tensor.numel, weights)) // (64 if frugal else 2), 2 * _SAMPLE) + 64) + 1
-    try:
-        small, _, _ = _updating(factory, like, 2, 8)
-        seconds, state, scratch = _updating(factory, like, side, 1)
-    except Exception:
-        return _LIKE_ADAM._replace(together=like.is_cuda)
     size = side * side * like.dtype.itemsize
-    byte_seconds = max(0.0, seconds - small) / size
-    return Update(small / 8, byte_seconds, round(state / size, 2), round(scratch / size, 2), together=like.is_cuda)
+    with MayFail("The optimizer refuses stand-in weights, so planning assumes that it takes Adam's memory"):
+        overhead, _, _ = _try_optimizer(factory, like, side=2, count=8)
+        seconds, state, scratch = _try_optimizer(factory, like, side, count=1)
+        byte_seconds = max(0.0, seconds - overhead) / size
+        return Update(overhead / 8, byte_seconds, round(state / size, 2), round(scratch / size, 2), like.is_cuda)
+    return Update(state=2.0, scratch=2.0, together=like.is_cuda)
 
 
-def _updating(factory: Callable[[Any], Any], like: Tensor, side: int, count: int) -> tuple[float, int, int]:
-    """The seconds of a step, the bytes of the state, and those that pass."""
+def _try_optimizer(factory: Callable[[Any], Any], like: Tensor, side: int, count: int) -> tuple[float, int, int]:
+    """Train `count` square matrices. Return a step's seconds, the bytes of the state, and the temporary bytes."""
     parameters = [nn.Parameter(torch.ones(side, side, dtype=like.dtype, device=like.device)) for _ in range(count)]
     for parameter in parameters:
         parameter.grad = torch.ones_like(parameter)
     with Meter() as meter:
         optimizer = factory(parameters)
         if {id(p) for group in optimizer.param_groups for p in group["params"]} - set(map(id, parameters)):
-            raise ValueError("It would train other parameters.")
+            raise ValueError("The optimizer would train other parameters than it was given.")
         optimizer.step()
-    seconds = _quickest(like.device, lambda: (gradients.squared_norm(parameters), optimizer.step()))
+    seconds = quickest(like.device, lambda: (gradients.squared_norm(parameters), optimizer.step()))
     return seconds, meter.live, meter.peak - meter.live
 
 
 def _identity(device: torch.device) -> tuple[str, str, int]:
-    """Which memory the rank uses, what kind of processor, and how much of that memory there is."""
+    """Return a name for the memory that this worker uses, the kind of its processor, and the bytes of that memory."""
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         return str(gpu.uuid), gpu.name, int(_USABLE * gpu.total_memory)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with contextlib.suppress(OSError, ValueError):  # a container may have less
+    with MayFail("No container's memory limit can be read, so planning assumes the host's memory"):
         memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return socket.gethostname(), f"{socket.gethostname()}, {torch.get_num_threads()} threads", memory
 
 
-def _multiplying(device: torch.device) -> float:
+def _matmul_seconds(device: torch.device) -> float:
+    """Return the seconds for each multiply-add of a matrix product."""
     side = 4096 if device.type == "cuda" else 512
     matrix = torch.ones(side, side, dtype=torch.float32, device=device)
-    return _quickest(device, lambda: matrix @ matrix) / side**3
+    return quickest(device, lambda: matrix @ matrix) / side**3
 
 
-def _round_trip(context: ParallelContext, first: int, elements: int) -> float:
-    """Between that rank and the next. It is the transport's own time, so no rank may be asleep."""
-    transport, message = (
-        context.pp_group,
-        Message(b"", [torch.ones(elements, dtype=torch.float32, device=context.device)]),
-    )
+def _round_trip(context: ParallelContext, sender: int, elements: int) -> float:
+    """Return the seconds that a tensor takes from pipeline rank `sender` to the next rank and back, or 0 elsewhere.
+
+    The quickest of several trips counts, so that the time to wake a sleeping rank is left out.
+    """
+    if not sender <= context.pp_rank <= sender + 1 < context.pp_size:
+        return 0.0
+    group, peer = context.pp_group, 2 * sender + 1 - context.pp_rank
+    message = Message(b"", [torch.ones(elements, dtype=torch.float32, device=context.device)])
 
     def trip() -> None:
-        if context.pp_rank == first:
-            transport.send(first + 1, message)
-        transport.receive(2 * first + 1 - context.pp_rank)()
-        if context.pp_rank != first:
-            transport.send(first, message)
-        transport.flush()
+        if context.pp_rank == sender:
+            group.send(peer, message)
+        group.receive(peer)()
+        if context.pp_rank != sender:
+            group.send(peer, message)
+        group.flush()
 
-    return _quickest(context.device, trip, 5) if first <= context.pp_rank <= first + 1 < context.pp_size else 0.0
+    return quickest(context.device, trip, repeats=5)
 
 
 def _host_link(device: torch.device) -> float:
+    """Return the bytes a second from a GPU to pinned host memory, or 0 for a CPU."""
     if device.type != "cuda":
         return 0.0
-    source, target = torch.empty(2**24, dtype=torch.uint8, device=device), torch.empty(2**24, dtype=torch.uint8)
-    target = target.pin_memory()
-    return len(source) / _quickest(device, lambda: target.copy_(source, non_blocking=True))
-
-
-def _quickest(device: torch.device, step_inputs: Callable[[], object], repeats: int = 3) -> float:
-    def once() -> float:
-        start = clock(device)
-        step_inputs()
-        return clock(device) - start
-
-    return min(once() for _ in range(repeats))
+    source = torch.empty(2**24, dtype=torch.uint8, device=device)
+    target = torch.empty(2**24, dtype=torch.uint8).pin_memory()
+    return len(source) / quickest(device, lambda: target.copy_(source, non_blocking=True))

@@ -1,4 +1,8 @@
-"""The costs and footprints of a survey's units."""
+"""Find the time and the memory of each unit during a survey.
+
+Before a unit runs for real, it is *rehearsed*: its forward and backward run several times on copies of its arguments,
+and all that they change is put back.
+"""
 
 import contextlib
 import dataclasses
@@ -19,161 +23,165 @@ from stagewise.model.scope import Call, Scope
 from stagewise.model.state import blueprint
 from stagewise.plan.units import LARGE, Cost, Footprint, Unit, total
 from stagewise.runtime.autograd.split_layers import KINDS
-from stagewise.runtime.surveying.measure import (
-    ROUGH,
-    Effort,
-    Pace,
-    Prepare,
-    Timed,
-    likeness,
-    passing_memory,
-    time_actions,
-)
+from stagewise.runtime.surveying.failures import MayFail
+from stagewise.runtime.surveying.measure import Pace, Prepare, Timing, temporary_memory, time_actions, work_key
 from stagewise.runtime.surveying.remote_weights import RemoteWeights
 from stagewise.runtime.tracking.attributes import stores_of
-from stagewise.runtime.tracking.meter import bytes_in, storages_in
+from stagewise.runtime.tracking.meter import storages_in
 from stagewise.runtime.tracking.snapshot import Snapshot
 from stagewise.values import mutable
 
 
 class Costs:
-    """By timing. A subclass may find them in another way, with the same `rehearsal` and `footprints`."""
+    """Collects the units' costs by timing their rehearsals. `sw.make_plan` has a subclass that counts operations."""
 
     def __init__(
-        self, root: nn.Module, remote_weights: RemoteWeights, microbatches: int, effort: Effort = ROUGH
+        self, root: nn.Module, remote_weights: RemoteWeights, microbatches: int, careful: bool = False
     ) -> None:
-        self._root, self._remote_weights, self.microbatches, self._effort = root, remote_weights, microbatches, effort
-        self._known: dict[Hashable, tuple[Timed, Footprint]] = {}
-        self._charges: dict[int, list[Timed]] = defaultdict(list)
-        self._outer: dict[int, float] = defaultdict(float)
+        self._root, self._remote_weights, self._microbatches, self._careful = (
+            root,
+            remote_weights,
+            microbatches,
+            careful,
+        )
+        self._rehearsed: dict[Hashable, tuple[Any, Footprint]] = {}
+        """What `_measure` has returned for each kind of call."""
+        self._timings: dict[int, list[Timing]] = defaultdict(list)
+        self._outer_seconds: dict[int, float] = defaultdict(float)
         self._pace = Pace()
         self.footprints = Footprints(root)
 
     def charge(self, position: int, layer: Callable[..., Any], call: Call, survey: Scope) -> None:
-        """Charge a unit with a call, which is rehearsed on copies of its arguments unless one like it has been."""
-        with private.no_modes(), private.no_saved_tensor_hooks():  # the survey's instruments would be timed along
-            if (key := likeness(layer, call) or object()) not in self._known:
-                self._known[key] = Timed(Cost()), Footprint()
-                with self.rehearsal(layer, call, survey) as prepare:
-                    count, device = self.microbatches, survey.rng_key.device
-                    timed = time_actions(prepare(), layer, device, count, self._effort, self._pace)
-                    self._known[key] = timed, passing_memory(prepare(), layer, count)
-        self._charges[position].append(self._known[key][0])
-        self.footprints.add(position, self._known[key][1])
+        """Add the cost of a call to the unit at `position`.
 
-    def charge_outer(self, position: int, forward: float) -> None:
-        self._outer[position] += forward
+        A layer that cannot run by itself is taken as cheap. If it has a real fault, that shows in its real call.
+        """
+        if timing := self._rehearse(position, layer, call, survey):
+            self._timings[position].append(timing)
 
-    def applied(self, units: Sequence[Unit]) -> list[Unit]:
-        """Code between units is timed just once, with the survey's instruments on, so what all have is discounted."""
-        usual = statistics.median(self._outer.values()) if self._outer else 0.0
-        found, pace = [], self._pace.usual()
-        for position, unit in enumerate(units):
-            outer = max(0.0, self._outer[position] - 2 * usual) + usual / 2
-            cost = total([*(timed.at(pace) for timed in self._charges[position]), Cost(outer, outer, 0.0, outer)])
-            found.append(dataclasses.replace(unit, cost=cost, footprint=self.footprints.of(position)))
-        return found
+    def charge_outer(self, position: int, forward_seconds: float) -> None:
+        """Add the cost of the outer code that follows the unit at `position`."""
+        self._outer_seconds[position] += forward_seconds
+
+    def apply_to(self, units: Sequence[Unit]) -> list[Unit]:
+        """Return the units with their costs and footprints filled in."""
+        return [
+            dataclasses.replace(unit, cost=self._cost(position), footprint=self.footprints.by_unit[position])
+            for position, unit in enumerate(units)
+        ]
+
+    def _cost(self, position: int) -> Cost:
+        # Outer code is timed only once, and with the survey's overhead, so the time that is usual for it is discounted.
+        usual = statistics.median(self._outer_seconds.values()) if self._outer_seconds else 0.0
+        outer = max(0.0, self._outer_seconds.get(position, 0.0) - 2 * usual) + usual / 2
+        pace = self._pace.usual()
+        return total([*(timing.at(pace) for timing in self._timings[position]), Cost(outer, outer, 0.0, outer)])
+
+    def _measure(self, prepare: Prepare, layer: object, device: torch.device) -> tuple[Any, Footprint]:
+        timing = time_actions(prepare, layer, device, self._microbatches, self._careful, self._pace)
+        return timing, temporary_memory(prepare, layer, self._microbatches)
+
+    def _rehearse(self, position: int, layer: Callable[..., Any], call: Call, survey: Scope) -> Any:
+        """Measure a call, unless one like it has been measured. Add its footprint, and return its time or None."""
+        device, tensors = survey.rng_key.device, self._remote_weights.tensors
+        may_fail = MayFail(f"Unit {survey.unit} cannot be rehearsed, so its cost is guessed", raises=PipelineError)
+        with private.no_modes(), private.no_saved_tensor_hooks():  # or the survey's own hooks would be timed too
+            key = work_key(layer, call) or object()
+            if key not in self._rehearsed:
+                self._rehearsed[key] = None, Footprint()
+                with self._leaving_no_trace(layer, device), may_fail:
+                    copy = blueprint.for_arguments((call, survey.stashed), [*self._root.modules(), *tensors.values()])
+                    self._rehearsed[key] = self._measure(lambda: _forward_of(layer, survey, *copy()), layer, device)
+        time, footprint = self._rehearsed[key]
+        self.footprints.add(position, footprint)
+        return time
 
     @contextlib.contextmanager
-    def rehearsal(self, layer: Callable[..., Any], call: Call, survey: Scope) -> Iterator[Callable[[], Prepare]]:
-        """Within this the layer may run any number of times, and leaves no trace. If it fails, the block just ends."""
-        tensors, device = self._remote_weights.tensors, survey.rng_key.device
+    def _leaving_no_trace(self, layer: Callable[..., Any], device: torch.device) -> Iterator[None]:
+        """Let the layer run any number of times, and then put back its attributes, buffers and the generators."""
+        tensors, borrowed = self._remote_weights.tensors, self._remote_weights.borrowed
         modules = list(layer.modules()) if isinstance(layer, nn.Module) else []
         attributes = mutable.Watch(stores_of(modules))
-        for table in (table for module in modules for table in private.forward_hooks(module)):
-            for handle in [handle for handle, hook in table.items() if not prepares_weight(hook)]:
-                del table[handle]  # it may collect for the forward that is under way; `attributes` puts it back
-        buffers = Snapshot(tensors, self._remote_weights.open)
-
-        def preparing() -> Prepare:
-            arguments = blueprint.for_arguments((call, survey.stashed), [*self._root.modules(), *tensors.values()])
-            return lambda: _rehearsed(layer, survey, *arguments())
-
-        with contextlib.ExitStack() as stack:
-            stack.callback(buffers.restore)
-            stack.callback(attributes.revert)
-            stack.enter_context(randomness.preserved([device]))
-            stack.enter_context(_own_forward(layer))
-            _share_gradients([tensors[name] for name in self._remote_weights.open.keys() & tensors.parameters.keys()])
-            try:
-                yield preparing
-            except PipelineError:
-                raise
-            except Exception:  # a unit that cannot run by itself is taken as cheap; a real fault shows in the real run
-                pass
-            finally:
-                for name in self._remote_weights.open.keys() & tensors.parameters.keys():
-                    tensors[name].grad = None
+        # A hook may collect values for the forward that is under way. Reverting `attributes` puts it back.
+        for hooks in (hooks for module in modules for hooks in private.forward_hooks(module)):
+            for handle in [handle for handle, hook in hooks.items() if not prepares_weight(hook)]:
+                del hooks[handle]
+        # The front end wraps a block's `forward`. `WeightGradients` would skip the block if it is a linear layer.
+        wrapped = getattr(vars(layer).get("forward"), "__wrapped__", None) if modules else None
+        wrapper = vars(layer).pop("forward") if wrapped and wrapped == type(modules[0]).forward.__get__(layer) else None
+        buffers = Snapshot(tensors, borrowed)
+        try:
+            with randomness.preserved([device]):
+                _share_gradients([tensors[name] for name in borrowed.keys() & tensors.parameters.keys()])
+                yield
+        finally:
+            for name in borrowed.keys() & tensors.parameters.keys():
+                tensors[name].grad = None
+            if wrapper:
+                vars(layer)["forward"] = wrapper
+            attributes.revert()
+            buffers.restore()
 
 
 class Footprints:
-    """Put together from what rehearsals find, and from what the units save in one pass through them all."""
+    """Adds up each unit's memory, from its rehearsal and from what autograd saves in the survey's real pass."""
 
     def __init__(self, root: nn.Module) -> None:
         layers = (m for m in root.modules() if type(m).forward in KINDS and not isinstance(m, nn.Embedding))
-        self._casting = {id(private.parameter_table(layer).get("weight")) for layer in layers}
-        self._found: dict[int, Footprint] = defaultdict(Footprint)
+        self._cast_once = {id(private.parameter_table(layer).get("weight")) for layer in layers}
+        """The ids of the weights of which a stage keeps one 16-bit copy for all microbatches under autocast."""
         self._counted: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-    def of(self, position: int) -> Footprint:
-        return self._found[position]
+        self.by_unit: dict[int, Footprint] = defaultdict(Footprint)
 
     def add(self, position: int, new: Footprint) -> None:
-        old = self._found[position]
-        scratch = max(old.scratch, new.scratch)
-        self._found[position] = Footprint(*map(sum, zip(old, new, strict=True)))._replace(scratch=scratch)
+        """Add to a unit's footprint. Temporary memory is not needed all at once, so only its maximum counts."""
+        old = self.by_unit[position]
+        summed = Footprint(*map(sum, zip(old, new, strict=True)))
+        self.by_unit[position] = summed._replace(scratch=max(old.scratch, new.scratch))
 
-    def gave(self, position: int, result: Any) -> None:
-        self.add(position, Footprint(result=bytes_in(result)))
-
-    def saved(self, position: int, tensors: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
-        known = storages_in([*weights, *self._casts(tensors, weights)]).keys() | self._counted.keys()
-        fresh = {key: storage for key, storage in storages_in(tensors).items() if key not in known}
-        self._counted.update(fresh)
-        sizes = [storage.nbytes() for storage in fresh.values()]
-        # Outer code is not rehearsed. Its largest tensor has a gradient coming in and one going out.
+    def add_saved(self, position: int, saved: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
+        """Add the tensors that autograd has saved, except for the weights and for what an earlier unit has saved."""
+        known = storages_in([*weights, *self._casts_among(saved, weights)]).keys() | self._counted.keys()
+        new = {key: storage for key, storage in storages_in(saved).items() if key not in known}
+        self._counted.update(new)
+        sizes = [storage.nbytes() for storage in new.values()]
+        # Outer code is not rehearsed, so assume that its largest tensor has a gradient coming in and one going out.
         self.add(position, Footprint(saved=sum(sizes), scratch=2 * max(sizes, default=0)))
 
-    def _casts(self, tensors: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
-        """Autocast's copies of those weights of which a stage keeps one for all microbatches, and not one for each."""
+    def _casts_among(self, saved: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
+        """Return the saved tensors that are 16-bit copies of weights, and that all microbatches would share."""
         with private.plain_tensors():
-            shared = (w for w in weights if id(w) in self._casting and w.requires_grad and w.dtype == torch.float32)
+            shared = (w for w in weights if id(w) in self._cast_once and w.requires_grad and w.dtype == torch.float32)
             wanted = Counter(tuple(sorted(weight.shape)) for weight in shared if weight.nbytes >= LARGE)
-            found: dict[int, Tensor] = {}
-            for tensor in (t for t in tensors if wanted and t.itemsize == 2 and storages_in(t)):
-                # An activation of the same shape may be taken in the copy's place, and has as many bytes.
-                if wanted[shape := tuple(sorted(tensor.shape))] and (key := id(tensor.untyped_storage())) not in found:
+            casts: dict[int, Tensor] = {}
+            for tensor in (t for t in saved if wanted and t.itemsize == 2 and storages_in(t)):
+                # An activation of the same shape may be taken for the copy. That is harmless, as it has as many bytes.
+                shape, key = tuple(sorted(tensor.shape)), id(tensor.untyped_storage())
+                if wanted[shape] and key not in casts:
                     wanted[shape] -= 1
-                    found[key] = tensor
-        return list(found.values())
+                    casts[key] = tensor
+        return list(casts.values())
 
 
-@contextlib.contextmanager
-def _own_forward(layer: Any) -> Iterator[None]:
-    """The survey steps into a block's `forward`, which would hide a block that is a linear layer from the deferral."""
-    inner = getattr(vars(layer).get("forward"), "__wrapped__", None) if isinstance(layer, nn.Module) else None
-    interception = vars(layer).pop("forward") if inner and inner == type(layer).forward.__get__(layer) else None
-    try:
-        yield
-    finally:
-        if interception:
-            vars(layer)["forward"] = interception
+def _forward_of(layer: Callable[..., Any], survey: Scope, call: Call, stashed: dict[str, Any]) -> Callable[[], Any]:
+    """Return a function that runs the layer, and returns its result, its loss terms and what it has stashed.
 
+    The layer borrows weights through the survey, but runs in a new scope, so that the survey sees nothing else of it.
+    """
+    scope = Scope(survey.rng_key)
+    scope.supply, scope.stashed = survey.supply, stashed  # type: ignore[method-assign]
+    stashed_before = set(stashed)
 
-def _rehearsed(layer: Callable[..., Any], survey: Scope, call: Call, stashed: dict[str, Any]) -> Callable[[], Any]:
-    rehearsal, before = Scope(survey.rng_key), set(stashed)  # it borrows through the survey; what it reports is dropped
-    rehearsal.supply, rehearsal.stashed = survey.supply, stashed  # type: ignore[method-assign]
+    def forward() -> Any:
+        with scope:
+            result = scope.run_unit(survey.unit, layer, call)
+        return result, scope.losses, [value for name, value in stashed.items() if name not in stashed_before]
 
-    def run() -> Any:
-        with rehearsal:
-            result = rehearsal.run_unit(survey.unit, layer, call)
-        return result, rehearsal.losses, [value for name, value in stashed.items() if name not in before]
-
-    return run
+    return forward
 
 
 def _share_gradients(parameters: list[Tensor]) -> None:
-    """Rehearsed gradients are thrown away, so they may all be added into the same memory."""
+    """Give the parameters gradients that overlap in memory. A rehearsal's gradients are thrown away anyway."""
     trained = [parameter for parameter in parameters if parameter.requires_grad and parameter.is_contiguous()]
     scratch: dict[torch.dtype, Tensor] = {}
     for parameter in sorted(trained, key=Tensor.numel, reverse=True):

@@ -1,8 +1,7 @@
-"""Measure one unit's actions: their times, and the memory that passes."""
+"""Measure the time and the temporary memory of one unit's forward (`F`), backward (`B`) and weight gradients (`W`)."""
 
 import statistics
 import time
-import timeit
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,148 +19,176 @@ from stagewise.values import mutable
 from stagewise.values.nested import leaves, tensors_in
 
 Prepare = Callable[[], Callable[[], Any]]
-"""Gives a forward with fresh inputs."""
+"""Copies a unit's inputs, and returns a function that runs its forward on them. The copying is thus not measured."""
 
-_CACHE = 2**21  # bytes
-
-
-class Effort(NamedTuple):
-    seconds: float
-    """Of forwards, beyond the least number of repeats."""
-    least: int
-    most: int
-
-
-CAREFUL, ROUGH = Effort(0.06, 3, 15), Effort(0.0, 1, 1)
+_CORE_CACHE = 2**21  # bytes
+_SECONDS, _LEAST_REPEATS, _MOST_REPEATS = 0.06, 3, 15
+"""A careful timing repeats a unit until its forwards have taken so many seconds, within these limits."""
 
 
 class Pace:
-    """A shared or throttled processor changes its speed from one unit to the next, which would skew the partition.
+    """Tracks the CPU's speed while the units are timed.
 
-    So a small piece of work is timed along with each unit, and the unit is charged as if at the usual pace.
+    A shared or throttled CPU changes its speed from one unit to the next, which would skew the partition. So a small
+    matrix product is timed along with each unit, and the unit's times are scaled to the product's usual time.
     """
 
     def __init__(self) -> None:
         self._samples: list[float] = []
-        self._filler = torch.zeros(_CACHE, dtype=torch.uint8, device="cpu")
+        self._filler = torch.zeros(_CORE_CACHE, dtype=torch.uint8, device="cpu")
 
-    def chill(self, device: torch.device) -> None:
-        """In a real step, other units run between two calls of one, and push it out of the core's own cache."""
+    def evict_cache(self, device: torch.device) -> None:
+        """Overwrite the core's cache, as the other units do between two calls of one unit in a real step."""
         if device.type == "cpu":
             self._filler.add_(1)
 
-    def now(self) -> float:
+    def sample(self) -> float:
+        """Time the matrix product now, and return its seconds."""
         matrix = torch.ones(128, 128, dtype=torch.float32, device="cpu")
-        self._samples.append(min(timeit.repeat(lambda: matrix.mm(matrix), number=1, repeat=3)))
+        self._samples.append(quickest(matrix.device, lambda: matrix.mm(matrix)))
         return self._samples[-1]
 
     def usual(self) -> float:
         return statistics.median(self._samples or [1.0])
 
 
-class Timed(NamedTuple):
+class Timing(NamedTuple):
+    """A unit's measured cost, and the CPU's `Pace` at that time."""
+
     cost: Cost
-    pace: float = 1.0
-    working: float = 0.0
-    """The share of the time in which a CPU worked, and did not wait."""
+    pace: float
+    cpu_share: float
+    """The share of the time in which a CPU computed and did not wait. Only that share depends on the pace."""
 
     def at(self, pace: float) -> Cost:
-        return Cost(*(seconds * (1 + self.working * (pace / self.pace - 1)) for seconds in self.cost))
+        """Return the cost as it would be at another pace."""
+        return Cost(*(seconds * (1 + self.cpu_share * (pace / self.pace - 1)) for seconds in self.cost))
 
 
-def likeness(layer: object, arguments: Any) -> tuple[Any, ...] | None:
-    """Equal for calls that do the same work, as a transformer's blocks do. None where that cannot be told."""
+def work_key(layer: object, arguments: Any) -> tuple[Any, ...] | None:
+    """Return a key that is equal for calls that do the same work, as those of a transformer's blocks do.
+
+    Return None for a function or a module without parameters, for which that cannot be told.
+    """
     if not isinstance(layer, nn.Module) or next(layer.parameters(), None) is None:
         return None
 
-    def brief(value: Any) -> Any:
+    def summary(value: Any) -> Any:
         if isinstance(value, Tensor):
             return value.shape, value.dtype, value.requires_grad
-        function = callable(value) and not isinstance(value, nn.Module)
-        return value if isinstance(value, int | float | str) else id(value) if function else type(value)
+        if isinstance(value, int | float | str):
+            return value
+        return id(value) if callable(value) and not isinstance(value, nn.Module) else type(value)
 
     def settings(module: nn.Module) -> list[Any]:
-        own = sorted(mutable.items(module), key=lambda pair: pair[0])
-        return [module.training, *(value for name, value in own if not name.endswith(("idx", "index", "_id")))]
+        attributes = sorted(mutable.items(module), key=lambda pair: pair[0])
+        return [module.training, *(value for name, value in attributes if not name.endswith(("idx", "index", "_id")))]
 
-    parts = [(type(module), *(brief(leaf) for _, leaf in leaves(settings(module)))) for module in layer.modules()]
-    return *parts, *map(brief, layer.parameters()), *(brief(leaf) for _, leaf in leaves(arguments))
+    modules = [(type(module), *(summary(leaf) for _, leaf in leaves(settings(module)))) for module in layer.modules()]
+    return *modules, *map(summary, layer.parameters()), *(summary(leaf) for _, leaf in leaves(arguments))
+
+
+def quickest(device: torch.device, work: Callable[[], object], repeats: int = 3) -> float:
+    """Return the seconds of the quickest of several calls."""
+
+    def once() -> float:
+        start = clock(device)
+        work()
+        return clock(device) - start
+
+    return min(once() for _ in range(repeats))
 
 
 def empty_backward(device: torch.device) -> float:
-    """The seconds of a backward with nothing to do. A stage pays them once, and not for each unit."""
-    leaf, times = torch.ones(1, device=device, requires_grad=True), []
+    """Return the seconds of a backward that has nothing to do. A stage pays them once, and not for each unit."""
+    leaf = torch.ones(1, device=device, requires_grad=True)
+
+    def once() -> float:
+        roots, gradients = _roots(leaf.clone())
+        start = clock(device)
+        private.backward(roots, gradients)
+        return clock(device) - start
+
     with torch.enable_grad():
-        for _ in range(9):
-            roots, gradients = _roots(leaf.clone())
-            start = clock(device)
-            private.backward(roots, gradients)
-            times.append(clock(device) - start)
-    return min(times)
+        return min(once() for _ in range(9))
 
 
 def time_actions(
-    prepare: Prepare, layer: object, device: torch.device, microbatches: int, effort: Effort, pace: Pace
-) -> Timed:
-    deferral, empty = _deferral(layer), empty_backward(device)
+    prepare: Prepare, layer: object, device: torch.device, microbatches: int, careful: bool, pace: Pace
+) -> Timing:
+    """Time a unit's `F`, `B` and `W` for one microbatch, in a step that has `microbatches` of them.
+
+    Unless the timing is to be `careful`, the unit runs only once after warming up.
+    """
+    weight_gradients = _weight_gradients_of(layer)
+    overhead = empty_backward(device)
 
     def once() -> tuple[float, float, float]:
         forward = prepare()
-        pace.chill(device)
+        pace.evict_cache(device)
         start = clock(device)
-        with deferral:
+        with weight_gradients:
             result = forward()
         forward_end = clock(device)
         roots, gradients = _roots(result)
         del result
         backward_start = clock(device)
-        products = deferral.collect(lambda: private.backward(roots, gradients), split=True) if roots else []
+        deferred = weight_gradients.collect(lambda: private.backward(roots, gradients), split=True) if roots else []
         backward_end = clock(device)
-        deferral.apply(products)
-        return forward_end - start, max(0.0, backward_end - backward_start - empty), clock(device) - backward_end
+        weight_gradients.apply(deferred)
+        return forward_end - start, max(0.0, backward_end - backward_start - overhead), clock(device) - backward_end
 
-    repeats = max(effort.least, min(effort.most, int(effort.seconds / max(once()[0], 1e-9))))
-    deferral.flush()
-    began, worked, paces, runs = time.perf_counter(), time.process_time(), [pace.now()], []
+    affordable = int(_SECONDS / max(once()[0], 1e-9))  # this first run also warms up
+    repeats = max(_LEAST_REPEATS, min(_MOST_REPEATS, affordable)) if careful else 1
+    weight_gradients.flush()
+    wall_start, cpu_start = time.perf_counter(), time.process_time()
+    paces, runs = [pace.sample()], []
     for _ in range(repeats):
         runs.append(once())
-        paces.append(pace.now())
-    working = min(1.0, (time.process_time() - worked) / (time.perf_counter() - began)) * (device.type == "cpu")
-    forwards, firsts, weights = zip(*runs, strict=True)
-    start, weight = clock(device), statistics.median_low(weights)
-    if deferral.flush() or max(weights) > 4 * weight:
-        # Small products are joined, so that some repeats pay for others, and the rest is paid once in a step.
-        weight = sum(weights) / repeats + (clock(device) - start) / max(microbatches, repeats)
-    first = statistics.median_low(firsts)
-    cost = Cost(statistics.median_low(forwards), first, weight, first + weight)  # a BW does the same work, in one
-    return Timed(cost, statistics.median(paces), working)
+        paces.append(pace.sample())
+    cpu_share = min(1.0, (time.process_time() - cpu_start) / (time.perf_counter() - wall_start))
+    forward, backward, weight = map(statistics.median_low, zip(*runs, strict=True))
+    weights = [seconds for _, _, seconds in runs]
+    flush_start = clock(device)
+    if weight_gradients.flush() or max(weights) > 4 * weight:
+        # Weight gradients of few rows are batched, so some repeats pay for others. The flush is paid once in a step.
+        weight = sum(weights) / repeats + (clock(device) - flush_start) / max(microbatches, repeats)
+    cost = Cost(forward, backward, weight, backward + weight)  # an unsplit backward does the same work
+    return Timing(cost, statistics.median(paces), cpu_share if device.type == "cpu" else 0.0)
 
 
-def passing_memory(prepare: Prepare, layer: object, microbatches: int = 1) -> Footprint:
-    """A unit's `deferred`, `scratch` and `waiting`."""
-    deferral = _deferral(layer)
+def temporary_memory(prepare: Prepare, layer: object, microbatches: int) -> Footprint:
+    """Measure the parts of a unit's footprint that the survey's real pass, which has no backward, does not show."""
+    weight_gradients = _weight_gradients_of(layer)
 
     def once(split: bool) -> tuple[int, list[DeferredWeightGrad]]:
         forward = prepare()
         with Meter() as meter:
-            with deferral:
+            with weight_gradients:
                 result = forward()
             roots, gradients = _roots(result)
             del result
             saved = meter.live - bytes_in(gradients)
-            products = deferral.collect(lambda: private.backward(roots, gradients), split) if roots else []
-        return meter.peak - saved, products
+            deferred = weight_gradients.collect(lambda: private.backward(roots, gradients), split) if roots else []
+        return meter.peak - saved, deferred
 
-    (scratch, _), (_, products) = once(split=False), once(split=True)
-    kept = storages_in([(product.input, product.gradient) for product in products])
-    waiting = sum(bytes_in((p.input, p.gradient)) * (min(microbatches, joined(p)) - 1) for p in products)
-    return Footprint(deferred=sum(s.nbytes() for s in kept.values()), scratch=scratch, waiting=waiting)
+    scratch, _ = once(split=False)
+    _, deferred = once(split=True)
+    return backward_footprint(scratch, deferred, microbatches)
 
 
-def _deferral(layer: object) -> WeightGradients:
+def backward_footprint(scratch: int, deferred: list[DeferredWeightGrad], microbatches: int) -> Footprint:
+    """Return the footprint of a backward that needs `scratch` bytes while it runs, and leaves `deferred` to `W`."""
+    kept = storages_in([(grad.input, grad.gradient) for grad in deferred])
+    waiting = sum(bytes_in((grad.input, grad.gradient)) * (min(microbatches, joined(grad)) - 1) for grad in deferred)
+    return Footprint(deferred=sum(storage.nbytes() for storage in kept.values()), scratch=scratch, waiting=waiting)
+
+
+def _weight_gradients_of(layer: object) -> WeightGradients:
     return WeightGradients(layer.modules() if isinstance(layer, nn.Module) else ())
 
 
 def _roots(result: Any) -> tuple[list[Any], list[Tensor]]:
+    """Return the autograd edges of a result and gradients for them, so that backward can run after it is freed."""
     outputs = [tensor for tensor in tensors_in(result) if tensor.requires_grad]
     return [get_gradient_edge(output) for output in outputs], [torch.ones_like(output) for output in outputs]

@@ -1,4 +1,8 @@
-"""Rank 0 works on a throwaway copy of the whole model, borrowing each tensor from its holder as it is used."""
+"""Let rank 0 run the whole model without ever holding it.
+
+Rank 0 makes a throwaway copy of the model in which every tensor is absent. The copy borrows each tensor from the worker
+that holds it when it is used, and frees it again when the unit is done.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,41 +19,43 @@ from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.tracking.release import dismantle
 from stagewise.runtime.tracking.snapshot import same
 
-_LARGE = 2**20  # elements
+_LARGE = 2**20  # after freeing more elements than this, the memory is returned to the system
 
 T = TypeVar("T")
 Borrow = Callable[[str], Tensor]
+"""Returns a copy of the whole parameter or buffer with that name, from whichever workers hold it."""
 
 
 def on_first_rank(model: LocalModel, topic: str, function: Callable[[Borrow], T]) -> T:
-    """Run `function` on the first worker while the others lend, and give all its result."""
-    context, param_placement, job = model.context, model.param_placement, model.context.world_group
+    """Run `function` on global rank 0 while the others lend it tensors, and return its result on every worker.
 
-    def piece(name: str, slice_: int) -> Tensor:
-        if not (
-            holder := context.global_rank_of(param_placement.holders[name][0], param_placement.source(name), slice_)
-        ):
+    All workers must call this together. Afterwards, the throwaway copies that were made can no longer be used.
+    """
+    context, world = model.context, model.context.world_group
+    placement, cuts = model.param_placement, model.param_placement.tensor_parallel.cuts
+
+    def fetch(name: str, tp_rank: int) -> Tensor:
+        holder = context.global_rank_of(placement.holders[name][0], placement.source(name), tp_rank)
+        if holder == 0:
             return model.tensors[name].detach().clone()
-        job.give(holder, name)
-        return job.take(holder)
+        world.give(holder, name)
+        return world.take(holder)
 
     def borrow(name: str) -> Tensor:
-        if name not in param_placement.tensor_parallel.cuts:
-            return piece(name, 0)
-        return torch.cat(
-            [piece(name, slice_) for slice_ in range(context.tp_size)], param_placement.tensor_parallel.cuts[name]
-        )
+        if name not in cuts:
+            return fetch(name, 0)
+        return torch.cat([fetch(name, tp_rank) for tp_rank in range(context.tp_size)], cuts[name])
 
     def lead() -> Any:
         try:
             return function(borrow)
         finally:
             for peer in range(1, context.world_size):
-                job.give(peer, None)
+                world.give(peer, None)
 
     def lend() -> None:
-        while (name := job.take(0)) is not None:
-            job.give(0, model.tensors[name].detach())
+        while (name := world.take(0)) is not None:
+            world.give(0, model.tensors[name].detach())
 
     with context.activity.unhurried():
         result = context.all_gather(topic, lend if context.global_rank else lead)[0]
@@ -58,51 +64,64 @@ def on_first_rank(model: LocalModel, topic: str, function: Callable[[Borrow], T]
 
 
 def throwaway_copy(model: LocalModel) -> tuple[Front, Options]:
-    """The unsliced model with every tensor absent, and options whose functions refer to that copy."""
-    drawn = blueprint.for_this_process((model.front, model.options), model.tensors, model.front.root.modules())
-    front, options = drawn.build(blueprint.copier(model.context.device))
+    """Copy the model, with every tensor absent and in the shape that it has without tensor parallelism.
+
+    The options are copied too, since their functions, such as `loss_fn`, may refer to the model.
+    """
+    recipe = blueprint.for_this_process((model.front, model.options), model.tensors, model.front.root.modules())
+    front, options = recipe.build(blueprint.copier(model.context.device))
     model.throwaways.update(set(front.root.modules()) - set(model.front.root.modules()))
-    tensors = Tensors(front.root)
-    for name, shape in model.param_placement.tensor_parallel.shapes.items():
-        absent.fill(tensors[name], absent.placeholder(shape, tensors[name].dtype, "cpu"))
-        absent.guard(tensors[name], name)
-    for name in filter(lambda name: absent.is_absent(tensors[name]), tensors):
-        absent.empty(tensors[name], name, model.context.device)  # the model may ask a weight for its device
+    whole_shapes = model.param_placement.tensor_parallel.shapes
+    for name, tensor in Tensors(front.root).items():
+        if name in whole_shapes:
+            absent.fill(tensor, absent.placeholder(whole_shapes[name], tensor.dtype, "cpu"))
+        if name in whole_shapes or absent.is_absent(tensor):
+            absent.empty(tensor, name, model.context.device)  # the model may ask a weight for its device
     return front, options
 
 
 class RemoteWeights:
-    """What a copy has borrowed. A buffer that the model changes is kept, since its holder has the old value."""
+    """Fills and frees the tensors of a throwaway copy.
+
+    A buffer that the copy has changed is never freed, since its holder has only the old value.
+    """
 
     def __init__(self, tensors: Tensors, borrow: Borrow, device: torch.device) -> None:
         self.tensors, self._borrow, self._device = tensors, borrow, device
-        self._lent = {name for name, tensor in tensors.items() if absent.is_absent(tensor)}
-        """All but the buffers that a module has made for itself, which have no holder."""
-        self._buffers = {name: tensors[name] for name in sorted(self._lent - tensors.parameters.keys())}
-        self.open: dict[str, Tensor | None] = {}
-        """Each buffer with its value at the time."""
+        self._remote = {name for name, tensor in tensors.items() if absent.is_absent(tensor)}
+        """The tensors that have a holder. A buffer that a module has made for itself has none."""
+        self._buffers = {name: tensors[name] for name in sorted(self._remote - tensors.parameters.keys())}
+        self.borrowed: dict[str, Tensor | None] = {}
+        """The tensors in use since the last `release`: a buffer with its value at first, a parameter with None."""
         self.written: set[str] = set()
+        """The buffers that the copy has changed."""
 
     def take(self, name: str) -> None:
+        """Make a tensor usable until the next `release`."""
         with private.plain_tensors():
-            if absent.is_absent(tensor := self.tensors[name]):
-                absent.unguard(tensor) if name in self.written else absent.fill(tensor, self._borrow(name))
-            if name not in self.open and name in self._lent:
-                self.open[name] = None if name in self.tensors.parameters else tensor.detach().clone()
+            tensor = self.tensors[name]
+            if absent.is_absent(tensor) and name in self.written:
+                absent.unguard(tensor)
+            elif absent.is_absent(tensor):
+                absent.fill(tensor, self._borrow(name))
+            if name not in self.borrowed and name in self._remote:
+                self.borrowed[name] = None if name in self.tensors.parameters else tensor.detach().clone()
 
-    def settle(self) -> list[str]:
-        """Give everything up, and say what was used."""
+    def release(self) -> list[str]:
+        """Make all tensors absent again, and return the names of those that were used or replaced."""
         replaced = [name for name, buffer in self._buffers.items() if self.tensors[name] is not buffer]
-        used = list(dict.fromkeys([*self.open, *replaced]))
+        used = list(dict.fromkeys([*self.borrowed, *replaced]))
         with private.plain_tensors():
             for name in used:
-                tensor, first = self.tensors[name], self.open.get(name)
-                if name in replaced or (first is not None and not first.is_sparse and not same(tensor, first)):
+                tensor, before = self.tensors[name], self.borrowed.get(name)
+                if name in replaced or (before is not None and not before.is_sparse and not same(tensor, before)):
                     self.written.add(name)
                     self._buffers[name] = tensor
-                if tensor is not None:
-                    absent.guard(tensor, name) if name in self.written else absent.empty(tensor, name, self._device)
-        self.open.clear()
+                if tensor is not None and name in self.written:
+                    absent.guard(tensor, name)
+                elif tensor is not None:
+                    absent.empty(tensor, name, self._device)
+        self.borrowed.clear()
         if sum(size.parameters for size in self.tensors.sizes(used).values()) > _LARGE:
             absent.return_memory()
         return used

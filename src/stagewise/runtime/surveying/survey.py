@@ -1,15 +1,15 @@
-"""One real pass over a throwaway copy of the model, which finds its units and what they use, read and cost.
+"""Run one real forward of a throwaway copy of the model, to find its units and what they use, read and cost.
 
-The copy's tensors are all absent: each unit borrows what it uses and gives it up when the next begins, so
-the model is never whole here. What a unit borrows is also the record of what it uses, through a closure or
-otherwise. Passes on meta or fake tensors would need no weights, but fail on many real models.
+The copy's tensors are all absent. Each unit borrows what it uses and frees it when the next unit begins, so the model
+is never whole here. What a unit borrows is also the record of what it uses, through a closure or otherwise. A pass on
+meta or fake tensors would need no weights, but fails on many real models.
 """
 
 import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -23,66 +23,86 @@ from stagewise.model.front import STASH, Front
 from stagewise.model.randomness import RngKey
 from stagewise.model.scope import LOSS_FN, Call, Observer, Scope
 from stagewise.options import Options
-from stagewise.plan.units import Unit, Value
+from stagewise.plan.units import Footprint, Unit, Value
 from stagewise.runtime.autograd.boundary import storage_of
 from stagewise.runtime.engine.step import Goal
 from stagewise.runtime.engine.timing import clock
 from stagewise.runtime.losses.output import add_main_loss, has_own_loss, loss_of
 from stagewise.runtime.surveying.costs import Costs
 from stagewise.runtime.surveying.remote_weights import RemoteWeights
+from stagewise.runtime.tracking.meter import bytes_in
 from stagewise.values.nested import tensors_in
 
 
-class Facts(NamedTuple):
-    """What a survey found out."""
+class SurveyResult(NamedTuple):
+    """What a survey has found."""
 
     units: list[Unit]
     has_loss: bool
+    """Whether the loss was computed, and so is part of the last unit."""
     beyond_torch: bool
     """Whether the model draws from Python's or NumPy's generator."""
 
 
-Around = Callable[[int, Any, Call], contextlib.AbstractContextManager[Any]]
-"""The context for a unit's real call, given its position, its layer and its arguments."""
+AroundUnit = Callable[[int, Any, Call], contextlib.AbstractContextManager[Any]]
+"""Returns the context for a unit's real call, given the unit's position, its layer and its arguments."""
 
 
 class _Box(list[Tensor]):
-    """Holds what autograd has saved, until its unit is done."""
+    """Holds a tensor that autograd has saved. It is emptied when the unit is done."""
 
 
 class Survey(Scope):
+    """The scope of one surveyed forward.
+
+    The outer code after a unit counts as part of that unit, and the loss counts as part of the last one.
+
+    Args:
+        costs: If this is given, each unit is also rehearsed and measured, within the context `around_rehearsal`.
+        around_unit: Gives the context for the real call of each unit and of `loss_fn`.
+        autocast: Whether the `precision` option applies.
+        wants_loss: Whether to compute the loss if the microbatch has what that takes.
+    """
+
     watches = True
 
     def __init__(
-        self, front: Front, options: Options, rng_key: RngKey, remote_weights: RemoteWeights, costs: Costs | None = None
+        self,
+        front: Front,
+        options: Options,
+        rng_key: RngKey,
+        remote_weights: RemoteWeights,
+        costs: Costs | None = None,
+        around_unit: AroundUnit = lambda *_: contextlib.nullcontext(),
+        around_rehearsal: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+        autocast: bool = True,
+        wants_loss: bool = True,
     ) -> None:
         super().__init__(rng_key._replace(beyond_torch=True))
-        self._front, self._options, self._remote_weights, self._costs = front, options, remote_weights, costs
-        self._ours = {id(tensor) for tensor in self._remote_weights.tensors.values()}
+        self._front, self._options, self._weights, self._costs = front, options, remote_weights, costs
+        self._around_unit, self._around_rehearsal = around_unit, around_rehearsal
+        self._autocast, self._wants_loss = autocast, wants_loss
+        self._model_tensor_ids = {id(tensor) for tensor in remote_weights.tensors.values()}
         self._units: list[Unit] = []
-        self._stashers: dict[str, int] = {}
-        self._saved: list[list[Tensor]] = []
-        self._walked: set[Any] = set()
-        self._beyond_torch = self._marked = False
-        self._joins: list[tuple[range, str]] = []
-        self._since = 0.0
-        self.around: Around = lambda *_: contextlib.nullcontext()
-        self.rehearsing: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-        self.computes_loss = True
-        """Whether to compute the loss where the microbatch allows."""
-        self.mixed = True
-        """Whether `precision` applies."""
+        self._stashed_by: dict[str, int] = {}
+        self._saved: list[_Box] = []
+        self._checked_nodes: set[Any] = set()
+        self._beyond_torch = self._next_is_marked = False
+        self._barred_cuts: list[tuple[range, str]] = []
+        self._outer_code_start = 0.0
         self.output: list[Tensor] = []
+        """The tensors of the model's output, after `run`."""
         self.results: list[Tensor] = []
-        """The losses and the output's tensors."""
+        """The terms of the loss and the tensors of the output, after `run`."""
 
-    def run(self, microbatch: Batch, goal: Goal, with_loss: bool) -> Facts:
-        """Without `with_loss`, the loss is looked at only if the microbatch allows."""
-        device, observer = self.rng_key.device, self.observer or Observer()
+    def run(self, microbatch: Batch, goal: Goal, with_loss: bool) -> SurveyResult:
+        """Survey the model on a microbatch. With `with_loss`, it is an error if no loss can be computed."""
+        device = self.rng_key.device
         call, target = microbatch.call(device), own_copy(microbatch.target, device)
+        observer = self.observer or Observer()
         observer.begin(Batch(*call, target).leaves())
-        autocast = self._options.autocast(device, self.mixed)
-        with self, torch.set_grad_enabled(goal == "gradients"), self._forgetting(), autocast:
+        autocast = self._options.autocast(device, self._autocast)
+        with self, torch.set_grad_enabled(goal == "gradients"), self._saving_in_boxes(), autocast:
             self.rng_key.reseed("forward")
             seeded = randomness.other_state()
             output = self._front.run_whole(call, self)
@@ -90,54 +110,57 @@ class Survey(Scope):
             if not self._units:
                 raise ConfigError("The model's forward calls none of its submodules, so there is nowhere to cut it.")
             observer.end(output)
-            allowed = target is not None or (self._options.loss_fn is None and has_own_loss(output))
-            has_loss = with_loss or (allowed and self.computes_loss)
+            loss_is_possible = target is not None or (self._options.loss_fn is None and has_own_loss(output))
+            has_loss = with_loss or (loss_is_possible and self._wants_loss)
             if has_loss:
                 self._add_loss(output, target)
             self._close_unit()
         with private.plain_tensors():
             self.output = [tensor.detach() for tensor in tensors_in(output)]
             self.results = [*(loss.detach() for loss in self.losses), *self.output]
-        self._walked.clear()
-        self.observer = None  # it refers to this survey
-        units = self._costs.applied(self._units) if self._costs else self._units
-        units = [dataclasses.replace(u, stateful=not self._remote_weights.written.isdisjoint(u.tensors)) for u in units]
-        for positions, why in [*self._joins, *self._shared_buffers()]:
-            units = joined(units, positions, why)
-        return Facts(units, has_loss, self._beyond_torch)
+        self._checked_nodes.clear()
+        self.observer = None  # the observer refers to this survey, and the cycle would keep the tensors
+        units = self._costs.apply_to(self._units) if self._costs else self._units
+        units = [dataclasses.replace(u, stateful=not self._weights.written.isdisjoint(u.tensors)) for u in units]
+        for positions, why in [*self._barred_cuts, *self._cuts_barred_by_buffers()]:
+            units = with_cuts_barred(units, positions, why)
+        return SurveyResult(units, has_loss, self._beyond_torch)
 
     def run_unit(self, name: str, layer: Callable[..., Any], call: Call, run: Callable[..., Any] | None = None) -> Any:
         if self._units:
             self._close_unit()
-        self._units.append(Unit(name, marked=self._marked))
-        self.unit, self._marked = name, False
-        for used in self._remote_weights.tensors.within(layer):
-            self.supply(used)
-        return self._observed(layer, call, lambda: super(Survey, self).run_unit(name, layer, call, run))
+        self._units.append(Unit(name, marked=self._next_is_marked))
+        self._next_is_marked = False
+        self.unit = name
+        for tensor_name in self._weights.tensors.within(layer):
+            self.supply(tensor_name)
+        return self._charge_and_run(layer, call, functools.partial(super().run_unit, name, layer, call, run))
 
     def supply(self, name: str) -> None:
-        self._remote_weights.take(name)
+        self._weights.take(name)
 
     def keep_together(self, since: str | None, why: str) -> None:
         names = [unit.name for unit in self._units]
-        first = len(names) - 1 if since is None else names.index(since) if since in names else 0
-        self._joins.append((range(first + 1, len(names) + 1), why))
+        first = len(names) - 1
+        if since is not None:
+            first = names.index(since) if since in names else 0
+        self._barred_cuts.append((range(first + 1, len(names) + 1), why))
 
     def mark(self) -> None:
         if self.unit:
             raise ConfigError(f"sw.cut() stands within unit {self.unit}. Name the module that follows it in split=.")
-        self._marked = True
+        self._next_is_marked = True
 
     def stash(self, name: str, value: Any) -> None:
         super().stash(name, value)
         if self._costs and self._units:
-            self._costs.footprints.gave(len(self._units) - 1, value)
-        self._stashers[name] = len(self._units) - 1
+            self._costs.footprints.add(len(self._units) - 1, Footprint(result=bytes_in(value)))
+        self._stashed_by[name] = len(self._units) - 1
 
     def pop(self, name: str) -> Any:
         value = super().pop(name)
-        if self._units and 0 <= self._stashers[name] < len(self._units) - 1:
-            reads = (*self._units[-1].reads, Value(self._stashers[name], STASH + name))
+        if 0 <= self._stashed_by[name] < len(self._units) - 1:
+            reads = (*self._units[-1].reads, Value(self._stashed_by[name], STASH + name))
             self._units[-1] = dataclasses.replace(self._units[-1], reads=reads)
         return value
 
@@ -145,57 +168,59 @@ class Survey(Scope):
         loss_fn = self._options.loss_fn
         if loss_fn is None:
             add_main_loss(self, output, target, None)
-            self._check_leaves(self.losses, "The model")
+            self._check_graph(self.losses, "The model")
             return
         self.unit = LOSS_FN
-        self.rng_key.reseed("loss")  # or its seeding would be taken for a draw
-        rehearsed = functools.partial(loss_of, loss_fn=loss_fn)
-        self._observed(rehearsed, Call((output, target), {}), lambda: add_main_loss(self, output, target, loss_fn))
+        self.rng_key.reseed("loss")  # do this first, or the loss's seeding would look like a random draw
+        self._charge_outer()
+        layer, call = functools.partial(loss_of, loss_fn=loss_fn), Call((output, target), {})
+        self._charge_and_run(layer, call, lambda: add_main_loss(self, output, target, loss_fn))
 
-    def _observed(self, layer: Callable[..., Any], call: Call, run: Callable[[], Any]) -> Any:
-        """Run a unit or the loss for real, and charge its cost to the latest unit."""
+    def _charge_and_run(self, layer: Callable[..., Any], call: Call, run: Callable[[], Any]) -> Any:
+        """Add the cost of `layer` to the latest unit, and then make the real call with `run`."""
         name, position = self.unit, len(self._units) - 1
-        if name == LOSS_FN:
-            self._charge_outer()
         if self._costs:
-            with self.rehearsing():
+            with self._around_rehearsal():
                 self._costs.charge(position, layer, call, self)
-        before = randomness.other_state()
-        with self.around(position, layer, call):
+        rng_state = randomness.other_state()
+        with self._around_unit(position, layer, call):
             result = run()
-        self._beyond_torch |= randomness.other_state() != before
-        self._check_leaves((result, self.losses), name if name == LOSS_FN else f"Unit {name}")
+        self._beyond_torch |= randomness.other_state() != rng_state
+        self._check_graph((result, self.losses), name if name == LOSS_FN else f"Unit {name}")
         if self._costs and name != LOSS_FN:
-            self._costs.footprints.gave(position, result)
-        self._since = clock(self.rng_key.device)
+            self._costs.footprints.add(position, Footprint(result=bytes_in(result)))
+        self._outer_code_start = clock(self.rng_key.device)
         return result
 
     def _charge_outer(self) -> None:
         if self._costs and self._front.has_outer_code:
-            self._costs.charge_outer(len(self._units) - 1, clock(self.rng_key.device) - self._since)
+            self._costs.charge_outer(len(self._units) - 1, clock(self.rng_key.device) - self._outer_code_start)
 
     def _close_unit(self) -> None:
+        """Record what the latest unit has used and saved, and free both."""
         self._charge_outer()
         if self._costs:
-            weights = [self._remote_weights.tensors[name] for name in self._remote_weights.open]
-            self._costs.footprints.saved(len(self._units) - 1, [t for box in self._saved for t in box], weights)
+            weights = [self._weights.tensors[name] for name in self._weights.borrowed]
+            self._costs.footprints.add_saved(len(self._units) - 1, [t for box in self._saved for t in box], weights)
         while self._saved:
             self._saved.pop().clear()
-        self._units[-1] = dataclasses.replace(
-            self._units[-1], tensors=self._remote_weights.tensors.sizes(self._remote_weights.settle())
-        )
+        used = self._weights.release()
+        self._units[-1] = dataclasses.replace(self._units[-1], tensors=self._weights.tensors.sizes(used))
 
-    def _forgetting(self) -> contextlib.AbstractContextManager[Any]:
-        """Build the graph, which tells what needs gradients, but keep a unit's activations only while it runs."""
-        # The survey holds the graph, which holds these hooks. Not even the collector finds a cycle through a graph.
+    def _saving_in_boxes(self) -> contextlib.AbstractContextManager[Any]:
+        """Return hooks under which a unit's activations can be freed once it is done.
+
+        The autograd graph is still built, since it shows which tensors need gradients.
+        """
+        # The survey holds the graph, which holds these hooks. The garbage collector misses a cycle through a graph.
         saved, survey = self._saved, weakref.proxy(self)
 
-        def keep(tensor: Tensor) -> list[Tensor]:
+        def pack(tensor: Tensor) -> _Box:
             with private.plain_tensors():
                 saved.append(_Box([tensor.detach()]))
             return saved[-1]
 
-        def fetch(box: list[Tensor]) -> Tensor:
+        def unpack(box: _Box) -> Tensor:
             if not box:
                 raise ConfigError(
                     f"The model differentiates, at {survey.unit or 'its outer code'}, through an "
@@ -203,42 +228,42 @@ class Survey(Scope):
                 )
             return box[0]
 
-        return torch.autograd.graph.saved_tensors_hooks(keep, fetch)
+        return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
-    def _check_leaves(self, value: Any, who: str) -> None:
-        """Refuse a parameter that would get a gradient which no optimizer and no tie ever sees."""
+    def _check_graph(self, value: Any, who: str) -> None:
+        """Refuse a graph that leads to a parameter outside the model, whose gradient no optimizer would ever see."""
         with private.plain_tensors():
-            left = [tensor.grad_fn for tensor in tensors_in(value)]
-        while left:
-            if (node := left.pop()) is None or node in self._walked:
-                continue
-            self._walked.add(node)
-            left += [following for following, _ in node.next_functions]
+            roots = [tensor.grad_fn for tensor in tensors_in(value)]
+        for node in walk_graph(roots, self._checked_nodes):
             if self._options.grid().shard == "parameters":
-                self._check_saved(node, who)
-            if isinstance(leaf := getattr(node, "variable", None), nn.Parameter) and id(leaf) not in self._ours:
+                self._check_saved_by_hooks(node, who)
+            leaf = getattr(node, "variable", None)
+            if isinstance(leaf, nn.Parameter) and id(leaf) not in self._model_tensor_ids:
                 raise ConfigError(
                     f"{who} uses a trainable parameter of shape {list(leaf.shape)} that is not part of the model, so "
                     "it would never be trained. Make it part of one of the model's modules, or freeze it with "
                     "requires_grad_(False)."
                 )
 
-    def _check_saved(self, node: Any, who: str) -> None:
-        """Refuse hooks that keep a borrowed weight, which is gone by backward."""
+    def _check_saved_by_hooks(self, node: Any, who: str) -> None:
+        """Refuse the model's own saved-tensor hooks if they keep a weight, which ZeRO-3 frees before backward."""
+        parameters = self._weights.tensors.parameters
         with private.plain_tensors():
             kept = tensors_in([packed for packed in private.packed_by_hooks(node) if not isinstance(packed, _Box)])
-            storages, parameters = {*map(storage_of, kept)} - {0}, self._remote_weights.tensors.parameters
-            if weights := [
-                n for n in self._remote_weights.open if n in parameters and storage_of(parameters[n]) in storages
-            ]:
-                raise ConfigError(
-                    f'{who} keeps {weights[0]} for backward in its own saved_tensors_hooks, but shard="parameters" '
-                    'has given it back by then. Let the hooks keep a copy, or use shard="gradients".'
-                )
+            storages = set(map(storage_of, kept)) - {0}
+            for name in self._weights.borrowed:
+                if name in parameters and storage_of(parameters[name]) in storages:
+                    raise ConfigError(
+                        f'{who} keeps {name} for backward in its own saved_tensors_hooks, but shard="parameters" '
+                        'has given it back by then. Let the hooks keep a copy, or use shard="gradients".'
+                    )
 
-    def _shared_buffers(self) -> Iterable[tuple[range, str]]:
-        """Two stages see the microbatches in another order than one does, so they cannot share a changing buffer."""
-        for name in sorted(self._remote_weights.written):
+    def _cuts_barred_by_buffers(self) -> Iterator[tuple[range, str]]:
+        """Yield the cuts between units that share a changing buffer, each range with its reason.
+
+        Two stages would read and write the buffer in another order than one stage does.
+        """
+        for name in sorted(self._weights.written):
             users = [position for position, unit in enumerate(self._units) if name in unit.tensors]
             why = (
                 f"the buffer {name} changes during forward, and units {listing(self._units[i].name for i in users)} "
@@ -247,7 +272,20 @@ class Survey(Scope):
             yield range(users[0] + 1, users[-1] + 1), why
 
 
-def joined(units: list[Unit], positions: range, why: str) -> list[Unit]:
+def walk_graph(roots: Iterable[Any], visited: set[Any]) -> Iterator[Any]:
+    """Yield the autograd nodes that `roots` lead to, and add them to `visited`. The walk stops at visited nodes."""
+    stack = list(roots)
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in visited:
+            visited.add(node)
+            stack += [next_node for next_node, _ in node.next_functions]
+            yield node
+
+
+def with_cuts_barred(units: list[Unit], positions: range, why: str) -> list[Unit]:
+    """Return the units, marked so that no stage may begin at any of `positions`. An earlier reason is kept."""
     return [
-        dataclasses.replace(unit, joined=unit.joined or why) if i in positions else unit for i, unit in enumerate(units)
+        dataclasses.replace(unit, joined=unit.joined or why) if position in positions else unit
+        for position, unit in enumerate(units)
     ]
