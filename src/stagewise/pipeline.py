@@ -22,7 +22,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from stagewise.batch.arguments import Batch
 from stagewise.changes.original import Original
 from stagewise.checkpoint.folders import absolute
-from stagewise.checkpoint.weights import survey_files
+from stagewise.checkpoint.weights import check_weight_files
 from stagewise.errors import ConfigError, RankLost, listing
 from stagewise.fit.resuming import History
 from stagewise.fit.run import Run
@@ -40,7 +40,7 @@ from stagewise.plan.profile import Profile
 from stagewise.plan.schedule import Schedule
 from stagewise.results import EvalReport, EvalResult, FitResult, StepReport, StepResult, Verification
 from stagewise.runtime.autoplan import startup
-from stagewise.runtime.saving.checkpoints import Request
+from stagewise.runtime.saving.checkpoints import SaveRequest
 from stagewise.runtime.worker import Worker
 from stagewise.values.nested import map_tensors, tensors_in
 
@@ -190,7 +190,7 @@ class Pipeline:
         if batch_norm == "deferred" and isinstance(model, torch.export.ExportedProgram):
             raise ConfigError('batch_norm="deferred" needs the modules, which export removes. Give the model itself.')
         path = None if weights is None else os.path.abspath(os.path.expanduser(weights))
-        in_files, rebuilt = (set(), {}) if path is None else survey_files(path, front.root)
+        in_files, rebuilt = (set(), {}) if path is None else check_weight_files(path, front.root)
 
         # Settle the defaults that depend on the environment or on other options.
         microbatches_given = isinstance(microbatches, int) or isinstance(schedule, Schedule)
@@ -301,12 +301,12 @@ class Pipeline:
             dropped, self._dropped_keys[:] = self._dropped_keys[:], []
             batch = self._prepare_batch(args, kwargs, training=True, takes_target=False)
             # With data="ends", the output stays in the process of the last stage.
-            call = launch.each if options.own_shares and options.data == "ends" else launch.gather
+            call = launch.each if options.batch_per_replica and options.data == "ends" else launch.gather
             shares, outputs_by_worker = zip(*call(Worker.forward, batch, key, dropped), strict=True)
             outputs = sorted(itertools.chain(*outputs_by_worker), key=lambda output: output.replica)
-            if options.own_shares:
+            if options.batch_per_replica:
                 outputs = [output for output in outputs if output.replica == self.replica]
-            share = shares[launch.caller % len(shares)] if options.own_shares else 1.0
+            share = shares[launch.caller % len(shares)] if options.batch_per_replica else 1.0
             step = PausedStep(outputs, _device_of((args, kwargs, outputs)), share, functools.partial(self._resume, key))
             weakref.finalize(step, self._dropped_keys.append, key)
             return step
@@ -364,7 +364,7 @@ class Pipeline:
         with self._launch.uninterrupted("pipe(...)"):
             batch = self._prepare_batch(args, kwargs, takes_target=False)
             by_replica = collections.ChainMap(*self._launch.gather(Worker.infer, batch))
-            return _to_device_of((args, kwargs), by_replica.get(self.replica if self._options.own_shares else 0))
+            return _to_device_of((args, kwargs), by_replica.get(self.replica if self._options.batch_per_replica else 0))
 
     def generate(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the model's own `generate`. Each rank keeps the key-value cache of its own layers.
@@ -586,7 +586,7 @@ class Pipeline:
         """
         with self._launch.uninterrupted("save"):
             self._follow()
-            self._launch.save(Request(absolute(path), {"extra": extra}, keep, background))
+            self._launch.save(SaveRequest(absolute(path), {"extra": extra}, keep, background))
 
     def wait_for_save(self) -> None:
         """Wait for a save in the background, and raise its error if it failed. So do `save`, `load` and `close`."""
@@ -741,9 +741,9 @@ class Pipeline:
         The weights come from `tensors`, from `files` (a path, and the names to read there), or from `checkpoint`.
         """
         contents = self._launch.call(Worker.start)
-        self._tensor_names = list(contents.takers)
+        self._tensor_names = list(contents.recipients)
         weights = {contents.aliases[name]: tensor.detach() for name, tensor in tensors.items()}
-        self._launch.scatter(Worker.load, lambda: contents.shared_out(weights, self._options.workers))
+        self._launch.scatter(Worker.load, lambda: contents.split(weights, self._options.workers))
         if files:
             self._launch.call(Worker.read_weights, files)
         if checkpoint:

@@ -22,7 +22,7 @@ from stagewise.errors import RankLost
 from stagewise.transport import connect
 from stagewise.transport.health import liveness
 from stagewise.transport.health.heartbeat import Activity, Monitor
-from stagewise.transport.health.status_store import InStore
+from stagewise.transport.health.status_store import KeyValueStatusStore
 from stagewise.values.message import Message
 
 
@@ -36,7 +36,7 @@ def transports(monkeypatch, hosts, store=None):
 
     def join(rank):
         per_thread.host = hosts[rank]
-        monitor = Monitor(InStore(store, len(hosts)), 30)
+        monitor = Monitor(KeyValueStatusStore(store, len(hosts)), 30)
         return connect.connect(store, monitor, rank, len(hosts), torch.device("cpu"), Activity(30))
 
     with ThreadPoolExecutor(len(hosts)) as pool, contextlib.ExitStack() as stack:
@@ -92,7 +92,7 @@ def test_what_an_outsider_writes_to_the_store_is_not_unpickled(tmp_path):
     store, loss = dist.HashStore(), RankLost(1, "Rank 1 has gone.")
     for key, value in {"pulse/0": pickle.dumps(Planted()), "pulse/1": "[1]", "lost": pickle.dumps(Planted())}.items():
         store.set(key, value)
-    status_store = InStore(store, 2)
+    status_store = KeyValueStatusStore(store, 2)
     Monitor(status_store, 30).check()
     assert status_store.first_loss(loss) is loss and not (tmp_path / "unpickled").exists()
 

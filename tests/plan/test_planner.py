@@ -9,7 +9,7 @@ import pytest
 import stagewise as sw
 from stagewise.plan.amounts import read_bytes, show_bytes
 from stagewise.plan.costs.machine import Machine, Update
-from stagewise.plan.costs.scaling import counts_for, scaled
+from stagewise.plan.costs.scaling import microbatch_counts, scaled
 from stagewise.plan.grid import Grid, owners
 from stagewise.plan.named import RECIPES
 from stagewise.plan.planner import choose
@@ -177,10 +177,14 @@ def test_what_bars_spreading(bar):
 def test_microbatches_weigh_the_bubble_against_what_each_costs():
     def chosen(fixed, limit=2**40):
         small, large = (chain([fixed + rows / 8] * 4, saved=rows * MIB) for rows in (4, 16))
-        variants = {count: scaled((4, small), (16, large), 64 // count) for count in counts_for(2, 64)}
+        variants = {count: scaled((4, small), (16, large), 64 // count) for count in microbatch_counts(2, 64)}
         return best_plan(variants, Request(2, 8, "1f1b", recompute="never"), machine(2, limit)).microbatches
 
-    assert counts_for(2, 64) == [2, 4, 8, 16, 32, 64] and counts_for(4, 3) == [3] and counts_for(3, 10) == [3, 6, 10]
+    assert (
+        microbatch_counts(2, 64) == [2, 4, 8, 16, 32, 64]
+        and microbatch_counts(4, 3) == [3]
+        and microbatch_counts(3, 10) == [3, 6, 10]
+    )
     assert chosen(fixed=20) == 2 < chosen(fixed=0.2) < chosen(fixed=0)
     assert chosen(fixed=20, limit=50 * MIB) == 8
 
@@ -257,7 +261,7 @@ def test_slices_divide_what_is_sliced_and_sum_each_pairs_result():
     units = chain([1, 16, 1], saved=40 * MIB)
     units[1] = dataclasses.replace(units[1], tensors=tensors)
     plan = on_grid(Grid(slices=3, sliced=frozenset(names)), units, (2, 1), slice_link=1e3 * MIB)
-    before, block, after = plan.slice_units
+    before, block, after = plan.tp_units
     assert (before, after) == (units[0], units[2]) and plan.units == tuple(units)
     sums = 2 * (2 * 2 / 3 * 2.5e-3)  # two pairs, with inputs and results of 2.5 MiB; half of the work is left
     assert block.cost == pytest.approx((8e-3 + sums, 8e-3 + sums, 5.6e-3, 13.6e-3 + sums))

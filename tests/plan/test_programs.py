@@ -18,7 +18,7 @@ from stagewise.plan.named import RECIPES
 from stagewise.plan.planner.partition import best_cuts, even_cuts
 from stagewise.plan.programs.check import ProgramError, check
 from stagewise.plan.programs.lowering import Compute, Receive, Send, lower
-from stagewise.transport.inline import Turns
+from stagewise.transport.inline import InlineScheduler
 from stagewise.values.message import pack
 
 
@@ -115,7 +115,7 @@ def test_the_checker_and_the_inline_transport_allow_no_buffering():
     ]
     with pytest.raises(ProgramError, match=re.escape("deadlock: rank 0 at send(0>1:1), rank 1 at send(1>0:0)")):
         check(naive, chain(2), 2, 3, True)
-    turns = Turns([torch.device("cpu")] * 2, timeout=10)
+    turns = InlineScheduler([torch.device("cpu")] * 2, timeout=10)
 
     def play(rank):
         for step in naive[rank]:

@@ -108,7 +108,7 @@ def test_default_store(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        assert private.own_connection(private.default_store()).add("count", 2) == 2
+        assert private.clone_store(private.default_store()).add("count", 2) == 2
     finally:
         dist.destroy_process_group()
 

@@ -16,13 +16,13 @@ import stagewise as sw
 from stagewise.errors import RankLost
 from stagewise.transport.health import heartbeat, liveness
 from stagewise.transport.health.heartbeat import Activity, Heartbeat, Monitor
-from stagewise.transport.health.status_store import InStore
+from stagewise.transport.health.status_store import KeyValueStatusStore
 
 
 def test_a_rank_that_stops_right_after_planning_gets_only_the_timeout():
-    status_store, activity = InStore(dist.HashStore(), 1), Activity(timeout=0.2)
+    status_store, activity = KeyValueStatusStore(dist.HashStore(), 1), Activity(timeout=0.2)
     beating, monitor = Heartbeat(status_store, 0, activity), Monitor(status_store, 0.2)
-    with activity.unhurried():
+    with activity.long_timeout():
         beating.stop()
         monitor.check()
         time.sleep(0.4)
@@ -39,7 +39,7 @@ def test_a_store_that_stops_answering_holds_nobody_up():
             return lambda *args: reachable.wait() and getattr(store, name)(*args)
 
     store, reachable = dist.HashStore(), threading.Event()
-    status_store = InStore(RemoteStore(), 1)
+    status_store = KeyValueStatusStore(RemoteStore(), 1)
     Monitor(status_store, 60).check()
     with pytest.raises(sw.RankError, match=r"store.*cut off") as caught:
         Monitor(status_store, 0.2).check()

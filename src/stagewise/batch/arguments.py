@@ -13,7 +13,7 @@ from stagewise.model.state import blueprint
 from stagewise.values.nested import leaves, map_leaves, map_tensors, tensors_in
 
 _SIMPLE = (Tensor, int, float, str, type(None))
-"""Arguments of these types are immutable or are copied by `own_copy`, so they need no deep copy."""
+"""Arguments of these types are immutable or are copied by `copy_to_device`, so they need no deep copy."""
 
 
 class Whole:
@@ -133,18 +133,18 @@ class Batch(NamedTuple):
         if not all(isinstance(value, _SIMPLE) for value in (*args, *kwargs.values())):
             args, kwargs = blueprint.for_arguments((args, kwargs), ())()
         return Call(
-            tuple([own_copy(value, device) for value in args]),
-            {name: own_copy(value, device) for name, value in kwargs.items()},
+            tuple([copy_to_device(value, device) for value in args]),
+            {name: copy_to_device(value, device) for name, value in kwargs.items()},
         )
 
 
-def own_copy(value: Any, device: torch.device) -> Any:
+def copy_to_device(value: Any, device: torch.device) -> Any:
     """Return the value with each of its tensors copied to `device`, and detached from the caller's graph.
 
     Microbatches are views of one tensor, so a layer that changed one in place would spoil the backward of the others.
     """
     if not isinstance(value, Tensor):
-        return map_tensors(lambda tensor: own_copy(tensor, device), value)
+        return map_tensors(lambda tensor: copy_to_device(tensor, device), value)
     if value.requires_grad:
         value = value.detach().requires_grad_()
     elif device.type == "cuda" and value.is_cpu and value.layout == torch.strided:

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from stagewise import private
 from stagewise.model import code
-from stagewise.model.front import Front, Lazy
+from stagewise.model.front import FrontEnd, Lazy
 from stagewise.options import Options
 from stagewise.values import mutable
 
@@ -74,7 +74,7 @@ class Deleted:
     """The class itself stands for the value of a part that does not exist."""
 
 
-def roots(front: Front, options: Options) -> dict[Root, Any]:
+def roots(front: FrontEnd, options: Options) -> dict[Root, Any]:
     """Return the model's modules, its layers that are functions, and the functions that compute the loss."""
     by_root: dict[Root, Any] = {Root("module", name): module for name, module in front.root.named_modules()}
     for name, layer in front.layers().items():

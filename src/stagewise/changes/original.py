@@ -18,11 +18,11 @@ from torch.utils.hooks import RemovableHandle
 from stagewise import private
 from stagewise.changes import holders
 from stagewise.changes.holders import ARRAYS, ATOMS, COLLECTIONS, Bound, Deleted, Hook, Path, Root
-from stagewise.changes.watch import Change, Entry, Watch, is_mode, is_plain, may_be_meant
+from stagewise.changes.watch import Change, Entry, Watch, is_mode, is_plain, may_be_deliberate
 from stagewise.changes.weights import Weights
 from stagewise.errors import listing
 from stagewise.model import code, huggingface
-from stagewise.model.front import Front
+from stagewise.model.front import FrontEnd
 from stagewise.model.state import blueprint
 from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
@@ -51,7 +51,7 @@ class Original:
     Before each call, the pipeline sends the result of `changes` to the workers, and passes their replies to `settle`.
     """
 
-    def __init__(self, front: Front, options: Options) -> None:
+    def __init__(self, front: FrontEnd, options: Options) -> None:
         tensors = Tensors(front.root)
         statistics = {id(tensor) for name, tensor in tensors.items() if name.rpartition(".")[2] in _STATISTICS}
         self._watch = Watch(holders.roots(front, options), statistics | set(map(id, tensors.parameters.values())))
@@ -144,7 +144,7 @@ class Original:
             return None
         uses = self._watch.uses
         if uses.changes(change.path[1:], entry.classes):
-            return _unfollowed(change, "state") if may_be_meant(change) else None
+            return _unfollowed(change, "state") if may_be_deliberate(change) else None
         if isinstance(key, Hook):
             return None if huggingface.is_output_hook(value) else _unfollowed(change, "hook")
         doubtful = False
@@ -154,7 +154,7 @@ class Original:
             if key in _STATISTICS or self._weights.moved:
                 return None
             if self._weights.written and value.numel() > 1:
-                return _unfollowed(change, "weights") if may_be_meant(change) else None
+                return _unfollowed(change, "weights") if may_be_deliberate(change) else None
             doubtful = code.is_library(type(module).__module__) or uses.mentions("batch_norm")
         if isinstance(value, Tensor) and (value.is_meta or value.grad_fn is not None):
             return None

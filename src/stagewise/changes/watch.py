@@ -223,7 +223,7 @@ def is_mode(change: Change) -> bool:
     return change.path[0].kind == "module" and change.path[1:] == ("training",)
 
 
-def may_be_meant(change: Change) -> bool:
+def may_be_deliberate(change: Change) -> bool:
     """Return whether the caller may have made a change deliberately, so that ignoring it deserves a warning.
 
     A log that has grown, or a stored activation, is taken to come from a forward.

@@ -91,7 +91,7 @@ class WeightFiles:
                         yield name, (tensor.clone() if count else tensor).contiguous()
 
 
-def survey_files(path: str, root: nn.Module) -> tuple[set[str], dict[str, Tensor]]:
+def check_weight_files(path: str, root: nn.Module) -> tuple[set[str], dict[str, Tensor]]:
     """Check the weights at `path` against the model, and decide where each tensor's values come from.
 
     Return the names of the tensors to read from the files, and the values of the meta tensors that no file has: rebuilt

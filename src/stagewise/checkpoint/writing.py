@@ -54,7 +54,7 @@ class Turn(NamedTuple):
     keep: int | None
 
 
-class Writing:
+class CheckpointWriter:
     """One rank's write of one checkpoint. Only rank 0 has a `turn`.
 
     Every rank calls `start`, `wait` and `finish`, or `abandon` after a failure, and finally `release`.

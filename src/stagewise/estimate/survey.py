@@ -15,7 +15,7 @@ from stagewise.estimate.kernels import GpuKernels
 from stagewise.estimate.operations import OperationCounter
 from stagewise.launch.base import copying
 from stagewise.model import huggingface, randomness
-from stagewise.model.front import Front
+from stagewise.model.front import FrontEnd
 from stagewise.model.randomness import RngKey
 from stagewise.model.scope import LOSS_FN
 from stagewise.model.state import absent, blueprint
@@ -30,7 +30,7 @@ _CPU = torch.device("cpu")
 _WAY_OUT = "Failing that, sw.Pipeline(model, example=...) plans with real values, on ranks that can hold the model."
 
 
-def with_lazy_built(front: Front, options: Options) -> tuple[Front, Options]:
+def with_lazy_built(front: FrontEnd, options: Options) -> tuple[FrontEnd, Options]:
     """Return the model if it has no lazy layers, and otherwise a copy in which they are built on the meta device."""
     if not front.lazy():
         return front, options
@@ -45,7 +45,7 @@ def with_lazy_built(front: Front, options: Options) -> tuple[Front, Options]:
 class HollowSurvey:
     """Surveys a model for the described `devices`, one for each rank. The units' costs are those on the first."""
 
-    def __init__(self, front: Front, options: Options, devices: Sequence[Hardware]) -> None:
+    def __init__(self, front: FrontEnd, options: Options, devices: Sequence[Hardware]) -> None:
         self._front, self._options, self._devices = front, options, devices
         self._hollow = Hollow()
         self.speeds: tuple[float, ...] = ()
@@ -108,7 +108,7 @@ class _HollowWeights(RemoteWeights):
         return super().release()
 
 
-def _copy(front: Front, options: Options) -> tuple[Front, Options]:
+def _copy(front: FrontEnd, options: Options) -> tuple[FrontEnd, Options]:
     """Copy the model with its parameters and buffers absent, and the options whose functions may refer to it."""
     parts = [*front.root.modules(), *front.captured]
     with copying():

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from stagewise.estimate.hardware import Hardware
 from stagewise.estimate.operations import OperationCounter
-from stagewise.model.state import absent
-from stagewise.parallel import gradients
+from stagewise.model.state import absent, gradients
 from stagewise.plan.costs.machine import Update
 from stagewise.runtime.surveying import calibration
 from stagewise.runtime.surveying.failures import MayFail

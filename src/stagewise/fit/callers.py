@@ -23,7 +23,7 @@ class Callers:
     def __init__(self, launch: Launch, options: Options) -> None:
         self._launch = launch
         self.rank = launch.caller
-        self.shares = [dp_rank if options.own_shares else 0 for _, dp_rank, _ in launch.coordinates]
+        self.shares = [dp_rank if options.batch_per_replica else 0 for _, dp_rank, _ in launch.coordinates]
         """For each process, the share of the data that it goes through: its replica's share, or the only one."""
         self.agreed_signal = 0
         """The number of a signal that any process had received by the latest exchange, or 0. All know the same one."""

@@ -24,7 +24,7 @@ from stagewise.fit.settings import Settings
 from stagewise.launch.base import Launch
 from stagewise.options import Options
 from stagewise.results import EvalReport, FitResult
-from stagewise.runtime.saving.checkpoints import Request
+from stagewise.runtime.saving.checkpoints import SaveRequest
 from stagewise.runtime.worker import Worker
 from stagewise.utils import locks
 
@@ -74,7 +74,7 @@ class Run:
 
     def _needs_data(self) -> bool:
         """Return whether this process must be given data. With `data="ends"`, only the first stage's must."""
-        only_ends = self._options.own_shares and self._options.data == "ends"
+        only_ends = self._options.batch_per_replica and self._options.data == "ends"
         return not only_ends or self._launch.coordinates[self._callers.rank][0] == self._pipe.plan.placement[0]
 
     def _check_arguments(self, data_counts: bool, evaluation: Data | None) -> bool:
@@ -280,7 +280,7 @@ class Run:
         self._check_weights()
         settings, cursor = self._settings, self._cursor
         caller = {"extra": settings.extra, "fit": vars(cursor.position), "fit_setup": vars(cursor.setup)}
-        self._launch.save(Request(self._path, caller, settings.keep, may_use_background and settings.background))
+        self._launch.save(SaveRequest(self._path, caller, settings.keep, may_use_background and settings.background))
         self._begun = True
 
     def _check_weights(self) -> None:

@@ -16,11 +16,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from stagewise import private
 from stagewise.errors import ConfigError, RankLost
 from stagewise.launch.interrupts import DeferredInterrupt
-from stagewise.model.front import Front
+from stagewise.model.front import FrontEnd
 from stagewise.model.state import blueprint
 from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
-from stagewise.runtime.saving.checkpoints import Request
+from stagewise.runtime.saving.checkpoints import SaveRequest
 from stagewise.runtime.worker import Worker
 
 P = ParamSpec("P")
@@ -95,7 +95,7 @@ class Launch(ABC):
         """Return a `DeviceMesh` over a grid of process numbers. It has process groups only if those are a whole job."""
         return private.mesh_without_groups(device_type, grid, names, self.processes[self.caller])
 
-    def save(self, request: Request) -> None:
+    def save(self, request: SaveRequest) -> None:
         """Save a checkpoint, and remember whether it is still being written in the background."""
         with self.uninterrupted("save"):
             self.call(Worker.save, request)
@@ -209,7 +209,7 @@ def _cut_short(cause: str, call: str) -> ConfigError:
     return ConfigError(f"The pipeline was closed when {cause} ended a call of {call}. Make a new one.")
 
 
-def model_copies(front: Front, options: Options, devices: list[torch.device]) -> list[tuple[Front, Options]]:
+def model_copies(front: FrontEnd, options: Options, devices: list[torch.device]) -> list[tuple[FrontEnd, Options]]:
     """Return a model and options for each worker in the caller's process.
 
     Each is a copy without the weights, which are loaded later. With `copy=False`, each is the caller's original.

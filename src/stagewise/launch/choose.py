@@ -9,7 +9,7 @@ from stagewise.launch.inline import Inline
 from stagewise.launch.local import Local
 from stagewise.launch.ray import launch as ray_launch
 from stagewise.launch.torchrun import Torchrun, job
-from stagewise.model.front import Front
+from stagewise.model.front import FrontEnd
 from stagewise.options import Options
 
 
@@ -36,7 +36,7 @@ def default_ranks(
     return max(1, device_count // workers_per_rank) if device_count else 2
 
 
-def start(front: Front, options: Options, device: devices.Device | Sequence[devices.Device]) -> Launch:
+def start(front: FrontEnd, options: Options, device: devices.Device | Sequence[devices.Device]) -> Launch:
     """Start the workers with the launch that `options` names. They have no weights yet."""
     if (
         options.launch == "ray"

@@ -6,19 +6,19 @@ import torch
 
 from stagewise.launch.base import Arguments, Launch, R, close_workers, model_copies
 from stagewise.model import randomness
-from stagewise.model.front import Front
+from stagewise.model.front import FrontEnd
 from stagewise.options import Options
 from stagewise.runtime.worker import Worker
-from stagewise.transport.inline import Turns
+from stagewise.transport.inline import InlineScheduler
 
 
 class Inline(Launch):
     """Runs each call on one thread for each worker, of which only one runs at a time."""
 
-    def __init__(self, front: Front, options: Options, devices: list[torch.device]) -> None:
+    def __init__(self, front: FrontEnd, options: Options, devices: list[torch.device]) -> None:
         super().__init__(options.workers)
         self._devices = devices
-        self._turns = Turns(devices, options.timeout)
+        self._turns = InlineScheduler(devices, options.timeout)
         pairs = zip(self._turns.transports, model_copies(front, options, devices), strict=True)
         self._workers = [Worker(transport, *model) for transport, model in pairs]
 

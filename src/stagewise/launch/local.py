@@ -21,11 +21,11 @@ import torch
 from stagewise.errors import RankLost
 from stagewise.launch.remote import KEEP_MEMORY, ON_LOOPBACK, Remote, threads_per_worker
 from stagewise.launch.serving import Settings
-from stagewise.model.front import Front
+from stagewise.model.front import FrontEnd
 from stagewise.options import Options
 from stagewise.transport import descriptors
 from stagewise.transport.health.heartbeat import TICK, announce
-from stagewise.transport.health.status_store import InFile, StatusStore
+from stagewise.transport.health.status_store import FileStatusStore, StatusStore
 from stagewise.transport.shm.link import Board, Link
 from stagewise.transport.shm.segment import nameless_file
 from stagewise.values.message import Message
@@ -45,7 +45,7 @@ _JOB_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTE
 class Local(Remote):
     """Starts a process for each worker, and talks to it over a Unix socket and shared memory."""
 
-    def __init__(self, front: Front, options: Options, devices: list[torch.device]) -> None:
+    def __init__(self, front: FrontEnd, options: Options, devices: list[torch.device]) -> None:
         self._devices = devices
         super().__init__(front, options)
 
@@ -58,7 +58,7 @@ class Local(Remote):
         store_file, store_path = _open_store_file(self._cleanup)
         self._cleanup.callback(self._end_processes)
         threads = threads_per_worker(self.world_size)
-        status_store = InFile(status_file, self.world_size)
+        status_store = FileStatusStore(status_file, self.world_size)
         for rank in range(self.world_size):
             self._spawn(threads, [status_file, store_file])
             announce(status_store, rank, self._processes[rank].pid, self._timeout)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from stagewise.launch.serving import Server, Settings, Stores, forward_output, forward_warnings, tagged
 from stagewise.transport import descriptors
-from stagewise.transport.health.status_store import InFile
+from stagewise.transport.health.status_store import FileStatusStore
 from stagewise.transport.shm.link import Link
 from stagewise.values.message import Message
 
@@ -31,7 +31,7 @@ def main(parent_id: int, socket_descriptor: int, status_file: int, store_file: i
 
     def open_stores(settings: Settings) -> Stores:
         path = settings.store_path or f"/proc/self/fd/{store_file}"
-        return dist.FileStore(path, -1), InFile(status_file, settings.world_size)
+        return dist.FileStore(path, -1), FileStatusStore(status_file, settings.world_size)
 
     forward_output(lambda stream, text: send(tagged(stream, text)))
     forward_warnings(send)

@@ -18,7 +18,7 @@ from stagewise.batch.arguments import Batch
 from stagewise.errors import RankLost
 from stagewise.launch.base import Arguments, Launch, R, copying
 from stagewise.launch.serving import Settings
-from stagewise.model.front import Front
+from stagewise.model.front import FrontEnd
 from stagewise.model.state import blueprint
 from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
@@ -41,7 +41,7 @@ _POLL_SECONDS = 0.05
 class Remote(Launch):
     """A launch whose workers are other processes. A subclass starts the processes and carries the messages."""
 
-    def __init__(self, front: Front, options: Options) -> None:
+    def __init__(self, front: FrontEnd, options: Options) -> None:
         super().__init__(options.workers)
         forced_transport()  # this refuses a wrong STAGEWISE_TRANSPORT before any process starts
         with copying():

@@ -20,13 +20,13 @@ from stagewise.errors import ConfigError, RankError, RankLost
 from stagewise.launch.base import Arguments, Launch, R, close_workers, model_copies
 from stagewise.launch.interrupts import Arrival, DeferredInterrupt, must_give_up
 from stagewise.model import randomness
-from stagewise.model.front import Front
+from stagewise.model.front import FrontEnd
 from stagewise.options import Options
 from stagewise.runtime.worker import Worker
 from stagewise.transport import descriptors
 from stagewise.transport.connect import connect, own_address
 from stagewise.transport.health.heartbeat import ALLOWANCE, Activity, Heartbeat, Monitor
-from stagewise.transport.health.status_store import InStore
+from stagewise.transport.health.status_store import KeyValueStatusStore
 from stagewise.utils.routes import interface_of
 
 
@@ -44,7 +44,7 @@ class Torchrun(Launch):
 
     several_callers = True
 
-    def __init__(self, front: Front, options: Options, devices: list[torch.device]) -> None:
+    def __init__(self, front: FrontEnd, options: Options, devices: list[torch.device]) -> None:
         super().__init__(options.workers)
         if (this_job := job()) is None:
             raise ConfigError('launch="torchrun", but this process is not part of a job. Start it with torchrun.')
@@ -59,7 +59,7 @@ class Torchrun(Launch):
         descriptors.require(rank, self.world_size)
         with descriptors.explained(rank):
             self._store = _pipeline_store(self.processes, rank)
-            self._status_store = InStore(private.own_connection(self._store), self.world_size)
+            self._status_store = KeyValueStatusStore(private.clone_store(self._store), self.world_size)
             monitor = Monitor(self._status_store, options.timeout)
             self._transport = connect(self._store, monitor, rank, self.world_size, self._device, activity)
             self._worker = Worker(self._transport, *model)
@@ -129,9 +129,9 @@ class Torchrun(Launch):
         )
         if self.caller == 0:
             for peer in range(1, self.world_size):
-                self._context.world_group.give(peer, arguments[peer])
+                self._context.world_group.send_object(peer, arguments[peer])
         else:
-            arguments[self.caller] = self._context.world_group.take(0)
+            arguments[self.caller] = self._context.world_group.recv_object(0)
         return arguments
 
     def _root_cause(self, error: RankLost) -> RankLost:

@@ -9,11 +9,11 @@ from torch import nn
 
 from stagewise import private
 from stagewise.errors import ConfigError, listing
-from stagewise.model.exported import Exported
-from stagewise.model.front import Front
-from stagewise.model.graph import Graph, Nodes
-from stagewise.model.layers import Layers
-from stagewise.model.module.front import AnyModule
+from stagewise.model.exported import ExportedFrontEnd
+from stagewise.model.front import FrontEnd
+from stagewise.model.graph import Graph, GraphFrontEnd
+from stagewise.model.layers import ListFrontEnd
+from stagewise.model.module.front import ModuleFrontEnd
 from stagewise.model.state import blueprint
 from stagewise.model.state.tensors import Tensors
 from stagewise.plan.plan import Plan
@@ -22,18 +22,18 @@ from stagewise.plan.units import Unit
 logger = logging.getLogger(__name__)
 
 
-def front_for(model: Any, split: Any = "auto", copy: bool = True) -> Front:
+def front_for(model: Any, split: Any = "auto", copy: bool = True) -> FrontEnd:
     """Return the front end for a model. `split` is the pipeline's option of that name, or a `Plan`."""
     named = _required_units(model, split)
-    front: Front
+    front: FrontEnd
     if isinstance(model, Graph):
-        front = Nodes(model, copy)
+        front = GraphFrontEnd(model, copy)
     elif isinstance(model, torch.export.ExportedProgram):
-        front = _exported_for_plan(model, split) if isinstance(split, Plan) else Exported(model, named)
+        front = _exported_for_plan(model, split) if isinstance(split, Plan) else ExportedFrontEnd(model, named)
     elif _is_list(model) or (_is_plain_sequential(model) and not any("." in name for name in named)):
-        front = Layers(model)
+        front = ListFrontEnd(model)
     elif isinstance(model, nn.Module):
-        front = AnyModule(model, named)
+        front = ModuleFrontEnd(model, named)
     else:
         raise ConfigError(f"The model is a {type(model).__name__}. Give a module, a list of layers or an sw.Graph.")
     logger.debug("The model, a %s, gets the front end %s.", type(model).__name__, type(front).__name__)
@@ -50,17 +50,17 @@ def _required_units(model: Any, split: Any) -> list[str]:
     return _module_names(split.units, paths)
 
 
-def _exported_for_plan(program: torch.export.ExportedProgram, plan: Plan) -> Exported:
+def _exported_for_plan(program: torch.export.ExportedProgram, plan: Plan) -> ExportedFrontEnd:
     """Return a front end whose units are those of the plan.
 
     Naming a module regroups the operations around it, so the modules that begin stages are named only if the default
     grouping differs from the plan's.
     """
-    front = Exported(program, ())
+    front = ExportedFrontEnd(program, ())
     if list(front.layers()) == [unit.name for unit in plan.units]:
         return front
     starts = [plan.units[stage.start] for stage in plan.stages[1:]]
-    return Exported(program, _module_names(starts, [entry.fqn for entry in program.module_call_graph]))
+    return ExportedFrontEnd(program, _module_names(starts, [entry.fqn for entry in program.module_call_graph]))
 
 
 def _module_names(units: Iterable[Unit], paths: Container[str]) -> list[str]:

@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from stagewise import private
 from stagewise.errors import ConfigError, listing, unknown
 from stagewise.model import scope
-from stagewise.model.graph import Graph, Nodes
+from stagewise.model.graph import Graph, GraphFrontEnd
 from stagewise.model.scope import Call
 from stagewise.plan.units import Unit, Value
 from stagewise.values.nested import leaves, map_leaves
@@ -86,7 +86,7 @@ class _Segment:
         return map_leaves(fetch, self.output)
 
 
-class Exported(Nodes):
+class ExportedFrontEnd(GraphFrontEnd):
     """Runs an exported program as a `Graph` of segments. Each module in `named` begins a unit."""
 
     def __init__(self, program: torch.export.ExportedProgram, named: Iterable[str]) -> None:

@@ -55,7 +55,7 @@ def check_layer(name: str, layer: Any) -> None:
         raise ConfigError(f"Layer {name} is {layer!r}. Each layer is a module, a function or an sw.Lazy.")
 
 
-class Front(ABC):
+class FrontEnd(ABC):
     """A front end: it presents one form of model as a sequence of units, and runs all of them or one stage's."""
 
     root: nn.Module

@@ -8,7 +8,7 @@ from torch import nn
 
 from stagewise import private
 from stagewise.errors import ConfigError, listing
-from stagewise.model.front import Forward, Front, Lazy, check_layer
+from stagewise.model.front import Forward, FrontEnd, Lazy, check_layer
 from stagewise.model.scope import Call, Scope
 from stagewise.plan.plan import Plan
 from stagewise.plan.units import Unit, Value
@@ -180,7 +180,7 @@ class Graph(nn.Module):
             )
 
 
-class Nodes(Front):
+class GraphFrontEnd(FrontEnd):
     """The front end for a `Graph`: each node is a unit.
 
     Every stage takes the graph's inputs from the batch, and any other value from the stage that computed it.

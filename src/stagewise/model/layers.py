@@ -8,13 +8,13 @@ from torch import nn
 
 from stagewise import private
 from stagewise.errors import ConfigError
-from stagewise.model.front import Forward, Front, Lazy, check_layer
+from stagewise.model.front import Forward, FrontEnd, Lazy, check_layer
 from stagewise.model.scope import Call, Scope
 from stagewise.plan.plan import Plan
 from stagewise.plan.units import Unit, Value
 
 
-class Layers(Front):
+class ListFrontEnd(FrontEnd):
     """Runs the layers in order. The first gets the batch's arguments, and each later one the previous result."""
 
     def __init__(self, layers: nn.Sequential | Sequence[Any] | nn.ModuleList) -> None:

@@ -29,7 +29,7 @@ class RngKey(NamedTuple):
 
     key: tuple[int | str, ...]
     device: torch.device
-    beyond_torch: bool = True
+    seeds_python_rng: bool = True
     """Whether to seed Python's and NumPy's generators too, which takes ten times as long."""
 
     def reseed(self, unit: int | str) -> None:
@@ -37,19 +37,19 @@ class RngKey(NamedTuple):
         seed = _digest(self.key) ^ _digest(unit)
         for generator in _generators(self.device):
             generator.manual_seed(seed)
-        if self.beyond_torch:
+        if self.seeds_python_rng:
             random.seed(seed)
             np.random.seed(seed % 2**32)
 
 
-def other_state() -> tuple[Any, ...]:
+def python_numpy_state() -> tuple[Any, ...]:
     """Return the state of Python's and NumPy's global generators, in a form that compares with `==`."""
     name, keys, *rest = np.random.get_state()
     return random.getstate(), name, np.asarray(keys).tobytes(), *rest
 
 
 def set_other_state(state: tuple[Any, ...]) -> None:
-    """Give Python's and NumPy's global generators the state that `other_state` returned."""
+    """Give Python's and NumPy's global generators the state that `python_numpy_state` returned."""
     python, name, keys, *rest = state
     random.setstate(python)
     np.random.set_state((name, np.frombuffer(keys, dtype=np.uint32), rest[0], rest[1], rest[2]))
@@ -96,18 +96,18 @@ class RngTracker:
     def __init__(self, rng_key: RngKey) -> None:
         self._generators = _generators(rng_key.device)
         self._torch_states = [generator.get_state() for generator in self._generators]
-        self._other_state = other_state() if rng_key.beyond_torch else None
+        self._other_state = python_numpy_state() if rng_key.seeds_python_rng else None
         """The state of Python's and NumPy's generators, or None if the model does not draw from them."""
 
-    def changes(self, beyond_torch: bool) -> RngChanges:
-        """Return what has changed since the last call. Python's and NumPy's state is read only if `beyond_torch`."""
+    def changes(self, seeds_python_rng: bool) -> RngChanges:
+        """Return what has changed since the last call. Only `seeds_python_rng` includes Python's and NumPy's state."""
         torch_change = other_change = None
         states = [generator.get_state() for generator in self._generators]
         if not all(map(torch.equal, states, self._torch_states)):
             self._torch_states = states
             torch_change = tuple(state.numpy().tobytes() for state in states)
-        if beyond_torch and self._other_state is not None:
-            state = other_state()
+        if seeds_python_rng and self._other_state is not None:
+            state = python_numpy_state()
             if state != self._other_state:
                 self._other_state = other_change = state
         return torch_change, other_change
@@ -127,7 +127,7 @@ class RngTracker:
 def preserved(devices: list[torch.device]) -> Iterator[None]:
     """On exit, restore the global generators: torch's for these devices and the CPU, and Python's and NumPy's."""
     torch_states = [(generator, generator.get_state()) for device in set(devices) for generator in _generators(device)]
-    python_and_numpy = other_state()
+    python_and_numpy = python_numpy_state()
     try:
         yield
     finally:

@@ -25,14 +25,14 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
 
 
-class Missing(BaseException):
+class AbsentTensorUsed(BaseException):
     """The model used a parameter or buffer that this rank does not hold.
 
     This is a `BaseException` so that an `except Exception` in the model's code cannot swallow it.
     """
 
 
-class Withheld(Missing):
+class UnsentTensorUsed(AbsentTensorUsed):
     """The model used a tensor that an earlier stage's unit stored somewhere, and that was not sent."""
 
 
@@ -130,8 +130,8 @@ class Scope:
         return result
 
     def supply(self, name: str) -> None:
-        """Fill an absent tensor that the model is about to use, or raise `Missing`, as this base class always does."""
-        raise Missing(name)
+        """Fill an absent tensor that the model is about to use. This base class raises `AbsentTensorUsed` instead."""
+        raise AbsentTensorUsed(name)
 
     def keep_together(self, since: str | None, why: str) -> None:
         """Tell planning that the next unit must share a stage with the unit `since`, or if None with the latest one."""

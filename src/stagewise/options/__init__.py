@@ -113,7 +113,7 @@ class Options:
         return self.ranks * self.replicas * self.tensor_parallel
 
     @property
-    def own_shares(self) -> bool:
+    def batch_per_replica(self) -> bool:
         """Whether each replica's processes pass that replica's share of the batch, and not the global batch."""
         return self.launch == "torchrun" and self.data in ("replica", "ends")
 

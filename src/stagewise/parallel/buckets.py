@@ -29,7 +29,7 @@ def deliver(
     Every member of the group must call this. `take` may keep the tensor.
     """
     limit = _BUCKET_BYTES[group.device.type]
-    for peer in group.partners:
+    for peer in group.peers:
         unsent = deque(outgoing.get(peer, ()))
         peer_has_more = True
         while unsent or peer_has_more:
@@ -46,7 +46,7 @@ def deliver(
 
 def all_gather(group: Group, topic: str, items: Sequence[Item], take: Callable[[Any, Tensor], Any]) -> None:
     """Like `deliver`, but send the same items to every peer."""
-    deliver(group, topic, dict.fromkeys(group.partners, items), take)
+    deliver(group, topic, dict.fromkeys(group.peers, items), take)
 
 
 def _nbytes(tensor: Tensor) -> int:

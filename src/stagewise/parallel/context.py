@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from stagewise.errors import ConfigError, PipelineError, RankError, RankLost
 from stagewise.model import randomness
-from stagewise.model.scope import Missing
+from stagewise.model.scope import AbsentTensorUsed
 from stagewise.parallel.group import Group
 from stagewise.transport.base import Transport
 from stagewise.values.message import pack
@@ -41,7 +41,7 @@ class ParallelContext:
         self.pp_group = Group(transport, [self.global_rank_of(pp, dp_rank, tp_rank) for pp in range(self.pp_size)])
         self.dp_group = Group(transport, [self.global_rank_of(pp_rank, dp, tp_rank) for dp in range(dp_size)])
         self.tp_group = Group(transport, [self.global_rank_of(pp_rank, dp_rank, tp) for tp in range(tp_size)])
-        self._inner_groups = [group for group in (self.tp_group, self.dp_group) if group.partners]
+        self._inner_groups = [group for group in (self.tp_group, self.dp_group) if group.peers]
         """The tensor-parallel and the data-parallel group, in that order, if they have more than one member."""
 
     def global_rank_of(self, pp_rank: int, dp_rank: int, tp_rank: int) -> int:
@@ -91,7 +91,7 @@ class ParallelContext:
                 raise ConfigError("\n  ".join([f"The processes disagree on {what}. {remedy}", *lines[:8]]))
 
     @contextlib.contextmanager
-    def within_action(self) -> Iterator[None]:
+    def collective_in_action(self) -> Iterator[None]:
         """Enter this around a collective in the middle of a forward or backward.
 
         The wait does not count towards the action's timeout. Inline ranks share the global generators, and other ranks
@@ -120,7 +120,7 @@ class ParallelContext:
             message = pack([None, [work()]])
         except RankLost:
             raise
-        except (Exception, Missing) as error:
+        except (Exception, AbsentTensorUsed) as error:
             message, cause = pack([self.report_failure(error, topic), []]), error
         finally:
             self.activity.end()
@@ -129,7 +129,7 @@ class ParallelContext:
         for position, group in enumerate([*result_groups, *failure_groups]):
             if position > 0:  # pass on what the previous groups have gathered
                 message = pack([failure, results if group in result_groups else []])
-            outcomes = group.exchange(topic, message, bulk)
+            outcomes = group.all_gather_object(topic, message, bulk)
             failure = next((peer_failure for peer_failure, _ in outcomes if peer_failure is not None), None)
             if group in result_groups:
                 results = [result for _, peer_results in outcomes for result in peer_results]

@@ -18,7 +18,7 @@ class Group(Transport):
         super().__init__(members.index(transport.rank), len(members), transport.device, transport.activity)
         self.name, self.members, self._transport = transport.name, members, transport
         opponents = [(turn - self.rank) % self.ranks for turn in range(self.ranks)]
-        self.partners = [peer for peer in opponents if peer != self.rank]
+        self.peers = [peer for peer in opponents if peer != self.rank]
         """The other members, in the order of a round-robin tournament, so that pairwise transfers cannot deadlock.
 
             turn      0  1  2  3
@@ -37,12 +37,12 @@ class Group(Transport):
     def flush(self) -> None:
         self._transport.flush()
 
-    def give(self, peer: int, value: Any) -> None:
-        """Send any picklable value as a bulk message. The peer must call `take`."""
+    def send_object(self, peer: int, value: Any) -> None:
+        """Send any picklable value as a bulk message. The peer must call `recv_object`."""
         self.send(peer, pack(value), bulk=True)
 
-    def take(self, peer: int) -> Any:
-        """Wait for the value that the peer passes to `give`, and return it."""
+    def recv_object(self, peer: int) -> Any:
+        """Wait for the value that the peer passes to `send_object`, and return it."""
         return unpack(self.receive(peer)())
 
     def swap(self, topic: str, messages: Mapping[int, Message], bulk: bool = False) -> dict[int, Message]:
@@ -52,7 +52,7 @@ class Group(Transport):
         `topic` raises `RankLost`.
         """
         pending = {}
-        for peer in filter(messages.__contains__, self.partners):
+        for peer in filter(messages.__contains__, self.peers):
             if peer < self.rank:
                 pending[peer] = self.receive(peer)
             self.send(peer, messages[peer]._replace(note=topic), bulk)
@@ -70,7 +70,7 @@ class Group(Transport):
                 )
         return received
 
-    def exchange(self, topic: str, message: Message, bulk: bool = False) -> list[Any]:
+    def all_gather_object(self, topic: str, message: Message, bulk: bool = False) -> list[Any]:
         """All-gather a packed value: return every member's value, this one's included, in the order of their ranks."""
-        messages = self.swap(topic, dict.fromkeys(self.partners, message), bulk) | {self.rank: message}
+        messages = self.swap(topic, dict.fromkeys(self.peers, message), bulk) | {self.rank: message}
         return [unpack(messages[member]) for member in range(self.ranks)]

@@ -53,7 +53,7 @@ class ParameterPlacement:
         self.ties: list[tuple[Tensor, int, tuple[int, ...]]] = []
         """This worker's tied weights that its replica updates, each with its first holder and its other holders."""
 
-    def under(self, plan: Plan) -> Holders:
+    def holders_under(self, plan: Plan) -> Holders:
         """Return the holders that the plan calls for. A tensor that no stage uses stays with its first holder."""
         limit = 1 if self.one_model else None
         return {name: plan.holders.get(name, ())[:limit] or self.holders.get(name, (0,))[:1] for name in self.tensors}
@@ -63,7 +63,7 @@ class ParameterPlacement:
         planned = plan.owners if self._context.dp_size > 1 else {}
         return {name: planned.get(name, 0) for name in self.tensors.parameters}
 
-    def settle(self, holders: Holders, owners: dict[str, int]) -> None:
+    def assign(self, holders: Holders, owners: dict[str, int]) -> None:
         """Record a new placement, and free the tensors that this worker no longer stores. Nothing is transferred."""
         pp_rank, dp_rank = self._context.pp_rank, self._context.dp_rank
         self.holders, self.owners = holders, owners
@@ -80,7 +80,7 @@ class ParameterPlacement:
         """Return the data-parallel rank whose copy of a tensor counts: the owner under ZeRO, and otherwise 0."""
         return self.owners.get(name, 0) if self.shard else 0
 
-    def is_lent(self, name: str) -> bool:
+    def is_zero3_sharded(self, name: str) -> bool:
         """Return whether only the owner stores this tensor, as for every parameter under ZeRO-3."""
         return self.shard == "parameters" and name in self.owners
 
@@ -108,7 +108,7 @@ class ParameterPlacement:
     def store(self, name: str, data: Tensor) -> None:
         """Give a tensor new data, which it may keep without a copy. Whole data is cut to this `tp_rank`'s shard."""
         tensor = self.tensors[name]
-        data = self.tensor_parallel.own(name, data)
+        data = self.tensor_parallel.shard_of(name, data)
         if (
             absent.is_absent(tensor)
             or (tensor.device, tensor.shape) != (self._context.device, data.shape)
@@ -123,7 +123,7 @@ class ParameterPlacement:
 
         All workers must call this. Tensors move between pipeline ranks first, and then, under ZeRO, between replicas.
         """
-        holders, owners = self.under(plan), self.owners_under(plan)
+        holders, owners = self.holders_under(plan), self.owners_under(plan)
         old_replicas = {name: self._replicas_storing(name, self.owners) for name in holders}
         old_holders = {name: self.holders[name] for name in self.holders if self._context.dp_rank in old_replicas[name]}
         self._move_within(self._context.pp_group, old_holders, holders, state)
@@ -131,7 +131,7 @@ class ParameterPlacement:
             before = {name: old_replicas[name] for name, ranks in holders.items() if self._context.pp_rank in ranks}
             after = {name: self._replicas_storing(name, owners) for name in before}
             self._move_within(self._context.dp_group, before, after, state)
-        self.settle(holders, owners)
+        self.assign(holders, owners)
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
@@ -168,9 +168,9 @@ class ParameterPlacement:
                 if group.rank == source:
                     grad = tensor.grad if target == first or self.in_place else None
                     entry = state.get(tensor) if target == first else None
-                    group.give(target, [tensor.data, tensor.requires_grad, grad, entry])
+                    group.send_object(target, [tensor.data, tensor.requires_grad, grad, entry])
                 elif group.rank == target:
-                    data, requires_grad, grad, entry = group.take(source)
+                    data, requires_grad, grad, entry = group.recv_object(source)
                     self.store(name, data)
                     tensor.requires_grad, tensor.grad = requires_grad, grad
                     if entry is not None:

@@ -21,9 +21,9 @@ from torch import Tensor
 from stagewise import private
 from stagewise.errors import ConfigError, listing
 from stagewise.model.state import absent
+from stagewise.model.state.gradients import accumulate
 from stagewise.parallel.buckets import Item, all_gather, deliver
 from stagewise.parallel.context import ParallelContext
-from stagewise.parallel.gradients import accumulate
 from stagewise.parallel.placement import ParameterPlacement
 
 
@@ -34,13 +34,13 @@ def sum_gradients(placement: ParameterPlacement, context: ParallelContext) -> No
         accumulate(placement.parameters[name], gradient)
 
     if context.dp_size > 1:
-        deliver(context.dp_group, "summing gradients", give_up_gradients(placement, context), add)
+        deliver(context.dp_group, "summing gradients", pop_foreign_gradients(placement, context), add)
         if not placement.shard:
             sums = [(name, p.grad) for name, p in placement.parameters.items() if p.grad is not None]
             all_gather(context.dp_group, "spreading gradients", sums, add)
 
 
-def give_up_gradients(placement: ParameterPlacement, context: ParallelContext) -> dict[int, list[Item]]:
+def pop_foreign_gradients(placement: ParameterPlacement, context: ParallelContext) -> dict[int, list[Item]]:
     """Remove the gradients of the parameters that other replicas own, and return them by the owner's `dp_rank`."""
     by_owner: dict[int, list[Item]] = {}
     with private.plain_tensors():
@@ -54,7 +54,9 @@ def give_up_gradients(placement: ParameterPlacement, context: ParallelContext) -
 def all_gather_weights(placement: ParameterPlacement, context: ParallelContext, names: Iterable[str]) -> None:
     """Copy each named tensor from its `source` replica to the other replicas that store it."""
     if context.dp_size > 1:
-        to_send = [name for name in names if placement.source(name) == context.dp_rank and not placement.is_lent(name)]
+        to_send = [
+            name for name in names if placement.source(name) == context.dp_rank and not placement.is_zero3_sharded(name)
+        ]
         all_gather(context.dp_group, "spreading weights", placement.present(to_send), placement.store)
 
 
@@ -84,7 +86,7 @@ def watch(placement: ParameterPlacement, context: ParallelContext) -> Callable[[
 @contextlib.contextmanager
 def gathered(placement: ParameterPlacement, context: ParallelContext) -> Iterator[None]:
     """Under ZeRO-3, all-gather all weights of this pipeline rank for the block, and free the copies afterwards."""
-    sharded = [name for name in placement.parameters if placement.is_lent(name)]
+    sharded = [name for name in placement.parameters if placement.is_zero3_sharded(name)]
     if sharded:
         all_gather(
             context.dp_group,

@@ -81,15 +81,15 @@ class SlicedLayers:
 
     def _colwise(self, name: str, module: nn.Module, call: _TensorFn, input: Tensor) -> Tensor:
         if isinstance(input, nn.Parameter):  # its data may be replaced with no change of version
-            return call(_Collective.apply(input, _identity, self._tp.sum))
+            return call(_Collective.apply(input, _identity, self._tp.all_reduce))
         # Layers that take the same input, as queries, keys and values do, share one all-reduce of its gradient.
         state = private.version(input), torch.is_grad_enabled(), private.checkpoint_region()
         if self._last_colwise is None or self._last_colwise[0] is not input or self._last_colwise[1] != state:
-            self._last_colwise = input, state, _Collective.apply(input, _identity, self._tp.sum)
+            self._last_colwise = input, state, _Collective.apply(input, _identity, self._tp.all_reduce)
         return call(self._last_colwise[2])
 
     def _colwise_gather_output(self, name: str, module: nn.Module, call: _TensorFn, input: Tensor) -> Tensor:
-        output = call(_Collective.apply(input, _identity, self._tp.sum))
+        output = call(_Collective.apply(input, _identity, self._tp.all_reduce))
         return self._whole_output(name, output, self._tp.all_gather, self._split)
 
     def _rowwise(self, name: str, module: Any, call: _TensorFn, input: Tensor) -> Tensor:
@@ -105,7 +105,7 @@ class SlicedLayers:
         table = private.parameter_table(module)
         bias, table["bias"] = table["bias"], None  # the bias must be added only once, after the all-reduce
         try:
-            output = self._whole_output(name, call(input), self._tp.sum, _identity)
+            output = self._whole_output(name, call(input), self._tp.all_reduce, _identity)
         finally:
             table["bias"] = bias
         return output if bias is None else output + bias.to(output.dtype)
@@ -122,7 +122,7 @@ class SlicedLayers:
             output = call((input - self._tp_rank * rows) * is_local)
         finally:
             module.padding_idx = padding
-        return self._whole_output(name, output * is_local.unsqueeze(-1), self._tp.sum, _identity)
+        return self._whole_output(name, output * is_local.unsqueeze(-1), self._tp.all_reduce, _identity)
 
     def _dropout(self, name: str, module: nn.Module, call: _TensorFn, input: Tensor) -> Tensor:
         """Draw the mask that the unsplit model would, and apply this rank's part of it."""

@@ -15,9 +15,9 @@ from typing import Any
 from torch import Tensor
 
 from stagewise.errors import PipelineError, RankLost
+from stagewise.model.state.gradients import accumulate
 from stagewise.parallel import buckets, replicas
 from stagewise.parallel.context import ParallelContext
-from stagewise.parallel.gradients import accumulate
 from stagewise.parallel.group import Group
 from stagewise.parallel.placement import ParameterPlacement
 from stagewise.values.message import Message

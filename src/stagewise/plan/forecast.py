@@ -54,7 +54,7 @@ class Forecast:
             if len({*plan.stage_ranks[source], *plan.stage_ranks[reader]}) > 1:
                 self._transfer_bytes[source] += size
                 self._transfer_bytes[reader] += size
-        self._stage_units = [plan.slice_units[stage.start : stage.stop] for stage in plan.stages]
+        self._stage_units = [plan.tp_units[stage.start : stage.stop] for stage in plan.stages]
         self._unit_costs = [total(unit.cost or _UNMEASURED for unit in units) for units in self._stage_units]
         owners = plan.owners if plan.grid.replicas > 1 else {}
         self._replicas = ReplicaCosts(self._stage_units, plan.holders, owners, plan.grid, self.machine)

@@ -85,7 +85,7 @@ class Plan(PlanSpec, Stored, Pictured):
     def _share_cache(self, variant: "Plan", *properties: str) -> "Plan":
         """Give `variant` the cached properties that still hold for it, because the planner tries hundreds of plans."""
         cached = {name: vars(self)[name] for name in properties if name in vars(self)}
-        vars(variant).update(cached, slice_units=self.slice_units)
+        vars(variant).update(cached, tp_units=self.tp_units)
         return variant
 
     def programs(self, microbatches: int, backward: bool = True) -> list[Program]:

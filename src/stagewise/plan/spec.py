@@ -108,7 +108,7 @@ class PlanSpec:
         return {name: ranks(stages) for name, stages in self.users.items()}
 
     @functools.cached_property
-    def slice_units(self) -> Sequence[Unit]:
+    def tp_units(self) -> Sequence[Unit]:
         """The units with the sizes, costs and footprints that they have on one tensor-parallel rank."""
         return per_tp_rank(self.units, self.grid, self.machine)
 
@@ -117,7 +117,7 @@ class PlanSpec:
         """The data-parallel replica that owns each parameter. A frozen one has an owner only if weights are sharded."""
         sizes = {
             name: size.bytes
-            for name, size in tensors_of(self.slice_units).items()
+            for name, size in tensors_of(self.tp_units).items()
             if size.trained or (self.grid.shard == "parameters" and size.parameters)
         }
         return owners(sizes, self.holders, self.grid.replicas)

@@ -80,7 +80,7 @@ def _step_fact(caption: str, step: Step, limits: Sequence[int]) -> str:
 
 def _table_rows(plan: PlanSpec, rank: int, steps: list[Step]) -> Iterator[list[str]]:
     """Yield a row for each of the rank's stages. Without a step, the rows have no cells for time and memory."""
-    held = parameters(plan.slice_units[i] for stage in plan.rank_stages[rank] for i in plan.stages[stage])
+    held = parameters(plan.tp_units[i] for stage in plan.rank_stages[rank] for i in plan.stages[stage])
     rank_cells = [str(rank), f"{held:,}"]
     if steps:
         rank_cells += [

@@ -252,7 +252,7 @@ def bare_guard(guard: nn.Module) -> Callable[..., None]:
     return inspect.getclosurevars(guard.forward).nonlocals.get("func", guard.forward)
 
 
-def own_connection(store: dist.Store) -> dist.Store:
+def clone_store(store: dist.Store) -> dist.Store:
     """Return the same store on a new connection, which a long wait on the old connection does not block."""
     return store.clone()  # type: ignore[attr-defined]
 

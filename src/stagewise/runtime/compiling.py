@@ -91,7 +91,7 @@ class Compiler:
         """Put the compiled forwards in place. If the compiler starts, the rest of the block has no timeout."""
 
         def suspend_timeout() -> None:
-            stack.enter_context(self._activity.unhurried())
+            stack.enter_context(self._activity.long_timeout())
             stack.callback(self._activity.end)  # or the action would be overdue as soon as the timeout applies again
 
         with contextlib.ExitStack() as stack:

@@ -17,7 +17,7 @@ from stagewise.runtime.compiling import Compiler
 from stagewise.runtime.engine.stage import Stage, StageRun
 from stagewise.runtime.engine.step import StepInputs, StepOutputs
 from stagewise.runtime.local_model import LocalModel
-from stagewise.runtime.tracing.stillness import Stillness
+from stagewise.runtime.tracing.stillness import NoRandomness
 from stagewise.runtime.tracking.attributes import Attributes, Writes
 from stagewise.runtime.weights.provider import WeightProvider
 
@@ -32,7 +32,7 @@ def stage_run(
 ) -> StageRun:
     """Return the stage's run for one pass. The hooks must not refer to it, or its tensors would outlive the pass."""
     options = model.options
-    if step_inputs.still or step_inputs.objective.watches_units:  # every operation must be seen
+    if step_inputs.no_randomness or step_inputs.objective.watches_units:  # every operation must be seen
         compiler = None
     if compiler:
         stage = compiler.compiled(stage)
@@ -40,9 +40,9 @@ def stage_run(
     run = StageRun(stage, step_inputs, step_outputs, options.loss_fn, autocast, options.cuda_graphs)
     if attributes:
         _apply_attribute_views(run, stage, step_inputs, attributes)
-    if step_inputs.still:
-        run.around_forward.append(lambda _: Stillness())
-        run.around_backward.append(lambda _: Stillness())
+    if step_inputs.no_randomness:
+        run.around_forward.append(lambda _: NoRandomness())
+        run.around_backward.append(lambda _: NoRandomness())
     _apply_saved_tensor_hooks(run, stage, step_inputs)
     if compiler:
         compiler.apply(run)
@@ -62,8 +62,8 @@ def _apply_attribute_views(run: StageRun, stage: Stage, step_inputs: StepInputs,
 
     def backward(microbatch: int) -> contextlib.AbstractContextManager[None]:
         if microbatch in before_forward:
-            return attributes.looking_back(before_forward.pop(microbatch), True)
-        return attributes.looking_back(attributes.writes[stage.index], False)
+            return attributes.in_backward(before_forward.pop(microbatch), True)
+        return attributes.in_backward(attributes.writes[stage.index], False)
 
     run.around_forward.append(forward)
     run.around_backward.append(backward)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from torch import nn
 
 from stagewise.model import slicing
-from stagewise.model.front import Front
+from stagewise.model.front import FrontEnd
 from stagewise.model.state.modes import Modes
 from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
@@ -26,7 +26,9 @@ class LocalModel:
     `origins` names the rank that has built each tensor of a lazy layer. All other tensors are still to be loaded.
     """
 
-    def __init__(self, front: Front, options: Options, context: ParallelContext, plan: Plan, origins: Holders) -> None:
+    def __init__(
+        self, front: FrontEnd, options: Options, context: ParallelContext, plan: Plan, origins: Holders
+    ) -> None:
         self.front, self.context = front, context
         self.options = options
         """Only `Worker` replaces them, with the seed and the microbatch count of a checkpoint that it resumes."""
@@ -40,7 +42,7 @@ class LocalModel:
             self.tensors, context, tensor_parallel, options.shard, not options.copy, one_model
         )
         plan = dataclasses.replace(plan, grid=options.grid())
-        placement.settle(placement.under(plan) | origins, placement.owners_under(plan))
+        placement.assign(placement.holders_under(plan) | origins, placement.owners_under(plan))
         self.built_lazily = bool(origins)
         self.modes = Modes(front.root, options.keep_eval)
         self.generators = Generators(front, options.loss_fn)

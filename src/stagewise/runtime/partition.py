@@ -24,10 +24,10 @@ class Partition:
         plan: Plan,
         state_checks: StateChecks,
         compiler: compiling.Compiler | None,
-        beyond_torch: bool,
+        seeds_python_rng: bool,
     ) -> None:
         self.plan, self.state_checks = plan, state_checks
-        self.beyond_torch = beyond_torch
+        self.seeds_python_rng = seeds_python_rng
         """Whether the model may draw from Python's or NumPy's generator, which each unit must then seed too."""
         self.tp_verified = False
         """Whether a pass has shown that the tensor-parallel ranks find the same gradients for whole parameters."""

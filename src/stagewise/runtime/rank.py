@@ -15,7 +15,7 @@ from stagewise.plan.plan import Plan
 from stagewise.runtime.compiling import Compiler
 from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.model_state.checks import StateChecks
-from stagewise.runtime.model_state.following import Following
+from stagewise.runtime.model_state.following import ChangeFollower
 from stagewise.runtime.model_state.replica_buffers import ReplicaBuffers
 from stagewise.runtime.optim.scaler import Scaler
 from stagewise.runtime.partition import Partition
@@ -31,10 +31,10 @@ class RankState:
         self.model, self.context = model, model.context
         options = model.options
         self.training = TrainingState(Scaler(options.loss_scale or LossScale()) if options.scales_loss else None)
-        self.following = Following(model, self.training)
+        self.following = ChangeFollower(model, self.training)
         self._compiler = Compiler(options, self.context.activity) if options.compile else None
         self._replica_buffers = ReplicaBuffers(model)
-        self.adopt(plan, beyond_torch=True)
+        self.adopt(plan, seeds_python_rng=True)
 
     @property
     def options(self) -> Options:
@@ -49,17 +49,17 @@ class RankState:
         """The number of microbatches to cut a batch into: the user's, or else the plan's."""
         return self.options.microbatches if isinstance(self.options.microbatches, int) else self.plan.microbatches
 
-    def adopt(self, plan: Plan, beyond_torch: bool) -> None:
+    def adopt(self, plan: Plan, seeds_python_rng: bool) -> None:
         """Move the tensors and their optimizer state to where a new plan wants them. All workers must call this."""
         optimization, placement = self.training.optimization, self.model.param_placement
         if plan.grid != self.options.grid():
             plan = dataclasses.replace(plan, grid=self.options.grid())
-        with self.following.from_outside():
+        with self.following.external_changes():
             placement.move(plan, optimization.optimizer.state if optimization else {})
         if optimization:
             optimization.narrow(placement.updated)
         state_checks = StateChecks(self.model, plan, self._replica_buffers)
-        self.partition = Partition(self.model, plan, state_checks, self._compiler, beyond_torch)
+        self.partition = Partition(self.model, plan, state_checks, self._compiler, seeds_python_rng)
         indices = [stage.index for stage in self.partition.stages]
         logger.info("Rank %d now runs stages %s of %d.", self.context.global_rank, indices, len(plan.stages))
 
@@ -68,7 +68,7 @@ class RankState:
         if dp_rank is None:
             dp_rank = self.context.dp_rank
         key = self.options.seed, self.training.calls, dp_rank
-        return RngKey(key, self.context.device, self.partition.beyond_torch)
+        return RngKey(key, self.context.device, self.partition.seeds_python_rng)
 
     def modules(self) -> nn.ModuleDict:
         """Return this rank's modules, and the tensors that it holds outside them, under the unsplit model's names."""

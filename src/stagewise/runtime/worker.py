@@ -21,16 +21,17 @@ from stagewise.batch.arguments import Batch
 from stagewise.changes.watch import Change
 from stagewise.errors import ConfigError, PipelineError, RankError, RankLost
 from stagewise.model import huggingface
-from stagewise.model.front import Front
+from stagewise.model.front import FrontEnd
+from stagewise.model.state import gradients
 from stagewise.options import Options
-from stagewise.parallel import gradients, replicas, ties
+from stagewise.parallel import replicas, ties
 from stagewise.parallel.context import ParallelContext, rank_error
 from stagewise.plan.plan import Plan
 from stagewise.plan.profile import Profile
 from stagewise.plan.step import Step
 from stagewise.results import EvalResult, StepResult, Verification
 from stagewise.runtime.autoplan import startup
-from stagewise.runtime.calls.decisions import Need
+from stagewise.runtime.calls.decisions import CallSpec
 from stagewise.runtime.calls.generation import generate
 from stagewise.runtime.calls.inference import Inference
 from stagewise.runtime.calls.pauses import Output, Pauses
@@ -42,7 +43,7 @@ from stagewise.runtime.model_state.rollback import Backup
 from stagewise.runtime.model_state.tensor_parallel_checks import WrongPlan
 from stagewise.runtime.optim.optimizer import Optimization
 from stagewise.runtime.saving import files, nonfinite, saved_optimizer, state_dict
-from stagewise.runtime.saving.checkpoints import Checkpoints, Loaded, Request
+from stagewise.runtime.saving.checkpoints import Checkpoints, Loaded, SaveRequest
 from stagewise.runtime.steps import asynchronous, intake, optimizer_trial, passes, update
 from stagewise.runtime.steps.example import batch_of
 from stagewise.runtime.steps.intake import LocalBatch
@@ -63,7 +64,7 @@ class Worker:
     All of them raise the same `PipelineError` and can go on afterwards, except after a `RankLost`.
     """
 
-    def __init__(self, transport: Transport, front: Front, options: Options) -> None:
+    def __init__(self, transport: Transport, front: FrontEnd, options: Options) -> None:
         self.context = ParallelContext(transport, options.replicas, options.tensor_parallel)
         self._front, self._options = front, options
         self._stream: asynchronous.AsyncStream | None = None
@@ -90,7 +91,7 @@ class Worker:
 
     def start(self) -> state_dict.Contents:
         """Make a first plan, and return the list of tensors for the caller to load."""
-        with self.context.activity.unhurried():
+        with self.context.activity.long_timeout():
             rank = self._rank = startup.start(self._front, self._options, self.context)
         self._model, self._training = rank.model, rank.training
         self._runner, self._inference = BatchRunner(rank), Inference(rank)
@@ -101,7 +102,7 @@ class Worker:
         """Build and check the optimizer, now that the weights are loaded."""
         rank, options = self._rank, self._rank.options
         if options.optimizer is not None:
-            with self.context.activity.unhurried():
+            with self.context.activity.long_timeout():
                 build = functools.partial(Optimization, options, self._model.tensors.parameters)
                 optimization = self._training.optimization = self.context.run_on_all("optimizer=", build)
                 optimizer_trial.check(rank)
@@ -114,7 +115,7 @@ class Worker:
 
     def plan_with(self, example: Any) -> None:
         """Plan with the user's `example=`."""
-        self._runner.local_batch(Need("planning", "gradients", example=True), self.reading(example))
+        self._runner.local_batch(CallSpec("planning", "gradients", example=True), self.reading(example))
 
     def close(self) -> list[weakref.ref[Any]]:
         """Let go of all tensors, and return references to the weights and the optimizer, which should now be gone."""
@@ -132,13 +133,13 @@ class Worker:
 
     def train_step(self, batch: Batch) -> StepResult:
         """Run the forwards and backwards of a batch, and update the weights."""
-        optimization, need = self._optimization("train_step"), Need("train_step", "gradients")
+        optimization, spec = self._optimization("train_step"), CallSpec("train_step", "gradients")
         update.check_not_torn(self._rank)
         if self._options.asynchronous:
             # Parameters cannot be frozen or unfrozen while microbatches are under way.
             if self._stream and any(self.context.all_gather("train_step", self._rank.following.has_waiting_flags)):
                 self.drain()
-            return self._runner.run(need, batch, self._feed)
+            return self._runner.run(spec, batch, self._feed)
         backup = None
 
         def attempt(_: LocalBatch, step_inputs: StepInputs) -> Outcome | Replan:
@@ -147,7 +148,7 @@ class Worker:
                 backup = Backup(self._model, None, copy_gradients=True)
             return passes.attempt(self._rank, step_inputs)
 
-        self._count_batch(self._runner.run(need, batch, attempt))
+        self._count_batch(self._runner.run(spec, batch, attempt))
         try:
             return self._update()
         except RankError:
@@ -155,19 +156,19 @@ class Worker:
                 backup.restore()
                 self._training.calls -= 1
             else:
-                gradients.take(self._model.param_placement.parameters)
+                gradients.pop_all(self._model.param_placement.parameters)
             raise
 
     def forward_backward(self, batch: Batch) -> StepResult:
         """Add a batch's gradients to those that have accumulated."""
-        need = Need("forward_backward", "gradients")
-        self._count_batch(self._runner.run(need, batch, lambda _, inputs: passes.attempt(self._rank, inputs)))
+        spec = CallSpec("forward_backward", "gradients")
+        self._count_batch(self._runner.run(spec, batch, lambda _, inputs: passes.attempt(self._rank, inputs)))
         return self._training.last_result
 
     def forward(self, batch: Batch, key: int, dropped: list[int]) -> tuple[float, list[Output]]:
         """Run the forwards of a step that pauses; see `Pauses.forward`."""
-        need = Need("forward", "gradients", "pause", example=True)
-        result = self._runner.run(need, batch, functools.partial(self._pauses.forward, key, dropped))
+        spec = CallSpec("forward", "gradients", "pause", example=True)
+        result = self._runner.run(spec, batch, functools.partial(self._pauses.forward, key, dropped))
         self._training.calls += 1
         return result
 
@@ -185,7 +186,7 @@ class Worker:
     def zero_grad(self) -> None:
         self.context.all_gather_pp("zero_grad", lambda: None)
         self._training.pending = 0
-        gradients.take(self._model.param_placement.parameters)
+        gradients.pop_all(self._model.param_placement.parameters)
 
     def drain(self) -> None:
         """Finish the microbatches that an asynchronous schedule has under way."""
@@ -204,20 +205,20 @@ class Worker:
             result.metrics, result.weight = outcome.metrics, step_inputs.size
             return result
 
-        return self._runner.run(Need("eval_step", "loss"), batch, attempt)
+        return self._runner.run(CallSpec("eval_step", "loss"), batch, attempt)
 
     def infer(self, batch: Batch) -> dict[int, Any]:
         """Return the model's output, for `pipe(...)`; see `Inference.run`."""
-        return self._inference.run(self._runner.local_batch(Need("pipe(...)", "output", "output"), batch))
+        return self._inference.run(self._runner.local_batch(CallSpec("pipe(...)", "output", "output"), batch))
 
     def verify(self, batch: Batch) -> Verification:
-        return self._runner.run(Need("verify", "gradients"), batch, functools.partial(verify, self._rank))
+        return self._runner.run(CallSpec("verify", "gradients"), batch, functools.partial(verify, self._rank))
 
     def profile(self, batch: Batch) -> Profile:
         def attempt(local_batch: LocalBatch, step_inputs: StepInputs) -> Step | Replan:
             return profile(self._rank, step_inputs, lambda: self._runner.weighing.step_inputs(local_batch, "gradients"))
 
-        measured = self._runner.run(Need("profile", "gradients"), batch, attempt)
+        measured = self._runner.run(CallSpec("profile", "gradients"), batch, attempt)
         return Profile(self._rank.plan, measured)
 
     def generate(self, batch: Batch) -> Any:
@@ -233,14 +234,14 @@ class Worker:
 
     def read_weights(self, source: tuple[str, set[str]]) -> None:
         """Fill this worker's tensors from weight files; see `files.read`."""
-        with self.context.activity.unhurried(), self._rank.following.from_outside():
+        with self.context.activity.long_timeout(), self._rank.following.external_changes():
             self.context.all_gather_pp("reading weights", lambda: files.read(self._rank, *source))
 
     def save_pretrained(self, path: str) -> None:
-        with self.context.activity.unhurried():
+        with self.context.activity.long_timeout():
             files.save_pretrained(self._rank, path)
 
-    def save(self, request: Request) -> None:
+    def save(self, request: SaveRequest) -> None:
         """Write a checkpoint, or begin to if the request is for the background."""
         update.check_not_torn(self._rank)
         self._checkpoints.save(request)
@@ -250,7 +251,7 @@ class Worker:
 
     def restore(self, path: Path, model_only: bool) -> Loaded:
         """Load the latest checkpoint at `path`."""
-        with self._rank.following.from_outside():
+        with self._rank.following.external_changes():
             loaded = self._checkpoints.load(path, model_only, self._resume)
         self._note_loaded_weights()
         self._rank.following.after_load()
@@ -266,7 +267,7 @@ class Worker:
 
     def load(self, values: dict[str, Any]) -> None:
         """Load this worker's share of a state dict."""
-        with self.context.activity.unhurried(), self._rank.following.from_outside():
+        with self.context.activity.long_timeout(), self._rank.following.external_changes():
             state_dict.load(self._rank, values)
         self._note_loaded_weights()
 
@@ -275,7 +276,7 @@ class Worker:
         placement = self._model.param_placement
         owned = placement.owned()
         local = {name: parameter.grad for name, parameter in placement.parameters.items() if name in owned}
-        whole = placement.tensor_parallel.whole(local)
+        whole = placement.tensor_parallel.gather(local)
         return {name: state_dict.on_cpu(gradient) for name, gradient in whole.items() if gradient is not None}
 
     def nonfinite(self) -> dict[str, bool]:
@@ -418,7 +419,7 @@ class Worker:
         """Check the tensor-parallel plan on the prompt, which is only a guess at what `forward` takes."""
         prompt = Batch(*huggingface.prompt_of(self._model.front.root, batch.args, batch.kwargs))
         try:
-            self._runner.local_batch(Need("generate", "output", "output"), prompt)
+            self._runner.local_batch(CallSpec("generate", "output", "output"), prompt)
         except (WrongPlan, RankLost):
             raise
         except PipelineError as error:

@@ -20,7 +20,7 @@ from stagewise.values.message import Message
 T = TypeVar("T")
 
 
-class Turns:
+class InlineScheduler:
     """A cooperative scheduler for the ranks' threads, which passes the turn on whenever a rank must wait."""
 
     def __init__(self, devices: Sequence[torch.device], timeout: float) -> None:
@@ -96,7 +96,7 @@ class InlineTransport(Transport):
 
     name = "inline"
 
-    def __init__(self, turns: Turns, rank: int, devices: Sequence[torch.device], timeout: float) -> None:
+    def __init__(self, turns: InlineScheduler, rank: int, devices: Sequence[torch.device], timeout: float) -> None:
         super().__init__(rank, len(devices), devices[rank], Activity(timeout))
         self._turns, self._devices = turns, devices
         self.activity.on_change = self._spread_alarm

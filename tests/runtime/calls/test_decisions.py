@@ -19,6 +19,6 @@ def test_each_revision_is_logged(caplog):
 
     with caplog.at_level(logging.INFO, LOGGER), model.pipeline(microbatches=4) as pipe:
         assert logged_for(0) == []
-        assert "after OtherPath(0), and has probed it again" in logged_for(1)[0]
+        assert "after UnprobedPath(0), and has probed it again" in logged_for(1)[0]
         assert logged_for(1) == []
         assert "tries one that has held for an earlier batch" in logged_for(0)[0]

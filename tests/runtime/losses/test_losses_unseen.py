@@ -10,8 +10,8 @@ from torch.nn.utils import rnn
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 import stagewise as sw
-from stagewise.runtime.probing import rows as experiments
-from stagewise.runtime.tracing.stillness import Stillness
+from stagewise.runtime.probing import experiment as experiments
+from stagewise.runtime.tracing.stillness import NoRandomness
 
 
 def row_losses(output, labels):
@@ -165,7 +165,7 @@ def test_two_views_that_are_encoded_together_stay_pipelined():
 
 def test_a_step_is_refused_if_the_model_fails_in_the_probe_alone():
     def shy(x):
-        if any(isinstance(mode, Stillness) for mode in _get_current_dispatch_mode_stack()):
+        if any(isinstance(mode, NoRandomness) for mode in _get_current_dispatch_mode_stack()):
             raise ValueError("not while watched")
         return x
 

@@ -16,7 +16,7 @@ from stagewise.launch.ray.cluster import cluster, library, user_has_cluster
 from stagewise.launch.ray.stores import FolderStores, TcpStores
 from stagewise.launch.remote import KEEP_MEMORY, ON_LOOPBACK, Remote, not_started, threads_per_worker
 from stagewise.launch.serving import Settings
-from stagewise.model.front import Front
+from stagewise.model.front import FrontEnd
 from stagewise.options import Options
 from stagewise.transport.connect import forced_transport
 from stagewise.transport.health.heartbeat import TICK, Activity
@@ -40,7 +40,7 @@ def device_count(device: devices.Device | Sequence[devices.Device]) -> int:
 class Ray(Remote):
     """Runs each worker as an actor, in one placement group."""
 
-    def __init__(self, front: Front, options: Options, device: devices.Device | Sequence[devices.Device]) -> None:
+    def __init__(self, front: FrontEnd, options: Options, device: devices.Device | Sequence[devices.Device]) -> None:
         self._ray = library()
         self._device_types = placement.device_types(device, options.workers)
         super().__init__(front, options)

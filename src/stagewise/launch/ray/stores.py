@@ -17,7 +17,7 @@ from stagewise import private
 from stagewise.launch.remote import echo
 from stagewise.launch.serving import Stores, forward_output
 from stagewise.transport.health.liveness import serve_store
-from stagewise.transport.health.status_store import InFile, InStore
+from stagewise.transport.health.status_store import FileStatusStore, KeyValueStatusStore
 
 
 class FolderAddress(NamedTuple):
@@ -29,7 +29,7 @@ class FolderAddress(NamedTuple):
         """Open the stores in an actor, and send what the actor prints to the folder."""
         printed = os.open(self.path / "printed", os.O_WRONLY | os.O_APPEND)
         forward_output(lambda stream, text: os.write(printed, f"{json.dumps([stream, text])}\n".encode()))
-        status_store = InFile(os.open(self.path / "status", os.O_RDWR), world_size)
+        status_store = FileStatusStore(os.open(self.path / "status", os.O_RDWR), world_size)
         return dist.FileStore(str(self.path / "store"), -1), status_store
 
 
@@ -42,7 +42,7 @@ class PortAddress(NamedTuple):
     def join(self, world_size: int) -> Stores:
         """Connect an actor to the stores. Heartbeats get their own connection, since NCCL blocks the first for long."""
         store = dist.TCPStore(self.host, self.port, timeout=datetime.timedelta(seconds=60))
-        return store, InStore(private.own_connection(store), world_size)
+        return store, KeyValueStatusStore(private.clone_store(store), world_size)
 
 
 class FolderStores:
@@ -51,7 +51,7 @@ class FolderStores:
     def __init__(self, parent: str, world_size: int, cleanup: contextlib.ExitStack) -> None:
         path = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True)))
         self.address = FolderAddress(path)
-        self.status_store = InFile(cleanup.enter_context((path / "status").open("w+b")).fileno(), world_size)
+        self.status_store = FileStatusStore(cleanup.enter_context((path / "status").open("w+b")).fileno(), world_size)
         self._printed = cleanup.enter_context((path / "printed").open("w+b", buffering=0))
         self._partial_line = b""
 
@@ -68,7 +68,7 @@ class TcpStores:
     def __init__(self, host: str, world_size: int) -> None:
         store = serve_store(host)
         self.address = PortAddress(host, store.port)
-        self.status_store = InStore(store, world_size)
+        self.status_store = KeyValueStatusStore(store, world_size)
 
     def relay_output(self) -> None:
         """Do nothing, since on the user's cluster Ray itself passes on what actors print."""

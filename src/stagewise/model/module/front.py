@@ -9,7 +9,7 @@ from torch import nn
 
 from stagewise.errors import ConfigError
 from stagewise.model import huggingface
-from stagewise.model.front import Forward, Front
+from stagewise.model.front import Forward, FrontEnd
 from stagewise.model.module.blocks import Block
 from stagewise.model.module.journal import SharedObjects
 from stagewise.model.module.run import Handover, Run
@@ -24,7 +24,7 @@ class _StageEnd(BaseException):
     """Leaves the model's forward at the first unit of a later stage. Its argument is the `Handover`."""
 
 
-class AnyModule(Front):
+class ModuleFrontEnd(FrontEnd):
     """Runs the model's own `forward` on every stage, replaying the earlier stages' units from a journal.
 
     `named` lists the modules that must be units, whatever their depth.
@@ -99,7 +99,7 @@ class AnyModule(Front):
         return Run(scope, self._shared, arrive, caching)
 
     def run_whole(self, call: Call, scope: Scope) -> Any:
-        scope.rng_key._replace(beyond_torch=True).reseed("forward")  # all stages' outer code must draw alike
+        scope.rng_key._replace(seeds_python_rng=True).reseed("forward")  # all stages' outer code must draw alike
         if not scope.watches:
             return self.root(*call.args, **call.kwargs)
 
@@ -126,7 +126,7 @@ class AnyModule(Front):
             if plan.unit_stages.get(unit, stage) > stage:
                 raise _StageEnd(run.give(unit, wanted))
 
-        scope.rng_key._replace(beyond_torch=True).reseed("forward")  # all stages' outer code must draw alike
+        scope.rng_key._replace(seeds_python_rng=True).reseed("forward")  # all stages' outer code must draw alike
         run = self.start(scope, arrive)
         if earlier:
             run.take(earlier)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stagewise import private
 from stagewise.errors import ConfigError
-from stagewise.model.scope import Withheld
+from stagewise.model.scope import UnsentTensorUsed
 from stagewise.model.state.absent import SHAPE_QUERIES, placeholder
 from stagewise.values.nested import tensors_in
 
@@ -77,9 +77,9 @@ class GradientTrap(torch.autograd.Function):
 
 
 def _error_for(place: str) -> BaseException:
-    """Return the error for a stand-in's use. After `Withheld`, the step runs again and sends that place's tensors."""
+    """Return the error for a stand-in's use. After `UnsentTensorUsed`, the step runs again with the tensor sent."""
     if place:
-        return Withheld(place)
+        return UnsentTensorUsed(place)
     return ConfigError(
         "The model uses a tensor from an earlier stage that did not cross the cut. Its forward keeps the tensor "
         "where it cannot be followed, or runs differently in each process. Pass it as an argument or a result."

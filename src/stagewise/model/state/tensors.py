@@ -21,10 +21,10 @@ class Tensors(Mapping[str, Tensor]):
 
     def __init__(self, root: nn.Module) -> None:
         self.places: dict[str, list[Place]] = {}
-        """Every place where a module holds the tensor, by the tensor's first_names name."""
+        """Every place where a module holds the tensor, by the tensor's first name."""
         self.parameters: dict[str, Tensor] = {}
         self.names: dict[str, str] = {}
-        """Maps each name of a tensor to its first_names name."""
+        """Maps each name of a tensor to its first name."""
         self.generators: Callable[[], dict[str, Any]] = dict
         """Returns the model's own random number generators, once a rank has looked for them."""
         self._of_module: dict[int, dict[str, None]] = {}

@@ -6,7 +6,7 @@ from stagewise.plan.costs.machine import Machine
 from stagewise.plan.grid import Grid
 from stagewise.plan.units import Unit, tensors_of
 
-GATHERED = 16
+GRADIENT_BUCKETS = 16
 """Sharded gradients are sent to their owners whenever 1/GATHERED of a rank's gradient bytes has accumulated."""
 
 
@@ -60,7 +60,7 @@ class ReplicaCosts:
         whole = self._bytes(trained)
         if not (self.shards_gradients and trained):
             return whole
-        bucket = whole // GATHERED + max(self.sizes[name].bytes for name in trained)
+        bucket = whole // GRADIENT_BUCKETS + max(self.sizes[name].bytes for name in trained)
         return min(whole, sum(self._largest_shard(trained)) + bucket)
 
     def updated_bytes(self, rank: int) -> list[int]:
@@ -83,7 +83,7 @@ class ReplicaCosts:
         """
         if not self.shards_gradients:
             return 0.0
-        bucket_bytes = self._bytes(self._trained(self._held[rank])) / GATHERED
+        bucket_bytes = self._bytes(self._trained(self._held[rank])) / GRADIENT_BUCKETS
         buckets: list[list[str]] = [[]]
         for name in reversed(self._trained(tensors_of(self._stages[stage]))):
             if self._bytes(buckets[-1]) >= bucket_bytes:

@@ -8,7 +8,7 @@ from stagewise.plan.units import Cost, Footprint, Unit
 _MAX_MICROBATCHES = 256  # With more than 64 ranks, the limit is four for each rank.
 
 
-def counts_for(ranks: int, rows: int) -> list[int]:
+def microbatch_counts(ranks: int, rows: int) -> list[int]:
     """Return the counts that `microbatches="auto"` chooses from: `ranks`, doubled for as long as the rows last."""
     limit = min(rows, max(_MAX_MICROBATCHES, 4 * ranks))
     return sorted({min(ranks * 2**power, limit) for power in range(limit.bit_length() + 1)})

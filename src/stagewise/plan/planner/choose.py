@@ -101,8 +101,8 @@ class _Search:
         self._request = request
         self._cuts_are_free = cuts_are_free(units, request)
         self._layouts = [dataclasses.replace(plan, machine=machine) for plan in layouts(units, request)]
-        self._partitions = PartitionSearch(self._layouts[0].slice_units, machine, self._fit)
-        ideal_step = sum(unit_seconds(self._layouts[0].slice_units)) * request.microbatches / request.ranks
+        self._partitions = PartitionSearch(self._layouts[0].tp_units, machine, self._fit)
+        ideal_step = sum(unit_seconds(self._layouts[0].tp_units)) * request.microbatches / request.ranks
         self.budget = max(_MIN_BUDGET, min(_MAX_BUDGET, int(_ACTIONS_PER_SECOND * ideal_step)))
         self.best = self._fit(self._layouts[0])
         self.by_schedule: dict[object, Plan] = {}

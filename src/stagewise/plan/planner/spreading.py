@@ -29,7 +29,7 @@ _LIGHT = 0.1  # If the units after the heavy piece take less than this fraction 
 
 def with_heaviest_spread(plan: Plan) -> Iterator[Plan]:
     """Yield new partitions that spread a piece that outweighs several others, as an output layer may."""
-    units = plan.slice_units
+    units = plan.tp_units
     seconds = unit_seconds(units)
     heavy = _heavy_piece(units, seconds)
     if plan.ranks < 2 or len(heavy) in (0, len(units)):

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from stagewise import private
 from stagewise.model import scope
 from stagewise.model.state import absent
-from stagewise.parallel.gradients import accumulate
+from stagewise.model.state.gradients import accumulate
 from stagewise.runtime.autograd.grad_pool import GradBufferPool
 
 

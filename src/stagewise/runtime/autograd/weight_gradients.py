@@ -1,6 +1,6 @@
 """Split backward, as zero-bubble schedules need it: the input gradients now (`B`), the weight gradients later (`W`).
 
-    F    `stepping_in`    linear layers, convolutions and embeddings run as `SplitBackwardLayer`s
+    F    `patched`    linear layers, convolutions and embeddings run as `SplitBackwardLayer`s
     B    `collect`        one ordinary backward, in which those layers only queue a `DeferredWeightGrad`
     W    `apply`          the queued weight gradients are computed and added to `.grad`
 
@@ -69,12 +69,12 @@ class WeightGradients(Overrides):
         self.added: Callable[[Tensor], None] | None = None
         """A callback that gets each weight whose `.grad` has just been added to."""
 
-    def forget_casts(self) -> None:
+    def disable_cast_cache(self) -> None:
         """Cast the weights for autocast anew in each call. Use this if one copy cannot serve all microbatches."""
         for layer in self._layers:
             layer.caches_cast = False
 
-    def stepping_in(self, everywhere: bool) -> Overrides:
+    def patched(self, everywhere: bool) -> Overrides:
         """Return a context that patches the layers to defer their weight gradients. Run the forward within it.
 
         With `everywhere=False`, small linear layers use autograd. A split backward still works then, but defers less.
@@ -89,7 +89,7 @@ class WeightGradients(Overrides):
         deferred = self._queue = []
         self._split = split
         try:
-            with self.stepping_in(everywhere):  # a checkpointed layer must run its forward again in the same way
+            with self.patched(everywhere):  # a checkpointed layer must run its forward again in the same way
                 backward()
         finally:
             self._queue = None

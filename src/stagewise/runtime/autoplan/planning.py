@@ -16,7 +16,7 @@ from stagewise.model.scope import LOSS_FN
 from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
 from stagewise.parallel.context import rank_error
-from stagewise.plan.costs.scaling import counts_for, scaled
+from stagewise.plan.costs.scaling import microbatch_counts, scaled
 from stagewise.plan.given import followed, obstacles
 from stagewise.plan.plan import Plan
 from stagewise.plan.planner.choose import best_plan, best_plan_for_whole_loss
@@ -36,7 +36,7 @@ from stagewise.runtime.surveying import calibration
 from stagewise.runtime.surveying.costs import Costs
 from stagewise.runtime.surveying.failures import MayFail
 from stagewise.runtime.surveying.hidden_state import HiddenState
-from stagewise.runtime.surveying.remote_weights import Borrow, RemoteWeights, on_first_rank, throwaway_copy
+from stagewise.runtime.surveying.remote_weights import Borrow, RemoteWeights, run_on_rank_zero, throwaway_copy
 from stagewise.runtime.surveying.survey import AroundUnit, Survey, SurveyResult
 from stagewise.values.nested import tensors_in
 
@@ -81,7 +81,7 @@ class Planning:
         new_loss = with_loss and local_batch.signature not in self._signatures
         if not (rank.options.survey and (deeper or new_loss)):
             return
-        with rank.context.activity.unhurried():
+        with rank.context.activity.long_timeout():
             donor = next(dp_rank for dp_rank, count in enumerate(local_batch.counts) if count)
             batch, microbatches = from_replica(rank, donor, (local_batch.given, local_batch.microbatches))
             sample = local_batch._replace(given=batch, microbatches=microbatches)
@@ -91,7 +91,7 @@ class Planning:
                 logger.info(
                     "New plan: %s, %d microbatches, split=%s. %s", schedule, plan.microbatches, plan.split, plan.reason
                 )
-                rank.adopt(plan, result.beyond_torch)
+                rank.adopt(plan, result.seeds_python_rng)
                 self._explained, self._explanation = None, []
                 if rank.context.tp_size > 1:
                     tensor_parallel_trial.run(rank, _largest(microbatches) if microbatches else None)
@@ -156,7 +156,7 @@ class Planning:
                 plan = self._plan_without_costs(result.units, goal) if deeper else None
             return result._replace(units=[]), dataclasses.replace(plan, remarks=()) if plan else None
 
-        return on_first_rank(model, "planning", lead)
+        return run_on_rank_zero(model, "planning", lead)
 
     def _for_join(self, survey: Callable[[Batch], SurveyResult], sample: Batch, rows: Rows, join: Join) -> SurveyResult:
         """Survey a model whose loss needs the whole batch, and add the loss's memory and weights to the last unit."""
@@ -240,13 +240,15 @@ def survey_for_each_count(
     if options.microbatches != "auto" or batch.given or rows == 1:
         result = survey(_largest(microbatches), len(microbatches))
         return result, {len(microbatches): result.units}
-    replicas = 1 if options.own_shares else options.replicas
+    replicas = 1 if options.batch_per_replica else options.replicas
     fine_cut = batch.cut_for(0, replicas, 8 * options.ranks)
     coarse_cut = batch.cut_for(0, replicas, max(1, len(fine_cut) // 4))
     small, large = _largest(fine_cut), _largest(coarse_cut)
     result = survey(small, len(fine_cut))
     measured = (small.rows, result.units), (large.rows, survey(large, len(coarse_cut)).units)
-    return result, {count: scaled(*measured, math.ceil(rows / count)) for count in counts_for(options.ranks, rows)}
+    return result, {
+        count: scaled(*measured, math.ceil(rows / count)) for count in microbatch_counts(options.ranks, rows)
+    }
 
 
 def _without_split_backward(unit: Unit) -> Unit:

@@ -8,8 +8,8 @@ from torch.autograd.graph import get_gradient_edge
 
 from stagewise.errors import ConfigError, unknown
 from stagewise.model import huggingface, slicing
-from stagewise.model.exported import Exported
-from stagewise.model.front import Front, Lazy
+from stagewise.model.exported import ExportedFrontEnd
+from stagewise.model.front import FrontEnd, Lazy
 from stagewise.model.randomness import RngKey
 from stagewise.model.scope import describe
 from stagewise.model.state import absent, blueprint
@@ -26,7 +26,7 @@ from stagewise.runtime.rank import RankState
 from stagewise.runtime.surveying.failures import MayFail
 
 
-def start(front: Front, options: Options, context: ParallelContext) -> RankState:
+def start(front: FrontEnd, options: Options, context: ParallelContext) -> RankState:
     """Return a worker's state under the first plan. All workers must call this together.
 
     The model's tensors are absent, and stay so until the caller loads them. Only lazy layers get their weights here.
@@ -57,19 +57,19 @@ def start(front: Front, options: Options, context: ParallelContext) -> RankState
     return RankState(LocalModel(front, options_for_built(front, options), context, plan, origins), plan)
 
 
-def check(front: Front, options: Options) -> None:
+def check(front: FrontEnd, options: Options) -> None:
     """Raise the errors of `start` that can be found before any worker exists."""
     _first_plan(front, options)
     if not front.lazy():
         options_for_built(front, options)
 
 
-def options_for_built(front: Front, options: Options) -> Options:
+def options_for_built(front: FrontEnd, options: Options) -> Options:
     """Check the options that name modules, and return the options with `sliced` set. No layer may be lazy any more."""
     names = [name for name, _ in front.root.named_modules(remove_duplicate=False)]
     if wrong := [name for name in options.keep_eval if name not in names]:
         raise ConfigError("\n".join(unknown("module in keep_eval:", name, filter(None, names)) for name in wrong))
-    if options.tensor_parallel > 1 and isinstance(front, Exported):
+    if options.tensor_parallel > 1 and isinstance(front, ExportedFrontEnd):
         raise ConfigError("tensor_parallel slices modules, which export removes. Give the model itself.")
     sliced = slicing.cuts(front.root, options.tensor_plan, options.tensor_parallel)
     return dataclasses.replace(options, sliced=frozenset(sliced))
@@ -87,7 +87,7 @@ def unmeasured_plan(units: list[Unit], options: Options, fallback_split: str) ->
     return dataclasses.replace(plan, reason="For the time being: the first training batch will be planned with.")
 
 
-def _first_plan(front: Front, options: Options) -> Plan:
+def _first_plan(front: FrontEnd, options: Options) -> Plan:
     units = _outline(front)
     if front.has_outer_code and not options.survey:
         raise ConfigError("Only the survey shows the units of a model with its own forward. Leave out survey=False.")
@@ -104,13 +104,13 @@ def _first_plan(front: Front, options: Options) -> Plan:
     return unmeasured_plan(units, dataclasses.replace(options, split="auto", schedule="auto"), "parameters")
 
 
-def _outline(front: Front) -> list[Unit]:
+def _outline(front: FrontEnd) -> list[Unit]:
     """Return the units as far as they are known without a batch."""
     tensors = Tensors(front.root)
     return front.link([Unit(name, tensors.sizes(tensors.within(layer))) for name, layer in front.layers().items()])
 
 
-def _build_lazy(front: Front, plan: Plan, seed: int, context: ParallelContext) -> Holders:
+def _build_lazy(front: FrontEnd, plan: Plan, seed: int, context: ParallelContext) -> Holders:
     """Build each lazy layer on its rank, and send the other ranks its modules without the weights.
 
     Return the rank that has built each new tensor.

@@ -19,7 +19,7 @@ from stagewise.runtime.model_state.tensor_parallel_checks import resembles, tole
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.steps import passes
 from stagewise.runtime.surveying.failures import MayFail
-from stagewise.runtime.surveying.remote_weights import Borrow, RemoteWeights, on_first_rank, throwaway_copy
+from stagewise.runtime.surveying.remote_weights import Borrow, RemoteWeights, run_on_rank_zero, throwaway_copy
 from stagewise.runtime.surveying.survey import Survey
 
 
@@ -64,7 +64,7 @@ def run(rank: RankState, sample: Batch | None) -> None:
                 return run_unsplit(borrow, autocast=False)
         return run_unsplit(borrow, autocast=bool(rank.options.precision))
 
-    expected = on_first_rank(model, "planning", lead)
+    expected = run_on_rank_zero(model, "planning", lead)
     step_inputs.mixed = expected.autocast
     inputs = model.sliced_layers.inputs = {}
     try:

@@ -13,25 +13,25 @@ from typing import NamedTuple
 from stagewise.batch.arguments import Batch
 from stagewise.errors import ConfigError
 from stagewise.runtime.engine.step import Goal
-from stagewise.runtime.losses.joining import Join, Unjoinable, UsesMore
-from stagewise.runtime.losses.sums import OtherPath, Sums
+from stagewise.runtime.losses.joining import Join, NeedsMoreResults, Unjoinable
+from stagewise.runtime.losses.sums import Sums, UnprobedPath
 from stagewise.runtime.probing.forwards import Forwards
 from stagewise.runtime.probing.probe import Decision, Probe, Purpose
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.steps import intake
 from stagewise.runtime.steps.intake import LocalBatch, Undecided
-from stagewise.runtime.surveying.remote_weights import Borrow, on_first_rank
+from stagewise.runtime.surveying.remote_weights import Borrow, run_on_rank_zero
 
 logger = logging.getLogger(__name__)
 
 _MAX_PATHS = 4
 """How many decisions are cached for one form. A loss whose code branches may need one for each path."""
 
-Surprise = OtherPath | UsesMore | Unjoinable
+Surprise = UnprobedPath | NeedsMoreResults | Unjoinable
 """The ways in which a pass can show that its decision was wrong."""
 
 
-class Need(NamedTuple):
+class CallSpec(NamedTuple):
     """What one call of the pipeline wants from its batch."""
 
     call: str
@@ -53,38 +53,38 @@ class Decisions:
         self._cache: dict[Hashable, list[Decision]] = {}
         self._warned: set[Hashable] = set()
 
-    def take(self, need: Need, batch: Batch, temporary: dict[Hashable, Decision]) -> LocalBatch:
+    def take(self, spec: CallSpec, batch: Batch, temporary: dict[Hashable, Decision]) -> LocalBatch:
         """Return this replica's microbatches, after probing each replica's batch whose form is new."""
 
         def decided(form: Hashable) -> Decision | None:
-            return temporary.get(form) or next(iter(self._cached(need, form)), None)
+            return temporary.get(form) or next(iter(self._cached(spec, form)), None)
 
-        taken = intake.take(self._rank, need.call, batch, need.goal == "gradients", decided)
+        taken = intake.take(self._rank, spec.call, batch, spec.goal == "gradients", decided)
         if isinstance(taken, Undecided):
-            self._adopt(need, taken.form, self._probe(need, taken.given, taken.dp_rank), temporary)
-            return self.take(need, batch, temporary)
-        self._check_uncut(need, taken)
+            self._adopt(spec, taken.form, self._probe(spec, taken.given, taken.dp_rank), temporary)
+            return self.take(spec, batch, temporary)
+        self._check_uncut(spec, taken)
         return taken
 
     def revise(
         self,
-        need: Need,
+        spec: CallSpec,
         local_batch: LocalBatch,
         surprise: Surprise,
         tried: list[Decision],
         temporary: dict[Hashable, Decision],
     ) -> None:
         """Choose the next decision for a batch on which those in `tried` have failed. The next `take` will use it."""
-        decision, remedy = self._next_decision(need, local_batch, surprise, tried)
-        logger.info("%s revises its decision for the batch after %r, and %s.", need.call, surprise, remedy)
-        self._adopt(need, local_batch.form, decision, temporary)
+        decision, remedy = self._next_decision(spec, local_batch, surprise, tried)
+        logger.info("%s revises its decision for the batch after %r, and %s.", spec.call, surprise, remedy)
+        self._adopt(spec, local_batch.form, decision, temporary)
 
     def _next_decision(
-        self, need: Need, local_batch: LocalBatch, surprise: Surprise, tried: list[Decision]
+        self, spec: CallSpec, local_batch: LocalBatch, surprise: Surprise, tried: list[Decision]
     ) -> tuple[Decision, str]:
         """Return the decision to try next, and a phrase for the log that says what it changes."""
         decision, method = local_batch.decision, local_batch.decision.method
-        uses = surprise.args[0] if isinstance(surprise, UsesMore) else ()
+        uses = surprise.args[0] if isinstance(surprise, NeedsMoreResults) else ()
         if uses and isinstance(method, Join) and all(method.layouts[unit][index] for unit, index in uses):
             method = dataclasses.replace(method, used=method.used | uses)
             return dataclasses.replace(decision, method=method), "hands more of the units' results to the loss"
@@ -94,60 +94,64 @@ class Decisions:
             cause = surprise if isinstance(surprise, Unjoinable) else "it takes other paths for some microbatches"
             obstacle = f"the loss needs the whole batch, and {cause}"
             return dataclasses.replace(decision, method=None, obstacle=obstacle, lasting=False), "gives up cutting it"
-        if untried := [cached for cached in self._cached(need, local_batch.form) if cached not in tried]:
+        if untried := [cached for cached in self._cached(spec, local_batch.form) if cached not in tried]:
             return untried[0], "tries one that has held for an earlier batch"
-        return self._probe_again(need, local_batch, surprise, tried), "has probed it again"
+        return self._probe_again(spec, local_batch, surprise, tried), "has probed it again"
 
-    def _probe_again(self, need: Need, local_batch: LocalBatch, surprise: Surprise, tried: list[Decision]) -> Decision:
+    def _probe_again(
+        self, spec: CallSpec, local_batch: LocalBatch, surprise: Surprise, tried: list[Decision]
+    ) -> Decision:
         """Probe the rows of the microbatch that has taken another path. If that finds no new sums, find a `Join`."""
         decision, counts = local_batch.decision, local_batch.counts
         dp_rank = next(replica for replica, count in enumerate(counts) if count)
-        microbatch = surprise.args[0] if isinstance(surprise, OtherPath) else None
-        if microbatch is not None and self._rank.options.own_shares:  # its number counts through all replicas
+        microbatch = surprise.args[0] if isinstance(surprise, UnprobedPath) else None
+        if microbatch is not None and self._rank.options.batch_per_replica:  # its number counts through all replicas
             dp_rank = next(replica for replica in range(len(counts)) if microbatch < sum(counts[: replica + 1]))
             microbatch -= sum(counts[:dp_rank])
         if len(tried) <= _MAX_PATHS:  # each microbatch may have a path of its own, so the search needs a limit
-            decision = self._probe(need, local_batch.given, dp_rank, microbatch)
+            decision = self._probe(spec, local_batch.given, dp_rank, microbatch)
         if isinstance(decision.method, Sums) and decision in tried:  # the microbatches do not all take one path
-            decision = self._probe(need, local_batch.given, dp_rank, only_join=True)
+            decision = self._probe(spec, local_batch.given, dp_rank, only_join=True)
         return dataclasses.replace(decision, lasting=decision.lasting and not decision.obstacle)
 
     def _probe(
-        self, need: Need, batch: Batch, dp_rank: int, microbatch: int | None = None, only_join: bool = False
+        self, spec: CallSpec, batch: Batch, dp_rank: int, microbatch: int | None = None, only_join: bool = False
     ) -> Decision:
         """Probe the batch of the replica `dp_rank` on global rank 0, and return the decision on every worker."""
         rank = self._rank
-        if rank.options.own_shares:
+        if rank.options.batch_per_replica:
             batch = intake.from_replica(rank, dp_rank, batch)
         rank.following.note_probe()
 
         def decide(borrow: Borrow) -> Decision:
-            forwards = Forwards(rank, borrow, need.goal, need.purpose == "loss" and not need.example)
-            return Probe(forwards, need.purpose, only_join).decide(batch, microbatch)
+            forwards = Forwards(rank, borrow, spec.goal, spec.purpose == "loss" and not spec.example)
+            return Probe(forwards, spec.purpose, only_join).decide(batch, microbatch)
 
-        return on_first_rank(rank.model, "planning", decide)
+        return run_on_rank_zero(rank.model, "planning", decide)
 
-    def _adopt(self, need: Need, form: Hashable, decision: Decision, temporary: dict[Hashable, Decision]) -> None:
+    def _adopt(self, spec: CallSpec, form: Hashable, decision: Decision, temporary: dict[Hashable, Decision]) -> None:
         """Make the decision the first to try for its form: from now on if it is lasting, or else in this call."""
         if decision.lasting:
             temporary.pop(form, None)
-            cached = self._cached(need, form)
+            cached = self._cached(spec, form)
             cached[:] = [decision, *(older for older in cached if older != decision)][:_MAX_PATHS]
         else:
             temporary[form] = decision
 
-    def _cached(self, need: Need, form: Hashable) -> list[Decision]:
+    def _cached(self, spec: CallSpec, form: Hashable) -> list[Decision]:
         """Return the form's list in the cache, latest first. A change to the model or the loss may start a new list."""
-        return self._cache.setdefault((need.goal == "gradients", need.purpose, form, self._rank.following.regime), [])
+        return self._cache.setdefault(
+            (spec.goal == "gradients", spec.purpose, form, self._rank.following.probe_key), []
+        )
 
-    def _check_uncut(self, need: Need, local_batch: LocalBatch) -> None:
+    def _check_uncut(self, spec: CallSpec, local_batch: LocalBatch) -> None:
         """If the batch cannot be cut, refuse it where a cut is required, and otherwise warn once for each reason."""
         options, decision = self._rank.options, local_batch.decision
         is_cut = sum(local_batch.counts) > 1
         reason = decision.uncut_because(options) or decision.documents_mix
         if not reason or (options.microbatches == 1 and options.replicas == 1 and not is_cut):
             return
-        if decision.obstacle and (is_cut or (options.must_cut and need.purpose != "output")):
+        if decision.obstacle and (is_cut or (options.must_cut and spec.purpose != "output")):
             raise ConfigError(_refusal(decision, could_run_whole=not is_cut))
         if reason not in self._warned and self._rank.context.global_rank == 0 and not decision.output_only:
             self._warned.add(reason)

@@ -23,11 +23,11 @@ from stagewise import private
 from stagewise.batch.arguments import Batch
 from stagewise.errors import ConfigError, PipelineError, RankLost
 from stagewise.model import huggingface, randomness
-from stagewise.model.module.front import AnyModule
+from stagewise.model.module.front import ModuleFrontEnd
 from stagewise.model.module.run import Handover, Run
 from stagewise.model.overrides import Overrides
 from stagewise.model.randomness import RngKey
-from stagewise.model.scope import Call, Missing, Scope
+from stagewise.model.scope import AbsentTensorUsed, Call, Scope
 from stagewise.parallel import replicas
 from stagewise.runtime.engine.executor import Unplanned, failure_of
 from stagewise.runtime.model_state import tensor_parallel_checks
@@ -56,9 +56,11 @@ def generate(rank: RankState, local_batch: LocalBatch) -> Any:
 def _attempt(rank: RankState, local_batch: LocalBatch) -> Any:
     """Generate from the start. Return an `Unplanned` if a stage lacks a tensor that planning did not see it use."""
     context, front, batch = rank.context, rank.model.front, local_batch.given
-    if not isinstance(front, AnyModule) or not hasattr(front.root, "generate"):
+    if not isinstance(front, ModuleFrontEnd) or not hasattr(front.root, "generate"):
         raise ConfigError("generate needs a model that has a generate method, as transformers' language models do.")
-    key = rank.rng_key(None if rank.options.own_shares else 0).key  # replicas with the same prompt must sample alike
+    key = rank.rng_key(
+        None if rank.options.batch_per_replica else 0
+    ).key  # replicas with the same prompt must sample alike
     relay = _Relay(rank, front, RngKey((*key, "generate", rank.training.generations), context.device))
     kwargs = {name: value for name, value in batch.kwargs.items() if name != "streamer"}
     call = Batch(batch.args, kwargs).call(context.device)
@@ -78,7 +80,7 @@ def _attempt(rank: RankState, local_batch: LocalBatch) -> Any:
 class _Relay:
     """Runs one call of `generate` on this rank, and passes the lead between the pipeline ranks of its replica."""
 
-    def __init__(self, rank: RankState, front: AnyModule, rng_key: RngKey) -> None:
+    def __init__(self, rank: RankState, front: ModuleFrontEnd, rng_key: RngKey) -> None:
         self._rank, self._model, self._context, self._front = rank, rank.model, rank.context, front
         self._scope = Scope(rng_key)
         self._forward_numbers = itertools.count()
@@ -108,7 +110,7 @@ class _Relay:
                 output = root.generate(*call.args, **call.kwargs)  # type: ignore[operator]
         except _SharedFailure as shared:
             raise shared.args[0].pop() from None
-        except (Exception, Missing) as error:
+        except (Exception, AbsentTensorUsed) as error:
             failures.append(failure_of(error, self._context, _TOPIC, self._rank.partition.stages[0].index, self._scope))
         return self._finish(output, failures)
 
@@ -123,7 +125,7 @@ class _Relay:
                 raise failures.pop()  # type: ignore[misc]
             return [tensor.tolist() for tensor in tensors_in(getattr(output, "sequences", output))[:1]]
 
-        self._model.param_placement.tensor_parallel.settle()
+        self._model.param_placement.tensor_parallel.end_action()
         if any(chosen != tokens() for chosen in self._context.all_gather_pp(_TOPIC, tokens, apart=True)):
             raise ConfigError("The ranks chose different tokens. To sample, give all ranks the same kind of device.")
         output = huggingface.without_cache(output)
@@ -166,7 +168,7 @@ class _Relay:
         """Broadcast the next leader and the journal. The current leader passes both, and the other ranks pass None."""
         try:
             with randomness.preserved([self._context.device]):  # inline ranks share the generators
-                self._model.param_placement.tensor_parallel.settle()
+                self._model.param_placement.tensor_parallel.end_action()
                 incoming = self._context.all_gather_pp(_TOPIC, lambda: outgoing, apart=True)[self._leader]
             if not isinstance(incoming, tuple):  # the leader has sent its tokens, from `_finish`
                 leader = self._context.pp_group.members[self._leader]

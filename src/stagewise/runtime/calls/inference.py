@@ -6,7 +6,7 @@ from typing import Any
 from stagewise.batch.arguments import Batch, Microbatches
 from stagewise.batch.rows import Rows, even
 from stagewise.model import huggingface
-from stagewise.model.exported import Exported
+from stagewise.model.exported import ExportedFrontEnd
 from stagewise.runtime.calls import outputs
 from stagewise.runtime.engine.step import StepInputs
 from stagewise.runtime.model_state import tensor_parallel_checks
@@ -35,8 +35,8 @@ class Inference:
         rank, context = self._rank, self._rank.context
         microbatches, is_precut = self._cut(local_batch)
         rows = [microbatch.rows for microbatch in microbatches]
-        if rank.options.own_shares:
-            counts = context.dp_group.exchange("counting", pack(len(microbatches)))
+        if rank.options.batch_per_replica:
+            counts = context.dp_group.all_gather_object("counting", pack(len(microbatches)))
         else:
             counts = even(len(microbatches), context.dp_size)
             microbatches = microbatches[sum(counts[: context.dp_rank]) : sum(counts[: context.dp_rank + 1])]
@@ -48,7 +48,7 @@ class Inference:
             context.run_on_all("comparing outputs", lambda: tensor_parallel_checks.check_whole(rank.model, parts))
         if context.tp_rank > 0:  # it has the same outputs as tensor-parallel rank 0
             parts = []
-        elif not rank.options.own_shares:
+        elif not rank.options.batch_per_replica:
             parts = [part for replica_parts in gather(context.dp_group, parts) for part in replica_parts]
         joined = {}
 
@@ -74,9 +74,9 @@ class Inference:
         Unlike in training, the sizes are unequal where possible, which shows `outputs.join` the batch dimensions.
         """
         rank, front, decision = self._rank, self._rank.model.front, local_batch.decision
-        if rank.options.own_shares and not local_batch.microbatches:
+        if rank.options.batch_per_replica and not local_batch.microbatches:
             return [], False
-        count = rank.microbatches * (1 if rank.options.own_shares else rank.context.dp_size)
+        count = rank.microbatches * (1 if rank.options.batch_per_replica else rank.context.dp_size)
         if local_batch.signature in self._unjoinable or decision.uncut_because(rank.options):
             count = 1
         rows = Rows(local_batch.given, decision.reading, front.root)
@@ -84,6 +84,6 @@ class Inference:
             return rows.cut(1), False
         if decision.group > 1:
             return rows.cut_for(0, 1, count, decision.group), False
-        if rows.given or (isinstance(front, Exported) and front.static):  # the sizes cannot be chosen
+        if rows.given or (isinstance(front, ExportedFrontEnd) and front.static):  # the sizes cannot be chosen
             return rows.cut(count), len(rows.sizes(1)) > 1
         return rows.cut_to(outputs.uneven(rows.sizes(count))), False

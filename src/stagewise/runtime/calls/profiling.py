@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from stagewise.parallel import gradients
+from stagewise.model.state import gradients
 from stagewise.plan.step import Memory, Span, Step
 from stagewise.runtime.engine.step import StepInputs
 from stagewise.runtime.engine.timing import clock
@@ -57,7 +57,7 @@ def profile(rank: RankState, first: StepInputs, prepare: Callable[[], StepInputs
 
     backup = context.run_on_all("profile", lambda: Backup(rank.model, optimization, copy_gradients=False))
     try:
-        gradients.take(placement.parameters)
+        gradients.pop_all(placement.parameters)
         step()
         steps = sorted((timed_step() for _ in range(_TIMED)), key=lambda ranks: max(spans[-1].end for spans in ranks))
         with Meter(context.device) as meter:

@@ -5,11 +5,11 @@ from typing import TypeVar
 
 from stagewise.batch.arguments import Batch
 from stagewise.runtime.autoplan.planning import Planning
-from stagewise.runtime.calls.decisions import Decisions, Need
-from stagewise.runtime.cuda_graphs.stage import Misfit
+from stagewise.runtime.calls.decisions import CallSpec, Decisions
+from stagewise.runtime.cuda_graphs.stage import CudaGraphMismatch
 from stagewise.runtime.engine.executor import Unplanned
 from stagewise.runtime.engine.step import StepInputs
-from stagewise.runtime.losses.sums import Miscounted, OtherPath
+from stagewise.runtime.losses.sums import Miscounted, UnprobedPath
 from stagewise.runtime.probing.probe import Decision
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.steps import passes
@@ -30,32 +30,34 @@ class BatchRunner:
         self._rank, self._decisions = rank, Decisions(rank)
         self.planning, self.weighing = Planning(rank), Weighing(rank)
 
-    def local_batch(self, need: Need, batch: Batch, temporary: dict[Hashable, Decision] | None = None) -> LocalBatch:
+    def local_batch(
+        self, spec: CallSpec, batch: Batch, temporary: dict[Hashable, Decision] | None = None
+    ) -> LocalBatch:
         """Return this replica's microbatches, after probing the batch and planning with it if that is still to do.
 
         `temporary` collects the probe's decisions that hold for this call only.
         """
         if temporary is None:
             temporary = {}
-        local_batch = self._decisions.take(need, batch, temporary)
+        local_batch = self._decisions.take(spec, batch, temporary)
         microbatches = self._rank.microbatches
-        self.planning.prepare(local_batch, need.goal, need.example)
+        self.planning.prepare(local_batch, spec.goal, spec.example)
         if microbatches != self._rank.microbatches:  # planning has just chosen their number
-            local_batch = self._decisions.take(need, batch, temporary)
-        if need.goal == "gradients" and need.purpose == "loss":
+            local_batch = self._decisions.take(spec, batch, temporary)
+        if spec.goal == "gradients" and spec.purpose == "loss":
             self.planning.explain(local_batch.decision)
         return local_batch
 
-    def run(self, need: Need, batch: Batch, attempt: Callable[[LocalBatch, StepInputs], T | Replan]) -> T:
+    def run(self, spec: CallSpec, batch: Batch, attempt: Callable[[LocalBatch, StepInputs], T | Replan]) -> T:
         """Call `attempt`, which runs a pass, and change what a `Replan` asks for until it returns a result.
 
         Only a batch that is unlike all before it needs more than one attempt.
         """
         temporary: dict[Hashable, Decision] = {}
         tried: list[Decision] = []
-        pauses, recounts = need.purpose == "pause", 0
-        local_batch = self.local_batch(need, batch, temporary)
-        step_inputs = self.weighing.step_inputs(local_batch, need.goal, pauses)
+        pauses, recounts = spec.purpose == "pause", 0
+        local_batch = self.local_batch(spec, batch, temporary)
+        step_inputs = self.weighing.step_inputs(local_batch, spec.goal, pauses)
         while True:
             # Weighing may itself need a pass, to count.
             result = attempt(local_batch, step_inputs) if isinstance(step_inputs, StepInputs) else step_inputs
@@ -67,9 +69,9 @@ class BatchRunner:
                 continue
             if isinstance(result, Unplanned):
                 passes.supply(self._rank, result)
-            elif not isinstance(result, Misfit):  # a misfit has already dropped its CUDA graphs
+            elif not isinstance(result, CudaGraphMismatch):  # a misfit has already dropped its CUDA graphs
                 tried.append(local_batch.decision)
-                surprise = OtherPath(0) if isinstance(result, Miscounted) else result
-                self._decisions.revise(need, local_batch, surprise, tried, temporary)
-                local_batch, recounts = self.local_batch(need, batch, temporary), 0
-            step_inputs = self.weighing.step_inputs(local_batch, need.goal, pauses)
+                surprise = UnprobedPath(0) if isinstance(result, Miscounted) else result
+                self._decisions.revise(spec, local_batch, surprise, tried, temporary)
+                local_batch, recounts = self.local_batch(spec, batch, temporary), 0
+            step_inputs = self.weighing.step_inputs(local_batch, spec.goal, pauses)

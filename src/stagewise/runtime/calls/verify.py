@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stagewise.batch.arguments import Batch, own_copy
+from stagewise.batch.arguments import Batch, copy_to_device
 from stagewise.batch.joining import joined
 from stagewise.errors import ConfigError, PipelineError, listing
 from stagewise.model.scope import Scope
@@ -22,14 +22,14 @@ from stagewise.model.state.tensors import Tensors
 from stagewise.results import Verification
 from stagewise.runtime.engine.step import StepInputs
 from stagewise.runtime.losses.joining import JoinObjective, WholeRun
-from stagewise.runtime.losses.objective import Stop
+from stagewise.runtime.losses.objective import StopForward
 from stagewise.runtime.losses.output import add_main_loss
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.steps import passes
 from stagewise.runtime.steps.gathering import gather
 from stagewise.runtime.steps.intake import LocalBatch, in_one_piece
-from stagewise.runtime.surveying.remote_weights import Borrow, on_first_rank, throwaway_copy
-from stagewise.runtime.tracing.stillness import Stillness
+from stagewise.runtime.surveying.remote_weights import Borrow, run_on_rank_zero, throwaway_copy
+from stagewise.runtime.tracing.stillness import NoRandomness
 from stagewise.runtime.tracking.snapshot import Snapshot
 
 
@@ -57,7 +57,7 @@ def verify(rank: RankState, local_batch: LocalBatch, step_inputs: StepInputs) ->
         except ConfigError:
             return "their shapes differ", False
         unsplit = _UnsplitModel(rank, borrow)
-        with Stillness() as stillness:
+        with NoRandomness() as stillness:
             expected.append(unsplit.run_batch(batch, step_inputs))
         if not rank.options.survey and unsplit.has_changed_buffers():  # with a probe, `decision.state` says so
             return "the model changes its buffers", False
@@ -71,16 +71,16 @@ def verify(rank: RankState, local_batch: LocalBatch, step_inputs: StepInputs) ->
     if is_cut and (decision.state or decision.unsteady):
         why_loop = decision.state or "the model draws from Python's or NumPy's generator"
     elif is_cut:
-        why_loop, draws = on_first_rank(model, "verify", run_whole_batch)
+        why_loop, draws = run_on_rank_zero(model, "verify", run_whole_batch)
     # A whole batch would draw other numbers than its microbatches, so both sides then hold randomness still.
-    outcome = passes.attempt(rank, dataclasses.replace(step_inputs, still=draws), keep_buffers=False)
+    outcome = passes.attempt(rank, dataclasses.replace(step_inputs, no_randomness=draws), keep_buffers=False)
     if not isinstance(outcome, passes.Outcome):
         return outcome
     if why_loop or not is_cut:
-        on_first_rank(model, "verify", run_loop)
-    with context.activity.unhurried():
+        run_on_rank_zero(model, "verify", run_loop)
+    with context.activity.long_timeout():
         local = {name: outcome.gradients.get(name) for name in model.param_placement.owned()}
-        shares = gather(context.world_group, model.param_placement.tensor_parallel.whole(local))
+        shares = gather(context.world_group, model.param_placement.tensor_parallel.gather(local))
         gradients = {name: gradient for share in shares for name, gradient in share.items()}
         reference = f"a loop over the microbatches, because {why_loop}" if why_loop else "the whole batch"
         return context.broadcast("verify", lambda: _compare(rank, outcome.loss, gradients, expected[-1], reference))
@@ -137,12 +137,12 @@ class _UnsplitModel:
 
     def _forward(self, batch: Batch, scope: Scope, with_loss: bool) -> list[Tensor]:
         """Run the model, and return the terms of its loss."""
-        with scope, self._options.autocast(self._device), contextlib.suppress(Stop):
+        with scope, self._options.autocast(self._device), contextlib.suppress(StopForward):
             output = self._front.run_whole(batch.call(self._device), scope)
             if scope.observer:
                 scope.observer.end(output)
             if with_loss:
-                add_main_loss(scope, output, own_copy(batch.target, self._device), self._options.loss_fn)
+                add_main_loss(scope, output, copy_to_device(batch.target, self._device), self._options.loss_fn)
         return scope.losses
 
     def _backward(self, losses: list[Tensor], weight: float) -> None:

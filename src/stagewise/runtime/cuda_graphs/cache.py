@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from stagewise import private
 from stagewise.errors import listing
 from stagewise.model.randomness import RngKey
-from stagewise.model.scope import Missing
+from stagewise.model.scope import AbsentTensorUsed
 from stagewise.runtime.cuda_graphs import recorder
 from stagewise.runtime.cuda_graphs.audit import Uncapturable
 from stagewise.runtime.cuda_graphs.capture import Capture, MakeStageRun, Sample
@@ -94,7 +94,7 @@ class CudaGraphCache:
                         graphs.slots[signature] = self._capture_slots(stage, sample, rng_key)
                     except Uncapturable as reason:
                         graphs.eager[signature] = str(reason)
-                    except (Exception, Missing) as error:
+                    except (Exception, AbsentTensorUsed) as error:
                         graphs.eager[signature] = f"capturing failed with {type(error).__name__}: {error}".splitlines()[
                             0
                         ]
@@ -161,7 +161,7 @@ class CudaGraphCache:
     def _between_steps(self) -> Iterator[None]:
         """Run captures without a timeout, and afterwards put back the buffers and generators."""
         activity = self._model.context.activity
-        with activity.unhurried(), contextlib.ExitStack() as stack:
+        with activity.long_timeout(), contextlib.ExitStack() as stack:
             stack.callback(activity.end)
             gc.collect()  # the nodes of an old autograd graph would draw their stream into the capture
             stack.callback(Rollback(self._model).restore)

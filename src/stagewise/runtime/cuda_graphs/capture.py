@@ -134,11 +134,11 @@ class Capture:
 
     def _begin_graph(self, unit: Any) -> None:
         self._recorder.begin()
-        self._open.append((unit, randomness.other_state()))
+        self._open.append((unit, randomness.python_numpy_state()))
 
     def _end_graph(self) -> None:
         if self._open:
             unit, rng_state = self._open.pop()
             self._graphs.append((unit, self._recorder.end()))
-            if rng_state != randomness.other_state():
+            if rng_state != randomness.python_numpy_state():
                 raise Uncapturable("it draws from Python's or NumPy's generator")

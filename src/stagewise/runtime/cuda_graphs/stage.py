@@ -19,7 +19,7 @@ from stagewise.values.nested import tensors_in
 _on_meta = functools.partial(torch.empty_like, device="meta")
 
 
-class Misfit(PipelineError):
+class CudaGraphMismatch(PipelineError):
     """A replayed forward has received gradients that its backward was not captured for. The pass must be run again."""
 
 
@@ -73,7 +73,7 @@ class ReplayingStage:
         signature = self._signatures[microbatch]
         if slot := self._busy.get(microbatch):
             if not self._check_gradients(signature, gradients, slot.output_grads):
-                raise Misfit
+                raise CudaGraphMismatch
             return slot.backward(gradients)
         sample = self.samples.get(signature)
         if sample and self._check_gradients(signature, gradients, sample.gradients):

@@ -18,9 +18,9 @@ import torch
 
 from stagewise import private
 from stagewise.errors import PipelineError, RankLost
-from stagewise.model.scope import Missing, Scope, Withheld
+from stagewise.model.scope import AbsentTensorUsed, Scope, UnsentTensorUsed
 from stagewise.parallel.context import ParallelContext
-from stagewise.parallel.tensor_parallel import Deserted
+from stagewise.parallel.tensor_parallel import PeerLeftAction
 from stagewise.plan.actions import Action, Weights
 from stagewise.plan.programs.lowering import Change, Compute, Instruction, Receive, Send, Transfer
 from stagewise.plan.step import Span
@@ -51,10 +51,10 @@ def failure_of(
 
     There is none if this worker only gave up because its tensor-parallel partner had failed.
     """
-    if isinstance(error, Deserted):
+    if isinstance(error, PeerLeftAction):
         return None
-    if isinstance(error, Missing):
-        return Unplanned(error.args[0], isinstance(error, Withheld), stage, scope.unit if scope else "")
+    if isinstance(error, AbsentTensorUsed):
+        return Unplanned(error.args[0], isinstance(error, UnsentTensorUsed), stage, scope.unit if scope else "")
     return context.report_failure(error, doing)
 
 
@@ -147,12 +147,12 @@ class Executor:
                     self._spans.append(Span(instruction.action, start, clock(self._context.device)))
             except RankLost:
                 raise
-            except (Exception, Missing, Deserted) as error:
+            except (Exception, AbsentTensorUsed, PeerLeftAction) as error:
                 self._fail(error, instruction, inputs)
             finally:
                 self._activity.end()
         if self._weight_provider:
-            self._weight_provider.settle()
+            self._weight_provider.end_action()
         for transfer in instruction.gives:
             self._ready[transfer] = _FAILED if outputs is None else outputs[transfer.target]
 

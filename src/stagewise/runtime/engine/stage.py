@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from stagewise import private
-from stagewise.batch.arguments import own_copy
+from stagewise.batch.arguments import copy_to_device
 from stagewise.model import huggingface
-from stagewise.model.front import Front
+from stagewise.model.front import FrontEnd
 from stagewise.model.scope import Scope
 from stagewise.model.state.tensors import Tensors
 from stagewise.plan.plan import Plan
@@ -28,7 +28,7 @@ from stagewise.runtime.autograd.offload import Offload
 from stagewise.runtime.autograd.split_layers import DeferredWeightGrad
 from stagewise.runtime.autograd.weight_gradients import WeightGradients
 from stagewise.runtime.engine.step import StepInputs, StepOutputs
-from stagewise.runtime.losses.objective import Stop
+from stagewise.runtime.losses.objective import StopForward
 from stagewise.runtime.losses.output import add_main_loss
 from stagewise.runtime.tracking.snapshot import Snapshot
 from stagewise.runtime.weights.provider import WeightProvider
@@ -64,7 +64,7 @@ class _Checkpoint(NamedTuple):
 class Stage:
     """A run of consecutive units under one plan. It holds what stays the same from one pass to the next."""
 
-    def __init__(self, front: Front, tensors: Tensors, plan: Plan, index: int, grad_pool: GradBufferPool) -> None:
+    def __init__(self, front: FrontEnd, tensors: Tensors, plan: Plan, index: int, grad_pool: GradBufferPool) -> None:
         self.front, self.tensors, self.plan, self.index, self.grad_pool = front, tensors, plan, index, grad_pool
         self.last = index == len(plan.stages) - 1
         self.layers = [front.layer(plan.units[position].name) for position in plan.stages[index]]
@@ -111,7 +111,7 @@ class StageRun:
         if step_inputs.weight_provider:
             self._weight_gradients.added = self._provider.added
         if for_capture or self._provider.moves_weights:
-            self._weight_gradients.forget_casts()
+            self._weight_gradients.disable_cast_cache()
         # A captured microbatch stands for all, so it must be ready for a split backward.
         self._unsplit = stage.unsplit(step_inputs.count) if self._training and not for_capture else set()
         last_unit = step_inputs.objective.last_unit
@@ -205,14 +205,14 @@ class StageRun:
             received = {source: entrance.release() for source, entrance in entrances.items()}
             self.scope = scope = self._provider.scope(step_inputs.rng_key_of(microbatch), returns_output)
             scope.observer = objective.observer(scope, stage.last, step_inputs.first + microbatch)
-            with scope, self._weight_gradients.stepping_in(microbatch not in self._unsplit), self._autocast():
+            with scope, self._weight_gradients.patched(microbatch not in self._unsplit), self._autocast():
                 try:
                     if self._idle:
-                        raise Stop
+                        raise StopForward
                     values, output = stage.run(functools.partial(batch.call, device), received, scope)
                     if stage.last and scope.observer:
                         scope.observer.end(output)
-                except Stop:  # the rest of the model is left to a loss on the whole batch
+                except StopForward:  # the rest of the model is left to a loss on the whole batch
                     values = {reader: () for source, reader in stage.plan.crossings if source == stage.index}
                     output = None
                 values = self._provider.leaving(values)
@@ -223,7 +223,7 @@ class StageRun:
                 elif stage.last and returns_output:
                     self._outputs.outputs[microbatch] = output
                 elif stage.last and objective.computes_loss:
-                    add_main_loss(scope, output, own_copy(batch.target, device), self._loss_fn)
+                    add_main_loss(scope, output, copy_to_device(batch.target, device), self._loss_fn)
             self.scope = None
             for entrance in entrances.values():
                 entrance.check()

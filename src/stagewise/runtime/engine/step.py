@@ -49,7 +49,7 @@ class StepInputs:
     """The `StepOutputs.handed` of a preliminary pass."""
     pauses: bool = False
     """Whether the output goes to the caller, who gives its gradients in a later call."""
-    still: bool = False
+    no_randomness: bool = False
     """Whether randomness is held still, so that `verify` can compare with the whole batch."""
     weight_provider: WeightProvider | None = None
     answers: dict[tuple[int, int], Message] = field(default_factory=dict)
@@ -70,8 +70,8 @@ class StepInputs:
         return sum(self.counts[: self.dp_rank])
 
     def rng_key_of(self, microbatch: int | str) -> RngKey:
-        key, device, beyond_torch = self.rng_key
-        return RngKey((*key, microbatch), device, beyond_torch)
+        key, device, seeds_python_rng = self.rng_key
+        return RngKey((*key, microbatch), device, seeds_python_rng)
 
 
 class Report(NamedTuple):

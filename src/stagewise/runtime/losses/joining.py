@@ -16,14 +16,14 @@ import torch
 from torch import Tensor
 
 from stagewise import private
-from stagewise.batch.arguments import Batch, own_copy
+from stagewise.batch.arguments import Batch, copy_to_device
 from stagewise.errors import PipelineError
-from stagewise.model.front import Front
+from stagewise.model.front import FrontEnd
 from stagewise.model.scope import LOSS_FN, Call, Observer, Scope
 from stagewise.model.state.tensors import Tensors
-from stagewise.runtime.losses.objective import Objective, Stop
+from stagewise.runtime.losses.objective import Objective, StopForward
 from stagewise.runtime.losses.output import add_main_loss
-from stagewise.runtime.losses.sums import OtherPath
+from stagewise.runtime.losses.sums import UnprobedPath
 from stagewise.runtime.tracing.samples import SAME, Layout
 from stagewise.runtime.tracing.trace import Blank, Tracer, ancestors
 from stagewise.runtime.tracing.watching import Site
@@ -60,7 +60,7 @@ class Unjoinable(PipelineError):
     """The microbatches' results cannot be joined into the whole batch's. The exception's argument says why."""
 
 
-class UsesMore(PipelineError):
+class NeedsMoreResults(PipelineError):
     """The loss has taken a path that uses results that were not handed over. The exception's argument lists them."""
 
 
@@ -129,12 +129,12 @@ class _ResultCollector(Observer):
         if name in self._objective.join.layouts:
             self._keep(name, result)
         if name == self._objective.last_unit:
-            raise Stop
+            raise StopForward
         return result
 
     def add_loss(self, loss: Tensor) -> bool:
         if self._runs_only_here():  # the probe saw no such term, so `WholeRun` would leave it out
-            raise OtherPath(self._microbatch)
+            raise UnprobedPath(self._microbatch)
         return False
 
     def log_metric(self, value: Tensor | float) -> bool:
@@ -154,7 +154,12 @@ class WholeRun(Tracer):
     """
 
     def __init__(
-        self, front: Front, scope: Scope, join: Join, parts: Sequence[Mapping[str, Result]], available: Collection[str]
+        self,
+        front: FrontEnd,
+        scope: Scope,
+        join: Join,
+        parts: Sequence[Mapping[str, Result]],
+        available: Collection[str],
     ) -> None:
         self._tensors = Tensors(front.root)
         super().__init__(scope, self._tensors, sampling=False)
@@ -174,7 +179,7 @@ class WholeRun(Tracer):
             else:
                 scope.watches = True
                 output = self._front.run_whole(batch.call(scope.rng_key.device), scope)
-            add_main_loss(scope, output, own_copy(batch.target, scope.rng_key.device), loss_fn)
+            add_main_loss(scope, output, copy_to_device(batch.target, scope.rng_key.device), loss_fn)
         scope.observer = None
         # Besides the losses and metrics, count what was read into Python or passed to a unit that really ran.
         consumers = [op for op in self.operations.values() if op.unit and op.unit not in self._join.layouts]

@@ -16,7 +16,7 @@ NEGLIGIBLE = 2.0**-40
 _IGNORE = -100
 
 
-class Stop(BaseException):
+class StopForward(BaseException):
     """Ends a microbatch's forward, because the rest of the model runs once, on the whole batch."""
 
 
@@ -77,7 +77,7 @@ class Unprobed(Objective):
         )
 
 
-def stated_sizes(microbatches: list[Batch], loss_weight: Callable[[Any], Any]) -> list[float]:
+def loss_weight_sizes(microbatches: list[Batch], loss_weight: Callable[[Any], Any]) -> list[float]:
     """Return the result of the user's `loss_weight` for each microbatch: the count that its loss is a mean over."""
     sizes = []
     for microbatch in microbatches:

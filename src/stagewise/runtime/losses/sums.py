@@ -91,7 +91,7 @@ class Sums:
         return ""
 
 
-class OtherPath(PipelineError):
+class UnprobedPath(PipelineError):
     """A microbatch has taken a path through the loss that the probe did not see. The argument is its index."""
 
 
@@ -154,7 +154,7 @@ class SumsObjective(Objective):
         return len(scope.losses)
 
     def check(self, records: dict[tuple[int, int], _Record | int], stages: int) -> None:
-        """Raise `OtherPath` if a microbatch left the probed path, or `Miscounted` if the totals were not as assumed."""
+        """Raise `UnprobedPath` if a microbatch left the probed path, or `Miscounted` if a total was not as assumed."""
         if not self.checked:
             return
         actual = []
@@ -163,19 +163,19 @@ class SumsObjective(Objective):
         seen: dict[int, list[_Record]] = collections.defaultdict(list)
         for (_, microbatch), record in records.items():  # a CUDA graph leaves no record
             if self.is_final() and self._is_loss_fn_alone and (isinstance(record, int) or record.terms != 1):
-                raise OtherPath(microbatch)
+                raise UnprobedPath(microbatch)
             if isinstance(record, _Record):
                 seen[microbatch].append(record)
             terms[microbatch].append(record if isinstance(record, int) else record.terms)
         for microbatch in range(len(self.weights)):
             if self.is_final() and len(terms[microbatch]) == stages and sum(terms[microbatch]) != self.recipe.terms:
-                raise OtherPath(microbatch)
+                raise UnprobedPath(microbatch)
             if self.assumed is not None and len(seen[microbatch]) < watching:
                 actual.append(self.assumed[microbatch])
                 continue
             actual.append({key: value for record in seen[microbatch] for key, value in record.amounts.items()})
             if self.is_final() and not self._took_known_path(seen[microbatch], actual[-1]):
-                raise OtherPath(microbatch)
+                raise UnprobedPath(microbatch)
         if self.assumed is None or not self._matches_assumed(actual):
             raise Miscounted([dict.fromkeys(self.recipe.needed(), 0.0) | amounts for amounts in actual])
 
@@ -309,7 +309,7 @@ class _TotalSubstituter(Watcher):
         if not self.scope.muted:
             self.lines[line] = site.repeat + 1
         if line.source and line not in self._recipe.lines[line.place] and self._objective.is_final():
-            raise OtherPath(self._microbatch)
+            raise UnprobedPath(self._microbatch)
         if site in self._recipe.numbers:
             args, kwargs = self._with_whole_numbers(site, (args, kwargs))
         if site not in self._recipe.sums:
@@ -354,7 +354,7 @@ class _TotalSubstituter(Watcher):
         """Record the Python numbers among the arguments that count rows, and replace them by the whole batch's."""
         powers = self._recipe.numbers[site]
         if len(list(leaves(arguments))) <= max(powers):
-            raise OtherPath(self._microbatch)
+            raise UnprobedPath(self._microbatch)
         positions = itertools.count()
 
         def replace(leaf: Any) -> Any:

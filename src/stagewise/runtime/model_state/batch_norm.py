@@ -48,7 +48,7 @@ class DeferredStatistics:
         if not self._norms:
             return
         by_call: dict[tuple[Any, int], list[tuple[int, Tensor, Tensor]]] = {}
-        for replica_moments in dp_group.exchange("pooling statistics", pack(self._moments)):
+        for replica_moments in dp_group.all_gather_object("pooling statistics", pack(self._moments)):
             for (index, call), moments in replica_moments.items():
                 by_call.setdefault((self._norms[index], call), []).extend(moments)
         self._moments = {}
@@ -90,7 +90,7 @@ def reconcile(model: LocalModel, before: Snapshot, pooled: set[str]) -> None:
     if not norms:
         return
     changed = {name: tensors[name].clone() for names in norms.values() for name in names if before.changed(name)}
-    by_replica = model.context.dp_group.exchange("reconciling buffers", pack(changed))
+    by_replica = model.context.dp_group.all_gather_object("reconciling buffers", pack(changed))
     for norm, names in norms.items():
         if any(names[2] in values for values in by_replica):  # some replica has counted a batch
             before.restore(names)

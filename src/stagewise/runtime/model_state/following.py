@@ -19,7 +19,7 @@ from torch.utils.hooks import RemovableHandle
 from stagewise import private
 from stagewise.changes import holders
 from stagewise.changes.holders import ATOMS, Bound, Deleted, Hook, Path, Root
-from stagewise.changes.watch import Change, Watch, is_mode, may_be_meant, rough
+from stagewise.changes.watch import Change, Watch, is_mode, may_be_deliberate, rough
 from stagewise.model.state import blueprint
 from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.training_state import TrainingState
@@ -39,7 +39,7 @@ class _PeerValue(NamedTuple):
     message: Message
 
 
-class Following:
+class ChangeFollower:
     """Applies changes, and tells the probe and the planner when what they have found may no longer hold.
 
     The *kind* of a value is its `rough` description, and a *flag* is a parameter's `requires_grad`.
@@ -66,12 +66,12 @@ class Following:
         """Whether a value has changed after the first probe."""
         self.has_news = True
         """Whether `settle` must be called before the next batch."""
-        self.regime: tuple[Any, ...] = ()
+        self.probe_key: tuple[Any, ...] = ()
         """A key for the probe's results. It is equal on all workers, and changes with the flags, modes and kinds."""
         self._skip_used_hook_ids()
 
     @contextlib.contextmanager
-    def from_outside(self) -> Iterator[list[Change]]:
+    def external_changes(self) -> Iterator[list[Change]]:
         """Mark a block that changes the model other than by forwards. Afterwards, the list has the block's changes."""
         self._written_by_forwards.update(change.path for _, change in self._watch.changes() if not is_mode(change))
         changes: list[Change] = []
@@ -85,7 +85,7 @@ class Following:
 
         With `defer_flags`, changes to `requires_grad` wait for `settle`, since microbatches are under way.
         """
-        with self.from_outside():
+        with self.external_changes():
             problems = self._apply_all(changes, may_be_state=True)
             if not defer_flags:
                 self._set_flags()
@@ -111,7 +111,7 @@ class Following:
         self._set_flags()
 
     def settle(self) -> None:
-        """Set the waiting flags, and agree on a new `regime`. All workers call this once any of them has news."""
+        """Set the waiting flags, and agree on a new `probe_key`. All workers call this once any of them has news."""
         model = self._model
         self._set_flags()
         kinds = [(repr(path), kind) for path, kind in self._current_kinds.items() if kind != self._kinds[path][0]]
@@ -121,7 +121,7 @@ class Following:
             flags = [{name: str(name in names) for name in model.tensors.parameters} for names in trained_by_worker]
             model.context.check_same("requires_grad", flags, "Freeze and unfreeze the same parameters in each.")
         trained = frozenset[str]().union(*trained_by_worker)
-        self.regime = trained, *settings
+        self.probe_key = trained, *settings
         self.has_news = False
         self._needs_plan |= not trained <= self._ever_trained
         self._ever_trained |= trained
@@ -135,7 +135,7 @@ class Following:
         results: list[Any] = []
 
         def run_and_pack() -> list[Change]:
-            with self.from_outside() as changes:
+            with self.external_changes() as changes:
                 results.append(run())
             packed = [self._for_peers(change) for change in changes if not self._is_weight(change)]
             flags = [Change((Root("requires_grad", name),), name not in trained) for name in trained ^ self._trained()]
@@ -147,7 +147,7 @@ class Following:
         winners = {_subject(change): changes for changes in reversed([local, *by_rank]) for change in changes}
         remote = [c for changes in by_rank if changes is not local for c in changes if winners[_subject(c)] is changes]
         if remote:
-            with self.from_outside():
+            with self.external_changes():
                 self._apply_all(remote, may_be_state=False)
                 self._set_flags()
             self._skip_used_hook_ids()
@@ -178,7 +178,7 @@ class Following:
             if change.problem:
                 problems.append((change.problem, change.path))
             elif change.path in state or (change.doubtful and (state or not self._training.calls)):
-                problems.append(("state" if may_be_meant(change) else "", change.path))
+                problems.append(("state" if may_be_deliberate(change) else "", change.path))
             elif not self._apply(roots, change):
                 problems.append(("value", change.path))
         return problems
@@ -188,7 +188,7 @@ class Following:
         return any(written[: len(path)] == path[: len(written)] for written in self._written_by_forwards)
 
     def _note(self, change: Change, value: Any) -> None:
-        """Note that a path has a new value, and set `has_news` if that may change the `regime`."""
+        """Note that a path has a new value, and set `has_news` if that may change the `probe_key`."""
         if is_mode(change) or len(change.path) == 1:
             self.has_news = True
             return

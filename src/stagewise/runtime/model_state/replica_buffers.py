@@ -83,7 +83,7 @@ class ReplicaBuffers:
         """
         values = {name: (old, self._read(name)) for name, old in self._values_at_start(changed, start).items()}
         local = {name: (old, new) for name, (old, new) in values.items() if not _equal(old, new)}
-        by_replica = self._context.dp_group.exchange(_TOPIC, pack(local))
+        by_replica = self._context.dp_group.all_gather_object(_TOPIC, pack(local))
         names = sorted(set().union(*by_replica))
         updates = {name: [replica[name] for replica in by_replica if name in replica] for name in names}
         merged = {name: _merge("last", updates[name]) for name in names}
@@ -119,7 +119,7 @@ class ReplicaBuffers:
             for key in private.persistent_buffers(module)
         }
         local = {name: self._read(name) for name in changed if name in persistent}
-        by_replica = self._context.dp_group.exchange(_TOPIC, pack(local))
+        by_replica = self._context.dp_group.all_gather_object(_TOPIC, pack(local))
         for values in reversed(by_replica):
             self._write_all(values)
         contested = [name for name in local if sum(name in values for values in by_replica) > 1]
@@ -135,7 +135,7 @@ class ReplicaBuffers:
         at_end = {name: self._read(name) for name in names}
         try:
             for dp_rank in range(1, context.dp_size):
-                by_replica = context.dp_group.exchange(_TOPIC, pack(at_end))
+                by_replica = context.dp_group.all_gather_object(_TOPIC, pack(at_end))
                 if context.dp_rank == dp_rank:
                     at_start = by_replica[dp_rank - 1]
                 with rerun.rewound():
@@ -155,7 +155,7 @@ class ReplicaBuffers:
                 "run side by side, so none sees what the others' rows did, as the unsplit model would. Use replicas=1, "
                 "put the module in eval mode, or let the forward read a copy that on_ranks updates between steps."
             )
-        return context.dp_group.exchange(_TOPIC, pack(at_end))[-1]
+        return context.dp_group.all_gather_object(_TOPIC, pack(at_end))[-1]
 
     def _learn_rules(self, contested: dict[str, Updates], merged: dict[str, Any]) -> None:
         """Keep the rules that give the values which the loop has left, and warn once if a buffer has no rule left."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from stagewise.parallel import gradients
+from stagewise.model.state import gradients
 from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.optim.optimizer import Optimization
 from stagewise.runtime.tracking.attributes import stores_of
@@ -58,11 +58,11 @@ class Backup(Rollback):
 @contextlib.contextmanager
 def gradients_set_aside(parameters: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
     """Run a block with empty `.grad`s, and put the earlier ones back. The dict then has the block's gradients."""
-    earlier = gradients.take(parameters)
+    earlier = gradients.pop_all(parameters)
     new: dict[str, Tensor] = {}
     try:
         yield new
     finally:
-        new.update(gradients.take(parameters))
+        new.update(gradients.pop_all(parameters))
         for name, gradient in earlier.items():
             parameters[name].grad = gradient

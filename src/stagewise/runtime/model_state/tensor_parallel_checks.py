@@ -34,7 +34,7 @@ def wrong_plan(symptom: str) -> WrongPlan:
 
 def check_whole(model: LocalModel, output: Any, tokens: Any = None) -> None:
     """Refuse an output, or generated tokens, that differ between the tensor-parallel ranks. All must call this."""
-    by_rank = model.context.tp_group.exchange("comparing outputs", pack([sketches(output), tokens]))
+    by_rank = model.context.tp_group.all_gather_object("comparing outputs", pack([sketches(output), tokens]))
     (first_output, first_tokens), *peers = by_rank
     if any(peer_tokens != first_tokens for _, peer_tokens in peers):
         raise wrong_plan("the tensor-parallel ranks choose different tokens")
@@ -76,14 +76,14 @@ def finish_gradients(model: LocalModel) -> bool:
     whole = {name: p for name, p in model.param_placement.parameters.items() if name not in tensor_parallel.cuts}
     for parameter in whole.values():
         if parameter.grad is not None and id(parameter) in layers.summed:
-            parameter.grad = tensor_parallel.sum(parameter.grad)
+            parameter.grad = tensor_parallel.all_reduce(parameter.grad)
     if layers.gradients is None:  # an earlier pass has been checked
         return True
     local = {
         "outputs": layers.gradients,
         "parameters": {name: sketch for name, parameter in whole.items() for sketch in sketches(parameter.grad)},
     }
-    by_rank = model.context.tp_group.exchange("comparing gradients", pack(local))
+    by_rank = model.context.tp_group.all_gather_object("comparing gradients", pack(local))
     tolerance = min(tolerance_of(model), _MAX_TOLERANCE)
 
     def differing(kind: str) -> list[str]:

@@ -17,7 +17,7 @@ from stagewise import private
 from stagewise.model.scope import LOSS_FN
 from stagewise.runtime.tracing import means, samples
 from stagewise.runtime.tracing.samples import Layout, Sample, Tolerance
-from stagewise.runtime.tracing.stillness import Stillness
+from stagewise.runtime.tracing.stillness import NoRandomness
 from stagewise.runtime.tracing.trace import Blank, Node, Operation, Tracer
 from stagewise.values.nested import map_leaves, tensors_in
 
@@ -260,7 +260,7 @@ def _run(operation: Operation, values: Mapping[Node, Tensor]) -> list[Tensor] | 
     tensors = tensors_in((args, kwargs))
     versions = [private.version(tensor) for tensor in tensors]
     try:
-        with torch.no_grad(), Stillness(lambda: operation.site.line.place != LOSS_FN):
+        with torch.no_grad(), NoRandomness(lambda: operation.site.line.place != LOSS_FN):
             result = operation.function(*args, **kwargs)
     except Exception as error:  # an operation need not accept made-up values
         logger.debug("%s fails on made-up values: %r", operation.site.line, error)

@@ -15,8 +15,8 @@ from stagewise import private
 from stagewise.batch.arguments import Batch
 from stagewise.errors import RankLost
 from stagewise.model.code import is_installed, names_of
-from stagewise.model.front import Front
-from stagewise.model.layers import Layers
+from stagewise.model.front import FrontEnd
+from stagewise.model.layers import ListFrontEnd
 from stagewise.model.scope import LOSS_FN, Call, describe_place
 from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
@@ -27,7 +27,7 @@ from stagewise.runtime.surveying.hidden_state import HiddenState
 from stagewise.runtime.surveying.remote_weights import Borrow, RemoteWeights, throwaway_copy
 from stagewise.runtime.surveying.survey import Survey, walk_graph
 from stagewise.runtime.tracing.samples import SMALL, Sample
-from stagewise.runtime.tracing.stillness import Stillness
+from stagewise.runtime.tracing.stillness import NoRandomness
 from stagewise.runtime.tracing.trace import Tracer
 from stagewise.runtime.tracing.watching import Site
 from stagewise.runtime.tracking.variables import explore
@@ -52,7 +52,7 @@ class ProbeTracer(Tracer):
     """Set this to a dict to get, for each unit, the gradients of its inputs and small weights for a made-up loss."""
 
     def note_batch_norm(self) -> bool:
-        """Note a batch norm in train mode, and return whether it should use fixed statistics. See `Stillness`."""
+        """Note a batch norm in train mode, and return whether it should use fixed statistics. See `NoRandomness`."""
         if self.scope.place == LOSS_FN:
             return False
         self.batch_norm = self.batch_norm or describe_place(self.scope.place)
@@ -84,7 +84,7 @@ class Forward:
     failed_in_unit: bool = False
     """Whether it has failed within a unit, and not in outer code or in the loss."""
     has_loss: bool = False
-    beyond_torch: bool = False
+    seeds_python_rng: bool = False
     """Whether the model has drawn from Python's or NumPy's generator, whose draws cannot be made constant."""
     state: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The values afterwards of the buffers that the forward has changed, and of the modules' plain numbers."""
@@ -94,7 +94,7 @@ class Forward:
 class ModelCopy:
     """A throwaway copy of the model, with the options that refer to it."""
 
-    front: Front
+    front: FrontEnd
     options: Options
     remote_weights: RemoteWeights
 
@@ -130,9 +130,9 @@ class Forwards:
         trace.gradients = {} if self._checks_gradients else None
         forward = Forward(trace)
         try:
-            with Stillness(trace.note_batch_norm):
+            with NoRandomness(trace.note_batch_norm):
                 result = survey.run(batch, self.goal, self.with_loss)
-            forward.has_loss, forward.beyond_torch = result.has_loss, result.beyond_torch
+            forward.has_loss, forward.seeds_python_rng = result.has_loss, result.seeds_python_rng
         except RankLost:
             raise
         except Exception as error:  # the rows may not suit the model, which is what the probe is there to find out
@@ -164,7 +164,7 @@ class Forwards:
         self._hidden_state = self._hidden_state or HiddenState(front, options.loss_fn)
         with self._hidden_state.restoring(in_full=True), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the warnings would be about rows that the user never passed
-            yield ModelCopy(Layers([_identity]) if self.loss_alone else front, options, remote_weights)
+            yield ModelCopy(ListFrontEnd([_identity]) if self.loss_alone else front, options, remote_weights)
 
     def _borrow_perturbed(self, name: str) -> Tensor:
         """Borrow a weight, and change it as some training might.
@@ -183,7 +183,7 @@ class Forwards:
             return tensor * 1.03 if tensor.numel() <= _LARGEST_SCALED else tensor
 
 
-def numbers_of(front: Front) -> dict[str, Any]:
+def numbers_of(front: FrontEnd) -> dict[str, Any]:
     """Return the plain numbers among the modules' attributes, by their paths."""
     return {
         f"{path}.{key}".lstrip("."): value
@@ -197,7 +197,7 @@ def _identity(output: Any) -> Any:
     return map_tensors(torch.clone, output)
 
 
-def _may_alter_backward(front: Front) -> bool:
+def _may_alter_backward(front: FrontEnd) -> bool:
     """Return whether the user's own code has any means to make a backward differ from its forward's derivative."""
     if any(any(private.hook_tables(module)[2:4]) for module in front.root.modules()):  # backward hooks
         return True

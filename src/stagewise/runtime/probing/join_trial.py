@@ -11,11 +11,11 @@ from stagewise import private
 from stagewise.batch.arguments import Batch
 from stagewise.model.scope import LOSS_FN, Call, Observer, Scope
 from stagewise.runtime.losses.joining import OUTPUT, Join, Result, WholeRun
+from stagewise.runtime.probing.experiment import Experiment, LayersMix
 from stagewise.runtime.probing.forwards import Forwards
-from stagewise.runtime.probing.rows import Experiment, LayersMix
 from stagewise.runtime.surveying.failures import MayFail
 from stagewise.runtime.tracing.samples import SAME, Layout
-from stagewise.runtime.tracing.stillness import Stillness
+from stagewise.runtime.tracing.stillness import NoRandomness
 
 Layouts = dict[str, tuple[Layout | None, ...]]
 """For each unit, the layout of each tensor in its result. See `Join.layouts`."""
@@ -97,7 +97,7 @@ def _run_reference(forwards: Forwards, experiment: Experiment) -> _Reference:
         with forwards.copy() as copy:
             survey = forwards.survey(copy)
             reference = survey.observer = _Reference(survey, batch)
-            with MayFail(f"The model or its loss does not take {batch.rows} rows"), Stillness():
+            with MayFail(f"The model or its loss does not take {batch.rows} rows"), NoRandomness():
                 survey.run(batch, forwards.goal, with_loss=True)
                 return reference
     raise LayersMix(experiment.culprit())
@@ -149,7 +149,7 @@ def _run_on_results(forwards: Forwards, reference: _Reference, join: Join) -> Wh
         survey = forwards.survey(copy)
         whole = WholeRun(copy.front, survey, join, [reference.results], copy.remote_weights.tensors)
         # The code may need more of its units than their results, such as what their hooks collect.
-        with MayFail("The loss cannot be computed from the units' results alone"), Stillness():
+        with MayFail("The loss cannot be computed from the units' results alone"), NoRandomness():
             with copy.options.autocast(survey.rng_key.device, forwards.autocast):
                 with torch.set_grad_enabled(forwards.goal == "gradients"):
                     whole.run(reference.batch, reference.batch.rows, copy.options.loss_fn)

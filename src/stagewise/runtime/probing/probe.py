@@ -26,9 +26,9 @@ from stagewise.runtime.losses.joining import Join
 from stagewise.runtime.losses.sums import Sums
 from stagewise.runtime.probing.analysis import Analysis, MixesRows, lines_in
 from stagewise.runtime.probing.comparison import Assumption
+from stagewise.runtime.probing.experiment import MOST_ROWS, Experiment, LayersMix, tolerance_of
 from stagewise.runtime.probing.forwards import Forwards
 from stagewise.runtime.probing.join_trial import join_for
-from stagewise.runtime.probing.rows import MOST_ROWS, Experiment, LayersMix, tolerance_of
 from stagewise.runtime.surveying.failures import MayFail
 from stagewise.runtime.tracing.samples import Layout
 from stagewise.values.nested import map_tensors, tensors_in
@@ -184,7 +184,7 @@ class Probe:
         reading = experiment.reading
         if reading.guessed and not reading.doubt and not experiment.error and experiment.repeats_work():
             raise LayersMix("the cut would repeat a part of the model's work")
-        unsteady = experiment.together.beyond_torch
+        unsteady = experiment.together.seeds_python_rng
         decision = Decision(reading, state=experiment.state(), users_cut=users_cut, unsteady=unsteady)
         if decision.uncut_because(self._options):
             return decision
@@ -284,7 +284,7 @@ class Probe:
         """Return whether the units' results may differ apart and together without that being a fault."""
         if users_cut or (self._options.state_by_microbatch and experiment.mixes_by_state()):
             return True
-        return experiment.together.beyond_torch and experiment.ignores_other_rows()
+        return experiment.together.seeds_python_rng and experiment.ignores_other_rows()
 
     def _for_fixed_size(self, microbatch: Batch, reading: Reading) -> Decision:
         """Decide from a single forward, for a model that runs only on rows like those of its user's microbatches."""
@@ -331,6 +331,6 @@ class Probe:
 
     def _microbatches(self, rows: Rows) -> list[Batch]:
         """Return the microbatches that a real step would cut these rows into, those of all replicas in order."""
-        replicas = 1 if self._options.own_shares else self._options.replicas
+        replicas = 1 if self._options.batch_per_replica else self._options.replicas
         count = self._forwards.rank.microbatches
         return [microbatch for dp_rank in range(replicas) for microbatch in rows.cut_for(dp_rank, replicas, count)]

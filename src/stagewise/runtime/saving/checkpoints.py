@@ -17,7 +17,7 @@ from torch import Tensor
 from stagewise.checkpoint import folders, rotation
 from stagewise.checkpoint.encoding import Encoder
 from stagewise.checkpoint.manifest import Checkpoint, Sections
-from stagewise.checkpoint.writing import Turn, Writing, saving_to
+from stagewise.checkpoint.writing import CheckpointWriter, Turn, saving_to
 from stagewise.errors import ConfigError, PipelineError, RankLost
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.saving import nonfinite, saved_optimizer
@@ -29,7 +29,7 @@ _BY_TENSOR = ("model", "gradients", "requires_grad", "optimizer_state")
 """The sections with an entry for each tensor. One tensor-parallel rank gathers each entry and writes it."""
 
 
-class Request(NamedTuple):
+class SaveRequest(NamedTuple):
     """The arguments of one save."""
 
     path: Path
@@ -44,7 +44,7 @@ class Loaded(NamedTuple):
 
     folder: Path
     caller: dict[str, Any]
-    """The `Request.caller` that was saved."""
+    """The `SaveRequest.caller` that was saved."""
     steps: int
     weights: int
     """The checksum of the model's tensors."""
@@ -62,11 +62,11 @@ class Checkpoints:
     def __init__(self, rank: RankState) -> None:
         self._rank, self._context = rank, rank.context
         self._saved_model = SavedModel(rank)
-        self._writing: Writing | None = None
+        self._writing: CheckpointWriter | None = None
         """The save that is under way."""
         self._branch = rotation.Branch()
 
-    def save(self, request: Request) -> None:
+    def save(self, request: SaveRequest) -> None:
         """Write a checkpoint. A background save copies the state to the CPU and returns, and `wait` completes it."""
         model, context, optimization = self._rank.model, self._context, self._rank.training.optimization
         self.wait()
@@ -85,9 +85,9 @@ class Checkpoints:
         context.check_same("the checkpoint", summaries, "Give each the same.")
         mark = self._branch.next_mark(request.keep is None, set().union(*findings))
         sections = context.run_on_all("collecting state", collect)
-        with context.activity.unhurried():
+        with context.activity.long_timeout():
             tensor_parallel = model.param_placement.tensor_parallel
-            sections |= {name: tensor_parallel.whole(sections[name]) for name in _BY_TENSOR if name in sections}
+            sections |= {name: tensor_parallel.gather(sections[name]) for name in _BY_TENSOR if name in sections}
         state, tensors = context.run_on_all("collecting state", lambda: self._encode(request, mark, sections))
         self._writing = self._begin(request, mark)
         self._writing.start(state, tensors)
@@ -145,7 +145,7 @@ class Checkpoints:
             context.all_gather_pp("loading a checkpoint", apply)
         return Loaded(folder, caller, training["steps"], checkpoint.checksum("model"))
 
-    def _begin(self, request: Request, mark: rotation.Mark) -> Writing:
+    def _begin(self, request: SaveRequest, mark: rotation.Mark) -> CheckpointWriter:
         """On global rank 0, wait for the lock on the path and make the new checkpoint's folder."""
         context, path = self._context, request.path
         turn = None
@@ -169,10 +169,12 @@ class Checkpoints:
 
         with contextlib.ExitStack() as stack:
             folder = context.broadcast("starting a checkpoint", begin)
-            stack.pop_all()  # from here on, `Writing` releases the lock
-        return Writing(folder, context.global_rank, context.world_size, turn)
+            stack.pop_all()  # from here on, `CheckpointWriter` releases the lock
+        return CheckpointWriter(folder, context.global_rank, context.world_size, turn)
 
-    def _encode(self, request: Request, mark: rotation.Mark, sections: Sections) -> tuple[Sections, dict[str, Tensor]]:
+    def _encode(
+        self, request: SaveRequest, mark: rotation.Mark, sections: Sections
+    ) -> tuple[Sections, dict[str, Tensor]]:
         """Split this worker's sections into their JSON state and their tensors."""
         if self._context.global_rank == 0:
             sections |= {"training": self._training(), "caller": request.caller, "rotation": vars(mark)}

@@ -14,7 +14,7 @@ from stagewise.model.scope import Scope
 from stagewise.model.state.tensors import Tensors
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.saving import state_dict
-from stagewise.runtime.surveying.remote_weights import Borrow, RemoteWeights, on_first_rank, throwaway_copy
+from stagewise.runtime.surveying.remote_weights import Borrow, RemoteWeights, run_on_rank_zero, throwaway_copy
 from stagewise.utils import locks
 
 
@@ -24,7 +24,7 @@ def read(rank: RankState, path: str, names: set[str]) -> None:
     unsharded = throwaway_copy(model)[0] if placement.tensor_parallel.cuts else model.front  # it has the files' shapes
     seen = set()
     for name, tensor in WeightFiles(path, unsharded.root, names).read(names.intersection(placement.held)):
-        shard = placement.tensor_parallel.own(name, tensor)
+        shard = placement.tensor_parallel.shard_of(name, tensor)
         if name in seen and not torch.equal(model.tensors[name], shard.to(model.tensors[name])):
             raise ConfigError(f"The model ties {name} to another weight, but in {path} the two differ. Untie them.")
         placement.store(name, shard)
@@ -70,7 +70,7 @@ def _write_model(rank: RankState, scratch: Path) -> None:
             pretrained.write_index(scratch, {name: sizes for shards in written for name, sizes in shards.items()})
             huggingface.save_configuration(root, str(scratch))
 
-    owned = placement.tensor_parallel.whole(placement.owned())
+    owned = placement.tensor_parallel.gather(placement.owned())
     written = context.all_gather("writing shards", write_shards)
     context.broadcast("writing the index", write_index)
 
@@ -85,4 +85,4 @@ def _write_adapter(rank: RankState, scratch: Path) -> None:
             embeddings = {"save_embedding_layers": True} if adapters.carries_embeddings(root) else {}
             root.save_pretrained(str(scratch), state_dict=root.state_dict(keep_vars=True), **embeddings)  # type: ignore[operator]
 
-    on_first_rank(rank.model, "writing the adapter", write)
+    run_on_rank_zero(rank.model, "writing the adapter", write)

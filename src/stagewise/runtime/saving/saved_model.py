@@ -12,8 +12,7 @@ from stagewise import private
 from stagewise.checkpoint.manifest import Checkpoint, Sections
 from stagewise.checkpoint.shards import dtype_name
 from stagewise.errors import ConfigError, listing
-from stagewise.model.state import absent
-from stagewise.parallel import gradients
+from stagewise.model.state import absent, gradients
 from stagewise.runtime.rank import RankState
 
 
@@ -112,7 +111,7 @@ class SavedModel:
         for name, parameter in self._with_gradients().items():
             parameter.grad = None
             if checkpoint.has("gradients", name):
-                gradient = self._placement.tensor_parallel.own(name, checkpoint.read("gradients", name))
+                gradient = self._placement.tensor_parallel.shard_of(name, checkpoint.read("gradients", name))
                 gradients.accumulate(parameter, gradient.to(parameter.device))
 
     def _with_gradients(self) -> dict[str, Tensor]:

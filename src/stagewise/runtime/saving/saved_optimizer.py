@@ -123,7 +123,7 @@ def load(model: LocalModel, optimization: Optimization, checkpoint: Checkpoint) 
     for group, view, saved in zip(optimizer.param_groups, groups(model, optimization), saved_groups, strict=True):
         group.update({key: _on_device_of(group.get(key), value) for key, value in saved["settings"].items()})
         for name, parameter in zip(view.parameters, group["params"], strict=True):
-            state = model.param_placement.tensor_parallel.own(name, checkpoint.read("optimizer_state", name))
+            state = model.param_placement.tensor_parallel.shard_of(name, checkpoint.read("optimizer_state", name))
             if state is not None:
                 optimizer.state[parameter] = _placed(state, parameter, group)
 

@@ -23,7 +23,7 @@ class Contents(NamedTuple):
     """For each key, its tensor's first name. It is None for extra state, and for a buffer that was made later."""
     shapes: dict[str, tuple[int, ...]]
     """The shape of each whole tensor, by its first name."""
-    takers: dict[str, list[int]]
+    recipients: dict[str, list[int]]
     """The global ranks to give each tensor to. They pass it on to the other replicas."""
     aliases: dict[str, str]
     """Maps every name of a parameter or buffer to its first name."""
@@ -48,12 +48,16 @@ class Contents(NamedTuple):
         }
         if lines := [f"{what}: {listing(keys)}" for what, keys in faults.items() if keys]:
             raise ConfigError("\n  ".join(["The state dict does not fit the model, so nothing was loaded.", *lines]))
-        return self.shared_out({name or key: state[key] for key, name in self.names.items()}, workers)
+        return self.split({name or key: state[key] for key, name in self.names.items()}, workers)
 
-    def shared_out(self, values: Mapping[str, Any], workers: int) -> list[dict[str, Any]]:
+    def split(self, values: Mapping[str, Any], workers: int) -> list[dict[str, Any]]:
         """Return each worker's share of the values, which go by first names. Those without takers go to all."""
         return [
-            {name: value for name, value in values.items() if name not in self.takers or worker in self.takers[name]}
+            {
+                name: value
+                for name, value in values.items()
+                if name not in self.recipients or worker in self.recipients[name]
+            }
             for worker in range(workers)
         ]
 
@@ -66,7 +70,7 @@ def contents(rank: RankState) -> Contents:
     shapes = {
         name: tuple(placement.tensor_parallel.shapes.get(name, tensors[name].shape)) for name in first_names.values()
     }
-    takers = {
+    recipients = {
         name: [
             context.global_rank_of(pp_rank, placement.source(name), tp_rank)
             for pp_rank in holders
@@ -74,13 +78,13 @@ def contents(rank: RankState) -> Contents:
         ]
         for name, holders in placement.holders.items()
     }
-    return Contents(names, shapes, takers, tensors.names)
+    return Contents(names, shapes, recipients, tensors.names)
 
 
 def share(rank: RankState) -> dict[str, Any]:
     """Return copies, on the CPU, of the entries that this worker contributes. All workers must call this."""
     context, placement = rank.context, rank.model.param_placement
-    owned = placement.tensor_parallel.whole(placement.owned())
+    owned = placement.tensor_parallel.gather(placement.owned())
     state = rank.model.front.root.state_dict(keep_vars=True)
     entries = {}
     for key, name in contents(rank).names.items():

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 
 from stagewise.model.scope import Scope
-from stagewise.parallel import gradients, replicas
+from stagewise.model.state import gradients
+from stagewise.parallel import replicas
 from stagewise.plan.actions import Action, Weights
 from stagewise.runtime.engine.stage import Messages, StageRun
 from stagewise.runtime.rank import RankState
@@ -69,7 +70,7 @@ class AsyncStage:
     def forward(self, microbatch: int, inputs: Messages) -> Messages:
         _, self._current, number, _ = self._microbatches[microbatch]
         check_weights = replicas.watch(self._placement, self._context)
-        with self._stash.unwritten():
+        with self._stash.forbid_writes():
             outputs = self._current.forward(number, inputs)
         check_weights()
         return outputs
@@ -105,7 +106,7 @@ class AsyncStage:
         if self._context.dp_size == 1:
             return healthy
         replicas.sum_gradients(self._placement, self._context)
-        return all(well for (well,) in self._context.dp_group.exchange("an update", pack([healthy])))
+        return all(well for (well,) in self._context.dp_group.all_gather_object("an update", pack([healthy])))
 
     def change(self, action: Action) -> None:
         """Update (U), step the learning rate (L), or stash (S), predict (P) or release (R) a version of the weights."""
@@ -145,4 +146,4 @@ class AsyncStage:
         else:
             self._rank.rng_key(dp_rank=0).reseed(f"optimizer {microbatch}")
             self._optimization.optimizer.step()
-        gradients.take(parameters)
+        gradients.pop_all(parameters)

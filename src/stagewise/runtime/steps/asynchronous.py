@@ -15,7 +15,7 @@ from collections.abc import Iterator
 import torch
 
 from stagewise.errors import ConfigError, PipelineError, RankLost, listing
-from stagewise.parallel import gradients
+from stagewise.model.state import gradients
 from stagewise.plan.programs.check import Checker
 from stagewise.results import StepResult
 from stagewise.runtime.engine.executor import Executor, Unplanned
@@ -69,7 +69,7 @@ class AsyncStream:
         self._stage = AsyncStage(rank, self._stash)
         self._executor = Executor(context, {context.pp_rank: self._stage}, changes=self._stage)
         if context.dp_rank:  # every replica has the sum of the pending gradients, which must count only once
-            gradients.take(parameters)
+            gradients.pop_all(parameters)
 
     def feed(self, step_inputs: StepInputs) -> StepResult:
         """Run all forwards of a batch, with the backwards and updates that fall between them."""

@@ -8,10 +8,10 @@ from torch import nn
 
 from stagewise.batch.arguments import Batch
 from stagewise.errors import ConfigError
-from stagewise.model.front import Front
+from stagewise.model.front import FrontEnd
 
 
-def batch_of(example: Any, front: Front, takes_target: bool) -> Batch:
+def batch_of(example: Any, front: FrontEnd, takes_target: bool) -> Batch:
     """Read an example, or an item of `fit`'s data, as the model's arguments and the loss's target.
 
     It may be a mapping of keywords, a pair `(args, kwargs)`, a sequence of arguments that may end with the target, or
@@ -39,7 +39,7 @@ def batch_of(example: Any, front: Front, takes_target: bool) -> Batch:
     return next((reading for reading in readings if not _mismatch(front, reading)), readings[0])
 
 
-def check_arguments(front: Front, batch: Batch, takes_target: bool) -> None:
+def check_arguments(front: FrontEnd, batch: Batch, takes_target: bool) -> None:
     """Raise a `ConfigError` if the batch's arguments do not fit the model's signature."""
     if mismatch := _mismatch(front, batch):
         hint = " target= goes to the loss only if there is a loss_fn." if "target" in batch.kwargs else ""
@@ -51,7 +51,7 @@ def check_arguments(front: Front, batch: Batch, takes_target: bool) -> None:
         )
 
 
-def _mismatch(front: Front, batch: Batch) -> str:
+def _mismatch(front: FrontEnd, batch: Batch) -> str:
     """Return why the arguments do not fit the model's signature, or "" if they do."""
     entry = front.entry()
     try:

@@ -11,8 +11,8 @@ from stagewise.batch.arguments import Batch
 from stagewise.batch.readings import UNCUT, form_and_rows, unchecked
 from stagewise.batch.rows import Rows
 from stagewise.errors import ConfigError
+from stagewise.runtime.probing.experiment import MOST_ROWS
 from stagewise.runtime.probing.probe import Decision
-from stagewise.runtime.probing.rows import MOST_ROWS
 from stagewise.runtime.rank import RankState
 from stagewise.values.nested import tensors_in
 
@@ -67,7 +67,7 @@ def take(
     context, options, schedule = rank.context, rank.options, rank.plan.schedule
     if options.launch == "torchrun" and options.data == "ends":
         batch = _from_ends(rank, call, batch)
-    may_be_empty = options.own_shares and context.dp_size > 1
+    may_be_empty = options.batch_per_replica and context.dp_size > 1
     microbatches: list[Batch] = []
 
     def prepare() -> _BatchReport:
@@ -98,10 +98,12 @@ def take(
         reports = context.all_gather(call, prepare)
     remedy = (
         "Pass the same to all processes of a replica, which pipe.replica tells."
-        if options.own_shares
+        if options.batch_per_replica
         else 'Pass each the whole batch, or use data="first" so that only process 0\'s counts.'
     )
-    context.check_same("the batch", [report.summary for report in reports], remedy, by_replica=options.own_shares)
+    context.check_same(
+        "the batch", [report.summary for report in reports], remedy, by_replica=options.batch_per_replica
+    )
     by_replica = [reports[context.global_rank_of(0, dp_rank, 0)] for dp_rank in range(context.dp_size)]
     with_rows = [report for report in by_replica if report.microbatches != 0]
     if not with_rows:
@@ -120,7 +122,7 @@ def take(
 
 def in_one_piece(rank: RankState, local_batch: LocalBatch) -> Batch | None:
     """Return the global batch without its wrappers, or None if it was passed in parts, by replica or by microbatch."""
-    if rank.options.own_shares and rank.context.dp_size > 1:
+    if rank.options.batch_per_replica and rank.context.dp_size > 1:
         return None
     parts = Rows(local_batch.given, UNCUT, rank.model.front.root).cut(1)
     return parts[0] if len(parts) == 1 else None
@@ -130,8 +132,8 @@ def from_replica(rank: RankState, dp_rank: int, value: Any) -> Any:
     """Return the value of the replica `dp_rank` on replica 0, where planning runs. The others keep their own value."""
     group = rank.context.dp_group
     if dp_rank > 0 and group.rank == dp_rank:
-        group.give(0, value)
-    return group.take(dp_rank) if dp_rank > 0 and group.rank == 0 else value
+        group.send_object(0, value)
+    return group.recv_object(dp_rank) if dp_rank > 0 and group.rank == 0 else value
 
 
 def _form_and_size(rank: RankState, batch: Batch) -> Hashable:
@@ -140,7 +142,7 @@ def _form_and_size(rank: RankState, batch: Batch) -> Hashable:
     So a batch with far more rows than the probe has seen is probed too, as is one with microbatches of one row.
     """
     form, rows = form_and_rows(batch, rank.model.front.root)
-    pieces = rank.microbatches * (1 if rank.options.own_shares else rank.context.dp_size)
+    pieces = rank.microbatches * (1 if rank.options.batch_per_replica else rank.context.dp_size)
     if pieces == 1 or rows is None:
         return form
     return form, min(max(rows, 4), MOST_ROWS).bit_length(), rows < 2 * pieces
@@ -148,7 +150,7 @@ def _form_and_size(rank: RankState, batch: Batch) -> Hashable:
 
 def _cut(rank: RankState, batch: Batch, decision: Decision) -> list[Batch]:
     """Return this replica's microbatches. A global batch that cannot be cut goes whole to replica 0."""
-    dp_rank, dp_size = (0, 1) if rank.options.own_shares else (rank.context.dp_rank, rank.context.dp_size)
+    dp_rank, dp_size = (0, 1) if rank.options.batch_per_replica else (rank.context.dp_rank, rank.context.dp_size)
     rows = Rows(batch, decision.reading, rank.model.front.root)
     count = rank.microbatches
     if rows.given:

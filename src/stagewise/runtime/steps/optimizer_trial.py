@@ -234,10 +234,10 @@ class _Trial:
             return
         reachable = [*self._variables, *variables(nn.Module(), [vars(optimizer)])]
         self._draws |= any(variable.generator is not None for variable in reachable)
-        state_before = randomness.other_state()
+        state_before = randomness.python_numpy_state()
         with _RandomOpDetector() as detector:
             optimizer.step()
-        self._draws |= detector.seen or state_before != randomness.other_state()
+        self._draws |= detector.seen or state_before != randomness.python_numpy_state()
 
     def _build(self, starts: dict[str, Tensor]) -> tuple[Optimizer, dict[str, Tensor]]:
         """Return a new optimizer for only the stand-ins in `starts`, with those values, and all stand-ins by name."""

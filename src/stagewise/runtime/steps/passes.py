@@ -19,11 +19,11 @@ from stagewise.errors import ConfigError, PipelineError, listing
 from stagewise.model.state import blueprint
 from stagewise.parallel import replicas, ties
 from stagewise.plan.programs.lowering import Program
-from stagewise.runtime.cuda_graphs.stage import Misfit
+from stagewise.runtime.cuda_graphs.stage import CudaGraphMismatch
 from stagewise.runtime.engine.executor import Executor, StageActions, Unplanned
 from stagewise.runtime.engine.step import StepInputs, StepOutputs, combined
-from stagewise.runtime.losses.joining import JoinObjective, Unjoinable, UsesMore
-from stagewise.runtime.losses.sums import Miscounted, OtherPath
+from stagewise.runtime.losses.joining import JoinObjective, NeedsMoreResults, Unjoinable
+from stagewise.runtime.losses.sums import Miscounted, UnprobedPath
 from stagewise.runtime.model_state import batch_norm, tensor_parallel_checks
 from stagewise.runtime.model_state.rerun import Around, Rerun, Results
 from stagewise.runtime.model_state.rollback import Rollback, gradients_set_aside
@@ -36,7 +36,7 @@ from stagewise.values.message import Message
 
 logger = logging.getLogger(__name__)
 
-Replan = Unplanned | Misfit | Miscounted | OtherPath | UsesMore | Unjoinable
+Replan = Unplanned | CudaGraphMismatch | Miscounted | UnprobedPath | NeedsMoreResults | Unjoinable
 """The reasons for which a pass must be tried again. Within a pass they reach all workers as any error does."""
 
 
@@ -74,7 +74,7 @@ def attempt(rank: RankState, step_inputs: StepInputs, keep_buffers: bool = True)
             before_loss, step_inputs = [], dataclasses.replace(step_inputs, handed=first_pass.handed)
     this_pass = Pass(rank, step_inputs)
     this_pass.watch(partition.state_checks.watching(this_pass.attributes))
-    graphs = partition.graphs if training and not (step_inputs.still or pauses) else None
+    graphs = partition.graphs if training and not (step_inputs.no_randomness or pauses) else None
     if graphs:
         this_pass.actions = graphs.wrap(this_pass.stages, this_pass.step_inputs, this_pass.step_outputs)
     try:
@@ -129,8 +129,8 @@ def supply(rank: RankState, unplanned: Unplanned) -> None:
         )
     units, first = list(plan.units), plan.stages[stage].start
     units[first] = dataclasses.replace(units[first], tensors=units[first].tensors | rank.model.whole_sizes(names))
-    with rank.context.activity.unhurried():
-        rank.adopt(dataclasses.replace(plan, units=tuple(units)), rank.partition.beyond_torch)
+    with rank.context.activity.long_timeout():
+        rank.adopt(dataclasses.replace(plan, units=tuple(units)), rank.partition.seeds_python_rng)
 
 
 def with_lasting_batch(rank: RankState, step_inputs: StepInputs) -> StepInputs:
@@ -249,7 +249,9 @@ class Pass:
         reports, audits = zip(*context.all_gather("the step", report), strict=True)
         self._needs_audit = any(audits)
         if None in reports:
-            raise PipelineError("The slices did not all call the same sliced layers. Let them take the same branches.")
+            raise PipelineError(
+                "The tensor-parallel ranks did not all call the same sliced layers. Let them take the same branches."
+            )
         tensor_parallel_checks.check_reports(model, reports)
         distinct = list(reports[:: context.tp_size])  # the tensor-parallel ranks of a stage all report the same
         if records := {key: record for report in distinct for key, record in report.records.items()}:

@@ -9,7 +9,8 @@ import logging
 import math
 
 from stagewise.errors import PipelineError, RankError
-from stagewise.parallel import gradients, ties
+from stagewise.model.state import gradients
+from stagewise.parallel import ties
 from stagewise.runtime.model_state.rollback import Backup
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.steps import optimizer_trial
@@ -32,7 +33,7 @@ def set_torn(rank: RankState, cause: PipelineError | None) -> None:
     if optimization := rank.training.optimization:
         optimization.torn = RankError(getattr(cause, "rank", 0), str(cause)) if cause else None
     if cause:
-        gradients.take(rank.model.param_placement.parameters)
+        gradients.pop_all(rank.model.param_placement.parameters)
 
 
 def update(rank: RankState) -> tuple[float, bool]:
@@ -80,7 +81,7 @@ def step(rank: RankState, scheduling: bool = True) -> float:
                 gradients.clip(placement.parameters.values(), norm, limit)
             rank.rng_key(dp_rank=0).reseed("optimizer")
             (optimization if scheduling else optimization.optimizer).step()
-        gradients.take(placement.parameters)
+        gradients.pop_all(placement.parameters)
         return local_square
 
     # Unless the norm is needed before the step, no rank waits for the others to find theirs.

@@ -14,7 +14,7 @@ from stagewise.batch.joining import joined
 from stagewise.runtime.engine.step import Goal, StepInputs
 from stagewise.runtime.losses.counts import predict
 from stagewise.runtime.losses.joining import Join, JoinObjective
-from stagewise.runtime.losses.objective import Unprobed, shares, stated_sizes, valid_labels
+from stagewise.runtime.losses.objective import Unprobed, loss_weight_sizes, shares, valid_labels
 from stagewise.runtime.losses.sums import Amounts, Miscounted, Sums, SumsObjective
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.steps import passes
@@ -42,7 +42,7 @@ class Weighing:
         )
         loss_weight = rank.options.loss_weight
         if loss_weight and not pauses:
-            sizes = self._over_replicas(lambda: stated_sizes(microbatches, loss_weight), may_fail=True)
+            sizes = self._over_replicas(lambda: loss_weight_sizes(microbatches, loss_weight), may_fail=True)
             return _weighted(step_inputs, shares(sizes), sum(sizes))
         rows = self._over_replicas(lambda: [microbatch.rows for microbatch in microbatches])
         step_inputs.rows = sum(rows)

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from stagewise.batch.arguments import Batch
 from stagewise.errors import ConfigError
-from stagewise.model.scope import Missing
+from stagewise.model.scope import AbsentTensorUsed
 from stagewise.parallel.group import Group
-from stagewise.parallel.tensor_parallel import Deserted
+from stagewise.parallel.tensor_parallel import PeerLeftAction
 from stagewise.plan.plan import Plan
 from stagewise.runtime.engine.executor import Unplanned
 from stagewise.runtime.engine.step import StepInputs, StepOutputs
 from stagewise.runtime.local_model import LocalModel
-from stagewise.runtime.losses.joining import JoinObjective, Result, Unjoinable, UsesMore, WholeRun
+from stagewise.runtime.losses.joining import JoinObjective, NeedsMoreResults, Result, Unjoinable, WholeRun
 from stagewise.runtime.steps.gathering import gather
 from stagewise.runtime.tracking.snapshot import Snapshot
 from stagewise.runtime.weights.provider import WeightProvider
@@ -55,18 +55,18 @@ def run(model: LocalModel, plan: Plan, step_inputs: StepInputs, step_outputs: St
     def compute() -> dict[tuple[int, int, int], Message]:
         try:
             return _compute(model, plan, step_inputs, deliveries, step_outputs, scale) if deliveries else {}
-        except Missing as missing:
+        except AbsentTensorUsed as missing:
             raise Unplanned(missing.args[0], False, len(plan.stages) - 1, "") from None
-        except Deserted:  # another tensor-parallel rank has failed, and reports why
+        except PeerLeftAction:  # another tensor-parallel rank has failed, and reports why
             return {}
         finally:
-            (step_inputs.weight_provider or WeightProvider()).settle()
+            (step_inputs.weight_provider or WeightProvider()).end_action()
 
     gradients = context.run_on_all("the whole batch's loss", compute)
     if step_inputs.goal != "gradients":
         return
     if group.rank != root:
-        step_inputs.answers.update(group.take(root))
+        step_inputs.answers.update(group.recv_object(root))
     for peer, delivery in enumerate(deliveries):
         # Any rank that has the stage may run the microbatch's backward, not only the rank that has run its forward.
         answers = {
@@ -77,7 +77,7 @@ def run(model: LocalModel, plan: Plan, step_inputs: StepInputs, step_outputs: St
         if peer == root:
             step_inputs.answers.update(answers)
         else:
-            group.give(peer, answers)
+            group.send_object(peer, answers)
 
 
 def _compute(
@@ -117,9 +117,9 @@ def _compute(
         with provider.saving(None), model.options.autocast(device, step_inputs.mixed):
             whole_run.run(batch, step_inputs.rows, model.options.loss_fn)
         if not_handed := whole_run.used - objective.join.used:
-            raise UsesMore(not_handed)
+            raise NeedsMoreResults(not_handed)
         if not_available := whole_run.weights - available:
-            raise Missing(min(not_available))
+            raise AbsentTensorUsed(min(not_available))
         loss = functools.reduce(torch.add, scope.losses)
         if step_inputs.goal == "gradients" and loss.requires_grad:
             with provider.in_backward(rng_key):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stagewise.parallel import gradients
+from stagewise.model.state import gradients
 from stagewise.parallel.context import ParallelContext
 from stagewise.plan.costs.machine import Machine, Update
 from stagewise.runtime.surveying.failures import MayFail

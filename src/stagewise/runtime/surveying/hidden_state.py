@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from stagewise.errors import listing
-from stagewise.model.front import Front
+from stagewise.model.front import FrontEnd
 from stagewise.model.scope import Call
 from stagewise.plan.units import Unit
 from stagewise.runtime.surveying.failures import MayFail
@@ -74,7 +74,7 @@ class HiddenState:
     Run a survey with `recording` around each unit, and then call `bar_cuts`.
     """
 
-    def __init__(self, front: Front, loss_fn: Any) -> None:
+    def __init__(self, front: FrontEnd, loss_fn: Any) -> None:
         self._front = front
         self._variables = variables(front.root, [*front.layers().values(), loss_fn])
         self._read = _Reader(front.root, self._variables).read

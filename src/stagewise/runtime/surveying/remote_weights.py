@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stagewise import private
-from stagewise.model.front import Front
+from stagewise.model.front import FrontEnd
 from stagewise.model.state import absent, blueprint
 from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
@@ -26,7 +26,7 @@ Borrow = Callable[[str], Tensor]
 """Returns a copy of the whole parameter or buffer with that name, from whichever workers hold it."""
 
 
-def on_first_rank(model: LocalModel, topic: str, function: Callable[[Borrow], T]) -> T:
+def run_on_rank_zero(model: LocalModel, topic: str, function: Callable[[Borrow], T]) -> T:
     """Run `function` on global rank 0 while the others lend it tensors, and return its result on every worker.
 
     All workers must call this together. Afterwards, the throwaway copies that were made can no longer be used.
@@ -38,8 +38,8 @@ def on_first_rank(model: LocalModel, topic: str, function: Callable[[Borrow], T]
         holder = context.global_rank_of(placement.holders[name][0], placement.source(name), tp_rank)
         if holder == 0:
             return model.tensors[name].detach().clone()
-        world.give(holder, name)
-        return world.take(holder)
+        world.send_object(holder, name)
+        return world.recv_object(holder)
 
     def borrow(name: str) -> Tensor:
         if name not in cuts:
@@ -51,19 +51,19 @@ def on_first_rank(model: LocalModel, topic: str, function: Callable[[Borrow], T]
             return function(borrow)
         finally:
             for peer in range(1, context.world_size):
-                world.give(peer, None)
+                world.send_object(peer, None)
 
     def lend() -> None:
-        while (name := world.take(0)) is not None:
-            world.give(0, model.tensors[name].detach())
+        while (name := world.recv_object(0)) is not None:
+            world.send_object(0, model.tensors[name].detach())
 
-    with context.activity.unhurried():
+    with context.activity.long_timeout():
         result = context.all_gather(topic, lend if context.global_rank else lead)[0]
     dismantle(model.throwaways)
     return result  # type: ignore[return-value]
 
 
-def throwaway_copy(model: LocalModel) -> tuple[Front, Options]:
+def throwaway_copy(model: LocalModel) -> tuple[FrontEnd, Options]:
     """Copy the model, with every tensor absent and in the shape that it has without tensor parallelism.
 
     The options are copied too, since their functions, such as `loss_fn`, may refer to the model.

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from stagewise import private
-from stagewise.batch.arguments import Batch, own_copy
+from stagewise.batch.arguments import Batch, copy_to_device
 from stagewise.errors import ConfigError, listing
 from stagewise.model import randomness
-from stagewise.model.front import STASH, Front
+from stagewise.model.front import STASH, FrontEnd
 from stagewise.model.randomness import RngKey
 from stagewise.model.scope import LOSS_FN, Call, Observer, Scope
 from stagewise.options import Options
@@ -40,7 +40,7 @@ class SurveyResult(NamedTuple):
     units: list[Unit]
     has_loss: bool
     """Whether the loss was computed, and so is part of the last unit."""
-    beyond_torch: bool
+    seeds_python_rng: bool
     """Whether the model draws from Python's or NumPy's generator."""
 
 
@@ -68,7 +68,7 @@ class Survey(Scope):
 
     def __init__(
         self,
-        front: Front,
+        front: FrontEnd,
         options: Options,
         rng_key: RngKey,
         remote_weights: RemoteWeights,
@@ -78,7 +78,7 @@ class Survey(Scope):
         autocast: bool = True,
         wants_loss: bool = True,
     ) -> None:
-        super().__init__(rng_key._replace(beyond_torch=True))
+        super().__init__(rng_key._replace(seeds_python_rng=True))
         self._front, self._options, self._weights, self._costs = front, options, remote_weights, costs
         self._around_unit, self._around_rehearsal = around_unit, around_rehearsal
         self._autocast, self._wants_loss = autocast, wants_loss
@@ -98,15 +98,15 @@ class Survey(Scope):
     def run(self, microbatch: Batch, goal: Goal, with_loss: bool) -> SurveyResult:
         """Survey the model on a microbatch. With `with_loss`, it is an error if no loss can be computed."""
         device = self.rng_key.device
-        call, target = microbatch.call(device), own_copy(microbatch.target, device)
+        call, target = microbatch.call(device), copy_to_device(microbatch.target, device)
         observer = self.observer or Observer()
         observer.begin(Batch(*call, target).leaves())
         autocast = self._options.autocast(device, self._autocast)
         with self, torch.set_grad_enabled(goal == "gradients"), self._saving_in_boxes(), autocast:
             self.rng_key.reseed("forward")
-            seeded = randomness.other_state()
+            seeded = randomness.python_numpy_state()
             output = self._front.run_whole(call, self)
-            self._beyond_torch |= self._front.has_outer_code and randomness.other_state() != seeded
+            self._beyond_torch |= self._front.has_outer_code and randomness.python_numpy_state() != seeded
             if not self._units:
                 raise ConfigError("The model's forward calls none of its submodules, so there is nowhere to cut it.")
             observer.end(output)
@@ -182,10 +182,10 @@ class Survey(Scope):
         if self._costs:
             with self._around_rehearsal():
                 self._costs.charge(position, layer, call, self)
-        rng_state = randomness.other_state()
+        rng_state = randomness.python_numpy_state()
         with self._around_unit(position, layer, call):
             result = run()
-        self._beyond_torch |= randomness.other_state() != rng_state
+        self._beyond_torch |= randomness.python_numpy_state() != rng_state
         self._check_graph((result, self.losses), name if name == LOSS_FN else f"Unit {name}")
         if self._costs and name != LOSS_FN:
             self._costs.footprints.add(position, Footprint(result=bytes_in(result)))

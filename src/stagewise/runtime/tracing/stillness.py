@@ -15,7 +15,7 @@ from stagewise.runtime.tracing.means import arguments_of
 _LEFT_RANDOM = ("randperm",)  # a permutation cannot be constant, and one of the rows really does mix them
 
 
-class Stillness(private.DispatchMode):
+class NoRandomness(private.DispatchMode):
     """A dispatch mode in which dropout keeps every element, and other random operations return constants.
 
     `on_batch_norm` is called at each batch norm in train mode. If it returns True, that norm uses fixed statistics, so

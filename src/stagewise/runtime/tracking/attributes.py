@@ -64,7 +64,7 @@ class Attributes:
         return [(self.watch.stores[at], self.watch.before[at], new) for at, new in self.writes.get(stage, {}).items()]
 
     @contextlib.contextmanager
-    def looking_back(self, writes: Writes, recomputing: bool) -> Iterator[None]:
+    def in_backward(self, writes: Writes, recomputing: bool) -> Iterator[None]:
         """Show a stage these writes during a backward. Whatever an activation recomputation writes is dropped."""
         self.watch.apply(writes)
         try:

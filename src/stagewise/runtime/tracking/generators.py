@@ -11,7 +11,7 @@ from typing import Any
 
 from stagewise.errors import ConfigError, listing
 from stagewise.model import randomness
-from stagewise.model.front import Front
+from stagewise.model.front import FrontEnd
 from stagewise.runtime.tracking.variables import by_name, variables
 from stagewise.values import mutable
 
@@ -19,7 +19,7 @@ from stagewise.values import mutable
 class Generators:
     """The generators that the model's modules, its layers and the loss function can reach."""
 
-    def __init__(self, front: Front, loss_fn: Any) -> None:
+    def __init__(self, front: FrontEnd, loss_fn: Any) -> None:
         named = by_name(variables(front.root, [*front.layers().values(), loss_fn]))
         self.initial = {name: variable.generator for name, variable in named.items() if variable.generator is not None}
         """The generators that the model had at the start, by name. All workers know these."""

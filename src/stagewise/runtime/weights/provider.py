@@ -60,7 +60,7 @@ class WeightProvider:
     def added(self, parameter: Tensor) -> None:
         """Note that a weight gradient has been added to the parameter's `.grad`."""
 
-    def settle(self) -> None:
+    def end_action(self) -> None:
         """End an action. The executor calls this after every action, even one that has failed or was skipped."""
 
     def _data(self, name: str) -> Tensor:

@@ -62,7 +62,7 @@ class WeightStash(WeightProvider):
             self._in_use = version
 
     @contextlib.contextmanager
-    def unwritten(self) -> Iterator[None]:
+    def forbid_writes(self) -> Iterator[None]:
         """Raise after the block if it has written to a copy of the weights, since that write would be lost."""
 
         def fingerprint(name: str, copy: Tensor) -> tuple[int, int]:

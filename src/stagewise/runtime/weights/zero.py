@@ -27,10 +27,10 @@ from torch.autograd.graph import get_gradient_edge
 
 from stagewise import private
 from stagewise.model.randomness import RngKey
-from stagewise.model.scope import Call, Missing, Scope
+from stagewise.model.scope import AbsentTensorUsed, Call, Scope
 from stagewise.model.state import absent
 from stagewise.parallel import buckets, replicas
-from stagewise.plan.costs.replicas import GATHERED
+from stagewise.plan.costs.replicas import GRADIENT_BUCKETS
 from stagewise.plan.plan import Plan
 from stagewise.runtime.autograd.boundary import storage_of
 from stagewise.runtime.autograd.offload import Offload
@@ -61,8 +61,8 @@ class _TensorParallelBarrier(WeightProvider):
         # Autograd has one thread for each GPU, which an inline rank would block while it waits in a collective.
         return torch.autograd.set_multithreading_enabled(False)
 
-    def settle(self) -> None:
-        self._placement.tensor_parallel.settle()
+    def end_action(self) -> None:
+        self._placement.tensor_parallel.end_action()
 
 
 class _Zero(_TensorParallelBarrier):
@@ -88,7 +88,9 @@ class _Zero(_TensorParallelBarrier):
         self._sizes = {id(p): p.numel() * p.dtype.itemsize for p in not_owned.values()}
         self._unreduced: dict[int, int] = {}
         """The bytes of each gradient that waits to be sent to its owner, by the parameter's id."""
-        self._bucket_size = sum(p.numel() * p.dtype.itemsize for p in parameters.values() if p.requires_grad) / GATHERED
+        self._bucket_size = (
+            sum(p.numel() * p.dtype.itemsize for p in parameters.values() if p.requires_grad) / GRADIENT_BUCKETS
+        )
         with private.plain_tensors():
             # Hooks go on these nodes, since one on a parameter would count as the user's, and be copied with the model.
             self._accumulators = [
@@ -124,9 +126,9 @@ class _Zero(_TensorParallelBarrier):
         if sum(self._unreduced.values()) >= self._bucket_size:
             self._round((), done=False)
 
-    def settle(self) -> None:
+    def end_action(self) -> None:
         """Serve rounds until all replicas have finished the action."""
-        super().settle()
+        super().end_action()
         self._free()
         while not self._round((), done=True):
             pass
@@ -139,7 +141,7 @@ class _Zero(_TensorParallelBarrier):
     def gather_parameter(self, name: str) -> None:
         """All-gather a parameter that is needed outside its unit's forward, and the rest of that unit's with it."""
         if name not in self._remote:
-            raise Missing(name)
+            raise AbsentTensorUsed(name)
         self._all_gather(self._gathered_with.get(name, (name,)))
 
     def _after_accumulate(self, parameter: Tensor, *_: object) -> None:
@@ -182,11 +184,11 @@ class _Zero(_TensorParallelBarrier):
         if not done:
             # Find out first whether a tensor-parallel rank has failed. It would wait for this worker, while this worker
             # waited for replicas that in turn wait for the failed one.
-            placement.tensor_parallel.meet()
-        with context.within_action(), private.plain_tensors(), torch.no_grad():
-            gradients = replicas.give_up_gradients(placement, context)
+            placement.tensor_parallel.barrier()
+        with context.collective_in_action(), private.plain_tensors(), torch.no_grad():
+            gradients = replicas.pop_foreign_gradients(placement, context)
             self._unreduced = {}
-            requests = context.dp_group.exchange(_TOPIC, pack([done, wanted, bool(gradients)]))
+            requests = context.dp_group.all_gather_object(_TOPIC, pack([done, wanted, bool(gradients)]))
             if any(names or has_gradients for _, names, has_gradients in requests):
                 outgoing: dict[int, list[buckets.Item]] = {}
                 for peer, (_, names, _) in enumerate(requests):

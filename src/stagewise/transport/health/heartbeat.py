@@ -63,7 +63,7 @@ class Activity:
     def __init__(self, timeout: float) -> None:
         self.timeout, self.allowance = timeout, max(timeout, ALLOWANCE)
         self.limit = timeout
-        """The seconds that a task may take now: `timeout`, or `allowance` within `unhurried`."""
+        """The seconds that a task may take now: `timeout`, or `allowance` within `long_timeout`."""
         self.on_change: Callable[[], None] = lambda: None
         """A callback for changes that the other ranks must learn of at once."""
         self.call = ""
@@ -100,7 +100,7 @@ class Activity:
         self.on_change()
 
     @contextlib.contextmanager
-    def unhurried(self) -> Iterator[None]:
+    def long_timeout(self) -> Iterator[None]:
         """Raise the time limit to `allowance` for work that is slow by nature, such as planning or compiling."""
         previous_limit, self.limit = self.limit, self.allowance
         self.on_change()

@@ -41,7 +41,7 @@ class StoreTimeout(Exception):
         self.seconds = seconds
 
 
-class InStore:
+class KeyValueStatusStore:
     """A status store inside a job's key-value store, which all of the job's hosts can reach.
 
     A call to a store whose host is unreachable may never return, so a communication thread makes the calls. Pass a
@@ -107,7 +107,7 @@ def store_unreachable(seconds: float) -> RankLost:
     )
 
 
-class InFile:
+class FileStatusStore:
     """A status store in a nameless file, which local workers inherit.
 
     A key-value store would listen on a port that any user of the host could reach.

@@ -9,7 +9,7 @@ from torch import Tensor
 from stagewise import private
 
 
-def take(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+def pop_all(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
     """Set each parameter's `.grad` to None, and return the gradients that existed, by name."""
     taken = {name: parameter.grad for name, parameter in parameters.items() if parameter.grad is not None}
     for name in taken:
