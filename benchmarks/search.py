@@ -12,7 +12,7 @@ from stagewise.plan.make import make_schedule
 from stagewise.plan.named import v
 from stagewise.plan.programs.timeline import makespan, simulate
 from stagewise.plan.schedule import Schedule
-from stagewise.plan.search import QUICK, search
+from stagewise.plan.search import QUICK, Problem, solve
 from stagewise.plan.units import Cost
 
 REFERENCE = Path(__file__).parents[1] / "tests" / "data" / "schedule_reference.json"
@@ -61,7 +61,7 @@ def quick() -> None:
         times = []
         for _ in range(21):
             start = time.perf_counter()
-            search(v(2), count, costs, 0.3, [1] * 4, 4, QUICK)
+            solve(Problem(v(2), count, costs, 0.3, [1] * 4, [4, 4]), QUICK)
             times.append(time.perf_counter() - start)
         print(f"Quick effort, 2 ranks in a V, {count} microbatches: {1e3 * statistics.median(times):.0f} ms")
 

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import stagewise as sw
 from stagewise.plan.named import RECIPES
-from stagewise.plan.pictures.contents import of_schedule
 from stagewise.plan.pictures.drawing import drawing
+from stagewise.plan.schedule import schedule_sheet
 
 FOLDER = Path(__file__).with_name("pictures")
 
 
 def pictures():
     """By file name, all on one time scale."""
-    sheets = {name: of_schedule(sw.make_schedule(name, ranks=4, microbatches=8), name) for name in RECIPES}
+    sheets = {name: schedule_sheet(sw.make_schedule(name, ranks=4, microbatches=8), name) for name in RECIPES}
     horizon = max(sheet.end for sheet in sheets.values())
     return {f"{name}.svg": drawing(dataclasses.replace(sheet, horizon=horizon)) for name, sheet in sheets.items()}
 

@@ -10,8 +10,15 @@ from stagewise.errors import ConfigError
 from stagewise.plan.make import make_schedule
 from stagewise.plan.named import RECIPES, line, loop, v
 from stagewise.plan.schedule import Schedule
-from stagewise.plan.search import QUICK, search
+from stagewise.plan.search import QUICK, Problem, solve, thorough_effort
 from stagewise.plan.units import Cost
+
+
+def search(placement, microbatches, costs, latency, sizes, limit, effort=None):
+    """Return the orders that `solve` finds. `limit` may be one number for all ranks."""
+    limits = limit if isinstance(limit, list) else [limit] * (max(placement) + 1)
+    problem = Problem(placement, microbatches, costs, latency, sizes, limits)
+    return solve(problem, effort or thorough_effort(len(placement), microbatches))[1]
 
 
 def makespan(orders, costs, latency=0):

@@ -14,10 +14,11 @@ from stagewise.plan.actions import KINDS, Action, Orders, chain, ranks_of
 from stagewise.plan.grid import SINCE_VERSION_2
 from stagewise.plan.named.lines import line, one_f_one_b
 from stagewise.plan.pictures import Pictured
-from stagewise.plan.pictures.contents import of_schedule
+from stagewise.plan.pictures.contents import counted, stream_fact, title, unit_time_step
 from stagewise.plan.pictures.sheet import Sheet
-from stagewise.plan.programs.streams import ASYNCHRONOUS
-from stagewise.plan.programs.timeline import simulate
+from stagewise.plan.programs.streams import ASYNCHRONOUS, Stream
+from stagewise.plan.programs.timeline import makespan, simulate
+from stagewise.plan.search import peaks
 from stagewise.plan.stored import Stored
 
 
@@ -79,13 +80,31 @@ class Schedule(Stored, Pictured):
         simulate(self.orders, chain(self.stages), lambda action: 1.0)  # This raises if the orders deadlock.
 
     def _sheet(self) -> Sheet:
-        return of_schedule(self)
+        return schedule_sheet(self)
 
     def __hash__(self) -> int:
         return hash(tuple(map(tuple, self.orders)))
 
     def __repr__(self) -> str:
         return "\n".join(f"rank {rank}  {' '.join(map(repr, order))}" for rank, order in enumerate(self.orders))
+
+
+def schedule_sheet(schedule: Schedule, name: str = "A schedule") -> Sheet:
+    """Describe a schedule as it runs if F, B and W each take one unit of time on a rank."""
+    ranks = schedule.ranks
+    step = unit_time_step(schedule.orders, chain(schedule.stages), schedule.stages)
+    peak = max(peaks(schedule.orders, [ranks / schedule.stages] * schedule.stages))
+    facts = [
+        f"With F = B = W = 1 on a rank, a step takes {step.seconds:g} and is {step.idle:.0%} idle.",
+        f"At the peak, a rank holds the activations of {counted(round(peak, 2), 'microbatch')}.",
+    ]
+    if schedule.asynchronous:
+        stream = Stream.of(schedule.asynchronous, ranks, schedule.microbatches, None)
+        window = stream.window(ranks, ranks + schedule.microbatches)
+        time = makespan(simulate(window, chain(ranks), lambda a: {"F": 1, "BW": 2}.get(a.kind, 0), window=True))
+        idle = 1 - 3 * schedule.microbatches / time
+        facts += [stream_fact(stream), f"When batches follow each other, a step takes {time:g} and is {idle:.0%} idle."]
+    return Sheet(title(name, ranks, schedule.microbatches), facts, {"": step})
 
 
 def _as_action(entry: object) -> Action:

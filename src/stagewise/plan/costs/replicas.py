@@ -7,7 +7,7 @@ from stagewise.plan.grid import Grid
 from stagewise.plan.units import Unit, tensors_of
 
 GRADIENT_BUCKETS = 16
-"""Sharded gradients are sent to their owners whenever 1/GATHERED of a rank's gradient bytes has accumulated."""
+"""Sharded gradients are sent to their owners whenever 1/GRADIENT_BUCKETS of a rank's gradient bytes has accumulated."""
 
 
 class ReplicaCosts:

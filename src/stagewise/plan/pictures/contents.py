@@ -1,41 +1,11 @@
-"""Describe a schedule in a `Sheet`. `plan.summary` describes plans and profiles, with the same phrases."""
+"""The phrases and the unit-time step that the sheets of schedules, plans and profiles have in common."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
-from stagewise.plan.actions import Action, Edge, Orders, chain
-from stagewise.plan.pictures.sheet import Sheet
+from stagewise.plan.actions import Edge, Orders
 from stagewise.plan.programs.streams import Stream
-from stagewise.plan.programs.timeline import makespan, simulate
-from stagewise.plan.search import peaks
+from stagewise.plan.programs.timeline import simulate
 from stagewise.plan.step import Span, Step
-
-
-class Drawable(Protocol):
-    """What a picture needs of a `Schedule`."""
-
-    orders: list[list[Action]]
-    stages: int
-    microbatches: int
-    asynchronous: str
-
-
-def of_schedule(schedule: Drawable, name: str = "A schedule") -> Sheet:
-    """Describe a schedule as it runs if F, B and W each take one unit of time on a rank."""
-    ranks = len(schedule.orders)
-    step = unit_time_step(schedule.orders, chain(schedule.stages), schedule.stages)
-    peak = max(peaks(schedule.orders, [ranks / schedule.stages] * schedule.stages))
-    facts = [
-        f"With F = B = W = 1 on a rank, a step takes {step.seconds:g} and is {step.idle:.0%} idle.",
-        f"At the peak, a rank holds the activations of {counted(round(peak, 2), 'microbatch')}.",
-    ]
-    if schedule.asynchronous:
-        stream = Stream.of(schedule.asynchronous, ranks, schedule.microbatches, None)
-        window = stream.window(ranks, ranks + schedule.microbatches)
-        time = makespan(simulate(window, chain(ranks), lambda a: {"F": 1, "BW": 2}.get(a.kind, 0), window=True))
-        idle = 1 - 3 * schedule.microbatches / time
-        facts += [stream_fact(stream), f"When batches follow each other, a step takes {time:g} and is {idle:.0%} idle."]
-    return Sheet(title(name, ranks, schedule.microbatches), facts, {"": step})
 
 
 def unit_time_step(orders: Orders, edges: Sequence[Edge], stages: int) -> Step:

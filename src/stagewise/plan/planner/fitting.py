@@ -41,7 +41,7 @@ def out_of_memory_error(plan: Plan, request: Request) -> ConfigError:
     memories, limits = plan.forecast.memories, plan.forecast.machine.limits
     rank = max(range(plan.ranks), key=lambda rank: memories[rank].total - limits[rank])
     memory, limit = memories[rank], limits[rank]
-    uses = {**memory._asdict(), "optimizer state": memory.optimizer, "optimizer": 0}
+    uses = {**memory._asdict(), "optimizer state": memory.optimizer, "optimizer": 0}  # Zeros are not listed.
     parts = ", ".join(f"{show_bytes(size)} for {use}" for use, size in uses.items() if size)
     lasting = memory.weights + memory.gradients + memory.optimizer
     next_shard = dict(itertools.pairwise((None, *SHARDS))).get(plan.grid.shard)

@@ -94,7 +94,7 @@ def lower(
     """
     ranks = ranks_of(orders)
     sources, readers = neighbours(edges, len(orders) if window else 1 + max(ranks)[0])
-    last_actions = {action for order in orders for action in {action.stage: action for action in order}.values()}
+    last_actions = {(rank, action.stage): action for rank, order in enumerate(orders) for action in order}
     next_backwards = {a: b for order in orders for a, b in itertools.pairwise(order) if b.kind[0] == "B"}
     # Events sort by time. At equal times, a transfer (False) comes before the start of an action (True).
     events: list[tuple[tuple[float, bool], int, Instruction]] = []
@@ -107,7 +107,7 @@ def lower(
         upstream, downstream = (sources, readers) if kind == "F" else (readers, sources)
         takes = tuple(Transfer(source, stage, microbatch) for source in upstream[stage] if kind != "W")
         gives = tuple(Transfer(stage, target, microbatch) for target in downstream[stage] if kind != "W")
-        compute = Compute(action, takes, gives, action in last_actions, next_backwards.get(action))
+        compute = Compute(action, takes, gives, action == last_actions[rank, stage], next_backwards.get(action))
         events.append(((start, True), rank, compute))
         for transfer in gives:
             peer = transfer.target if window else ranks[transfer.target, microbatch]

@@ -7,17 +7,15 @@ counts its work in sweeps and never reads a clock, so the same arguments always 
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from stagewise.errors import ConfigError
 from stagewise.plan.actions import Action, Orders
-from stagewise.plan.named import Placement
 from stagewise.plan.search.problem import ROUNDING, Problem, peaks
 from stagewise.plan.search.starts import fused_variants, periodic, starts
 from stagewise.plan.search.sweep import LocalSearch
-from stagewise.plan.units import Cost
 
-__all__ = ["QUICK", "ROUNDING", "Problem", "peaks", "periodic", "search", "solve", "thorough_effort"]
+__all__ = ["QUICK", "ROUNDING", "Problem", "peaks", "periodic", "solve", "thorough_effort"]
 
 QUICK = 9
 """The effort that suits a comparison of many partitions."""
@@ -28,27 +26,11 @@ def thorough_effort(stages: int, microbatches: int) -> int:
     return max(6, min(400, 200_000 // (stages * microbatches)))
 
 
-def search(
-    placement: Placement,
-    microbatches: int,
-    costs: Sequence[Cost],
-    latency: float,
-    sizes: Sequence[float],
-    limit: float | Sequence[float],
-    effort: int | None = None,
-) -> list[list[Action]]:
-    """Return the fastest orders found for a chain of stages, with each stage's F, B and W in microbatch order.
-
-    The arguments are the fields of `Problem`, except that `limit` may be one number for all ranks. `effort` is about
-    how often the schedule is simulated, and defaults to `thorough_effort`.
-    """
-    limits = limit if isinstance(limit, Sequence) else [limit] * (max(placement) + 1)
-    problem = Problem(placement, microbatches, costs, latency, sizes, limits)
-    return solve(problem, thorough_effort(len(placement), microbatches) if effort is None else effort)[1]
-
-
 def solve(problem: Problem, effort: int) -> tuple[float, list[list[Action]]]:
-    """Return the makespan and orders of the fastest schedule found. Raise `ConfigError` if no microbatch fits."""
+    """Return the makespan and orders of the fastest schedule found. Raise `ConfigError` if no microbatch fits.
+
+    `effort` is about how often the schedule is simulated. Each stage's F, B and W stay in microbatch order.
+    """
     least = problem.by_rank(problem.sizes)
     if not problem.fits(least):
         rank = max(range(len(least)), key=lambda rank: least[rank] - problem.limits[rank])
