@@ -10,8 +10,9 @@ from torch import nn
 
 import stagewise as sw
 from stagewise.batch.arguments import Batch, summary
+from stagewise.batch.joining import joined
 from stagewise.batch.readings import form_and_rows, readings
-from stagewise.batch.rows import Rows, joined
+from stagewise.batch.rows import Rows
 
 transformers = pytest.importorskip("transformers")
 # A microbatch without images takes another path through the model than one with images.

@@ -9,8 +9,9 @@ from torch import randn
 
 import stagewise as sw
 from stagewise.batch.arguments import Batch, is_empty, summary
+from stagewise.batch.joining import joined
 from stagewise.batch.readings import UNCUT, form_and_rows, readings, unchecked
-from stagewise.batch.rows import Rows, joined
+from stagewise.batch.rows import Rows
 
 
 def form(batch, model):

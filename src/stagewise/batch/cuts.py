@@ -55,8 +55,7 @@ class Reading:
             return "The batch is not cut."
         names: dict[str, list[str]] = {}
         for name, cut in self.cuts:
-            if cut != ROWS:
-                names.setdefault(_phrase(cut), []).append(name)
+            names.setdefault(_phrase(cut), []).append(name)
         if not names:
             return ""
         clauses = [f"{listing(group)} {phrase}" for phrase, group in names.items()]

@@ -11,7 +11,6 @@ from torch import nn
 from stagewise.batch import collators
 from stagewise.batch.arguments import Batch, unwrapped
 from stagewise.batch.cuts import LIST, ROWS, WHOLE, Cut, Reading
-from stagewise.batch.joining import joined as joined
 from stagewise.batch.readings import check_filled, disagreement, unchecked
 from stagewise.batch.tree import Node, Tree, rows_of
 from stagewise.errors import ConfigError, listing
@@ -24,14 +23,10 @@ class Rows:
     The batch may also be one that `take` or `cut` has returned under the same reading.
     """
 
-    count: int
-    """The number of rows, or of documents in a flattened batch."""
-    given: bool
-    """Whether the batch contains `Microbatches`, in which case the user has chosen the cut."""
-
     def __init__(self, batch: Batch, reading: Reading, model: nn.Module | None) -> None:
         self._tree = tree = Tree(batch, model)
         self.given = any(node.is_precut for node in tree.nodes)
+        """Whether the batch contains `Microbatches`, in which case the user has chosen the cut."""
         if reading.uncut and self.given:
             reading = unchecked(batch, model)
         self._uncut = reading.uncut
@@ -46,6 +41,7 @@ class Rows:
         if error := disagreement(counts):
             raise ConfigError(error)
         self.count = next(iter(counts.values()), 1)
+        """The number of rows, or of documents in a flattened batch."""
         self._part_sizes: list[int] = []
         if self.given:
             self._part_sizes = self._sizes_of_parts(counts)
