@@ -216,7 +216,9 @@ class Pipeline:
         self._original = Original(front, options)
         self._launch = choose.start(front, options, device)
         self._finalizer = weakref.finalize(self, self._launch.finish)
-        self._paused_keys, self._dropped_keys = itertools.count(), list[int]()
+        self._paused_keys = itertools.count()
+        self._dropped_keys: list[int] = []
+        """The keys of the paused steps that the user has dropped. The workers free them at the next `forward`."""
         self._example = example
         self._history = History()
         try:
@@ -298,7 +300,8 @@ class Pipeline:
                     'forward() cannot scale a loss that it does not see. Use precision="bf16", or train_step.'
                 )
             key = next(self._paused_keys)
-            dropped, self._dropped_keys[:] = self._dropped_keys[:], []
+            dropped = self._dropped_keys.copy()
+            del self._dropped_keys[: len(dropped)]  # the garbage collector may append a key at any moment
             batch = self._prepare_batch(args, kwargs, training=True, takes_target=False)
             # With data="ends", the output stays in the process of the last stage.
             call = launch.each if options.batch_per_replica and options.data == "ends" else launch.gather

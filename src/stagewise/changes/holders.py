@@ -35,6 +35,7 @@ ARRAYS = (Tensor, np.ndarray)
 
 _MAX_ITEMS = 2000  # the items of a larger container, such as a vocabulary, are not watched
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", private.BACKWARD_HOOK_KIND}
+_module_tables = operator.itemgetter(*private.MODULE_TABLES)
 _FUNCTION_ATTRIBUTES = ("__dict__", "__defaults__", "__kwdefaults__", "__code__")
 _WRAPPERS = {
     types.MethodType: ("__self__", "__func__"),
@@ -117,7 +118,7 @@ def fingerprint(holder: Any) -> list[Any]:
     """
     if isinstance(holder, nn.Module):
         attributes = vars(holder)
-        tables = map(dict.values, _tables(attributes))
+        tables = map(dict.values, _module_tables(attributes))
         return list(map(id, itertools.chain(attributes.values(), *tables)))
     if isinstance(holder, (dict, *COLLECTIONS)):
         if len(holder) > _MAX_ITEMS:
@@ -169,9 +170,6 @@ def describe(path: Path) -> str:
         elif not isinstance(key, str | Hook):
             name += f"[{key!r}]"
     return name
-
-
-_tables = operator.itemgetter(*private.MODULE_TABLES)
 
 
 def package_of(value: Any) -> str:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 import numbers
 import types
@@ -86,7 +87,6 @@ class Watch:
     def __init__(self, start: Mapping[Root, Any], weights: set[int]) -> None:
         self.modules = {id(value) for root, value in start.items() if root.kind == "module"}
         self._weights = weights
-        self._uses: Uses | None = None
         self._entries: dict[tuple[Hashable, bool, int], Entry] = {}
         # The model and the loss are separate copy groups: what they share may be two objects in an in-process worker.
         self._add([Entry((root,), value, (), False, root.kind == "module") for root, value in start.items()])
@@ -126,21 +126,19 @@ class Watch:
                     entry.ignored = frozenset(name for name in inner if not self.uses.may_read(name))
                     self._rewatch(entry, dict.fromkeys(entry.ignored))
 
-    @property
+    @functools.cached_property
     def uses(self) -> Uses:
         """The names that the watched code reads and changes. They are worked out only when needed."""
-        if self._uses is None:
-            entries, named = [], []
-            for entry in self._entries.values():
-                function = entry.holder()
-                if isinstance(function, types.FunctionType) and "__class__" not in entry.path:
-                    names = [key for key in entry.path if isinstance(key, str) and key not in ("func", "__func__")]
-                    if names:
-                        named.append((names[-1], function))
-                    else:
-                        entries.append(function)
-            self._uses = Uses(entries, named, {cls for entry in self._entries.values() for cls in entry.classes})
-        return self._uses
+        entries, named = [], []
+        for entry in self._entries.values():
+            function = entry.holder()
+            if isinstance(function, types.FunctionType) and "__class__" not in entry.path:
+                names = [key for key in entry.path if isinstance(key, str) and key not in ("func", "__func__")]
+                if names:
+                    named.append((names[-1], function))
+                else:
+                    entries.append(function)
+        return Uses(entries, named, {cls for entry in self._entries.values() for cls in entry.classes})
 
     def _differences(self, entry: Entry, holder: Any) -> list[Change]:
         """Return how the holder differs from its entry, and bring the entry and those below it up to date."""
@@ -176,7 +174,7 @@ class Watch:
                 del self._entries[key]
                 orphans += watched.aliases
         if not all(isinstance(value, (*ATOMS, *ARRAYS)) for value in parts.values()):
-            self._uses = None
+            vars(self).pop("uses", None)  # a new value may bring new code, so the cached property is stale
         # Each new value goes to the workers by itself, and so starts a copy group.
         children = [dataclasses.replace(child, copy_group=child.path) for child in self._child_entries(entry, parts)]
         self._add(orphans + children)

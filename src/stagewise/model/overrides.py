@@ -1,7 +1,7 @@
 """Override attributes of some modules temporarily. Only the instances are changed, never their classes."""
 
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any
 
 from torch import nn
 
@@ -15,10 +15,9 @@ class Overrides:
     def __init__(self, changes: Iterable[tuple[nn.Module, str, Any]]) -> None:
         self._changes = [(vars(module), key, value, vars(module).get(key)) for module, key, value in changes]
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> None:
         for attributes, key, value, _ in self._changes:
             attributes[key] = value
-        return self
 
     def __exit__(self, *_: object) -> None:
         for attributes, key, _value, previous in self._changes:

@@ -48,7 +48,7 @@ def python_numpy_state() -> tuple[Any, ...]:
     return random.getstate(), name, np.asarray(keys).tobytes(), *rest
 
 
-def set_other_state(state: tuple[Any, ...]) -> None:
+def _set_python_numpy_state(state: tuple[Any, ...]) -> None:
     """Give Python's and NumPy's global generators the state that `python_numpy_state` returned."""
     python, name, keys, *rest = state
     random.setstate(python)
@@ -96,31 +96,31 @@ class RngTracker:
     def __init__(self, rng_key: RngKey) -> None:
         self._generators = _generators(rng_key.device)
         self._torch_states = [generator.get_state() for generator in self._generators]
-        self._other_state = python_numpy_state() if rng_key.seeds_python_rng else None
+        self._python_numpy_state = python_numpy_state() if rng_key.seeds_python_rng else None
         """The state of Python's and NumPy's generators, or None if the model does not draw from them."""
 
-    def changes(self, seeds_python_rng: bool) -> RngChanges:
-        """Return what has changed since the last call. Only `seeds_python_rng` includes Python's and NumPy's state."""
-        torch_change = other_change = None
+    def changes(self, with_python_rng: bool) -> RngChanges:
+        """Return what has changed since the last call. `with_python_rng` includes Python's and NumPy's state."""
+        torch_change = python_numpy_change = None
         states = [generator.get_state() for generator in self._generators]
         if not all(map(torch.equal, states, self._torch_states)):
             self._torch_states = states
             torch_change = tuple(state.numpy().tobytes() for state in states)
-        if seeds_python_rng and self._other_state is not None:
+        if with_python_rng and self._python_numpy_state is not None:
             state = python_numpy_state()
-            if state != self._other_state:
-                self._other_state = other_change = state
-        return torch_change, other_change
+            if state != self._python_numpy_state:
+                self._python_numpy_state = python_numpy_change = state
+        return torch_change, python_numpy_change
 
-    def apply(self, torch_change: Any, other_change: Any) -> None:
+    def apply(self, torch_change: Any, python_numpy_change: Any) -> None:
         """Put the generators into the state that `changes` returned on another rank."""
         if torch_change:
             for generator, data in zip(self._generators, torch_change, strict=False):
                 generator.set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
             self._torch_states = [generator.get_state() for generator in self._generators]
-        if other_change:
-            set_other_state(other_change)
-            self._other_state = other_change
+        if python_numpy_change:
+            _set_python_numpy_state(python_numpy_change)
+            self._python_numpy_state = python_numpy_change
 
 
 @contextlib.contextmanager
@@ -133,7 +133,7 @@ def preserved(devices: list[torch.device]) -> Iterator[None]:
     finally:
         for generator, state in torch_states:
             generator.set_state(state)
-        set_other_state(python_and_numpy)
+        _set_python_numpy_state(python_and_numpy)
 
 
 @functools.lru_cache(4096)

@@ -165,7 +165,9 @@ class Options:
         update_every = self.update_every
         if self.asynchronous == "pipedream_2bw":  # a plan has only as many microbatches as the batch it was made with
             update_every = Stream.of(self.asynchronous, self.ranks, microbatches, update_every).every
-        return Request(self.ranks, microbatches, schedule, split, recompute, 0, lean, self.grid(), update_every)
+        return Request(
+            self.ranks, microbatches, schedule, split, recompute, lean=lean, grid=self.grid(), update_every=update_every
+        )
 
     def limits(self) -> tuple[int, ...] | None:
         """Return each rank's `memory_limit` in bytes, with 0 for one that cannot be parsed, or None without a limit."""

@@ -1,6 +1,6 @@
 """The journal: what each unit, and each operation on derived tensors, returned and changed, without tensor data."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -62,7 +62,9 @@ class Codec:
 
         if isinstance(value, Tensor) and refer(value) is None:
             return b"", [self._ledger.describe(value, place)]
-        structure, tensors, _ = _ReferringPacker(refer).pack(value)
+        packer = Packer()
+        packer.persistent_id = refer
+        structure, tensors, _ = packer.pack(value)
         return structure, [self._ledger.describe(tensor, place) for tensor in tensors]
 
     def decode(self, encoded: Encoded | None, name: str, roots: dict[Hashable, Any]) -> Any:
@@ -81,11 +83,3 @@ class Codec:
             lambda key: self._shared[key[0]] if isinstance(key, list) else mutable.follow(roots, key)
         )
         return unpacker.load()
-
-
-class _ReferringPacker(Packer):
-    """Pickles a reference in place of each object for which `refer` returns one."""
-
-    def __init__(self, refer: Callable[[Any], Any]) -> None:
-        self.persistent_id = refer
-        super().__init__()

@@ -249,7 +249,7 @@ class Run(TorchFunctionMode):
         """
         with private.plain_tensors():
             arguments = self._wrap(arguments, inputs)
-            self._append(journal.Entry(name, self._codec.encode(arguments, inputs), hook=key), seeds_python_rng=True)
+            self._append(journal.Entry(name, self._codec.encode(arguments, inputs), hook=key), with_python_rng=True)
         return self._unwrap(self._run_outer_code(hook, module, *arguments))
 
     # The journal
@@ -280,7 +280,7 @@ class Run(TorchFunctionMode):
             except Exception as error:  # it matters only if a later stage replays the entry, and that stage raises
                 _log_unpicklable(name, repr(error))
                 entry = journal.Entry(name, None, adopted=adopted)
-            self._append(entry, seeds_python_rng=is_unit)
+            self._append(entry, with_python_rng=is_unit)
         return result
 
     def _encode_writes(
@@ -294,9 +294,9 @@ class Run(TorchFunctionMode):
                 keys = (*path, *part) if isinstance(part, dict) else path
                 yield self._codec.encode((path, (removed, part)), inputs, _place(keys))
 
-    def _append(self, entry: journal.Entry, seeds_python_rng: bool) -> None:
+    def _append(self, entry: journal.Entry, with_python_rng: bool) -> None:
         """Add an entry to the journal, with the generators' state, since a stage that replays it draws nothing."""
-        changes = self._rng_tracker.changes(seeds_python_rng)
+        changes = self._rng_tracker.changes(with_python_rng)
         self._recorded.append(entry._replace(rng_changes=changes) if any(changes) else entry)
         self._region = private.checkpoint_region()
 
