@@ -45,6 +45,13 @@ class Group(Transport):
         """Wait for the value that the peer passes to `send_object`, and return it."""
         return unpack(self.receive(peer)())
 
+    def gather_object(self, value: Any, root: int = 0) -> list[Any]:
+        """Return every member's value on `root`, in the order of their ranks, and an empty list on the others."""
+        if self.rank != root:
+            self.send_object(root, value)
+            return []
+        return [value if peer == root else self.recv_object(peer) for peer in range(self.ranks)]
+
     def swap(self, topic: str, messages: Mapping[int, Message], bulk: bool = False) -> dict[int, Message]:
         """Send each peer in `messages` its message, and return the message that each sends back.
 

@@ -23,7 +23,7 @@ from stagewise.options import Options
 from stagewise.plan.plan import Plan
 from stagewise.runtime.autograd import unused
 from stagewise.runtime.autograd.split_layers import KINDS
-from stagewise.runtime.engine.stage import Stage, StageRun
+from stagewise.runtime.engine.stage import Stage, StageRun, within
 from stagewise.transport.health.heartbeat import Activity
 from stagewise.values.mutable import INTERCEPTIONS
 
@@ -82,9 +82,9 @@ class Compiler:
 
     def apply(self, run: StageRun) -> None:
         """Let the stage's modules run compiled. Backward may compile too, and may run a checkpointed unit again."""
-        hook = functools.partial(self._compiling, self._forwards[run.stage.index])
-        run.around_units.append(hook)
-        run.around_autograd.append(hook)
+        wrapper = within(functools.partial(self._compiling, self._forwards[run.stage.index]))
+        run.around_units.append(wrapper)
+        run.around_autograd.append(wrapper)
 
     @contextlib.contextmanager
     def _compiling(self, forwards: dict[nn.Module, Callable[..., Any]], microbatch: int) -> Iterator[None]:

@@ -1,10 +1,15 @@
 """Set a stage up for one pass, by wrapping its actions in the features that the pass needs.
 
-A feature adds context managers to the four lists of a `StageRun`. The stage enters them in order and knows nothing
-else of them. For one microbatch they nest like this:
+Every feature does that in the same way: it adds a wrapper to one of the five lists of a `StageRun`. A wrapper is called
+as `wrapper(action, microbatch, *arguments)`, and the stage knows nothing else of it. The lists nest like this:
 
     F:  around_forward ( around_units ( the units and the loss ) )
     B:  around_backward ( around_units ( the recomputation, if any ), around_autograd ( backward ) )
+    W:  around_weight_gradients ( the deferred weight gradients )
+
+Most wrappers run their action `within` a context. Those of CUDA graphs may replay the action instead. The features
+that span a whole pass add their wrappers after these: deferred batch norm and the checks of shared state in
+`steps/passes.py`, `cuda_graphs/replay.py`, and `steps/async_updates.py`.
 """
 
 import contextlib
@@ -14,7 +19,7 @@ from collections.abc import Iterator
 from stagewise.runtime.autograd.boundary import storage_of
 from stagewise.runtime.autograd.offload import Offload
 from stagewise.runtime.compiling import Compiler
-from stagewise.runtime.engine.stage import Stage, StageRun
+from stagewise.runtime.engine.stage import Stage, StageRun, within
 from stagewise.runtime.engine.step import StepInputs, StepOutputs
 from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.tracing.stillness import NoRandomness
@@ -30,7 +35,7 @@ def stage_run(
     step_outputs: StepOutputs,
     attributes: Attributes,
 ) -> StageRun:
-    """Return the stage's run for one pass. The hooks must not refer to it, or its tensors would outlive the pass."""
+    """Return the stage's run for one pass. The wrappers must not refer to it, or its tensors would outlive the pass."""
     options = model.options
     if step_inputs.no_randomness or step_inputs.objective.watches_units:  # every operation must be seen
         compiler = None
@@ -41,8 +46,8 @@ def stage_run(
     if attributes:
         _apply_attribute_views(run, stage, step_inputs, attributes)
     if step_inputs.no_randomness:
-        run.around_forward.append(lambda _: NoRandomness())
-        run.around_backward.append(lambda _: NoRandomness())
+        run.around_forward.append(within(lambda _: NoRandomness()))
+        run.around_backward.append(within(lambda _: NoRandomness()))
     _apply_saved_tensor_hooks(run, stage, step_inputs)
     if compiler:
         compiler.apply(run)
@@ -65,8 +70,8 @@ def _apply_attribute_views(run: StageRun, stage: Stage, step_inputs: StepInputs,
             return attributes.in_backward(before_forward.pop(microbatch), True)
         return attributes.in_backward(attributes.writes[stage.index], False)
 
-    run.around_forward.append(forward)
-    run.around_backward.append(backward)
+    run.around_forward.append(within(forward))
+    run.around_backward.append(within(backward))
 
 
 def _apply_saved_tensor_hooks(run: StageRun, stage: Stage, step_inputs: StepInputs) -> None:
@@ -82,5 +87,5 @@ def _apply_saved_tensor_hooks(run: StageRun, stage: Stage, step_inputs: StepInpu
         return provider.saving(offloads.get(microbatch))
 
     if offloading or step_inputs.weight_provider:
-        run.around_units.append(saving)
-        run.around_autograd.append(lambda microbatch: provider.in_backward(step_inputs.rng_key_of(microbatch)))
+        run.around_units.append(within(saving))
+        run.around_autograd.append(within(lambda microbatch: provider.in_backward(step_inputs.rng_key_of(microbatch))))

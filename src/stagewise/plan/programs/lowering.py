@@ -32,8 +32,8 @@ class Compute:
     action: Action
     takes: tuple[Transfer, ...]
     gives: tuple[Transfer, ...]
-    last: bool = False
-    """Whether this is the stage's last action on this rank."""
+    flushes: bool = False
+    """Whether all of the stage's weight gradients must be complete afterwards, as after its last action."""
     next_backward: Action | None = None
     """The rank's next action if that is a backward, so that its offloaded activations can be prefetched."""
     weights: Weights = None

@@ -13,11 +13,12 @@ rank 1  1F2 1BW2 1U2 1F3 1BW3 1U3 1L3
 """
 
 import dataclasses
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from stagewise.plan.actions import Action, Edge, Weights
-from stagewise.plan.programs.lowering import Compute, Program, lower
+from stagewise.plan.programs.lowering import Compute, Instruction, Program, lower
 
 ASYNCHRONOUS = ("pipedream", "pipedream_2bw", "ampnet", "spectrain", "xpipe")
 STASHING = ASYNCHRONOUS[:2]
@@ -50,10 +51,7 @@ class Stream:
     def programs(self, orders: list[list[Action]], edges: Sequence[Edge]) -> list[Program]:
         """Lower a window's orders, and mark each computation with the weights that it runs on."""
         programs = lower(orders, edges, lambda action: {"F": 1.0, "BW": 2.0}.get(action.kind, 0.01), window=True)
-        return [
-            [dataclasses.replace(i, weights=self.weights(i.action)) if isinstance(i, Compute) else i for i in program]
-            for program in programs
-        ]
+        return [list(map(self._marked, program)) for program in programs]
 
     def weights(self, action: Action) -> Weights:
         """Return which weights a forward or a backward runs on."""
@@ -63,10 +61,14 @@ class Stream:
         # Even a prediction of distance 0 keeps a group's forwards on the same weights while an update comes between.
         return kind[0] if self.distance(rank, kind[0]) or (kind == "F" and self.reuse > 1) else None
 
+    def ahead(self, rank: int) -> int:
+        """Return by how many microbatches a rank's forwards run ahead of its backwards."""
+        return self.ranks - 1 - rank
+
     def distance(self, rank: int, direction: str) -> int:
         """Return how many updates ahead the weights are predicted for a forward ("F") or a backward ("B")."""
         if self.name == "spectrain":
-            return rank // 2 + (self.ranks - rank - 1 if direction == "F" else 0)
+            return rank // 2 + (self.ahead(rank) if direction == "F" else 0)
         if self.name == "xpipe":
             ahead = round((self.every + self.ranks - rank / 2 - 2) / self.every)
             return max(ahead, 0) if direction == "F" else (self.every + rank // 2 - 1) // self.every
@@ -75,7 +77,7 @@ class Stream:
     def copies(self, rank: int) -> int:
         """Return the most copies of its trained weights that a rank has at once, besides the live weights."""
         if self.name in STASHING:
-            return 1 if self.name == "pipedream_2bw" else -(-(self.ranks - 1 - rank) // self.every)
+            return 1 if self.name == "pipedream_2bw" else math.ceil(self.ahead(rank) / self.every)
         predicted = [self.weights(Action(kind, rank, 0)) is not None for kind in ("F", "BW")]
         return sum(predicted) if self.reuse > 1 else max(predicted)
 
@@ -84,14 +86,20 @@ class Stream:
         """The number of microbatches that one prediction serves."""
         return self.every if self.name == "xpipe" else 1
 
+    def _marked(self, instruction: Instruction) -> Instruction:
+        if not isinstance(instruction, Compute):
+            return instruction
+        # An update may follow any backward, so no weight gradient can wait for later ones.
+        return dataclasses.replace(instruction, weights=self.weights(instruction.action), flushes=True)
+
     def _version(self, rank: int, microbatch: int) -> int:
         """Return how many updates have gone into the weights that a microbatch runs on."""
         if self.name == "pipedream_2bw":
             return max(microbatch // self.every - 1, 0)
-        return max(microbatch - (self.ranks - 1 - rank), 0) // self.every
+        return max(microbatch - self.ahead(rank), 0) // self.every
 
     def _order(self, rank: int, start: int, stop: int, ends: Collection[int]) -> Iterator[Action]:
-        ahead = self.ranks - 1 - rank  # The rank's forwards run this many microbatches ahead of its backwards.
+        ahead = self.ahead(rank)
         for slot in range(start, stop + ahead if start == stop else stop):
             if slot < stop:
                 yield from self._with_prediction(Action("F", rank, slot))

@@ -1,6 +1,6 @@
 """Split backward, as zero-bubble schedules need it: the input gradients now (`B`), the weight gradients later (`W`).
 
-    F    `patched`    linear layers, convolutions and embeddings run as `SplitBackwardLayer`s
+    F    `patched`        linear layers, convolutions and embeddings run as `SplitBackwardLayer`s
     B    `collect`        one ordinary backward, in which those layers only queue a `DeferredWeightGrad`
     W    `apply`          the queued weight gradients are computed and added to `.grad`
 

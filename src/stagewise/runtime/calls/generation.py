@@ -48,9 +48,7 @@ class _SharedFailure(BaseException):
 
 def generate(rank: RankState, local_batch: LocalBatch) -> Any:
     """Return the result of the model's own `generate`, or None on a replica that was given no rows."""
-    while isinstance(output := _attempt(rank, local_batch), Unplanned):
-        passes.supply(rank, output)
-    return output
+    return passes.until_supplied(rank, lambda: _attempt(rank, local_batch))
 
 
 def _attempt(rank: RankState, local_batch: LocalBatch) -> Any:

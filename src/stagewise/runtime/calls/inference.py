@@ -12,7 +12,6 @@ from stagewise.runtime.engine.step import StepInputs
 from stagewise.runtime.model_state import tensor_parallel_checks
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.steps import passes
-from stagewise.runtime.steps.gathering import gather
 from stagewise.runtime.steps.intake import LocalBatch
 from stagewise.values.message import pack
 
@@ -49,7 +48,7 @@ class Inference:
         if context.tp_rank > 0:  # it has the same outputs as tensor-parallel rank 0
             parts = []
         elif not rank.options.batch_per_replica:
-            parts = [part for replica_parts in gather(context.dp_group, parts) for part in replica_parts]
+            parts = [part for replica_parts in context.dp_group.gather_object(parts) for part in replica_parts]
         joined = {}
 
         def join() -> bool:

@@ -6,7 +6,7 @@ from typing import TypeVar
 from stagewise.batch.arguments import Batch
 from stagewise.runtime.autoplan.planning import Planning
 from stagewise.runtime.calls.decisions import CallSpec, Decisions
-from stagewise.runtime.cuda_graphs.stage import CudaGraphMismatch
+from stagewise.runtime.cuda_graphs.replay import CudaGraphMismatch
 from stagewise.runtime.engine.executor import Unplanned
 from stagewise.runtime.engine.step import StepInputs
 from stagewise.runtime.losses.sums import Miscounted, UnprobedPath
@@ -69,7 +69,7 @@ class BatchRunner:
                 continue
             if isinstance(result, Unplanned):
                 passes.supply(self._rank, result)
-            elif not isinstance(result, CudaGraphMismatch):  # a misfit has already dropped its CUDA graphs
+            elif not isinstance(result, CudaGraphMismatch):  # for that, the graphs have been dropped already
                 tried.append(local_batch.decision)
                 surprise = UnprobedPath(0) if isinstance(result, Miscounted) else result
                 self._decisions.revise(spec, local_batch, surprise, tried, temporary)

@@ -26,7 +26,6 @@ from stagewise.runtime.losses.objective import StopForward
 from stagewise.runtime.losses.output import add_main_loss
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.steps import passes
-from stagewise.runtime.steps.gathering import gather
 from stagewise.runtime.steps.intake import LocalBatch, in_one_piece
 from stagewise.runtime.surveying.remote_weights import Borrow, run_on_rank_zero, throwaway_copy
 from stagewise.runtime.tracing.stillness import NoRandomness
@@ -46,7 +45,7 @@ def verify(rank: RankState, local_batch: LocalBatch, step_inputs: StepInputs) ->
     """Run the pass and the unsplit model, and raise an error if they differ. All workers must call this."""
     model, context, decision = rank.model, rank.context, local_batch.decision
     speaks_for_replica = context.pp_rank == 0 and context.tp_rank == 0
-    by_worker = gather(context.world_group, step_inputs.microbatches if speaks_for_replica else [])
+    by_worker = context.world_group.gather_object(step_inputs.microbatches if speaks_for_replica else [])
     microbatches = [microbatch for sent in by_worker for microbatch in sent]
     expected: list[_Expected] = []  # only global rank 0 fills this, and the last entry counts
 
@@ -80,7 +79,7 @@ def verify(rank: RankState, local_batch: LocalBatch, step_inputs: StepInputs) ->
         run_on_rank_zero(model, "verify", run_loop)
     with context.activity.long_timeout():
         local = {name: outcome.gradients.get(name) for name in model.param_placement.owned()}
-        shares = gather(context.world_group, model.param_placement.tensor_parallel.gather(local))
+        shares = context.world_group.gather_object(model.param_placement.tensor_parallel.gather(local))
         gradients = {name: gradient for share in shares for name, gradient in share.items()}
         reference = f"a loop over the microbatches, because {why_loop}" if why_loop else "the whole batch"
         return context.broadcast("verify", lambda: _compare(rank, outcome.loss, gradients, expected[-1], reference))

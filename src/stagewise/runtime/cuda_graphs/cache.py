@@ -11,7 +11,6 @@ import contextlib
 import gc
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,10 +22,10 @@ from stagewise.model.scope import AbsentTensorUsed
 from stagewise.runtime.cuda_graphs import recorder
 from stagewise.runtime.cuda_graphs.audit import Uncapturable
 from stagewise.runtime.cuda_graphs.capture import Capture, MakeStageRun, Sample
+from stagewise.runtime.cuda_graphs.replay import Replayer, StageGraphs
 from stagewise.runtime.cuda_graphs.slot import Slot
-from stagewise.runtime.cuda_graphs.stage import ReplayingStage, StageGraphs
 from stagewise.runtime.cuda_graphs.state import CapturedState
-from stagewise.runtime.engine.stage import Stage
+from stagewise.runtime.engine.stage import Stage, StageRun
 from stagewise.runtime.engine.step import StepInputs, StepOutputs
 from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.model_state.rollback import Rollback
@@ -54,8 +53,10 @@ class CudaGraphCache:
         self._obstacles = {stage.index: self._obstacle(stage) for stage in stages}
         """Why each stage runs eagerly whatever its inputs are, or "" if it need not."""
 
-    def wrap(self, runs: dict[int, Any], step_inputs: StepInputs, step_outputs: StepOutputs) -> dict[int, Any]:
-        """Return the stages' runs for a training pass, with a `ReplayingStage` around each that has no obstacle.
+    def apply(
+        self, runs: dict[int, StageRun], step_inputs: StepInputs, step_outputs: StepOutputs
+    ) -> dict[int, Replayer]:
+        """Let each stage of a training pass that has no obstacle replay its graphs, and return those stages' replayers.
 
         Call this before the pass sets the accumulated gradients aside.
         """
@@ -68,18 +69,18 @@ class CudaGraphCache:
             self._obstacles[stage.index] = self._obstacle(stage) or ("" if replays else _WHOLE_LOSS)
         if not all(self._obstacles.values()):
             self._validate()
-        return runs | {
-            index: ReplayingStage(run, self._graphs[index], step_inputs, step_outputs)
+        return {
+            index: Replayer(run, self._graphs[index], step_inputs, step_outputs)
             for index, run in runs.items()
             if not self._obstacles[index]
         }
 
-    def capture(self, runs: dict[int, Any], rng_key: RngKey) -> None:
-        """After a pass has succeeded, capture the signatures that have recurred. `runs` is the result of `wrap`."""
+    def capture(self, replayers: dict[int, Replayer], rng_key: RngKey) -> None:
+        """After a pass has succeeded, capture the signatures that have recurred."""
         due = []
         for stage in self._stages:
             if not self._obstacles[stage.index]:
-                graphs, samples = self._graphs[stage.index], runs[stage.index].samples
+                graphs, samples = self._graphs[stage.index], replayers[stage.index].samples
                 recurring = [signature for signature in samples if hash(signature) in graphs.seen]
                 room = max(_MAX_CAPTURED - len(graphs.slots) - len(graphs.eager), 0)
                 due += [(stage, graphs, signature, samples[signature]) for signature in recurring[:room]]
@@ -95,9 +96,8 @@ class CudaGraphCache:
                     except Uncapturable as reason:
                         graphs.eager[signature] = str(reason)
                     except (Exception, AbsentTensorUsed) as error:
-                        graphs.eager[signature] = f"capturing failed with {type(error).__name__}: {error}".splitlines()[
-                            0
-                        ]
+                        first_line = str(error).partition("\n")[0]
+                        graphs.eager[signature] = f"capturing failed with {type(error).__name__}: {first_line}"
                     logger.info("Tried to capture stage %d: %s.", stage.index, graphs.eager.get(signature, "done"))
 
     def remarks(self, after: Callable[[], None] = lambda: None) -> list[str]:

@@ -99,7 +99,8 @@ class Capture:
         with self._recording(no_draws="during backward"):
             slot.input_grads = run.backward(0, slot.output_grads, self._sample.split)
         with self._recording(no_draws="during backward"):
-            run.weight_gradients(0, last=True)
+            run.weight_gradients(0)
+            run.flush()
         slot.backwards = [replay for _, replay in self._graphs]
         sent = [t for message in (*slot.outputs.values(), *slot.input_grads.values()) for t in message.tensors]
         if not all(is_plain(tensor) and tensor.device == self._rng_key.device for tensor in sent):

@@ -24,7 +24,7 @@ from stagewise.parallel.tensor_parallel import PeerLeftAction
 from stagewise.plan.actions import Action, Weights
 from stagewise.plan.programs.lowering import Change, Compute, Instruction, Receive, Send, Transfer
 from stagewise.plan.step import Span
-from stagewise.runtime.engine.stage import Messages
+from stagewise.runtime.engine.stage import Messages, StageRun
 from stagewise.runtime.engine.step import StepInputs
 from stagewise.runtime.engine.timing import clock
 from stagewise.transport.base import Pending
@@ -58,22 +58,8 @@ def failure_of(
     return context.report_failure(error, doing)
 
 
-class StageActions(Protocol):
-    """What the executor asks of a stage. `StageRun` documents each method."""
-
-    @property
-    def scope(self) -> Scope | None: ...
-    def has(self, microbatch: int) -> bool: ...
-    def forward(self, microbatch: int, inputs: Messages) -> Messages: ...
-    def expect_backward(self, microbatch: int) -> None: ...
-    def backward(self, microbatch: int, gradients: Messages, split: bool) -> Messages: ...
-    def weight_gradients(self, microbatch: int, last: bool) -> None: ...
-    def flush(self) -> None: ...
-    def finish(self) -> None: ...
-
-
 class WeightChanges(Protocol):
-    """What the executor asks for under an asynchronous schedule. `AsyncStage` documents each method."""
+    """What the executor asks for under an asynchronous schedule. `AsyncUpdates` documents each method."""
 
     def use(self, weights: Weights) -> None: ...
     def reduce_gradients(self, healthy: bool) -> bool: ...
@@ -84,13 +70,14 @@ class Executor:
     """Runs one rank's program. It keeps its state between calls of `run`, so a program may be run in pieces."""
 
     def __init__(
-        self,
-        context: ParallelContext,
-        stages: Mapping[int, StageActions],
-        step_inputs: StepInputs | None = None,
-        changes: WeightChanges | None = None,
+        self, context: ParallelContext, step_inputs: StepInputs | None = None, changes: WeightChanges | None = None
     ) -> None:
-        self._context, self._stages, self._changes, self._activity = context, stages, changes, context.activity
+        self._context, self._changes, self._activity = context, changes, context.activity
+        self.batches: dict[int, Mapping[int, StageRun]] = {}
+        """The stages of each batch under way, by the number that the program gives the batch's first microbatch.
+
+        The caller fills this in. Only an asynchronous schedule has more than one batch.
+        """
         self._spans = step_inputs.spans if step_inputs else None
         self._weight_provider = step_inputs.weight_provider if step_inputs else None
         self._ready: dict[Transfer, Message] = {}
@@ -120,19 +107,13 @@ class Executor:
             self._ready[transfer] = pending()
         transport.flush()
 
-    def finish(self, complete: bool) -> bool:
-        """Raise this rank's failure, if it had one. Return False if it gave up because another rank had failed.
-
-        `complete` says that all backwards have run, so that the stages should have nothing left.
-        """
+    def finish(self) -> bool:
+        """Raise this rank's failure, if it had one. Return False if it gave up because another rank had failed."""
         if self._failure:
             try:
                 raise self._failure
             finally:  # its traceback leads back to this executor, and the cycle would keep the stages' tensors
                 self._failure = None
-        if complete and not self._abandoned:
-            for stage in self._stages.values():
-                stage.finish()
         return not self._abandoned
 
     def _compute(self, instruction: Compute) -> None:
@@ -167,25 +148,32 @@ class Executor:
         return inputs
 
     def _act(self, instruction: Compute, inputs: Messages) -> Messages:
-        kind, index, microbatch = instruction.action
-        stage = self._stages[index]
-        if not stage.has(microbatch):  # only other replicas have it
-            if instruction.last:
-                stage.flush()
-            return {transfer.target: _NOTHING for transfer in instruction.gives}
+        kind = instruction.action.kind
+        stage, microbatch = self._locate(instruction.action)
         if self._changes:
             self._changes.use(instruction.weights)
-        if upcoming := instruction.next_backward:
-            self._stages[upcoming.stage].expect_backward(upcoming.microbatch)
-        if kind == "F":
-            return stage.forward(microbatch, inputs)
-        outputs = stage.backward(microbatch, inputs, kind == "B") if kind != "W" else {}
-        if kind != "B":
-            stage.weight_gradients(microbatch, instruction.last)
+        if instruction.next_backward:
+            next_stage, next_microbatch = self._locate(instruction.next_backward)
+            next_stage.expect_backward(next_microbatch)
+        if not stage.has(microbatch):  # only other replicas have it
+            outputs = {transfer.target: _NOTHING for transfer in instruction.gives}
+        elif kind == "F":
+            outputs = stage.forward(microbatch, inputs)
+        else:
+            outputs = stage.backward(microbatch, inputs, kind == "B") if kind != "W" else {}
+            if kind != "B":
+                stage.weight_gradients(microbatch)
+        if instruction.flushes:
+            stage.flush()
         return outputs
 
+    def _locate(self, action: Action) -> tuple[StageRun, int]:
+        """Return the stage that runs an action, and the number of the action's microbatch within its batch."""
+        start = max(start for start in self.batches if start <= action.microbatch)
+        return self.batches[start][action.stage], action.microbatch - start
+
     def _fail(self, error: BaseException, instruction: Compute, inputs: Messages) -> None:
-        scope = self._stages[instruction.action.stage].scope
+        scope = self._locate(instruction.action)[0].scope
         doing = f"{instruction}, unit {scope.unit}" if scope and scope.unit else str(instruction)
         if shapes := [list(tensor.shape) for message in inputs.values() for tensor in message.tensors]:
             doing += f", given shapes {shapes}"

@@ -10,7 +10,7 @@ A schedule's `BW` is a `B` that queues nothing. Messages come in and go out by t
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -34,16 +34,16 @@ from stagewise.runtime.tracking.snapshot import Snapshot
 from stagewise.runtime.weights.provider import WeightProvider
 from stagewise.values.message import Message
 
+T = TypeVar("T")
+
 Messages = dict[int, Message]
 """Messages by the stage that sent them or is to get them."""
 
-Hook = Callable[[int], contextlib.AbstractContextManager[Any]]
-"""Makes a feature's context for one microbatch; see `runtime/features.py`."""
+Wrapper = Callable[..., Any]
+"""A feature's wrapper of an action: `wrapper(action, microbatch, *arguments)`. See `runtime/features.py`."""
 
 _OUTSIDE = -1
 """Stands in place of a stage for a loss that runs outside the stages: on the whole batch, or in the caller."""
-
-_NO_HOOKS = contextlib.nullcontext()
 
 
 class _Graph(NamedTuple):
@@ -122,14 +122,15 @@ class StageRun:
         self._without_gradient = stage.trained_parameters()
         self.offloads: dict[int, Offload] = {}
         """The activations in host memory, by microbatch."""
-        self.around_forward: list[Hook] = []
-        self.around_backward: list[Hook] = []
-        self.around_units: list[Hook] = []
-        self.around_autograd: list[Hook] = []
+        self.around_forward: list[Wrapper] = []
+        self.around_backward: list[Wrapper] = []
+        self.around_weight_gradients: list[Wrapper] = []
+        self.around_units: list[Wrapper] = []
+        self.around_autograd: list[Wrapper] = []
         self.scope: Scope | None = None
         """The scope of the forward that is running or has failed, which knows the unit that it had reached."""
-        self.loss_gradient: Callable[[Tensor, float], Tensor] = torch.full_like
-        """Makes the gradient that backward starts from, given the microbatch's loss and weight."""
+        self.loss_gradient = lambda loss, microbatch: torch.full_like(loss, step_inputs.weights[microbatch])
+        """Makes the gradient that a microbatch's backward starts from."""
 
     def has(self, microbatch: int) -> bool:
         """Return False for a microbatch that only other replicas have."""
@@ -137,12 +138,36 @@ class StageRun:
 
     def forward(self, microbatch: int, inputs: Messages) -> Messages:
         """Run the units on one microbatch, note its loss and metrics, and return what later stages read."""
+        return _wrapped(self._forward, self.around_forward)(microbatch, inputs)
+
+    def expect_backward(self, microbatch: int) -> None:
+        """Start to bring the microbatch's offloaded activations back to the device."""
+        if microbatch in self.offloads:
+            self.offloads.pop(microbatch).fetch()
+
+    def backward(self, microbatch: int, gradients: Messages, split: bool) -> Messages:
+        """Return the gradients of the inputs. If `split`, the weights' gradients wait for `weight_gradients`."""
+        return _wrapped(self._backward, self.around_backward)(microbatch, gradients, split)
+
+    def weight_gradients(self, microbatch: int) -> None:
+        """Add the weight gradients that the microbatch's backward queued. Small ones may wait for `flush`."""
+        _wrapped(self._add_deferred, self.around_weight_gradients)(microbatch)
+
+    def flush(self) -> None:
+        """Add the small weight gradients that were waiting to be computed together with later ones."""
+        self._weight_gradients.flush()
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether every forward has had its backward and its weight gradients."""
+        return not self._kept and not self._deferred
+
+    def _forward(self, microbatch: int, inputs: Messages) -> Messages:
         stage, weight, checkpoint = self.stage, self._inputs.weights[microbatch], None
-        with _entered(self.around_forward, microbatch):
-            if stage.recomputes(microbatch, self._inputs):
-                copies = {source: _cloned(message) for source, message in inputs.items()}  # a unit may work in place
-                checkpoint = _Checkpoint(copies, Snapshot(stage.tensors, stage.names))
-            graph, scope = self._run(microbatch, inputs)
+        if stage.recomputes(microbatch, self._inputs):
+            copies = {source: _cloned(message) for source, message in inputs.items()}  # a unit may work in place
+            checkpoint = _Checkpoint(copies, Snapshot(stage.tensors, stage.names))
+        graph, scope = _wrapped(self._run_units, self.around_units)(microbatch, inputs)
         if self._training:
             self._kept[microbatch] = checkpoint or graph
         if scope.metrics and weight:
@@ -158,95 +183,77 @@ class StageRun:
             self._outputs.handed[stage.index, microbatch] = messages.pop(_OUTSIDE)
         return messages
 
-    def expect_backward(self, microbatch: int) -> None:
-        """Start to bring the microbatch's offloaded activations back to the device."""
-        if microbatch in self.offloads:
-            self.offloads.pop(microbatch).fetch()
-
-    def backward(self, microbatch: int, gradients: Messages, split: bool) -> Messages:
-        """Return the gradients of the inputs. If `split`, the weights' gradients wait for `weight_gradients`."""
+    def _backward(self, microbatch: int, gradients: Messages, split: bool) -> Messages:
         kept = self._kept.pop(microbatch)
         if answer := self._inputs.answers.pop((self.stage.index, microbatch), None):
             tensors = [tensor.to(self._inputs.rng_key.device, copy=True) for tensor in answer.tensors]
             gradients = gradients | {_OUTSIDE: answer._replace(tensors=tensors)}
         self.expect_backward(microbatch)
-        with _entered(self.around_backward, microbatch):
-            if isinstance(kept, _Graph):
-                return self._backward(microbatch, kept, gradients, split)
-            latest = Snapshot(self.stage.tensors, self.stage.names)
-            try:
-                kept.state.restore()
-                kept, scope = self._run(microbatch, kept.inputs)
-                scope.observer = None
-                return self._backward(microbatch, kept, gradients, split)
-            finally:
-                latest.restore()
+        run_autograd = _wrapped(self._run_autograd, self.around_autograd)
+        if isinstance(kept, _Graph):
+            return run_autograd(microbatch, kept, gradients, split)
+        latest = Snapshot(self.stage.tensors, self.stage.names)
+        try:
+            kept.state.restore()
+            kept, scope = _wrapped(self._run_units, self.around_units)(microbatch, kept.inputs)
+            scope.observer = None
+            return run_autograd(microbatch, kept, gradients, split)
+        finally:
+            latest.restore()
 
-    def weight_gradients(self, microbatch: int, last: bool) -> None:
-        """Add the weight gradients that the microbatch's backward queued. `last` marks the stage's final `W`."""
+    def _add_deferred(self, microbatch: int) -> None:
         self._weight_gradients.apply(self._deferred.pop(microbatch))
-        if last:
-            self.flush()
 
-    def flush(self) -> None:
-        """Add the small weight gradients that were waiting to be computed together with later ones."""
-        self._weight_gradients.flush()
-
-    def finish(self) -> None:
-        assert not self._kept and not self._deferred, "The checker proved that nothing would be left over."
-
-    def _run(self, microbatch: int, inputs: Messages) -> tuple[_Graph, Scope]:
+    def _run_units(self, microbatch: int, inputs: Messages) -> tuple[_Graph, Scope]:
         """Run the units and the loss, for a forward or for its recomputation."""
         stage, step_inputs, objective = self.stage, self._inputs, self._inputs.objective
         batch, device = step_inputs.microbatches[microbatch], step_inputs.rng_key.device
         returns_output = step_inputs.goal == "output" or step_inputs.pauses
-        with _entered(self.around_units, microbatch):
-            entrances = {source: Entrance(message) for source, message in inputs.items()}
-            received = {source: entrance.release() for source, entrance in entrances.items()}
-            self.scope = scope = self._provider.scope(step_inputs.rng_key_of(microbatch), returns_output)
-            scope.observer = objective.observer(scope, stage.last, step_inputs.first + microbatch)
-            with scope, self._weight_gradients.patched(microbatch not in self._unsplit), self._autocast():
-                try:
-                    if self._idle:
-                        raise StopForward
-                    values, output = stage.run(functools.partial(batch.call, device), received, scope)
-                    if stage.last and scope.observer:
-                        scope.observer.end(output)
-                except StopForward:  # the rest of the model is left to a loss on the whole batch
-                    values = {reader: () for source, reader in stage.plan.crossings if source == stage.index}
-                    output = None
-                values = self._provider.leaving(values)
-                if handed := objective.hand_over(scope):
-                    values[_OUTSIDE] = handed
-                elif stage.last and step_inputs.pauses:
-                    values[_OUTSIDE] = huggingface.without_cache(output)
-                elif stage.last and returns_output:
-                    self._outputs.outputs[microbatch] = output
-                elif stage.last and objective.computes_loss:
-                    add_main_loss(scope, output, copy_to_device(batch.target, device), self._loss_fn)
-            self.scope = None
-            for entrance in entrances.values():
-                entrance.check()
-            loss = _total(scope.losses, step_inputs.weights[microbatch])
-            return _Graph(entrances, {reader: Exit(value) for reader, value in values.items()}, loss), scope
+        entrances = {source: Entrance(message) for source, message in inputs.items()}
+        received = {source: entrance.release() for source, entrance in entrances.items()}
+        self.scope = scope = self._provider.scope(step_inputs.rng_key_of(microbatch), returns_output)
+        scope.observer = objective.observer(scope, stage.last, step_inputs.first + microbatch)
+        with scope, self._weight_gradients.patched(microbatch not in self._unsplit), self._autocast():
+            try:
+                if self._idle:
+                    raise StopForward
+                values, output = stage.run(functools.partial(batch.call, device), received, scope)
+                if stage.last and scope.observer:
+                    scope.observer.end(output)
+            except StopForward:  # the rest of the model is left to a loss on the whole batch
+                values = {reader: () for source, reader in stage.plan.crossings if source == stage.index}
+                output = None
+            values = self._provider.leaving(values)
+            if handed := objective.hand_over(scope):
+                values[_OUTSIDE] = handed
+            elif stage.last and step_inputs.pauses:
+                values[_OUTSIDE] = huggingface.without_cache(output)
+            elif stage.last and returns_output:
+                self._outputs.outputs[microbatch] = output
+            elif stage.last and objective.computes_loss:
+                add_main_loss(scope, output, copy_to_device(batch.target, device), self._loss_fn)
+        self.scope = None
+        for entrance in entrances.values():
+            entrance.check()
+        loss = _total(scope.losses, step_inputs.weights[microbatch])
+        return _Graph(entrances, {reader: Exit(value) for reader, value in values.items()}, loss), scope
 
-    def _backward(self, microbatch: int, graph: _Graph, gradients: Messages, split: bool) -> Messages:
-        with _entered(self.around_autograd, microbatch):
-            roots: list[Any] = []
-            root_gradients: list[Tensor] = []
-            for reader, exit in graph.exits.items():
-                roots += exit.roots(gradients[reader])
-                root_gradients += gradients[reader].tensors
-            if graph.loss is not None and graph.loss.requires_grad:
-                roots.append(graph.loss)
-                root_gradients.append(self.loss_gradient(graph.loss, self._inputs.weights[microbatch]))
-            run = functools.partial(private.backward, roots, root_gradients)
-            deferred = self._weight_gradients.collect(run, split, microbatch not in self._unsplit) if roots else []
-            self._deferred[microbatch] = deferred
-            input_gradients = {source: entrance.answer() for source, entrance in graph.entrances.items()}
-            if self._without_gradient:
-                self._unshare(deferred, root_gradients, input_gradients)
-            return input_gradients
+    def _run_autograd(self, microbatch: int, graph: _Graph, gradients: Messages, split: bool) -> Messages:
+        roots: list[Any] = []
+        root_gradients: list[Tensor] = []
+        for reader, exit in graph.exits.items():
+            roots += exit.roots(gradients[reader])
+            root_gradients += gradients[reader].tensors
+        if graph.loss is not None and graph.loss.requires_grad:
+            roots.append(graph.loss)
+            root_gradients.append(self.loss_gradient(graph.loss, microbatch))
+        run = functools.partial(private.backward, roots, root_gradients)
+        deferred = self._weight_gradients.collect(run, split, microbatch not in self._unsplit) if roots else []
+        self._deferred[microbatch] = deferred
+        input_gradients = {source: entrance.answer() for source, entrance in graph.entrances.items()}
+        if self._without_gradient:
+            self._unshare(deferred, root_gradients, input_gradients)
+        return input_gradients
 
     def _unshare(self, deferred: list[DeferredWeightGrad], root_gradients: list[Tensor], sent: Messages) -> None:
         """Copy each parameter's first `.grad` if it shares memory with a gradient that is still needed.
@@ -264,14 +271,21 @@ class StageRun:
                     parameter.grad = gradient.clone()
 
 
-def _entered(hooks: list[Hook], microbatch: int) -> contextlib.AbstractContextManager[Any]:
-    """Enter the hooks' contexts in order, and return one context that leaves them all."""
-    if not hooks:
-        return _NO_HOOKS
-    with contextlib.ExitStack() as stack:
-        for hook in hooks:
-            stack.enter_context(hook(microbatch))
-        return stack.pop_all()
+def within(context_for: Callable[[int], contextlib.AbstractContextManager[Any]]) -> Wrapper:
+    """Return a wrapper that runs its action within `context_for(microbatch)`."""
+
+    def wrapper(action: Callable[..., Any], microbatch: int, *arguments: Any) -> Any:
+        with context_for(microbatch):
+            return action(microbatch, *arguments)
+
+    return wrapper
+
+
+def _wrapped(action: Callable[..., T], wrappers: list[Wrapper]) -> Callable[..., T]:
+    """Return the action within its wrappers, of which the first is the outermost."""
+    for wrapper in reversed(wrappers):
+        action = functools.partial(wrapper, action)
+    return action
 
 
 def _cloned(message: Message) -> Message:

@@ -23,7 +23,7 @@ from stagewise.runtime.engine.step import StepInputs
 from stagewise.runtime.losses.sums import SumsObjective
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.steps import optimizer_trial, passes, update
-from stagewise.runtime.steps.async_stage import AsyncStage
+from stagewise.runtime.steps.async_updates import AsyncUpdates
 from stagewise.runtime.weights.stash import WeightStash
 
 
@@ -66,8 +66,10 @@ class AsyncStream:
         self._checker = Checker(context.pp_size, self._edges)
         parameters = rank.model.param_placement.parameters
         self._stash = WeightStash(self._stream, context.pp_rank, parameters, optimization.optimizer)
-        self._stage = AsyncStage(rank, self._stash)
-        self._executor = Executor(context, {context.pp_rank: self._stage}, changes=self._stage)
+        self._updates = AsyncUpdates(rank, self._stash)
+        self._executor = Executor(context, changes=self._updates)
+        self._unfinished: dict[int, passes.Pass] = {}
+        """The earlier batches that still have backwards to run on this rank, by their first microbatch's number."""
         if context.dp_rank:  # every replica has the sum of the pending gradients, which must count only once
             gradients.pop_all(parameters)
 
@@ -81,10 +83,10 @@ class AsyncStream:
         self._fed = start + count
         self._batch_ends = [*self._batch_ends[-rank.context.pp_size :], self._fed - 1]
         factors = [1.0] * count if step_inputs.objective.is_sum() else self._factors(step_inputs, start)
-        self._stage.admit(batch, start, factors)
+        self._updates.apply(batch, start, factors)
         with self._tearing_on_failure():
-            self._run_window(start, batch)
-            loss, metrics = batch.conclude(lambda: self._executor.finish(complete=False), before.snapshot, keep=True)
+            self._run_window(start, {start: batch})
+            loss, metrics = batch.conclude(self._executor.finish, before.snapshot, keep=True)
             rank.partition.state_checks.end(None, before, step_inputs.counts, audit=False, keep=True)
         if self._optimization.scheduler is not None:
             self.lr = rank.context.all_gather("the learning rate", lambda: self._optimization.lr)[-1]
@@ -93,24 +95,30 @@ class AsyncStream:
     def drain(self) -> int:
         """Run the remaining backwards, and return how many microbatches' gradients still wait for an update."""
         with self._tearing_on_failure():
-            self._run_window(self._fed, None)
-            self._stage.reduce_gradients(healthy=True)
-            self._rank.context.all_gather_pp("draining", lambda: self._executor.finish(complete=False))
+            self._run_window(self._fed, {})
+            self._updates.reduce_gradients(healthy=True)
+            self._rank.context.all_gather_pp("draining", self._executor.finish)
         self._checker.finish()
         self._note_overflows(fed=False)
         return self._fed % self._stream.every
 
-    def _run_window(self, start: int, newest: passes.Pass | None) -> None:
+    def _run_window(self, start: int, new: dict[int, passes.Pass]) -> None:
+        """Run the program from microbatch `start` on. `new` has the batch that begins there, unless this drains."""
+        context = self._rank.context
         programs = self._stream.programs(self._stream.window(start, self._fed, self._batch_ends), self._edges)
         self._checker.play(programs)
-        for batch in self._stage.batches:
-            if batch is not newest:
-                batch.attributes.renew()
+        for batch in self._unfinished.values():
+            batch.attributes.renew()
+        batches = self._unfinished | new
+        self._executor.batches = {first: batch.stages for first, batch in batches.items()}
         try:
             with torch.enable_grad(), self._rank.model.param_placement.guarded():
-                self._executor.run(programs[self._rank.context.pp_rank])
+                self._executor.run(programs[context.pp_rank])
         finally:
             self._stash.use(None)
+            self._executor.batches = {}
+        done = self._fed - self._stream.ahead(context.pp_rank)
+        self._unfinished = {first: batch for first, batch in batches.items() if first + batch.step_inputs.count > done}
 
     def _factors(self, step_inputs: StepInputs, start: int) -> list[float]:
         """Return the factors that turn the microbatches' weights in their batch into their weights in their update.
@@ -131,9 +139,9 @@ class AsyncStream:
         """Tell the loss scaler what the ranks' updates have met, and return whether any was skipped."""
         if (scaler := self._rank.training.scaler) is None:
             return False
-        shares = self._rank.context.all_gather("looking for overflows", lambda: self._stage.overflows)
+        shares = self._rank.context.all_gather("looking for overflows", lambda: self._updates.overflows)
         scales = {scale for share in shares for scale in share}
-        self._stage.overflows.clear()
+        self._updates.overflows.clear()
         # Earlier ranks meet an overflow a call later, when the scale has already been lowered for it.
         is_new = any(scale <= scaler.scale for scale in scales)
         if is_new or (fed and not scales):
@@ -148,8 +156,8 @@ class AsyncStream:
         except RankLost:
             raise
         except PipelineError as error:
-            scheduled = self._rank.context.all_gather("aligning the schedulers", lambda: self._stage.scheduled)
-            self._stage.step_scheduler_until(max(scheduled))
+            scheduled = self._rank.context.all_gather("aligning the schedulers", lambda: self._updates.scheduled)
+            self._updates.step_scheduler_until(max(scheduled))
             if isinstance(error, Unplanned):
                 name, _, stage, _ = error.args
                 error = ConfigError(f"Stage {stage} uses {name} on a branch that planning did not see.")

@@ -10,7 +10,7 @@ import functools
 import logging
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -19,8 +19,9 @@ from stagewise.errors import ConfigError, PipelineError, listing
 from stagewise.model.state import blueprint
 from stagewise.parallel import replicas, ties
 from stagewise.plan.programs.lowering import Program
-from stagewise.runtime.cuda_graphs.stage import CudaGraphMismatch
-from stagewise.runtime.engine.executor import Executor, StageActions, Unplanned
+from stagewise.runtime.cuda_graphs.replay import CudaGraphMismatch
+from stagewise.runtime.engine.executor import Executor, Unplanned
+from stagewise.runtime.engine.stage import within
 from stagewise.runtime.engine.step import StepInputs, StepOutputs, combined
 from stagewise.runtime.losses.joining import JoinObjective, NeedsMoreResults, Unjoinable
 from stagewise.runtime.losses.sums import Miscounted, UnprobedPath
@@ -35,6 +36,8 @@ from stagewise.runtime.weights.zero import provider_for
 from stagewise.values.message import Message
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 Replan = Unplanned | CudaGraphMismatch | Miscounted | UnprobedPath | NeedsMoreResults | Unjoinable
 """The reasons for which a pass must be tried again. Within a pass they reach all workers as any error does."""
@@ -75,8 +78,7 @@ def attempt(rank: RankState, step_inputs: StepInputs, keep_buffers: bool = True)
     this_pass = Pass(rank, step_inputs)
     this_pass.watch(partition.state_checks.watching(this_pass.attributes))
     graphs = partition.graphs if training and not (step_inputs.no_randomness or pauses) else None
-    if graphs:
-        this_pass.actions = graphs.wrap(this_pass.stages, this_pass.step_inputs, this_pass.step_outputs)
+    replayers = graphs.apply(this_pass.stages, this_pass.step_inputs, this_pass.step_outputs) if graphs else {}
     try:
         outcome = this_pass.run(program, training and not pauses, keep_buffers, before_loss)
     except PipelineError as error:
@@ -85,7 +87,7 @@ def attempt(rank: RankState, step_inputs: StepInputs, keep_buffers: bool = True)
         logger.info("The pass is tried again after %s.", type(error).__name__)
         return copy.copy(error)  # without the traceback, which would keep the pass's tensors
     if graphs:
-        capture = functools.partial(graphs.capture, this_pass.actions, step_inputs.rng_key)
+        capture = functools.partial(graphs.capture, replayers, step_inputs.rng_key)
         partition.remark("cuda_graphs", graphs.remarks(after=capture))
     return outcome._replace(paused=this_pass) if pauses else outcome
 
@@ -99,9 +101,14 @@ def rehearse(rank: RankState, step_inputs: StepInputs) -> Outcome | Replan:
 
 def run(rank: RankState, step_inputs: StepInputs, keep_buffers: bool = True) -> Outcome:
     """Run a pass that assumes nothing about its loss, and give its stages whatever they turn out to need."""
-    while isinstance(result := attempt(rank, step_inputs, keep_buffers), Unplanned):
+    return until_supplied(rank, lambda: attempt(rank, step_inputs, keep_buffers))
+
+
+def until_supplied(rank: RankState, attempt: Callable[[], T | Replan]) -> T:
+    """Call `attempt` until no stage lacks a tensor, and return its result."""
+    while isinstance(result := attempt(), Unplanned):
         supply(rank, result)
-    if not isinstance(result, Outcome):
+    if isinstance(result, Replan):
         raise result
     return result
 
@@ -167,20 +174,18 @@ class Pass:
             stage.index: rank.partition.stage_run(stage, self.step_inputs, self.step_outputs, self.attributes)
             for stage in rank.partition.stages
         }
-        self.actions: dict[int, StageActions] = dict(self.stages)
-        """What the executor calls: the stages, or CUDA graphs that replay them."""
         deferred = training and model.options.batch_norm == "deferred"
         self._statistics = batch_norm.DeferredStatistics(model.front.root.modules() if deferred else ())
         if deferred:
             for stage_run in self.stages.values():
-                stage_run.around_forward.append(self._statistics.gathering)
+                stage_run.around_forward.append(within(self._statistics.gathering))
 
     def watch(self, around: Around | None) -> None:
         """Run each forward and backward within `around`, outside all other features."""
         if around is not None:
             for index, stage_run in self.stages.items():
-                stage_run.around_forward.insert(0, functools.partial(around, index, False))
-                stage_run.around_backward.insert(0, functools.partial(around, index, True))
+                stage_run.around_forward.insert(0, within(functools.partial(around, index, False)))
+                stage_run.around_backward.insert(0, within(functools.partial(around, index, True)))
 
     def run(
         self, program: Program, backward: bool, keep_buffers: bool = True, before_loss: Program | None = None
@@ -193,11 +198,15 @@ class Pass:
         model, context, partition = self._rank.model, self._rank.context, self._rank.partition
         placement, step_inputs = model.param_placement, self.step_inputs
         start = partition.state_checks.begin(self.attributes, not keep_buffers, self._repeated)
-        executor = Executor(context, self.actions, step_inputs)
+        executor = Executor(context, step_inputs)
+        executor.batches[0] = self.stages
 
         def finish() -> bool:
             check_weights()
-            return executor.finish(complete=backward)
+            healthy = executor.finish()
+            if healthy and backward:
+                assert all(stage.is_finished for stage in self.stages.values()), "The checker proved this."
+            return healthy
 
         succeeded = False
         try:
@@ -212,7 +221,7 @@ class Pass:
                 with torch.set_grad_enabled(with_graph), placement.guarded():
                     if before_loss is not None:
                         executor.run(before_loss)
-                        context.all_gather_pp("the forwards", lambda: executor.finish(complete=False))
+                        context.all_gather_pp("the forwards", executor.finish)
                         whole_batch.run(model, partition.plan, step_inputs, self.step_outputs, self.scale)
                         self.step_outputs.handed = {}
                     executor.run(program)

@@ -21,7 +21,6 @@ from stagewise.runtime.engine.executor import Unplanned
 from stagewise.runtime.engine.step import StepInputs, StepOutputs
 from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.losses.joining import JoinObjective, NeedsMoreResults, Result, Unjoinable, WholeRun
-from stagewise.runtime.steps.gathering import gather
 from stagewise.runtime.tracking.snapshot import Snapshot
 from stagewise.runtime.weights.provider import WeightProvider
 from stagewise.values.message import Message, unpack
@@ -50,7 +49,7 @@ def run(model: LocalModel, plan: Plan, step_inputs: StepInputs, step_outputs: St
     root = members.index(context.global_rank_of(plan.placement[-1], 0, context.tp_rank))
     handed = step_inputs.handed or step_outputs.handed  # the former if a preliminary pass has run the forwards
     microbatches = step_inputs.microbatches if objective.whole is None and context.pp_rank == 0 else []
-    deliveries = gather(group, _Delivery(context.pp_rank, context.dp_rank, handed, microbatches), root)
+    deliveries = group.gather_object(_Delivery(context.pp_rank, context.dp_rank, handed, microbatches), root)
 
     def compute() -> dict[tuple[int, int, int], Message]:
         try:

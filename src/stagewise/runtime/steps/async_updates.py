@@ -1,42 +1,29 @@
-"""A rank's one stage under an asynchronous schedule, where the microbatches of several batches are under way."""
+"""What an asynchronous schedule does to a rank's weights and gradients between its forwards and backwards."""
 
+import contextlib
 import math
 import warnings
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 import torch
 
-from stagewise.model.scope import Scope
 from stagewise.model.state import gradients
 from stagewise.parallel import replicas
 from stagewise.plan.actions import Action, Weights
-from stagewise.runtime.engine.stage import Messages, StageRun
+from stagewise.runtime.engine.stage import Messages, within
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.steps.passes import Pass
 from stagewise.runtime.weights.stash import WeightStash
 from stagewise.values.message import pack
 
 
-class _Microbatch(NamedTuple):
-    """Where one of the stream's microbatches belongs."""
-
-    batch: Pass
-    run: StageRun
-    number: int
-    """Its number within its batch."""
-    factor: float
-    """Turns its weight within its batch into its weight within its update."""
-
-
-class AsyncStage:
-    """Hands each action to the `StageRun` of the microbatch's own batch, and changes the weights between actions."""
+class AsyncUpdates:
+    """Carries out the `Change` instructions of one rank's program, and prepares each batch's stage for them."""
 
     def __init__(self, rank: RankState, stash: WeightStash) -> None:
         assert rank.training.optimization is not None
         self._rank, self._context, self._stash = rank, rank.context, stash
         self._optimization, self._placement = rank.training.optimization, rank.model.param_placement
-        self._microbatches: dict[int, _Microbatch] = {}
-        self._current: StageRun | None = None
         self._gradient_scale = 1.0
         """The loss scale that the accumulated gradients carry."""
         self._loss_scales: dict[int, float] = {}
@@ -46,54 +33,23 @@ class AsyncStage:
         self.overflows: set[float] = set()
         """The loss scales at which gradients have overflowed."""
 
-    @property
-    def scope(self) -> Scope | None:
-        return self._current.scope if self._current else None
+    def apply(self, batch: Pass, start: int, factors: list[float]) -> None:
+        """Wrap the actions of a batch, whose microbatches are numbered from `start` in the stream.
 
-    @property
-    def batches(self) -> list[Pass]:
-        """The batches that still have backwards to run on this rank."""
-        return list(dict.fromkeys(entry.batch for entry in self._microbatches.values()))
+        `factors` turn the microbatches' weights within their batch into their weights within their update.
+        """
+        run, weights, scale = batch.stages[self._context.pp_rank], batch.step_inputs.weights, batch.scale
 
-    def admit(self, batch: Pass, start: int, factors: list[float]) -> None:
-        """Take on a batch, whose microbatches are numbered from `start` in the stream."""
-        run = batch.stages[self._context.pp_rank]
-        for number in range(len(batch.step_inputs.microbatches)):
-            self._microbatches[start + number] = _Microbatch(batch, run, number, factors[number])
+        def backward(action: Callable[..., Messages], microbatch: int, gradients: Messages, split: bool) -> Messages:
+            self._rescale(scale)
+            return action(microbatch, gradients, split)
+
+        run.around_forward.insert(0, within(self._forbidding_writes))
+        run.around_backward.insert(0, backward)
+        run.loss_gradient = lambda loss, microbatch: torch.full_like(loss, weights[microbatch] * factors[microbatch])
         oldest = start - self._context.pp_size
-        self._loss_scales = {number: scale for number, scale in self._loss_scales.items() if number >= oldest}
-        self._loss_scales |= dict.fromkeys(range(start, start + len(factors)), batch.scale)
-
-    def has(self, microbatch: int) -> bool:
-        return microbatch in self._microbatches
-
-    def forward(self, microbatch: int, inputs: Messages) -> Messages:
-        _, self._current, number, _ = self._microbatches[microbatch]
-        check_weights = replicas.watch(self._placement, self._context)
-        with self._stash.forbid_writes():
-            outputs = self._current.forward(number, inputs)
-        check_weights()
-        return outputs
-
-    def expect_backward(self, microbatch: int) -> None:
-        if entry := self._microbatches.get(microbatch):
-            entry.run.expect_backward(entry.number)
-
-    def backward(self, microbatch: int, gradients: Messages, split: bool) -> Messages:
-        batch, self._current, number, factor = self._microbatches[microbatch]
-        self._current.loss_gradient = lambda loss, weight: torch.full_like(loss, weight * factor)
-        self._rescale(batch.scale)
-        return self._current.backward(number, gradients, split)
-
-    def weight_gradients(self, microbatch: int, last: bool) -> None:
-        entry = self._microbatches.pop(microbatch)
-        entry.run.weight_gradients(entry.number, last=True)  # an update may follow any backward
-
-    def flush(self) -> None:
-        """Do nothing, since `weight_gradients` leaves nothing waiting."""
-
-    def finish(self) -> None:
-        """Do nothing, since the stream's checker sees to what is left over."""
+        self._loss_scales = {number: old for number, old in self._loss_scales.items() if number >= oldest}
+        self._loss_scales |= dict.fromkeys(range(start, start + len(factors)), scale)
 
     def use(self, weights: Weights) -> None:
         """Let the next action run on a stashed or predicted version of the weights, or on the live ones."""
@@ -130,6 +86,14 @@ class AsyncStage:
                 warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
                 for _ in range(owed):
                     self._optimization.scheduler.step()
+
+    @contextlib.contextmanager
+    def _forbidding_writes(self, microbatch: int) -> Iterator[None]:
+        """Refuse a forward that changes a weight, where the change would be lost or would differ between replicas."""
+        check_replicas = replicas.watch(self._placement, self._context)
+        with self._stash.forbid_writes():
+            yield
+        check_replicas()
 
     def _rescale(self, scale: float) -> None:
         """Bring the accumulated gradients to another loss scale."""

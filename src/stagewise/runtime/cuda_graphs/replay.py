@@ -1,13 +1,13 @@
-"""A stage that replays each microbatch for which it has a free slot, and runs the others eagerly."""
+"""Wrap a stage's actions so that each microbatch with a free slot is replayed, and the others run eagerly."""
 
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Callable
 
 import torch
 
 from stagewise.errors import PipelineError
-from stagewise.model.scope import Scope
 from stagewise.runtime.cuda_graphs.audit import is_plain
 from stagewise.runtime.cuda_graphs.capture import Sample
 from stagewise.runtime.cuda_graphs.slot import BATCH, Signature, Slot, map_keeping_layout, map_messages, signature_of
@@ -34,15 +34,15 @@ class StageGraphs:
     """The signatures that always run eagerly, and why. The empty one stands for inputs that no slot can hold."""
 
 
-class ReplayingStage:
-    """Takes the place of the `StageRun` `eager` during one pass, and has the same actions."""
+class Replayer:
+    """Wraps the three actions of a stage for one pass. Each wrapper gets the `eager` action, and may replace it."""
 
-    def __init__(
-        self, eager: StageRun, graphs: StageGraphs, step_inputs: StepInputs, step_outputs: StepOutputs
-    ) -> None:
-        self._eager, self._graphs, self._step_inputs, self._step_outputs = eager, graphs, step_inputs, step_outputs
-        self.has, self.expect_backward = eager.has, eager.expect_backward
-        self.flush, self.finish = eager.flush, eager.finish
+    def __init__(self, run: StageRun, graphs: StageGraphs, step_inputs: StepInputs, step_outputs: StepOutputs) -> None:
+        self._graphs, self._step_inputs, self._step_outputs = graphs, step_inputs, step_outputs
+        self._is_last_stage = run.stage.last
+        run.around_forward.insert(0, self._forward)
+        run.around_backward.insert(0, self._backward)
+        run.around_weight_gradients.insert(0, self._weight_gradients)
         self._free = {signature: list(slots) for signature, slots in graphs.slots.items()}
         self._busy: dict[int, Slot] = {}
         """The slots in use, by microbatch."""
@@ -51,14 +51,10 @@ class ReplayingStage:
         self.samples: dict[Signature, Sample] = {}
         """What a capture needs to know of each signature that has no slots yet."""
 
-    @property
-    def scope(self) -> Scope | None:
-        return self._eager.scope
-
-    def forward(self, microbatch: int, inputs: Messages) -> Messages:
+    def _forward(self, eager: Callable[..., Messages], microbatch: int, inputs: Messages) -> Messages:
         step_inputs, weight = self._step_inputs, self._step_inputs.weights[microbatch]
         # A microbatch of weight 0 leaves its loss out, which a graph cannot do.
-        replays = weight and step_inputs.objective.can_replay(self._eager.stage.last, step_inputs.first + microbatch)
+        replays = weight and step_inputs.objective.can_replay(self._is_last_stage, step_inputs.first + microbatch)
         slot_inputs = self._slot_inputs(microbatch, inputs) if replays else {}
         signature = self._signatures[microbatch] = signature_of(slot_inputs)
         if free := self._free.get(signature):
@@ -67,9 +63,9 @@ class ReplayingStage:
         if signature and signature not in self._free and signature not in self._graphs.eager:
             sample = self.samples.setdefault(signature, Sample(map_keeping_layout(_on_meta, slot_inputs)))
             sample.slots = max(sample.slots, list(self._signatures.values()).count(signature))
-        return self._eager.forward(microbatch, inputs)
+        return eager(microbatch, inputs)
 
-    def backward(self, microbatch: int, gradients: Messages, split: bool) -> Messages:
+    def _backward(self, eager: Callable[..., Messages], microbatch: int, gradients: Messages, split: bool) -> Messages:
         signature = self._signatures[microbatch]
         if slot := self._busy.get(microbatch):
             if not self._check_gradients(signature, gradients, slot.output_grads):
@@ -79,17 +75,15 @@ class ReplayingStage:
         if sample and self._check_gradients(signature, gradients, sample.gradients):
             sample.gradients = map_messages(_on_meta, gradients)
             sample.split |= split
-        return self._eager.backward(microbatch, gradients, split)
+        return eager(microbatch, gradients, split)
 
-    def weight_gradients(self, microbatch: int, last: bool) -> None:
+    def _weight_gradients(self, eager: Callable[[int], None], microbatch: int) -> None:
         signature = self._signatures.pop(microbatch)
         if slot := self._busy.pop(microbatch, None):
             slot.weight_gradients()
             self._free[signature].append(slot)
         else:
-            self._eager.weight_gradients(microbatch, last=False)
-        if last:
-            self._eager.flush()
+            eager(microbatch)
 
     def _slot_inputs(self, microbatch: int, inputs: Messages) -> Messages:
         """Return the inputs with the microbatch added as a message, or no messages if a slot cannot hold them."""
