@@ -147,3 +147,29 @@ def test_a_lost_process_is_named_by_its_number_in_the_job(tmp_path):
     """,
     )
     assert job(script, 2).count("finished") == 1
+
+
+def test_a_failure_in_one_process_of_fit_is_raised_in_all(tmp_path):
+    """The process that fails gets its own exception, and the other one an error with that process's number."""
+    script = write(
+        tmp_path,
+        PRELUDE
+        + """
+    def on_step(report):
+        if rank == 1:
+            raise failure
+    for schedule in ("1f1b", "pipedream"):
+        with make(processes=[1, 0], optimizer=sgd, schedule=schedule) as pipe:
+            for failure in (KeyError("gone"), sw.ConfigError("wrong")):
+                with pytest.raises(type(failure) if rank == 1 else sw.RankError) as caught:
+                    pipe.fit([(x, y)], on_step=on_step)
+                if rank == 1:
+                    assert caught.value is failure
+                else:
+                    assert caught.value.rank == 1 and "Here ranks count" not in str(caught.value)
+                    assert str(caught.value).startswith(f"Rank 1 failed in on_step: {type(failure).__name__}")
+            assert pipe.fit([(x, y)] * 2).steps == 2
+    print("finished")
+    """,
+    )
+    assert job(script, 2).count("finished") == 2

@@ -1,12 +1,13 @@
 """Keep the processes that call `fit` in agreement. Under torchrun there is one for each worker, and otherwise one."""
 
 import contextlib
+import functools
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-from stagewise.errors import RankLost
+from stagewise.errors import PipelineError, RankError, RankLost
 from stagewise.fit.loaders import LoaderGuard
 from stagewise.launch import interrupts
 from stagewise.launch.base import Launch
@@ -15,6 +16,14 @@ from stagewise.parallel.context import rank_error
 from stagewise.runtime.worker import Worker
 
 T = TypeVar("T")
+
+
+class _WorkFailed(PipelineError):
+    """Carries a `RankError` through a call of the workers. Its rank is a process number, and must not be translated."""
+
+
+def _fail(failure: RankError) -> NoReturn:
+    raise _WorkFailed(failure)
 
 
 class Callers:
@@ -34,8 +43,8 @@ class Callers:
     def all_gather(self, topic: str, work: Callable[[], T]) -> list[T]:
         """Run `work` in every process and return all results. If it fails in any process, raise in all.
 
-        Unlike in `ParallelContext.all_gather`, `work` runs outside any call of the workers. So it has no time limit,
-        it may call the pipeline, and the process in which it fails gets the original exception.
+        `work` runs outside any call of the workers, and only its outcome goes through `ParallelContext.all_gather`. So
+        it has no time limit, it may call the pipeline, and the process in which it fails gets the original exception.
         """
         if not self._launch.several_callers:
             results = [work()]
@@ -46,14 +55,16 @@ class Callers:
         except RankLost:
             raise
         except Exception as error:
-            process = self._launch.processes[self.rank]
-            self._launch.call(Worker.share, topic, (None, 0, rank_error(process, topic, error)))
+            failure = rank_error(self._launch.processes[self.rank], topic, error)
+            with contextlib.suppress(_WorkFailed):
+                self._launch.call(Worker.share, topic, functools.partial(_fail, failure))
             raise
-        outcomes = self._launch.call(Worker.share, topic, (result, self.received_signal, None))
-        if failures := [failure for _, _, failure in outcomes if failure]:
-            raise failures[0]
-        self.agreed_signal = max(received for _, received, _ in outcomes)
-        return [result for result, _, _ in outcomes]
+        try:
+            outcomes = self._launch.call(Worker.share, topic, lambda: (result, self.received_signal))
+        except _WorkFailed as carrier:
+            raise carrier.args[0] from None
+        self.agreed_signal = max(received for _, received in outcomes)
+        return [result for result, _ in outcomes]
 
     def broadcast(self, topic: str, work: Callable[[], T]) -> T:
         """Run `work` in the first process, and give all processes its result or its failure."""

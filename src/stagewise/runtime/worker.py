@@ -304,9 +304,9 @@ class Worker:
         with ties.refreshed(placement, self.context, frozen_too=True), replicas.gathered(placement, self.context):
             return self._rank.following.sharing(lambda: function(self._rank.modules(), optimizer))
 
-    def share(self, topic: str, value: Any) -> list[Any]:
-        """Return every worker's value."""
-        return self.context.all_gather(topic, lambda: value)
+    def share(self, topic: str, outcome: Callable[[], T]) -> list[T]:
+        """Return every worker's `outcome()`. If that raises on any worker, raise on all."""
+        return self.context.all_gather(topic, outcome)
 
     # Calls that one worker can answer alone
 
