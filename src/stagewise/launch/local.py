@@ -37,7 +37,7 @@ sys.path[:] = json.loads(sys.argv[1])
 from stagewise.launch.local_worker import main
 gc.freeze()
 gc.enable()
-main(*map(int, sys.argv[2:]))
+main(sys.argv[2], *map(int, sys.argv[3:]))
 """
 _JOB_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -60,23 +60,23 @@ class Local(Remote):
         threads = threads_per_worker(self.world_size)
         status_store = FileStatusStore(status_file, self.world_size)
         for rank in range(self.world_size):
-            self._spawn(threads, [status_file, store_file])
+            self._spawn(threads, status_file, store_file, store_path)
             announce(status_store, rank, self._processes[rank].pid, self._timeout)
         return status_store, [
-            Settings.like_this_process(rank, self.world_size, device, store_path, threads, self._timeout)
-            for rank, device in enumerate(self._devices)
+            Settings.like_this_process(rank, device, threads) for rank, device in enumerate(self._devices)
         ]
 
-    def _spawn(self, threads: int, files: list[int]) -> None:
-        """Start one worker, which inherits the descriptors in `files`. Its arguments are `local_worker.main`'s."""
+    def _spawn(self, threads: int, status_file: int, store_file: int, store_path: str) -> None:
+        """Start one worker, which inherits the two files' descriptors and runs `local_worker.main`."""
         environment = {name: value for name, value in os.environ.items() if name not in _JOB_VARIABLES}
         environment = KEEP_MEMORY | environment | ON_LOOPBACK | {"OMP_NUM_THREADS": str(threads)}
         our_end, worker_end = socket.socketpair()
         self._links.append(Link(our_end, torch.device("cpu")))
         path = json.dumps([os.fspath(entry) for entry in sys.path])
         with worker_end:
-            files = [worker_end.fileno(), *files]
-            command = [sys.executable, "-P", "-c", _BOOTSTRAP, path, str(os.getpid()), *map(str, files)]
+            files = [worker_end.fileno(), status_file, store_file]
+            arguments = [store_path, os.getpid(), worker_end.fileno(), status_file]
+            command = [sys.executable, "-P", "-c", _BOOTSTRAP, path, *map(str, arguments)]
             # In a session of its own, a worker does not get the terminal's Ctrl-C; the parent decides.
             self._processes.append(
                 subprocess.Popen(
@@ -140,9 +140,9 @@ class Local(Remote):
 
 
 def _open_store_file(cleanup: contextlib.ExitStack) -> tuple[int, str]:
-    """Make a private file for the workers' store. Return its descriptor, and its path if the system needs one."""
+    """Make a private file for the workers' store. Return its descriptor, and the path by which they open it."""
     if os.path.isdir("/proc/self/fd"):
         cleanup.callback(os.close, descriptor := nameless_file())
-        return descriptor, ""
+        return descriptor, f"/proc/self/fd/{descriptor}"  # a worker inherits it under the same number
     file = cleanup.enter_context(tempfile.NamedTemporaryFile(prefix="stagewise-"))  # noqa: SIM115
     return file.fileno(), file.name

@@ -10,15 +10,15 @@ import time
 import torch
 import torch.distributed as dist
 
-from stagewise.launch.serving import Server, Settings, Stores, forward_output, forward_warnings, tagged
+from stagewise.launch.serving import Server, Stores, forward_output, forward_warnings, tagged
 from stagewise.transport import descriptors
 from stagewise.transport.health.status_store import FileStatusStore
 from stagewise.transport.shm.link import Link
 from stagewise.values.message import Message
 
 
-def main(parent_id: int, socket_descriptor: int, status_file: int, store_file: int) -> None:
-    """Answer requests until the parent closes the socket. All arguments but the first are inherited descriptors."""
+def main(store_path: str, parent_id: int, socket_descriptor: int, status_file: int) -> None:
+    """Answer requests until the parent closes the socket. The last two arguments are inherited descriptors."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a job scheduler sends it to every process, and the parent decides
     threading.Thread(target=_die_with, args=(parent_id,), daemon=True).start()
     parent = Link(socket.socket(fileno=socket_descriptor), torch.device("cpu"))
@@ -29,9 +29,8 @@ def main(parent_id: int, socket_descriptor: int, status_file: int, store_file: i
         with lock:
             parent.send(message, bulk, lambda: time.sleep(0.0005))
 
-    def open_stores(settings: Settings) -> Stores:
-        path = settings.store_path or f"/proc/self/fd/{store_file}"
-        return dist.FileStore(path, -1), FileStatusStore(status_file, settings.world_size)
+    def open_stores(world_size: int) -> Stores:
+        return dist.FileStore(store_path, -1), FileStatusStore(status_file, world_size)
 
     forward_output(lambda stream, text: send(tagged(stream, text)))
     forward_warnings(send)

@@ -36,12 +36,8 @@ class Settings(NamedTuple):
     """What a new worker process must know before it builds the model."""
 
     rank: int
-    world_size: int
     device: torch.device
-    store_path: str
-    """The file of the local workers' store, on a system where they cannot open it through its descriptor."""
     threads: int
-    timeout: float
     # The script may have set these for its whole process, and they change results:
     dtype: torch.dtype
     matmul_precision: str
@@ -51,17 +47,12 @@ class Settings(NamedTuple):
     cudnn_benchmark: bool
 
     @classmethod
-    def like_this_process(
-        cls, rank: int, world_size: int, device: torch.device, store_path: str, threads: int, timeout: float
-    ) -> Self:
+    def like_this_process(cls, rank: int, device: torch.device, threads: int) -> Self:
         """Return settings that give a worker the numerical behaviour of the calling process."""
         return cls(
             rank,
-            world_size,
             device,
-            store_path,
             threads,
-            timeout,
             torch.get_default_dtype(),
             _matmul_precision(),
             torch.are_deterministic_algorithms_enabled(),
@@ -91,9 +82,12 @@ def _matmul_precision() -> str:
 
 
 class Server:
-    """Answers the caller's requests. It builds its worker from the first one, which has the settings and the model."""
+    """Answers the caller's requests. It builds its worker from the first one, which has the settings and the model.
 
-    def __init__(self, open_stores: Callable[[Settings], Stores]) -> None:
+    `open_stores` takes the number of workers.
+    """
+
+    def __init__(self, open_stores: Callable[[int], Stores]) -> None:
         self._open_stores = open_stores
         self._rank = 0
         self._worker: Worker | None = None
@@ -124,10 +118,10 @@ class Server:
         self._rank = settings.rank
         settings.apply()
         front, options = blueprint.in_worker(model, settings.device)
-        store, status_store = self._open_stores(settings)
-        activity = Activity(settings.timeout)
-        monitor = Monitor(status_store, settings.timeout)
-        transport = connect(store, monitor, settings.rank, settings.world_size, settings.device, activity)
+        store, status_store = self._open_stores(options.workers)
+        activity = Activity(options.timeout)
+        monitor = Monitor(status_store, options.timeout)
+        transport = connect(store, monitor, settings.rank, options.workers, settings.device, activity)
         Heartbeat(status_store, settings.rank, activity, transport.address)
         self._worker = Worker(transport, front, options)
 

@@ -59,7 +59,7 @@ class StagewiseWorker:
         # The script's first entries hide installed modules here too, but a `runtime_env` hides its later entries.
         sys.path[:] = dict.fromkeys([*paths[0], *sys.path, *paths[1]])
         self._warnings: list[Message] = []
-        self._server = Server(lambda settings: address.join(settings.world_size))
+        self._server = Server(address.join)
         forward_warnings(self._warnings.append)
 
     def answer(self, request: ArrayMessage) -> list[ArrayMessage]:

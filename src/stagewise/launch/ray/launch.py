@@ -67,7 +67,7 @@ class Ray(Remote):
         for rank, (actor, place) in enumerate(zip(self._actors, places, strict=True)):
             device, visible = placement.device_at(place, places)
             calls.append(actor.prepare.remote(common | visible, script_paths(), self._stores.address))
-            settings.append(Settings.like_this_process(rank, self.world_size, device, "", threads, self._timeout))
+            settings.append(Settings.like_this_process(rank, device, threads))
         self._wait_for_all(calls)
         return self._stores.status_store, settings
 
