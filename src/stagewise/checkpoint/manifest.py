@@ -5,7 +5,7 @@ docs/checkpoints.md describes the format.
 
 import json
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -49,13 +49,9 @@ class Checkpoint:
         self._state, self._tensors = body["state"], body["tensors"]
         self._reader = shards.Reader(folder, body["tensors"], progress)
 
-    def names(self, section: str) -> list[str]:
+    def names(self, section: str) -> Collection[str]:
         """Return the names of a section's entries."""
-        return list(self._state.get(section, ()))
-
-    def has(self, section: str, name: str) -> bool:
-        """Return whether a section has an entry of this name."""
-        return name in self._state.get(section, ())
+        return self._state.get(section, {}).keys()
 
     def read(self, section: str, name: str) -> Any:
         """Return an entry, with its tensors on the CPU, or None if there is no such entry."""

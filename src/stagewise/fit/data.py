@@ -9,7 +9,7 @@ import contextlib
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -136,8 +136,8 @@ class Data:
         return [by_rank[ranks[0]] for ranks in self._ranks_by_share if by_rank[ranks[0]]]
 
     def _length(self) -> int | None:
-        with contextlib.suppress(TypeError):  # a DataLoader has a length only if its data set does
-            return len(self._source) if isinstance(self._source, Sized) else None
+        with contextlib.suppress(TypeError):  # there is no `__len__`, or a DataLoader's data set has none
+            return len(self._source)
         return None
 
     def _batches(self, epoch: int) -> Generator[Any]:

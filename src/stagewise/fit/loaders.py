@@ -8,10 +8,11 @@ loader, however it is wrapped. The workers are not made immune to SIGTERM, since
 import contextlib
 import logging
 import signal
-import time
 import warnings
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
+
+from stagewise.utils.polling import wait_until
 
 logger = logging.getLogger(__name__)
 
@@ -87,11 +88,8 @@ class LoaderGuard:
 
     def _is_due_to_signal(self, error: Exception) -> bool:
         """Wait a little for this process to get the signal too, and return whether it has."""
-        deadline = time.monotonic() + _GRACE_SECONDS
-        while not self._signalled():
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.01)
+        if not wait_until(self._signalled, _GRACE_SECONDS):
+            return False
         logger.info("Ignoring a data loader's error, because the process has been told to end: %s", error)
         self._deferred_errors.append(error)  # its traceback keeps the loader from closing before the save
         return True

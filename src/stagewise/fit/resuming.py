@@ -192,7 +192,7 @@ def _conflict(latest: Start, fact: str) -> ConfigError:
 def _read(folder: Path) -> Start | None:
     """Return where the run of a checkpoint is, or None if `fit` did not save the checkpoint."""
     checkpoint = Checkpoint(folder)
-    if not checkpoint.has("caller", "fit"):
+    if "fit" not in checkpoint.names("caller"):
         return None
     return _start(folder, checkpoint.section("caller"))
 

@@ -4,6 +4,7 @@ The locks are `flock`s, which the kernel gives up when their holder dies, so non
 files, because a network file system does not show a lock on a folder to other hosts.
 """
 
+import contextlib
 import fcntl
 import io
 import logging
@@ -36,7 +37,7 @@ def _close_inherited() -> None:
 os.register_at_fork(after_in_child=_close_inherited)
 
 
-class Lock:
+class Lock(contextlib.AbstractContextManager["Lock"]):
     """A lock on a file. The constructor takes the lock without waiting, and `release` or leaving `with` gives it up.
 
     The constructor raises `BlockingIOError` if another process holds the lock, and `FileNotFoundError` if another
@@ -64,9 +65,6 @@ class Lock:
             except OSError as error:
                 logger.debug("Leaving %s for its next holder to remove: %s", self._file, error)
         self._stream.close()
-
-    def __enter__(self) -> "Lock":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.release()

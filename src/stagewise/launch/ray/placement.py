@@ -1,7 +1,6 @@
 """Reserve a place on the cluster for each worker, and decide which worker gets which."""
 
 import contextlib
-import time
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,7 @@ import torch
 from stagewise.errors import ConfigError, unknown
 from stagewise.launch.devices import Device, per_worker
 from stagewise.launch.ray.cluster import Cluster, library
+from stagewise.utils.polling import wait_until
 
 _RELEASE_SECONDS = 10.0  # resources that another pipeline has just released may take this long to become free
 _AUTOSCALED = "ray.io/node-group"  # a label that KubeRay and Ray's cluster launcher give their nodes
@@ -90,11 +90,8 @@ def _gpu_order(place: Place) -> tuple[int, str]:
 
 
 def _wait(group: Any, seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not group.wait(1):  # the waits are short, because Ctrl-C is not heard during one
-        if time.monotonic() > deadline:
-            return False
-    return True
+    """Return whether the placement group becomes ready in time. Each wait is short, since Ctrl-C is not heard in it."""
+    return wait_until(lambda: group.wait(1), seconds)
 
 
 def _too_few_resources(total: Counter[str], workers: int, remedy: str) -> ConfigError:

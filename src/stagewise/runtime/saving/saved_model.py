@@ -110,7 +110,7 @@ class SavedModel:
             parameter.requires_grad_(changed.get(name, self._trainable[name]))
         for name, parameter in self._with_gradients().items():
             parameter.grad = None
-            if checkpoint.has("gradients", name):
+            if name in checkpoint.names("gradients"):
                 gradient = self._placement.tensor_parallel.shard_of(name, checkpoint.read("gradients", name))
                 gradients.accumulate(parameter, gradient.to(parameter.device))
 

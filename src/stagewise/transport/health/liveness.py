@@ -8,11 +8,12 @@ process does.
 import contextlib
 import os
 import socket
-import time
 from pathlib import Path
 from typing import NamedTuple
 
 import torch.distributed as dist
+
+from stagewise.utils.polling import wait_until
 
 PATIENCE = 5.0
 """The seconds within which a running process must give a sign of life."""
@@ -66,17 +67,15 @@ def serve_store(address: str) -> dist.TCPStore:
 
 def _is_running(pid: int) -> bool:
     """Return whether the process exists and, within `PATIENCE` seconds, is neither stopped, traced nor a zombie."""
-    deadline = time.monotonic() + PATIENCE
-    while True:
-        try:
-            state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
-        except (FileNotFoundError, ProcessLookupError):
-            return False
-        if state not in (b"T", b"t", b"Z"):
-            return True
-        if time.monotonic() > deadline:  # a profiler stops a process too, but only for a moment
-            return False
-        time.sleep(0.1)
+
+    def is_awake() -> bool:
+        state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
+        return state not in (b"T", b"t", b"Z")
+
+    try:
+        return wait_until(is_awake, PATIENCE, interval=0.1)  # a profiler stops a process too, but only for a moment
+    except (FileNotFoundError, ProcessLookupError):
+        return False
 
 
 def _answers(address: str, port: int) -> bool:
