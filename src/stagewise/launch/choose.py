@@ -38,9 +38,8 @@ def default_ranks(
 
 def start(front: FrontEnd, options: Options, device: devices.Device | Sequence[devices.Device]) -> Launch:
     """Start the workers with the launch that `options` names. They have no weights yet."""
-    if (
-        options.launch == "ray"
-    ):  # Ray chooses the devices itself, and this process may have no GPU while the cluster has
+    # Ray chooses the devices itself, and this process may have no GPU while the cluster has some.
+    if options.launch == "ray":
         return ray_launch.Ray(front, options, device)
     launch_class: Any = {"inline": Inline, "local": Local, "torchrun": Torchrun}[options.launch]
     return launch_class(front, options, devices.devices_for(device, options.workers, in_job=launch_class is Torchrun))

@@ -21,7 +21,7 @@ def per_worker(device: Device | Sequence[Device], world_size: int) -> Sequence[o
 
 
 def devices_for(device: Device | Sequence[Device], world_size: int, in_job: bool) -> list[torch.device]:
-    """Return each worker's device. `in_job`, GPUs go by `LOCAL_RANK`, so only this process's entry is right."""
+    """Return each worker's device. With `in_job`, `LOCAL_RANK` picks the GPU, so only this process's is right."""
     return [
         _resolve(name, int(os.environ.get("LOCAL_RANK", rank)) if in_job else rank)
         for rank, name in enumerate(per_worker(device, world_size))

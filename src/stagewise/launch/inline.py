@@ -18,8 +18,8 @@ class Inline(Launch):
     def __init__(self, front: FrontEnd, options: Options, devices: list[torch.device]) -> None:
         super().__init__(options.workers)
         self._devices = devices
-        self._turns = InlineScheduler(devices, options.timeout)
-        pairs = zip(self._turns.transports, model_copies(front, options, devices), strict=True)
+        self._scheduler = InlineScheduler(devices, options.timeout)
+        pairs = zip(self._scheduler.transports, model_copies(front, options, devices), strict=True)
         self._workers = [Worker(transport, *model) for transport, model in pairs]
 
     def _run(self, method: Callable[..., R], arguments: list[Arguments], bulk: bool = False) -> list[R]:
@@ -29,8 +29,8 @@ class Inline(Launch):
             return self._workers[rank].call(method, *arguments[rank])
 
         with randomness.preserved(self._devices):
-            return self._turns.run(call_worker)
+            return self._scheduler.run(call_worker)
 
     def _release(self) -> None:
-        self._turns.offers.clear()
+        self._scheduler.offers.clear()
         close_workers(self._workers)

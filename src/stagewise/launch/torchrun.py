@@ -76,9 +76,8 @@ class Torchrun(Launch):
             return super().mesh(device_type, grid, names)
         if not dist.is_initialized():  # a mesh builds its process groups from the default one
             store = dist.PrefixStore(f"{_store_prefix()}/default", _job_store())
-            if interface := interface_of(
-                own_address(store, self._process, self._job_size, datetime.timedelta(seconds=ALLOWANCE))
-            ):
+            address = own_address(store, self._process, self._job_size, datetime.timedelta(seconds=ALLOWANCE))
+            if interface := interface_of(address):
                 os.environ["GLOO_SOCKET_IFNAME"] = interface  # PyTorch's process groups can be told in no other way
             dist.init_process_group(store=store, rank=self._process, world_size=self._job_size)
         return DeviceMesh(device_type, grid, mesh_dim_names=names)

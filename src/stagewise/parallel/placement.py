@@ -87,7 +87,7 @@ class ParameterPlacement:
     def owned(self) -> dict[str, Tensor]:
         """Return the tensors for which this worker is both the first holder and the `source`.
 
-        All tensor-parallel ranks get the same names. `TensorParallel.whole` then leaves each tensor with one of them.
+        All tensor-parallel ranks get the same names. `TensorParallel.gather` then leaves each tensor with one of them.
         """
         here = self._context.pp_rank, self._context.dp_rank
         return {name: self.tensors[name] for name in self.held if (self.holders[name][0], self.source(name)) == here}

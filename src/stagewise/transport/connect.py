@@ -112,9 +112,9 @@ def connect(
     return transport
 
 
-def own_address(store: dist.Store, rank: int, ranks: int, limit: datetime.timedelta) -> str | None:
+def own_address(store: dist.Store, rank: int, ranks: int, timeout: datetime.timedelta) -> str | None:
     """Return the address at which gloo should listen, or None to let gloo choose. All ranks must call this."""
-    route = _route_address(store, rank, ranks, limit)
+    route = _route_address(store, rank, ranks, timeout)
     return None if os.environ.get("GLOO_SOCKET_IFNAME") else route
 
 

@@ -96,24 +96,24 @@ class InlineTransport(Transport):
 
     name = "inline"
 
-    def __init__(self, turns: InlineScheduler, rank: int, devices: Sequence[torch.device], timeout: float) -> None:
+    def __init__(self, scheduler: InlineScheduler, rank: int, devices: Sequence[torch.device], timeout: float) -> None:
         super().__init__(rank, len(devices), devices[rank], Activity(timeout))
-        self._turns, self._devices = turns, devices
+        self._scheduler, self._devices = scheduler, devices
         self.activity.on_change = self._spread_alarm
 
     def _spread_alarm(self) -> None:
         """Tell all ranks of this rank's failure, as the heartbeat does between processes."""
-        for transport in self._turns.transports:
+        for transport in self._scheduler.transports:
             transport.activity.alarm = max(transport.activity.alarm, self.activity.alarm)
 
     def send(self, peer: int, message: Message, bulk: bool = False) -> None:
         header, payload = take_apart(message, self.device)
         device = self._devices[peer]
         copies = [layout.empty(device).copy_(dense) for layout, dense in zip(header.layouts, payload, strict=True)]
-        self._turns.offers[self.rank, peer] = put_together(header, message.structure, copies, device)
-        self._turns.wait(self.rank, lambda: (self.rank, peer) not in self._turns.offers)
+        self._scheduler.offers[self.rank, peer] = put_together(header, message.structure, copies, device)
+        self._scheduler.wait(self.rank, lambda: (self.rank, peer) not in self._scheduler.offers)
 
     def receive(self, peer: int) -> Pending:
-        self._turns.wait(self.rank, lambda: (peer, self.rank) in self._turns.offers)
-        message = self._turns.offers.pop((peer, self.rank))
+        self._scheduler.wait(self.rank, lambda: (peer, self.rank) in self._scheduler.offers)
+        message = self._scheduler.offers.pop((peer, self.rank))
         return lambda: message

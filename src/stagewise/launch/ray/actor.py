@@ -65,7 +65,8 @@ class StagewiseWorker:
     def answer(self, request: ArrayMessage) -> list[ArrayMessage]:
         """Return a message for each warning that the request has caused, and then the reply."""
         reply, _ = self._server.answer(request.to_message())
-        messages, self._warnings[:] = [*self._warnings, reply], []
+        messages = [*self._warnings, reply]
+        self._warnings.clear()
         return list(map(ArrayMessage.from_message, messages))
 
 

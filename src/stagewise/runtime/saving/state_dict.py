@@ -51,7 +51,7 @@ class Contents(NamedTuple):
         return self.split({name or key: state[key] for key, name in self.names.items()}, workers)
 
     def split(self, values: Mapping[str, Any], workers: int) -> list[dict[str, Any]]:
-        """Return each worker's share of the values, which go by first names. Those without takers go to all."""
+        """Return each worker's share of the values, which go by first names. One without `recipients` goes to all."""
         return [
             {
                 name: value

@@ -113,8 +113,10 @@ class Activity:
     def status(self) -> str:
         """Describe what the rank is doing, for error messages."""
         task, latest_task = self._task, self._latest_task
-        if task or not self.call:
-            return f"in {task[0]}" if task else "between calls"
+        if task:
+            return f"in {task[0]}"
+        if not self.call:
+            return "between calls"
         return f"waiting in {self.call}" + (f", after {latest_task[0]}" if latest_task else "")
 
     def overdue(self) -> str:
