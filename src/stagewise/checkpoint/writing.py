@@ -17,7 +17,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from safetensors import SafetensorError
 from torch import Tensor
@@ -46,22 +45,18 @@ def saving_to(path: Path) -> Iterator[None]:
         ) from None
 
 
-class Turn(NamedTuple):
-    """Rank 0's lock on the folder of checkpoints, and the values that decide which older checkpoints it removes."""
-
-    lock: Lock
-    mark: rotation.Mark
-    keep: int | None
-
-
 class CheckpointWriter:
-    """One rank's write of one checkpoint. Only rank 0 has a `turn`.
+    """One rank's write of one checkpoint.
 
+    Only rank 0 has the `lock` on the folder of checkpoints. `mark` and `keep` decide which older ones it removes.
     Every rank calls `start`, `wait` and `finish`, or `abandon` after a failure, and finally `release`.
     """
 
-    def __init__(self, folder: Path, rank: int, ranks: int, turn: Turn | None) -> None:
-        self._folder, self._rank, self._ranks, self._turn = folder, rank, ranks, turn
+    def __init__(
+        self, folder: Path, rank: int, ranks: int, lock: Lock | None, mark: rotation.Mark, keep: int | None
+    ) -> None:
+        self._folder, self._rank, self._ranks = folder, rank, ranks
+        self._lock, self._mark, self._keep = lock, mark, keep
         self._written = threading.Event()  # The thread has written this rank's files, or has failed.
         self._awaited = threading.Event()  # The caller is in `wait`, so the thread stops waiting for receipts.
         self._error: Exception | None = None
@@ -107,8 +102,8 @@ class CheckpointWriter:
 
     def release(self) -> None:
         """Let other jobs save to the folder."""
-        if self._turn:
-            self._turn.lock.release()
+        if self._lock:
+            self._lock.release()
 
     def _run(self, state: Sections, tensors: dict[str, Tensor]) -> None:
         try:
@@ -141,8 +136,8 @@ class CheckpointWriter:
         receipts = (self._folder / folders.receipt_name(rank) for rank in range(self._ranks))
         folders.commit(self._folder, manifest.from_receipts(json.loads(file.read_bytes()) for file in receipts))
         self._committed = True
-        assert self._turn is not None
-        with self._turn.lock:
-            for folder in rotation.superseded(self._folder.parent, self._turn.mark, self._turn.keep):
+        assert self._lock is not None
+        with self._lock:
+            for folder in rotation.superseded(self._folder.parent, self._mark, self._keep):
                 logger.info("Removing the checkpoint %s, which %s supersedes.", folder, self._folder.name)
                 folders.remove(self._folder.parent, folder)

@@ -17,7 +17,7 @@ from torch import Tensor
 from stagewise.checkpoint import folders, rotation
 from stagewise.checkpoint.encoding import Encoder
 from stagewise.checkpoint.manifest import Checkpoint, Sections
-from stagewise.checkpoint.writing import CheckpointWriter, Turn, saving_to
+from stagewise.checkpoint.writing import CheckpointWriter, saving_to
 from stagewise.errors import ConfigError, PipelineError, RankLost
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.saving import nonfinite, saved_optimizer
@@ -148,14 +148,13 @@ class Checkpoints:
     def _begin(self, request: SaveRequest, mark: rotation.Mark) -> CheckpointWriter:
         """On global rank 0, wait for the lock on the path and make the new checkpoint's folder."""
         context, path = self._context, request.path
-        turn = None
+        lock = None
 
         def begin() -> Path:
-            nonlocal turn
+            nonlocal lock
             with saving_to(path):
                 progress = self._progress("waiting for another job's save")
                 lock = stack.enter_context(locks.for_save(path, self._rank.options.timeout, progress))
-                turn = Turn(lock, mark, request.keep)
                 # `fit` needs no warning, since it has already looked at the folder and chosen what to resume from.
                 displaced = None if "fit" in request.caller else rotation.displaced(path, mark)
                 if displaced:
@@ -170,7 +169,7 @@ class Checkpoints:
         with contextlib.ExitStack() as stack:
             folder = context.broadcast("starting a checkpoint", begin)
             stack.pop_all()  # from here on, `CheckpointWriter` releases the lock
-        return CheckpointWriter(folder, context.global_rank, context.world_size, turn)
+        return CheckpointWriter(folder, context.global_rank, context.world_size, lock, mark, request.keep)
 
     def _encode(
         self, request: SaveRequest, mark: rotation.Mark, sections: Sections
