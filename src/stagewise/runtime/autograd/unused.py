@@ -5,7 +5,7 @@ where eager code returns None. An optimizer would then decay weights that it sho
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, fx
@@ -51,6 +51,17 @@ def masked(compiled: Callable[..., Sequence[Any]], reach: Reach | None) -> Calla
     return run if reach and any(reach) else compiled
 
 
+def walk_graph(roots: Iterable[Any], visited: set[Any]) -> Iterator[Any]:
+    """Yield the autograd nodes that `roots` lead to, and add them to `visited`. The walk stops at visited nodes."""
+    stack = list(roots)
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in visited:
+            visited.add(node)
+            stack += [next_node for next_node, _ in node.next_functions]
+            yield node
+
+
 def _has_edge_per_argument(node: Any, argument_nodes: list[Any]) -> bool:
     """Return whether the node's edges match the arguments in order. The compiler may merge those that share memory."""
     edges = [next_node for next_node, _ in node.next_functions]
@@ -71,11 +82,6 @@ def _mask_gradients(
 
 def _history(value: Any) -> set[Any]:
     """Return all autograd nodes that a gradient of the value would pass through."""
-    nodes: set[Any] = set()
-    stack: list[Any] = [get_gradient_edge(value).node] if isinstance(value, Tensor) and value.requires_grad else []
-    while stack:
-        node = stack.pop()
-        if node is not None and node not in nodes:
-            nodes.add(node)
-            stack += [next_node for next_node, _ in node.next_functions]
-    return nodes
+    if not (isinstance(value, Tensor) and value.requires_grad):
+        return set()
+    return set(walk_graph([get_gradient_edge(value).node], visited=set()))

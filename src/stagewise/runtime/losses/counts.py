@@ -9,7 +9,7 @@ import logging
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -70,7 +70,7 @@ class Step(Formula):
     function: Callable[..., Any] | str
     """The function, or for an operator its path in `torch.ops`, since operators cannot be pickled."""
     args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    kwargs: dict[str, Any] = field(default_factory=dict)
     result: int | None = None
     """The index of the wanted result, if the function returns several."""
     in_place: bool = False

@@ -59,7 +59,7 @@ class Comparison:
         """Return the layout under which the node's values for A and B join into those for both, or None."""
         if node not in self._layouts:
             sampled = self._samples(node)
-            self._layouts[node] = next(samples.layouts(*sampled, self.tolerance), None) if sampled else None
+            self._layouts[node] = samples.layout_of(*sampled, self.tolerance) if sampled else None
         return self._layouts[node]
 
     def layout_of_shape(self, node: Node) -> Layout | None:
@@ -85,7 +85,7 @@ class Comparison:
         if tried is None:
             return self.layout(node) if real else self.layout_of_shape(node)
         first, second, both = (Sample(result) for result, _ in tried)
-        return next(samples.layouts(first, second, both, Tolerance.of({both.dtype}, _CPU)), None)
+        return samples.layout_of(first, second, both, Tolerance.of({both.dtype}, _CPU))
 
     def is_sum(self, node: Node, inputs: Mapping[Node, Layout | None], real: bool) -> bool:
         """Return whether the node is a sum over the rows, or a built-in mean.

@@ -43,6 +43,7 @@ class Experiment:
         forwards: The forward of each of those batches. The last one is also `together`.
         comparison: The comparison of the forwards' traces.
         error: The error of the first forward that has failed, or the empty string.
+        failed_in_unit: Whether any forward has failed within a unit.
     """
 
     def __init__(
@@ -75,9 +76,6 @@ class Experiment:
         """Trace the forwards again: into the units too, or with the values for all rows as the answers to `reads`."""
         first, second = (self._runner.run(batch, into_units, reads) for batch in self.batches[:2])
         self._compare(first, second, self.together if reads else self._runner.run(self.batches[2], into_units))
-
-    def failed_in_unit(self) -> bool:
-        return any(forward.failed_in_unit for forward in self.forwards)
 
     def state(self) -> str:
         """Say what makes a microbatch depend on the others by design, such as batch norm or state, if anything does."""
@@ -177,7 +175,7 @@ class Experiment:
                 return samples.SAME
             dim = samples.growing_dim(first.shape, second.shape, both.shape)
             fallback = Layout(dim) if by_shape and dim is not None else None
-            return next(samples.layouts(first, second, both, tolerance), fallback)
+            return samples.layout_of(first, second, both, tolerance) or fallback
 
         return tuple(map(layout_of, *nodes_by_trace))
 
@@ -192,15 +190,16 @@ class Experiment:
 
     def _run_a_twice(self) -> Forward:
         """Run A twice on one copy of the model, which shows whether the model keeps state. Return the first forward."""
-        with self._runner.copy() as copy:
-            self._initial_numbers = numbers_of(copy.front)
-            first = self._runner.run_on(copy, self.batches[0])
-            self._repeated = first if first.error else self._runner.run_on(copy, self.batches[0])
+        with self._runner.survey() as survey:
+            self._initial_numbers = numbers_of(survey.front)
+            first = self._runner.run_on(survey, self.batches[0])
+            self._repeated = first if first.error else self._runner.run_on(survey.again(), self.batches[0])
         return first
 
     def _compare(self, first: Forward, second: Forward, together: Forward) -> None:
         self.forwards, self.together = [first, second, together], together
         self.error = first.error or second.error or together.error
+        self.failed_in_unit = any(forward.failed_in_unit for forward in self.forwards)
         self.comparison = Comparison(first.trace, second.trace, together.trace, tolerance_of(self._runner, together))
 
     def _first_mixing_call(self) -> Operation | None:
@@ -220,7 +219,7 @@ class Experiment:
             for key in gradients[0].keys() & gradients[1].keys() & gradients[2].keys():
                 first, second, both = (by_key[key] for by_key in gradients)
                 if first.shape != second.shape or first.shape != both.shape:  # an input's gradients must join
-                    if next(samples.layouts(first, second, both, tolerance), None) is None:
+                    if samples.layout_of(first, second, both, tolerance) is None:
                         return unit
                 elif first.whole is not None and second.whole is not None and both.whole is not None:
                     error = (first.whole + second.whole - both.whole).norm()  # a weight's gradients must add up
@@ -256,7 +255,8 @@ class Experiment:
 def tolerance_of(forwards: Forwards, forward: Forward) -> Tolerance:
     """Return the tolerance for the narrowest float among the model's parameters and this forward's tensors."""
     dtypes = {parameter.dtype for parameter in forwards.model.tensors.parameters.values()}
-    return Tolerance.of(dtypes | forward.trace.dtypes, forwards.model.context.device)
+    dtypes |= {node.dtype for node in forward.trace.nodes.values() if node.derived and not node.weight}
+    return Tolerance.of(dtypes, forwards.model.context.device)
 
 
 def _final_nodes(trace: Tracer) -> list[Node]:

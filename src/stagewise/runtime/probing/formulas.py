@@ -69,9 +69,7 @@ class _FormulaBuilder:
         formula = self._step(operation.results[0])
         if operation.count is None:
             return formula, sums
-        formula = Step(
-            operator.mul, (Step(torch.nan_to_num, (formula,), {}), self._count_of_mean(operation, counts)), {}
-        )
+        formula = Step(operator.mul, (Step(torch.nan_to_num, (formula,)), self._count_of_mean(operation, counts)))
         return formula, [mean.nan_to_num() * count for mean, count in zip(sums, counts, strict=True)]
 
     def _count_of_mean(self, operation: Operation, counts: list[float]) -> Formula:
@@ -81,7 +79,7 @@ class _FormulaBuilder:
             target, *settings = (self._formula_of(item) if isinstance(item, Node) else item for item in labels)
             while isinstance(target, Step) and target.args and getattr(target.function, "__name__", "") in _RESHAPINGS:
                 target = target.args[0]  # the count is the same in any shape
-            return Step(means.count_labels, (target, *settings), {})
+            return Step(means.count_labels, (target, *settings))
         return self._count(operation, counts)
 
     def _count(self, operation: Operation, values: Sequence[float]) -> Formula:
@@ -95,7 +93,7 @@ class _FormulaBuilder:
                     selected = int(mask.sample.whole.sum())
                     factor = values[2] / selected if selected else 1.0
                     if factor >= 1 and math.isclose(factor, round(factor)):
-                        return Step(operator.mul, (Step(torch.sum, (self._formula_of(mask),), {}), round(factor)), {})
+                        return Step(operator.mul, (Step(torch.sum, (self._formula_of(mask),)), round(factor)))
         size = self._size(values)
         return size if isinstance(size, Size) else Size(size)
 

@@ -19,13 +19,13 @@ from stagewise.model.front import FrontEnd
 from stagewise.model.layers import ListFrontEnd
 from stagewise.model.scope import LOSS_FN, Call, describe_place
 from stagewise.model.state.tensors import Tensors
-from stagewise.options import Options
+from stagewise.runtime.autograd.unused import walk_graph
 from stagewise.runtime.engine.step import Goal
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.surveying.failures import MayFail
 from stagewise.runtime.surveying.hidden_state import HiddenState
 from stagewise.runtime.surveying.remote_weights import Borrow, RemoteWeights, throwaway_copy
-from stagewise.runtime.surveying.survey import Survey, walk_graph
+from stagewise.runtime.surveying.survey import Survey
 from stagewise.runtime.tracing.samples import SMALL, Sample
 from stagewise.runtime.tracing.stillness import NoRandomness
 from stagewise.runtime.tracing.trace import Tracer
@@ -90,15 +90,6 @@ class Forward:
     """The values afterwards of the buffers that the forward has changed, and of the modules' plain numbers."""
 
 
-@dataclasses.dataclass
-class ModelCopy:
-    """A throwaway copy of the model, with the options that refer to it."""
-
-    front: FrontEnd
-    options: Options
-    remote_weights: RemoteWeights
-
-
 class Forwards:
     """Runs the probe's forwards on rank 0, with dropout and other random operations made constant.
 
@@ -118,15 +109,14 @@ class Forwards:
 
     def run(self, batch: Batch, into_units: bool = False, reads: Mapping[Site, Any] | None = None) -> Forward:
         """Trace a forward on a new copy of the model. See `Tracer` for `into_units` and `reads`."""
-        with self.copy() as copy:
-            return self.run_on(copy, batch, into_units, reads)
+        with self.survey() as survey:
+            return self.run_on(survey, batch, into_units, reads)
 
     def run_on(
-        self, copy: ModelCopy, batch: Batch, into_units: bool = False, reads: Mapping[Site, Any] | None = None
+        self, survey: Survey, batch: Batch, into_units: bool = False, reads: Mapping[Site, Any] | None = None
     ) -> Forward:
-        """Trace a forward on this copy. If the model fails, the result says so, and nothing is raised."""
-        survey = self.survey(copy)
-        trace = survey.observer = ProbeTracer(survey, copy.remote_weights.tensors, into_units, reads=reads)
+        """Trace the survey's forward. If the model fails, the result says so, and nothing is raised."""
+        trace = survey.observer = ProbeTracer(survey, survey.weights.tensors, into_units, reads=reads)
         trace.gradients = {} if self._checks_gradients else None
         forward = Forward(trace)
         try:
@@ -140,31 +130,27 @@ class Forwards:
             forward.error = f"{where} fails on {batch.rows} rows ({type(error).__name__}: {error})".splitlines()[0]
             forward.failed_in_unit = survey.unit not in ("", LOSS_FN)
         with private.plain_tensors():
-            written = {name: copy.remote_weights.tensors[name] for name in copy.remote_weights.written}
+            written = {name: survey.weights.tensors[name] for name in survey.weights.written}
             forward.state = {name: tensor.detach().clone() for name, tensor in written.items() if tensor is not None}
-        forward.state |= numbers_of(copy.front)
+        forward.state |= numbers_of(survey.front)
         return forward
 
-    def survey(self, copy: ModelCopy) -> Survey:
-        """Return the scope for one forward on a copy."""
-        return Survey(
-            copy.front,
-            copy.options,
-            self.rank.rng_key(),
-            copy.remote_weights,
-            autocast=self.autocast,
-            wants_loss=self.wants_loss,
-        )
-
     @contextlib.contextmanager
-    def copy(self) -> Iterator[ModelCopy]:
-        """Make a copy of the model, and afterwards undo its changes to the globals that it shares with the original."""
+    def survey(self) -> Iterator[Survey]:
+        """Yield a survey of a new copy of the model, and afterwards undo the copy's changes to shared globals."""
         front, options = throwaway_copy(self.model)
         remote_weights = RemoteWeights(Tensors(front.root), self._borrow_perturbed, self.model.context.device)
         self._hidden_state = self._hidden_state or HiddenState(front, options.loss_fn)
         with self._hidden_state.restoring(in_full=True), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the warnings would be about rows that the user never passed
-            yield ModelCopy(ListFrontEnd([_identity]) if self.loss_alone else front, options, remote_weights)
+            yield Survey(
+                ListFrontEnd([_identity]) if self.loss_alone else front,
+                options,
+                self.rank.rng_key(),
+                remote_weights,
+                autocast=self.autocast,
+                wants_loss=self.wants_loss,
+            )
 
     def _borrow_perturbed(self, name: str) -> Tensor:
         """Borrow a weight, and change it as some training might.
@@ -217,8 +203,7 @@ def _sample_gradients(results: list[Tensor], inputs: list[Tensor]) -> dict[int, 
             seeds = [result.detach().cos() for result in results]
             grads = torch.autograd.grad(results, list(wanted.values()), seeds, retain_graph=True, allow_unused=True)
             gradients = dict(zip(wanted, grads, strict=True))
-    with private.no_dispatch_modes():
-        return {index: Sample(gradient) for index, gradient in gradients.items() if gradient is not None}
+    return {index: Sample(gradient) for index, gradient in gradients.items() if gradient is not None}
 
 
 def _adds_gradient(results: list[Tensor], earlier_nodes: set[Any]) -> bool:

@@ -94,8 +94,7 @@ def _run_reference(forwards: Forwards, experiment: Experiment) -> _Reference:
     larger_batches = (experiment.rows.take(range(size)) for size in sizes_to_try(experiment.rows.count, 4))
     batches = larger_batches if experiment.together.error else experiment.batches[2:]
     for batch in batches:
-        with forwards.copy() as copy:
-            survey = forwards.survey(copy)
+        with forwards.survey() as survey:
             reference = survey.observer = _Reference(survey, batch)
             with MayFail(f"The model or its loss does not take {batch.rows} rows"), NoRandomness():
                 survey.run(batch, forwards.goal, with_loss=True)
@@ -145,13 +144,12 @@ def _is_layer(forwards: Forwards, experiment: Experiment, unit: str) -> bool:
 
 def _run_on_results(forwards: Forwards, reference: _Reference, join: Join) -> WholeRun | None:
     """Run the model with the reference's results in place of its units, as a step would. Return None on failure."""
-    with forwards.copy() as copy:
-        survey = forwards.survey(copy)
-        whole = WholeRun(copy.front, survey, join, [reference.results], copy.remote_weights.tensors)
+    with forwards.survey() as survey:
+        whole = WholeRun(survey.front, survey, join, [reference.results], survey.weights.tensors)
         # The code may need more of its units than their results, such as what their hooks collect.
         with MayFail("The loss cannot be computed from the units' results alone"), NoRandomness():
-            with copy.options.autocast(survey.rng_key.device, forwards.autocast):
+            with survey.options.autocast(survey.rng_key.device, forwards.autocast):
                 with torch.set_grad_enabled(forwards.goal == "gradients"):
-                    whole.run(reference.batch, reference.batch.rows, copy.options.loss_fn)
+                    whole.run(reference.batch, reference.batch.rows, survey.options.loss_fn)
             return whole
     return None

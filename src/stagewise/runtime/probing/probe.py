@@ -159,7 +159,7 @@ class Probe:
                 return self._from_experiment(experiment, users_cut, may_join=False)
         experiment = Experiment(self._forwards, rows, reading, (2, 3) if len(among) % 2 else (3, 2), among, more)
         # A layer may take 2 or 3 rows for the channels of a single image.
-        if experiment.failed_in_unit() and not experiment.together.error:
+        if experiment.failed_in_unit and not experiment.together.error:
             retry = Experiment(self._forwards, rows, reading, (1, 4), among)
             if not retry.error:
                 experiment = retry
@@ -227,7 +227,7 @@ class Probe:
     def _check_apart(self, experiment: Experiment) -> None:
         """Raise `LayersMix` unless the layers keep the rows apart, and so does the output if the call returns it."""
         trace = experiment.together.trace
-        if experiment.error and (experiment.failed_in_unit() or self._purpose != "loss" or not trace.units):
+        if experiment.error and (experiment.failed_in_unit or self._purpose != "loss" or not trace.units):
             raise LayersMix(experiment.error)
         experiment.check_apart()
         if self._purpose != "loss" and any(map(experiment.is_mixed, trace.outputs)):
@@ -275,7 +275,7 @@ class Probe:
         if self._options.asynchronous or not (experiment.together.has_loss or self._forwards.with_loss):
             self._check_apart(experiment)
             return dataclasses.replace(decision, lasting=self._forwards.with_loss)
-        if experiment.error and not experiment.failed_in_unit():
+        if experiment.error and not experiment.failed_in_unit:
             why = "it takes only some numbers of rows, as a loss over pairs does"
         by_shape = not experiment.error and self._trusts_units(experiment, decision.users_cut)
         return dataclasses.replace(decision, method=join_for(self._forwards, experiment, why, by_shape))

@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,7 @@ from stagewise.model.scope import LOSS_FN, Call, Observer, Scope
 from stagewise.options import Options
 from stagewise.plan.units import Footprint, Unit, Value
 from stagewise.runtime.autograd.boundary import storage_of
+from stagewise.runtime.autograd.unused import walk_graph
 from stagewise.runtime.engine.step import Goal
 from stagewise.runtime.engine.timing import clock
 from stagewise.runtime.losses.output import add_main_loss, has_own_loss, loss_of
@@ -79,7 +80,7 @@ class Survey(Scope):
         wants_loss: bool = True,
     ) -> None:
         super().__init__(rng_key._replace(seeds_python_rng=True))
-        self._front, self._options, self._weights, self._costs = front, options, remote_weights, costs
+        self.front, self.options, self.weights, self._costs = front, options, remote_weights, costs
         self._around_unit, self._around_rehearsal = around_unit, around_rehearsal
         self._autocast, self._wants_loss = autocast, wants_loss
         self._model_tensor_ids = {id(tensor) for tensor in remote_weights.tensors.values()}
@@ -87,7 +88,7 @@ class Survey(Scope):
         self._stashed_by: dict[str, int] = {}
         self._saved: list[_Box] = []
         self._checked_nodes: set[Any] = set()
-        self._beyond_torch = self._next_is_marked = False
+        self._seeds_python_rng = self._next_is_marked = False
         self._barred_cuts: list[tuple[range, str]] = []
         self._outer_code_start = 0.0
         self.output: list[Tensor] = []
@@ -101,16 +102,16 @@ class Survey(Scope):
         call, target = microbatch.call(device), copy_to_device(microbatch.target, device)
         observer = self.observer or Observer()
         observer.begin(Batch(*call, target).leaves())
-        autocast = self._options.autocast(device, self._autocast)
+        autocast = self.options.autocast(device, self._autocast)
         with self, torch.set_grad_enabled(goal == "gradients"), self._saving_in_boxes(), autocast:
             self.rng_key.reseed("forward")
             seeded = randomness.python_numpy_state()
-            output = self._front.run_whole(call, self)
-            self._beyond_torch |= self._front.has_outer_code and randomness.python_numpy_state() != seeded
+            output = self.front.run_whole(call, self)
+            self._seeds_python_rng |= self.front.has_outer_code and randomness.python_numpy_state() != seeded
             if not self._units:
                 raise ConfigError("The model's forward calls none of its submodules, so there is nowhere to cut it.")
             observer.end(output)
-            loss_is_possible = target is not None or (self._options.loss_fn is None and has_own_loss(output))
+            loss_is_possible = target is not None or (self.options.loss_fn is None and has_own_loss(output))
             has_loss = with_loss or (loss_is_possible and self._wants_loss)
             if has_loss:
                 self._add_loss(output, target)
@@ -121,10 +122,16 @@ class Survey(Scope):
         self._checked_nodes.clear()
         self.observer = None  # the observer refers to this survey, and the cycle would keep the tensors
         units = self._costs.apply_to(self._units) if self._costs else self._units
-        units = [dataclasses.replace(u, stateful=not self._weights.written.isdisjoint(u.tensors)) for u in units]
+        units = [dataclasses.replace(u, stateful=not self.weights.written.isdisjoint(u.tensors)) for u in units]
         for positions, why in [*self._barred_cuts, *self._cuts_barred_by_buffers()]:
             units = with_cuts_barred(units, positions, why)
-        return SurveyResult(units, has_loss, self._beyond_torch)
+        return SurveyResult(units, has_loss, self._seeds_python_rng)
+
+    def again(self) -> "Survey":
+        """Return a survey for another forward of the same copy, as this one has left it. It measures no costs."""
+        return Survey(
+            self.front, self.options, self.rng_key, self.weights, autocast=self._autocast, wants_loss=self._wants_loss
+        )
 
     def run_unit(self, name: str, layer: Callable[..., Any], call: Call, run: Callable[..., Any] | None = None) -> Any:
         if self._units:
@@ -132,12 +139,12 @@ class Survey(Scope):
         self._units.append(Unit(name, marked=self._next_is_marked))
         self._next_is_marked = False
         self.unit = name
-        for tensor_name in self._weights.tensors.within(layer):
+        for tensor_name in self.weights.tensors.within(layer):
             self.supply(tensor_name)
         return self._charge_and_run(layer, call, functools.partial(super().run_unit, name, layer, call, run))
 
     def supply(self, name: str) -> None:
-        self._weights.take(name)
+        self.weights.take(name)
 
     def keep_together(self, since: str | None, why: str) -> None:
         names = [unit.name for unit in self._units]
@@ -165,7 +172,7 @@ class Survey(Scope):
         return value
 
     def _add_loss(self, output: Any, target: Any) -> None:
-        loss_fn = self._options.loss_fn
+        loss_fn = self.options.loss_fn
         if loss_fn is None:
             add_main_loss(self, output, target, None)
             self._check_graph(self.losses, "The model")
@@ -185,7 +192,7 @@ class Survey(Scope):
         rng_state = randomness.python_numpy_state()
         with self._around_unit(position, layer, call):
             result = run()
-        self._beyond_torch |= randomness.python_numpy_state() != rng_state
+        self._seeds_python_rng |= randomness.python_numpy_state() != rng_state
         self._check_graph((result, self.losses), name if name == LOSS_FN else f"Unit {name}")
         if self._costs and name != LOSS_FN:
             self._costs.footprints.add(position, Footprint(result=bytes_in(result)))
@@ -193,19 +200,19 @@ class Survey(Scope):
         return result
 
     def _charge_outer(self) -> None:
-        if self._costs and self._front.has_outer_code:
+        if self._costs and self.front.has_outer_code:
             self._costs.charge_outer(len(self._units) - 1, clock(self.rng_key.device) - self._outer_code_start)
 
     def _close_unit(self) -> None:
         """Record what the latest unit has used and saved, and free both."""
         self._charge_outer()
         if self._costs:
-            weights = [self._weights.tensors[name] for name in self._weights.borrowed]
+            weights = [self.weights.tensors[name] for name in self.weights.borrowed]
             self._costs.footprints.add_saved(len(self._units) - 1, [t for box in self._saved for t in box], weights)
         while self._saved:
             self._saved.pop().clear()
-        used = self._weights.release()
-        self._units[-1] = dataclasses.replace(self._units[-1], tensors=self._weights.tensors.sizes(used))
+        used = self.weights.release()
+        self._units[-1] = dataclasses.replace(self._units[-1], tensors=self.weights.tensors.sizes(used))
 
     def _saving_in_boxes(self) -> contextlib.AbstractContextManager[Any]:
         """Return hooks under which a unit's activations can be freed once it is done.
@@ -235,7 +242,7 @@ class Survey(Scope):
         with private.plain_tensors():
             roots = [tensor.grad_fn for tensor in tensors_in(value)]
         for node in walk_graph(roots, self._checked_nodes):
-            if self._options.grid().shard == "parameters":
+            if self.options.grid().shard == "parameters":
                 self._check_saved_by_hooks(node, who)
             leaf = getattr(node, "variable", None)
             if isinstance(leaf, nn.Parameter) and id(leaf) not in self._model_tensor_ids:
@@ -247,11 +254,11 @@ class Survey(Scope):
 
     def _check_saved_by_hooks(self, node: Any, who: str) -> None:
         """Refuse the model's own saved-tensor hooks if they keep a weight, which ZeRO-3 frees before backward."""
-        parameters = self._weights.tensors.parameters
+        parameters = self.weights.tensors.parameters
         with private.plain_tensors():
             kept = tensors_in([packed for packed in private.packed_by_hooks(node) if not isinstance(packed, _Box)])
             storages = set(map(storage_of, kept)) - {0}
-            for name in self._weights.borrowed:
+            for name in self.weights.borrowed:
                 if name in parameters and storage_of(parameters[name]) in storages:
                     raise ConfigError(
                         f'{who} keeps {name} for backward in its own saved_tensors_hooks, but shard="parameters" '
@@ -263,24 +270,13 @@ class Survey(Scope):
 
         Two stages would read and write the buffer in another order than one stage does.
         """
-        for name in sorted(self._weights.written):
+        for name in sorted(self.weights.written):
             users = [position for position, unit in enumerate(self._units) if name in unit.tensors]
             why = (
                 f"the buffer {name} changes during forward, and units {listing(self._units[i].name for i in users)} "
                 "all use it. Keep those in one stage, give each its own buffer, or put its module in keep_eval."
             )
             yield range(users[0] + 1, users[-1] + 1), why
-
-
-def walk_graph(roots: Iterable[Any], visited: set[Any]) -> Iterator[Any]:
-    """Yield the autograd nodes that `roots` lead to, and add them to `visited`. The walk stops at visited nodes."""
-    stack = list(roots)
-    while stack:
-        node = stack.pop()
-        if node is not None and node not in visited:
-            visited.add(node)
-            stack += [next_node for next_node, _ in node.next_functions]
-            yield node
 
 
 def with_cuts_barred(units: list[Unit], positions: range, why: str) -> list[Unit]:

@@ -6,11 +6,13 @@ along every dimension, since it does not know yet which one is the batch dimensi
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from stagewise import private
 
 SMALL = 2**17
 """A tensor with up to this many elements is kept whole."""
@@ -40,12 +42,13 @@ class Sample:
     """A copy of a small tensor, or some lines of a large one, on the CPU."""
 
     def __init__(self, tensor: Tensor) -> None:
-        tensor = tensor.detach()
-        if tensor.layout != torch.strided:
-            tensor = tensor.to_dense()
-        self.shape, self.dtype = tuple(tensor.shape), tensor.dtype
-        self.whole = tensor.to("cpu", copy=True) if tensor.numel() <= SMALL else None
-        self._lines = [] if self.whole is not None else [_lines(tensor, dim).cpu() for dim in range(tensor.ndim)]
+        with private.no_dispatch_modes():  # samples are taken within a forward, whose modes must not see them
+            tensor = tensor.detach()
+            if tensor.layout != torch.strided:
+                tensor = tensor.to_dense()
+            self.shape, self.dtype = tuple(tensor.shape), tensor.dtype
+            self.whole = tensor.to("cpu", copy=True) if tensor.numel() <= SMALL else None
+            self._lines = [] if self.whole is not None else [_lines(tensor, dim).cpu() for dim in range(tensor.ndim)]
 
     def lines(self, dim: int) -> Tensor:
         """Return a matrix whose columns are lines along `dim`. Their positions depend only on the other sizes."""
@@ -102,14 +105,13 @@ def growing_dim(a: Sequence[int], b: Sequence[int], both: Sequence[int]) -> int 
     return None
 
 
-def layouts(a: Sample, b: Sample, both: Sample, tolerance: Tolerance) -> Iterator[Layout]:
-    """Yield the layouts under which `both` is `a` and `b` joined, those with the fewest blocks first."""
+def layout_of(a: Sample, b: Sample, both: Sample, tolerance: Tolerance) -> Layout | None:
+    """Return the layout with the fewest blocks under which `both` is `a` and `b` joined, or None if there is none."""
     dim = growing_dim(a.shape, b.shape, both.shape)
     if dim is None:
-        return
+        return None
     if not math.prod(both.shape):
-        yield Layout(dim)
-        return
+        return Layout(dim)
     if a.whole is not None and b.whole is not None and both.whole is not None:
         first, second, expected = (whole.movedim(dim, 0) for whole in (a.whole, b.whole, both.whole))
     else:
@@ -117,7 +119,8 @@ def layouts(a: Sample, b: Sample, both: Sample, tolerance: Tolerance) -> Iterato
     common = math.gcd(len(first), len(second))
     for blocks in range(1, common + 1):
         if common % blocks == 0 and tolerance.close(Layout(0, blocks).join([first, second]), expected):
-            yield Layout(dim, blocks)
+            return Layout(dim, blocks)
+    return None
 
 
 def same(a: Sample, b: Sample, tolerance: Tolerance) -> bool:

@@ -5,7 +5,7 @@ Autograd's graph is not enough, since it leaves out counts and masks.
 
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,6 +40,8 @@ class Node:
     """The tensor's path in the batch, if it is an argument."""
     weight: str = ""
     """The tensor's name in the model, if it is a parameter or a buffer."""
+    version: int = 0
+    """The tensor's version counter when the node was made."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,13 +76,6 @@ class Operation:
     """Whether the operation ran within an activation checkpoint, so that backward runs it again."""
 
 
-class _Latest(NamedTuple):
-    """A tensor's most recent node, and the tensor's version counter when that node was made."""
-
-    node: Node
-    version: int
-
-
 class Tracer(Watcher):
     """Traces `loss_fn` and the code between units, and with `into_units` also the code within units.
 
@@ -104,6 +99,7 @@ class Tracer(Watcher):
         # Tensors are looked up by storage and view rather than by identity, since the front ends give the code
         # between units other tensor objects than the operations returned.
         self._latest = WeakIdKeyDictionary()
+        """For each storage, the most recent node of each of its views."""
         self._writers = WeakIdKeyDictionary()
         """For each storage, the nodes that in-place operations on it have made."""
         self.nodes: dict[Hashable, Node] = {}
@@ -118,8 +114,6 @@ class Tracer(Watcher):
         self.output: Any = None
         """The model's output, if it is small or the units are traced too."""
         self.outputs: list[Node] = []
-        self.dtypes: set[torch.dtype] = set()
-        """The dtypes of the tensors that depend on weights."""
 
     def __del__(self) -> None:
         """Break the reference cycles between nodes and operations, which would keep the samples alive."""
@@ -207,7 +201,7 @@ class Tracer(Watcher):
         if earlier is None or not writers:
             return self._add(tensor, key, derived=tensor.requires_grad or earlier is not None)
         # The tensor has been changed through another view of its storage.
-        inputs = [earlier.node, *writers]
+        inputs = [earlier, *writers]
         change = Operation(Site(writers[-1].origin.site.line, -1), None, None, inputs)
         change.results.append(self._add(tensor, key, any(node.derived for node in inputs), change))
         return change.results[0]
@@ -242,24 +236,22 @@ class Tracer(Watcher):
         if not self._sampling or node is None or node.sample or node.derived:
             return
         if tensor.numel() <= SMALL and not absent.is_absent(tensor):
-            with private.no_dispatch_modes():
-                node.sample = Sample(tensor)
+            node.sample = Sample(tensor)
 
     def _known(self, tensor: Tensor) -> Node | None:
         """Return the tensor's node, unless it has none or has been changed in place since."""
         latest = self._latest.get(_memory(tensor), {}).get(_view(tensor))
-        return latest.node if latest and latest.version == private.version(tensor) else None
+        return latest if latest and latest.version == private.version(tensor) else None
 
     def _add(self, tensor: Tensor, key: Hashable, derived: bool, origin: Operation | None = None) -> Node:
         sample = None
         if self._sampling and not (tensor.is_nested or tensor.is_meta or absent.is_absent(tensor)):
-            with private.no_dispatch_modes():
-                sample = Sample(tensor)
+            sample = Sample(tensor)
         shape = () if tensor.is_nested else tuple(tensor.shape)
-        node = self.nodes[key] = Node(key, shape, tensor.dtype, sample, derived, origin)
-        self._latest.setdefault(_memory(tensor), {})[_view(tensor)] = _Latest(node, private.version(tensor))
-        if derived:
-            self.dtypes.add(tensor.dtype)
+        node = self.nodes[key] = Node(
+            key, shape, tensor.dtype, sample, derived, origin, version=private.version(tensor)
+        )
+        self._latest.setdefault(_memory(tensor), {})[_view(tensor)] = node
         return node
 
 
