@@ -12,16 +12,13 @@ from stagewise.model.scope import LOSS_FN, Call, Scope, describe
 def add_main_loss(scope: Scope, output: Any, target: Any, loss_fn: Callable[[Any, Any], Tensor] | None) -> None:
     """Add the result of `loss_fn`, or else the model's own loss, to the scope's losses."""
     scope.rng_key.reseed("loss")
-    if scope.observer is None:
-        scope.losses.append(loss_of(output, target, loss_fn))
-        return
-    if loss_fn is None:
-        loss = _own_loss(output)
+    if scope.observer is None or loss_fn is None:
+        loss = loss_of(output, target, loss_fn)
     else:
         scope.place = LOSS_FN
         call = Call((output, target), {})
         loss = scope.observer.run_unit(LOSS_FN, loss_fn, call, lambda: loss_of(output, target, loss_fn))
-    if scope.observer.add_loss(loss):
+    if scope.observer is None or scope.observer.add_loss(loss):
         scope.losses.append(loss)
 
 

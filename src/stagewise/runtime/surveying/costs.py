@@ -38,12 +38,8 @@ class Costs:
     def __init__(
         self, root: nn.Module, remote_weights: RemoteWeights, microbatches: int, careful: bool = False
     ) -> None:
-        self._root, self._remote_weights, self._microbatches, self._careful = (
-            root,
-            remote_weights,
-            microbatches,
-            careful,
-        )
+        self._root, self._remote_weights = root, remote_weights
+        self._microbatches, self._careful = microbatches, careful
         self._rehearsed: dict[Hashable, tuple[Any, Footprint]] = {}
         """What `_measure` has returned for each kind of call."""
         self._timings: dict[int, list[Timing]] = defaultdict(list)
@@ -101,26 +97,24 @@ class Costs:
         """Let the layer run any number of times, and then put back its attributes, buffers and the generators."""
         tensors, borrowed = self._remote_weights.tensors, self._remote_weights.borrowed
         modules = list(layer.modules()) if isinstance(layer, nn.Module) else []
-        attributes = mutable.Watch(stores_of(modules))
-        # A hook may collect values for the forward that is under way. Reverting `attributes` puts it back.
-        for hooks in (hooks for module in modules for hooks in private.forward_hooks(module)):
-            for handle in [handle for handle, hook in hooks.items() if not prepares_weight(hook)]:
-                del hooks[handle]
-        # The front end wraps a block's `forward`. `WeightGradients` would skip the block if it is a linear layer.
-        wrapped = getattr(vars(layer).get("forward"), "__wrapped__", None) if modules else None
-        wrapper = vars(layer).pop("forward") if wrapped and wrapped == type(modules[0]).forward.__get__(layer) else None
-        buffers = Snapshot(tensors, borrowed)
-        try:
-            with randomness.preserved([device]):
+        with contextlib.ExitStack() as undo:
+            undo.callback(Snapshot(tensors, borrowed).restore)
+            undo.callback(mutable.Watch(stores_of(modules)).revert)
+            # A hook may collect values for the forward that is under way. Reverting the stores puts it back.
+            for hooks in (hooks for module in modules for hooks in private.forward_hooks(module)):
+                for handle in [handle for handle, hook in hooks.items() if not prepares_weight(hook)]:
+                    del hooks[handle]
+            # The front end wraps a block's `forward`. `WeightGradients` would skip the block if it is a linear layer.
+            wrapped = getattr(vars(layer).get("forward"), "__wrapped__", None) if modules else None
+            if wrapped and wrapped == type(modules[0]).forward.__get__(layer):
+                undo.callback(vars(layer).update, forward=vars(layer).pop("forward"))
+            undo.enter_context(randomness.preserved([device]))
+            try:
                 _share_gradients([tensors[name] for name in borrowed.keys() & tensors.parameters.keys()])
                 yield
-        finally:
-            for name in borrowed.keys() & tensors.parameters.keys():
-                tensors[name].grad = None
-            if wrapper:
-                vars(layer)["forward"] = wrapper
-            attributes.revert()
-            buffers.restore()
+            finally:
+                for name in borrowed.keys() & tensors.parameters.keys():
+                    tensors[name].grad = None
 
 
 class Footprints:

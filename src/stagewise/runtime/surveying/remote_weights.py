@@ -16,7 +16,6 @@ from stagewise.model.state import absent, blueprint
 from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
 from stagewise.runtime.local_model import LocalModel
-from stagewise.runtime.tracking.release import dismantle
 from stagewise.runtime.tracking.snapshot import same
 
 _LARGE = 2**20  # after freeing more elements than this, the memory is returned to the system
@@ -59,7 +58,9 @@ def run_on_rank_zero(model: LocalModel, topic: str, function: Callable[[Borrow],
 
     with context.activity.long_timeout():
         result = context.all_gather(topic, lend if context.global_rank else lead)[0]
-    dismantle(model.throwaways)
+    # Free the copies now. A model is often in a reference cycle, as when one of its methods is a hook.
+    for module in list(model.throwaways):
+        vars(module).clear()
     return result  # type: ignore[return-value]
 
 

@@ -39,18 +39,19 @@ class Meter(private.DispatchMode):
         result = function(*args, **(kwargs or {}))
         if isinstance(result, Tensor | tuple | list):
             inputs = storages_in((args, kwargs))
-            outputs = storages_in(result).items()
-            self.count({key: s for key, s in outputs if key not in inputs and self._device in (None, s.device)})
+            for key, storage in storages_in(result).items():
+                if key not in inputs and key not in self._counted and self._device in (None, storage.device):
+                    self._count(storage)
         return result
 
-    def count(self, storages: dict[int, torch.UntypedStorage]) -> None:
-        """Count these storages, given by id, as live until they are freed."""
-        for key in storages.keys() - self._counted.keys():
+    def _count(self, storage: torch.UntypedStorage) -> None:
+        """Count a storage as live until it is freed."""
+        key, size = id(storage), storage.nbytes()
 
-            def free(_: object, key: int = key, size: int = storages[key].nbytes()) -> None:
-                self.live -= size
-                del self._counted[key]
+        def free(_: object) -> None:
+            self.live -= size
+            del self._counted[key]
 
-            self._counted[key] = weakref.ref(storages[key], free)
-            self.live += storages[key].nbytes()
+        self._counted[key] = weakref.ref(storage, free)
+        self.live += size
         self.peak = max(self.peak, self.live)

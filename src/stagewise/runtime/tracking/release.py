@@ -1,9 +1,5 @@
 """Free tensors that would otherwise wait for the cycle collector, which knows nothing of how large they are."""
 
-from collections.abc import Iterable
-
-from torch import nn
-
 
 def drop_tracebacks(error: BaseException, earlier: BaseException | None) -> None:
     """Strip an error and its causes of their frames, so that whoever keeps it, as a notebook does, keeps no tensors.
@@ -15,9 +11,3 @@ def drop_tracebacks(error: BaseException, earlier: BaseException | None) -> None
     for link in (error.__cause__, error.__context__):
         if link is not None and link is not earlier and link.__traceback__ is not None:
             drop_tracebacks(link, earlier)
-
-
-def dismantle(modules: Iterable[nn.Module]) -> None:
-    """Clear modules that nothing will use again. A model is often in a cycle, as when one of its methods is a hook."""
-    for module in list(modules):
-        vars(module).clear()
