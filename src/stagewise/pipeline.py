@@ -246,8 +246,9 @@ class Pipeline:
 
         Raises:
             ConfigError: There is no optimizer or no scalar loss, or the batch cannot be cut as asked.
-            RankError: The model, the loss or the optimizer failed on a rank. The step is undone, unless the optimizer
-                failed after its first step. Then training is refused until `load` or `load_state_dict`.
+            RankError: The model, the loss or the optimizer failed on a rank. The step is undone, except after a
+                failure of the optimizer: only its first step has a backup, and only if memory allows one. Without it,
+                training is refused until `load` or `load_state_dict`.
         """
         with self._launch.uninterrupted("train_step"):
             return self._launch.call(Worker.train_step, self._prepare_batch(args, kwargs, training=True))

@@ -46,6 +46,29 @@ def test_it_is_the_plain_model_under_autocast(precision, options):
         pipe.verify(x, target=y)
 
 
+class Force(nn.Module):
+    """It adds a gradient to its input, as a force field does. Only that inner backward leads to its weight."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        energy = (self.layer(x.view(-1, 2, 3)).flatten(1) * x.detach()).sum()
+        return x + torch.autograd.grad(energy, x, create_graph=True)[0]
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zb_h1"])
+@pytest.mark.parametrize("layer", [lambda: nn.Linear(3, 3), lambda: nn.Conv1d(2, 2, 1)])
+def test_second_order_gradients_reach_a_weight_through_its_cast(schedule, layer):
+    model, (x, y) = plain([*mlp(2), Force(layer()), *mlp(1)]), rows()
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        loss = F.mse_loss(model(x), y)
+    with pipeline(model, schedule, precision="bf16", microbatches=1, split=[1, 3]) as pipe:
+        pipe.forward_backward(x, target=y)
+        assert_near(pipe.gradients(), gradients_of(model, loss), 1e-6)
+
+
 class OwnAutocast(nn.Module):
     """It uses the bias within its layer and outside, and both uses must reach the gradient."""
 

@@ -140,10 +140,11 @@ class Worker:
             if self._stream and any(self.context.all_gather("train_step", self._rank.following.has_waiting_flags)):
                 self.drain()
             return self._runner.run(spec, batch, self._feed)
-        backup = None
+        backup, earlier_result = None, self._training.last_result
 
         def attempt(_: LocalBatch, step_inputs: StepInputs) -> Outcome | Replan:
             nonlocal backup
+            optimizer_trial.check_placement(self._rank)  # planning or unfreezing may have changed it
             if not optimization.proven:  # if its first step fails, the batch is undone too
                 backup = Backup(self._model, None, copy_gradients=True)
             return passes.attempt(self._rank, step_inputs)
@@ -155,6 +156,7 @@ class Worker:
             if backup:
                 backup.restore()
                 self._training.calls -= 1
+                self._training.last_result = earlier_result
             else:
                 gradients.pop_all(self._model.param_placement.parameters)
             raise
@@ -181,6 +183,7 @@ class Worker:
         self._optimization("optimizer_step")
         # This also makes sure that nothing changes unless all workers make this call.
         self.context.all_gather_pp("optimizer_step", lambda: update.check_not_torn(self._rank))
+        optimizer_trial.check_placement(self._rank)
         return self._update()
 
     def zero_grad(self) -> None:

@@ -1,9 +1,11 @@
 """Splitting backward must never change a gradient, whatever a layer does."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import assert_same, check, dense, mlp, pipeline, rows
+from oracle import assert_same, check, dense, mlp, pipeline, plain, rows
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -94,6 +96,29 @@ def test_layer(name, schedule):
 def test_layer_that_counts_as_large_in_an_unsplit_backward(name, monkeypatch):
     monkeypatch.setattr("stagewise.runtime.autograd.weight_gradients.LARGE", 0)
     check([dense(), LAYERS[name](), LAYERS[name](), LAYERS[name]()], *rows(300), "1f1b", microbatches=4)
+
+
+class Prototypes(nn.Module):
+    """A linear layer reads a buffer that each forward has just changed in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(6, 6)
+        self.register_buffer("prototypes", torch.randn(64, 6))
+
+    def forward(self, x):
+        self.prototypes.mul_(0.5).add_(x.detach().mean(0))
+        return x * self.layer(self.prototypes).mean(0)
+
+
+@pytest.mark.parametrize("schedule", ["zb_h1", "zb_h2"])
+def test_a_weight_gradient_uses_the_buffer_as_its_recomputation_had_it(schedule):
+    model, (x, y) = plain([dense(), Prototypes(), dense(), Prototypes()]), rows()
+    with pipeline(copy.deepcopy(model), schedule, microbatches=4, recompute="always") as pipe:
+        pipe.forward_backward(x, target=y)
+        for inputs, target in zip(x.chunk(4), y.chunk(4), strict=True):
+            (F.mse_loss(model(inputs), target) / 4).backward()
+        assert_same(pipe.gradients(), {name: parameter.grad for name, parameter in model.named_parameters()})
 
 
 def test_small_microbatches_give_the_same_bits_under_every_schedule():

@@ -420,3 +420,19 @@ def test_verify_raises_where_loss_weight_is_not_true():
     with model.pipeline(loss_weight=lambda _: 1) as pipe:
         with pytest.raises(sw.PipelineError, match=r"the loss \(.*blocks.0.linear.weight.*loss_weight"):
             pipe.verify(**model.arguments(x, target))
+
+
+def test_without_the_survey_microbatches_of_unequal_lengths_need_a_loss_weight():
+    """Their rows and their labels give different weights, and only the probe could tell which the loss averages."""
+
+    def loss_fn(logits, labels):
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+    model = nn.Sequential(nn.Embedding(5, 6), nn.Linear(6, 5))
+    parts = [torch.randint(5, (4, 2)), torch.randint(5, (2, 8))]
+    ids = sw.Microbatches(parts)
+    with pipeline(model, loss_fn=loss_fn, survey=False) as pipe, pytest.raises(sw.ConfigError, match="loss_weight="):
+        pipe.forward_backward(ids, target=ids)
+    whole = torch.cat([part.flatten() for part in parts])[None]
+    with pipeline(model, loss_fn=loss_fn, survey=False, loss_weight=torch.numel) as pipe:
+        assert_matches(pipe, model, loss_fn(model(whole), whole), ids, target=ids)

@@ -141,6 +141,26 @@ def test_it_is_refused_once_another_worker_has_something_to_update():
         pipe.on_ranks(unfreeze)
         with pytest.raises(sw.ConfigError, match="Adapting couples"):
             pipe.train_step(x, target=y)
+        assert pipe.gradients() == {}
+        with pytest.raises(sw.ConfigError, match="Adapting couples"):
+            pipe.optimizer_step()
+
+
+def test_a_first_step_that_is_undone_leaves_no_loss_behind():
+    class FailingOnce(torch.optim.SGD):
+        def step(self):
+            if self.param_groups[0]["lr"] == 1.0:
+                raise MemoryError
+            super().step()
+
+    x, y = rows()
+    with pipeline(mlp(4), optimizer=lambda parameters: FailingOnce(parameters, lr=0.1)) as pipe:
+        kept = pipe.forward_backward(x, target=y).loss
+        pipe.lr = 1.0
+        with pytest.raises(sw.RankError, match="MemoryError"):
+            pipe.train_step(x, target=y + 5)
+        pipe.lr = 0.1
+        assert pipe.optimizer_step().loss == kept
 
 
 def derived(base):

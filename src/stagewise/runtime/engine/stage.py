@@ -30,7 +30,7 @@ from stagewise.runtime.autograd.weight_gradients import WeightGradients
 from stagewise.runtime.engine.step import StepInputs, StepOutputs
 from stagewise.runtime.losses.objective import StopForward
 from stagewise.runtime.losses.output import add_main_loss
-from stagewise.runtime.tracking.snapshot import Snapshot
+from stagewise.runtime.tracking.snapshot import Snapshot, is_writable
 from stagewise.runtime.weights.provider import WeightProvider
 from stagewise.values.message import Message
 
@@ -197,9 +197,21 @@ class StageRun:
             kept.state.restore()
             kept, scope = _wrapped(self._run_units, self.around_units)(microbatch, kept.inputs)
             scope.observer = None
-            return run_autograd(microbatch, kept, gradients, split)
+            input_gradients = run_autograd(microbatch, kept, gradients, split)
+            self._finish_reading_buffers(microbatch)
+            return input_gradients
         finally:
             latest.restore()
+
+    def _finish_reading_buffers(self, microbatch: int) -> None:
+        """Add the weight gradients now if a layer has read a buffer, which is about to get its latest values back."""
+        tensors = self.stage.tensors
+        buffers = [tensors[name] for name in self.stage.names if name not in tensors.parameters]
+        storages = {storage_of(buffer) for buffer in buffers if is_writable(buffer)}
+        pending = [*self._deferred[microbatch], *self._weight_gradients.waiting()]
+        if any(storage_of(deferred.input) in storages for deferred in pending):
+            self._weight_gradients.apply(self._deferred[microbatch])
+            self.flush()
 
     def _add_deferred(self, microbatch: int) -> None:
         self._weight_gradients.apply(self._deferred.pop(microbatch))

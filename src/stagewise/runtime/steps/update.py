@@ -1,8 +1,8 @@
 """The optimizer's step: from the accumulated gradients to new weights.
 
 An optimizer that fails mostly does so at once, for want of memory for its state or on a wrong setting, so its first
-step is rolled back if it fails on any rank. A backup before every step would cost too much. After a later failure
-some ranks may have stepped and others not: the weights are *torn*, and training stops until the user loads weights.
+step has a backup, if memory allows. A backup before every step would cost too much. After a failure without one, some
+ranks may have stepped and others not: the weights are *torn*, and training stops until the user loads weights.
 """
 
 import logging
@@ -13,7 +13,6 @@ from stagewise.model.state import gradients
 from stagewise.parallel import ties
 from stagewise.runtime.model_state.rollback import Backup
 from stagewise.runtime.rank import RankState
-from stagewise.runtime.steps import optimizer_trial
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +42,6 @@ def update(rank: RankState) -> tuple[float, bool]:
     """
     context, optimization, backup = rank.context, rank.training.optimization, None
     assert optimization is not None
-    optimizer_trial.check_placement(rank)  # planning or unfreezing may have changed it
     if not optimization.proven and all(context.all_gather("the optimizer's step", lambda: _has_room_for_backup(rank))):
         clips = rank.options.clip_norm is not None
         backup = context.run_on_all("the optimizer's step", lambda: Backup(rank.model, optimization, clips))

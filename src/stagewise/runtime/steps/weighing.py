@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stagewise.batch.joining import joined
+from stagewise.errors import ConfigError
 from stagewise.runtime.engine.step import Goal, StepInputs
 from stagewise.runtime.losses.counts import predict
 from stagewise.runtime.losses.joining import Join, JoinObjective
@@ -74,6 +75,11 @@ class Weighing:
             return step_inputs
         valid = [count for count, _ in labels]
         is_padded = any(count < size for count, size in labels)
+        if not is_padded and any(valid) and shares(valid) != shares(rows):
+            raise ConfigError(
+                "The microbatches' rows have different numbers of labels, and with survey=False it is unknown whether "
+                "the loss is a mean over rows or over labels. Give loss_weight=len or loss_weight=torch.numel."
+            )
         return _weighted(step_inputs, shares(valid if is_padded else rows), sum(valid))
 
     def _by_sums(self, step_inputs: StepInputs, recipe: Sums, rows: list[int]) -> StepInputs | passes.Replan:
