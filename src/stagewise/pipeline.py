@@ -501,7 +501,7 @@ class Pipeline:
             RankError: `fn` failed on a rank.
         """
         with self._launch.uninterrupted("on_ranks"):
-            self._follow()
+            self._send_changes()
             results, changes = zip(*self._launch.gather(Worker.on_ranks, fn), strict=True)
             self._original.note(changes[0])
             return list(results)
@@ -522,7 +522,7 @@ class Pipeline:
             A state dict on the CPU, with the unsplit model's keys.
         """
         with self._launch.uninterrupted("state_dict"):
-            self._follow()
+            self._send_changes()
             return self._launch.call(Worker.contents).joined(self._launch.gather(Worker.state))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -535,8 +535,8 @@ class Pipeline:
             ConfigError: A key is missing or unknown, or a shape is wrong. Nothing has been loaded then.
         """
         with self._launch.uninterrupted("load_state_dict"):
-            self._original.forget_weights()
-            self._follow()
+            self._original.stop_comparing_weights()
+            self._send_changes()
             contents = self._launch.call(Worker.contents)
             self._launch.scatter(Worker.load, lambda: contents.divided(state, self._options.workers))
             self._history.new_weights = True
@@ -589,7 +589,7 @@ class Pipeline:
                 than `timeout`. The earlier checkpoints stay.
         """
         with self._launch.uninterrupted("save"):
-            self._follow()
+            self._send_changes()
             self._launch.save(SaveRequest(absolute(path), {"extra": extra}, keep, background))
 
     def wait_for_save(self) -> None:
@@ -612,8 +612,8 @@ class Pipeline:
                 Nothing has been loaded then.
         """
         with self._launch.uninterrupted("load"):
-            self._original.forget_weights()
-            self._follow()
+            self._original.stop_comparing_weights()
+            self._send_changes()
             loaded = self._launch.call(Worker.restore, absolute(path), model_only)
             self._history.note_load(loaded, model_only)
             return loaded.caller["extra"]
@@ -678,7 +678,7 @@ class Pipeline:
         settings = Settings(
             steps, epochs, eval_every, on_step, on_eval, path, save_every, keep, background, extra, restarts, progress
         )
-        self._follow()
+        self._send_changes()
         return Run(self, self._launch, self._options, settings, self._restart, self._history).fit(data, eval_data)
 
     def save_pretrained(self, path: str | os.PathLike[str]) -> None:
@@ -691,7 +691,7 @@ class Pipeline:
             ConfigError: The model is of another kind, or the folder cannot be written. An earlier model there stays.
         """
         with self._launch.uninterrupted("save_pretrained"):
-            self._follow()
+            self._send_changes()
             self._launch.call(Worker.save_pretrained, os.path.abspath(os.path.expanduser(path)))
 
     def close(self) -> None:
@@ -773,13 +773,13 @@ class Pipeline:
             )
         if training and any(tensor.grad_fn is not None for tensor in tensors_in((args, kwargs))):
             warnings.warn("No gradient flows from the pipeline back into its arguments; detach them.", stacklevel=3)
-        self._follow(training)
+        self._send_changes(training)
         if training and not trial:
-            self._original.forget_weights()
+            self._original.stop_comparing_weights()
         target = kwargs.pop("target", None) if takes_target and self._options.loss_fn is not None else None
         return self._broadcast_if_first(Batch(args, kwargs, target))
 
-    def _follow(self, training: bool = False) -> None:
+    def _send_changes(self, training: bool = False) -> None:
         """Send the workers what the user has changed in the original model and loss since the last call."""
         if changes := self._original.changes(training):
             self._original.settle(changes, list(itertools.chain(*self._launch.each(Worker.follow, changes))))
@@ -787,7 +787,7 @@ class Pipeline:
     def _resume(self, key: int, output_gradients: Any) -> None:
         """Run the backwards of the paused step with that `key`."""
         with self._launch.uninterrupted("backward"):
-            self._follow()  # a recomputation must find the model as the caller has it, whatever calls came between
+            self._send_changes()  # a recomputation must find the model as the caller has it now
             self._launch.call(Worker.backward, key, output_gradients)
 
     def _broadcast_if_first(self, value: Any) -> Any:

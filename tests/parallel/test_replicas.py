@@ -135,7 +135,7 @@ def test_state_and_gradients_move_when_the_plan_changes(shard):
             pipe.forward_backward(x, target=y)
             mse(model, x, y).backward()
             for worker in pipe._launch._workers:
-                worker._runner.planning._depth = 0
+                worker._runner.planning._survey_level = 0
         pipe.optimizer_step()
         optimizer.step()
         assert_same(pipe.state_dict(), model.state_dict())

@@ -25,9 +25,9 @@ class Rows:
 
     def __init__(self, batch: Batch, reading: Reading, model: nn.Module | None) -> None:
         self._tree = tree = Tree(batch, model)
-        self.given = any(node.is_precut for node in tree.nodes)
+        self.is_precut = any(node.is_precut for node in tree.nodes)
         """Whether the batch contains `Microbatches`, in which case the user has chosen the cut."""
-        if reading.uncut and self.given:
+        if reading.uncut and self.is_precut:
             reading = unchecked(batch, model)
         self._uncut = reading.uncut
         self._cuts = dict(reading.cuts)
@@ -43,13 +43,13 @@ class Rows:
         self.count = next(iter(counts.values()), 1)
         """The number of rows, or of documents in a flattened batch."""
         self._part_sizes: list[int] = []
-        if self.given:
+        if self.is_precut:
             self._part_sizes = self._sizes_of_parts(counts)
             self.count = sum(self._part_sizes)
 
     def take(self, indices: Sequence[int]) -> Batch:
         """Return a batch of these rows, which may be in any order and may repeat."""
-        if self.given:
+        if self.is_precut:
             raise ValueError("Rows cannot be taken from a batch that the user has cut. Take them from a microbatch.")
         if not indices or not all(0 <= index < self.count for index in indices):
             raise IndexError(f"Cannot take the rows {list(indices)} from a batch of {self.count}.")
@@ -60,7 +60,7 @@ class Rows:
 
         There are fewer microbatches if the rows run out. If the user has cut the batch, its parts decide instead.
         """
-        if self.given:
+        if self.is_precut:
             return list(self._part_sizes)
         return even(self.count, min(count, self.count))
 
@@ -77,7 +77,7 @@ class Rows:
 
         The number of rows in each piece is a multiple of `multiple`, which must divide the batch's rows.
         """
-        if self.given:
+        if self.is_precut:
             parts = _ranges(0, even(len(self._part_sizes), replicas))[replica]
             groups = _ranges(0, self._part_sizes)[parts.start : parts.stop]
         else:

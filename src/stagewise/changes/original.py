@@ -95,7 +95,7 @@ class Original:
             self.journal.pop(change.path, None)
             self.journal[change.path] = change
 
-    def forget_weights(self) -> None:
+    def stop_comparing_weights(self) -> None:
         """Stop comparing the original's weights, since the pipeline's have been loaded or trained."""
         self._weights.forget_values()
 

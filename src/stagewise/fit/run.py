@@ -70,7 +70,7 @@ class Run:
         return FitResult(position.step, position.loss, last_evaluation, self._restarts, position.skipped)
 
     def _interpret(self, example: Any) -> Any:
-        return self._launch.call(Worker.reading, example)
+        return self._launch.call(Worker.batch_of, example)
 
     def _needs_data(self) -> bool:
         """Return whether this process must be given data. With `data="ends"`, only the first stage's must."""

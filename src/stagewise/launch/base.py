@@ -34,7 +34,7 @@ _NOT_COLLECTIVE = {
     Worker.loss_scale,
     Worker.lr,
     Worker.plan,
-    Worker.reading,
+    Worker.batch_of,
     Worker.steps,
     Worker.transport,
 }

@@ -8,7 +8,7 @@ from torch import nn
 
 from stagewise import private
 from stagewise.errors import ConfigError
-from stagewise.model.front import Forward, FrontEnd, Lazy, check_layer
+from stagewise.model.front import STASH, Forward, FrontEnd, Lazy, check_layer
 from stagewise.model.scope import Call, Scope
 from stagewise.plan.plan import Plan
 from stagewise.plan.units import Unit, Value
@@ -40,7 +40,7 @@ class ListFrontEnd(FrontEnd):
         return next(iter(self._layers.values()))
 
     def link(self, units: Sequence[Unit]) -> list[Unit]:
-        chained = [dataclasses.replace(unit, reads=(Value(i), *unit.reads)) for i, unit in enumerate(units[1:])]
+        chained = [dataclasses.replace(unit, reads=(Value(i - 1), *unit.reads)) for i, unit in enumerate(units) if i]
         return [units[0], *chained]
 
     def run_whole(self, call: Call, scope: Scope) -> Any:
@@ -53,7 +53,7 @@ class ListFrontEnd(FrontEnd):
         layers = [(unit.name, self._layers[unit.name]) for unit in map(plan.units.__getitem__, plan.stages[stage])]
         last = stage == len(plan.stages) - 1
         # Without `sw.stash`, one value crosses each cut, and the general packing can be skipped.
-        stashes = any(value.name for values in plan.crossings.values() for value in values)
+        stashes = any(value.name.startswith(STASH) for values in plan.crossings.values() for value in values)
 
         def forward(get_call: Callable[[], Call], received: dict[int, Any], scope: Scope) -> tuple[dict[int, Any], Any]:
             if stage == 0:

@@ -1,7 +1,8 @@
 """Seed, save and restore the random number generators.
 
-The generators are reseeded before each unit, from an RNG key and the unit's name. A random draw therefore depends on
-what is computed, and never on the rank that computes it or on the schedule.
+In a list or a graph, the generators are reseeded before each unit, from an RNG key and the unit's name. An ordinary
+module is seeded once for each forward, and the journal carries the state on to later stages. A random draw therefore
+depends on what is computed, and never on the rank that computes it or on the schedule.
 """
 
 import contextlib

@@ -60,7 +60,7 @@ def all_gather_weights(placement: ParameterPlacement, context: ParallelContext, 
         all_gather(context.dp_group, "spreading weights", placement.present(to_send), placement.store)
 
 
-def watch(placement: ParameterPlacement, context: ParallelContext) -> Callable[[], None]:
+def weight_change_check(placement: ParameterPlacement, context: ParallelContext) -> Callable[[], None]:
     """Return a function that raises if a weight has been changed in place since this call.
 
     A forward that changes a weight would change it differently in each replica.

@@ -1,7 +1,7 @@
 """Set a stage up for one pass, by wrapping its actions in the features that the pass needs.
 
 Every feature does that in the same way: it adds a wrapper to one of the five lists of a `StageRun`. A wrapper is called
-as `wrapper(action, microbatch, *arguments)`, and the stage knows nothing else of it. The lists nest like this:
+as `wrapper(action, microbatch, *arguments)`, and the first of a list is the outermost. The lists nest like this:
 
     F:  around_forward ( around_units ( the units and the loss ) )
     B:  around_backward ( around_units ( the recomputation, if any ), around_autograd ( backward ) )
@@ -22,7 +22,7 @@ from stagewise.runtime.compiling import Compiler
 from stagewise.runtime.engine.stage import Stage, StageRun, within
 from stagewise.runtime.engine.step import StepInputs, StepOutputs
 from stagewise.runtime.local_model import LocalModel
-from stagewise.runtime.tracing.stillness import NoRandomness
+from stagewise.runtime.tracing.no_randomness import NoRandomness
 from stagewise.runtime.tracking.attributes import Attributes, Writes
 from stagewise.runtime.weights.provider import WeightProvider
 
@@ -43,8 +43,8 @@ def stage_run(
         stage = compiler.compiled(stage)
     autocast = functools.partial(options.autocast, step_inputs.rng_key.device, step_inputs.mixed)
     run = StageRun(stage, step_inputs, step_outputs, options.loss_fn, autocast, options.cuda_graphs)
-    if attributes:
-        _apply_attribute_views(run, stage, step_inputs, attributes)
+    if attributes.is_watching:
+        _isolate_attribute_writes(run, stage, step_inputs, attributes)
     if step_inputs.no_randomness:
         run.around_forward.append(within(lambda _: NoRandomness()))
         run.around_backward.append(within(lambda _: NoRandomness()))
@@ -54,7 +54,7 @@ def stage_run(
     return run
 
 
-def _apply_attribute_views(run: StageRun, stage: Stage, step_inputs: StepInputs, attributes: Attributes) -> None:
+def _isolate_attribute_writes(run: StageRun, stage: Stage, step_inputs: StepInputs, attributes: Attributes) -> None:
     """Let the stage see only its own writes to the modules' attributes, and a recomputation only the earlier ones."""
     before_forward: dict[int, Writes] = {}
 

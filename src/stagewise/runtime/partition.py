@@ -28,7 +28,7 @@ class Partition:
     ) -> None:
         self.plan, self.state_checks = plan, state_checks
         self.seeds_python_rng = seeds_python_rng
-        """Whether the model may draw from Python's or NumPy's generator, which each unit must then seed too."""
+        """Whether the model may draw from Python's or NumPy's generator, which must then be seeded too."""
         self.tp_verified = False
         """Whether a pass has shown that the tensor-parallel ranks find the same gradients for whole parameters."""
         pp_rank = model.context.pp_rank

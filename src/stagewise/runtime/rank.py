@@ -25,7 +25,10 @@ logger = logging.getLogger(__name__)
 
 
 class RankState:
-    """`model` is fixed at start-up, `partition` is replaced with each plan, and `training` changes with each step."""
+    """`model` is fixed at start-up, `partition` is replaced with each plan, and `training` changes with each step.
+
+    `following` applies the caller's changes to the model. Functions call this object `rank`, and numbers `..._rank`.
+    """
 
     def __init__(self, model: LocalModel, plan: Plan) -> None:
         self.model, self.context = model, model.context

@@ -115,7 +115,7 @@ class Worker:
 
     def plan_with(self, example: Any) -> None:
         """Plan with the user's `example=`."""
-        self._runner.local_batch(CallSpec("planning", "gradients", example=True), self.reading(example))
+        self._runner.local_batch(CallSpec("planning", "gradients", may_lack_target=True), self.batch_of(example))
 
     def close(self) -> list[weakref.ref[Any]]:
         """Let go of all tensors, and return references to the weights and the optimizer, which should now be gone."""
@@ -145,7 +145,7 @@ class Worker:
         def attempt(_: LocalBatch, step_inputs: StepInputs) -> Outcome | Replan:
             nonlocal backup
             optimizer_trial.check_placement(self._rank)  # planning or unfreezing may have changed it
-            if not optimization.proven:  # if its first step fails, the batch is undone too
+            if not optimization.has_stepped:  # if its first step fails, the batch is undone too
                 backup = Backup(self._model, None, copy_gradients=True)
             return passes.attempt(self._rank, step_inputs)
 
@@ -169,14 +169,14 @@ class Worker:
 
     def forward(self, batch: Batch, key: int, dropped: list[int]) -> tuple[float, list[Output]]:
         """Run the forwards of a step that pauses; see `Pauses.forward`."""
-        spec = CallSpec("forward", "gradients", "pause", example=True)
+        spec = CallSpec("forward", "gradients", purpose="pause", may_lack_target=True)
         result = self._runner.run(spec, batch, functools.partial(self._pauses.forward, key, dropped))
         self._training.calls += 1
         return result
 
-    def backward(self, key: int, answers: dict[int, list[Message]]) -> None:
+    def backward(self, key: int, output_gradients: dict[int, list[Message]]) -> None:
         """Run the backwards of a step that has paused; see `Pauses.backward`."""
-        self._accumulate(self._pauses.backward(key, answers))
+        self._accumulate(self._pauses.backward(key, output_gradients))
 
     def optimizer_step(self) -> StepResult:
         """Update the weights from the accumulated gradients."""
@@ -212,7 +212,7 @@ class Worker:
 
     def infer(self, batch: Batch) -> dict[int, Any]:
         """Return the model's output, for `pipe(...)`; see `Inference.run`."""
-        return self._inference.run(self._runner.local_batch(CallSpec("pipe(...)", "output", "output"), batch))
+        return self._inference.run(self._runner.local_batch(CallSpec("pipe(...)", "output", purpose="output"), batch))
 
     def verify(self, batch: Batch) -> Verification:
         return self._runner.run(CallSpec("verify", "gradients"), batch, functools.partial(verify, self._rank))
@@ -226,7 +226,7 @@ class Worker:
 
     def generate(self, batch: Batch) -> Any:
         """Return what the model's own `generate` does, or None on a replica that was given no rows."""
-        local_batch = intake.take(self._rank, "generate", batch, training=False, decided=None)
+        local_batch = intake.cut_batch(self._rank, "generate", batch, training=False, decision_for=None)
         assert isinstance(local_batch, LocalBatch)
         if self._options.tensor_plan and self.context.tp_size > 1 and not self._runner.planning.begun:
             self._try_tensor_plan(local_batch.given)
@@ -321,7 +321,7 @@ class Worker:
         """Return the optimizer's and the scheduler's settings as they were before any step or load."""
         return self._initial_settings
 
-    def reading(self, example: Any) -> Batch:
+    def batch_of(self, example: Any) -> Batch:
         """Return an example, or an item of `fit`'s data, as the model's arguments and the loss's target."""
         return batch_of(example, self._front, takes_target=self._options.loss_fn is not None)
 
@@ -422,7 +422,7 @@ class Worker:
         """Check the tensor-parallel plan on the prompt, which is only a guess at what `forward` takes."""
         prompt = Batch(*huggingface.prompt_of(self._model.front.root, batch.args, batch.kwargs))
         try:
-            self._runner.local_batch(CallSpec("generate", "output", "output"), prompt)
+            self._runner.local_batch(CallSpec("generate", "output", purpose="output"), prompt)
         except (WrongPlan, RankLost):
             raise
         except PipelineError as error:
@@ -431,7 +431,7 @@ class Worker:
 
 _SYNCHRONOUS_ONLY = {Worker.forward_backward, Worker.optimizer_step, Worker.forward, Worker.verify, Worker.profile}
 _WITHOUT_DRAINING = {
-    *(Worker.start, Worker.train_step, Worker.share, Worker.reading, Worker.wait_for_save, Worker.follow),
+    *(Worker.start, Worker.train_step, Worker.share, Worker.batch_of, Worker.wait_for_save, Worker.follow),
     *(Worker.set_lr, Worker.set_loss_scale, Worker.lr, Worker.loss_scale, Worker.plan, Worker.steps),
     *(Worker.transport, Worker.device_type, Worker.nonfinite, Worker.initial_settings),
 }

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 import stagewise as sw
 from stagewise.runtime.probing import experiment as experiments
-from stagewise.runtime.tracing.stillness import NoRandomness
+from stagewise.runtime.tracing.no_randomness import NoRandomness
 
 
 def row_losses(output, labels):

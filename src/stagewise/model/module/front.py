@@ -12,7 +12,7 @@ from stagewise.model import huggingface
 from stagewise.model.front import Forward, FrontEnd
 from stagewise.model.module.blocks import Block
 from stagewise.model.module.journal import SharedObjects
-from stagewise.model.module.run import Handover, Run
+from stagewise.model.module.run import Handover, JournalledForward
 from stagewise.model.module.units import find_units
 from stagewise.model.scope import Call, Scope
 from stagewise.model.state.tensors import Tensors
@@ -92,22 +92,22 @@ class ModuleFrontEnd(FrontEnd):
                 units.insert(neighbour + bool(before), skipped)
         return [dataclasses.replace(unit, reads=(Value(i - 1),) if i else ()) for i, unit in enumerate(units)]
 
-    def start(self, scope: Scope, arrive: Callable[[str], None], caching: bool = False) -> Run:
-        """Return a `Run` for one forward. The caller must close it."""
+    def start(self, scope: Scope, before_new_unit: Callable[[str], None], caching: bool = False) -> JournalledForward:
+        """Return a `JournalledForward` for one forward. The caller must close it."""
         if any(self._tensors[name] is not self._shared.by_key.get(name) for name in self._buffers):
             del self._shared  # a module has replaced a buffer
-        return Run(scope, self._shared, arrive, caching)
+        return JournalledForward(scope, self._shared, before_new_unit, caching)
 
     def run_whole(self, call: Call, scope: Scope) -> Any:
         scope.rng_key._replace(seeds_python_rng=True).reseed("forward")  # all stages' outer code must draw alike
         if not scope.watches:
             return self.root(*call.args, **call.kwargs)
 
-        def arrive(unit: str) -> None:
+        def before_new_unit(unit: str) -> None:
             if why := run.cut_obstacle():
                 scope.keep_together(None, why)
 
-        run = self.start(scope, arrive)
+        run = self.start(scope, before_new_unit)
         try:
             return run.call(self.blocks, self.root, call)
         finally:
@@ -120,25 +120,26 @@ class ModuleFrontEnd(FrontEnd):
         self, plan: Plan, stage: int, get_call: Callable[[], Call], received: dict[int, Any], scope: Scope
     ) -> tuple[dict[int, Any], Any]:
         earlier = Handover(*received.pop(stage - 1)) if stage else None
-        wanted = None if scope.returns_output else self.wanted
+        wanted = None if scope.returns_output else self.wanted  # None sends all, as the output may hold any
 
-        def arrive(unit: str) -> None:
+        def before_new_unit(unit: str) -> None:
             if plan.unit_stages.get(unit, stage) > stage:
-                raise _StageEnd(run.give(unit, wanted))
+                raise _StageEnd(run.make_handover(unit, wanted))
 
         scope.rng_key._replace(seeds_python_rng=True).reseed("forward")  # all stages' outer code must draw alike
-        run = self.start(scope, arrive)
+        run = self.start(scope, before_new_unit)
         if earlier:
-            run.take(earlier)
+            run.start_replay(earlier)
         try:
             output = run.call(self.blocks, self.root, get_call())
             if stage == len(plan.stages) - 1:
                 return {}, output
-            handover = run.give("", wanted)  # every later unit was skipped
+            handover = run.make_handover("", wanted)  # every later unit was skipped
         except _StageEnd as end:
             handover = end.args[0]
             if huggingface.is_peft(self.root):
                 huggingface.remove_call_hooks(table for block in self.blocks for table in block.hook_tables)
         finally:
             run.close()
-        return {stage + 1: ((earlier.journal if earlier else []) + handover.journal, *handover[1:])}, None
+        journal = earlier.journal + handover.journal if earlier else handover.journal
+        return {stage + 1: (journal, handover.tensors, handover.resume)}, None

@@ -51,38 +51,39 @@ class Handover(NamedTuple):
     """The unit at which the sender stopped."""
 
 
-class Run(TorchFunctionMode):
+class JournalledForward(TorchFunctionMode):
     """Replays and records one forward. As a torch function mode, it sees each operation of the outer code.
 
-    `arrive(unit)` is called before each unit that the journal lacks. It may raise to leave the forward, or call `take`
-    to extend the journal. With `caching`, a tensor that a unit changes in place within one of its arguments is taken
-    for that unit's cache, and stays on the unit's rank.
+    `before_new_unit(unit)` is called before each unit that the journal lacks. It may raise to leave the forward, or
+    call `start_replay` to extend the journal. With `caching`, a tensor that a unit changes in place within one of its
+    arguments is taken for that unit's cache, and stays on the unit's rank.
     """
 
     def __init__(
-        self, scope: Scope, shared: journal.SharedObjects, arrive: Callable[[str], None], caching: bool
+        self, scope: Scope, shared: journal.SharedObjects, before_new_unit: Callable[[str], None], caching: bool
     ) -> None:
         super().__init__()
-        self._scope, self._arrive, self._caching = scope, arrive, caching
+        self._scope, self._before_new_unit, self._caching = scope, before_new_unit, caching
         self._ledger = Ledger(scope.rng_key.device)
         self._codec = journal.Codec(self._ledger, shared)
         self._to_replay: deque[journal.Entry] = deque()
         self._handover: Handover | None = None  # kept until its tensors have filled the stand-ins
-        self._resume = ""  # where replay must end; empty unless replaying
+        self._resume = ""
+        """The unit at which the replay must end. It is empty unless a replay is under way."""
         self._recorded: list[journal.Entry] = []
         self._block_calls: Counter[int] = Counter()
         self._local = WeakIdKeyDictionary()  # tensors that require a gradient, but depend on no weight
         self._latest_unit = "the start"
         self._region: object = None  # the activation checkpoint within which the latest entry was made
 
-    def take(self, handover: Handover) -> None:
+    def start_replay(self, handover: Handover) -> None:
         """Begin to replay what another stage has handed over."""
         self._to_replay.extend(journal.Entry(*fields) for data in handover.journal for fields in pickle.loads(data))
         self._handover, self._resume = handover, handover.resume
         self._scope.muted = True
 
-    def give(self, resume: str, wanted: Collection[str] | None) -> Handover:
-        """Return the entries that were recorded since the last `give`, and the tensors that are still needed.
+    def make_handover(self, resume: str, wanted: Collection[str] | None) -> Handover:
+        """Return the entries that were recorded since the last `make_handover`, and the tensors that are still needed.
 
         `resume` is the unit at which the receiver goes on, or "" at the end of forward. For `wanted`, see
         `Ledger.reachable`.
@@ -124,7 +125,7 @@ class Run(TorchFunctionMode):
         """
         self._ledger.clear()
         self._scope = Scope(self._scope.rng_key)
-        del self._arrive
+        del self._before_new_unit
 
     # Outer code
 
@@ -210,10 +211,10 @@ class Run(TorchFunctionMode):
         return result
 
     def _is_in_journal(self, unit: str) -> bool:
-        """Return whether to replay a unit. If the journal has run out, `arrive` may first leave or extend it."""
+        """Return whether to replay a unit. If the journal has run out, `before_new_unit` may leave or extend it."""
         while not self._to_replay:
             self._finish_replay(unit)
-            self._arrive(unit)
+            self._before_new_unit(unit)
             if not self._resume:
                 return False
         return True
@@ -263,13 +264,7 @@ class Run(TorchFunctionMode):
         watch = mutable.Watch(mutable.store_of(value) for _, value in containers)
         result = run()
         with private.plain_tensors():
-            # A local input becomes derived if it was written to, or if the result has a view to write to it through.
-            viewed = {id(private.base(t)) for t in tensors_in(result) if id(t) not in inputs} if local else ()
-            adopted = tuple(
-                (path, self._ledger.adopt(tensor, place=_place(path) if self._caching and len(path) > 1 else ""))
-                for (path, tensor), version in zip(local, versions, strict=True)
-                if private.version(tensor) != version or id(private.base(tensor)) in viewed
-            )
+            adopted = self._adopt_written(local, versions, result, inputs) if local else ()
             result = self._wrap(result, inputs)
             try:
                 changes = [
@@ -282,6 +277,22 @@ class Run(TorchFunctionMode):
                 entry = journal.Entry(name, None, adopted=adopted)
             self._append(entry, with_python_rng=is_unit)
         return result
+
+    def _adopt_written(
+        self, local: list[tuple[mutable.Path, Tensor]], versions: list[int], result: Any, inputs: journal.Inputs
+    ) -> tuple[Any, ...]:
+        """Let the ledger adopt each local input that has become derived, and return their paths and descriptions.
+
+        `out = torch.zeros(...); out[i] = block(x)` makes `out` derived. So does a result that is a view of it, since
+        later code may write to `out` through that view.
+        """
+        viewed = {id(private.base(tensor)) for tensor in tensors_in(result) if id(tensor) not in inputs}
+        adopted = []
+        for (path, tensor), version in zip(local, versions, strict=True):
+            if private.version(tensor) != version or id(private.base(tensor)) in viewed:
+                is_cache = self._caching and len(path) > 1
+                adopted.append((path, self._ledger.adopt(tensor, place=_place(path) if is_cache else "")))
+        return tuple(adopted)
 
     def _encode_writes(
         self, changes: list[tuple[mutable.Path, Any, Any]], inputs: journal.Inputs

@@ -105,8 +105,8 @@ class Checker:
             raise ProgramError(f"{instruction} does not take and give what the model's edges call for.")
         self._consume(rank, takes, instruction)
         self._held[rank] |= gives
-        if instruction.weights not in (None, self._versions[rank], *self._copies[rank]):
-            raise ProgramError(f"Rank {rank} lacks the weights {instruction.weights!r} at {instruction}.")
+        if instruction.weight_version not in (None, self._versions[rank], *self._copies[rank]):
+            raise ProgramError(f"Rank {rank} lacks the weights {instruction.weight_version!r} at {instruction}.")
         if self._forgets and kind in ("W", "BW"):
             del self.done["F", stage, microbatch], self.done["B", stage, microbatch], self.done["W", stage, microbatch]
 

@@ -36,7 +36,8 @@ class Compute:
     """Whether all of the stage's weight gradients must be complete afterwards, as after its last action."""
     next_backward: Action | None = None
     """The rank's next action if that is a backward, so that its offloaded activations can be prefetched."""
-    weights: Weights = None
+    weight_version: Weights = None
+    """Under an asynchronous schedule, the stashed or predicted weights that the action runs on."""
 
     def __repr__(self) -> str:
         return repr(self.action)

@@ -90,7 +90,7 @@ class Stream:
         if not isinstance(instruction, Compute):
             return instruction
         # An update may follow any backward, so no weight gradient can wait for later ones.
-        return dataclasses.replace(instruction, weights=self.weights(instruction.action), flushes=True)
+        return dataclasses.replace(instruction, weight_version=self.weights(instruction.action), flushes=True)
 
     def _version(self, rank: int, microbatch: int) -> int:
         """Return how many updates have gone into the weights that a microbatch runs on."""

@@ -2,7 +2,7 @@
 
             earlier stage                                later stage
 forward     Exit(value).release()     -- activations -->  Entrance(message).release()
-backward    Exit.roots(gradients)     <-- gradients ---   Entrance.answer()
+backward    Exit.roots(gradients)     <-- gradients ---   Entrance.input_gradients()
 """
 
 import itertools
@@ -55,7 +55,7 @@ class Exit:
         return message
 
     def roots(self, gradients: Message) -> Iterable[GradientEdge]:
-        """Return the edges from which backward starts: one for each tensor in the later stage's `Entrance.answer`."""
+        """Return the edges from which backward starts: one for each tensor in `Entrance.input_gradients`."""
         return itertools.compress(self._edges, gradients.note)  # type: ignore[arg-type]
 
 
@@ -71,6 +71,7 @@ class Entrance:
         needing_grad = tuple(itertools.compress(tensors, differentiable))
         self._gradients: list[Tensor | None] = [None] * len(needing_grad)
         if needing_grad:
+            # Within a tuple, the tensors are no inputs to autograd. As its outputs, these very objects get a `grad_fn`.
             _enter(ANCHOR, needing_grad, self._gradients)
         self._aliased = [(tensors[i], private.version(tensors[i]), extent) for i, extent in aliases] if aliases else ()
         self._value = [unpack(message)]
@@ -94,7 +95,7 @@ class Entrance:
                     "so the two would go out of step. Clone one of them, or use the out-of-place operation."
                 )
 
-    def answer(self) -> Message:
+    def input_gradients(self) -> Message:
         """After backward, return the input gradients to send back. The note says which inputs have one."""
         exists = tuple([gradient is not None for gradient in self._gradients])
         return Message(b"", tuple(itertools.compress(self._gradients, exists)), exists)  # type: ignore[arg-type]

@@ -81,13 +81,16 @@ class SplitBackwardLayer(ABC):
             and type(input) is Tensor
             and (numel_limit is None or input.numel() < numel_limit)
             and not (torch.compiler.is_compiling() or _is_replayed_elsewhere())
+            # The model may have swapped the parameters since the pass began, as `functional_call` does.
             and self._parameters["weight"] is weight
             and self._parameters.get("bias") is bias
             and weight.requires_grad
             and torch.is_grad_enabled()
+            # The backward below knows only dense inputs, and no `torch.func` transform.
             and self.supports_input(input)
             and not (input.is_nested or private.transforming())
             and input.layout is torch.strided
+            # A hook on a parameter runs only if autograd accumulates its gradient.
             and not private.has_gradient_hooks(weight)
             and (bias is None or not private.has_gradient_hooks(bias))
         ):
@@ -138,8 +141,10 @@ class SplitBackwardLayer(ABC):
         return True
 
     @abstractmethod
-    def backward(self, input: Tensor, weight: Tensor, gradient: Tensor, needed: bool) -> tuple[Any, Tensor, Tensor]:
-        """Return the input gradient, or None unless it is `needed`, and the input and gradient for `weight_grad`."""
+    def input_grad_and_operands(
+        self, input: Tensor, weight: Tensor, gradient: Tensor, needed: bool
+    ) -> tuple[Any, Tensor, Tensor]:
+        """Return the input gradient, or None unless it is `needed`, and the two operands of `weight_grad`."""
 
     @abstractmethod
     def weight_grad(self, weight: Tensor, input: Tensor, gradient: Tensor) -> Tensor:
@@ -175,7 +180,8 @@ class _SplitBackward(torch.autograd.Function):
             return None, None, None, None
         input, weight = context.saved_tensors
         layer, needs = context.layer, context.needs_input_grad
-        input_grad, input, gradient = layer.backward(input, layer.cast_weight(weight, input), gradient, needs[0])
+        cast = layer.cast_weight(weight, input)
+        input_grad, input, gradient = layer.input_grad_and_operands(input, cast, gradient, needs[0])
         versions = private.version(input), private.version(gradient)
         defer = layer.defer()
         if defer is not None and defer(DeferredWeightGrad(layer, input, gradient, versions)):
@@ -198,7 +204,9 @@ class _Linear(SplitBackwardLayer):
     def supports_module(module: Any) -> bool:
         return getattr(private.parameter_table(module).get("weight"), "ndim", 0) == 2
 
-    def backward(self, input: Tensor, weight: Tensor, gradient: Tensor, needed: bool) -> tuple[Any, Tensor, Tensor]:
+    def input_grad_and_operands(
+        self, input: Tensor, weight: Tensor, gradient: Tensor, needed: bool
+    ) -> tuple[Any, Tensor, Tensor]:
         if input.ndim == 2:
             return gradient.mm(weight) if needed else None, input, gradient
         rows = gradient.reshape(-1, weight.shape[0])
@@ -231,7 +239,9 @@ class _Convolution(SplitBackwardLayer):
     def compute_output(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return torch.convolution(input, weight, bias, *self._geometry())
 
-    def backward(self, input: Tensor, weight: Tensor, gradient: Tensor, needed: bool) -> tuple[Any, Tensor, Tensor]:
+    def input_grad_and_operands(
+        self, input: Tensor, weight: Tensor, gradient: Tensor, needed: bool
+    ) -> tuple[Any, Tensor, Tensor]:
         mask = [True, False, False]
         input_grad = _conv_backward(gradient, input, weight, None, *self._geometry(), mask)[0] if needed else None
         return input_grad, input, gradient
@@ -264,7 +274,9 @@ class _Embedding(SplitBackwardLayer):
         self._padding_idx = self.module.padding_idx  # tensor parallelism changes it, but only during forward
         return F.embedding(input, weight)
 
-    def backward(self, input: Tensor, weight: Tensor, gradient: Tensor, needed: bool) -> tuple[Any, Tensor, Tensor]:
+    def input_grad_and_operands(
+        self, input: Tensor, weight: Tensor, gradient: Tensor, needed: bool
+    ) -> tuple[Any, Tensor, Tensor]:
         indices, rows = input.reshape(-1), gradient.reshape(input.numel(), weight.shape[1])
         if self._padding_idx is None:
             return None, indices, rows

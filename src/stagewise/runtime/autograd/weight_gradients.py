@@ -29,12 +29,12 @@ _MIN_ROWS = 64
 """With fewer rows, a weight gradient's time goes into reading `.grad`, so it waits to be batched with the next."""
 
 
-def joined(deferred: DeferredWeightGrad) -> int:
+def calls_per_matmul(deferred: DeferredWeightGrad) -> int:
     """Return how many deferred weight gradients of this size are batched into one matrix product."""
     return math.ceil(_MIN_ROWS / max(len(deferred.gradient), 1)) if deferred.layer.batchable else 1
 
 
-def _unsplit_forward(layer: SplitBackwardLayer) -> Callable[[Tensor], Tensor]:
+def _bw_forward(layer: SplitBackwardLayer) -> Callable[[Tensor], Tensor]:
     """Return the layer's `forward` for a microbatch whose backward will not be split.
 
     Autograd is quicker for a linear layer whose `.grad` fits the cache, unless the input has few enough rows to batch.
@@ -58,7 +58,7 @@ class WeightGradients(Overrides):
             if kind and "forward" not in vars(module) and kind.supports_module(module)
         ]
         super().__init__((layer.module, "forward", layer.forward) for layer in self._layers)
-        self._unsplit = Overrides((layer.module, "forward", _unsplit_forward(layer)) for layer in self._layers)
+        self._for_bw = Overrides((layer.module, "forward", _bw_forward(layer)) for layer in self._layers)
         self._grad_pool = grad_pool or GradBufferPool()
         self._queue: list[DeferredWeightGrad] | None = None
         """What the running backward has deferred to `W`. It is None outside `collect`."""
@@ -74,35 +74,35 @@ class WeightGradients(Overrides):
         for layer in self._layers:
             layer.caches_cast = False
 
-    def patched(self, everywhere: bool) -> Overrides:
+    def patched(self, will_split: bool) -> Overrides:
         """Return a context that patches the layers to defer their weight gradients. Run the forward within it.
 
-        With `everywhere=False`, small linear layers use autograd. A split backward still works then, but defers less.
+        With `will_split=False`, small linear layers use autograd. A split backward still works then, but defers less.
         """
-        return self if everywhere else self._unsplit
+        return self if will_split else self._for_bw
 
-    def collect(self, backward: Callable[[], None], split: bool, everywhere: bool = True) -> list[DeferredWeightGrad]:
+    def collect(self, backward: Callable[[], None], split: bool, will_split: bool = True) -> list[DeferredWeightGrad]:
         """Run `backward`, and return the weight gradients that it deferred. Unless it is `split`, there are none.
 
-        `everywhere` must be what the forward had.
+        `will_split` must be what the forward had.
         """
         deferred = self._queue = []
         self._split = split
         try:
-            with self.patched(everywhere):  # a checkpointed layer must run its forward again in the same way
+            with self.patched(will_split):  # a checkpointed layer must run its forward again in the same way
                 backward()
         finally:
             self._queue = None
         return deferred
 
-    def apply(self, products: list[DeferredWeightGrad]) -> None:
+    def apply(self, deferred: list[DeferredWeightGrad]) -> None:
         """Compute the weight gradients that `collect` returned. The list is emptied, so that each is freed once used.
 
         Those with few rows may wait for later ones, so call `flush` after the last microbatch.
         """
-        products.reverse()
-        while products:
-            self._add_to_batch(products.pop())
+        deferred.reverse()
+        while deferred:
+            self._add_to_batch(deferred.pop())
 
     def waiting(self) -> list[DeferredWeightGrad]:
         """Return the weight gradients that wait to be batched with later ones."""

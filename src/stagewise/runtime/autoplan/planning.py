@@ -42,8 +42,8 @@ from stagewise.values.nested import tensors_in
 
 logger = logging.getLogger(__name__)
 
-_DEPTH = {"output": 1, "loss": 2, "example": 3, "gradients": 4}
-"""How much of the model a survey sees, by its purpose. An example is measured, but may lack the loss."""
+_SURVEY_LEVELS = {"output": 1, "loss": 2, "example": 3, "gradients": 4}
+"""How much of the model a survey sees, by the call's goal. An `example=` is measured, but may lack the loss."""
 
 _JOIN_COPIES = 4
 """A loss on the whole batch is assumed to keep its inputs four times: as parts, joined, and two gradients."""
@@ -54,8 +54,8 @@ class Planning:
 
     def __init__(self, rank: RankState) -> None:
         self._rank = rank
-        self._depth = 0
-        """The `_DEPTH` of the survey that the current plan comes from."""
+        self._survey_level = 0
+        """The level of the survey that the current plan comes from, or 0 if there has been none."""
         self._signatures: set[tuple[Any, ...]] = set()
         """The signatures of the batches whose loss has been surveyed."""
         self._explained: Decision | None = None
@@ -65,7 +65,7 @@ class Planning:
     @property
     def begun(self) -> bool:
         """Whether any batch has been planned with."""
-        return self._depth > 0
+        return self._survey_level > 0
 
     def prepare(self, local_batch: LocalBatch, goal: Goal, example: bool = False) -> None:
         """Survey the model and plan anew if this call asks more of the model than any call before.
@@ -75,8 +75,8 @@ class Planning:
         """
         rank = self._rank
         if goal == "gradients" and rank.following.take_need_to_plan():  # more weights need gradients and state now
-            self._depth = min(self._depth, _DEPTH["loss"])
-        deeper = _DEPTH["example" if example else goal] > self._depth
+            self._survey_level = min(self._survey_level, _SURVEY_LEVELS["loss"])
+        deeper = _SURVEY_LEVELS["example" if example else goal] > self._survey_level
         with_loss = goal != "output" and not example
         new_loss = with_loss and local_batch.signature not in self._signatures
         if not (rank.options.survey and (deeper or new_loss)):
@@ -95,7 +95,7 @@ class Planning:
                 self._explained, self._explanation = None, []
                 if rank.context.tp_size > 1:
                     tensor_parallel_trial.run(rank, _largest(microbatches) if microbatches else None)
-                self._depth = _DEPTH["example" if example and not result.has_loss else goal]
+                self._survey_level = _SURVEY_LEVELS["example" if example and not result.has_loss else goal]
             if result.has_loss:
                 self._signatures.add(local_batch.signature)
 
@@ -131,7 +131,7 @@ class Planning:
         decision, microbatches = local_batch.decision, local_batch.microbatches
         join = decision.method if isinstance(decision.method, Join) and sum(local_batch.counts) > 1 else None
         machine = None
-        if deeper and goal == "gradients" and not (options.plan or self._depth == _DEPTH["example"]):
+        if deeper and goal == "gradients" and not (options.plan or self._survey_level == _SURVEY_LEVELS["example"]):
             largest = max(map(Tensor.numel, model.tensors.parameters.values()), default=0)
             machine = calibration.machine(model.context, options.limits(), largest, model.front.has_outer_code)
         if options.microbatches == "auto" and machine and (decision.uncut_because(options) or decision.group > 1):
@@ -161,7 +161,7 @@ class Planning:
     def _for_join(self, survey: Callable[[Batch], SurveyResult], sample: Batch, rows: Rows, join: Join) -> SurveyResult:
         """Survey a model whose loss needs the whole batch, and add the loss's memory and weights to the last unit."""
         # A loss that pairs or groups its rows may fail on those of a microbatch. Then try again with more rows.
-        larger_sizes = [] if rows.given else sizes_to_try(rows.count, sample.rows + 1)
+        larger_sizes = [] if rows.is_precut else sizes_to_try(rows.count, sample.rows + 1)
         for size in larger_sizes:
             with MayFail(f"The survey fails on {sample.rows} rows, so it tries {size}", RankError):
                 result = survey(sample)
@@ -212,7 +212,7 @@ class Planning:
         same_units = [unit.name for unit in units] == [unit.name for unit in current.units]
         if options.plan:
             return followed(current, units) if same_units or goal == "gradients" else current
-        if same_units and self._depth == _DEPTH["example"] and not obstacles(current, units):
+        if same_units and self._survey_level == _SURVEY_LEVELS["example"] and not obstacles(current, units):
             return followed(current, units)
         return unmeasured_plan(units, options, "uniform" if self._rank.model.built_lazily else "parameters")
 
@@ -237,7 +237,7 @@ def survey_for_each_count(
     sizes, and the costs for all others are scaled from those.
     """
     rows = sum(microbatch.rows for microbatch in microbatches)
-    if options.microbatches != "auto" or batch.given or rows == 1:
+    if options.microbatches != "auto" or batch.is_precut or rows == 1:
         result = survey(_largest(microbatches), len(microbatches))
         return result, {len(microbatches): result.units}
     replicas = 1 if options.batch_per_replica else options.replicas

@@ -68,7 +68,7 @@ def run(rank: RankState, sample: Batch | None) -> None:
     step_inputs.mixed = expected.autocast
     inputs = model.sliced_layers.inputs = {}
     try:
-        output = passes.run(rank, step_inputs, keep_buffers=False).outputs.get(0)
+        output = passes.run(rank, step_inputs, commit_state=False).outputs.get(0)
     except RankLost:
         raise
     except RankError as error:

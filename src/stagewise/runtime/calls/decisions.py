@@ -37,8 +37,10 @@ class CallSpec(NamedTuple):
     call: str
     """The call's name, for messages."""
     goal: Goal
+    """How far the pass runs."""
     purpose: Purpose = "loss"
-    example: bool = False
+    """What the probe must show to be the whole batch's."""
+    may_lack_target: bool = False
     """Whether the batch may lack what the loss takes."""
 
 
@@ -56,10 +58,10 @@ class Decisions:
     def take(self, spec: CallSpec, batch: Batch, temporary: dict[Hashable, Decision]) -> LocalBatch:
         """Return this replica's microbatches, after probing each replica's batch whose form is new."""
 
-        def decided(form: Hashable) -> Decision | None:
+        def decision_for(form: Hashable) -> Decision | None:
             return temporary.get(form) or next(iter(self._cached(spec, form)), None)
 
-        taken = intake.take(self._rank, spec.call, batch, spec.goal == "gradients", decided)
+        taken = intake.cut_batch(self._rank, spec.call, batch, spec.goal == "gradients", decision_for)
         if isinstance(taken, Undecided):
             self._adopt(spec, taken.form, self._probe(spec, taken.given, taken.dp_rank), temporary)
             return self.take(spec, batch, temporary)
@@ -82,7 +84,10 @@ class Decisions:
     def _next_decision(
         self, spec: CallSpec, local_batch: LocalBatch, surprise: Surprise, tried: list[Decision]
     ) -> tuple[Decision, str]:
-        """Return the decision to try next, and a phrase for the log that says what it changes."""
+        """Return the decision to try next, and a phrase for the log that says what it changes.
+
+        The search ends, since after `_MAX_PATHS` probes only a `Join` is left, and after two of those no cut at all.
+        """
         decision, method = local_batch.decision, local_batch.decision.method
         uses = surprise.args[0] if isinstance(surprise, NeedsMoreResults) else ()
         if uses and isinstance(method, Join) and all(method.layouts[unit][index] for unit, index in uses):
@@ -124,7 +129,7 @@ class Decisions:
         rank.following.note_probe()
 
         def decide(borrow: Borrow) -> Decision:
-            forwards = Forwards(rank, borrow, spec.goal, spec.purpose == "loss" and not spec.example)
+            forwards = Forwards(rank, borrow, spec.goal, spec.purpose == "loss" and not spec.may_lack_target)
             return Probe(forwards, spec.purpose, only_join).decide(batch, microbatch)
 
         return run_on_rank_zero(rank.model, "planning", decide)

@@ -24,7 +24,7 @@ from stagewise.batch.arguments import Batch
 from stagewise.errors import ConfigError, PipelineError, RankLost
 from stagewise.model import huggingface, randomness
 from stagewise.model.module.front import ModuleFrontEnd
-from stagewise.model.module.run import Handover, Run
+from stagewise.model.module.run import Handover, JournalledForward
 from stagewise.model.overrides import Overrides
 from stagewise.model.randomness import RngKey
 from stagewise.model.scope import AbsentTensorUsed, Call, Scope
@@ -82,7 +82,7 @@ class _Relay:
         self._rank, self._model, self._context, self._front = rank, rank.model, rank.context, front
         self._scope = Scope(rng_key)
         self._forward_numbers = itertools.count()
-        self._run: Run | None = None
+        self._run: JournalledForward | None = None
         """The forward that is under way."""
         self._leader = 0
         """The pipeline rank that is computing."""
@@ -144,7 +144,7 @@ class _Relay:
                 self._hand_over(run, None)
             output = run.call(self._front.blocks, module, Call(args, kwargs))
             if self._leader == self._context.pp_rank:
-                self._hand_over(run, (self._leader, run.give("", self._front.wanted)))
+                self._hand_over(run, (self._leader, run.make_handover("", self._front.wanted)))
         finally:
             self._run = None
             run.close()
@@ -158,11 +158,11 @@ class _Relay:
         # A module's later calls have numbers. If the plan lacks one, it runs where the first call does.
         unit_rank = unit_ranks.get(unit, unit_ranks.get(unit.partition("#")[0], self._leader))
         if self._leader == pp_rank and unit_rank != pp_rank:
-            self._hand_over(self._run, (unit_rank, self._run.give(unit, self._front.wanted)))
+            self._hand_over(self._run, (unit_rank, self._run.make_handover(unit, self._front.wanted)))
         if self._leader != pp_rank:
             self._hand_over(self._run, None)
 
-    def _hand_over(self, run: Run, outgoing: tuple[int, Handover] | None) -> None:
+    def _hand_over(self, run: JournalledForward, outgoing: tuple[int, Handover] | None) -> None:
         """Broadcast the next leader and the journal. The current leader passes both, and the other ranks pass None."""
         try:
             with randomness.preserved([self._context.device]):  # inline ranks share the generators
@@ -176,4 +176,4 @@ class _Relay:
         self._context.activity.begin(_TOPIC)
         self._leader, handover = incoming
         if outgoing is None:
-            run.take(handover)
+            run.start_replay(handover)

@@ -83,6 +83,6 @@ class Inference:
             return rows.cut(1), False
         if decision.group > 1:
             return rows.cut_for(0, 1, count, decision.group), False
-        if rows.given or (isinstance(front, ExportedFrontEnd) and front.static):  # the sizes cannot be chosen
+        if rows.is_precut or (isinstance(front, ExportedFrontEnd) and front.static):  # the sizes cannot be chosen
             return rows.cut(count), len(rows.sizes(1)) > 1
         return rows.cut_to(outputs.uneven(rows.sizes(count))), False

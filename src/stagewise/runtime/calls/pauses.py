@@ -47,14 +47,14 @@ class Pauses:
         assert outcome.paused is not None
         self._open[key] = outcome.paused, rank.partition, rank.training.weights_version
         outputs = []
-        for stage, microbatch in sorted(outcome.handed):
-            message, rows = outcome.handed.pop((stage, microbatch)), microbatches[microbatch].rows
+        for stage, microbatch in sorted(outcome.loss_inputs):
+            message, rows = outcome.loss_inputs.pop((stage, microbatch)), microbatches[microbatch].rows
             if rank.context.tp_rank == 0:
                 outputs.append(Output(step_inputs.dp_rank, rows, message, local_batch.decision.outputs))
         return sum(microbatch.rows for microbatch in microbatches) / step_inputs.rows, outputs
 
-    def backward(self, key: int, answers: dict[int, list[Message]]) -> passes.Outcome:
-        """Run a paused pass's backwards. `answers` are the gradients of its outputs, by replica and microbatch."""
+    def backward(self, key: int, output_gradients: dict[int, list[Message]]) -> passes.Outcome:
+        """Run a paused pass's backwards. `output_gradients` are by replica and microbatch."""
         rank, context = self._rank, self._rank.context
         keys = context.all_gather("backward", lambda: {"step": f"number {key}"})
         context.check_same("whose backward this is", keys, "Call the open steps' backward in the same order.")
@@ -67,8 +67,8 @@ class Pauses:
             rank.model.set_mode(True)  # for recomputation
 
         context.all_gather_pp("backward", check)
-        for microbatch, answer in enumerate(answers.get(context.dp_rank, ())):
-            paused.step_inputs.answers[len(rank.plan.stages) - 1, microbatch] = answer
+        for microbatch, message in enumerate(output_gradients.get(context.dp_rank, ())):
+            paused.step_inputs.loss_input_gradients[len(rank.plan.stages) - 1, microbatch] = message
         paused.step_outputs.records.clear()  # they were checked after the forwards
         paused.attributes.renew()
         return paused.run(partition.halves(paused.step_inputs.count)[1], backward=True)

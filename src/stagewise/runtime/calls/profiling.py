@@ -22,7 +22,7 @@ def profile(rank: RankState, first: StepInputs, prepare: Callable[[], StepInputs
     """
     context, optimization, placement = rank.context, rank.training.optimization, rank.model.param_placement
     # The first pass may ask for tensors to be moved, after which a backup would be of no use.
-    if isinstance(result := passes.attempt(rank, first, keep_buffers=False), Replan):
+    if isinstance(result := passes.attempt(rank, first, commit_state=False), Replan):
         return result
     del result
     replans: list[Replan] = []
@@ -32,7 +32,7 @@ def profile(rank: RankState, first: StepInputs, prepare: Callable[[], StepInputs
         result: StepInputs | Outcome | Replan = prepare()
         if isinstance(result, StepInputs):
             result.spans = spans
-            result = passes.attempt(rank, result, keep_buffers=False)
+            result = passes.attempt(rank, result, commit_state=False)
         if not isinstance(result, Outcome):
             replans.append(result)
             return 0

@@ -20,7 +20,7 @@ from stagewise.runtime.steps.weighing import Weighing
 T = TypeVar("T")
 
 _RECOUNTS = 3
-"""How often a pass is repeated with the totals that the one before has found. A sum within a sum takes one more."""
+"""How often a pass is repeated with the totals that the last one found. Each nested total takes a pass."""
 
 
 class BatchRunner:
@@ -41,7 +41,7 @@ class BatchRunner:
             temporary = {}
         local_batch = self._decisions.take(spec, batch, temporary)
         microbatches = self._rank.microbatches
-        self.planning.prepare(local_batch, spec.goal, spec.example)
+        self.planning.prepare(local_batch, spec.goal, spec.may_lack_target)
         if microbatches != self._rank.microbatches:  # planning has just chosen their number
             local_batch = self._decisions.take(spec, batch, temporary)
         if spec.goal == "gradients" and spec.purpose == "loss":
@@ -57,21 +57,22 @@ class BatchRunner:
         tried: list[Decision] = []
         pauses, recounts = spec.purpose == "pause", 0
         local_batch = self.local_batch(spec, batch, temporary)
-        step_inputs = self.weighing.step_inputs(local_batch, spec.goal, pauses)
+        weighed = self.weighing.step_inputs(local_batch, spec.goal, pauses)
         while True:
-            # Weighing may itself need a pass, to count.
-            result = attempt(local_batch, step_inputs) if isinstance(step_inputs, StepInputs) else step_inputs
+            # Weighing may need a pass of its own, to count, and so may give a `Replan` in place of the inputs.
+            result = attempt(local_batch, weighed) if isinstance(weighed, StepInputs) else weighed
             if not isinstance(result, Replan):
                 return result
-            if isinstance(result, Miscounted) and isinstance(step_inputs, StepInputs) and recounts < _RECOUNTS:
-                step_inputs = self.weighing.corrected(local_batch, step_inputs, result)
+            if isinstance(result, Miscounted) and isinstance(weighed, StepInputs) and recounts < _RECOUNTS:
+                weighed = self.weighing.corrected(local_batch, weighed, result)
                 recounts += 1
                 continue
             if isinstance(result, Unplanned):
                 passes.supply(self._rank, result)
             elif not isinstance(result, CudaGraphMismatch):  # for that, the graphs have been dropped already
                 tried.append(local_batch.decision)
+                # If the totals have not settled, the batch is probed again from its first microbatch.
                 surprise = UnprobedPath(0) if isinstance(result, Miscounted) else result
                 self._decisions.revise(spec, local_batch, surprise, tried, temporary)
                 local_batch, recounts = self.local_batch(spec, batch, temporary), 0
-            step_inputs = self.weighing.step_inputs(local_batch, spec.goal, pauses)
+            weighed = self.weighing.step_inputs(local_batch, spec.goal, pauses)

@@ -28,7 +28,7 @@ from stagewise.runtime.rank import RankState
 from stagewise.runtime.steps import passes
 from stagewise.runtime.steps.intake import LocalBatch, in_one_piece
 from stagewise.runtime.surveying.remote_weights import Borrow, run_on_rank_zero, throwaway_copy
-from stagewise.runtime.tracing.stillness import NoRandomness
+from stagewise.runtime.tracing.no_randomness import NoRandomness
 from stagewise.runtime.tracking.snapshot import Snapshot
 
 
@@ -56,11 +56,11 @@ def verify(rank: RankState, local_batch: LocalBatch, step_inputs: StepInputs) ->
         except ConfigError:
             return "their shapes differ", False
         unsplit = _UnsplitModel(rank, borrow)
-        with NoRandomness() as stillness:
+        with NoRandomness() as no_randomness:
             expected.append(unsplit.run_batch(batch, step_inputs))
         if not rank.options.survey and unsplit.has_changed_buffers():  # with a probe, `decision.state` says so
             return "the model changes its buffers", False
-        return "", stillness.drew
+        return "", no_randomness.drew
 
     def run_loop(borrow: Borrow) -> None:
         expected.append(_UnsplitModel(rank, borrow).run_loop(microbatches, step_inputs))
@@ -72,7 +72,7 @@ def verify(rank: RankState, local_batch: LocalBatch, step_inputs: StepInputs) ->
     elif is_cut:
         why_loop, draws = run_on_rank_zero(model, "verify", run_whole_batch)
     # A whole batch would draw other numbers than its microbatches, so both sides then hold randomness still.
-    outcome = passes.attempt(rank, dataclasses.replace(step_inputs, no_randomness=draws), keep_buffers=False)
+    outcome = passes.attempt(rank, dataclasses.replace(step_inputs, no_randomness=draws), commit_state=False)
     if not isinstance(outcome, passes.Outcome):
         return outcome
     if why_loop or not is_cut:
@@ -113,18 +113,20 @@ class _UnsplitModel:
             for dp_rank, count in enumerate(step_inputs.counts)
             for index in range(count)
         ]
-        handed = []
+        loss_inputs = []
         for index, microbatch in enumerate(microbatches):
             scope = Scope(rng_keys[index])
             scope.observer = objective.observer(scope, True, index)
             scope.watches = scope.observer is not None
-            self._backward(self._forward(microbatch, scope, objective.computes_loss), step_inputs.all_weights[index])
-            handed.append(objective.hand_over(scope))
+            self._backward(
+                self._forward(microbatch, scope, objective.computes_loss), step_inputs.all_loss_weights[index]
+            )
+            loss_inputs.append(objective.hand_over(scope))
             scope.observer = None  # it refers to the scope, and the cycle would keep the activations
         if isinstance(objective, JoinObjective):
             scope = Scope(step_inputs.rng_key_of("whole"))
             with self._options.autocast(self._device):
-                whole_run = WholeRun(self._front, scope, objective.join, handed, self._tensors)
+                whole_run = WholeRun(self._front, scope, objective.join, loss_inputs, self._tensors)
                 whole_run.run(
                     objective.whole or objective.rejoin(microbatches), step_inputs.rows, self._options.loss_fn
                 )

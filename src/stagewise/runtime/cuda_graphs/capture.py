@@ -23,7 +23,7 @@ from stagewise.runtime.cuda_graphs.audit import Audit, Uncapturable, is_plain
 from stagewise.runtime.cuda_graphs.slot import BATCH, Replay, Slot, map_keeping_layout, map_messages
 from stagewise.runtime.engine.stage import Messages, Stage, StageRun
 from stagewise.runtime.engine.step import StepInputs, StepOutputs
-from stagewise.runtime.model_state.rollback import gradients_set_aside
+from stagewise.runtime.model_state.rollback import fresh_gradients
 from stagewise.runtime.tracking.attributes import Attributes
 from stagewise.runtime.tracking.meter import storages_in
 from stagewise.values.message import unpack
@@ -69,7 +69,7 @@ class Capture:
             loss_weight=torch.ones((), dtype=torch.float64, device=self._rng_key.device),
         )
         versions = {parameter: private.version(grad) for parameter, grad in static_grads.items()}
-        with gradients_set_aside(parameters):
+        with fresh_gradients(parameters):
             for parameter, grad in static_grads.items():
                 parameter.grad = grad
             with self._recorder.capturing(), torch.enable_grad():

@@ -52,7 +52,7 @@ class Replayer:
         """What a capture needs to know of each signature that has no slots yet."""
 
     def _forward(self, eager: Callable[..., Messages], microbatch: int, inputs: Messages) -> Messages:
-        step_inputs, weight = self._step_inputs, self._step_inputs.weights[microbatch]
+        step_inputs, weight = self._step_inputs, self._step_inputs.loss_weights[microbatch]
         # A microbatch of weight 0 leaves its loss out, which a graph cannot do.
         replays = weight and step_inputs.objective.can_replay(self._is_last_stage, step_inputs.first + microbatch)
         slot_inputs = self._slot_inputs(microbatch, inputs) if replays else {}

@@ -39,8 +39,8 @@ _UNNAMED = contextlib.nullcontext()
 class Unplanned(PipelineError):
     """A stage used a tensor that planning did not see it use.
 
-    The arguments are the tensor's name, or else the place where an earlier unit stored it; whether it was stored;
-    the stage; and the unit.
+    The arguments are `(name, stored, stage, unit)`. Usually `name` is that of a parameter or buffer which the stage's
+    rank does not hold. If `stored`, it is an attribute in which an earlier stage has left a tensor without sending it.
     """
 
 
@@ -144,14 +144,14 @@ class Executor:
             message = ready.pop(transfer) if transfer in ready else self._posted.pop(transfer)()
             inputs[transfer.source] = message
             self._abandoned |= message.note == _MARK
-        self._abandoned |= self._activity.alarm == self._activity.round
+        self._abandoned |= self._activity.alarm == self._activity.round  # the heartbeat has news of a failure
         return inputs
 
     def _act(self, instruction: Compute, inputs: Messages) -> Messages:
         kind = instruction.action.kind
         stage, microbatch = self._locate(instruction.action)
         if self._changes:
-            self._changes.use(instruction.weights)
+            self._changes.use(instruction.weight_version)
         if instruction.next_backward:
             next_stage, next_microbatch = self._locate(instruction.next_backward)
             next_stage.expect_backward(next_microbatch)
@@ -160,8 +160,10 @@ class Executor:
         elif kind == "F":
             outputs = stage.forward(microbatch, inputs)
         else:
-            outputs = stage.backward(microbatch, inputs, kind == "B") if kind != "W" else {}
-            if kind != "B":
+            outputs = {}
+            if kind in ("B", "BW"):
+                outputs = stage.backward(microbatch, inputs, split=kind == "B")
+            if kind in ("W", "BW"):
                 stage.weight_gradients(microbatch)
         if instruction.flushes:
             stage.flush()

@@ -74,7 +74,7 @@ class Stage:
         """The parameters and buffers that the stage uses."""
         self.run = front.stage(plan, index)
         """Runs the units, and returns what each later stage reads and the model's output."""
-        self.unsplit = functools.lru_cache(32)(functools.partial(_unsplit, plan, index))
+        self.bw_microbatches = functools.lru_cache(32)(functools.partial(_bw_microbatches, plan, index))
 
     def recomputes(self, microbatch: int, step_inputs: StepInputs) -> bool:
         """Return whether the microbatch's backward runs its forward again, instead of keeping the activations."""
@@ -86,7 +86,7 @@ class Stage:
         return [parameter for parameter in parameters if parameter is not None and parameter.requires_grad]
 
 
-def _unsplit(plan: Plan, stage: int, microbatches: int) -> set[int]:
+def _bw_microbatches(plan: Plan, stage: int, microbatches: int) -> set[int]:
     """Return the microbatches for which the schedule gives the stage one `BW`, and not a `B` and a `W`."""
     return {action.microbatch for order in plan.orders(microbatches) for action in order if action[:2] == ("BW", stage)}
 
@@ -113,13 +113,15 @@ class StageRun:
         if for_capture or self._provider.moves_weights:
             self._weight_gradients.disable_cast_cache()
         # A captured microbatch stands for all, so it must be ready for a split backward.
-        self._unsplit = stage.unsplit(step_inputs.count) if self._training and not for_capture else set()
+        self._bw_microbatches = (
+            stage.bw_microbatches(step_inputs.count) if self._training and not for_capture else set()
+        )
         last_unit = step_inputs.objective.last_unit
         self._idle = last_unit is not None and stage.plan.unit_stages.get(last_unit, stage.index) < stage.index
         """Whether all of the stage's units belong to a loss that runs once, on the whole batch."""
         self._kept: dict[int, _Graph | _Checkpoint] = {}
         self._deferred: dict[int, list[DeferredWeightGrad]] = {}
-        self._without_gradient = stage.trained_parameters()
+        self._awaiting_first_grad = stage.trained_parameters()
         self.offloads: dict[int, Offload] = {}
         """The activations in host memory, by microbatch."""
         self.around_forward: list[Wrapper] = []
@@ -129,7 +131,7 @@ class StageRun:
         self.around_autograd: list[Wrapper] = []
         self.scope: Scope | None = None
         """The scope of the forward that is running or has failed, which knows the unit that it had reached."""
-        self.loss_gradient = lambda loss, microbatch: torch.full_like(loss, step_inputs.weights[microbatch])
+        self.loss_gradient = lambda loss, microbatch: torch.full_like(loss, step_inputs.loss_weights[microbatch])
         """Makes the gradient that a microbatch's backward starts from."""
 
     def has(self, microbatch: int) -> bool:
@@ -163,7 +165,7 @@ class StageRun:
         return not self._kept and not self._deferred
 
     def _forward(self, microbatch: int, inputs: Messages) -> Messages:
-        stage, weight, checkpoint = self.stage, self._inputs.weights[microbatch], None
+        stage, weight, checkpoint = self.stage, self._inputs.loss_weights[microbatch], None
         if stage.recomputes(microbatch, self._inputs):
             copies = {source: _cloned(message) for source, message in inputs.items()}  # a unit may work in place
             checkpoint = _Checkpoint(copies, Snapshot(stage.tensors, stage.names))
@@ -180,14 +182,14 @@ class StageRun:
         scope.observer = None  # it refers to the scope, and the cycle would keep the forward's tensors
         messages = {reader: exit.release() for reader, exit in graph.exits.items()}
         if _OUTSIDE in messages:
-            self._outputs.handed[stage.index, microbatch] = messages.pop(_OUTSIDE)
+            self._outputs.loss_inputs[stage.index, microbatch] = messages.pop(_OUTSIDE)
         return messages
 
     def _backward(self, microbatch: int, gradients: Messages, split: bool) -> Messages:
         kept = self._kept.pop(microbatch)
-        if answer := self._inputs.answers.pop((self.stage.index, microbatch), None):
-            tensors = [tensor.to(self._inputs.rng_key.device, copy=True) for tensor in answer.tensors]
-            gradients = gradients | {_OUTSIDE: answer._replace(tensors=tensors)}
+        if from_loss := self._inputs.loss_input_gradients.pop((self.stage.index, microbatch), None):
+            tensors = [tensor.to(self._inputs.rng_key.device, copy=True) for tensor in from_loss.tensors]
+            gradients = gradients | {_OUTSIDE: from_loss._replace(tensors=tensors)}
         self.expect_backward(microbatch)
         run_autograd = _wrapped(self._run_autograd, self.around_autograd)
         if isinstance(kept, _Graph):
@@ -225,7 +227,8 @@ class StageRun:
         received = {source: entrance.release() for source, entrance in entrances.items()}
         self.scope = scope = self._provider.scope(step_inputs.rng_key_of(microbatch), returns_output)
         scope.observer = objective.observer(scope, stage.last, step_inputs.first + microbatch)
-        with scope, self._weight_gradients.patched(microbatch not in self._unsplit), self._autocast():
+        will_split = microbatch not in self._bw_microbatches
+        with scope, self._weight_gradients.patched(will_split), self._autocast():
             try:
                 if self._idle:
                     raise StopForward
@@ -236,8 +239,8 @@ class StageRun:
                 values = {reader: () for source, reader in stage.plan.crossings if source == stage.index}
                 output = None
             values = self._provider.leaving(values)
-            if handed := objective.hand_over(scope):
-                values[_OUTSIDE] = handed
+            if loss_inputs := objective.hand_over(scope):
+                values[_OUTSIDE] = loss_inputs
             elif stage.last and step_inputs.pauses:
                 values[_OUTSIDE] = huggingface.without_cache(output)
             elif stage.last and returns_output:
@@ -247,7 +250,7 @@ class StageRun:
         self.scope = None
         for entrance in entrances.values():
             entrance.check()
-        loss = _total(scope.losses, step_inputs.weights[microbatch])
+        loss = _total(scope.losses, step_inputs.loss_weights[microbatch])
         return _Graph(entrances, {reader: Exit(value) for reader, value in values.items()}, loss), scope
 
     def _run_autograd(self, microbatch: int, graph: _Graph, gradients: Messages, split: bool) -> Messages:
@@ -260,22 +263,25 @@ class StageRun:
             roots.append(graph.loss)
             root_gradients.append(self.loss_gradient(graph.loss, microbatch))
         run = functools.partial(private.backward, roots, root_gradients)
-        deferred = self._weight_gradients.collect(run, split, microbatch not in self._unsplit) if roots else []
+        will_split = microbatch not in self._bw_microbatches  # as the forward has assumed
+        deferred = self._weight_gradients.collect(run, split, will_split) if roots else []
         self._deferred[microbatch] = deferred
-        input_gradients = {source: entrance.answer() for source, entrance in graph.entrances.items()}
-        if self._without_gradient:
-            self._unshare(deferred, root_gradients, input_gradients)
+        input_gradients = {source: entrance.input_gradients() for source, entrance in graph.entrances.items()}
+        if self._awaiting_first_grad:
+            self._copy_aliased_grads(deferred, root_gradients, input_gradients)
         return input_gradients
 
-    def _unshare(self, deferred: list[DeferredWeightGrad], root_gradients: list[Tensor], sent: Messages) -> None:
+    def _copy_aliased_grads(
+        self, deferred: list[DeferredWeightGrad], root_gradients: list[Tensor], sent: Messages
+    ) -> None:
         """Copy each parameter's first `.grad` if it shares memory with a gradient that is still needed.
 
         Autograd may take a view of such a gradient as the first `.grad`, and later adds to it in place.
         """
-        first = [(parameter, parameter.grad) for parameter in self._without_gradient if parameter.grad is not None]
+        first = [(parameter, parameter.grad) for parameter in self._awaiting_first_grad if parameter.grad is not None]
         if first:
-            self._without_gradient = [parameter for parameter in self._without_gradient if parameter.grad is None]
-            needed = [product.gradient for product in [*deferred, *self._weight_gradients.waiting()]]
+            self._awaiting_first_grad = [parameter for parameter in self._awaiting_first_grad if parameter.grad is None]
+            needed = [pending.gradient for pending in [*deferred, *self._weight_gradients.waiting()]]
             needed += [tensor for message in sent.values() for tensor in message.tensors]
             storages = set(map(storage_of, needed + root_gradients)) - {0}
             for parameter, gradient in first:

@@ -27,14 +27,14 @@ class StepInputs:
     goal: Goal
     microbatches: list[Batch]
     """This replica's microbatches."""
-    weights: list[float]
+    loss_weights: list[float]
     """The factor by which each microbatch's loss counts in the batch's."""
     rng_key: RngKey
     counts: tuple[int, ...] = ()
     """The number of microbatches that each replica has."""
     dp_rank: int = 0
-    all_weights: list[float] = field(default_factory=list)
-    """The `weights` of all replicas, one after the other."""
+    all_loss_weights: list[float] = field(default_factory=list)
+    """The `loss_weights` of all replicas, one after the other."""
     rows: int = 0
     """The number of rows in all replicas together."""
     size: float = 0.0
@@ -45,15 +45,15 @@ class StepInputs:
     """Whether the pass only finds the totals or the results that the loss of the real pass needs."""
     as_in_training: bool = False
     """Whether the forwards run with gradients enabled although no backward follows."""
-    handed: dict[tuple[int, int], Message] = field(default_factory=dict)
-    """The `StepOutputs.handed` of a preliminary pass."""
+    loss_inputs: dict[tuple[int, int], Message] = field(default_factory=dict)
+    """The `StepOutputs.loss_inputs` of a preliminary pass."""
     pauses: bool = False
     """Whether the output goes to the caller, who gives its gradients in a later call."""
     no_randomness: bool = False
     """Whether randomness is held still, so that `verify` can compare with the whole batch."""
     weight_provider: WeightProvider | None = None
-    answers: dict[tuple[int, int], Message] = field(default_factory=dict)
-    """The gradients of `StepOutputs.handed`, by stage and microbatch, once they are known."""
+    loss_input_gradients: dict[tuple[int, int], Message] = field(default_factory=dict)
+    """The gradients of `StepOutputs.loss_inputs`, by stage and microbatch, once they are known."""
     spans: list[Span] | None = None
     """If given, the executor adds each action's times to it, and waits for the device to take them."""
     mixed: bool = True
@@ -93,7 +93,7 @@ class StepOutputs:
     """The weight, name and value of each call of `log_metric`."""
     outputs: dict[int, Any] = field(default_factory=dict)
     """The model's output for each microbatch, if that is the goal."""
-    handed: dict[tuple[int, int], Message] = field(default_factory=dict)
+    loss_inputs: dict[tuple[int, int], Message] = field(default_factory=dict)
     """The values for a loss that runs outside the stages, by stage and microbatch."""
     records: dict[tuple[int, int], Any] = field(default_factory=dict)
     """What the objective needs to check its assumptions, by stage and microbatch, counting through all replicas."""

@@ -1,4 +1,7 @@
-"""What a pass does about the model's state other than its weights: before it, around each action, and after it."""
+"""What a pass does about the model's state other than its weights: before it, around each action, and after it.
+
+An *audit* runs a pass again, to see whether a change to a variable that several stages can reach affects the results.
+"""
 
 import functools
 from typing import Any
@@ -43,9 +46,9 @@ class StateChecks:
         An `undone` pass is rolled back even if it succeeds. A `repeated` one is run by the checks of another.
         """
         model, shared, watch = self._model, self._shared, attributes.watch
-        if not attributes and undone:
+        if not attributes.is_watching and undone:
             watch = mutable.Watch(stores_of(model.front.root.modules()))
-        elif not attributes and model.options.survey and (shared or model.context.dp_size > 1):
+        elif not attributes.is_watching and model.options.survey and (shared or model.context.dp_size > 1):
             watch = mutable.Watch(self._stores)
         start = Rollback(model, watch)
         if shared and not repeated:

@@ -56,7 +56,7 @@ class Backup(Rollback):
 
 
 @contextlib.contextmanager
-def gradients_set_aside(parameters: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+def fresh_gradients(parameters: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
     """Run a block with empty `.grad`s, and put the earlier ones back. The dict then has the block's gradients."""
     earlier = gradients.pop_all(parameters)
     new: dict[str, Tensor] = {}

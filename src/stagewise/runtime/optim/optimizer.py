@@ -40,7 +40,7 @@ class Optimization:
         """Whether the factory returns an optimizer that it already held, as `lambda _: optimizer` does."""
         self.coupled = False
         """Whether a trial has shown that the update of one parameter depends on others."""
-        self.proven = False
+        self.has_stepped = False
         """Whether an optimizer step has ever succeeded."""
         self.torn: RankError | None = None
         """The error of a failed optimizer step that some workers may have taken, leaving the weights inconsistent."""

@@ -16,8 +16,8 @@ from torch import Tensor
 from stagewise import private
 from stagewise.model.scope import LOSS_FN
 from stagewise.runtime.tracing import means, samples
+from stagewise.runtime.tracing.no_randomness import NoRandomness
 from stagewise.runtime.tracing.samples import Layout, Sample, Tolerance
-from stagewise.runtime.tracing.stillness import NoRandomness
 from stagewise.runtime.tracing.trace import Blank, Node, Operation, Tracer
 from stagewise.values.nested import map_leaves, tensors_in
 

@@ -26,8 +26,8 @@ from stagewise.runtime.surveying.failures import MayFail
 from stagewise.runtime.surveying.hidden_state import HiddenState
 from stagewise.runtime.surveying.remote_weights import Borrow, RemoteWeights, throwaway_copy
 from stagewise.runtime.surveying.survey import Survey
+from stagewise.runtime.tracing.no_randomness import NoRandomness
 from stagewise.runtime.tracing.samples import SMALL, Sample
-from stagewise.runtime.tracing.stillness import NoRandomness
 from stagewise.runtime.tracing.trace import Tracer
 from stagewise.runtime.tracing.watching import Site
 from stagewise.runtime.tracking.variables import explore

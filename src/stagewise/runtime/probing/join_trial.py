@@ -14,8 +14,8 @@ from stagewise.runtime.losses.joining import OUTPUT, Join, Result, WholeRun
 from stagewise.runtime.probing.experiment import Experiment, LayersMix
 from stagewise.runtime.probing.forwards import Forwards
 from stagewise.runtime.surveying.failures import MayFail
+from stagewise.runtime.tracing.no_randomness import NoRandomness
 from stagewise.runtime.tracing.samples import SAME, Layout
-from stagewise.runtime.tracing.stillness import NoRandomness
 
 Layouts = dict[str, tuple[Layout | None, ...]]
 """For each unit, the layout of each tensor in its result. See `Join.layouts`."""

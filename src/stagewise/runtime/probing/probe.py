@@ -95,7 +95,7 @@ class Probe:
     def decide(self, batch: Batch, around: int | None = None) -> Decision:
         """Probe the batch. If `around` is given, take the rows from the microbatch with that index."""
         candidates = readings(batch, self._root)
-        if Rows(batch, candidates[0], self._root).given:
+        if Rows(batch, candidates[0], self._root).is_precut:
             decision = self._for_users_microbatches(batch, around or 0)
         else:
             decision = self._for_first_valid_reading(batch, candidates, around)

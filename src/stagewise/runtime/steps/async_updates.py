@@ -38,7 +38,7 @@ class AsyncUpdates:
 
         `factors` turn the microbatches' weights within their batch into their weights within their update.
         """
-        run, weights, scale = batch.stages[self._context.pp_rank], batch.step_inputs.weights, batch.scale
+        run, weights, scale = batch.stages[self._context.pp_rank], batch.step_inputs.loss_weights, batch.scale
 
         def backward(action: Callable[..., Messages], microbatch: int, gradients: Messages, split: bool) -> Messages:
             self._rescale(scale)
@@ -90,7 +90,7 @@ class AsyncUpdates:
     @contextlib.contextmanager
     def _forbidding_writes(self, microbatch: int) -> Iterator[None]:
         """Refuse a forward that changes a weight, where the change would be lost or would differ between replicas."""
-        check_replicas = replicas.watch(self._placement, self._context)
+        check_replicas = replicas.weight_change_check(self._placement, self._context)
         with self._stash.forbid_writes():
             yield
         check_replicas()

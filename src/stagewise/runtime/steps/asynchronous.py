@@ -52,7 +52,7 @@ class AsyncStream:
         assert optimization is not None and rank.plan.stream is not None
         _leave_unchecked(first)
         if rank.model.front.has_outer_code:  # find what else must cross a cut, while a pass can still be repeated
-            passes.run(rank, dataclasses.replace(first, goal="loss"), keep_buffers=False)
+            passes.run(rank, dataclasses.replace(first, goal="loss"), commit_state=False)
         check_ties(rank)
         optimizer_trial.check_placement(rank)
         self._rank, self._optimization, self._edges = rank, optimization, list(rank.plan.crossings)
@@ -127,7 +127,7 @@ class AsyncStream:
         """
         counts, every = step_inputs.counts, self._stream.every
         firsts = itertools.accumulate(counts, initial=0)
-        by_replica = [step_inputs.all_weights[at : at + count] for at, count in zip(firsts, counts, strict=False)]
+        by_replica = [step_inputs.all_loss_weights[at : at + count] for at, count in zip(firsts, counts, strict=False)]
         totals = map(sum, itertools.zip_longest(*by_replica, fillvalue=0.0))
         factors: list[float] = []
         for _, members in itertools.groupby(enumerate(totals, start), key=lambda member: member[0] // every):

@@ -56,13 +56,13 @@ class _BatchReport(NamedTuple):
     """Whether the worker's model or loss has changed in a way that the probe or the planner must hear of."""
 
 
-def take(
-    rank: RankState, call: str, batch: Batch, training: bool, decided: Callable[[Hashable], Decision | None] | None
+def cut_batch(
+    rank: RankState, call: str, batch: Batch, training: bool, decision_for: Callable[[Hashable], Decision | None] | None
 ) -> LocalBatch | Undecided:
     """Cut the batch, check it against the other workers' batches, and put the model in train or eval mode.
 
-    `decided` returns the decision for a form, or None if there is none yet. With `decided=None`, as for `generate`, the
-    batch is only checked, and stays one microbatch. All workers must call this.
+    `decision_for` returns the decision for a form, or None if there is none yet. Without that function, as for
+    `generate`, the batch is only checked, and stays one microbatch. All workers must call this.
     """
     context, options, schedule = rank.context, rank.options, rank.plan.schedule
     if options.launch == "torchrun" and options.data == "ends":
@@ -72,11 +72,11 @@ def take(
 
     def prepare() -> _BatchReport:
         form, is_decided = None, True
-        if decided is None:
+        if decision_for is None:
             microbatches[:] = [] if may_be_empty and _has_no_prompt(batch) else [batch]
         elif not (may_be_empty and batches.is_empty(batch)):
             form = _form_and_size(rank, batch) if options.survey else None
-            decision = decided(form) if options.survey else Decision(unchecked(batch, rank.model.front.root))
+            decision = decision_for(form) if options.survey else Decision(unchecked(batch, rank.model.front.root))
             is_decided = decision is not None
             microbatches[:] = _cut(rank, batch, decision) if decision else []
         if training and not isinstance(schedule, str) and len(microbatches) > schedule.microbatches:
@@ -114,9 +114,9 @@ def take(
         if report.microbatches is None:
             return Undecided(dp_rank, report.form, batch)
     counts = tuple(report.microbatches or 0 for report in by_replica)
-    decision = decided(with_rows[0].form) if decided and options.survey else None
+    decision = decision_for(with_rows[0].form) if decision_for and options.survey else None
     if decision is None:
-        decision = Decision(unchecked(batch, rank.model.front.root) if decided and microbatches else UNCUT)
+        decision = Decision(unchecked(batch, rank.model.front.root) if decision_for and microbatches else UNCUT)
     return LocalBatch(batch, microbatches, counts, with_rows[0].signature, decision, with_rows[0].form)
 
 
@@ -145,7 +145,9 @@ def _form_and_size(rank: RankState, batch: Batch) -> Hashable:
     pieces = rank.microbatches * (1 if rank.options.batch_per_replica else rank.context.dp_size)
     if pieces == 1 or rows is None:
         return form
-    return form, min(max(rows, 4), MOST_ROWS).bit_length(), rows < 2 * pieces
+    size_bucket = min(max(rows, 4), MOST_ROWS).bit_length()
+    has_single_rows = rows < 2 * pieces
+    return form, size_bucket, has_single_rows
 
 
 def _cut(rank: RankState, batch: Batch, decision: Decision) -> list[Batch]:
@@ -153,7 +155,7 @@ def _cut(rank: RankState, batch: Batch, decision: Decision) -> list[Batch]:
     dp_rank, dp_size = (0, 1) if rank.options.batch_per_replica else (rank.context.dp_rank, rank.context.dp_size)
     rows = Rows(batch, decision.reading, rank.model.front.root)
     count = rank.microbatches
-    if rows.given:
+    if rows.is_precut:
         return rows.cut_for(dp_rank, dp_size, count)
     if decision.least_rows > 1:
         count = min(count, rows.count // dp_size // decision.least_rows)

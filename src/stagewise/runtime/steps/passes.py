@@ -27,7 +27,7 @@ from stagewise.runtime.losses.joining import JoinObjective, NeedsMoreResults, Un
 from stagewise.runtime.losses.sums import Miscounted, UnprobedPath
 from stagewise.runtime.model_state import batch_norm, tensor_parallel_checks
 from stagewise.runtime.model_state.rerun import Around, Rerun, Results
-from stagewise.runtime.model_state.rollback import Rollback, gradients_set_aside
+from stagewise.runtime.model_state.rollback import Rollback, fresh_gradients
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.steps import whole_batch
 from stagewise.runtime.tracking.attributes import Attributes
@@ -40,7 +40,10 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 Replan = Unplanned | CudaGraphMismatch | Miscounted | UnprobedPath | NeedsMoreResults | Unjoinable
-"""The reasons for which a pass must be tried again. Within a pass they reach all workers as any error does."""
+"""The reasons for which a pass must be tried again, with another plan, other totals or another decision.
+
+Within a pass they are raised, so that they reach all workers as any error does. `attempt` returns them.
+"""
 
 
 class Outcome(NamedTuple):
@@ -50,7 +53,7 @@ class Outcome(NamedTuple):
     metrics: dict[str, float]
     outputs: dict[int, Any]
     """The model's output for each microbatch, on the rank of the last stage."""
-    handed: dict[tuple[int, int], Message]
+    loss_inputs: dict[tuple[int, int], Message]
     """What this rank's forwards have handed to a loss outside the stages, by stage and microbatch."""
     gradients: dict[str, torch.Tensor]
     """This batch's gradients, summed over tied weights and replicas. The parameters' `.grad` is as it was."""
@@ -58,29 +61,31 @@ class Outcome(NamedTuple):
     """The pass itself, if it has paused after its forwards."""
 
 
-def attempt(rank: RankState, step_inputs: StepInputs, keep_buffers: bool = True) -> Outcome | Replan:
-    """Run one pass. If it fails or must be tried again, or without `keep_buffers`, the model is left as it was."""
+def attempt(rank: RankState, step_inputs: StepInputs, commit_state: bool = True) -> Outcome | Replan:
+    """Run one pass. If it fails or must be tried again, or without `commit_state`, the model is left as it was."""
     partition, training = rank.partition, step_inputs.goal == "gradients"
     pauses = training and step_inputs.pauses
-    before_loss = None
+    forwards_program = None  # only a loss on the whole batch has one, and it is empty if a rehearsal has run them
     program = partition.halves(step_inputs.count)[0] if pauses else partition.program(step_inputs.count, training)
     if isinstance(step_inputs.objective, JoinObjective) and not step_inputs.preliminary:
         # The loss needs all microbatches' results, so every forward runs before any backward.
         if not training:
-            before_loss, program = program, []
+            forwards_program, program = program, []
         elif partition.plan.holds_activations:
-            before_loss, program = partition.halves(step_inputs.count)
+            forwards_program, program = partition.halves(step_inputs.count)
         else:
             first_pass = rehearse(rank, step_inputs)
             if not isinstance(first_pass, Outcome):
                 return first_pass
-            before_loss, step_inputs = [], dataclasses.replace(step_inputs, handed=first_pass.handed)
+            forwards_program, step_inputs = [], dataclasses.replace(step_inputs, loss_inputs=first_pass.loss_inputs)
     this_pass = Pass(rank, step_inputs)
-    this_pass.watch(partition.state_checks.watching(this_pass.attributes))
+    this_pass.wrap_actions(partition.state_checks.watching(this_pass.attributes))
     graphs = partition.graphs if training and not (step_inputs.no_randomness or pauses) else None
     replayers = graphs.apply(this_pass.stages, this_pass.step_inputs, this_pass.step_outputs) if graphs else {}
     try:
-        outcome = this_pass.run(program, training and not pauses, keep_buffers, before_loss)
+        outcome = this_pass.run(
+            program, backward=training and not pauses, commit_state=commit_state, forwards_program=forwards_program
+        )
     except PipelineError as error:
         if not isinstance(error, Replan):
             raise
@@ -96,12 +101,12 @@ def rehearse(rank: RankState, step_inputs: StepInputs) -> Outcome | Replan:
     """Run the forwards exactly as the real pass will, but keep no activations and leave the model as it was."""
     training = step_inputs.goal == "gradients"
     forwards = dataclasses.replace(step_inputs, goal="loss", as_in_training=training, spans=None, preliminary=True)
-    return attempt(rank, forwards, keep_buffers=False)
+    return attempt(rank, forwards, commit_state=False)
 
 
-def run(rank: RankState, step_inputs: StepInputs, keep_buffers: bool = True) -> Outcome:
+def run(rank: RankState, step_inputs: StepInputs, commit_state: bool = True) -> Outcome:
     """Run a pass that assumes nothing about its loss, and give its stages whatever they turn out to need."""
-    return until_supplied(rank, lambda: attempt(rank, step_inputs, keep_buffers))
+    return until_supplied(rank, lambda: attempt(rank, step_inputs, commit_state))
 
 
 def until_supplied(rank: RankState, attempt: Callable[[], T | Replan]) -> T:
@@ -161,15 +166,15 @@ class Pass:
         self.scale = scaler.scale if scaler and training else 1.0
         self.step_inputs = dataclasses.replace(
             step_inputs,
-            weights=[weight * self.scale for weight in step_inputs.weights],
-            answers={},
+            loss_weights=[weight * self.scale for weight in step_inputs.loss_weights],
+            loss_input_gradients={},
             weight_provider=step_inputs.weight_provider or provider_for(model, rank.plan, training),
         )
         self.step_outputs = StepOutputs()
-        # A list's stages have their own modules, and so need no views of their own unless they recompute.
-        needs_views = model.front.has_outer_code or (training and _recomputes(rank))
+        # A list's stages share no modules, so their writes to attributes are kept apart only for a recomputation.
+        isolates_writes = model.front.has_outer_code or (training and _recomputes(rank))
         generators = model.tensors.generators().values() if model.front.has_outer_code else ()
-        self.attributes = Attributes(model.front.root.modules() if needs_views else (), generators)
+        self.attributes = Attributes(model.front.root.modules() if isolates_writes else (), generators)
         self.stages = {
             stage.index: rank.partition.stage_run(stage, self.step_inputs, self.step_outputs, self.attributes)
             for stage in rank.partition.stages
@@ -180,7 +185,7 @@ class Pass:
             for stage_run in self.stages.values():
                 stage_run.around_forward.append(within(self._statistics.gathering))
 
-    def watch(self, around: Around | None) -> None:
+    def wrap_actions(self, around: Around | None) -> None:
         """Run each forward and backward within `around`, outside all other features."""
         if around is not None:
             for index, stage_run in self.stages.items():
@@ -188,16 +193,16 @@ class Pass:
                 stage_run.around_backward.insert(0, within(functools.partial(around, index, True)))
 
     def run(
-        self, program: Program, backward: bool, keep_buffers: bool = True, before_loss: Program | None = None
+        self, program: Program, backward: bool, commit_state: bool = True, forwards_program: Program | None = None
     ) -> Outcome:
         """Run a program, and agree with all other workers on its outcome.
 
-        `backward` says that the program has the pass's backwards. If `before_loss` is given, that program runs
+        `backward` says that the program has the pass's backwards. If `forwards_program` is given, that program runs
         first, and then the loss runs once on the whole batch.
         """
         model, context, partition = self._rank.model, self._rank.context, self._rank.partition
         placement, step_inputs = model.param_placement, self.step_inputs
-        start = partition.state_checks.begin(self.attributes, not keep_buffers, self._repeated)
+        start = partition.state_checks.begin(self.attributes, not commit_state, self._repeated)
         executor = Executor(context, step_inputs)
         executor.batches[0] = self.stages
 
@@ -205,43 +210,43 @@ class Pass:
             check_weights()
             healthy = executor.finish()
             if healthy and backward:
-                assert all(stage.is_finished for stage in self.stages.values()), "The checker proved this."
+                assert all(stage.is_finished for stage in self.stages.values()), "Every forward has a backward."
             return healthy
 
         succeeded = False
         try:
-            with gradients_set_aside(placement.parameters) as gradients:
+            with fresh_gradients(placement.parameters) as gradients:  # the dict gets this batch's when the block ends
                 # No rank may add to a gradient before its holder has set the old one aside, nor change a global that
                 # the others have yet to note.
                 if model.options.launch == "inline":
                     context.all_gather_pp("the step", lambda: None)
-                check_weights = replicas.watch(placement, context)
+                check_weights = replicas.weight_change_check(placement, context)
                 model.sliced_layers.gradients = None if partition.tp_verified else {}
                 with_graph = step_inputs.goal == "gradients" or step_inputs.as_in_training
                 with torch.set_grad_enabled(with_graph), placement.guarded():
-                    if before_loss is not None:
-                        executor.run(before_loss)
+                    if forwards_program is not None:
+                        executor.run(forwards_program)
                         context.all_gather_pp("the forwards", executor.finish)
                         whole_batch.run(model, partition.plan, step_inputs, self.step_outputs, self.scale)
-                        self.step_outputs.handed = {}
+                        self.step_outputs.loss_inputs = {}
                     executor.run(program)
                 if backward:  # most ranks get here while earlier stages still work
                     replicas.sum_gradients(placement, context)
-                loss, metrics = self.conclude(finish, start.snapshot, keep_buffers)
+                loss, metrics = self.conclude(finish, start.snapshot, commit_state)
                 if backward:
                     ties.sum_gradients(placement, context)
                     partition.tp_verified = tensor_parallel_checks.finish_gradients(model)
             succeeded = True
         finally:
-            if not (succeeded and keep_buffers):
+            if not (succeeded and commit_state):
                 start.restore()
         if self.scale != 1.0:
             for gradient in gradients.values():
                 gradient.div_(self.scale)
-        outcome = Outcome(loss, metrics, self.step_outputs.outputs, self.step_outputs.handed, gradients)
+        outcome = Outcome(loss, metrics, self.step_outputs.outputs, self.step_outputs.loss_inputs, gradients)
         if not self._repeated:
-            rerun = self._rerun(program, backward, before_loss, start, outcome)
-            partition.state_checks.end(rerun, start, step_inputs.counts, self._needs_audit, keep_buffers)
+            rerun = self._rerun(program, backward, forwards_program, start, outcome)
+            partition.state_checks.end(rerun, start, step_inputs.counts, self._needs_audit, commit_state)
         return outcome
 
     def conclude(self, finish: Callable[[], bool], before: Snapshot, keep: bool) -> tuple[float, dict[str, float]]:
@@ -275,17 +280,17 @@ class Pass:
         return loss / self.scale, metrics
 
     def _rerun(
-        self, program: Program, backward: bool, before_loss: Program | None, start: Rollback, outcome: Outcome
+        self, program: Program, backward: bool, forwards_program: Program | None, start: Rollback, outcome: Outcome
     ) -> Rerun | None:
         """Return a way to run the pass again. A paused step's backwards have none, as they have used their graphs."""
 
         def results(outcome: Outcome) -> Results:
-            return Results(outcome.loss, (outcome.outputs, outcome.handed, outcome.gradients))
+            return Results(outcome.loss, (outcome.outputs, outcome.loss_inputs, outcome.gradients))
 
         def run_again(around: Around | None) -> Results:
             repeat = Pass(self._rank, dataclasses.replace(self._unscaled_inputs, spans=None), repeated=True)
-            repeat.watch(around)
-            return results(repeat.run(program, backward, before_loss=before_loss))
+            repeat.wrap_actions(around)
+            return results(repeat.run(program, backward, forwards_program=forwards_program))
 
         if backward and self.step_inputs.pauses:
             return None

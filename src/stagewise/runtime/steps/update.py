@@ -36,13 +36,15 @@ def set_torn(rank: RankState, cause: PipelineError | None) -> None:
 
 
 def update(rank: RankState) -> tuple[float, bool]:
-    """Take a `step`, and see to a failure and to the loss scale.
+    """Step the optimizer, and update the loss scale. After a failure, roll back or mark the weights as torn.
 
     Return the gradients' norm before clipping, and whether the step was skipped for an overflow.
     """
     context, optimization, backup = rank.context, rank.training.optimization, None
     assert optimization is not None
-    if not optimization.proven and all(context.all_gather("the optimizer's step", lambda: _has_room_for_backup(rank))):
+    if not optimization.has_stepped and all(
+        context.all_gather("the optimizer's step", lambda: _has_room_for_backup(rank))
+    ):
         clips = rank.options.clip_norm is not None
         backup = context.run_on_all("the optimizer's step", lambda: Backup(rank.model, optimization, clips))
     try:
@@ -54,7 +56,7 @@ def update(rank: RankState) -> tuple[float, bool]:
             set_torn(rank, error)
         raise
     skipped = _overflows(rank, norm)
-    optimization.proven |= not skipped
+    optimization.has_stepped |= not skipped
     if scaler := rank.training.scaler:
         if skipped:
             logger.info("The gradients overflowed at the loss scale %g, so the update is skipped.", scaler.scale)
@@ -71,20 +73,20 @@ def step(rank: RankState, scheduling: bool = True) -> float:
     def squared_norm() -> float:
         return gradients.squared_norm(placement.counted())
 
+    # Unless the norm is needed before the step, no rank waits for the others to find theirs.
+    needs_norm = limit is not None or rank.training.scaler is not None
+    squares = context.all_gather("the gradient norm", squared_norm) if needs_norm else []
+
     def local_step() -> float:
-        local_square = squares[context.global_rank] if squares else squared_norm()
-        norm = math.sqrt(sum(squares))
-        if not _overflows(rank, norm):
+        local_square = squares[context.global_rank] if needs_norm else squared_norm()
+        if not (needs_norm and _overflows(rank, math.sqrt(sum(squares)))):
             if limit is not None:
-                gradients.clip(placement.parameters.values(), norm, limit)
+                gradients.clip(placement.parameters.values(), math.sqrt(sum(squares)), limit)
             rank.rng_key(dp_rank=0).reseed("optimizer")
             (optimization if scheduling else optimization.optimizer).step()
         gradients.pop_all(placement.parameters)
         return local_square
 
-    # Unless the norm is needed before the step, no rank waits for the others to find theirs.
-    needs_norm = limit is not None or rank.training.scaler is not None
-    squares = context.all_gather("the gradient norm", squared_norm) if needs_norm else []
     with ties.refreshed(placement, context):
         return math.sqrt(sum(context.all_gather("the optimizer's step", local_step)))
 

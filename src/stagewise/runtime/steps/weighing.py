@@ -104,7 +104,7 @@ class Weighing:
             return result
         if (
             is_predicted
-            and self._with_totals(step_inputs, recipe, rows, predicted).all_weights == step_inputs.all_weights
+            and self._with_totals(step_inputs, recipe, rows, predicted).all_loss_weights == step_inputs.all_loss_weights
         ):
             self._mispredicted = None
         return step_inputs
@@ -132,7 +132,7 @@ class Weighing:
         return [value for dp_rank in range(context.dp_size) for value in lists[context.global_rank_of(0, dp_rank, 0)]]
 
 
-def _weighted(step_inputs: StepInputs, all_weights: list[float], size: float) -> StepInputs:
+def _weighted(step_inputs: StepInputs, all_loss_weights: list[float], size: float) -> StepInputs:
     """Return the inputs with the weights of all replicas' microbatches, and with this replica's part of them."""
-    weights = all_weights[step_inputs.first : step_inputs.first + len(step_inputs.microbatches)]
-    return dataclasses.replace(step_inputs, weights=weights, all_weights=all_weights, size=size)
+    weights = all_loss_weights[step_inputs.first : step_inputs.first + len(step_inputs.microbatches)]
+    return dataclasses.replace(step_inputs, loss_weights=weights, all_loss_weights=all_loss_weights, size=size)

@@ -31,14 +31,14 @@ class _Delivery(NamedTuple):
 
     pp_rank: int
     dp_rank: int
-    handed: dict[tuple[int, int], Message]
+    loss_inputs: dict[tuple[int, int], Message]
     """The results that the loss uses, by stage and microbatch. Each note starts with the tensors' `requires_grad`."""
     microbatches: list[Batch]
     """The replica's microbatches, if the whole batch must be joined from them."""
 
 
 def run(model: LocalModel, plan: Plan, step_inputs: StepInputs, step_outputs: StepOutputs, scale: float) -> None:
-    """Add the loss to `step_outputs`, and the gradients of what the stages have handed over to `step_inputs.answers`.
+    """Add the loss to `step_outputs`, and its inputs' gradients to `step_inputs.loss_input_gradients`.
 
     `scale` is the loss scale. All workers must call this.
     """
@@ -47,9 +47,10 @@ def run(model: LocalModel, plan: Plan, step_inputs: StepInputs, step_outputs: St
     members = [worker for worker in range(context.world_size) if context.coordinates_of(worker)[2] == context.tp_rank]
     group = Group(context.world_group, members)
     root = members.index(context.global_rank_of(plan.placement[-1], 0, context.tp_rank))
-    handed = step_inputs.handed or step_outputs.handed  # the former if a preliminary pass has run the forwards
+    # They come with the inputs if a preliminary pass has run the forwards.
+    loss_inputs = step_inputs.loss_inputs or step_outputs.loss_inputs
     microbatches = step_inputs.microbatches if objective.whole is None and context.pp_rank == 0 else []
-    deliveries = group.gather_object(_Delivery(context.pp_rank, context.dp_rank, handed, microbatches), root)
+    deliveries = group.gather_object(_Delivery(context.pp_rank, context.dp_rank, loss_inputs, microbatches), root)
 
     def compute() -> dict[tuple[int, int, int], Message]:
         try:
@@ -65,18 +66,18 @@ def run(model: LocalModel, plan: Plan, step_inputs: StepInputs, step_outputs: St
     if step_inputs.goal != "gradients":
         return
     if group.rank != root:
-        step_inputs.answers.update(group.recv_object(root))
+        step_inputs.loss_input_gradients.update(group.recv_object(root))
     for peer, delivery in enumerate(deliveries):
         # Any rank that has the stage may run the microbatch's backward, not only the rank that has run its forward.
-        answers = {
+        loss_input_gradients = {
             (stage, microbatch): message
             for (dp_rank, stage, microbatch), message in gradients.items()
             if dp_rank == delivery.dp_rank and delivery.pp_rank in plan.stage_ranks[stage]
         }
         if peer == root:
-            step_inputs.answers.update(answers)
+            step_inputs.loss_input_gradients.update(loss_input_gradients)
         else:
-            group.send_object(peer, answers)
+            group.send_object(peer, loss_input_gradients)
 
 
 def _compute(
@@ -93,7 +94,7 @@ def _compute(
     leaves: dict[tuple[int, int, int], list[Tensor]] = {}
     results: dict[tuple[int, int], dict[str, Result]] = {}
     for delivery in deliveries:
-        for (stage, microbatch), message in delivery.handed.items():
+        for (stage, microbatch), message in delivery.loss_inputs.items():
             note: Any = message.note
             tensors = [
                 tensor.detach().to(device).requires_grad_(requires_grad)

@@ -12,7 +12,7 @@ from torch.autograd.graph import get_gradient_edge
 from stagewise import private
 from stagewise.plan.units import Cost, Footprint
 from stagewise.runtime.autograd.split_layers import DeferredWeightGrad
-from stagewise.runtime.autograd.weight_gradients import WeightGradients, joined
+from stagewise.runtime.autograd.weight_gradients import WeightGradients, calls_per_matmul
 from stagewise.runtime.engine.timing import clock
 from stagewise.runtime.tracking.meter import Meter, bytes_in, storages_in
 from stagewise.values import mutable
@@ -180,7 +180,9 @@ def temporary_memory(prepare: Prepare, layer: object, microbatches: int) -> Foot
 def backward_footprint(scratch: int, deferred: list[DeferredWeightGrad], microbatches: int) -> Footprint:
     """Return the footprint of a backward that needs `scratch` bytes while it runs, and leaves `deferred` to `W`."""
     kept = storages_in([(grad.input, grad.gradient) for grad in deferred])
-    waiting = sum(bytes_in((grad.input, grad.gradient)) * (min(microbatches, joined(grad)) - 1) for grad in deferred)
+    waiting = sum(
+        bytes_in((grad.input, grad.gradient)) * (min(microbatches, calls_per_matmul(grad)) - 1) for grad in deferred
+    )
     return Footprint(deferred=sum(storage.nbytes() for storage in kept.values()), scratch=scratch, waiting=waiting)
 
 

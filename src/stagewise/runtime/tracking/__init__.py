@@ -1,1 +1,1 @@
-"""Observe and restore tensors, attributes and Python variables. Nothing here knows of stages or ranks."""
+"""Observe and restore tensors, attributes and Python variables. Nothing here knows of plans or communicates."""

@@ -41,7 +41,9 @@ class Attributes:
         self.writes: dict[int, Writes] = {}
         """Each stage's writes so far. An entry is replaced and never changed, so a recomputation can use an old one."""
 
-    def __bool__(self) -> bool:
+    @property
+    def is_watching(self) -> bool:
+        """Whether there are any modules whose attributes are kept apart by stage."""
         return bool(self.watch.stores)
 
     @contextlib.contextmanager
