@@ -136,7 +136,8 @@ def test_large_weight_gradients_are_not_batched_and_still_right():
 
 def test_the_weight_gradient_is_deferred_and_computed_once():
     layer, x = nn.Linear(64, 64, bias=False), torch.randn(128, 64, requires_grad=True)
-    with WeightGradients([layer]) as deferral:
+    deferral = WeightGradients([layer])
+    with deferral.patched(will_split=True):
         loss = F.mse_loss(layer(x), x)
     with FlopCounterMode(display=False) as first:
         products = deferral.collect(loss.backward, split=True)

@@ -109,9 +109,8 @@ class SplitBackwardLayer(ABC):
         """Cast the weight as autocast would. One copy serves all microbatches, where autograd would save one each."""
         if weight.dtype == input.dtype or not input.is_floating_point():
             return weight
-        if (
-            torch.is_grad_enabled()
-        ):  # in a backward with `create_graph`, the cast needs a history that leads to the weight
+        # In a backward with `create_graph`, the cast needs a history that leads to the weight.
+        if torch.is_grad_enabled():
             return weight.to(input.dtype)
         cast = self._cast if self._cast is not None and self._cast.dtype == input.dtype else weight.to(input.dtype)
         self._cast = cast if self.caches_cast else None
