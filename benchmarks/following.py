@@ -24,7 +24,7 @@ def main():
         pipe.train_step(input_ids=ids, labels=ids)
         looks, steps = [], []
         for _ in range(7):
-            looks.append(seconds(lambda: pipe._follow(training=True)))
+            looks.append(seconds(lambda: pipe._send_changes(training=True)))
             steps.append(seconds(lambda: pipe.train_step(input_ids=ids, labels=ids)))
     look, step = statistics.median(looks), statistics.median(steps)
     print(f"{1e3 * look:.1f} ms of a step's {1e3 * step:.0f} ms, or {look / step:.2%}")
