@@ -47,6 +47,8 @@ class Sum(NamedTuple):
     """Whether the sum depends on the weights, rather than on the batch alone."""
     divisor: bool = False
     """Whether the loss uses the sum only as a divisor."""
+    nested: bool = False
+    """Whether the summed values may depend on another total, so that a pass finds the sum only once it knows that."""
 
 
 @dataclass(frozen=True)
@@ -270,10 +272,11 @@ class SumsObjective(Objective):
         """Return the relative error that is allowed in a total.
 
         A sum that depends on the weights gets more, since a second forward may round differently from the first, and in
-        16 bits a router may then choose differently.
+        16 bits a router may then choose differently. A nested sum does not, since its error may be a real one.
         """
         site, what = key
-        return 1e-2 if what == "sum" and self.recipe.sums[site].derived else 1e-6
+        may_round = what == "sum" and self.recipe.sums[site].derived and not self.recipe.sums[site].nested
+        return 1e-2 if may_round else 1e-6
 
 
 class _TotalSubstituter(Watcher):

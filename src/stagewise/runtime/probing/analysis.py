@@ -7,6 +7,7 @@ The analysis follows the traces from the loss back to the units' results and the
 Anything that does not fit this picture mixes rows. Nothing here knows any particular loss.
 """
 
+import itertools
 import math
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
@@ -60,8 +61,11 @@ class Analysis:
         self._sums: dict[Operation, Sum] = {}
         self._numbers: dict[Operation, dict[int, int]] = {}
         self._confirmed_rows: set[Node] = set()
-        """The nodes before the loss whose values show separate rows, however they were computed."""
+        """The nodes in the layers whose values show separate rows, however they were computed."""
         self._unit_results = {node for results in self._trace.units.values() for node in results}
+        with_rows = filter(comparison.grows, self._unit_results)
+        self._in_layers = set(ancestors(with_rows, lambda node: False))
+        """The nodes that the units' rows are computed from. Any other node before the last unit serves only the loss."""
         self._losses = [node for _, node in self._trace.losses]
         self._tail = {LOSS_FN, after(list(self._trace.units)[-1])}
         """The places that follow the last unit."""
@@ -87,6 +91,19 @@ class Analysis:
                 values[read.site] = read.value
         return values
 
+    def losses_read(self) -> dict[Site, float]:
+        """Return the value of each total that depends on the weights and is read into Python, as `loss.item()` is."""
+        values = {}
+        for read in self._reads(self._places()):
+            role = self._role(read.inputs[0])
+            if role.kind == "total" and role.degree and isinstance(read.value, float):
+                values[read.site] = read.value
+        return values
+
+    def operations_of_loss(self) -> list[Operation]:
+        """Return the operations that the loss is computed with."""
+        return self._operations(self._losses)
+
     def recipe(self, batches: list[Batch]) -> Sums:
         """Return the loss as a function of sums, or raise `MixesRows`. `batches` are those that were traced."""
         if len({len(trace.losses) for trace in self._comparison.traces}) > 1:
@@ -109,7 +126,7 @@ class Analysis:
             if role.kind == "total" and (role.degree < 2 or not linear):
                 roots.append(read.inputs[0])
         operations = self._operations(roots)
-        sums = {op.site: self._sum_with_divisor(op, operations) for op in operations if op in self._sums}
+        sums = {op.site: self._sum_of(op, operations, places) for op in operations if op in self._sums}
         numbers = {op.site: self._numbers[op] for op in operations if op in self._numbers}
         self._check_replaceable(operations, linear)
         places |= {site.line.place for site in (*sums, *numbers)}
@@ -151,14 +168,21 @@ class Analysis:
                 metrics.append(node)
         return metrics
 
-    def _sum_with_divisor(self, operation: Operation, operations: list[Operation]) -> Sum:
-        """Return the operation's `Sum`, with `divisor` set if its result is only ever divided by."""
+    def _sum_of(self, operation: Operation, operations: list[Operation], places: set[str]) -> Sum:
+        """Return the operation's `Sum`, with what the loss's other operations show about it."""
         result = operation.results[0]
         users = [op for op in (*operations, *self._trace.reads) if result in op.inputs]
         divides = all(
             user.site.line.function in escapes.DIVISIONS and user.arguments[0][-1] is result for user in users
         )
-        return self._sums[operation]._replace(divisor=bool(users) and divides and not result.derived)
+        # A total that Python has read earlier may have come back as a plain number.
+        earlier = set(itertools.takewhile(lambda op: op is not operation, self._trace.operations.values()))
+        read = [op.inputs[0] for op in self._reads(places) if op in earlier]
+        sources = [*ancestors(operation.inputs, self._is_leaf), *read]
+        return self._sums[operation]._replace(
+            divisor=bool(users) and divides and not result.derived,
+            nested=any(self._role(node).kind == "total" for node in sources),
+        )
 
     def _check_replaceable(self, operations: list[Operation], linear: bool) -> None:
         """Raise `MixesRows` where a total cannot be replaced.
@@ -198,9 +222,8 @@ class Analysis:
             if node in self._roles:
                 continue
             role = self._role_of_leaf(node) if self._is_leaf(node) else self._role_of_result(node)
-            # Before the loss, a model may sort or count its rows, as long as its result has them apart and in order.
-            before_tail = node.origin is not None and node.origin.site.line.place not in self._tail
-            if before_tail and node.derived and not role.hidden and self._comparison.layout(node):
+            # A layer may sort or count its rows, as long as its result has them apart and in order.
+            if node in self._in_layers and node.origin and node.derived and not role.hidden and self._comparison.layout(node):
                 self._confirmed_rows.add(node)
                 role = Role("rows", self._comparison.layout(node))
             self._roles[node] = role
