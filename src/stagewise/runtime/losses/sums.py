@@ -68,6 +68,8 @@ class Sums:
     """How often each line with a sum or a number runs. In a loop over classes, it runs more than once."""
     units: frozenset[str]
     """The watched places that are units."""
+    branches: dict[Site, bool]
+    """The answer wherever the loss asks a tensor whether it is true. Any other answer means another path."""
     formulas: dict[Key, Formula] = field(default_factory=dict, compare=False)
     """The formulas for those `needed` amounts that can be computed from the batch alone."""
 
@@ -193,6 +195,8 @@ class SumsObjective(Objective):
         weights.
         """
         recipe = self.recipe
+        if any(site.line.place in recipe.units for site in recipe.branches):
+            return
         inside = [site for site in (*recipe.sums, *recipe.numbers) if site.line.place in recipe.units]
         for site in inside:
             by_shape = isinstance(recipe.formulas.get((site, "count")), Size) and (site, "sum") not in self.totals
@@ -317,7 +321,10 @@ class _TotalSubstituter(Watcher):
             args, kwargs = self._with_whole_numbers(site, (args, kwargs))
         if site not in self._recipe.sums:
             self._is_skippable = self._is_skippable and lookalikes.has_fixed_shape(line.function, args)
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            if self._recipe.branches.get(site, result) is not result and self._objective.is_final():
+                raise UnprobedPath(self._microbatch)
+            return result
         kind = self._recipe.sums[site]
         count = means.count_of(function, args, kwargs) if kind.mean else 1
         result = function(*args, **kwargs)

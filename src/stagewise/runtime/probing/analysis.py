@@ -65,7 +65,7 @@ class Analysis:
         self._unit_results = {node for results in self._trace.units.values() for node in results}
         with_rows = filter(comparison.grows, self._unit_results)
         self._in_layers = set(ancestors(with_rows, lambda node: False))
-        """The nodes that the units' rows are computed from. Any other node before the last unit serves only the loss."""
+        """The nodes that the units' rows are computed from. Other nodes serve only the loss or the output."""
         self._losses = [node for _, node in self._trace.losses]
         self._tail = {LOSS_FN, after(list(self._trace.units)[-1])}
         """The places that follow the last unit."""
@@ -100,10 +100,6 @@ class Analysis:
                 values[read.site] = read.value
         return values
 
-    def operations_of_loss(self) -> list[Operation]:
-        """Return the operations that the loss is computed with."""
-        return self._operations(self._losses)
-
     def recipe(self, batches: list[Batch]) -> Sums:
         """Return the loss as a function of sums, or raise `MixesRows`. `batches` are those that were traced."""
         if len({len(trace.losses) for trace in self._comparison.traces}) > 1:
@@ -113,8 +109,9 @@ class Analysis:
                 raise MixesRows(role.why or "it depends on the rows in a way that is no sum")
         places = self._places()
         between_units = places - self._trace.units.keys()
-        if why := escapes.find(self._comparison, between_units, lambda node: self._role(node).kind):
+        if why := escapes.find(self._comparison, between_units, self._kind):
             raise MixesRows(why)
+        branches = self._branches(places)
         roots = [*self._losses, *self._metrics()]
         linear = all(self._role(node).degree < 2 for node in self._losses)
         for read in self._reads(places):
@@ -132,7 +129,8 @@ class Analysis:
         places |= {site.line.place for site in (*sums, *numbers)}
         units = frozenset(places & self._trace.units.keys())
         repeats = {site.line: self._trace.calls[site.line] for site in (*sums, *numbers)}
-        recipe = Sums(sums, numbers, linear, len(self._losses), lines_in(places, self._trace.calls), repeats, units)
+        lines = lines_in(places, self._trace.calls)
+        recipe = Sums(sums, numbers, linear, len(self._losses), lines, repeats, units, branches)
         recipe.formulas.update(formulas_for(recipe, self._comparison, batches))
         return recipe
 
@@ -158,6 +156,23 @@ class Analysis:
     def _reads(self, places: set[str]) -> list[Operation]:
         return [read for read in self._trace.reads if read.site.line.place in places and read.inputs]
 
+    def _branches(self, places: set[str]) -> dict[Site, bool]:
+        """Return the answer to each of the loss's conditions. Raise `MixesRows` if microbatches cannot decide one."""
+        # Within a unit, a condition that comes before the layer's last operation is the layer's own, as a router's is.
+        conditions: list[Operation] = []
+        for operation in self._trace.operations.values():
+            place = operation.site.line.place
+            if place in places and operation.inputs and isinstance(operation.value, bool):
+                conditions.append(operation)
+            elif place in self._trace.units and not operation.unit and self._in_layers.intersection(operation.results):
+                conditions = [condition for condition in conditions if condition.site.line.place != place]
+        for condition in conditions:
+            if self._kind(condition.inputs[0]) == "mixed":
+                sources = list(ancestors(condition.inputs, self._is_leaf))
+                if not escapes.follows_one_extreme(sources, self._comparison, self._kind):
+                    raise MixesRows(f"{condition.site.line} goes by a tensor that mixes rows")
+        return {condition.site: condition.value for condition in conditions}
+
     def _metrics(self) -> list[Node]:
         """Return the metrics that share a sum with the loss. Their other sums must be replaced too."""
         shared = self._sums.keys() & set(self._operations(self._losses))
@@ -181,7 +196,7 @@ class Analysis:
         sources = [*ancestors(operation.inputs, self._is_leaf), *read]
         return self._sums[operation]._replace(
             divisor=bool(users) and divides and not result.derived,
-            nested=any(self._role(node).kind == "total" for node in sources),
+            nested="total" in map(self._kind, sources),
         )
 
     def _check_replaceable(self, operations: list[Operation], linear: bool) -> None:
@@ -208,6 +223,9 @@ class Analysis:
 
     # Roles
 
+    def _kind(self, node: Node) -> str:
+        return self._role(node).kind
+
     def _is_leaf(self, node: Node) -> bool:
         """Return whether the node is judged by its values alone, and not by how it was computed."""
         if node.origin is None or node.origin.unit or node in self._confirmed_rows:
@@ -223,7 +241,13 @@ class Analysis:
                 continue
             role = self._role_of_leaf(node) if self._is_leaf(node) else self._role_of_result(node)
             # A layer may sort or count its rows, as long as its result has them apart and in order.
-            if node in self._in_layers and node.origin and node.derived and not role.hidden and self._comparison.layout(node):
+            if (
+                node in self._in_layers
+                and node.origin
+                and node.derived
+                and not role.hidden
+                and self._comparison.layout(node)
+            ):
                 self._confirmed_rows.add(node)
                 role = Role("rows", self._comparison.layout(node))
             self._roles[node] = role

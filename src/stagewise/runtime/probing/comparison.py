@@ -84,8 +84,13 @@ class Comparison:
         tried = self._try_on_made_up_rows(node, inputs, real)
         if tried is None:
             return self.layout(node) if real else self.layout_of_shape(node)
-        first, second, both = (Sample(result) for result, _ in tried)
-        return samples.layout_of(first, second, both, Tolerance.of({both.dtype}, _CPU))
+        layout = _layout_of_trial(tried)
+        # Rows of zeros and ones are often alike by chance, but cannot be so both before and after B is inverted.
+        if layout and not all(source.dtype.is_floating_point for source in inputs):
+            inverted = self._try_on_made_up_rows(node, inputs, real, invert_second=True)
+            if inverted and _layout_of_trial(inverted) is None:
+                return None
+        return layout
 
     def is_sum(self, node: Node, inputs: Mapping[Node, Layout | None], real: bool) -> bool:
         """Return whether the node is a sum over the rows, or a built-in mean.
@@ -137,7 +142,7 @@ class Comparison:
         return (sampled[0], sampled[1], sampled[2]) if len(sampled) == 3 else None
 
     def _try_on_made_up_rows(
-        self, node: Node, inputs: Mapping[Node, Layout | None], real: bool
+        self, node: Node, inputs: Mapping[Node, Layout | None], real: bool, invert_second: bool = False
     ) -> list[tuple[Tensor, float | None]] | None:
         """Run the node's operation on made-up rows, apart and together, and return each result with its count.
 
@@ -149,13 +154,14 @@ class Comparison:
         conclusive = real and not any(source.sample is None or source.sample.is_uniform() for source in inputs)
         if operation.function is None or (large and conclusive):
             return None
+        self._generator.manual_seed(0)  # so that `invert_second` changes nothing else
         operations = self.operations(operation)
         values_by_trace: list[dict[Node, Tensor]] = [{}, {}, {}]
         for nodes in zip(*(traced.inputs for traced in operations), strict=True):
             if nodes[2] not in inputs:
                 tensors = [self._real_or_made_up(nodes[2], avoid_zeros=False)] * 3
             elif layout := inputs[nodes[2]]:
-                tensors = self._made_up_rows(nodes, layout)
+                tensors = self._made_up_rows(nodes, layout, invert_second)
             else:
                 tensors = [self._real_or_made_up(source, avoid_zeros=False) for source in nodes]
             for values, source, tensor in zip(values_by_trace, nodes, tensors, strict=True):
@@ -174,13 +180,15 @@ class Comparison:
             outcomes.append((result, count))
         return outcomes
 
-    def _made_up_rows(self, nodes: tuple[Node, ...], layout: Layout) -> list[Tensor]:
+    def _made_up_rows(self, nodes: tuple[Node, ...], layout: Layout, invert_second: bool) -> list[Tensor]:
         """Return made-up values of one input for rows A, for rows B, and for both joined."""
         shapes = [list(node.shape) for node in nodes[:2]]
         if not all(shape[layout.dim] for shape in shapes):  # an empty selection would show nothing
             for shape, rows in zip(shapes, _MADE_UP_ROWS, strict=True):
                 shape[layout.dim] = rows * layout.blocks
         parts = [self._made_up(shape, nodes[2].dtype) for shape in shapes]
+        if invert_second and not (parts[1].is_floating_point() or parts[1].is_complex()):
+            parts[1] = parts[1].logical_not().to(parts[1].dtype)
         return [*parts, layout.join(parts)]
 
     def _made_up(self, shape: Any, dtype: torch.dtype) -> Tensor:
@@ -267,6 +275,12 @@ def _run(operation: Operation, values: Mapping[Node, Tensor]) -> list[Tensor] | 
         return None
     changed = [tensor for tensor, version in zip(tensors, versions, strict=True) if private.version(tensor) != version]
     return [tensor.cpu() for tensor in changed or tensors_in(result)]
+
+
+def _layout_of_trial(results: list[tuple[Tensor, float | None]]) -> Layout | None:
+    """Return the layout under which the results for made-up rows A and B join into that for both, or None."""
+    first, second, both = (Sample(result) for result, _ in results)
+    return samples.layout_of(first, second, both, Tolerance.of({both.dtype}, _CPU))
 
 
 def _adds_up(results: list[tuple[Tensor, float | None]], tolerance: Tolerance) -> bool:

@@ -5,6 +5,7 @@ though other batches would show that it is not. The signs that this module looks
 A loss that shows one runs on the whole batch, which is right for any loss.
 """
 
+import math
 from collections.abc import Callable, Container
 
 import torch
@@ -16,6 +17,7 @@ from stagewise.values.nested import tensors_in
 DIVISIONS = ("div", "div_", "true_divide", "__truediv__", "__itruediv__")
 
 _SELECTIONS = ("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount")
+_EXTREMES = ("any", "all", "max", "min", "amax", "amin")
 _MANY_ROWS = 1_000_003
 
 
@@ -51,6 +53,20 @@ def find(comparison: Comparison, places: Container[str], kind_of: Callable[[Node
         if has_lengths and _scales_by_a_number(operation) and kind_of(operation.inputs[0]) == "total":
             return f"{line} takes a number that may be the length of a selection"
     return ""
+
+
+def follows_one_extreme(sources: list[Node], comparison: Comparison, kind_of: Callable[[Node], str]) -> bool:
+    """Return whether a value, given with all its `sources`, depends on the rows through one maximum or minimum alone.
+
+    The whole batch's value is then that of one microbatch. So if all microbatches branch alike on it, the batch would.
+    """
+    mixed = {node for node in sources if kind_of(node) == "mixed"}
+    if any(map(comparison.grows, mixed)) or any(kind_of(node) == "total" for node in sources):
+        return False
+    first, *others = (node for node in mixed if not node.origin or mixed.isdisjoint(node.origin.inputs))
+    if others or first.origin is None or len(first.origin.results) > 1:
+        return False
+    return first.origin.site.line.function in _EXTREMES and math.prod(first.shape) == 1
 
 
 def _selects(operation: Operation) -> bool:

@@ -11,7 +11,7 @@ For each way of reading the batch in turn, a few rows are run apart and together
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from torch import Tensor
@@ -24,14 +24,14 @@ from stagewise.model.scope import LOSS_FN
 from stagewise.options import Options
 from stagewise.runtime.losses.joining import Join
 from stagewise.runtime.losses.sums import Sums
+from stagewise.runtime.probing import reads
 from stagewise.runtime.probing.analysis import Analysis, MixesRows, lines_in
 from stagewise.runtime.probing.comparison import Assumption
 from stagewise.runtime.probing.experiment import MOST_ROWS, Experiment, LayersMix, tolerance_of
-from stagewise.runtime.probing.forwards import Forwards
+from stagewise.runtime.probing.forwards import Forward, Forwards
 from stagewise.runtime.probing.join_trial import join_for
 from stagewise.runtime.surveying.failures import MayFail
 from stagewise.runtime.tracing.samples import Layout
-from stagewise.runtime.tracing.trace import Operation, plain_values
 from stagewise.runtime.tracing.watching import Site
 from stagewise.values.nested import map_tensors, tensors_in
 
@@ -242,42 +242,28 @@ class Probe:
         into_units = Analysis(experiment.comparison, trusts_units).needs_units()
         if into_units:
             experiment.retrace(into_units)
-        if not experiment.error and (reads := Analysis(experiment.comparison, trusts_units).counts_read()):
-            experiment.retrace(into_units, reads)
+        if not experiment.error and (counts := Analysis(experiment.comparison, trusts_units).counts_read()):
+            experiment.retrace(into_units, counts)
         if experiment.error:
             raise MixesRows(experiment.error)
         analysis = Analysis(experiment.comparison, trusts_units)
         sums = analysis.recipe(experiment.batches)
-        if sums.linear:
-            self._check_reads_unused(experiment, analysis, into_units, reads)
+
+        def run_with(answers: Mapping[Site, Any]) -> Forward:
+            return self._forwards.run(experiment.batches[0], into_units, {**counts, **answers})
+
+        reads.check_counts(experiment.forwards[0].trace, counts, run_with)
+        if sums.linear:  # otherwise a step gives the code the whole batch's values
+            reads.check_losses(experiment.forwards[0].trace, analysis.losses_read(), run_with)
         if sums.lines.keys() == {LOSS_FN} and not self._forwards.loss_alone:
             self._check_loss_on_all_rows(experiment)
         # A real step checks which lines run, and the code may branch on a dtype, so record the lines under autocast.
-        if self._options.precision and not self._forwards.autocast and not reads:
+        if self._options.precision and not self._forwards.autocast and not counts:
             self._forwards.autocast = True
             calls = self._forwards.run(experiment.batches[0], into_units).trace.calls
             self._forwards.autocast = False
             sums = dataclasses.replace(sums, lines=lines_in(sums.lines, calls))
         return sums
-
-    def _check_reads_unused(
-        self, experiment: Experiment, analysis: Analysis, into_units: bool, counts: dict[Site, Any]
-    ) -> None:
-        """Raise `MixesRows` if a value such as `loss.item()` goes back into the loss. A step gives the microbatch's.
-
-        The real values may hide that, as in `max(1, loss.item())`, so a much smaller and a much larger one are tried.
-        """
-        real = analysis.losses_read()
-        if not real:
-            return
-        small = {site: value / 1000 for site, value in real.items()}
-        large = {site: 10 * abs(value) + 10 for site, value in real.items()}
-        for answers in (small, large):
-            tried = self._forwards.run(experiment.batches[0], into_units, counts | answers).trace.operations
-            for operation in analysis.operations_of_loss():
-                usual, other = experiment.comparison.traces[0].operations.get(operation.site), tried.get(operation.site)
-                if usual and other and _numbers_in(usual) != _numbers_in(other):
-                    raise MixesRows(f"{operation.site.line} takes a number that was read from a tensor")
 
     def _check_loss_on_all_rows(self, experiment: Experiment) -> None:
         """If the model was too large to run on all rows, try `loss_fn` alone on that many repeats of the output."""
@@ -358,8 +344,3 @@ class Probe:
         replicas = 1 if self._options.batch_per_replica else self._options.replicas
         count = self._forwards.rank.microbatches
         return [microbatch for dp_rank in range(replicas) for microbatch in rows.cut_for(dp_rank, replicas, count)]
-
-
-def _numbers_in(operation: Operation) -> list[str]:
-    """Return the Python numbers among an operation's arguments, as text, so that NaN equals NaN."""
-    return [repr(value) for value in plain_values(operation) if isinstance(value, int | float)]
