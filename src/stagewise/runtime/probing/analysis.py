@@ -112,6 +112,7 @@ class Analysis:
         if why := escapes.find(self._comparison, between_units, self._kind):
             raise MixesRows(why)
         branches = self._branches(places)
+        self._check_spare_terms(places)
         roots = [*self._losses, *self._metrics()]
         linear = all(self._role(node).degree < 2 for node in self._losses)
         for read in self._reads(places):
@@ -158,20 +159,33 @@ class Analysis:
 
     def _branches(self, places: set[str]) -> dict[Site, bool]:
         """Return the answer to each of the loss's conditions. Raise `MixesRows` if microbatches cannot decide one."""
-        # Within a unit, a condition that comes before the layer's last operation is the layer's own, as a router's is.
-        conditions: list[Operation] = []
-        for operation in self._trace.operations.values():
-            place = operation.site.line.place
-            if place in places and operation.inputs and isinstance(operation.value, bool):
-                conditions.append(operation)
-            elif place in self._trace.units and not operation.unit and self._in_layers.intersection(operation.results):
-                conditions = [condition for condition in conditions if condition.site.line.place != place]
+        conditions = [read for read in self._reads(places) if isinstance(read.value, bool)]
         for condition in conditions:
             if self._kind(condition.inputs[0]) == "mixed":
                 sources = list(ancestors(condition.inputs, self._is_leaf))
                 if not escapes.follows_one_extreme(sources, self._comparison, self._kind):
                     raise MixesRows(f"{condition.site.line} goes by a tensor that mixes rows")
         return {condition.site: condition.value for condition in conditions}
+
+    def _check_spare_terms(self, places: set[str]) -> None:
+        """Raise `MixesRows` if the code reads a count into Python, and also computes a term that the loss does not use.
+
+        Another count might choose that term unnoticed, since `a if count else b` runs the same lines either way.
+        """
+        roles = [self._role(read.inputs[0]) for read in self._reads(places) if not isinstance(read.value, bool)]
+        if not any(role.kind == "total" and not role.degree for role in roles):
+            return
+        used = {*self._in_layers, *ancestors(self._losses, self._is_leaf)}
+        for node in self._trace.nodes.values():
+            if node in used or node.origin is None or node.origin.site.line.place not in places:
+                continue
+            if self._is_differentiable(node) and self._kind(node) in ("total", "mixed"):
+                raise MixesRows(f"a count that it reads may choose the unused result of {node.origin.site.line}")
+
+    def _is_differentiable(self, node: Node) -> bool:
+        """Return whether the node is computed from the weights through floats alone, which an accuracy is not."""
+        sources = ancestors([node], lambda source: self._is_leaf(source) or not source.dtype.is_floating_point)
+        return any(self._is_leaf(source) and source.derived and source.dtype.is_floating_point for source in sources)
 
     def _metrics(self) -> list[Node]:
         """Return the metrics that share a sum with the loss. Their other sums must be replaced too."""

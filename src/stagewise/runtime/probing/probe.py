@@ -252,7 +252,6 @@ class Probe:
         def run_with(answers: Mapping[Site, Any]) -> Forward:
             return self._forwards.run(experiment.batches[0], into_units, {**counts, **answers})
 
-        reads.check_counts(experiment.forwards[0].trace, counts, run_with)
         if sums.linear:  # otherwise a step gives the code the whole batch's values
             reads.check_losses(experiment.forwards[0].trace, analysis.losses_read(), run_with)
         if sums.lines.keys() == {LOSS_FN} and not self._forwards.loss_alone:

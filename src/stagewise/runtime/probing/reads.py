@@ -12,6 +12,8 @@ from stagewise.runtime.probing.forwards import Forward
 from stagewise.runtime.tracing.trace import Tracer, ancestors, plain_values
 from stagewise.runtime.tracing.watching import Site
 
+_HUGE = 1e30
+
 Run = Callable[[Mapping[Site, Any]], Forward]
 """Runs the traced rows again, with these answers in place of the usual ones."""
 
@@ -20,24 +22,12 @@ def check_losses(usual: Tracer, losses: Mapping[Site, float], run: Run) -> None:
     """Raise `MixesRows` if a value such as `loss.item()` affects the loss. A step gives only the microbatch's."""
     if not losses:
         return
-    small = {site: value / 1000 for site, value in losses.items()}
-    large = {site: 10 * abs(value) + 10 for site, value in losses.items()}
-    for tried in map(run, (small, large)):
+    # Any threshold lies between the extremes. The moderate answers are for code that fails on those.
+    moderate = 10 * max(map(abs, losses.values())) + 10
+    for answer in (-_HUGE, 0.0, moderate, _HUGE):
+        tried = run(dict.fromkeys(losses, answer))
         if not tried.error and (_sources(tried.trace), _numbers(tried.trace)) != (_sources(usual), _numbers(usual)):
             raise MixesRows(f"it depends on the number that {next(iter(losses)).line} reads")
-
-
-def check_counts(usual: Tracer, counts: Mapping[Site, Any], run: Run) -> None:
-    """Raise `MixesRows` if a count of zero changes which tensors make the loss, in a way that a step cannot notice.
-
-    A step notices other lines, but `a if count else b` runs the same ones either way.
-    """
-    opposite = {site: type(count)(not count) for site, count in counts.items() if type(count) in (int, float)}
-    if not opposite:
-        return
-    tried = run(opposite)
-    if not tried.error and tried.trace.calls == usual.calls and _sources(tried.trace) != _sources(usual):
-        raise MixesRows(f"it chooses its terms by the count that {next(iter(opposite)).line} reads")
 
 
 def _sources(trace: Tracer) -> list[Hashable]:
