@@ -322,7 +322,7 @@ class _TotalSubstituter(Watcher):
         if site not in self._recipe.sums:
             self._is_skippable = self._is_skippable and lookalikes.has_fixed_shape(line.function, args)
             result = function(*args, **kwargs)
-            if self._recipe.branches.get(site, result) is not result and self._objective.is_final():
+            if site in self._recipe.branches and result != self._recipe.branches[site] and self._objective.is_final():
                 raise UnprobedPath(self._microbatch)
             return result
         kind = self._recipe.sums[site]

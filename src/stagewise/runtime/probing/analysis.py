@@ -84,21 +84,13 @@ class Analysis:
 
     def counts_read(self) -> dict[Site, Any]:
         """Return the whole batch's value of each total that the code reads into Python and a real step replaces."""
-        values = {}
-        for read in self._reads(self._places()):
-            role = self._role(read.inputs[0])
-            if role.kind == "total" and (not role.degree or isinstance(read.value, bool)):
-                values[read.site] = read.value
-        return values
+        reads = self._totals_read(self._places())
+        return {read.site: read.value for read, degree in reads if not degree or isinstance(read.value, bool)}
 
     def losses_read(self) -> dict[Site, float]:
         """Return the value of each total that depends on the weights and is read into Python, as `loss.item()` is."""
-        values = {}
-        for read in self._reads(self._places()):
-            role = self._role(read.inputs[0])
-            if role.kind == "total" and role.degree and isinstance(read.value, float):
-                values[read.site] = read.value
-        return values
+        reads = self._totals_read(self._places())
+        return {read.site: read.value for read, degree in reads if degree and isinstance(read.value, float)}
 
     def recipe(self, batches: list[Batch]) -> Sums:
         """Return the loss as a function of sums, or raise `MixesRows`. `batches` are those that were traced."""
@@ -157,6 +149,11 @@ class Analysis:
     def _reads(self, places: set[str]) -> list[Operation]:
         return [read for read in self._trace.reads if read.site.line.place in places and read.inputs]
 
+    def _totals_read(self, places: set[str]) -> list[tuple[Operation, int]]:
+        """Return the operations that read a total into Python, each with that total's `Role.degree`."""
+        roles = [(read, self._role(read.inputs[0])) for read in self._reads(places)]
+        return [(read, role.degree) for read, role in roles if role.kind == "total"]
+
     def _branches(self, places: set[str]) -> dict[Site, bool]:
         """Return the answer to each of the loss's conditions. Raise `MixesRows` if microbatches cannot decide one."""
         conditions = [read for read in self._reads(places) if isinstance(read.value, bool)]
@@ -172,8 +169,7 @@ class Analysis:
 
         Another count might choose that term unnoticed, since `a if count else b` runs the same lines either way.
         """
-        roles = [self._role(read.inputs[0]) for read in self._reads(places) if not isinstance(read.value, bool)]
-        if not any(role.kind == "total" and not role.degree for role in roles):
+        if all(degree or isinstance(read.value, bool) for read, degree in self._totals_read(places)):
             return
         used = {*self._in_layers, *ancestors(self._losses, self._is_leaf)}
         for node in self._trace.nodes.values():
@@ -255,13 +251,8 @@ class Analysis:
                 continue
             role = self._role_of_leaf(node) if self._is_leaf(node) else self._role_of_result(node)
             # A layer may sort or count its rows, as long as its result has them apart and in order.
-            if (
-                node in self._in_layers
-                and node.origin
-                and node.derived
-                and not role.hidden
-                and self._comparison.layout(node)
-            ):
+            is_layers_result = node in self._in_layers and node.origin is not None and node.derived
+            if is_layers_result and not role.hidden and self._comparison.layout(node):
                 self._confirmed_rows.add(node)
                 role = Role("rows", self._comparison.layout(node))
             self._roles[node] = role
