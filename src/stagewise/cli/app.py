@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from stagewise.cli import generate, launch, plan, schedule, train
+from stagewise.cli import doctor, generate, launch, plan, schedule, train
 from stagewise.cli.terminal import complain, is_first, say, warn
 from stagewise.errors import PipelineError
 
@@ -26,6 +26,7 @@ app.command("generate")(generate.command)
 app.command("plan")(plan.command)
 app.command("schedule")(schedule.command)
 app.command("launch", context_settings=launch.SETTINGS)(launch.command)
+app.command("doctor")(doctor.command)
 
 
 def _version(requested: bool) -> None:

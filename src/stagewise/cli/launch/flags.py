@@ -47,7 +47,7 @@ def _flag(names: str, text: str = "", **settings: Any) -> Any:
 
 
 def command(
-    words: Annotated[list[str], typer.Argument(metavar="SCRIPT", help="And its arguments. Or: train MODEL DATA ...")],
+    words: Annotated[list[str], typer.Argument(metavar="SCRIPT", help="And its arguments. Or: train ..., or doctor.")],
     hostfile: Annotated[Path | None, _flag("--hostfile -H", "Lines of `name slots=N`. Default: this machine.")] = None,
     include: Annotated[str, _flag("--include -i", "Only these hosts and slots: hostA@hostB:0,2")] = "",
     exclude: Annotated[str, _flag("--exclude -e", "All but these.")] = "",
@@ -129,10 +129,12 @@ def _program(script: str, python: str, module: bool, no_python: bool) -> list[st
         return [script]
     if module:
         return [python, "-u", "-m", script]
-    if script != "train":
+    if script not in ("train", "doctor"):
         return [python, "-u", script]
-    if os.path.isfile(script) or os.path.isfile("train/__main__.py"):
-        raise ConfigError("`train` is a command of Stagewise and a script here. Write ./train or -m stagewise train.")
+    if os.path.isfile(script) or os.path.isfile(f"{script}/__main__.py"):
+        raise ConfigError(
+            f"`{script}` is a command of Stagewise and a script here. Write ./{script} or -m stagewise {script}."
+        )
     return [python, "-u", "-m", "stagewise", script]
 
 
