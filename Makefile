@@ -16,8 +16,13 @@ FLOOR_TESTS := $(addprefix tests/,private model/test_huggingface.py runtime/loss
 demo: $(DEMO)/ready
 	$(DEMO)/bin/stagewise demo
 
+# tests/gpu runs apart, since the simulated device would change what the other tests see. pytest's status is 5 when
+# ARGS selects nothing, which is fine for one of the two parts.
+test: PYTEST = $(DEV)/bin/python -m pytest -n 2 --dist worksteal
 test: $(DEV)/ready
-	$(DEV)/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(PYTEST) --part=cpu $(ARGS); cpu=$$?; \
+	$(DEV)/bin/python tests/helpers/simulated_cuda --if-possible $(PYTEST) --part=gpu -rfEs $(ARGS); gpu=$$?; \
+	case $$cpu,$$gpu in 0,0 | 0,5 | 5,0) ;; *) exit 1 ;; esac
 
 lint: $(DEV)/ready
 	$(DEV)/bin/ruff check .

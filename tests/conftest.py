@@ -1,15 +1,71 @@
 import gc
+import os
 import signal
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
+import simulated_cuda
 import torch
 from forks import Forked, workers_from
+from simulated_cuda import build
+
+GPU_TESTS = Path(__file__).with_name("gpu")
 
 pytest.register_assert_rewrite("oracle", "cases", "processes")
 torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a job in the background with it ignored
+
+
+def pytest_addoption(parser):
+    parser.addoption("--part", choices=["cpu", "gpu"], help="run only the tests outside tests/gpu, or only those in it")
+
+
+def pytest_configure(config):
+    if simulated_cuda.is_active():
+        # Each of xdist's workers has its own file, which the processes that it starts inherit.
+        folder = tempfile.TemporaryDirectory(prefix="simulated-cuda-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["SIMULATED_CUDA_FAULTS"] = os.path.join(folder.name, "faults")
+
+
+def pytest_report_header():
+    if not torch.cuda.is_available():
+        return f"CUDA device: none. Each test in tests/gpu {_no_device_reason()}"
+    if simulated_cuda.is_active():
+        return f"CUDA device: {torch.cuda.device_count()} simulated on the CPU, with torch {torch.__version__}"
+    return f"CUDA device: {torch.cuda.device_count()} x {torch.cuda.get_device_name()}, with torch {torch.__version__}"
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.is_file() and not _is_in_part(collection_path, config):
+        return True
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    # A file that is named on the command line is collected even if it is ignored.
+    items[:] = [item for item in items if _is_in_part(item.path, config)]
+    if not torch.cuda.is_available():
+        skip = pytest.mark.skip(reason=_no_device_reason())
+        for item in items:
+            if item.path.is_relative_to(GPU_TESTS):
+                item.add_marker(skip)
+
+
+def _is_in_part(path, config):
+    part = config.getoption("part")
+    return part is None or path.is_relative_to(GPU_TESTS) == (part == "gpu")
+
+
+def _no_device_reason():
+    if simulated_cuda.is_active():
+        return "needs a device, and CUDA_VISIBLE_DEVICES hides the simulated ones"
+    if obstacle := build.obstacle():
+        return f"needs a GPU, since {obstacle}"
+    return "needs a GPU, or the simulated device: python tests/helpers/simulated_cuda python -m pytest tests/gpu"
 
 
 def pytest_collection_finish():
@@ -27,7 +83,16 @@ def _seeded_and_precise():
 
 @pytest.fixture(autouse=True)
 def _forked_workers(request):
-    """Local workers are new interpreters only in tests that are marked `cold`, and on a GPU."""
-    cold = request.node.get_closest_marker("cold") or torch.cuda.is_available() or sys.platform != "linux"
+    """Local workers are new interpreters only in tests that are marked `cold`, and on a real GPU."""
+    real_gpu = torch.cuda.is_available() and not simulated_cuda.is_active()
+    cold = request.node.get_closest_marker("cold") or real_gpu or sys.platform != "linux"
     with workers_from(subprocess.Popen if cold else Forked):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_faults_on_the_simulated_device():
+    """A fault fails the test even if its error was caught, or if it happened in another process."""
+    yield
+    if simulated_cuda.is_active() and (faults := simulated_cuda.take_faults()):
+        pytest.fail("\n".join(["The simulated device found faults:", *dict.fromkeys(faults)]), pytrace=False)
