@@ -156,6 +156,13 @@ def test_a_crash_names_its_check(doctor, launcher):
     assert "Worker 1 was killed by signal 11" in cause and "in string_at" in cause
 
 
+def test_an_error_that_leaves_the_other_workers_waiting_is_shown(doctor):
+    impatient = "from stagewise.cli import app, doctor; doctor.supervisor._FAILURE_SECONDS = 0.5; app.main()"
+    assert doctor.run("-c", impatient, "doctor", fault="before_each_pipeline(lambda options: 1 / (1 - rank))") == 1
+    assert doctor.results() == ending_at("transport", "FAILED")
+    assert "worker 1: ZeroDivisionError" in doctor.row("transport")
+
+
 def test_a_device_that_fails_on_another_worker_is_reported_by_the_first(doctor):
     fault = """
         import torch

@@ -64,7 +64,7 @@ class Job:
         torch.set_num_threads(1)  # The model is tiny, and workers may share their cores.
         store, self.rank, self.size = next(dist.rendezvous("env://", timeout=_FOR_EVER))
         self._store = dist.PrefixStore(f"doctor/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        self._private_names = {name for names in self.all_gather("names", privacy.own_names()) for name in names}
+        self.private_names = [name for names in self.all_gather("names", privacy.own_names()) for name in names]
 
     def all_gather(self, topic: str, value: Any) -> list[Any]:
         """Return each worker's JSON value. A topic can be used only once."""
@@ -105,6 +105,6 @@ class Job:
     def _cause(self, error: Exception) -> str:
         """Return the start of an error's text, without the frames of any traceback in it."""
         text = str(error) if isinstance(error, PipelineError) else f"{type(error).__name__}: {error}"
-        lines = privacy.scrubbed(text, self._private_names).splitlines()
+        lines = privacy.scrubbed(text, self.private_names).splitlines()
         lines = [line for line in lines if line.strip() and not line.startswith(("  ", "Traceback"))]
         return "\n".join(textwrap.shorten(line, 500) for line in lines[:_CAUSE_LINES]) or type(error).__name__

@@ -56,13 +56,14 @@ class WorkerProcess:
         """Make the worker add its Python stack to its output, which works even while it is stuck in native code."""
         self._process.send_signal(signal.SIGUSR1)
 
-    def last_output(self) -> str:
+    def last_output(self, private_names: list[str]) -> str:
         """Return the end of what the worker has printed and the top of any stack dump, with nothing private in them."""
         size = os.fstat(self._output.fileno()).st_size
         text = os.pread(self._output.fileno(), _OUTPUT_BYTES, max(size - _OUTPUT_BYTES, 0)).decode(errors="replace")
         printed, marker, stack = text.partition("Stack (most recent call first):")
         lines = printed.splitlines()[-_OUTPUT_LINES:] + (marker + stack).splitlines()[:_OUTPUT_LINES]
-        return "\n".join(f"    {line[:300]}" for line in scrubbed("\n".join(lines)).splitlines() if line.strip())
+        lines = scrubbed("\n".join(lines), private_names).splitlines()
+        return "\n".join(f"    {line[:300]}" for line in lines if line.strip())
 
     def kill(self) -> None:
         """Kill the worker, and any process that it has started."""

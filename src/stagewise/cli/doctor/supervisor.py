@@ -51,6 +51,7 @@ class _Supervisor:
         self.signal = 0
         self._timeout = timeout
         self._workers: list[WorkerProcess] = []
+        self._private_names: list[str] = []
         self._check_start = time.monotonic()
         self._deadline = self._check_start + timeout + (0 if is_first() else _HEAD_START_SECONDS)
         self._failures: dict[str, tuple[float, str]] = {}
@@ -87,8 +88,10 @@ class _Supervisor:
             for message in worker.new_messages():
                 for rank, variables in enumerate(message.get("start", []), start=1):
                     self._workers.append(WorkerProcess(rank, variables))
+                self._private_names += message.get("private", [])
                 if "failure" in message:
-                    self._failures.setdefault(message["check"], (time.monotonic(), message["failure"]))
+                    cause = f"worker {worker.rank}: {message['failure']}"
+                    self._failures.setdefault(message["check"], (time.monotonic(), cause))
                 if "row" in message and worker is self._workers[0]:
                     self._add(Row(*message["row"]))
 
@@ -129,7 +132,7 @@ class _Supervisor:
             self._add(Row(check, "not run"))
         outputs = ""
         for worker in suspects[:_MOST_OUTPUTS]:
-            if output := worker.last_output():
+            if output := worker.last_output(self._private_names):
                 outputs += f"\nThe last output of worker {worker.rank}:\n{output}\n"
         say(outputs, end="")
         if result == "FAILED" and not is_first() and not self.signal:  # Process 0 cannot learn this cause.

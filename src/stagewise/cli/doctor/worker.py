@@ -3,6 +3,7 @@
 It writes these messages for its supervisor as lines of JSON, to the file descriptor that is its argument:
 
     {"start": [variables, ...]}        Start a further worker with each of these sets of environment variables.
+    {"private": [name, ...]}           These names of the job's users and hosts must not be printed.
     {"check": name, "failure": text}   This worker has failed, and now waits for the others to finish the check.
     {"row": row}                       All workers have finished a check.
 """
@@ -32,6 +33,7 @@ def main(descriptor: int) -> None:
     if not in_job():
         tell(start=job.begin_local_job())
     this_job = job.Job()
+    tell(private=this_job.private_names)
     functions: dict[str, Callable[[job.Job], job.Finding]] = machine.CHECKS | training.CHECKS
     can_go_on = True
     for check in CHECKS:
