@@ -21,7 +21,7 @@ demo: $(DEMO)/ready
 test: PYTEST = $(DEV)/bin/python -m pytest -n 2 --dist worksteal
 test: $(DEV)/ready
 	$(PYTEST) --part=cpu $(ARGS); cpu=$$?; \
-	$(DEV)/bin/python tests/helpers/simulated_cuda --if-possible $(PYTEST) --part=gpu -rfEs $(ARGS); gpu=$$?; \
+	$(DEV)/bin/python tests/helpers/simulated_cuda --if-possible $(PYTEST) --part=gpu $(ARGS); gpu=$$?; \
 	case $$cpu,$$gpu in 0,0 | 0,5 | 5,0) ;; *) exit 1 ;; esac
 
 lint: $(DEV)/ready

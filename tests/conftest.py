@@ -31,7 +31,9 @@ def pytest_configure(config):
         os.environ["SIMULATED_CUDA_FAULTS"] = os.path.join(folder.name, "faults")
 
 
-def pytest_report_header():
+def pytest_report_header(config):
+    if config.getoption("part") == "cpu":
+        return None
     if not torch.cuda.is_available():
         return f"CUDA device: none. Each test in tests/gpu {_no_device_reason()}"
     if simulated_cuda.is_active():
@@ -49,10 +51,11 @@ def pytest_collection_modifyitems(config, items):
     # A file that is named on the command line is collected even if it is ignored.
     items[:] = [item for item in items if _is_in_part(item.path, config)]
     if not torch.cuda.is_available():
-        skip = pytest.mark.skip(reason=_no_device_reason())
+        # pytest gives the reason of the first `skipif`, so this one goes before those of the tests.
+        skip = pytest.mark.skipif(True, reason=_no_device_reason())
         for item in items:
             if item.path.is_relative_to(GPU_TESTS):
-                item.add_marker(skip)
+                item.add_marker(skip, append=False)
 
 
 def _is_in_part(path, config):

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import datetime
+import gc
+import os
 import sys
 import threading
 import warnings
@@ -151,6 +153,12 @@ def test_cuda_visible_devices_picks_physical_devices(tmp_path, when):
         print([torch.cuda.get_device_properties(index).uuid.int for index in range(torch.cuda.device_count())])
         """
     assert python(LAUNCHER, "--gpus", 4, sys.executable, write(tmp_path, source), **variables).endswith("[3, 1]\n")
+
+
+def test_a_child_whose_path_is_copied_from_its_parent_sees_the_devices():
+    """A local Ray cluster starts its processes in this way."""
+    source = "import torch; print(torch.cuda.device_count())"
+    assert python("-c", source, PYTHONPATH=os.pathsep.join(sys.path)) == f"{torch.cuda.device_count()}\n"
 
 
 def test_a_process_that_does_not_import_torch_loads_nothing():
@@ -325,9 +333,15 @@ def test_in_torch_2_14_reading_the_generator_under_capture_waits(monkeypatch, la
 # Memory
 
 
+@pytest.fixture
+def no_garbage():
+    """Free what earlier tests have left in cycles, so that the counts do not drop during this one."""
+    gc.collect()
+
+
 @pytest.mark.parametrize("api", [torch.cuda, torch.accelerator])
-def test_memory_is_counted(api):
-    ones()
+def test_memory_is_counted(no_garbage, api):
+    torch.cuda.init()
     api.empty_cache()
     api.reset_peak_memory_stats()
     allocated, reserved = api.memory_allocated(), api.memory_reserved()
@@ -339,7 +353,7 @@ def test_memory_is_counted(api):
     assert api.memory_reserved() - reserved == 512
 
 
-def test_peaks_are_kept_by_stream():
+def test_peaks_are_kept_by_stream(no_garbage):
     torch.cuda.reset_peak_memory_stats()
     before = simulated_cuda.peak_by_stream()
     with torch.cuda.stream(side := torch.cuda.Stream()):
@@ -347,7 +361,7 @@ def test_peaks_are_kept_by_stream():
     assert simulated_cuda.peak_by_stream() == before | {side.stream_id: before.get(side.stream_id, 0) + 4 * MIB}
 
 
-def test_the_device_runs_out_of_memory(monkeypatch):
+def test_the_device_runs_out_of_memory(no_garbage, monkeypatch):
     torch.cuda.empty_cache()
     total = torch.cuda.memory_reserved() + 6 * MIB
     monkeypatch.setenv("SIMULATED_CUDA_MEMORY", str(total))
@@ -361,7 +375,7 @@ def test_the_device_runs_out_of_memory(monkeypatch):
 
 
 @pytest.mark.parametrize("shared", [False, True])
-def test_a_pool_stays_reserved_while_its_graphs_live(shared):
+def test_a_pool_stays_reserved_while_its_graphs_live(no_garbage, shared):
     pool = torch.cuda.graph_pool_handle() if shared else None
     graphs = [torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()]
     torch.cuda.empty_cache()
@@ -377,7 +391,7 @@ def test_a_pool_stays_reserved_while_its_graphs_live(shared):
     assert torch.cuda.memory_reserved() == reserved
 
 
-def test_storages_are_copied_resized_and_saved(tmp_path):
+def test_storages_are_copied_resized_and_saved(no_garbage, tmp_path):
     x = ones()
     torch.save(x, tmp_path / "x.pt")
     for twin in (copy.deepcopy(x), torch.load(tmp_path / "x.pt")):

@@ -16,7 +16,7 @@ def obstacle():
     """Return why the device cannot be simulated here, or None if it can."""
     if sys.platform != "linux":
         return "the simulated device needs Linux"
-    if any((_torch_folder() / "lib" / name).exists() for name in ("libtorch_cuda.so", "libtorch_hip.so")):
+    if any((_native_root() / "lib" / name).exists() for name in ("libtorch_cuda.so", "libtorch_hip.so")):
         return "the simulated device needs a CPU build of torch, and this one is built for GPUs"
     if not _compiler():
         return "the simulated device needs a C++ compiler; install g++, or name one in CXX"
@@ -43,6 +43,13 @@ def _torch_folder():
     return Path(importlib.util.find_spec("torch").origin).parent
 
 
+def _native_root():
+    """Return the folder that has torch's `include` and `lib`. Conda keeps them with the environment's own."""
+    if (_torch_folder() / "lib" / "libc10.so").exists() and (_torch_folder() / "include" / "ATen").exists():
+        return _torch_folder()
+    return Path(sys.base_prefix)
+
+
 def _compiler():
     return shutil.which(os.environ.get("CXX") or "c++")
 
@@ -58,7 +65,7 @@ def _fingerprint():
 def _compile(target):
     """Compile all sources as one unit, since reading torch's headers takes most of the time."""
     print("Compiling the simulated CUDA device. Later runs will reuse it.", file=sys.stderr)
-    torch = _torch_folder()
+    torch = _native_root()
     unit = "".join(f'#include "{path}"\n' for path in sorted(SOURCES.glob("*.cpp")))
     command = [_compiler(), *_FLAGS, "-isystem", torch / "include", "-x", "c++", "-", "-o", target]
     command += [f"-L{torch / 'lib'}", f"-Wl,-rpath,{torch / 'lib'}", "-ltorch_cpu", "-lc10"]

@@ -138,8 +138,6 @@ class ProcessGroupNCCL(dist.ProcessGroup):
         (tensor,) = tensors
         if not tensor.is_cuda or tensor.layout != torch.strided:
             raise ValueError("Tensors must be CUDA and dense")
-        if not torch._prims_common.is_non_overlapping_and_dense_or_false(tensor):
-            raise ValueError("Tensors for P2P must be non-overlapping and dense")
         if peer == self.rank() or not 0 <= peer < self.size():
             raise ValueError(f"Rank {self.rank()} of {self.size()} has no peer {peer}")
         ranks = tuple(range(self.size()))
@@ -159,5 +157,9 @@ class ProcessGroupNCCL(dist.ProcessGroup):
                 return self._communicators[ranks]
             communicator = self._communicators[ranks] = Communicator(self.rank(), device)
             self._record.communicators.append(CommunicatorRecord(ranks, time.monotonic()))
-        communicator.connect(self._store, set(ranks) - {self.rank()})
+        try:
+            communicator.connect(self._store, set(ranks) - {self.rank()})
+        except BaseException:
+            self._close()  # or later transfers would queue on a communicator that makes none
+            raise
         return communicator

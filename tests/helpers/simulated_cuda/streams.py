@@ -34,7 +34,8 @@ class Stream(torch.Stream):
 class Event(torch.Event):
     """Stands in for `torch.cuda.Event`. Its times are the host's.
 
-    It holds a generic event, since some methods of `torch.Event` refuse a subclass.
+    It holds a generic event, since some methods of `torch.Event` refuse a subclass. A generic `torch.Stream` looks
+    only at the base class, which is never recorded, so its `wait_event` does not wait for this event.
     """
 
     def __new__(cls, enable_timing=False, blocking=False, interprocess=False, external=False):

@@ -45,6 +45,7 @@ void await_receives(const std::vector<Access>& accesses) {
 extern "C" const char* simulation_post_transfer(int64_t id, c10::TensorImpl* impl, int64_t receives, void* buffer) {
   return error_of([&] {
     Tensor tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(impl));
+    TORCH_CHECK(tensor.is_non_overlapping_and_dense(), "Tensors for P2P must be non-overlapping and dense");
     Transfer transfer{current_stream(tensor.get_device())};
     TORCH_CHECK(!capture_on(transfer.stream), "The simulated device cannot capture NCCL's transfers.");
     add_access(transfer.accesses, tensor, receives);

@@ -23,11 +23,11 @@ def _simulating():
 
 
 _folder = os.path.dirname(__file__)
-if "SIMULATED_CUDA_LIBRARY" in os.environ:
+if "SIMULATED_CUDA_LIBRARY" in os.environ and "simulated_cuda" not in sys.modules:
     # The tests' other helpers stay off the path, where they could hide a program's own modules.
     _run_module("simulated_cuda", [os.path.dirname(os.path.dirname(_folder))])
     importlib.import_module("simulated_cuda.imports").import_within("torch", _simulating)
 
-# Python runs only the first `sitecustomize` on the path, so this one runs the next.
-sys.path[:] = [entry for entry in sys.path if entry != _folder]
-_run_module("sitecustomize", sys.path)
+# Python runs only the first `sitecustomize` on the path, so this one runs the next. The folder stays on the path,
+# since a local Ray cluster gets its PYTHONPATH from there.
+_run_module("sitecustomize", [entry for entry in sys.path if entry != _folder])
