@@ -11,7 +11,7 @@ FLOORS := .venv-floors-$(TORCH)
 FLOOR_TESTS := $(addprefix tests/,private model/test_huggingface.py runtime/losses/test_losses_huggingface.py launch/test_ray.py \
 	$(addprefix checkpoint/test_,folders.py weights.py pretrained.py checkpoints.py) cli/test_data.py cli/test_command.py)
 
-.PHONY: demo test lint floors differential bench clean
+.PHONY: demo test gpu-check lint floors differential bench clean
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/stagewise demo
@@ -23,6 +23,10 @@ test: $(DEV)/ready
 	$(PYTEST) --part=cpu $(ARGS); cpu=$$?; \
 	$(DEV)/bin/python tests/helpers/simulated_cuda --if-possible $(PYTEST) --part=gpu $(ARGS); gpu=$$?; \
 	case $$cpu,$$gpu in 0,0 | 0,5 | 5,0) ;; *) exit 1 ;; esac
+
+# It installs nothing, so that it runs without a network: PYTHON must have a CUDA build of torch and the `dev` extra.
+gpu-check:
+	$(PYTHON) tests/gpu/check.py $(ARGS)
 
 lint: $(DEV)/ready
 	$(DEV)/bin/ruff check .

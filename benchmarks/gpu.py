@@ -108,6 +108,8 @@ def torch_pipelining(model, microbatches):
     device = torch.device("cuda", 0)
     stages = [pipelining.PipelineStage(Half(model, index == 0), index, 2, device) for index in range(2)]
     loss_fn = functools.partial(model.loss_function, vocab_size=model.config.vocab_size)
+    for stage in stages:  # torch 2.11 would greet the stage's neighbour, which is this rank itself
+        stage._get_init_p2p_neighbors_ops = list
     schedule = pipelining.ScheduleInterleaved1F1B(stages, microbatches, loss_fn, scale_grads=False)
 
     def step(ids):

@@ -2,19 +2,19 @@ import gc
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
+import forks
 import pytest
 import simulated_cuda
 import torch
-from forks import Forked, workers_from
 from simulated_cuda import build
 
 GPU_TESTS = Path(__file__).with_name("gpu")
 
 pytest.register_assert_rewrite("oracle", "cases", "processes")
+pytest_plugins = ["ray_scripts"]
 torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a job in the background with it ignored
 
@@ -87,9 +87,8 @@ def _seeded_and_precise():
 @pytest.fixture(autouse=True)
 def _forked_workers(request):
     """Local workers are new interpreters only in tests that are marked `cold`, and on a real GPU."""
-    real_gpu = torch.cuda.is_available() and not simulated_cuda.is_active()
-    cold = request.node.get_closest_marker("cold") or real_gpu or sys.platform != "linux"
-    with workers_from(subprocess.Popen if cold else Forked):
+    cold = request.node.get_closest_marker("cold") or not forks.is_possible()
+    with forks.workers_from(subprocess.Popen if cold else forks.Forked):
         yield
 
 

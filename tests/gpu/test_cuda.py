@@ -1,21 +1,17 @@
-"""The hard cases on GPUs. With one GPU, NCCL is told that each rank is on a host of its own."""
+"""The hard cases on GPUs."""
 
 import functools
 
 import pytest
 import torch
 from cases import CASES
-from graph_cases import GRAPH_CASES, eager_stages, follow, steps
-from oracle import SCHEDULES, assert_same, check, mlp, pipeline, plain, rows, sgd
-from processes import TESTS, python, torchrun, write
+from graph_cases import Noisy, steps
+from oracle import assert_same, check, mlp, pipeline, plain, rows, sgd
+from processes import python, write
 from rules import OPTIMIZERS, Plain
 from torch import nn
 
 from stagewise.runtime.autograd import offload
-from stagewise.runtime.engine.executor import Executor
-
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-graphed = functools.partial(pipeline, device="cuda", cuda_graphs=True, microbatches=4)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -68,106 +64,6 @@ def test_offloading(monkeypatch, schedule):
     check(mlp(width=256), *rows(4096, 256), schedule, device="cuda", recompute="offload")
 
 
-@pytest.mark.parametrize("name", GRAPH_CASES)
-@pytest.mark.parametrize("schedule", ["1f1b", "zb_v"])
-def test_graphs(name, schedule):
-    GRAPH_CASES[name](functools.partial(graphed, schedule=schedule))
-
-
-def test_graphs_of_compiled_units():
-    with graphed(layers := mlp(), "zb_v", compile=True) as pipe:
-        follow(pipe, layers, steps())
-        assert not eager_stages(pipe)
-
-
-class Synchronizing(nn.Module):
-    """It spoils a capture in a way that only CUDA notices."""
-
-    def forward(self, x):
-        torch.cuda.current_stream().query()
-        return x
-
-
-def test_all_goes_on_after_a_capture_that_cuda_refuses():
-    with graphed([nn.Dropout(), *mlp(6), Synchronizing()]) as pipe:
-        for x, y in steps():
-            pipe.verify(x, target=y)
-        assert eager_stages(pipe)[0].startswith("stage 1 runs eagerly: capturing failed")
-
-
-@pytest.mark.parametrize("options", [{}, {"recompute": "always"}, {"recompute": "offload"}, {"cuda_graphs": True}])
-@pytest.mark.parametrize("home", ["cuda", "cpu"])
-def test_no_action_waits_for_the_device(monkeypatch, options, home):
-    def strictly(executor, program, run=Executor.run):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            run(executor, program)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    monkeypatch.setattr(offload, "SMALLEST", 0)
-    monkeypatch.setattr(Executor, "run", strictly)
-    with pipeline(mlp(), "zb_v", ranks=1, device="cuda", **options) as pipe:
-        for x, y in steps():
-            assert pipe.forward_backward(x.to(home), target=y.to(home)).loss > 0
-
-
-def over_nccl(folder, ranks, source, *arguments):
-    start = f"""
-        import os, runpy, torch
-        if torch.cuda.device_count() < {ranks}:
-            os.environ.update(NCCL_HOSTID=f"host{{os.environ['RANK']}}", NCCL_IB_DISABLE="1")
-        """
-    output = torchrun(write(folder, start + source), ranks, *arguments, timeout=380, NCCL_SOCKET_IFNAME="lo")
-    assert output.count("finished on nccl") == ranks
-
-
-@pytest.mark.timeout(400)
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_the_hard_cases_over_nccl(tmp_path, ranks):
-    over_nccl(tmp_path, ranks, f"runpy.run_path({str(TESTS / 'helpers/all_cases.py')!r})", "cuda", "zb_v")
-
-
-@pytest.mark.timeout(400)
-@pytest.mark.parametrize("ranks", [2, 4])
-@pytest.mark.parametrize("options", [{}, {"recompute": "offload"}, {"cuda_graphs": True}])
-def test_every_schedule_over_nccl(tmp_path, ranks, options):
-    source = f"""
-        from graph_cases import eager_stages, follow, steps
-        from oracle import mlp, pipeline
-        from stagewise.runtime.autograd import offload
-        offload.SMALLEST = 0
-        torch.set_default_dtype(torch.float64)
-        for schedule in {SCHEDULES}:
-            torch.manual_seed(0)
-            layers, batches = mlp(), steps()
-            with pipeline(layers, schedule, {ranks}, launch="torchrun", device="cuda", **{options}) as pipe:
-                follow(pipe, layers, batches)
-                assert not eager_stages(pipe)
-                transport = pipe.transport
-        print("finished on " + transport, flush=True)
-        """
-    over_nccl(tmp_path, ranks, source)
-
-
-@pytest.mark.timeout(400)
-@pytest.mark.parametrize("processes", [4, 8])
-def test_replicas_and_slices_over_nccl(tmp_path, processes):
-    source = f"""
-        import functools, grids
-        from oracle import mlp, pipeline
-        torch.manual_seed(0)
-        torch.set_default_dtype(torch.float64)
-        make = functools.partial(pipeline, schedule="zb_v", launch="torchrun", device="cuda")
-        for shard in grids.SHARDS:
-            grids.tied_and_clipped(functools.partial(make, replicas={processes // 2}, shard=shard))
-        grids.small_llama(functools.partial(make, replicas={processes // 4}, shard="parameters", tensor_parallel=2))
-        with make(mlp(), replicas={processes // 2}) as pipe:
-            print("finished on " + pipe.transport, flush=True)
-        """
-    over_nccl(tmp_path, processes, source)
-
-
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("options", [{}, {"cuda_graphs": True}, {"replicas": 2, "shard": "parameters"}])
 def test_mixed_precision(precision, options):
@@ -187,3 +83,35 @@ def test_asynchronous_schedules(name):
             assert pipe.train_step(x, target=y).loss == pytest.approx(rule.feed(x, y))
         rule.drain()
         assert_same(pipe.state_dict(), plain(layers).state_dict())
+
+
+def test_a_checkpoint_around_a_block_draws_alike_on_any_split():
+    """It saves the generator of the GPU that its arguments are on, which is another on each rank."""
+    model, (x, y), gradients = Noisy(0.3), rows(), []
+    for ranks in (1, 4):
+        with pipeline(model, ranks=ranks, device="cuda", microbatches=2, seed=1) as pipe:
+            pipe.forward_backward(x, target=y)
+            gradients.append(pipe.gradients())
+    assert_same(*gradients)
+
+
+class Locating(nn.Linear):
+    def forward(self, x):
+        return super().forward(x), x.device
+
+
+class Located(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Locating(6, 6) for _ in range(4))
+
+    def forward(self, x):
+        x, device = self.blocks[0](x)
+        for block in self.blocks[1:]:
+            x = block(x)[0]
+        return x + torch.ones(6, device=device)
+
+
+@pytest.mark.parametrize("device", ["cuda", ["cuda", "cpu"], ["cpu", "cuda"]], ids=str)
+def test_a_device_that_an_earlier_stage_has_told_is_this_stages(device):
+    check(Located(), *rows(), device=device)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from processes import python, torchrun, write
 
-pytestmark = [pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"), pytest.mark.timeout(400)]
+pytestmark = pytest.mark.timeout(400)
 
 
 def assert_all_passed(output):

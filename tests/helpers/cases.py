@@ -226,7 +226,7 @@ def tied_weights_are_summed_and_stay_identical(make):
             token_loss(model(x), y).backward()
             optimizer.step()
         found = pipe.on_ranks(lambda modules, _: dict(modules.state_dict()))
-    copies = {name: value for share in found for name, value in share.items()}
+    copies = {name: value.cpu() for share in found for name, value in share.items()}
     assert torch.equal(copies["0.weight"], copies["7.weight"])
     assert torch.equal(copies["1.0.weight"], copies["4.0.weight"])
 

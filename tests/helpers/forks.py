@@ -57,6 +57,21 @@ class Forked:
                 os.kill(self.pid, signal.SIGKILL)
 
 
+def is_possible():
+    """CUDA cannot be used in a fork of a process that has looked for GPUs, as importing transformers may do."""
+    import simulated_cuda
+    import torch
+
+    return sys.platform == "linux" and (simulated_cuda.is_active() or not torch.cuda.is_available())
+
+
+def start(command, env, stdout=None, cwd=None):
+    """Start a Python process, as a fork where that is possible. Its standard error goes where its output does."""
+    if is_possible():
+        return Forked(command, env, stdout=stdout, cwd=cwd)
+    return subprocess.Popen(list(map(str, command)), env=env, stdout=stdout, stderr=subprocess.STDOUT, cwd=cwd)
+
+
 def workers_from(popen):
     """Return a context within which local pipelines start their workers with `popen`."""
     from stagewise.launch import local

@@ -1,6 +1,7 @@
 """Cases for `cuda_graphs=True`. Each takes `make(model, **options)`, which builds a pipeline of four microbatches."""
 
 import copy
+import functools
 import itertools
 import random
 import re
@@ -163,7 +164,44 @@ def an_ordinary_module(make):
     with make(model := Residual()) as pipe:
         follow(pipe, model, steps())
         assert not eager_stages(pipe)
-    assert "draws random numbers in a model with a forward" in compare_with_eager(make, Residual(0.3), steps())[0]
+    assert not compare_with_eager(make, Residual(0.3), steps())
+
+
+class Noisy(Residual):
+    """Every stage draws the noise for itself, between draws that only an earlier stage makes."""
+
+    def forward(self, x):
+        noises = []
+        for block in self.blocks:
+            x = checkpoint(lambda x, block=block: self.dropout(block(x)), x, use_reentrant=False)
+            noises.append(torch.rand(x.shape, device=x.device))
+        return x + sum(noises)
+
+
+@case
+def draws_in_checkpoints_and_in_the_outer_code(make):
+    assert not compare_with_eager(make, Noisy(0.3), steps())
+    for reentrant in (False, True):
+        again = functools.partial(checkpoint, lambda x: F.dropout(x).sin(), use_reentrant=reentrant)
+        assert not compare_with_eager(make, [*mlp(3), again, *mlp(3), again], steps())
+
+
+class Branching(Residual):
+    """The outer code takes one of three paths, by the values in the batch."""
+
+    def forward(self, value):
+        x, flags = value
+        for block in self.blocks:
+            x = block(x)
+        if flags.sum() == flags.numel():
+            return x.sin()
+        return x.cos() if flags[0].item() else x
+
+
+@case
+def each_path_that_the_batch_chooses_has_its_graphs(make):
+    batches = [((x, torch.randint(2, (8,))), y) for x, y in steps(12)]
+    assert not compare_with_eager(make, Branching(), batches, loss_weight=len)
 
 
 @case
@@ -245,9 +283,7 @@ UNCAPTURABLE = {
     "would skip hooks": hooked,
     "Python's or NumPy's generator": lambda: lambda x: x * random.random(),
     "makes the host wait": lambda: lambda x: x * x.sum(1, keepdim=True)[x[:, 0] < 1e9],
-    "during backward|capturing failed": lambda: (
-        lambda x: checkpoint(lambda x: F.dropout(x).sin(), x, use_reentrant=False)
-    ),
+    "seeds the GPU's generator": lambda: lambda x: torch.cuda.manual_seed(3) or F.dropout(x),
 }
 
 

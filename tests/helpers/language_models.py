@@ -12,6 +12,7 @@ WORDS = 64
 
 def build(family, dropout=0.0, checkpointing=False, **settings):
     """The heads have 16 features, so that a GPU takes its fused kernels for attention."""
+    torch.set_default_dtype(torch.float32)  # for the rest of the test
     sizes = {"vocab_size": WORDS, "hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4}
     sizes |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "initializer_range": 0.1}
     if family == "gpt2":

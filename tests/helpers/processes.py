@@ -11,7 +11,7 @@ import textwrap
 import time
 from pathlib import Path
 
-from forks import Forked
+import forks
 
 TESTS = Path(__file__).parents[1]
 
@@ -64,7 +64,7 @@ def job(script, processes, *arguments, **options):
 def forked(*arguments, places=({},), timeout=150, cwd=None, **variables):
     """As `python`, in a fraction of the time. Each of `places` has the further variables of one process."""
     with tempfile.TemporaryFile("a+") as output:
-        start = functools.partial(Forked, [sys.executable, *arguments], stdout=output.fileno(), cwd=cwd)
+        start = functools.partial(forks.start, [sys.executable, *arguments], stdout=output.fileno(), cwd=cwd)
         processes, deadline = [start(environment(**variables | place)) for place in places], time.monotonic() + timeout
         try:
             while None in (codes := [p.poll() for p in processes]) and not any(codes) and time.monotonic() < deadline:

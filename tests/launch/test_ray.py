@@ -1,67 +1,23 @@
 """Ray holds a connection for the whole process, so each test that needs a cluster runs a script."""
 
-import functools
-import importlib.util
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 import torch
 from oracle import mlp, pipeline
-from processes import assert_ended, environment, run, write
+from processes import assert_ended, environment, run
+from ray_scripts import needs_ray, on_linux
 
 import stagewise as sw
 from stagewise.launch.ray.placement import Place, device_at, in_order
 
-needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason='needs the extra "ray"')
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's table of sockets")
-
-PREAMBLE = """
-        import copy, functools, os, signal, sys, time, warnings, pytest, torch, stagewise as sw
-        from pathlib import Path
-        from oracle import *
-        from processes import assert_ended, is_running
-        torch.manual_seed(0)
-        torch.set_default_dtype(torch.float64)
-        on_ray, (x, y) = functools.partial(pipeline, launch="ray"), rows()
-
-        def pids(pipe):
-            return pipe.on_ranks(lambda *_: os.getpid())
-
-        def descendants():
-            import psutil
-            return psutil.Process().children(recursive=True)
-"""
-
-
-@functools.cache
-def isolation():
-    """Return a prefix that runs a command in a network namespace of its own, where the system allows that."""
-    prefix = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    try:
-        return prefix if subprocess.run([*prefix, "true"], capture_output=True).returncode == 0 else []
-    except OSError:
-        return []
-
-
-@pytest.fixture
-def script(tmp_path, monkeypatch):
-    """Yield a function that makes a script's command. Ray keeps a token in HOME, and must leave nothing in TMPDIR."""
-    monkeypatch.delenv("RAY_ADDRESS", raising=False)
-    monkeypatch.setenv("HOME", str(tmp_path))
-    with tempfile.TemporaryDirectory(dir="/tmp") as temporary:  # short enough for the names of sockets
-        monkeypatch.setenv("TMPDIR", temporary)
-        yield lambda source: [*isolation(), sys.executable, str(write(tmp_path, PREAMBLE + source))]
-        assert not [path for path in Path(temporary).iterdir() if not path.name.startswith("torchinductor")]
-
 
 @needs_ray
 @on_linux
-def test_on_a_cluster_of_its_own(script, tmp_path):
+def test_on_a_cluster_of_its_own(ray_script, tmp_path):
     source = """
         class Chatty(nn.Linear):
             def forward(self, x):
@@ -114,11 +70,11 @@ def test_on_a_cluster_of_its_own(script, tmp_path):
             assert_ended([process.pid for process in processes], seconds=0)
         assert not sys.modules["ray"].is_initialized()
     """
-    assert run(script(source), cwd=tmp_path).count("seven rows") == 1
+    assert run(ray_script(source), cwd=tmp_path).count("seven rows") == 1
 
 
 @needs_ray
-def test_on_the_users_cluster(script):
+def test_on_the_users_cluster(ray_script):
     source = """
         os.environ |= {"RAY_OVERRIDE_RESOURCES": '{"CPU": 4, "GPU": 3}', "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         import ray
@@ -158,30 +114,30 @@ def test_on_the_users_cluster(script):
             assert ray.is_initialized() and ray.util.placement_group([{"CPU": 4}]).wait(30)
             ray.shutdown()
     """
-    run(script(source))
+    run(ray_script(source))
 
 
 @needs_ray
-def test_ctrl_c_leaves_the_actors_alive(script, tmp_path):
+def test_ctrl_c_leaves_the_actors_alive(ray_script, tmp_path):
     source = """
         from interruptions import survive_each_call
         os.setpgid(0, 0)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         survive_each_call(sys.argv[1], "ray", whole_group=True)
     """
-    run([*script(source), tmp_path])
+    run([*ray_script(source), tmp_path])
 
 
 @needs_ray
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGINT])
-def test_a_busy_cluster_ends_with_the_script(script, sent):
+def test_a_busy_cluster_ends_with_the_script(ray_script, sent):
     source = """
         pipe = on_ray(mlp(), ranks=1)
         print(*(process.pid for process in descendants()), flush=True)
         pipe.on_ranks(lambda *_: (print("busy"), time.sleep(100)))
     """
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(script(source), env=environment(), text=True, **pipes) as parent:
+    with subprocess.Popen(ray_script(source), env=environment(), text=True, **pipes) as parent:
         try:
             processes = list(map(int, parent.stdout.readline().split()))
             assert len(processes) >= 4 and parent.stdout.readline() == "busy\n"

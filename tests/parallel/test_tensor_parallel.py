@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import random
 
 import grids
 import peft
@@ -378,3 +379,26 @@ def test_verify_allows_for_a_loss_in_fewer_bits_than_the_weights():
     x, y = padded(5)
     with sliced(llama().double(), loss_fn=None, microbatches=2) as pipe:
         assert pipe.verify(input_ids=x, labels=y).error < 1e-5
+
+
+class Jitter(nn.Module):
+    """Its backward rounds differently in every call, as some of a GPU's kernels do."""
+
+    def forward(self, x):
+        x = x.clone()
+        if x.requires_grad:
+            x.register_hook(lambda gradient: gradient * (1 + 1e-10 * random.SystemRandom().random()))
+        return x
+
+
+@pytest.mark.parametrize("shard", [None, "parameters"])
+def test_whole_weights_stay_equal_though_kernels_do_not_repeat_to_the_bit(shard):
+    layers = [nn.Sequential(nn.Linear(6, 6), Jitter(), nn.Linear(6, 8), nn.Linear(8, 6))]
+    options = {"tensor_parallel": 2, "tensor_plan": {"0.2": "colwise", "0.3": "rowwise"}, "optimizer": adam}
+    with pipeline(layers, ranks=1, replicas=2 if shard else 1, shard=shard, **options) as pipe:
+        for x, y in (rows() for _ in range(3)):
+            pipe.train_step(x, target=y)
+        states = pipe.on_ranks(lambda _, optimizer: [state["exp_avg"] for state in optimizer.state.values()])
+    whole = [[moment for moment in moments if moment.shape == (6, 6)] for moments in states]
+    (first,), (second,) = filter(None, whole)
+    assert torch.equal(first, second)

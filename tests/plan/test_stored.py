@@ -92,6 +92,13 @@ def test_only_a_plan_with_a_grid_is_of_format_2():
     assert (plan.machine.replica_link, plan.machine.slice_link) == (4e10, 3.6e11) and plan.to_json() == GRID_PLAN
 
 
+def test_only_a_plan_with_cuda_graphs_is_of_format_3():
+    stored = json.loads(GRID_PLAN)
+    stored |= {"version": 3, "grid": stored["grid"] | {"cuda_graphs": True}}
+    plan = sw.Plan.from_json(json.dumps(stored))
+    assert plan.grid.cuda_graphs and json.loads(plan.to_json()) == stored
+
+
 def test_absent_fields_take_their_defaults():
     text = edited("machine", {"speeds": [1, 1], "limits": [5, 5.0]}, edited("units.0.footprint", GONE))
     plan = sw.Plan.from_json(text)
@@ -120,7 +127,7 @@ def test_a_file_as_an_editor_saves_it(mark, encoding, tmp_path):
     [
         ("format", GONE, 'other JSON, without "format": "stagewise plan"'),
         ("format", [], "other JSON"),
-        ("version", 3, "version 3, and this Stagewise reads 2. Upgrade"),
+        ("version", 4, "version 4, and this Stagewise reads 3. Upgrade"),
         ("version", "1", 'version is "1", but must be a whole number'),
         ("version", float("nan"), "version is NaN"),
         ("split", GONE, "split is missing"),

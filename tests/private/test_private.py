@@ -308,3 +308,25 @@ def test_profiler_enabled():
     assert not private.profiler_enabled()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
         assert private.profiler_enabled()
+
+
+def test_zero_all():
+    tensors = [torch.ones(2), torch.ones(3, dtype=torch.float16)]
+    private.zero_all(tensors)
+    assert not any(tensor.any() for tensor in tensors)
+
+
+def test_hooks_of():
+    module, hooks = nn.ReLU(), [lambda *_: None for _ in range(4)]
+    kinds = "forward_pre", "forward", "full_backward_pre", "full_backward"
+    for kind, hook in zip(kinds, hooks, strict=True):
+        getattr(module, f"register_{kind}_hook")(hook)
+    assert private.hooks_of(module) == hooks
+
+
+def test_rng_wrapper_on_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda: "the state")
+    operators = torch.ops.higher_order
+    assert private.rng_wrapper_on_gpu(operators.run_and_save_rng_state)(abs, -1) == ("the state", 1)
+    assert private.rng_wrapper_on_gpu(operators.run_with_rng_state)
+    assert private.rng_wrapper_on_gpu(torch.ops.aten.add.Tensor) is None

@@ -112,3 +112,13 @@ def test_no_local_cluster_starts_without_a_name(monkeypatch, name):
     )
     with pytest.raises(sw.ConfigError, match=f"has no .*{attribute}.*might reach the network"):
         pipeline(mlp(), launch="ray")
+
+
+def test_make_window_sizes_on_device():
+    from transformers.cache_utils import DynamicSlidingWindowLayer
+
+    private.transformers.make_window_sizes_on_device()
+    layer, keys = DynamicSlidingWindowLayer(sliding_window=3), torch.ones(1, 1, 2, 4)
+    on_host = layer._sliding_window_tensor
+    layer.update(keys, keys)
+    assert layer._sliding_window_tensor is not on_host and torch.equal(layer._sliding_window_tensor, on_host)

@@ -1,8 +1,8 @@
 """A call's arguments, and the wrappers with which a user says how an argument is cut into microbatches."""
 
 import zlib
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,8 +10,13 @@ from torch import Tensor
 from stagewise.errors import ConfigError
 from stagewise.model.scope import Call
 from stagewise.model.state import blueprint
+from stagewise.utils import accelerator
 from stagewise.values.nested import leaves, map_leaves, map_tensors, tensors_in
 
+T = TypeVar("T")
+
+SMALL_BYTES = 2**22
+"""The host may want to read a microbatch's tensors up to this size, such as its labels and masks."""
 _SIMPLE = (Tensor, int, float, str, type(None))
 """Arguments of these types are immutable or are copied by `copy_to_device`, so they need no deep copy."""
 
@@ -147,10 +152,27 @@ def copy_to_device(value: Any, device: torch.device) -> Any:
         return map_tensors(lambda tensor: copy_to_device(tensor, device), value)
     if value.requires_grad:
         value = value.detach().requires_grad_()
-    elif device.type == "cuda" and value.is_cpu and value.layout == torch.strided:
-        # A copy from pageable memory would block the host.
-        return value.clone().pin_memory().to(device, non_blocking=True)
+    elif value.device != device and value.is_cpu and _is_dense(value):
+        return accelerator.staged(value, device).to(device, non_blocking=True)
     return value.to(device, copy=True)
+
+
+def on_host(microbatches: list[Batch]) -> list[Batch]:
+    """Return the microbatches with their small tensors on the CPU."""
+    return with_tensors_on_host(microbatches, lambda tensor: _is_dense(tensor) and tensor.nbytes <= SMALL_BYTES)
+
+
+def with_tensors_on_host(value: T, is_wanted: Callable[[Tensor], bool] = lambda _: True) -> T:
+    """Return a nested value with its tensors on the CPU. The host waits for the GPU only once."""
+    tensors = [tensor for tensor in tensors_in(value) if not tensor.is_cpu and is_wanted(tensor)]
+    if not tensors:
+        return value
+    copies = dict(zip(map(id, tensors), accelerator.to_host(tensors), strict=True))
+    return map_tensors(lambda tensor: copies.get(id(tensor), tensor), value)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
 def is_empty(batch: Batch) -> bool:

@@ -367,7 +367,7 @@ def _in_proportion(tokens: list[int], sizes: list[int]) -> list[int] | None:
 def _token_estimates(described: dict[str, Node], medium: _Medium, config: Any) -> list[int] | None:
     """Return numbers in proportion to each image's tokens, if an argument gives the images' sizes."""
     if "image_sizes" in described and getattr(config, "image_grid_pinpoints", None):
-        sizes = torch.as_tensor(described["image_sizes"].value).reshape(-1, 2).tolist()
+        sizes = torch.as_tensor(described["image_sizes"].value, device="cpu").reshape(-1, 2).tolist()
         return [_tiled_tokens(height, width, config) for height, width in sizes]
     for keyword in (medium.grid, "spatial_shapes", "image_sizes"):
         if keyword in described:
@@ -376,7 +376,7 @@ def _token_estimates(described: dict[str, Node], medium: _Medium, config: Any) -
 
 
 def _products(sizes: Any) -> list[int]:
-    return [int(torch.as_tensor(size).prod()) for size in sizes]
+    return [int(torch.as_tensor(size, device="cpu").prod()) for size in sizes]
 
 
 def _tiled_tokens(height: int, width: int, config: Any) -> int:

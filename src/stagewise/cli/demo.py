@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 import stagewise as sw
 from stagewise.cli.gpt import batches, gpt, next_character_loss
+from stagewise.utils import accelerator
 
 WIDTH = 128
 LENGTH = 64
@@ -30,7 +31,7 @@ def adamw(parameters: Any) -> torch.optim.Optimizer:
 def main(steps: int) -> None:
     """Run the demo, with `steps` steps of training."""
     console = Console(highlight=False, markup=False)
-    ranks = max(torch.cuda.device_count(), 2)
+    ranks = max(accelerator.count(), 2)
     microbatches = 3 * ranks
     torch.manual_seed(0)
     model = gpt(4 * ranks, WIDTH, LENGTH)
@@ -75,7 +76,7 @@ def _compare_speed(
     """Time the pipeline against the unsplit model. Their steps alternate, so that a busy machine slows both alike."""
     threads = pipe.on_ranks(lambda modules, optimizer: torch.get_num_threads())[0]
     torch.set_num_threads(threads)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = "cuda" if accelerator.count() else "cpu"
     pipe.copy_to(model)
     optimizer = adamw(model.to(device).parameters())
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from stagewise.errors import ConfigError, unknown
+from stagewise.utils import accelerator
 
 Device = str | torch.device
 
@@ -32,11 +33,11 @@ def device_count(device: Device | Sequence[Device]) -> int:
     """Return how many devices the `device` option offers to fill with workers, or 0 for the CPU."""
     if isinstance(device, list | tuple):
         return len(device)
-    return torch.cuda.device_count() if str(device) != "cpu" else 0
+    return accelerator.count() if str(device) != "cpu" else 0
 
 
 def _resolve(name: object, local_rank: int) -> torch.device:
-    gpus = torch.cuda.device_count()
+    gpus = accelerator.count()
     kind, _, index = str(name).partition(":")
     if kind == "cpu" or (name == "auto" and not gpus):
         return torch.device("cpu")

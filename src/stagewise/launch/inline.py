@@ -10,6 +10,7 @@ from stagewise.model.front import FrontEnd
 from stagewise.options import Options
 from stagewise.runtime.worker import Worker
 from stagewise.transport.inline import InlineScheduler
+from stagewise.utils import accelerator
 
 
 class Inline(Launch):
@@ -23,14 +24,20 @@ class Inline(Launch):
         self._workers = [Worker(transport, *model) for transport, model in pairs]
 
     def _run(self, method: Callable[..., R], arguments: list[Arguments], bulk: bool = False) -> list[R]:
+        # torch keeps these for each thread.
+        streams, threads = list(map(accelerator.current_stream, self._devices)), torch.get_num_threads()
+
         def call_worker(rank: int) -> R:
-            if self._devices[rank].type == "cuda":
-                torch.cuda.set_device(self._devices[rank])
-            return self._workers[rank].call(method, *arguments[rank])
+            accelerator.use(self._devices[rank])
+            if torch.get_num_threads() != threads:
+                torch.set_num_threads(threads)
+            with accelerator.on_stream(streams[rank]):
+                return self._workers[rank].call(method, *arguments[rank])
 
         with randomness.preserved(self._devices):
             return self._scheduler.run(call_worker)
 
     def _release(self) -> None:
+        self._scheduler.stop()
         self._scheduler.offers.clear()
         close_workers(self._workers)

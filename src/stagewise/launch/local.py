@@ -63,7 +63,7 @@ class Local(Remote):
             self._spawn(threads, status_file, store_file, store_path)
             announce(status_store, rank, self._processes[rank].pid, self._timeout)
         return status_store, [
-            Settings.like_this_process(rank, device, threads) for rank, device in enumerate(self._devices)
+            Settings(rank, device, threads, torch.get_default_dtype()) for rank, device in enumerate(self._devices)
         ]
 
     def _spawn(self, threads: int, status_file: int, store_file: int, store_path: str) -> None:

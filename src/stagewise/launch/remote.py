@@ -26,6 +26,7 @@ from stagewise.transport.connect import forced_transport
 from stagewise.transport.health.heartbeat import TICK, Activity, Monitor
 from stagewise.transport.health.status_store import StatusStore
 from stagewise.transport.shm.transport import cores
+from stagewise.utils import switches
 from stagewise.values.message import Message, pack, unpack
 
 KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
@@ -82,7 +83,7 @@ class Remote(Launch):
         """`method` is None in the first request, from which each process builds its worker."""
         distinct = {id(args): args for args in arguments}
         with copying():
-            requests = {key: pack([method, args, bulk], True) for key, args in distinct.items()}
+            requests = {key: pack([method, args, bulk, switches.read()], True) for key, args in distinct.items()}
         self._replies: dict[int, Message] = {}
         self._warnings: list[tuple[Any, ...]] = []
         self._last_check = time.monotonic()

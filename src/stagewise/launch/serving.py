@@ -1,6 +1,6 @@
 """The side of a worker that has a process to itself: it adopts the caller's settings, and answers its requests.
 
-A request is a packed `[method, args, bulk]`. The note of a message to the caller says what the message holds:
+A request is a packed `[method, args, bulk, switches]`. The note of a message to the caller says what it holds:
 
     "result"            the method's result
     "error"             an error after which the pipeline can go on
@@ -13,7 +13,7 @@ import io
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -26,6 +26,7 @@ from stagewise.transport import descriptors
 from stagewise.transport.connect import connect
 from stagewise.transport.health.heartbeat import Activity, Heartbeat, Monitor
 from stagewise.transport.health.status_store import StatusStore
+from stagewise.utils import accelerator, switches
 from stagewise.values.message import Message, pack, unpack
 
 Stores = tuple[dist.Store, StatusStore]
@@ -38,47 +39,14 @@ class Settings(NamedTuple):
     rank: int
     device: torch.device
     threads: int
-    # The script may have set these for its whole process, and they change results:
     dtype: torch.dtype
-    matmul_precision: str
-    deterministic: bool
-    deterministic_warn_only: bool
-    cudnn_deterministic: bool
-    cudnn_benchmark: bool
-
-    @classmethod
-    def like_this_process(cls, rank: int, device: torch.device, threads: int) -> Self:
-        """Return settings that give a worker the numerical behaviour of the calling process."""
-        return cls(
-            rank,
-            device,
-            threads,
-            torch.get_default_dtype(),
-            _matmul_precision(),
-            torch.are_deterministic_algorithms_enabled(),
-            torch.is_deterministic_algorithms_warn_only_enabled(),
-            torch.backends.cudnn.deterministic,
-            torch.backends.cudnn.benchmark,
-        )
+    """The script's default dtype."""
 
     def apply(self) -> None:
         """Configure torch in the worker's process."""
         torch.set_num_threads(self.threads)
         torch.set_default_dtype(self.dtype)
-        torch.set_float32_matmul_precision(self.matmul_precision)
-        torch.backends.cudnn.deterministic = self.cudnn_deterministic
-        torch.backends.cudnn.benchmark = self.cudnn_benchmark
-        if self.deterministic:
-            torch.use_deterministic_algorithms(True, warn_only=self.deterministic_warn_only)
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-
-
-def _matmul_precision() -> str:
-    try:
-        return torch.get_float32_matmul_precision()
-    except RuntimeError:  # the script has set the precision for each backend separately
-        return "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
+        accelerator.use(self.device)
 
 
 class Server:
@@ -91,18 +59,25 @@ class Server:
         self._open_stores = open_stores
         self._rank = 0
         self._worker: Worker | None = None
+        self._switches: switches.Switches = ()
+        """The caller's switches at its latest request."""
 
     def answer(self, request: Message) -> tuple[Message, bool]:
         """Return the reply to `request`, and whether the reply may be large. A failure becomes a reply too."""
         bulk = False
         try:
-            method, args, bulk = unpack(request)
+            method, args, bulk, callers_switches = unpack(request)
+            if callers_switches != self._switches:  # otherwise those that `on_ranks` has set here stay
+                switches.apply(callers_switches)
+                self._switches = callers_switches
             if self._worker is None:
                 with descriptors.explained(args[0].rank):
                     self._start(*args)
                 reply = tagged("result", None)
             else:
-                reply = tagged("result", self._worker.call(method, *args))
+                result = self._worker.call(method, *args)
+                self._transport.finish()
+                reply = tagged("result", result)
         except PipelineError as error:
             # A worker that could not start counts as lost, because the others would wait for it.
             reply = tagged("lost" if isinstance(error, RankLost) or self._worker is None else "error", error)
@@ -121,9 +96,9 @@ class Server:
         store, status_store = self._open_stores(options.workers)
         activity = Activity(options.timeout)
         monitor = Monitor(status_store, options.timeout)
-        transport = connect(store, monitor, settings.rank, options.workers, settings.device, activity)
-        Heartbeat(status_store, settings.rank, activity, transport.address)
-        self._worker = Worker(transport, front, options)
+        self._transport = connect(store, monitor, settings.rank, options.workers, settings.device, activity)
+        Heartbeat(status_store, settings.rank, activity, self._transport.address)
+        self._worker = Worker(self._transport, front, options)
 
 
 def tagged(kind: str, value: Any) -> Message:

@@ -27,6 +27,7 @@ from stagewise.transport import descriptors
 from stagewise.transport.connect import connect, own_address
 from stagewise.transport.health.heartbeat import ALLOWANCE, Activity, Heartbeat, Monitor
 from stagewise.transport.health.status_store import KeyValueStatusStore
+from stagewise.utils import accelerator
 from stagewise.utils.routes import interface_of
 
 
@@ -52,8 +53,7 @@ class Torchrun(Launch):
         self.processes = _checked_processes(options, *this_job)
         self.caller = rank = self.processes.index(self._process)
         self._device = devices[rank]
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
+        accelerator.use(self._device)
         (model,) = model_copies(front, options, [self._device])
         activity = Activity(options.timeout)
         descriptors.require(rank, self.world_size)
@@ -92,6 +92,7 @@ class Torchrun(Launch):
         try:
             with super()._guarded(call):
                 yield
+                self._transport.finish()
         except RankError as error:
             if (number := self.processes[error.rank]) == error.rank:
                 raise

@@ -4,12 +4,13 @@ import copy
 import inspect
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from stagewise import private
+from stagewise.model.overrides import Overrides
 
 
 def is_pretrained(module: nn.Module) -> bool:
@@ -51,6 +52,26 @@ def prompt_of(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
     return (), inputs
 
 
+def uncompiled_generation(root: nn.Module) -> Overrides:
+    """Return a context in which `generate` does not compile the forward, as it does with a static cache on a GPU.
+
+    The compiler would go through the journal and the ranks' handovers. `disable_compile=True` would do too, but
+    transformers warns of it if the user gives a `generation_config`.
+    """
+    models = filter(is_pretrained, root.modules())
+    return Overrides((model, "get_compiled_call", lambda *_, model=model, **__: model) for model in models)
+
+
+def masks_as_in_eager_mode(is_known: Callable[[Tensor], bool]) -> Overrides:
+    """Return a context in which transformers looks at a mask during a capture, provided that it `is_known` on the host.
+
+    Otherwise it builds a full attention mask whenever a graph is captured, and so loses flash attention.
+    """
+    if (masking := sys.modules.get("transformers.masking_utils")) is None:
+        return Overrides(())
+    return Overrides([(masking, "is_tracing", lambda tensor=None: tensor is not None and not is_known(tensor))])
+
+
 def register(root: nn.Module) -> None:
     """Tell transformers, in this process, which outputs each model within `root` can collect.
 
@@ -59,6 +80,18 @@ def register(root: nn.Module) -> None:
     """
     for model in filter(is_pretrained, root.modules()):
         private.transformers.register_outputs(model)
+
+
+def avoid_waits() -> None:
+    """Keep transformers, in this process, from making the host wait for the GPU in every layer of a model."""
+    if "transformers.cache_utils" in sys.modules:
+        private.transformers.make_window_sizes_on_device()
+
+
+def is_input_grad_hook(hook: Any) -> bool:
+    """Return whether this is the hook of gradient checkpointing that makes the embeddings require a gradient."""
+    library = getattr(hook, "__module__", "").partition(".")[0]
+    return library in ("transformers", "peft") and getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
 
 
 def is_output_hook(hook: Any) -> bool:

@@ -17,12 +17,20 @@ import numpy as np
 import torch
 
 from stagewise import private
+from stagewise.utils import accelerator
 
-RngChanges = tuple[Any, Any]
-"""The new state of torch's generators, and that of Python's and NumPy's. Each is None if it has not changed."""
+RngChanges = tuple[Any, Any, Any]
+"""The new states of the CPU's generator, of the GPU's, and of Python's and NumPy's. Each is None if it is unchanged."""
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 """The types of generator that a model may keep for itself, apart from the global ones."""
+
+
+class GpuPosition(NamedTuple):
+    """The whole state of a GPU's generator."""
+
+    seed: int
+    offset: int
 
 
 class RngKey(NamedTuple):
@@ -33,14 +41,28 @@ class RngKey(NamedTuple):
     seeds_python_rng: bool = True
     """Whether to seed Python's and NumPy's generators too, which takes ten times as long."""
 
+    def seed(self, unit: int | str) -> int:
+        """Return the seed for a unit, or other work, by its name."""
+        return _digest(self.key) ^ _digest(unit)
+
     def reseed(self, unit: int | str) -> None:
         """Seed the global generators from this key and the name of the unit, or other work, that runs next."""
-        seed = _digest(self.key) ^ _digest(unit)
+        seed = self.seed(unit)
         for generator in _generators(self.device):
             generator.manual_seed(seed)
         if self.seeds_python_rng:
             random.seed(seed)
             np.random.seed(seed % 2**32)
+
+    def gpu_position(self) -> GpuPosition | None:
+        """Return the state of the device's generator, or None if the device is the CPU."""
+        if self.device.type == "cpu":
+            return None
+        generator = accelerator.generator(self.device)
+        return GpuPosition(generator.initial_seed(), generator.get_offset())
+
+    def set_gpu_position(self, position: GpuPosition) -> None:
+        accelerator.generator(self.device).manual_seed(position.seed).set_offset(position.offset)
 
 
 def python_numpy_state() -> tuple[Any, ...]:
@@ -61,9 +83,8 @@ def is_own_generator(generator: Any) -> bool:
     if isinstance(generator, random.SystemRandom):
         return False
     python, numpy = random.random.__self__, np.random.rand.__self__  # type: ignore[attr-defined]
-    return all(
-        generator is not default for default in (torch.default_generator, *torch.cuda.default_generators, python, numpy)
-    )
+    defaults = torch.default_generator, *accelerator.default_generators(), python, numpy
+    return all(generator is not default for default in defaults)
 
 
 def state_of(generator: Any) -> bytes:
@@ -92,33 +113,43 @@ def set_state(generator: Any, state: bytes) -> None:
 
 
 class RngTracker:
-    """Tracks the global generators during a forward, so that a rank that skips some work can catch up with them."""
+    """Tracks the global generators during a forward, so that a rank that skips some work can catch up with them.
+
+    A GPU's seed is left out unless the model has set another. The changes are then the same for every microbatch of
+    one shape, so a stage that is replayed as a CUDA graph can send them too.
+    """
 
     def __init__(self, rng_key: RngKey) -> None:
-        self._generators = _generators(rng_key.device)
-        self._torch_states = [generator.get_state() for generator in self._generators]
+        self._rng_key = rng_key
+        self._cpu_state = torch.default_generator.get_state()
+        self._gpu_start = self._gpu_position = rng_key.gpu_position()
         self._python_numpy_state = python_numpy_state() if rng_key.seeds_python_rng else None
         """The state of Python's and NumPy's generators, or None if the model does not draw from them."""
 
     def changes(self, with_python_rng: bool) -> RngChanges:
         """Return what has changed since the last call. `with_python_rng` includes Python's and NumPy's state."""
-        torch_change = python_numpy_change = None
-        states = [generator.get_state() for generator in self._generators]
-        if not all(map(torch.equal, states, self._torch_states)):
-            self._torch_states = states
-            torch_change = tuple(state.numpy().tobytes() for state in states)
+        cpu_change = gpu_change = python_numpy_change = None
+        cpu_state = torch.default_generator.get_state()
+        if not torch.equal(cpu_state, self._cpu_state):
+            self._cpu_state, cpu_change = cpu_state, cpu_state.numpy().tobytes()
+        if self._gpu_start and (position := self._rng_key.gpu_position()) and position != self._gpu_position:
+            self._gpu_position = position
+            gpu_change = None if position.seed == self._gpu_start.seed else position.seed, position.offset
         if with_python_rng and self._python_numpy_state is not None:
             state = python_numpy_state()
             if state != self._python_numpy_state:
                 self._python_numpy_state = python_numpy_change = state
-        return torch_change, python_numpy_change
+        return cpu_change, gpu_change, python_numpy_change
 
-    def apply(self, torch_change: Any, python_numpy_change: Any) -> None:
+    def apply(self, cpu_change: Any, gpu_change: Any, python_numpy_change: Any) -> None:
         """Put the generators into the state that `changes` returned on another rank."""
-        if torch_change:
-            for generator, data in zip(self._generators, torch_change, strict=False):
-                generator.set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
-            self._torch_states = [generator.get_state() for generator in self._generators]
+        if cpu_change:
+            self._cpu_state = torch.frombuffer(bytearray(cpu_change), dtype=torch.uint8)
+            torch.default_generator.set_state(self._cpu_state)
+        if gpu_change and self._gpu_start:
+            seed, offset = gpu_change
+            self._gpu_position = GpuPosition(self._gpu_start.seed if seed is None else seed, offset)
+            self._rng_key.set_gpu_position(self._gpu_position)
         if python_numpy_change:
             _set_python_numpy_state(python_numpy_change)
             self._python_numpy_state = python_numpy_change
@@ -147,5 +178,4 @@ def _generators(device: torch.device) -> list[torch.Generator]:
     """Return torch's global generators that code on this device may draw from."""
     if device.type != "cuda":
         return [torch.default_generator]
-    torch.cuda.init()  # until then, torch lists no generators
-    return [torch.default_generator, torch.cuda.default_generators[device.index]]
+    return [torch.default_generator, accelerator.generator(device)]

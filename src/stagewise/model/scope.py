@@ -69,6 +69,17 @@ class Observer:
         return True
 
 
+class LocalOperations:
+    """Runs those operations of a module's outer code that depend on the batch alone. This base class only runs them."""
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        return function(*args, **kwargs)
+
+    def knows(self, tensor: Tensor) -> bool:
+        """Return whether the code can ask for a GPU tensor's values without waiting for the GPU."""
+        return False
+
+
 def after(unit: str) -> str:
     """Return the name of the place in the outer code that follows a unit."""
     return f"the code after unit {unit}"
@@ -90,6 +101,7 @@ class Scope:
 
     watches = False
     """Whether every unit must go through `run_unit`, even in the unsplit model."""
+    local_operations = LocalOperations()
 
     def __init__(self, rng_key: RngKey, returns_output: bool = False) -> None:
         self.rng_key = rng_key

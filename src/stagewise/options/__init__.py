@@ -152,7 +152,7 @@ class Options:
     def grid(self) -> Grid:
         """Return the options of data and tensor parallelism, as a plan records them. One replica shards nothing."""
         shard = self.shard if self.replicas != 1 else None
-        return Grid(self.replicas, shard, self.tensor_parallel, self.sliced, self.precision)
+        return Grid(self.replicas, shard, self.tensor_parallel, self.sliced, self.precision, self.cuda_graphs)
 
     def request(self) -> Request:
         """Return what the planner needs to know of the options."""

@@ -20,6 +20,7 @@ from stagewise.model import randomness
 from stagewise.model.scope import AbsentTensorUsed
 from stagewise.parallel.group import Group
 from stagewise.transport.base import Transport
+from stagewise.utils import accelerator
 from stagewise.values.message import pack
 
 T = TypeVar("T")
@@ -75,8 +76,20 @@ class ParallelContext:
 
     def report_failure(self, error: BaseException, doing: object) -> PipelineError:
         """Raise the alarm, so that the other workers can skip their work, and return the error for all to raise."""
+        self.check_device(error, doing)
         self.activity.raise_alarm()
         return error if isinstance(error, PipelineError) else rank_error(self.global_rank, doing, error)
+
+    def check_device(self, error: BaseException, doing: object) -> None:
+        """After an error, raise `RankLost` if this worker's GPU has become unusable, so that no step can be undone."""
+        if fault := accelerator.fault(self.device):
+            raise RankLost(
+                self.global_rank,
+                f"Rank {self.global_rank} cannot use {self.device} any more, as it found in {doing}: {fault}\n"
+                "A device-side assert mostly means an index that is out of range, such as a token or a label. The "
+                'kernel may have been launched earlier: CUDA_LAUNCH_BLOCKING=1 or device="cpu" shows where. Go on '
+                "from a checkpoint, in new processes.",
+            ) from error
 
     def check_same(self, what: str, summaries: Sequence[dict[str, str]], remedy: str, by_replica: bool = False) -> None:
         """Raise a `ConfigError` that shows both values if the workers' summaries, listed by global rank, differ.

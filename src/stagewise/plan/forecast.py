@@ -1,6 +1,7 @@
 """Predict the time and peak memory of a plan's training step from its units' costs and footprints."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -177,8 +178,23 @@ class Forecast:
 
     def memory(self, rank: int, modes: Sequence[str]) -> Memory:
         """Return the rank's peak memory if the plan's stages had these recomputation modes."""
-        peak = self._cached_peak(rank, tuple((stage, modes[stage]) for stage in self._plan.rank_stages[rank]))
-        return self.lasting[rank]._replace(activations=max(peak, self.lasting[rank].activations))
+        stages, lasting = self._plan.rank_stages[rank], self.lasting[rank]
+        peak = max(self._cached_peak(rank, tuple((stage, modes[stage]) for stage in stages)), lasting.activations)
+        is_gpu = bool(self.machine.host_link)
+        captured = [stage for stage in stages if modes[stage] == "never"] if self._plan.grid.replays and is_gpu else []
+        if not captured:
+            return lasting._replace(activations=peak)
+        # The graphs keep their memory, with gradients of their own, while a batch of another shape runs eagerly.
+        slots = sum(self._slot_bytes(rank, stage) for stage in captured)
+        return lasting._replace(activations=peak + slots, gradients=2 * lasting.gradients)
+
+    def _slot_bytes(self, rank: int, stage: int) -> int:
+        """Return the memory of a stage's CUDA graphs. Each microbatch that is between F and W needs its own."""
+        changes = ({"F": 1, "B": 0}.get(a.kind, -1) for a in self._memory_orders[rank] if a.stage == stage)
+        activations = self.activations[stage]
+        # The inputs, the results and the gradients of both are copied to and from tensors that stay in place.
+        static = 2 * (activations.inputs + self._stage_units[stage][-1].footprint.result)
+        return max(itertools.accumulate(changes)) * (max(activations.whole_peak, activations.split_peak) + static)
 
     def _activation_peak(self, rank: int, modes: tuple[tuple[int, str], ...]) -> int:
         """Walk through the rank's actions, and return its peak activation bytes. `modes` pairs stages with modes."""

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 SINCE_VERSION_2 = {"version": 2}
 """The metadata of a field that came with grids, in version 2 of the stored format. A default value is not written."""
+SINCE_VERSION_3 = {"version": 3}
 
 SHARDS = ("optimizer", "gradients", "parameters")
 """The values of `shard`, which correspond to ZeRO stages 1, 2 and 3."""
@@ -14,7 +15,7 @@ PRECISIONS = ("bf16", "fp16")
 
 @dataclass(frozen=True)
 class Grid:
-    """How many copies of the pipeline run side by side, and in what precision.
+    """How many copies of the pipeline run side by side, in what precision, and whether as CUDA graphs.
 
     The grid informs only the prediction of time and memory. A partition and a schedule are valid on any grid.
     """
@@ -28,6 +29,12 @@ class Grid:
     sliced: frozenset[str] = frozenset()
     """The names of the parameters that are divided among the tensor-parallel ranks."""
     precision: str | None = None
+    cuda_graphs: bool = field(default=False, metadata=SINCE_VERSION_3)
+
+    @property
+    def replays(self) -> bool:
+        """Whether stages that keep their activations are captured. None that communicates within an action can be."""
+        return self.cuda_graphs and self.slices == 1 and self.shard in (None, "optimizer")
 
 
 def owners(sizes: Mapping[str, int], holders: Mapping[str, tuple[int, ...]], replicas: int) -> dict[str, int]:

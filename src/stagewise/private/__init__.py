@@ -53,6 +53,11 @@ def norms(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
     return torch._foreach_norm(tensors, 2, dtype=dtype)
 
 
+def zero_all(tensors: list[Tensor]) -> None:
+    """Fill the tensors with zeros. On a GPU this takes only a few kernels."""
+    torch._foreach_zero_(tensors)
+
+
 def accumulating() -> bool:
     """Return whether the running backward fills `.grad`, as `backward()` does and `autograd.grad()` does not."""
     return torch.autograd._is_checkpoint_valid()
@@ -163,6 +168,11 @@ def has_hooks(module: nn.Module) -> bool:
     """Return whether the module itself has any forward or backward hooks."""
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     return any(tables)
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    """Return the module's own forward and backward hooks."""
+    return [hook for table in hook_tables(module)[:4] for hook in table.values()]
 
 
 def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
@@ -297,6 +307,16 @@ def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     from torch._inductor import compile
 
     return compile(graph, inputs, {"fallback_random": True})
+
+
+def rng_wrapper_on_gpu(operator: Any) -> Callable[..., Any] | None:
+    """Return the Python function behind an operator with which a compiled checkpoint saves or restores a generator.
+
+    Return None for any other operator.
+    """
+    if getattr(operator, "__name__", "") in ("run_and_save_rng_state", "run_with_rng_state"):
+        return operator.py_kernels[torch._C.DispatchKey.CUDA]
+    return None
 
 
 def is_compiled(node: object) -> bool:

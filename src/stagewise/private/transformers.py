@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 
@@ -14,6 +15,24 @@ def register_outputs(model: nn.Module) -> None:
     registry = sys.modules["transformers.utils.output_capturing"]._CAN_RECORD_REGISTRY
     key = str(type(model)) if type(registry) is dict else model  # older versions have a plain dict
     registry[key] = getattr(model, "_can_record_outputs", None)
+
+
+@functools.cache
+def make_window_sizes_on_device() -> None:
+    """Let a cache with a sliding window make the tensor for the window's size on its device. The value is the same.
+
+    Otherwise each layer copies it from the host in every forward, which waits for the GPU and spoils a CUDA graph.
+    """
+    from transformers.cache_utils import DynamicSlidingWindowLayer
+
+    initialize = DynamicSlidingWindowLayer.lazy_initialization
+
+    @functools.wraps(initialize)
+    def lazy_initialization(layer: Any, key_states: Tensor, *args: Any, **kwargs: Any) -> None:
+        layer._sliding_window_tensor = torch.full((), layer.sliding_window, dtype=torch.long, device=key_states.device)
+        initialize(layer, key_states, *args, **kwargs)
+
+    DynamicSlidingWindowLayer.lazy_initialization = lazy_initialization
 
 
 def mark_uninitialized(module: nn.Module) -> None:

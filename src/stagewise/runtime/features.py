@@ -49,6 +49,8 @@ def stage_run(
         run.around_forward.append(within(lambda _: NoRandomness()))
         run.around_backward.append(within(lambda _: NoRandomness()))
     _apply_saved_tensor_hooks(run, stage, step_inputs)
+    if step_inputs.goal == "gradients" and "offload" in stage.plan.recompute:
+        _free_offloaded_activations(run, step_outputs)
     if compiler:
         compiler.apply(run)
     return run
@@ -89,3 +91,16 @@ def _apply_saved_tensor_hooks(run: StageRun, stage: Stage, step_inputs: StepInpu
     if offloading or step_inputs.weight_provider:
         run.around_units.append(within(saving))
         run.around_autograd.append(within(lambda microbatch: provider.in_backward(step_inputs.rng_key_of(microbatch))))
+
+
+def _free_offloaded_activations(run: StageRun, step_outputs: StepOutputs) -> None:
+    """Give a forward's activations until the end of the rank's next F or B to leave the device, as the plan assumes."""
+    offloads = run.offloads
+
+    @contextlib.contextmanager
+    def action(microbatch: int) -> Iterator[None]:
+        yield
+        step_outputs.departures = offloads[microbatch].take_departures() if microbatch in offloads else []
+
+    run.around_forward.append(within(action))
+    run.around_backward.append(within(action))

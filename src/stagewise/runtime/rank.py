@@ -19,6 +19,7 @@ from stagewise.runtime.model_state.following import ChangeFollower
 from stagewise.runtime.model_state.replica_buffers import ReplicaBuffers
 from stagewise.runtime.optim.scaler import Scaler
 from stagewise.runtime.partition import Partition
+from stagewise.runtime.tracking.meter import bytes_in
 from stagewise.runtime.training_state import TrainingState
 
 logger = logging.getLogger(__name__)
@@ -72,6 +73,13 @@ class RankState:
             dp_rank = self.context.dp_rank
         key = self.options.seed, self.training.calls, dp_rank
         return RngKey(key, self.context.device, self.partition.seeds_python_rng)
+
+    def held_bytes(self) -> int:
+        """Return the bytes that this worker's weights, buffers, gradients and optimizer state take at present."""
+        placement, optimization = self.model.param_placement, self.training.optimization
+        weights = [data for _, data in placement.present(placement.held)]
+        gradients = [parameter.grad for parameter in placement.parameters.values()]
+        return bytes_in([weights, gradients, list(optimization.optimizer.state.values()) if optimization else []])
 
     def modules(self) -> nn.ModuleDict:
         """Return this rank's modules, and the tensors that it holds outside them, under the unsplit model's names."""

@@ -80,9 +80,11 @@ class Worker:
                     self._prepare_asynchronous(method)
                 return method(self, *args)
         except PipelineError as error:
+            self.context.check_device(error, method.__name__)
             drop_tracebacks(error, earlier_error)
             raise
         except Exception as error:  # the other workers do not know of it, and so are out of step
+            self.context.check_device(error, method.__name__)
             raise rank_error(self.context.global_rank, method.__name__, error, RankLost) from error
         finally:
             activity.call = ""

@@ -45,5 +45,8 @@ class Transport(ABC):
     def flush(self) -> None:  # noqa: B027
         """Wait until the transport has finished reading all tensors that were sent."""
 
+    def finish(self) -> None:  # noqa: B027
+        """End a call: wait until the device has made its transfers, and raise `RankLost` if any was cut short."""
+
     def close(self) -> None:  # noqa: B027
         """Release all resources. Peers that still wait for this rank get an error."""

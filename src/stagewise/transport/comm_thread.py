@@ -15,9 +15,9 @@ class CommThread:
     Unlike the threads of a `ThreadPoolExecutor`, this one never keeps the process from exiting.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, name: str = "stagewise communication") -> None:
         self._queue: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        self.thread = threading.Thread(target=self._serve, name="stagewise communication", daemon=True)
+        self.thread = threading.Thread(target=self._serve, name=name, daemon=True)
         self.thread.start()
 
     def submit(self, call: Callable[[], T]) -> Future[T]:

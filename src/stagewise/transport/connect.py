@@ -28,14 +28,14 @@ from stagewise.transport.gloo import GlooTransport
 from stagewise.transport.health import liveness
 from stagewise.transport.health.heartbeat import Activity, Monitor, Stopwatch
 from stagewise.transport.mixed import MixedTransport
-from stagewise.transport.nccl import NcclTransport
+from stagewise.transport.nccl import NcclTransport, nccl_group
 from stagewise.transport.shm.transport import SharedMemoryTransport
 from stagewise.transport.wire import Wire
+from stagewise.utils import accelerator
 from stagewise.utils.routes import address_towards, is_loopback
 
 logger = logging.getLogger(__name__)
 
-_NCCL_TIMEOUT = datetime.timedelta(days=7)  # so long that `Monitor` decides when to give up, and not NCCL
 _TOKEN_BYTES = 32
 
 
@@ -90,7 +90,7 @@ def connect(
     address = None if os.environ.get("GLOO_SOCKET_IFNAME") else route
     transport: Transport
     if use_nccl:
-        nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, ranks, private.nccl_options(_NCCL_TIMEOUT))
+        nccl = nccl_group(dist.PrefixStore("nccl", store), rank, ranks)
         transport = NcclTransport(Wire([gloo_group("headers")] * 2, nccl, key, device), nccl, activity, check_peers)
     else:
         # Each direction has its own process group. On a single connection, a receiver's signal that it is ready
@@ -212,7 +212,7 @@ def _gpu_id(device: torch.device) -> str | None:
     """Return a text that is equal for ranks that NCCL takes to share a GPU, or None if NCCL cannot use the device."""
     if device.type != "cuda" or not dist.is_nccl_available():
         return None
-    return f"{os.environ.get('NCCL_HOSTID', '')}/{torch.cuda.get_device_properties(device).uuid}"
+    return f"{os.environ.get('NCCL_HOSTID', '')}/{accelerator.describe(device).uuid}"
 
 
 def _proof(key: bytes, purpose: str, rank: int) -> bytes:

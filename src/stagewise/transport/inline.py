@@ -5,14 +5,19 @@ time, and the order of the turns is deterministic. Nothing is buffered: a send w
 transfers that would hang on NCCL therefore fails here too, and at once.
 """
 
+import functools
+import os
 import threading
+import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import wait
 from typing import TypeVar
 
 import torch
 
 from stagewise.errors import RankLost
 from stagewise.transport.base import Pending, Transport
+from stagewise.transport.comm_thread import CommThread
 from stagewise.transport.health.heartbeat import TICK, Activity, stuck_error
 from stagewise.transport.layout import put_together, take_apart
 from stagewise.values.message import Message
@@ -31,6 +36,13 @@ class InlineScheduler:
         """For each rank that has not finished, the condition that it waits for."""
         self._wakeups = [threading.Semaphore(0) for _ in devices]
         self._lost: RankLost | None = None
+        self._threads: dict[int, list[CommThread]] = {}
+        """The ranks' threads, by process id, since a fork has none of its parent's.
+
+        They last from call to call, because torch keeps its plans for cuDNN's kernels for each thread.
+        """
+        self.stop = weakref.finalize(self, _stop, self._threads)
+        """Let the threads end."""
 
     def run(self, work: Callable[[int], T]) -> list[T]:
         """Call `work(rank)` for every rank, and return the results in rank order, or raise the first error.
@@ -51,17 +63,15 @@ class InlineScheduler:
 
         ranks = range(len(self.transports))
         self._can_resume = dict.fromkeys(ranks, lambda: True)
-        threads = [threading.Thread(target=run_rank, args=(rank,), name=f"rank {rank}", daemon=True) for rank in ranks]
-        for thread in threads:
-            thread.start()
+        if os.getpid() not in self._threads:
+            self._threads[os.getpid()] = [CommThread(f"rank {rank}") for rank in ranks]
+        calls = [self._threads[os.getpid()][rank].submit(functools.partial(run_rank, rank)) for rank in ranks]
         self._wakeups[0].release()
         try:
-            for thread in threads:
-                while thread.is_alive():
-                    thread.join(TICK)
-                    for rank, transport in enumerate(self.transports):
-                        if overdue := transport.activity.overdue():
-                            raise stuck_error(rank, overdue, {t.rank: t.activity.status() for t in self.transports})
+            while wait(calls, TICK).not_done:
+                for rank, transport in enumerate(self.transports):
+                    if overdue := transport.activity.overdue():
+                        raise stuck_error(rank, overdue, {t.rank: t.activity.status() for t in self.transports})
         except BaseException:
             self._lost = RankLost(0, "The call was abandoned.")  # the threads end at their next transfer
             raise
@@ -70,7 +80,7 @@ class InlineScheduler:
                 raise errors[0]
             finally:  # the tracebacks lead back to the list, and that cycle would keep their frames' tensors
                 errors.clear()
-        return [results[rank] for rank in ranks]
+        return [results.pop(rank) for rank in ranks]
 
     def wait(self, rank: int, condition: Callable[[], bool]) -> None:
         """Let the other ranks run until the condition holds. Raise `RankLost` if it never can."""
@@ -89,6 +99,11 @@ class InlineScheduler:
             self._lost = RankLost(waiting[0], f"Deadlock: ranks {sorted(waiting)} wait for transfers that never come.")
         if waiting:
             self._wakeups[(runnable or waiting)[0]].release()
+
+
+def _stop(threads: dict[int, list[CommThread]]) -> None:
+    for thread in threads.pop(os.getpid(), ()):
+        thread.stop()
 
 
 class InlineTransport(Transport):

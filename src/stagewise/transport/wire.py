@@ -16,14 +16,14 @@ import hmac
 import struct
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from stagewise.errors import RankLost
-from stagewise.transport.layout import Header, as_bytes, dump_header, load_header, put_together, take_apart
+from stagewise.transport.layout import Header, Layout, as_bytes, dump_header, load_header, put_together, take_apart
 from stagewise.values.message import Message
 
 _GLOO_TIMEOUT = datetime.timedelta(days=3650)  # so long that `Monitor` decides when to give up, and not gloo
@@ -34,6 +34,12 @@ _UNUSED_TAG = 1
 
 Posted = list[tuple[Any, Tensor]]
 """Transfers that are in flight: each one's `Work` handle, and the tensor that must stay alive until it ends."""
+Allocate = Callable[[Sequence[Layout]], list[Tensor]]
+"""Makes the tensors into which a payload is received."""
+
+
+def _on_host(layouts: Sequence[Layout]) -> list[Tensor]:
+    return [layout.empty(torch.device("cpu")) for layout in layouts]
 
 
 class Received(NamedTuple):
@@ -85,23 +91,29 @@ class Wire:
                 else:
                     work.wait(_GLOO_TIMEOUT)
 
-    def receive(self, peer: int, requested: threading.Event | None = None) -> Received:
+    def receive(self, peer: int, requested: threading.Event | None = None, allocate: Allocate = _on_host) -> Received:
         """Receive the peer's next message. A bulk message is not allocated until `requested` is set."""
-        frame = torch.empty(_FRAME_BYTES, dtype=torch.uint8)
+        frame = torch.empty(_FRAME_BYTES, dtype=torch.uint8, device="cpu")
         self._receive_into(peer, [frame])
         header_size, structure_size, bulk, mac = _PREFIX.unpack_from(frame.numpy().data)
         if bulk and requested:
             requested.wait()
-        overflow = torch.empty(max(_PREFIX.size + header_size + structure_size - _FRAME_BYTES, 0), dtype=torch.uint8)
+        overflow_size = max(_PREFIX.size + header_size + structure_size - _FRAME_BYTES, 0)
+        overflow = torch.empty(overflow_size, dtype=torch.uint8, device="cpu")
         self._receive_into(peer, _with_end_marker([overflow]))
         data = frame.numpy().tobytes()[_PREFIX.size :] + overflow.numpy().tobytes()
         pickled, structure = data[:header_size], data[header_size : header_size + structure_size]
         if not hmac.compare_digest(mac, self._mac(peer, self.rank, pickled, structure)):
             raise RankLost(peer, f"What came as a message of rank {peer} is not from this job, and was not read.")
         header = load_header(pickled)
-        payload = [layout.empty(self._transfer_device) for layout in header.layouts]
+        payload = allocate(header.layouts)
         self._receive_into(peer, _with_end_marker(payload))
         return Received(header, structure, payload)
+
+    def meet(self, timeout: datetime.timedelta) -> None:
+        """Wait until all ranks have called this, or one has gone, or the time is up."""
+        with contextlib.suppress(RuntimeError):
+            self._gloo[0].barrier().wait(timeout)
 
     def abort(self) -> None:
         """Make every wait on gloo fail.

@@ -133,7 +133,8 @@ def _replacing_inductor():
     """Compile with `aot_eager` in place of Inductor, whose CUDA kernels need Triton."""
 
     def compile_graph(graph, inputs, options=None):
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        with torch._inductor.config.patch(options or {}):  # the partitioner reads them too
+            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     yield
     sys.modules["torch._inductor"].compile = compile_graph

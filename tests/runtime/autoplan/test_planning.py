@@ -142,9 +142,7 @@ def test_like_blocks_are_measured_once(monkeypatch):
 
 def test_ranks_of_other_kinds_are_timed(monkeypatch):
     kinds, seconds = iter(["slow", "fast"]), iter([3.0, 1.0])
-    monkeypatch.setattr(
-        "stagewise.runtime.surveying.calibration._identity", lambda device: ("host", next(kinds), 2**40)
-    )
+    monkeypatch.setattr(calibration, "_describe", lambda *_: calibration._Worker("host", next(kinds), "host", 2**40, 0))
     monkeypatch.setattr("stagewise.runtime.surveying.calibration._matmul_seconds", lambda device: next(seconds))
     machine = check(mlp(), *rows(), "auto").machine
     assert machine.speeds == (1.0, 3.0) and machine.limits == (2**39, 2**39)
@@ -153,9 +151,7 @@ def test_ranks_of_other_kinds_are_timed(monkeypatch):
 def test_replicas_whose_ranks_differ_in_kind_in_only_one_of_them(monkeypatch):
     """This happens on two hosts with 1 and 3 processes."""
     kinds = iter(["first", "second", "second", "second"])
-    monkeypatch.setattr(
-        "stagewise.runtime.surveying.calibration._identity", lambda device: ("host", next(kinds), 2**40)
-    )
+    monkeypatch.setattr(calibration, "_describe", lambda *_: calibration._Worker("host", next(kinds), "host", 2**40, 0))
     check(mlp(), *rows(), replicas=2)
 
 

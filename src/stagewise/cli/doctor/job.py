@@ -15,6 +15,7 @@ import torch.distributed as dist
 from stagewise.cli.doctor import privacy
 from stagewise.cli.doctor.report import Row
 from stagewise.errors import PipelineError, listing
+from stagewise.utils import accelerator
 
 _LOOPBACK = "127.0.0.1"
 _FOR_EVER = datetime.timedelta(days=7)  # The supervisor decides when to give up.
@@ -39,7 +40,7 @@ def begin_local_job() -> list[dict[str, str]]:
 
     The job has a worker for each GPU, but at least two, which then share the GPU or the CPU.
     """
-    size = max(torch.cuda.device_count(), 2)
+    size = max(accelerator.count(), 2)
     listener = socket.create_server((_LOOPBACK, 0))  # By itself, the store would listen on every address.
     port = listener.getsockname()[1]
     _servers.append(dist.TCPStore(_LOOPBACK, port, is_master=True, master_listen_fd=listener.detach()))

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 import stagewise as sw
 from stagewise.cli.doctor.job import Finding, Job, Skip
 from stagewise.cli.doctor.report import versions
+from stagewise.utils import accelerator
 
 _MIB = 2**20
 _GIB = 2**30
@@ -37,9 +38,9 @@ def start_up(job: Job) -> Finding:
 def devices(job: Job) -> Finding:
     """Compute on the device that a pipeline would give this worker, and describe it."""
     device = torch.device("cpu")
-    if gpus := torch.cuda.device_count():
+    if gpus := accelerator.count():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", job.rank)) % gpus)
-        torch.cuda.set_device(device)
+        accelerator.use(device)
     ones = torch.ones(64, 64, device=device)
     if (total := (ones @ ones).sum().item()) != 64**3:
         raise sw.PipelineError(f"A matrix product on {device} sums to {total}, and not to {64**3}.")
@@ -49,7 +50,7 @@ def devices(job: Job) -> Finding:
 def transport(job: Job) -> Finding:
     """Time a large tensor on its way through all workers, and take the latency from the plan.
 
-    The plan has a bandwidth too, but for one link and at most 1 MiB, which is too little to fill a link between GPUs.
+    The plan has a bandwidth too, but of one link only, and timed with no more bytes than the largest weight has.
     """
     if job.size == 1:
         raise Skip("there is only one worker")
@@ -95,8 +96,8 @@ def _quickest(pipe: sw.Pipeline, x: Tensor) -> float:
 
 
 def _describe_gpu(device: torch.device) -> str:
-    free, total = torch.cuda.mem_get_info(device)
-    return f"{device}, {torch.cuda.get_device_name(device)}, {free / _GIB:.1f} of {total / _GIB:.1f} GiB free"
+    gpu, free = accelerator.describe(device), accelerator.free_memory(device)
+    return f"{device}, {gpu.name}, {free / _GIB:.1f} of {gpu.memory / _GIB:.1f} GiB free"
 
 
 def _describe_cpu() -> str:

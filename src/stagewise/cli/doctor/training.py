@@ -14,6 +14,7 @@ import stagewise as sw
 from stagewise.cli.doctor.job import Finding, Job, Skip
 from stagewise.cli.doctor.model import TENSOR_PLAN, batch, tiny_model
 from stagewise.cli.gpt import next_character_loss
+from stagewise.utils import accelerator
 
 _MICROBATCHES = 4
 _ROWS = 2 * _MICROBATCHES
@@ -40,7 +41,7 @@ def tensor_parallel(job: Job) -> Finding:
 
 
 def bf16(job: Job) -> Finding:
-    if not all(job.all_gather("has bf16", not torch.cuda.device_count() or torch.cuda.is_bf16_supported())):
+    if not all(job.all_gather("has bf16", not accelerator.count() or torch.cuda.is_bf16_supported())):
         raise Skip("a GPU lacks bfloat16")
     return pipeline(job, precision="bf16")
 
@@ -62,7 +63,7 @@ def offload(job: Job) -> Finding:
 
 def cuda_graphs(job: Job) -> Finding:
     """Check CUDA graphs, and count their replays, since a stage that cannot be captured quietly runs eagerly."""
-    if not all(job.all_gather("has a GPU", torch.cuda.device_count())):
+    if not all(job.all_gather("has a GPU", accelerator.count())):
         raise Skip("it needs GPUs")
     graph = torch.cuda.CUDAGraph
     with mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replay:

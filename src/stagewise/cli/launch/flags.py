@@ -164,6 +164,6 @@ def _hosts(
 
 def _local_slots() -> int:
     """Return this machine's default count of processes, which is also a pipeline's default count of ranks."""
-    import torch
+    from stagewise.utils import accelerator  # it imports torch, which takes seconds
 
-    return torch.cuda.device_count() or 2
+    return accelerator.count() or 2

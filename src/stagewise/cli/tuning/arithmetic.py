@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import stagewise as sw
+from stagewise.utils import accelerator
 
 
 def adamw(rate: float) -> Callable[[Any], torch.optim.Optimizer]:
@@ -40,7 +41,9 @@ def weight_dtype(config: Any, precision: str, lora: bool) -> torch.dtype:
 def default_precision() -> str:
     """Return "bf16" if there is a GPU that supports it, and otherwise "fp32"."""
     # Unlike other ways to ask, `get_device_capability` creates no CUDA context on the first GPU.
-    return "bf16" if torch.cuda.is_available() and torch.cuda.get_device_capability(0) >= (8, 0) else "fp32"
+    return (
+        "bf16" if accelerator.count() and accelerator.describe(torch.device("cuda", 0)).capability >= (8, 0) else "fp32"
+    )
 
 
 def precision_keywords(name: str) -> dict[str, Any]:

@@ -19,10 +19,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from stagewise import private
 from stagewise.errors import ConfigError, PipelineError, listing
+from stagewise.utils import accelerator
 
 logger = logging.getLogger(__name__)
 
@@ -144,7 +143,7 @@ def local_cluster() -> Iterator[tuple[str, str]]:
     short = len(tempfile.gettempdir()) <= _LONGEST_FOLDER
     folder = tempfile.mkdtemp(prefix="stagewise-", dir=None if short else "/tmp")
     # Ray would ask a metadata server about any device that may be a TPU.
-    options = {"num_gpus": torch.cuda.device_count(), "resources": {"TPU": 0}, "include_dashboard": False}
+    options = {"num_gpus": accelerator.count(), "resources": {"TPU": 0}, "include_dashboard": False}
     arguments = [os.getpid(), folder, options | private.ray.folder_option(folder), private.ray.STARTERS]
     command = [sys.executable, "-P", "-m", "stagewise.launch.ray.keeper", json.dumps(arguments)]
     environment = os.environ | private.ray.local_environment()

@@ -8,6 +8,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from stagewise.errors import RankLost
 from stagewise.launch import devices
 from stagewise.launch.ray import placement
@@ -67,7 +69,7 @@ class Ray(Remote):
         for rank, (actor, place) in enumerate(zip(self._actors, places, strict=True)):
             device, visible = placement.device_at(place, places)
             calls.append(actor.prepare.remote(common | visible, script_paths(), self._stores.address))
-            settings.append(Settings.like_this_process(rank, device, threads))
+            settings.append(Settings(rank, device, threads, torch.get_default_dtype()))
         self._wait_for_all(calls)
         return self._stores.status_store, settings
 

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from stagewise.errors import ConfigError
@@ -15,6 +16,9 @@ Encoded = tuple[bytes, list[Description]]
 
 Inputs = dict[int, tuple[mutable.Path, Any]]
 """The tensors and containers that a call was given, by id, each with the path by which a replay can find it."""
+
+_DEVICE = "device"
+"""Stands for the device of whichever rank reads the journal."""
 
 
 class Entry(NamedTuple):
@@ -30,7 +34,7 @@ class Entry(NamedTuple):
     """Each write is the path of a store that the unit changed, with the `mutable.difference`."""
     adopted: tuple[tuple[mutable.Path, Description], ...] = ()
     """The inputs that turned into derived tensors."""
-    rng_changes: tuple[Any, Any] = (None, None)
+    rng_changes: tuple[Any, Any, Any] = (None, None, None)
     """The generators' state afterwards, as `RngTracker.changes` returns it."""
 
 
@@ -46,7 +50,7 @@ class SharedObjects:
 class Codec:
     """Encodes values for the journal and decodes them. An object that every stage has is referred to, not copied.
 
-    A reference is a path into the call's inputs, which is a tuple, or a shared object's key in a list.
+    A reference is a path into the call's inputs, which is a tuple, or a shared object's key in a list, or `_DEVICE`.
     """
 
     def __init__(self, ledger: Ledger, shared: SharedObjects) -> None:
@@ -56,6 +60,8 @@ class Codec:
         """Encode a value that a call with these `inputs` returned, or stored in `place`."""
 
         def refer(item: Any) -> Any:
+            if type(item) is torch.device:
+                return _DEVICE if item == self._ledger.device else None
             if id(item) in inputs and not (isinstance(item, Tensor) and item in self._ledger):
                 return inputs[id(item)][0]
             return [self.keys[id(item)]] if isinstance(item, Tensor | nn.Module) and id(item) in self.keys else None
@@ -78,8 +84,12 @@ class Codec:
         tensors = [self._ledger.resolve(description) for description in descriptions]
         if not structure:
             return tensors[0]
+
+        def look_up(key: Any) -> Any:
+            if key == _DEVICE:
+                return self._ledger.device
+            return self._shared[key[0]] if isinstance(key, list) else mutable.follow(roots, key)
+
         unpacker = Unpacker(Message(structure, tensors))
-        unpacker.persistent_load = (  # type: ignore[method-assign]
-            lambda key: self._shared[key[0]] if isinstance(key, list) else mutable.follow(roots, key)
-        )
+        unpacker.persistent_load = look_up  # type: ignore[method-assign]
         return unpacker.load()

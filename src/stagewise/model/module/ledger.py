@@ -38,7 +38,7 @@ class Ledger:
     """The derived tensors of one forward. Call its methods under `private.plain_tensors()`."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         self._by_id: dict[int, _Record] = {}  # by the id of the handle, and by that of the real tensor
         self._by_number: dict[int, _Record] = {}
         self._next_number = 0
@@ -69,7 +69,7 @@ class Ledger:
         """Return a tensor's description for the journal. A tensor that is new to the ledger is noted under `place`."""
         record = self._by_id.get(id(tensor)) or self._add(self._next_number, tensor, None, place)
         real = self.unwrap(tensor)
-        return record.number, tuple(real.shape), str(real.dtype)[6:], real.device == self._device, record.place
+        return record.number, tuple(real.shape), str(real.dtype)[6:], real.device == self.device, record.place
 
     def resolve(self, description: Description) -> Tensor:
         """During replay, return the tensor that the outer code holds under this number, or else a new stand-in."""
@@ -77,7 +77,7 @@ class Ledger:
         handle = self._by_number[number].handle() if number in self._by_number else None
         if handle is not None and (not isinstance(handle, StandIn) or handle.shape == shape):
             return handle
-        stand_in = StandIn.of(shape, getattr(torch, dtype), self._device if on_device else "cpu", place)
+        stand_in = StandIn.of(shape, getattr(torch, dtype), self.device if on_device else "cpu", place)
         if handle is None:
             self._add(number, stand_in, None, place)
             return stand_in

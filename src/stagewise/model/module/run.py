@@ -152,7 +152,9 @@ class JournalledForward(TorchFunctionMode):
             return function(*real_args, **real_kwargs)
         # The observer is told of replayed operations too, so that every stage numbers the calls alike.
         compute = self._scope.observer.operation(function) if self._scope.observer else function
-        if not derived:
+        if not derived and compute is function:
+            return self._note_local(self._scope.local_operations.run(function, args, kwargs))
+        if not derived:  # the observer may replace the result
             return self._note_local(compute(*args, **kwargs))
         if self._resume:
             return self._replay(_name_of(function), dict(enumerate(tensors)))

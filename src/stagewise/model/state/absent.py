@@ -25,7 +25,7 @@ _METHODS = ("size", "dim", "ndimension", "numel", "nelement", "element_size", "i
 SHAPE_QUERIES = frozenset(
     [
         *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
-        *(getattr(Tensor, name) for name in (*_METHODS, "__len__", "__hash__")),
+        *(getattr(Tensor, name) for name in (*_METHODS, "get_device", "__len__", "__hash__")),
         torch.is_floating_point,
         torch.is_complex,
         torch.numel,

@@ -148,6 +148,6 @@ def _overlap(a: _Extent, b: _Extent) -> bool:
     ends = [
         offset + sum((n - 1) * s for n, s in zip(shape, stride, strict=True)) for _, offset, shape, stride in (a, b)
     ]
-    marks = torch.zeros(max(ends) + 1, dtype=torch.bool)
+    marks = torch.zeros(max(ends) + 1, dtype=torch.bool, device="cpu")
     marks.as_strided([n if s else 1 for n, s in zip(a[2], a[3], strict=True)], a[3], a[1]).fill_(True)
     return bool(marks.as_strided(b[2], b[3], b[1]).any())

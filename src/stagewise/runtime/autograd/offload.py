@@ -1,11 +1,11 @@
 """Activation offloading: keep the tensors that one forward saves for its backward in host memory.
 
 The copies, into pinned memory and back, run on a CUDA stream of their own. So neither the host nor the computation
-waits for them, unless backward needs a tensor before it is back. On a CPU the same steps are taken, and gain nothing.
+waits for them, unless backward needs a tensor before it is back, or a forward's copies outlast the next action.
+On a CPU the same steps are taken, and gain nothing.
 """
 
 import contextlib
-import functools
 import weakref
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from stagewise import private
 from stagewise.runtime.autograd.boundary import storage_of
+from stagewise.utils.accelerator import Copy, host_buffer
 
 SMALLEST = 2**16  # bytes; offloading a smaller tensor costs more than it frees
 
@@ -22,19 +23,18 @@ SMALLEST = 2**16  # bytes; offloading a smaller tensor costs more than it frees
 class _StorageCopy:
     """An offloaded storage. The whole storage is copied, since autograd may save several views of it."""
 
-    def __init__(self, storage: torch.UntypedStorage, version: int) -> None:
+    def __init__(self, storage: torch.UntypedStorage, version: int, departures: list[Copy]) -> None:
         self.source, self.version = weakref.ref(storage), version
         flat = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-        self.data = _copy_async(flat, torch.empty(len(flat), dtype=torch.uint8, device="cpu", pin_memory=flat.is_cuda))
-        self.arrival: Any = None
-        """The CUDA event that marks the end of the copy back to the device."""
-        self.on_host = True
+        departures.append(Copy(flat, host_buffer(len(flat), flat.device)))
+        self._on_host: Tensor | None = departures[-1].target
 
-    def fetch(self, device: torch.device) -> None:
-        """Start the copy back to the device, unless it has started already."""
-        if self.on_host:
-            self.data, self.on_host = _copy_async(self.data, torch.empty_like(self.data, device=device)), False
-            self.arrival = _copy_stream(device).record_event() if device.type == "cuda" else None
+    def fetch(self, device: torch.device) -> Copy:
+        """Start the copy back to the device, unless it has started already, and return it."""
+        if self._on_host is not None:
+            self._arrival = Copy(self._on_host, torch.empty_like(self._on_host, device=device))
+            self._on_host = None
+        return self._arrival
 
 
 class _Saved(NamedTuple):
@@ -55,10 +55,16 @@ class Offload:
     def __init__(self, device: torch.device, weights: Collection[int]) -> None:
         self._device, self._weights = device, weights
         self._copies: weakref.WeakValueDictionary[int, _StorageCopy] = weakref.WeakValueDictionary()
+        self._departures: list[Copy] = []
 
     def saving(self) -> contextlib.AbstractContextManager[Any]:
         """Return the context in which the forward must run."""
         return torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack)
+
+    def take_departures(self) -> list[Copy]:
+        """Return the forward's copies to the host. The device's memory is free once the caller drops them."""
+        departures, self._departures = self._departures, []
+        return departures
 
     def fetch(self) -> None:
         """Start copying all tensors back to the device, in the order in which backward needs them."""
@@ -76,7 +82,7 @@ class Offload:
             if copy is None or copy.source() is not storage or copy.version != version:
                 if copy is not None:  # `fetch` must still find the old copy, so it moves to a key that no storage has
                     self._copies[id(copy)] = copy
-                copy = self._copies[id(storage)] = _StorageCopy(storage, version)
+                copy = self._copies[id(storage)] = _StorageCopy(storage, version, self._departures)
             alias.data = tensor.new_empty(0)
             return _Saved(copy, alias, version, (tensor.storage_offset(), tensor.shape, tensor.stride()))
 
@@ -85,25 +91,5 @@ class Offload:
             raise RuntimeError("A tensor that backward needs has been modified by an in-place operation.")
         if saved.copy is None:
             return saved.tensor
-        saved.copy.fetch(self._device)
-        if saved.copy.arrival:
-            torch.cuda.current_stream(self._device).wait_event(saved.copy.arrival)
-        return saved.tensor.new_empty(0).set_(saved.copy.data.untyped_storage(), *saved.view)
-
-
-def _copy_async(source: Tensor, target: Tensor) -> Tensor:
-    """Copy `source` to `target` on the copy stream, after the work that is already queued, and return `target`."""
-    on_gpu = source if source.is_cuda else target
-    if not on_gpu.is_cuda:
-        return target.copy_(source)
-    stream = _copy_stream(on_gpu.device)
-    stream.wait_stream(torch.cuda.current_stream(on_gpu.device))
-    with torch.cuda.stream(stream):
-        target.copy_(source, non_blocking=True)
-    on_gpu.record_stream(stream)
-    return target
-
-
-@functools.cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+        data = saved.copy.fetch(self._device).result()
+        return saved.tensor.new_empty(0).set_(data.untyped_storage(), *saved.view)

@@ -133,7 +133,8 @@ class Planning:
         machine = None
         if deeper and goal == "gradients" and not (options.plan or self._survey_level == _SURVEY_LEVELS["example"]):
             largest = max(map(Tensor.numel, model.tensors.parameters.values()), default=0)
-            machine = calibration.machine(model.context, options.limits(), largest, model.front.has_outer_code)
+            held = self._rank.held_bytes()
+            machine = calibration.machine(model.context, options.limits(), largest, model.front.has_outer_code, held)
         if options.microbatches == "auto" and machine and (decision.uncut_because(options) or decision.group > 1):
             options = dataclasses.replace(options, microbatches=len(microbatches))  # the probe has left no choice
 

@@ -32,6 +32,8 @@ def start(front: FrontEnd, options: Options, context: ParallelContext) -> RankSt
     The model's tensors are absent, and stay so until the caller loads them. Only lazy layers get their weights here.
     """
     huggingface.register(front.root)
+    if context.device.type != "cpu":
+        huggingface.avoid_waits()
     # The first backward imports much of torch, which must not count against an action's timeout.
     result = torch.ones((), device="cpu", requires_grad=True).sin()
     torch.autograd.backward([get_gradient_edge(result)], [torch.ones_like(result)])

@@ -21,6 +21,7 @@ from stagewise.runtime.steps import passes
 from stagewise.runtime.surveying.failures import MayFail
 from stagewise.runtime.surveying.remote_weights import Borrow, RemoteWeights, run_on_rank_zero, throwaway_copy
 from stagewise.runtime.surveying.survey import Survey
+from stagewise.utils import switches
 
 
 @dataclasses.dataclass
@@ -36,6 +37,7 @@ class _Expected:
     """The dtypes that the rowwise layers computed in, which an autocast within the model may have chosen."""
 
 
+@switches.full_precision()
 def run(rank: RankState, sample: Batch | None) -> None:
     """Raise `WrongPlan` unless the pipeline computes what the unsplit model does. All workers must call this together.
 

@@ -21,6 +21,7 @@ from stagewise.runtime.rank import RankState
 from stagewise.runtime.steps import intake
 from stagewise.runtime.steps.intake import LocalBatch, Undecided
 from stagewise.runtime.surveying.remote_weights import Borrow, run_on_rank_zero
+from stagewise.utils import switches
 
 logger = logging.getLogger(__name__)
 
@@ -130,7 +131,8 @@ class Decisions:
 
         def decide(borrow: Borrow) -> Decision:
             forwards = Forwards(rank, borrow, spec.goal, spec.purpose == "loss" and not spec.may_lack_target)
-            return Probe(forwards, spec.purpose, only_join).decide(batch, microbatch)
+            with switches.full_precision():
+                return Probe(forwards, spec.purpose, only_join).decide(batch, microbatch)
 
         return run_on_rank_zero(rank.model, "planning", decide)
 

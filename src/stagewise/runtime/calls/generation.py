@@ -105,7 +105,8 @@ class _Relay:
             self._scope.rng_key.reseed("start")
             autocast = self._rank.options.autocast(self._context.device)
             with overrides, self._scope, torch.no_grad(), placement.guarded(), autocast:
-                output = root.generate(*call.args, **call.kwargs)  # type: ignore[operator]
+                with huggingface.uncompiled_generation(root):
+                    output = root.generate(*call.args, **call.kwargs)  # type: ignore[operator]
         except _SharedFailure as shared:
             raise shared.args[0].pop() from None
         except (Exception, AbsentTensorUsed) as error:

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from stagewise.model.state import gradients
 from stagewise.plan.step import Memory, Span, Step
 from stagewise.runtime.engine.step import StepInputs
-from stagewise.runtime.engine.timing import clock
 from stagewise.runtime.model_state.rollback import Backup
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.steps import passes, update
 from stagewise.runtime.steps.passes import Outcome, Replan
 from stagewise.runtime.tracking.meter import Meter, bytes_in
+from stagewise.utils.accelerator import clock
 
 _TIMED = 3  # steps, of which the median counts
 

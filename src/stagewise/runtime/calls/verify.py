@@ -30,6 +30,7 @@ from stagewise.runtime.steps.intake import LocalBatch, in_one_piece
 from stagewise.runtime.surveying.remote_weights import Borrow, run_on_rank_zero, throwaway_copy
 from stagewise.runtime.tracing.no_randomness import NoRandomness
 from stagewise.runtime.tracking.snapshot import Snapshot
+from stagewise.utils import switches
 
 
 class _Expected(NamedTuple):
@@ -43,6 +44,19 @@ class _Expected(NamedTuple):
 
 def verify(rank: RankState, local_batch: LocalBatch, step_inputs: StepInputs) -> Verification | passes.Replan:
     """Run the pass and the unsplit model, and raise an error if they differ. All workers must call this."""
+    if rank.options.precision:  # next to autocast's rounding, TF32's does not matter
+        return _verify(rank, local_batch, step_inputs)
+    if rank.options.cuda_graphs:  # a graph is replayed only under the switches that it was captured under
+        replayed = _verify(rank, local_batch, step_inputs, allows_tf32=True)
+        if not isinstance(replayed, Verification):
+            return replayed
+    with switches.full_precision():
+        return _verify(rank, local_batch, step_inputs)
+
+
+def _verify(
+    rank: RankState, local_batch: LocalBatch, step_inputs: StepInputs, allows_tf32: bool = False
+) -> Verification | passes.Replan:
     model, context, decision = rank.model, rank.context, local_batch.decision
     speaks_for_replica = context.pp_rank == 0 and context.tp_rank == 0
     by_worker = context.world_group.gather_object(step_inputs.microbatches if speaks_for_replica else [])
@@ -82,6 +96,8 @@ def verify(rank: RankState, local_batch: LocalBatch, step_inputs: StepInputs) ->
         shares = context.world_group.gather_object(model.param_placement.tensor_parallel.gather(local))
         gradients = {name: gradient for share in shares for name, gradient in share.items()}
         reference = f"a loop over the microbatches, because {why_loop}" if why_loop else "the whole batch"
+        if allows_tf32 and expected and torch.float32 in expected[-1].dtypes:
+            expected[-1].dtypes.add(torch.float16)  # which has as many digits
         return context.broadcast("verify", lambda: _compare(rank, outcome.loss, gradients, expected[-1], reference))
 
 

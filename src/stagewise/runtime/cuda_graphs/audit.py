@@ -21,20 +21,21 @@ class Uncapturable(BaseException):
 
 
 class Audit(private.DispatchMode):
-    """A dispatch mode that raises `Uncapturable`. It runs each random operation within `around_draw()`."""
+    """A dispatch mode that raises `Uncapturable`. It runs each operation within `around(number)`."""
 
-    def __init__(self, device: torch.device, around_draw: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
+    def __init__(self, device: torch.device, around: Callable[[int], contextlib.AbstractContextManager[Any]]) -> None:
         super().__init__()
-        self._device, self._around_draw = device, around_draw
-        self.no_draws = ""
-        """If random draws cannot be replayed at present, the words that say where, such as "during backward"."""
+        self._device, self._around = device, around
         self.trace: list[Any] = []
-        """Each operation with the numbers among its arguments, to compare two captures by."""
+        """Each operation with the numbers among its arguments, to compare two runs by."""
         self.storages: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
         """The storages of the operations' arguments that are still alive, by id."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if wrapper := private.rng_wrapper_on_gpu(function):
+            with self:  # so that the draw within is seen
+                return wrapper(*args, **kwargs)
         if not hasattr(function, "tags"):
             raise Uncapturable(f"it runs {function}, whose operations cannot be seen")
         if function is torch.ops.aten.equal.default and all(t.is_cpu and t.dtype == torch.uint8 for t in args):
@@ -42,7 +43,7 @@ class Audit(private.DispatchMode):
                 return function(*args)
         self._check(function, args, kwargs)
         self.storages.update(storages_in((args, kwargs)))
-        with self._around_draw() if torch.Tag.nondeterministic_seeded in function.tags else contextlib.nullcontext():
+        with self._around(len(self.trace)):
             result = function(*args, **kwargs)
         if not all(map(is_plain, tensors_in(result))):
             raise Uncapturable(f"{function} gives a tensor that is not dense")
@@ -51,9 +52,8 @@ class Audit(private.DispatchMode):
 
     def _check(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
         arguments = dict(zip(private.argument_names(function), args, strict=False)) | kwargs
-        is_attention = "attention" in function.name()
         # Attention's backward is given its forward's seed, which may be on the host if nothing was drawn.
-        takes_seed = is_attention and "backward" in function.name()
+        takes_seed = "attention" in function.name() and "backward" in function.name()
         devices = [tensor.device for tensor in tensors_in((args, kwargs)) if tensor.numel()]
         # In torch 2.11, a checkpoint makes an empty tensor on the host.
         if arguments.get("device") and arguments.get("size") != [0]:
@@ -64,9 +64,6 @@ class Audit(private.DispatchMode):
             raise Uncapturable(f"{function} makes the host wait for a value")
         if arguments.get("generator") is not None:
             raise Uncapturable(f"{function} draws from a generator of its own")
-        draws = torch.Tag.nondeterministic_seeded in function.tags and (not is_attention or arguments.get("dropout_p"))
-        if self.no_draws and draws and not takes_seed:
-            raise Uncapturable(f"{function} draws random numbers {self.no_draws}")
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -1,9 +1,10 @@
 """One rank's CUDA graphs: when they are captured, when they may be replayed, and when they are thrown away.
 
-Graphs are captured for each signature of a stage's inputs (see `slot.signature_of`) that comes in more than one step:
+Graphs are captured for each variant of a stage's run that comes in more than one step. A variant is a signature of the
+inputs (see `slot.signature_of`), with the answers that the outer code gets about the batch (see `host_values`).
 
-    step 1   runs eagerly, and its signatures are noted
-    step 2   runs eagerly, and the signatures that have come again are captured after it
+    step 1   runs eagerly, and its variants are noted
+    step 2   runs eagerly, and the variants that have come again are captured after it
     step 3   is replayed
 """
 
@@ -17,24 +18,23 @@ from torch import Tensor, nn
 
 from stagewise import private
 from stagewise.errors import listing
+from stagewise.model import huggingface
 from stagewise.model.randomness import RngKey
 from stagewise.model.scope import AbsentTensorUsed
-from stagewise.runtime.cuda_graphs import recorder
 from stagewise.runtime.cuda_graphs.audit import Uncapturable
 from stagewise.runtime.cuda_graphs.capture import Capture, MakeStageRun, Sample
-from stagewise.runtime.cuda_graphs.replay import Replayer, StageGraphs
+from stagewise.runtime.cuda_graphs.replay import MAX_CAPTURED, Replayer, StageGraphs, Variant
 from stagewise.runtime.cuda_graphs.slot import Slot
 from stagewise.runtime.cuda_graphs.state import CapturedState
 from stagewise.runtime.engine.stage import Stage, StageRun
 from stagewise.runtime.engine.step import StepInputs, StepOutputs
 from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.model_state.rollback import Rollback
+from stagewise.utils import accelerator
 
 logger = logging.getLogger(__name__)
 
-_MAX_CAPTURED = 4
-"""How many signatures a stage captures, or tries to. Each keeps the memory of its activations for good."""
-_MAX_SEEN = 4096
+_MAX_SEEN = 1024
 """How many signatures a stage remembers before it starts afresh."""
 _WHOLE_LOSS = "the loss needs figures of the whole batch; if it is a mean, give loss_weight="
 
@@ -76,29 +76,32 @@ class CudaGraphCache:
         }
 
     def capture(self, replayers: dict[int, Replayer], rng_key: RngKey) -> None:
-        """After a pass has succeeded, capture the signatures that have recurred."""
-        due = []
-        for stage in self._stages:
-            if not self._obstacles[stage.index]:
-                graphs, samples = self._graphs[stage.index], replayers[stage.index].samples
-                recurring = [signature for signature in samples if hash(signature) in graphs.seen]
-                room = max(_MAX_CAPTURED - len(graphs.slots) - len(graphs.eager), 0)
-                due += [(stage, graphs, signature, samples[signature]) for signature in recurring[:room]]
-                if len(graphs.seen) >= _MAX_SEEN:
-                    graphs.seen.clear()
-                graphs.seen.update(map(hash, samples))
-        if due and self._validate():
-            self._invalidated = ""
-            with self._between_steps():
-                for stage, graphs, signature, sample in due:
-                    try:
-                        graphs.slots[signature] = self._capture_slots(stage, sample, rng_key)
-                    except Uncapturable as reason:
-                        graphs.eager[signature] = str(reason)
-                    except (Exception, AbsentTensorUsed) as error:
-                        first_line = str(error).partition("\n")[0]
-                        graphs.eager[signature] = f"capturing failed with {type(error).__name__}: {first_line}"
-                    logger.info("Tried to capture stage %d: %s.", stage.index, graphs.eager.get(signature, "done"))
+        """After a pass has succeeded, capture the variants that have recurred."""
+        for graphs in self._graphs.values():
+            if len(graphs.variants) >= _MAX_SEEN:
+                graphs.variants = {key: kept for key, kept in graphs.variants.items() if any(v.is_tried for v in kept)}
+        if not (any(replayer.samples for replayer in replayers.values()) and self._validate()):
+            return
+        self._invalidated = ""
+        with self._between_steps():
+            for stage in self._stages:
+                if replayer := replayers.get(stage.index):
+                    for variant, sample in replayer.samples.items():
+                        self._try_to_capture(stage, variant, sample, replayer.most_in_flight, rng_key)
+
+    def _try_to_capture(self, stage: Stage, variant: Variant, sample: Sample, count: int, rng_key: RngKey) -> None:
+        """Give the variant `count` slots, or note why it must run eagerly."""
+        graphs = self._graphs[stage.index]
+        try:
+            variant.slots = self._capture_slots(stage, sample, count, rng_key)
+            graphs.tried.append(variant)
+        except Uncapturable as reason:
+            graphs.refuse(variant, str(reason))
+        except (Exception, AbsentTensorUsed) as error:
+            self._model.context.check_device(error, "capturing graphs")
+            first_line = str(error).partition("\n")[0]
+            graphs.refuse(variant, f"capturing failed with {type(error).__name__}: {first_line}")
+        logger.info("Tried to capture stage %d: %s.", stage.index, variant.why_eager or "done")
 
     def remarks(self, after: Callable[[], None] = lambda: None) -> list[str]:
         """Return the plan's remarks on which stages run eagerly, and why. All workers must call this.
@@ -126,10 +129,10 @@ class CudaGraphCache:
         if obstacle := self._obstacles[index] or self._invalidated:
             return [obstacle]
         graphs = self._graphs[index]
-        tried = len(graphs.slots) + len(graphs.eager)
-        if _MAX_CAPTURED <= tried < len(graphs.seen):
-            return [*graphs.eager.values(), f"only the first {_MAX_CAPTURED} shapes that recur are captured"]
-        return list(graphs.eager.values()) if tried else ["no shape of input has recurred yet"]
+        reasons = [why for why in (graphs.unfit, *(variant.why_eager for variant in graphs.tried)) if why]
+        if MAX_CAPTURED <= len(graphs.tried) < sum(map(len, graphs.variants.values())):
+            reasons.append(f"only the first {MAX_CAPTURED} kinds of input that recur are captured")
+        return reasons if reasons or graphs.tried else ["no shape of input has recurred yet"]
 
     def _validate(self) -> bool:
         """Return True if the state that graphs depend on is unchanged. Otherwise drop them, and note the new state."""
@@ -143,19 +146,30 @@ class CudaGraphCache:
         self._state = CapturedState(self._model)
         return False
 
-    def _capture_slots(self, stage: Stage, sample: Sample, rng_key: RngKey) -> list[Slot]:
-        """Return as many slots as the sample needs, or raise `Uncapturable`."""
-        known = self._static_grads
-        static_grads = {p: known[p] if p in known else torch.empty_like(p) for p in stage.trained_parameters()}
-        # A second capture reveals state that cannot be inspected, such as an iterator's.
-        captures = [Capture(stage, self._make_run, sample, rng_key, static_grads) for _ in range(max(sample.slots, 2))]
-        slots = [capture.run() for capture in captures]
-        if any(capture.audit.trace != captures[0].audit.trace for capture in captures):
-            raise Uncapturable("it runs other operations each time")
+    def _capture_slots(self, stage: Stage, sample: Sample, count: int, rng_key: RngKey) -> list[Slot]:
+        """Return `count` slots for the sample, or raise `Uncapturable`."""
+        pools = {i: slot.pool for other in self._graphs[stage.index].tried for i, slot in enumerate(other.slots)}
+        if pools and not self._has_room_to_grow(stage):
+            raise Uncapturable("there is no memory for the graphs of more kinds of input")
+        capture = Capture(stage, self._make_run, sample, rng_key)
+        static_grads = {p: self._static_grads.get(p, grad) for p, grad in capture.rehearse().items()}
+        slots = [capture.record(static_grads, pools.get(position)) for position in range(count)]
         if self._state and (change := self._state.change()):
             raise Uncapturable(f"it changes {change}")
-        self._static_grads.update(slots[0].static_grads)
-        return slots[: sample.slots]
+        self._static_grads.update(static_grads)
+        return slots
+
+    def _has_room_to_grow(self, stage: Stage) -> bool:
+        """Return whether there is memory for more slots, which the plan does not count, beside an eager step.
+
+        A stage's variants share their memory, but a larger one cannot use the pieces that a smaller one has taken.
+        """
+        plan, context = stage.plan, self._model.context
+        if plan.machine is None:
+            return True
+        room = accelerator.free_memory(context.device)
+        room = min(room, plan.machine.limits[context.pp_rank] - accelerator.reserved_memory(context.device))
+        return plan.forecast.memories[context.pp_rank].activations <= room
 
     @contextlib.contextmanager
     def _between_steps(self) -> Iterator[None]:
@@ -173,7 +187,7 @@ class CudaGraphCache:
     def _obstacle(self, stage: Stage) -> str:
         """Return why the stage cannot be captured whatever its inputs are, or "" if nothing is known to prevent it."""
         context, options, placement = self._model.context, self._model.options, self._model.param_placement
-        if not recorder.Recorder.supports(context.device):
+        if context.device.type != "cuda":
             return "there is no GPU"
         modules = list(stage.front.root.modules() if stage.front.has_outer_code else stage.modules)
         if stage.last and isinstance(options.loss_fn, nn.Module):
@@ -188,7 +202,7 @@ class CudaGraphCache:
                 context.tp_size > 1 or placement.shard in ("gradients", "parameters")
             ),
             "a replay would skip hooks": (
-                has_gradient_hooks or any(map(private.has_hooks, modules)) or private.has_global_hooks()
+                has_gradient_hooks or any(map(_has_hooks, modules)) or private.has_global_hooks()
             ),
             "batch statistics are deferred": (
                 options.batch_norm == "deferred" and any(getattr(m, "track_running_stats", False) for m in modules)
@@ -199,3 +213,10 @@ class CudaGraphCache:
             "inline ranks share the model's gradients under copy=False": placement.one_model and options.ranks > 1,
         }
         return next((why for why, applies in obstacles.items() if applies), "")
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    """Return whether the module has a hook that might do more than a graph records."""
+    if not private.has_hooks(module):
+        return False
+    return not all(huggingface.is_input_grad_hook(hook) for hook in private.hooks_of(module))

@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -11,27 +11,51 @@ from stagewise.errors import PipelineError
 from stagewise.runtime.cuda_graphs.audit import is_plain
 from stagewise.runtime.cuda_graphs.capture import Sample
 from stagewise.runtime.cuda_graphs.slot import BATCH, Signature, Slot, map_keeping_layout, map_messages, signature_of
+from stagewise.runtime.engine.host_values import Question
 from stagewise.runtime.engine.stage import Messages, StageRun
 from stagewise.runtime.engine.step import StepInputs, StepOutputs
+from stagewise.utils import switches
 from stagewise.values.message import pack
 from stagewise.values.nested import tensors_in
 
-_on_meta = functools.partial(torch.empty_like, device="meta")
+MAX_CAPTURED = 8
+"""How many variants a stage captures, or tries to."""
 
 
 class CudaGraphMismatch(PipelineError):
     """A replayed forward has received gradients that its backward was not captured for. The pass must be run again."""
 
 
+@dataclasses.dataclass(eq=False)
+class Variant:
+    """One way in which a stage runs for inputs of one signature."""
+
+    questions: list[Question]
+    """The answers about the batch's values that lead this way, in the order in which they were asked for."""
+    slots: list[Slot] = dataclasses.field(default_factory=list)
+    """The slots at the same position share a memory pool in all of a stage's variants."""
+    why_eager: str = ""
+
+    @property
+    def is_tried(self) -> bool:
+        return bool(self.slots or self.why_eager)
+
+
 @dataclasses.dataclass
 class StageGraphs:
     """One stage's graphs, and what it remembers of its inputs from step to step."""
 
-    slots: dict[Signature, list[Slot]] = dataclasses.field(default_factory=dict)
-    seen: set[int] = dataclasses.field(default_factory=set)
-    """The hashes of the signatures that earlier steps have had."""
-    eager: dict[Signature, str] = dataclasses.field(default_factory=dict)
-    """The signatures that always run eagerly, and why. The empty one stands for inputs that no slot can hold."""
+    variants: dict[Signature, list[Variant]] = dataclasses.field(default_factory=dict)
+    tried: list[Variant] = dataclasses.field(default_factory=list)
+    """The variants that have been captured, or that always run eagerly."""
+    unfit: str = ""
+    """Why some inputs could not be copied into a slot, if any could not."""
+
+    def refuse(self, variant: Variant, why: str) -> None:
+        """Let a variant run eagerly from now on."""
+        if not variant.is_tried:
+            self.tried.append(variant)
+        variant.slots, variant.why_eager = [], why
 
 
 class Replayer:
@@ -39,49 +63,78 @@ class Replayer:
 
     def __init__(self, run: StageRun, graphs: StageGraphs, step_inputs: StepInputs, step_outputs: StepOutputs) -> None:
         self._graphs, self._step_inputs, self._step_outputs = graphs, step_inputs, step_outputs
-        self._is_last_stage = run.stage.last
+        self._is_last_stage, self._questions = run.stage.last, run.questions
+        self._has_outer_code = run.stage.front.has_outer_code
         run.around_forward.insert(0, self._forward)
         run.around_backward.insert(0, self._backward)
         run.around_weight_gradients.insert(0, self._weight_gradients)
-        self._free = {signature: list(slots) for signature, slots in graphs.slots.items()}
-        self._busy: dict[int, Slot] = {}
-        """The slots in use, by microbatch."""
-        self._signatures: dict[int, Signature] = {}
-        """The signature of each microbatch that is between its F and its W."""
-        self.samples: dict[Signature, Sample] = {}
-        """What a capture needs to know of each signature that has no slots yet."""
+        self._switches = switches.read()
+        self._variants: dict[int, Variant | None] = {}
+        """The variant of each microbatch that is between its F and its W, or None if it cannot have one."""
+        self._busy: dict[int, tuple[int, Slot]] = {}
+        """The slots in use, each with its position, by microbatch."""
+        self._new: set[Variant] = set()
+        """The variants that no earlier pass has had."""
+        self.samples: dict[Variant, Sample] = {}
+        """What a capture needs to know of each variant that has recurred, and has yet to be captured."""
+        self.most_in_flight = 0
+        """The most microbatches that were between F and W at once."""
 
     def _forward(self, eager: Callable[..., Messages], microbatch: int, inputs: Messages) -> Messages:
         step_inputs, weight = self._step_inputs, self._step_inputs.loss_weights[microbatch]
+        self._variants[microbatch] = None
+        self.most_in_flight = max(self.most_in_flight, len(self._variants))
         # A microbatch of weight 0 leaves its loss out, which a graph cannot do.
         replays = weight and step_inputs.objective.can_replay(self._is_last_stage, step_inputs.first + microbatch)
         slot_inputs = self._slot_inputs(microbatch, inputs) if replays else {}
-        signature = self._signatures[microbatch] = signature_of(slot_inputs)
-        if free := self._free.get(signature):
-            slot = self._busy[microbatch] = free.pop()
-            return slot.forward(slot_inputs, step_inputs.rng_key_of(microbatch), weight, self._step_outputs)
-        if signature and signature not in self._free and signature not in self._graphs.eager:
-            sample = self.samples.setdefault(signature, Sample(map_keeping_layout(_on_meta, slot_inputs)))
-            sample.slots = max(sample.slots, list(self._signatures.values()).count(signature))
+        if not slot_inputs:
+            return eager(microbatch, inputs)
+        variants = self._graphs.variants.setdefault((self._switches, *signature_of(slot_inputs)), [])
+        variant = self._variants[microbatch] = next((v for v in variants if self._takes(v, microbatch)), None)
+        if variant is None:
+            outputs = eager(microbatch, inputs)
+            if len(variants) < MAX_CAPTURED:
+                variants.append(Variant(self._questions.get(microbatch, [])))
+                self._new.add(variants[-1])
+            return outputs
+        taken = {position for position, _ in self._busy.values()}
+        for position, slot in enumerate(variant.slots):
+            if position not in taken:
+                self._busy[microbatch] = position, slot
+                return slot.forward(slot_inputs, step_inputs.rng_key_of(microbatch), weight, self._step_outputs)
+        has_room = len(self._graphs.tried) + len(self.samples) < MAX_CAPTURED
+        if has_room and not (variant.is_tried or variant in self._new or variant in self.samples):
+            on_host = (step_inputs.host_microbatches if self._has_outer_code else step_inputs.microbatches)[microbatch]
+            self.samples[variant] = Sample(map_keeping_layout(torch.clone, slot_inputs), on_host)
         return eager(microbatch, inputs)
 
+    def _takes(self, variant: Variant, microbatch: int) -> bool:
+        """Return whether the microbatch's values lead the way of a variant."""
+        known: dict[int, Any] = {}
+        return all(
+            question.has_same_answer(self._step_inputs.host_microbatches[microbatch], known)
+            for question in variant.questions
+        )
+
     def _backward(self, eager: Callable[..., Messages], microbatch: int, gradients: Messages, split: bool) -> Messages:
-        signature = self._signatures[microbatch]
-        if slot := self._busy.get(microbatch):
-            if not self._check_gradients(signature, gradients, slot.output_grads):
+        variant = self._variants[microbatch]
+        if variant and microbatch in self._busy:
+            _, slot = self._busy[microbatch]
+            if not self._check_gradients(variant, gradients, slot.output_grads):
                 raise CudaGraphMismatch
-            return slot.backward(gradients)
-        sample = self.samples.get(signature)
-        if sample and self._check_gradients(signature, gradients, sample.gradients):
-            sample.gradients = map_messages(_on_meta, gradients)
+            return slot.backward(gradients, self._step_inputs.rng_key_of(microbatch))
+        sample = self.samples.get(variant) if variant else None
+        if variant and sample and self._check_gradients(variant, gradients, sample.gradients):
+            if sample.gradients is None:
+                sample.gradients = map_messages(torch.clone, gradients)
             sample.split |= split
         return eager(microbatch, gradients, split)
 
     def _weight_gradients(self, eager: Callable[[int], None], microbatch: int) -> None:
-        signature = self._signatures.pop(microbatch)
-        if slot := self._busy.pop(microbatch, None):
-            slot.weight_gradients()
-            self._free[signature].append(slot)
+        del self._variants[microbatch]
+        if microbatch in self._busy:
+            _, slot = self._busy.pop(microbatch)
+            slot.weight_gradients(self._step_inputs.rng_key_of(microbatch))
         else:
             eager(microbatch)
 
@@ -94,7 +147,7 @@ class Replayer:
             all_reachable = set(map(id, tensors_in(batch))) == set(map(id, message.tensors))
             if all_reachable and all(map(is_plain, message.tensors)) and self._are_plain(inputs):
                 return {BATCH: message, **inputs}
-        self._graphs.eager[()] = (
+        self._graphs.unfit = (
             "its batch or input holds a tensor that is not dense, one off its device, "
             "or an object that cannot be copied"
         )
@@ -105,13 +158,12 @@ class Replayer:
         device = self._step_inputs.rng_key.device
         return all(is_plain(t) and t.device == device for message in messages.values() for t in message.tensors)
 
-    def _check_gradients(self, signature: Signature, gradients: Messages, expected: Messages | None) -> bool:
-        """Return whether the gradients are like the `expected` ones, if any. If not, keep the signature eager."""
+    def _check_gradients(self, variant: Variant, gradients: Messages, expected: Messages | None) -> bool:
+        """Return whether the gradients are like the `expected` ones, if any. If not, keep the variant eager."""
         if self._are_plain(gradients) and (
             expected is None or signature_of(gradients, strides=False) == signature_of(expected, strides=False)
         ):
             return True
-        self._graphs.eager[signature] = "which of its results get a gradient changes from microbatch to microbatch"
-        self._graphs.slots.pop(signature, None)
-        self.samples.pop(signature, None)
+        self._graphs.refuse(variant, "which of its results get a gradient changes from microbatch to microbatch")
+        self.samples.pop(variant, None)
         return False

@@ -6,18 +6,21 @@ microbatch that is between its F and its W needs a slot of its own, which holds 
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from stagewise.model.randomness import RngKey
+from stagewise import private
+from stagewise.model.randomness import GpuPosition, RngKey
+from stagewise.runtime.cuda_graphs.draws import Position
 from stagewise.runtime.engine.stage import Messages
 from stagewise.runtime.engine.step import StepOutputs
+from stagewise.utils import accelerator
 
 BATCH = -1
 """The key of the microbatch among a forward's inputs, whose other keys are the stages that have sent them."""
 
-Replay = Callable[[], None]
 Signature = tuple[Hashable, ...]
 
 
@@ -30,6 +33,14 @@ def signature_of(messages: Messages, strides: bool = True) -> Signature:
     return tuple((key, m.structure, m.note, tuple(map(describe, m.tensors))) for key, m in messages.items())
 
 
+class Graph(NamedTuple):
+    """One CUDA graph."""
+
+    replay: Callable[[], None]
+    first_draw: Position | None
+    """Where the generator must stand before a replay, or None if the graph draws nothing."""
+
+
 @dataclass
 class Slot:
     """The graphs and static tensors for one microbatch. `Capture` fills in the fields that have defaults."""
@@ -37,10 +48,10 @@ class Slot:
     inputs: Messages
     output_grads: Messages
     loss_weight: Tensor
-    forwards: list[tuple[int | str | None, Replay]] = field(default_factory=list)
-    """The graphs of F, each with the unit to reseed for. A graph cannot reseed, so each unit starts a new one."""
-    backwards: list[Replay] = field(default_factory=list)
-    """The graph of B and the graph of W."""
+    pool: Any = None
+    """The memory pool of the graphs. Slots that are never in use at the same time can share one."""
+    graphs: dict[str, list[Graph]] = field(default_factory=dict)
+    """The graphs of "F", "B" and "W". An action has several if it moves the generator between its draws."""
     outputs: Messages = field(default_factory=dict)
     input_grads: Messages = field(default_factory=dict)
     step_outputs: StepOutputs = field(default_factory=StepOutputs)
@@ -54,30 +65,33 @@ class Slot:
         """Replay F, add its loss and metrics to `step_outputs`, and return what later stages read."""
         _copy_into(self.inputs, inputs)
         self.loss_weight.fill_(weight)
-        for unit, replay in self.forwards:
-            if unit is not None:
-                rng_key.reseed(unit)
-            replay()
+        self._replay("F", rng_key)
         step_outputs.losses += [(weight, loss.clone()) for _, loss in self.step_outputs.losses]
         for _, name, value in self.step_outputs.metrics:
             step_outputs.metrics.append((weight, name, value.clone() if isinstance(value, Tensor) else value))
         # The results may outlive this use of the slot, and their reader may change them in place.
         return map_keeping_layout(torch.clone, self.outputs)
 
-    def backward(self, gradients: Messages) -> Messages:
+    def backward(self, gradients: Messages, rng_key: RngKey) -> Messages:
         """Replay B, and return the gradients of the inputs."""
         _copy_into(self.output_grads, gradients)
         # The static tensor becomes `.grad`. It takes over what eager actions have accumulated, and they add to it too.
-        for parameter, static_grad in self.static_grads:
-            if parameter.grad is not static_grad:
-                static_grad.zero_()
+        if new := [pair for pair in self.static_grads if pair[0].grad is not pair[1]]:
+            private.zero_all([static_grad for _, static_grad in new])
+            for parameter, static_grad in new:
                 parameter.grad = static_grad if parameter.grad is None else static_grad.add_(parameter.grad)
-        self.backwards[0]()
+        self._replay("B", rng_key)
         return map_keeping_layout(torch.clone, self.input_grads)
 
-    def weight_gradients(self) -> None:
+    def weight_gradients(self, rng_key: RngKey) -> None:
         """Replay W."""
-        self.backwards[1]()
+        self._replay("W", rng_key)
+
+    def _replay(self, action: str, rng_key: RngKey) -> None:
+        for replay, first_draw in self.graphs[action]:
+            if first_draw:
+                rng_key.set_gpu_position(GpuPosition(rng_key.seed(first_draw.unit), first_draw.offset))
+            replay()
 
 
 def map_messages(function: Callable[[Tensor], Tensor], messages: Messages) -> Messages:
@@ -105,7 +119,5 @@ def _unexpanded(tensor: Tensor, like: Tensor) -> Tensor:
 def _copy_into(static: Messages, messages: Messages) -> None:
     for key, message in static.items():
         for target, tensor in zip(message.tensors, messages[key].tensors, strict=True):
-            source = _unexpanded(tensor, target)
-            if source.is_cpu and target.is_cuda:  # a copy from pageable memory could wait for the stream
-                source = source.contiguous().pin_memory()
+            source = accelerator.staged(_unexpanded(tensor, target), target.device)
             _unexpanded(target, target).copy_(source, non_blocking=True)

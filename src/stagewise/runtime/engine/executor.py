@@ -26,8 +26,8 @@ from stagewise.plan.programs.lowering import Change, Compute, Instruction, Recei
 from stagewise.plan.step import Span
 from stagewise.runtime.engine.stage import Messages, StageRun
 from stagewise.runtime.engine.step import StepInputs
-from stagewise.runtime.engine.timing import clock
 from stagewise.transport.base import Pending
+from stagewise.utils.accelerator import clock
 from stagewise.values.message import Message
 
 _MARK = "a failed step"

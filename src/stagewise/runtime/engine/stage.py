@@ -27,6 +27,7 @@ from stagewise.runtime.autograd.grad_pool import GradBufferPool
 from stagewise.runtime.autograd.offload import Offload
 from stagewise.runtime.autograd.split_layers import DeferredWeightGrad
 from stagewise.runtime.autograd.weight_gradients import WeightGradients
+from stagewise.runtime.engine.host_values import HostValues, Question
 from stagewise.runtime.engine.step import StepInputs, StepOutputs
 from stagewise.runtime.losses.objective import StopForward
 from stagewise.runtime.losses.output import add_main_loss
@@ -124,6 +125,8 @@ class StageRun:
         self._awaiting_first_grad = stage.trained_parameters()
         self.offloads: dict[int, Offload] = {}
         """The activations in host memory, by microbatch."""
+        self.questions: dict[int, list[Question]] = {}
+        """What the outer code has asked of each microbatch's values."""
         self.around_forward: list[Wrapper] = []
         self.around_backward: list[Wrapper] = []
         self.around_weight_gradients: list[Wrapper] = []
@@ -228,11 +231,16 @@ class StageRun:
         self.scope = scope = self._provider.scope(step_inputs.rng_key_of(microbatch), returns_output)
         scope.observer = objective.observer(scope, stage.last, step_inputs.first + microbatch)
         will_split = microbatch not in self._bw_microbatches
+        get_call = functools.partial(batch.call, device)
+        if device.type != "cpu" and stage.front.has_outer_code:
+            scope.local_operations = host_values = HostValues(lambda: step_inputs.host_microbatches[microbatch])
+            self.questions[microbatch] = host_values.questions
+            get_call = functools.partial(host_values.follow, batch, device)
         with scope, self._weight_gradients.patched(will_split), self._autocast():
             try:
                 if self._idle:
                     raise StopForward
-                values, output = stage.run(functools.partial(batch.call, device), received, scope)
+                values, output = stage.run(get_call, received, scope)
                 if stage.last and scope.observer:
                     scope.observer.end(output)
             except StopForward:  # the rest of the model is left to a loss on the whole batch

@@ -5,16 +5,15 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-import torch
 from torch import Tensor
 
-from stagewise.batch.arguments import Batch
+from stagewise.batch.arguments import Batch, on_host, with_tensors_on_host
 from stagewise.model.randomness import RngKey
 from stagewise.plan.step import Span
 from stagewise.runtime.losses.objective import NEGLIGIBLE, Objective
 from stagewise.runtime.weights.provider import WeightProvider
+from stagewise.utils import accelerator
 from stagewise.values.message import Message
-from stagewise.values.nested import map_tensors
 
 Goal = Literal["output", "loss", "gradients"]
 """How far a pass goes: to the model's output, on to the loss, or on through backward."""
@@ -69,6 +68,11 @@ class StepInputs:
         """The number of this replica's first microbatch, counting through all replicas."""
         return sum(self.counts[: self.dp_rank])
 
+    @functools.cached_property
+    def host_microbatches(self) -> list[Batch]:
+        """The microbatches with their small tensors on the CPU, where reading them does not wait for the GPU."""
+        return on_host(self.microbatches)
+
     def rng_key_of(self, microbatch: int | str) -> RngKey:
         key, device, seeds_python_rng = self.rng_key
         return RngKey((*key, microbatch), device, seeds_python_rng)
@@ -97,18 +101,19 @@ class StepOutputs:
     """The values for a loss that runs outside the stages, by stage and microbatch."""
     records: dict[tuple[int, int], Any] = field(default_factory=dict)
     """What the objective needs to check its assumptions, by stage and microbatch, counting through all replicas."""
+    departures: list[accelerator.Copy] = field(default_factory=list)
+    """The copies of the latest action's activations to host memory, which keep them on the device meanwhile."""
 
     def report(self, scale: float) -> Report:
-        """Read the figures from the device. The weights include `scale`, the loss scale."""
-        values = torch.stack([loss for _, loss in self.losses]).tolist() if self.losses else []
+        """Read the figures from the device, with one wait. The weights include `scale`, the loss scale."""
+        losses, logged, records = with_tensors_on_host((self.losses, self.metrics, self.records))
         metrics: dict[str, tuple[float, float]] = {}
-        for weight, name, value in self.metrics:
+        for weight, name, value in logged:
             if weight == NEGLIGIBLE * scale and math.isnan(value):  # the microbatch had nothing to average
                 continue
             total, weights = metrics.get(name, (0.0, 0.0))
             metrics[name] = total + weight * float(value), weights + weight
-        loss = sum(weight * value for (weight, _), value in zip(self.losses, values, strict=True))
-        return Report(loss, metrics, map_tensors(Tensor.cpu, self.records))
+        return Report(sum(weight * loss.item() for weight, loss in losses), metrics, records)
 
 
 def combined(reports: list[Report]) -> tuple[float, dict[str, float]]:

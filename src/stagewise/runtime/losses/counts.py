@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagewise.batch.arguments import Batch
+from stagewise.batch.arguments import Batch, on_host
 from stagewise.values.nested import children, rebuilt
 
 logger = logging.getLogger(__name__)
@@ -105,6 +105,8 @@ def _filled(item: Any, microbatch: Batch, known: dict[int, Any]) -> Any:
 
 def predict(formulas: dict[Any, Formula], microbatches: list[Batch]) -> list[dict[Any, Any]] | None:
     """Return each microbatch's counts, or None if the formulas do not fit this batch."""
+    if not all(isinstance(formula, Size) for formula in formulas.values()):
+        microbatches = on_host(microbatches)
     counts = []
     for microbatch in microbatches:
         known: dict[int, Any] = {}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagewise.batch.arguments import Batch
+from stagewise.batch.arguments import Batch, with_tensors_on_host
 from stagewise.errors import ConfigError
 from stagewise.model.scope import Observer, Scope
 
@@ -80,8 +80,8 @@ class Unprobed(Objective):
 def loss_weight_sizes(microbatches: list[Batch], loss_weight: Callable[[Any], Any]) -> list[float]:
     """Return the result of the user's `loss_weight` for each microbatch: the count that its loss is a mean over."""
     sizes = []
-    for microbatch in microbatches:
-        size = loss_weight(_target(microbatch))
+    results = [loss_weight(_target(microbatch)) for microbatch in microbatches]
+    for size in with_tensors_on_host(results):
         if (isinstance(size, Tensor) and size.numel() != 1) or size is None or not 0 <= size < float("inf"):
             raise ConfigError(f"loss_weight returned {size!r}. It must return one number, 0 or more.")
         sizes.append(float(size))

@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stagewise.batch.arguments import copy_to_device
 from stagewise.errors import PipelineError
 from stagewise.model.scope import LOSS_FN, Call, Observer, Scope
 from stagewise.runtime.losses import lookalikes
@@ -357,7 +358,7 @@ class _TotalSubstituter(Watcher):
             total = total / (float(objective.totals[site, "count"]) or 1.0)
         if kind.divisor:  # if nothing was selected in the whole batch, divide by 1, so that the loss is 0 and not NaN
             total = total + (total == 0)
-        total = total.to(result.device, result.dtype).expand_as(result).clone()
+        total = copy_to_device(total.to(result.dtype), result.device).expand_as(result).clone()
         return total + (part - part.detach()) if result.requires_grad else total
 
     def _with_whole_numbers(self, site: Site, arguments: Any) -> Any:

@@ -9,8 +9,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from stagewise.errors import ConfigError, listing
+from stagewise.model.state.gradients import accumulate
+from stagewise.parallel import buckets
 from stagewise.parallel.sketches import Sketch, sketches
 from stagewise.runtime.engine.step import Report
 from stagewise.runtime.local_model import LocalModel
@@ -65,10 +68,11 @@ def check_reports(model: LocalModel, reports: Sequence[Report]) -> None:
 
 
 def finish_gradients(model: LocalModel) -> bool:
-    """All-reduce the gradients of the whole parameters that the plan marks for it, and check that the rest agree.
+    """Give each whole parameter the same gradient on all tensor-parallel ranks. All workers must call this.
 
-    Return whether later passes may skip the check. They may not if a gradient was zero or overflowed, which proves
-    nothing. All workers must call this.
+    The gradients that the plan marks for it are all-reduced. The others must agree already, but only up to rounding,
+    since a GPU's kernels do not repeat to the bit. The copies of a weight would drift apart, so all take the first's.
+    Return whether later passes may skip the check that they agree.
     """
     tensor_parallel, layers = model.param_placement.tensor_parallel, model.sliced_layers
     if model.context.tp_size == 1:
@@ -77,10 +81,21 @@ def finish_gradients(model: LocalModel) -> bool:
     for parameter in whole.values():
         if parameter.grad is not None and id(parameter) in layers.summed:
             parameter.grad = tensor_parallel.all_reduce(parameter.grad)
-    if layers.gradients is None:  # an earlier pass has been checked
-        return True
+    is_checked = layers.gradients is None or _check_gradients(model, whole)
+    gradients = [(name, p.grad) for name, p in whole.items() if p.grad is not None and id(p) not in layers.summed]
+
+    def take(name: str, gradient: Tensor) -> None:
+        whole[name].grad = None
+        accumulate(whole[name], gradient)
+
+    buckets.all_gather(model.context.tp_group, "aligning gradients", [] if model.context.tp_rank else gradients, take)
+    return is_checked
+
+
+def _check_gradients(model: LocalModel, whole: dict[str, Tensor]) -> bool:
+    """Refuse gradients that differ. Return False if one was zero or overflowed, which proves nothing."""
     local = {
-        "outputs": layers.gradients,
+        "outputs": model.sliced_layers.gradients or {},
         "parameters": {name: sketch for name, parameter in whole.items() for sketch in sketches(parameter.grad)},
     }
     by_rank = model.context.tp_group.all_gather_object("comparing gradients", pack(local))

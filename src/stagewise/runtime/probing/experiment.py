@@ -242,7 +242,8 @@ class Experiment:
             return False
         has_holder = name in self._model.param_placement.holders
         start = self._runner.borrow(name) if has_holder else self._initial_numbers.get(name, 0)
-        start, *ends = (torch.as_tensor(start if value is None else value).cpu().double() for value in (start, *values))
+        filled = [start if value is None else value for value in (start, *values)]
+        start, *ends = (torch.as_tensor(value, device="cpu").double() for value in filled)
         if len({tensor.shape for tensor in (start, *ends)}) == 1:
             first, second, both, twice = (end - start for end in ends)
             close = functools.partial(torch.allclose, rtol=1e-3, atol=1e-3 * float(both.abs().mean().nan_to_num()))
@@ -256,7 +257,7 @@ def tolerance_of(forwards: Forwards, forward: Forward) -> Tolerance:
     """Return the tolerance for the narrowest float among the model's parameters and this forward's tensors."""
     dtypes = {parameter.dtype for parameter in forwards.model.tensors.parameters.values()}
     dtypes |= {node.dtype for node in forward.trace.nodes.values() if node.derived and not node.weight}
-    return Tolerance.of(dtypes, forwards.model.context.device)
+    return Tolerance.of(dtypes)
 
 
 def _final_nodes(trace: Tracer) -> list[Node]:

@@ -7,12 +7,15 @@ ranks may have stepped and others not: the weights are *torn*, and training stop
 
 import logging
 import math
+import socket
+from collections import Counter
 
 from stagewise.errors import PipelineError, RankError
 from stagewise.model.state import gradients
 from stagewise.parallel import ties
 from stagewise.runtime.model_state.rollback import Backup
 from stagewise.runtime.rank import RankState
+from stagewise.runtime.surveying import calibration
 
 logger = logging.getLogger(__name__)
 
@@ -42,9 +45,7 @@ def update(rank: RankState) -> tuple[float, bool]:
     """
     context, optimization, backup = rank.context, rank.training.optimization, None
     assert optimization is not None
-    if not optimization.has_stepped and all(
-        context.all_gather("the optimizer's step", lambda: _has_room_for_backup(rank))
-    ):
+    if not optimization.has_stepped and _has_room_for_backup(rank):
         clips = rank.options.clip_norm is not None
         backup = context.run_on_all("the optimizer's step", lambda: Backup(rank.model, optimization, clips))
     try:
@@ -96,9 +97,24 @@ def _overflows(rank: RankState, norm: float) -> bool:
 
 
 def _has_room_for_backup(rank: RankState) -> bool:
-    """A backup is in host memory, so it counts against the memory limit only on a CPU."""
-    plan, pp_rank = rank.plan, rank.context.pp_rank
-    if plan.machine is None or rank.context.device.type != "cpu":
-        return True
-    lasting = plan.forecast.lasting[pp_rank]
-    return lasting.total + 2 * lasting.gradients <= plan.machine.limits[pp_rank]
+    """Return whether all workers have the host memory for a backup. All workers must call this."""
+    context, plan = rank.context, rank.plan
+
+    def need() -> tuple[str, int, int]:
+        """Return a name for the memory that this worker's backup would take, its size, and the room there."""
+        if context.device.type != "cpu":  # the script, and the model that it has built, need the host's memory too
+            return socket.gethostname(), rank.held_bytes(), calibration.host_memory() // 4
+        if plan.machine is None:
+            return "", 0, 0
+        lasting = plan.forecast.lasting[context.pp_rank]
+        return (
+            f"rank {context.global_rank}",
+            2 * lasting.gradients,
+            plan.machine.limits[context.pp_rank] - lasting.total,
+        )
+
+    needs = context.all_gather("the optimizer's step", need)
+    taken: Counter[str] = Counter()
+    for memory, size, _ in needs:
+        taken[memory] += size
+    return all(taken[memory] <= room for memory, _, room in needs)

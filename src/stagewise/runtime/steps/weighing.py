@@ -70,7 +70,7 @@ class Weighing:
 
     def _by_labels(self, step_inputs: StepInputs, rows: list[int]) -> StepInputs:
         """Without a probe, take the loss for a mean over the rows, or over the labels if some of them are -100."""
-        labels = self._over_replicas(lambda: list(map(valid_labels, step_inputs.microbatches)))
+        labels = self._over_replicas(lambda: list(map(valid_labels, step_inputs.host_microbatches)))
         if None in labels:
             return step_inputs
         valid = [count for count, _ in labels]

@@ -4,10 +4,10 @@ import math
 import os
 import socket
 import statistics
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,36 +18,59 @@ from stagewise.plan.costs.machine import Machine, Update
 from stagewise.runtime.surveying.failures import MayFail
 from stagewise.runtime.surveying.measure import empty_backward, quickest
 from stagewise.runtime.tracking.meter import Meter
+from stagewise.utils import accelerator
 from stagewise.values.message import Message
 
 _SAMPLE = 2**21  # elements; enough to overflow the caches that a real model would overflow
-_USABLE = 0.92  # the share of a GPU's memory that a plan may use; CUDA, NCCL and fragmentation take the rest
+_NCCL_SAMPLE = 2**24  # elements; NVLink carries fewer in less time than it takes to start a transfer
+_USABLE = 0.92  # the share of a GPU's free memory that a plan may use; workspaces and fragmentation take the rest
 _ALIKE = 1.15  # speeds within this factor count as equal
 _ACTION, _REPLAY, _STEP = 6, 10, 70
 """The engine's overhead for an action, for replaying outer code, and for a step, as multiples of an empty backward."""
 
 
-def machine(context: ParallelContext, limits: Sequence[int] | None, largest: int, replaying: bool) -> Machine:
+class _Worker(NamedTuple):
+    """What each worker tells the others about its hardware."""
+
+    host: str
+    kind: str
+    """The kind of its processor."""
+    memory: str
+    """A name for the memory that it uses, which other workers may share."""
+    available: int
+    """The bytes of that memory that a plan may use, besides those that are `held`."""
+    held: int
+
+
+def machine(
+    context: ParallelContext, limits: Sequence[int] | None, largest: int, replaying: bool, held: int
+) -> Machine:
     """Measure the ranks and their link. All workers must call this together, and only rank 0's result is used.
 
     `limits` are the user's memory limits. `largest` is the number of elements in the largest parameter, which bounds
-    the test message. `replaying` says whether each stage runs the model's outer code.
+    the test message. `replaying` says whether each stage runs the model's outer code. `held` is the bytes that this
+    worker's weights, gradients and optimizer have taken already.
     """
-    workers = context.all_gather("planning", lambda: (socket.gethostname(), *_identity(context.device)))
-    hosts, memory_ids, kinds, capacities = zip(*(workers[rank] for rank in context.pp_group.members), strict=True)
-    sharers = Counter(memory_id for _, memory_id, _, _ in workers)
-    shares = (capacity // sharers[memory_id] for memory_id, capacity in zip(memory_ids, capacities, strict=True))
+    workers = context.all_gather("planning", lambda: _describe(context.device, held))
+    hosts = [workers[rank].host for rank in context.pp_group.members]
+    kinds = [workers[rank].kind for rank in context.pp_group.members]
+    shares = _memory_shares(workers)
+    per_rank = context.dp_size * context.tp_size  # the workers of one pipeline rank all follow the same plan
+    shares = [min(shares[start : start + per_rank]) for start in range(0, len(shares), per_rank)]
 
     speeds = [1.0] * context.pp_size
     # Look at the workers of all replicas, since all of them must make the same collective calls.
-    if len({kind for _, _, kind, _ in workers}) > 1:
+    if len({worker.kind for worker in workers}) > 1:
         seconds = context.all_gather_pp("planning", lambda: _matmul_seconds(context.device))
         medians = [statistics.median(s for s, k in zip(seconds, kinds, strict=True) if k == kind) for kind in kinds]
         speeds = [1.0 if 1 / _ALIKE < medians[0] / median < _ALIKE else medians[0] / median for median in medians]
 
     # Time a link between two hosts if there is one, since it is the slowest.
     sender = next((rank for rank in range(context.pp_size - 1) if hosts[rank] != hosts[rank + 1]), 0)
-    elements = min(_SAMPLE, max(largest, 2**12)) // 8
+    if context.pp_group.name == "nccl":
+        elements = min(_NCCL_SAMPLE, max(largest, 2**12))
+    else:
+        elements = min(_SAMPLE, max(largest, 2**12)) // 8
     one_way = [_round_trip(context, sender, size) / 2 for size in (1, elements)]
     latency, large_seconds = context.all_gather_pp("planning", lambda: one_way)[sender]
 
@@ -96,15 +119,33 @@ def _try_optimizer(factory: Callable[[Any], Any], like: Tensor, side: int, count
     return seconds, meter.live, meter.peak - meter.live
 
 
-def _identity(device: torch.device) -> tuple[str, str, int]:
-    """Return a name for the memory that this worker uses, the kind of its processor, and the bytes of that memory."""
+def _describe(device: torch.device, held: int) -> _Worker:
+    """Describe this worker. Of a GPU only the free memory counts, since other models and programs may be using it."""
+    host = socket.gethostname()
     if device.type == "cuda":
-        gpu = torch.cuda.get_device_properties(device)
-        return str(gpu.uuid), gpu.name, int(_USABLE * gpu.total_memory)
+        gpu = accelerator.describe(device)
+        return _Worker(host, gpu.name, gpu.uuid, int(_USABLE * accelerator.free_memory(device)), held)
+    return _Worker(host, f"{host}, {torch.get_num_threads()} threads", host, host_memory(), 0)
+
+
+def host_memory() -> int:
+    """Return the bytes of the host's memory, or of the container's limit if that is lower."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with MayFail("No container's memory limit can be read, so planning assumes the host's memory"):
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return socket.gethostname(), f"{socket.gethostname()}, {torch.get_num_threads()} threads", memory
+        return min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return memory
+
+
+def _memory_shares(workers: list[_Worker]) -> list[int]:
+    """Return the bytes that each worker may use. Those that share a memory get equal parts of it."""
+    sharers = defaultdict(list)
+    for worker in workers:
+        sharers[worker.memory].append(worker)
+    shares = {
+        memory: (min(worker.available for worker in group) + sum(worker.held for worker in group)) // len(group)
+        for memory, group in sharers.items()
+    }
+    return [shares[worker.memory] for worker in workers]
 
 
 def _matmul_seconds(device: torch.device) -> float:
@@ -140,5 +181,5 @@ def _host_link(device: torch.device) -> float:
     if device.type != "cuda":
         return 0.0
     source = torch.empty(2**24, dtype=torch.uint8, device=device)
-    target = torch.empty(2**24, dtype=torch.uint8).pin_memory()
+    target = accelerator.host_buffer(len(source), device)
     return len(source) / quickest(device, lambda: target.copy_(source, non_blocking=True))

@@ -13,8 +13,8 @@ from stagewise import private
 from stagewise.plan.units import Cost, Footprint
 from stagewise.runtime.autograd.split_layers import DeferredWeightGrad
 from stagewise.runtime.autograd.weight_gradients import WeightGradients, calls_per_matmul
-from stagewise.runtime.engine.timing import clock
 from stagewise.runtime.tracking.meter import Meter, bytes_in, storages_in
+from stagewise.utils.accelerator import clock
 from stagewise.values import mutable
 from stagewise.values.nested import leaves, tensors_in
 

@@ -27,11 +27,11 @@ from stagewise.plan.units import Footprint, Unit, Value
 from stagewise.runtime.autograd.boundary import storage_of
 from stagewise.runtime.autograd.unused import walk_graph
 from stagewise.runtime.engine.step import Goal
-from stagewise.runtime.engine.timing import clock
 from stagewise.runtime.losses.output import add_main_loss, has_own_loss, loss_of
 from stagewise.runtime.surveying.costs import Costs
 from stagewise.runtime.surveying.remote_weights import RemoteWeights
 from stagewise.runtime.tracking.meter import bytes_in
+from stagewise.utils.accelerator import clock
 from stagewise.values.nested import tensors_in
 
 

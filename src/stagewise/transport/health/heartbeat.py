@@ -198,6 +198,10 @@ class _RankWatch:
         self.report, self._silence = report, Stopwatch()
         self._last_seen_running = 0.0
 
+    def is_falling_silent(self, grace: float) -> bool:
+        """Return whether the rank has been silent for most of the time that it may be, and is not known to be stuck."""
+        return not self.report.overdue and self._silence.read() > grace + self.report.limit / 2
+
     def fault(self, grace: float) -> str:
         """Describe what is wrong with the rank, or return an empty string. A report may come `grace` seconds late."""
         silence = self._silence.read() - grace
@@ -239,8 +243,11 @@ class Monitor:
         for rank, report in reports.items():
             if rank not in self._watches or self._watches[rank].report.beat != report.beat:
                 self._watches[rank] = _RankWatch(report)
-        for rank, watch in self._watches.items():
-            if fault := watch.fault(grace):
+        faults = {rank: fault for rank, watch in self._watches.items() if (fault := watch.fault(grace))}
+        # A rank may be overdue only because its GPU waits for a transfer of a silent one, which is then at fault.
+        is_any_falling_silent = any(watch.is_falling_silent(grace) for watch in self._watches.values())
+        for rank, fault in faults.items():
+            if not (is_any_falling_silent and self._watches[rank].report.overdue):
                 raise stuck_error(rank, fault, {peer: self._watches[peer].report.status for peer in self._watches})
 
 

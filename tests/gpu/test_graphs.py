@@ -1,0 +1,161 @@
+"""`cuda_graphs=True`: replays give what eager runs give, and the plan says which stages are not replayed."""
+
+import contextlib
+import functools
+
+import language_models
+import pytest
+import simulated_cuda
+import torch
+import torch.nn.functional as F
+from graph_cases import GRAPH_CASES, compare_with_eager, eager_stages, follow, steps
+from grids import assert_near
+from language_models import FAMILIES, assert_matches_unsplit, batch, on_gpus
+from oracle import SCHEDULES, mlp, pipeline, rows
+from torch import nn
+
+from stagewise.runtime.cuda_graphs.replay import MAX_CAPTURED
+from stagewise.runtime.cuda_graphs.slot import Slot
+
+graphed = functools.partial(pipeline, device="cuda", cuda_graphs=True, microbatches=4)
+
+
+@pytest.fixture
+def replayed(monkeypatch):
+    """Collect the slot of each forward that is replayed in this process."""
+    slots = []
+
+    def forward(slot, *arguments, replay=Slot.forward):
+        slots.append(slot)
+        return replay(slot, *arguments)
+
+    monkeypatch.setattr(Slot, "forward", forward)
+    return slots
+
+
+@pytest.mark.parametrize("name", GRAPH_CASES)
+@pytest.mark.parametrize("schedule", ["1f1b", "zb_v"])
+def test_case(name, schedule):
+    GRAPH_CASES[name](functools.partial(graphed, schedule=schedule))
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_every_schedule_replays_every_action(replayed, schedule):
+    with graphed(layers := mlp(), schedule) as pipe:
+        follow(pipe, layers, steps(3))
+        assert len(replayed) == 4 * len(pipe.plan.stages) and not eager_stages(pipe)
+    assert all(len(graphs) == 1 for slot in replayed for graphs in slot.graphs.values())
+
+
+def test_only_a_few_shapes_are_captured_and_they_share_their_memory(replayed):
+    with graphed(layers := mlp(2), ranks=1, microbatches=1) as pipe:
+        follow(pipe, layers, [rows(count) for count in range(1, MAX_CAPTURED + 3)] * 3)
+        assert eager_stages(pipe) == ["stage 0 runs eagerly: only the first 8 kinds of input that recur are captured."]
+    assert len(replayed) == MAX_CAPTURED and len({slot.pool for slot in replayed}) == 1
+
+
+def test_compiled_units(replayed):
+    with graphed(layers := [nn.Linear(6, 6), *mlp()], "zb_v", compile=True) as pipe:
+        follow(pipe, layers, steps())
+        assert not eager_stages(pipe) and len(replayed) == 2 * 16
+
+
+class Querying(nn.Module):
+    """It spoils a capture in a way that only CUDA notices."""
+
+    def forward(self, x):
+        torch.cuda.current_stream().query()
+        return x
+
+
+def test_all_goes_on_after_a_capture_that_cuda_refuses():
+    (remark,) = compare_with_eager(graphed, [nn.Dropout(), *mlp(6), Querying()], steps())
+    assert remark.startswith("stage 1 runs eagerly: capturing failed")
+
+
+def test_a_switch_of_torch_is_not_missed(replayed):
+    with graphed(layers := mlp()) as pipe:
+        follow(pipe, layers, steps(3))
+        replayed.clear()
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+            follow(pipe, layers, steps(1))
+        assert not replayed
+        follow(pipe, layers, steps(1))
+        assert len(replayed) == 8
+
+
+def mixed_batches(count):
+    """In each, some microbatches have padding and some have none, for which transformers takes another path."""
+    return [batch(padded=padded) for padded in (4, 2, 6, 4, 8, 0)[:count]]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_language_model_with_padding_matches_the_unsplit_one(replayed, family):
+    model = language_models.build(family)
+    with on_gpus(model, cuda_graphs=True) as pipe:
+        for arguments in mixed_batches(6):
+            assert_matches_unsplit(pipe, model, arguments)
+        assert_matches_unsplit(pipe, model, {name: value.cuda() for name, value in batch(padded=3).items()})
+        assert not eager_stages(pipe) and len(replayed) == 5 * 16
+
+
+def assert_replays_as_eager(model, batches, tolerance=5e-5, **options):
+    with on_gpus(model, cuda_graphs=True, seed=1, **options) as pipe, on_gpus(model, seed=1, **options) as eager:
+        for arguments in batches:
+            got, expected = pipe.forward_backward(**arguments), eager.forward_backward(**arguments)
+            assert got.loss == pytest.approx(expected.loss, rel=tolerance)
+            assert_near(pipe.gradients(), eager.gradients(), tolerance)
+            pipe.zero_grad()
+            eager.zero_grad()
+        assert not eager_stages(pipe)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_language_model_with_dropout_draws_as_in_an_eager_run(replayed, family, checkpointing):
+    assert_replays_as_eager(language_models.build(family, 0.2, checkpointing), mixed_batches(4))
+    assert len(replayed) == 2 * 16
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_language_model_in_mixed_precision(replayed, family):
+    """Another draw anywhere would change the gradients by far more than the tolerance."""
+    assert_replays_as_eager(language_models.build(family, 0.2, True), mixed_batches(4), 1e-2, precision="bf16")
+    assert len(replayed) == 2 * 16
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize(("family", "checkpointing"), [("llama", False), ("gpt2", True)])
+def test_a_compiled_language_model(replayed, family, checkpointing):
+    model = language_models.build(family, 0.2, checkpointing, num_hidden_layers=2, use_cache=False)
+    assert_replays_as_eager(model, mixed_batches(4), schedule="1f1b", compile=True)
+    assert len(replayed) == 2 * 8
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_a_language_model_without_a_mask(replayed, use_cache):
+    batches = [{"input_ids": ids, "labels": ids} for ids in torch.randint(3, 64, (3, 8, 16))]
+    assert_replays_as_eager(language_models.build("gpt2", 0.2, use_cache=use_cache), batches)
+    assert len(replayed) == 16
+
+
+def test_a_batch_without_padding_keeps_flash_attention_under_capture(monkeypatch):
+    masks = []
+
+    def attention(*args, attend=F.scaled_dot_product_attention, **kwargs):
+        masks.append((torch.cuda.is_current_stream_capturing(), kwargs["attn_mask"]))
+        return attend(*args, **kwargs)
+
+    model = language_models.build("llama")
+    with on_gpus(model, cuda_graphs=True) as pipe:
+        pipe.forward_backward(**batch(padded=0))
+        monkeypatch.setattr(F, "scaled_dot_product_attention", attention)
+        pipe.forward_backward(**batch(padded=0))
+    assert {(capturing, mask is None) for capturing, mask in masks} == {(False, True), (True, True)}
+
+
+def test_a_capture_does_not_read_the_generator(replayed):
+    """In torch 2.14, that waits for the device."""
+    with simulated_cuda.lazy_generator_state() if simulated_cuda.is_active() else contextlib.nullcontext():
+        assert_replays_as_eager(language_models.build("gpt2", 0.2, checkpointing=True), mixed_batches(3))
+    assert len(replayed) == 16
