@@ -55,7 +55,13 @@ def test_the_plan_counts_the_peak(tmp_path, options):
         import language_models, simulated_cuda
         from graph_cases import eager_stages
         from grids import adam
+        from stagewise.plan import forecast
         scale = 1 if simulated_cuda.is_active() else 8  # a GPU's workspaces and rounding would dwarf the smaller model
+        if simulated_cuda.is_active():  # it has no workspaces
+            forecast._SLOT_OVERHEAD = 0
+        weight = torch.ones(64, 64, device=RANK % torch.cuda.device_count(), requires_grad=True)
+        torch.nn.functional.linear(weight, weight, weight[0]).sum().backward()
+        workspaces = torch.cuda.memory_allocated(weight.device)  # the plan leaves a margin for these
         model = language_models.build("llama", hidden_size=128 * scale, intermediate_size=384 * scale, use_cache=False)
         batches = [language_models.batch(16, length * scale) for length in (64, 64, 64, 64, 63)]
         with make(model, loss_fn=None, optimizer=adam, microbatches=4, **{options}) as pipe:
@@ -68,7 +74,8 @@ def test_the_plan_counts_the_peak(tmp_path, options):
             kept_by_graphs = unallocated if pipe.plan.grid.cuda_graphs else 0
             pipe.train_step(**batches[-1])
             planned, peak = pipe.plan.predicted.memory[RANK].total, torch.cuda.max_memory_allocated() + kept_by_graphs
-            print(f"planned {{planned}}, counted {{peak}}")
+            peak -= workspaces
+            print(f"planned {{planned}}, counted {{peak}}", flush=True)
             assert 0.7 * planned <= peak <= 1.1 * planned, (planned, peak)
             assert not eager_stages(pipe)
             finished(pipe)

@@ -27,4 +27,5 @@ def finished(pipe):
 def over_nccl(folder, ranks, source, *arguments):
     """Each rank must print "finished on nccl". `START` says what the script can use."""
     output = job(write(folder, START + textwrap.dedent(source)), ranks, *arguments, timeout=380)
-    assert output.count("finished on nccl") == ranks, output
+    print(output)
+    assert output.count("finished on nccl") == ranks

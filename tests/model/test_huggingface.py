@@ -132,6 +132,18 @@ def test_generation_between_training_steps(name, schedule):
             pipe.copy_to(model)
 
 
+@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("schedule", ["1f1b", "zb_v"])
+def test_a_static_cache_gives_the_plain_models_logits(name, schedule):
+    """Its length is a tensor, which one rank changes in place and all read."""
+    model = build(name).eval()
+    inputs = prompts(left=not model.config.is_encoder_decoder) | {"max_new_tokens": 5, "min_new_tokens": 5}
+    inputs |= {"cache_implementation": "static", "return_dict_in_generate": True, "output_logits": True}
+    with piped(model, schedule) as pipe:
+        for _ in range(2):
+            torch.testing.assert_close(pipe.generate(**inputs).logits, model.generate(**inputs).logits)
+
+
 def test_each_stage_keeps_its_own_cache():
     model, lengths = build("llama"), []
     for layer in model.model.layers:

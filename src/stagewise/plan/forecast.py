@@ -17,6 +17,7 @@ from stagewise.plan.units import LARGE, Cost, total
 
 _UNMEASURED = Cost(1e-3, 1e-3, 1e-3, 2e-3)
 _MESSAGES_IN_FLIGHT = 2  # on each edge, as a rule
+_SLOT_OVERHEAD = 2**26  # bytes for cuBLAS's workspace, and for rounding, in each memory pool of CUDA graphs
 
 
 class Score(NamedTuple):
@@ -194,7 +195,8 @@ class Forecast:
         activations = self.activations[stage]
         # The inputs, the results and the gradients of both are copied to and from tensors that stay in place.
         static = 2 * (activations.inputs + self._stage_units[stage][-1].footprint.result)
-        return max(itertools.accumulate(changes)) * (max(activations.whole_peak, activations.split_peak) + static)
+        peak = max(activations.whole_peak, activations.split_peak)
+        return max(itertools.accumulate(changes)) * (peak + static + _SLOT_OVERHEAD)
 
     def _activation_peak(self, rank: int, modes: tuple[tuple[int, str], ...]) -> int:
         """Walk through the rank's actions, and return its peak activation bytes. `modes` pairs stages with modes."""

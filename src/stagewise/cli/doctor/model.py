@@ -10,12 +10,14 @@ from stagewise.cli.gpt import VOCABULARY, Embedding
 
 TENSOR_PLAN = {"*.up": "colwise", "*.down": "rowwise"}
 
+freed: list[bool] = []
+
 _WIDTH = 32
 _LENGTH = 16
 
 
 class Block(nn.Module):
-    """A residual MLP. With `watch_offloading`, it logs as the metric "freed" whether an activation was offloaded."""
+    """A residual MLP. With `watch_offloading`, its backward notes in `freed` whether an activation was offloaded."""
 
     def __init__(self, hidden: int, watch_offloading: bool) -> None:
         super().__init__()
@@ -26,12 +28,12 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.down(nn.functional.gelu(self.up(self.norm(x))))
-        if self.watch_offloading:
+        if self.watch_offloading and x.requires_grad:
             saved = x.repeat(64, 1, 1, 1)  # Even one row is now above the 64 KiB from which tensors are offloaded.
             storage = weakref.ref(saved.untyped_storage())
             x = x + saved.sin().mean(0)
-            del saved  # Backward needs its values, so its memory is freed only if they have been copied elsewhere.
-            sw.log_metric("freed", float(x.requires_grad and storage() is None))
+            # Backward needs its values, so its memory is free by then only if they have been copied elsewhere.
+            x.register_hook(lambda _: freed.append(storage() is None))
         return x
 
 

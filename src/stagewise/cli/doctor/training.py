@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import stagewise as sw
 from stagewise.cli.doctor.job import Finding, Job, Skip
-from stagewise.cli.doctor.model import TENSOR_PLAN, batch, tiny_model
+from stagewise.cli.doctor.model import TENSOR_PLAN, batch, freed, tiny_model
 from stagewise.cli.gpt import next_character_loss
 from stagewise.utils import accelerator
 
@@ -55,9 +55,11 @@ def offload(job: Job) -> Finding:
     """Check offloading, and that it frees the activation that each block watches."""
     with _trained(job, tiny_model(job.size, watch_offloading=True), recompute="offload") as (pipe, finding):
         inputs, target = batch(_ROWS, seed=0)
-        freed = pipe.forward_backward(inputs, target=target).metrics["freed"]
-    if freed < 0.999:
-        raise sw.PipelineError(f"Only {freed:.0%} of the watched activations were offloaded.")
+        freed.clear()
+        pipe.forward_backward(inputs, target=target)
+    watched = [was_freed for notes in job.all_gather("freed", freed) for was_freed in notes]
+    if (share := sum(watched) / max(len(watched), 1)) < 1:
+        raise sw.PipelineError(f"Only {share:.0%} of the watched activations were offloaded.")
     return finding._replace(note=f"{finding.note}, activations offloaded")
 
 

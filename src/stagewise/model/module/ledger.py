@@ -128,7 +128,7 @@ class Ledger:
                     handle.copy_(real)
                 else:
                     vars(handle).pop("place", None)
-                    private.become(handle, real.view_as(real) if _is_dense(real) else real.clone())
+                    private.become(handle, _alias_of(real))
                     if record.real is None and real.requires_grad and _is_dense(real):
                         record.real = real
                         self._by_id[id(real)] = record
@@ -154,6 +154,14 @@ class Ledger:
             self._by_id[id(real)] = record
         self._next_number = max(self._next_number, number + 1)
         return record
+
+
+def _alias_of(tensor: Tensor) -> Tensor:
+    """Return another object for the same values and the same gradient."""
+    if not _is_dense(tensor):
+        return tensor.clone()
+    # A cache outlasts the forward. If it were a view, the next forward's changes would be replayed on its base.
+    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach()
 
 
 def _is_dense(tensor: Tensor) -> bool:

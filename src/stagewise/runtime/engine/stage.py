@@ -148,6 +148,7 @@ class StageRun:
     def expect_backward(self, microbatch: int) -> None:
         """Start to bring the microbatch's offloaded activations back to the device."""
         if microbatch in self.offloads:
+            self._outputs.departures = []  # the plan has room for one microbatch in transit
             self.offloads.pop(microbatch).fetch()
 
     def backward(self, microbatch: int, gradients: Messages, split: bool) -> Messages:

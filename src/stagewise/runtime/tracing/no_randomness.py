@@ -3,6 +3,7 @@
 A seed is not enough, since the numbers that a generator gives to a row depend on how many rows come before it.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,8 @@ from torch import Tensor
 from stagewise import private
 from stagewise.runtime.tracing.means import arguments_of
 
-_LEFT_RANDOM = ("randperm",)  # a permutation cannot be constant, and one of the rows really does mix them
+_LEFT_RANDOM = ("randperm", "_cudnn_init_dropout_state")
+"""A permutation cannot be constant, and one of the rows really does mix them. torch keeps cuDNN's state for later."""
 
 
 class NoRandomness(private.DispatchMode):
@@ -30,7 +32,8 @@ class NoRandomness(private.DispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded in getattr(function, "tags", ()):
+        # The backwards of some fused kernels repeat their forward's dropout, and are not tagged as random.
+        if torch.Tag.nondeterministic_seeded in getattr(function, "tags", ()) or _rate_argument(function):
             return self._without_randomness(function, arguments_of(function, args, kwargs))
         if self._on_batch_norm and "batch_norm" in function.__name__:
             named = arguments_of(function, args, kwargs)
@@ -46,11 +49,10 @@ class NoRandomness(private.DispatchMode):
 
     def _without_randomness(self, function: Any, named: dict[str, Any]) -> Any:
         name = function.__name__.partition(".")[0].rstrip("_")
-        rates = ["p"] if name == "native_dropout" else ["dropout_p", "dropout"]
-        rate = next((key for key in rates if key in private.argument_names(function)), None)
-        if rate:
+        if rate := _rate_argument(function):
             self.drew |= bool(named.get(rate))
-            return function(**named | {rate: 0.0})
+            # cuDNN's recurrent layers refuse a state for dropout if there is none.
+            return function(**named | {rate: 0.0} | ({"dropout_state": None} if "dropout_state" in named else {}))
         self.drew = True
         if name == "rrelu_with_noise":
             return function(**named | {"training": False})
@@ -68,3 +70,13 @@ class NoRandomness(private.DispatchMode):
         if name.startswith(("randint", "random")):
             return result.fill_(named.get("low", named.get("from", 0)))
         return result.fill_(0.5)
+
+
+@functools.cache
+def _rate_argument(function: Any) -> str:
+    """Return the name of the argument that gives an operator's rate of dropout, or "" if it has none."""
+    name = function.__name__.partition(".")[0]
+    if name in _LEFT_RANDOM:
+        return ""
+    rates = ["p"] if name == "native_dropout" else ["dropout_p", "dropout"]
+    return next((key for key in rates if key in private.argument_names(function)), "")
