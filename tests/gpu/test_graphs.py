@@ -9,8 +9,7 @@ import simulated_cuda
 import torch
 import torch.nn.functional as F
 from graph_cases import GRAPH_CASES, compare_with_eager, eager_stages, follow, steps
-from grids import assert_near
-from language_models import FAMILIES, assert_matches_unsplit, batch, on_gpus
+from language_models import FAMILIES, assert_matches_unsplit, assert_replays_as_eager, batch, on_gpus
 from oracle import SCHEDULES, mlp, pipeline, rows
 from torch import nn
 
@@ -97,17 +96,6 @@ def test_a_language_model_with_padding_matches_the_unsplit_one(replayed, family)
             assert_matches_unsplit(pipe, model, arguments)
         assert_matches_unsplit(pipe, model, {name: value.cuda() for name, value in batch(padded=3).items()})
         assert not eager_stages(pipe) and len(replayed) == 5 * 16
-
-
-def assert_replays_as_eager(model, batches, tolerance=5e-5, **options):
-    with on_gpus(model, cuda_graphs=True, seed=1, **options) as pipe, on_gpus(model, seed=1, **options) as eager:
-        for arguments in batches:
-            got, expected = pipe.forward_backward(**arguments), eager.forward_backward(**arguments)
-            assert got.loss == pytest.approx(expected.loss, rel=tolerance)
-            assert_near(pipe.gradients(), eager.gradients(), tolerance)
-            pipe.zero_grad()
-            eager.zero_grad()
-        assert not eager_stages(pipe)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

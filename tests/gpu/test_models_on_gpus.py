@@ -7,10 +7,11 @@ import simulated_cuda
 import torch
 import torch.nn.functional as F
 from grids import adam
-from language_models import FAMILIES, assert_matches_unsplit, batch, on_gpus
+from language_models import FAMILIES, assert_matches_unsplit, assert_replays_as_eager, batch, on_gpus
 from oracle import pipeline
 from torch import nn
 
+from stagewise.runtime.tracing.no_randomness import NoRandomness
 from stagewise.utils import switches
 
 OPTIONS = {
@@ -133,3 +134,20 @@ def test_tf32_is_not_taken_for_a_fault(request, make, shape, fixtures):
 def test_tf32_does_not_fail_a_right_tensor_parallel_plan(tf32):
     with on_gpus(language_models.build("llama", hidden_size=256, head_dim=64), tensor_parallel=2) as pipe:
         assert pipe.verify(**batch()).reference == "the whole batch"
+
+
+def test_dropout_that_is_held_still_drops_nothing():
+    """A GPU draws from (0, 1] and keeps what is below 1 - p, so it takes many elements to show one that is dropped."""
+    ones = torch.ones(2**10 if simulated_cuda.is_active() else 2**29, dtype=torch.float16, device="cuda")
+    with NoRandomness():
+        assert torch.equal(F.dropout(ones, 0.5), ones)
+
+
+@pytest.mark.skipif(simulated_cuda.is_active(), reason="the simulated device has no fused attention")
+@pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+def test_each_kernel_of_attention_with_dropout(kernel):
+    model, arguments = language_models.build("gpt2", 0.3).bfloat16(), batch(padded=0)
+    with nn.attention.sdpa_kernel(getattr(nn.attention.SDPBackend, kernel)):
+        with on_gpus(model) as pipe:
+            assert pipe.verify(**arguments).reference == "the whole batch"
+        assert_replays_as_eager(model, [arguments] * 3, 2e-2)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from graph_cases import eager_stages
 from grids import assert_near
 from oracle import gradients_of, pipeline
 
@@ -45,3 +46,15 @@ def assert_matches_unsplit(pipe, model, arguments, tolerance=5e-5):
     pipe.zero_grad()
     assert pipe.forward_backward(**arguments).loss == pytest.approx(loss.item(), rel=tolerance)
     assert_near(pipe.gradients(), gradients_of(model, loss), tolerance)
+
+
+def assert_replays_as_eager(model, batches, tolerance=5e-5, **options):
+    """Compare a pipeline with CUDA graphs to one without, for a model that draws random numbers."""
+    with on_gpus(model, cuda_graphs=True, seed=1, **options) as pipe, on_gpus(model, seed=1, **options) as eager:
+        for arguments in batches:
+            got, expected = pipe.forward_backward(**arguments), eager.forward_backward(**arguments)
+            assert got.loss == pytest.approx(expected.loss, rel=tolerance)
+            assert_near(pipe.gradients(), eager.gradients(), tolerance)
+            pipe.zero_grad()
+            eager.zero_grad()
+        assert not eager_stages(pipe)

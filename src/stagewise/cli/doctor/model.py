@@ -5,7 +5,6 @@ import weakref
 import torch
 from torch import Tensor, nn
 
-import stagewise as sw
 from stagewise.cli.gpt import VOCABULARY, Embedding
 
 TENSOR_PLAN = {"*.up": "colwise", "*.down": "rowwise"}

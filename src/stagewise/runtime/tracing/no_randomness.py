@@ -51,8 +51,11 @@ class NoRandomness(private.DispatchMode):
         name = function.__name__.partition(".")[0].rstrip("_")
         if rate := _rate_argument(function):
             self.drew |= bool(named.get(rate))
-            # cuDNN's recurrent layers refuse a state for dropout if there is none.
-            return function(**named | {rate: 0.0} | ({"dropout_state": None} if "dropout_state" in named else {}))
+            if name == "native_dropout":  # even at a rate of 0, a GPU's kernel drops a few elements in 100 million
+                named["train"] = False
+            if "dropout_state" in named:  # cuDNN's recurrent layers refuse one if there is no dropout
+                named["dropout_state"] = None
+            return function(**named | {rate: 0.0})
         self.drew = True
         if name == "rrelu_with_noise":
             return function(**named | {"training": False})
