@@ -13,7 +13,6 @@ import contextlib
 import functools
 import logging
 import numbers
-import operator
 import sys
 import types
 from collections import Counter
@@ -29,7 +28,7 @@ from stagewise.plan.plan import Plan
 from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.model_state.rerun import Rerun
 from stagewise.runtime.tracking.attributes import Attributes
-from stagewise.runtime.tracking.variables import Variable, assign, by_name, differ, explore, variables
+from stagewise.runtime.tracking.variables import Readings, Variable, assign, by_name, differ, explore, variables
 from stagewise.values import mutable
 from stagewise.values.message import pack, unpack
 from stagewise.values.nested import map_tensors
@@ -69,8 +68,8 @@ class SharedState:
             id(v.store): name for name, v in candidates.items() if v.attribute and v.store is not None
         }
         """The names of the modules' containers, by id. `Attributes` takes a stage's writes out, and reports them."""
-        self._readings = _Readings(list(self._watched.values()))
-        self._at_start = self._readings.values
+        self._readings = Readings(list(self._watched.values()), in_step=True)
+        self._at_start = self._readings.latest
         self._unaudited: dict[Hashable, _Change] = {}
         """One change of each kind that no audit has covered yet."""
         self._audited: list[_Change] = []
@@ -87,8 +86,7 @@ class SharedState:
 
     def begin(self) -> None:
         """Start a pass. Whatever has changed since the last one is the caller's doing, and needs no audit."""
-        self._refresh()
-        self._at_start = self._readings.values
+        self._at_start = self._readings.read()
         # `_unaudited` stays, since the changes of a pass that has failed are still in the variables.
         self._unaudited_code = set()
 
@@ -96,13 +94,14 @@ class SharedState:
     def watching(self, attributes: Attributes, stage: int, backward: bool, microbatch: int) -> Iterator[None]:
         """Note what an action of a real pass changes."""
         if self._model.options.launch == "inline":  # other ranks have run meanwhile, with the same globals
-            self._refresh()
+            self._readings.read()
         has_changed = any(change.name in self._watched for change in self._audited)
         with self._tracing(stage) if has_changed else contextlib.nullcontext():
             yield
-        before = self._readings.values
-        if self._refresh():
-            for (name, variable), old, new in zip(self._watched.items(), before, self._readings.values, strict=True):
+        before = self._readings.latest
+        after = self._readings.read()
+        if after is not before:
+            for (name, variable), old, new in zip(self._watched.items(), before, after, strict=True):
                 if differ(old, new):
                     self._note(_Change(name, stage, microbatch, *_difference(variable, old, new)), backward)
         if not backward:
@@ -202,13 +201,6 @@ class SharedState:
             return []
         return {key: value for key, value in change.added.items() if all(key not in added for added in replayed)}
 
-    def _refresh(self) -> bool:
-        """Read the watched variables again if any has changed, and return whether one has."""
-        changed = self._readings.are_stale()
-        if changed:
-            self._readings = _Readings(list(self._watched.values()))
-        return changed
-
     def _note(self, change: _Change, backward: bool) -> None:
         """Ask for an audit of a change, unless one of its kind has been audited."""
         if isinstance(change.added, dict):
@@ -249,24 +241,6 @@ class SharedState:
         finally:
             sys.settrace(None)
         self._unaudited_code |= reached - self._audited_code
-
-
-class _Readings:
-    """The values of some variables at one moment, with a test for changes that has no Python loop over their items."""
-
-    def __init__(self, watched: list[Variable]) -> None:
-        self._containers = mutable.Watch(variable.store for variable in watched if variable.store is not None)
-        self._readers = [variable.content.glance for variable in watched if variable.content]
-        self._readers += [variable.read for variable in watched if variable.store is None and not variable.content]
-        self._objects = self._read_objects()
-        self.values = [variable.read() for variable in watched]
-
-    def are_stale(self) -> bool:
-        return bool(self._containers.changed()) or not all(map(operator.is_, self._read_objects(), self._objects))
-
-    def _read_objects(self) -> list[Any]:
-        """Return one object for each variable that is no container. It stays the same object until a change."""
-        return [read()[0] for read in self._readers]
 
 
 def _assignable(reachable: list[Variable], codes: list[types.CodeType]) -> list[Variable]:

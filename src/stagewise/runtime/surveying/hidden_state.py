@@ -8,8 +8,6 @@ barred only if the result differs.
 
 import contextlib
 import dataclasses
-import itertools
-import operator
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -22,7 +20,7 @@ from stagewise.model.scope import Call
 from stagewise.plan.units import Unit
 from stagewise.runtime.surveying.failures import MayFail
 from stagewise.runtime.surveying.survey import AroundUnit, with_cuts_barred
-from stagewise.runtime.tracking.variables import Variable, differ, preserved, variables
+from stagewise.runtime.tracking.variables import Readings, Variable, differ, preserved, variables
 from stagewise.values import mutable
 
 Rerun = Callable[[AroundUnit], list[Tensor]]
@@ -42,32 +40,6 @@ class _Change(NamedTuple):
     """Whether outer code made the change, and not a unit."""
 
 
-class _Reader:
-    """Reads all variables quickly. That happens around every unit, and a deep model has thousands.
-
-    Few of them ever change. So all modules' attributes are first compared by identity, without a loop in Python, and
-    are read one by one only if any differs. An unchanged value stays the same list, which makes later comparisons free.
-    """
-
-    def __init__(self, root: nn.Module, watched: list[Variable]) -> None:
-        self._variables = watched
-        self._dicts = [vars(module) for module in root.modules()]
-        dict_ids = set(map(id, self._dicts))
-        self._outside_dicts = [index for index, variable in enumerate(watched) if variable.owner not in dict_ids]
-        self._contents: list[Any] = []
-        self._values: list[list[Any]] = [[] for _ in watched]
-
-    def read(self) -> list[list[Any]]:
-        dicts, chain = self._dicts, itertools.chain.from_iterable
-        contents = [*map(len, dicts), *chain(dicts), *chain(map(dict.values, dicts))]
-        stale = self._outside_dicts if _identical(contents, self._contents) else range(len(self._variables))
-        self._contents = contents
-        for index in stale:
-            if not _identical(value := self._variables[index].read(), self._values[index]):
-                self._values[index] = value
-        return list(self._values)
-
-
 class HiddenState:
     """Watches the Python variables that a model and its loss can reach.
 
@@ -77,7 +49,7 @@ class HiddenState:
     def __init__(self, front: FrontEnd, loss_fn: Any) -> None:
         self._front = front
         self._variables = variables(front.root, [*front.layers().values(), loss_fn])
-        self._read = _Reader(front.root, self._variables).read
+        self._read = Readings(self._variables).read
         self._initial = self._read()
         self._latest = list(self._initial)
         self._changes: list[_Change] = []
@@ -199,10 +171,6 @@ class HiddenState:
         for variable, current, value in zip(self._variables, self._read(), values, strict=True):
             if current is not value and variable.owner not in skip and differ(current, value):
                 variable.write(value)
-
-
-def _identical(a: list[Any], b: list[Any]) -> bool:
-    return len(a) == len(b) and all(map(operator.is_, a, b))
 
 
 def _reproduces(expected: list[Tensor], rerun: Rerun, around_unit: AroundUnit) -> bool:

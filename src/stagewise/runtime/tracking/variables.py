@@ -55,6 +55,36 @@ class Variable(NamedTuple):
         return self.owner, self.name
 
 
+class Readings:
+    """Reads many variables quickly. A deep model has thousands, which are read around every unit or action.
+
+    Few of them ever change. So all containers are first compared in one sweep, without a loop in Python over their
+    items. With `in_step`, tensors are checked by `TensorContent.glance`, which does not wait for a GPU.
+    """
+
+    def __init__(self, watched: list[Variable], in_step: bool = False) -> None:
+        self._watched = watched
+        self._stores = mutable.Watch(variable.store for variable in watched if variable.store is not None)
+        self._readers = [v.content.glance if v.content and in_step else v.read for v in watched if v.store is None]
+        self._objects = [read()[0] for read in self._readers]
+        """One object for each variable that is no container. It stays the same object until a change."""
+        self.latest = [variable.read() for variable in watched]
+        """Each variable's value when it was last read."""
+
+    def read(self) -> list[list[Any]]:
+        """Return each variable's value. If none has changed, the result is the same list as `latest` was."""
+        changed = self._stores.changed()
+        objects = [read()[0] for read in self._readers]
+        if changed or not all(map(operator.is_, objects, self._objects)):
+            stale = {id(self._stores.stores[position]) for position in changed}
+            self._stores, self._objects = mutable.Watch(self._stores.stores), objects
+            self.latest = [
+                variable.read() if variable.store is None or id(variable.store) in stale else value
+                for variable, value in zip(self._watched, self.latest, strict=True)
+            ]
+        return self.latest
+
+
 _Finding = tuple[Any, Variable | None, list[Any]]
 """A key for finding duplicates, the variable if there is one, and the (label, object) pairs to explore next."""
 
