@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from stagewise import private
 from stagewise.batch.arguments import Batch
@@ -57,7 +57,7 @@ class HollowSurvey:
             front, options = _copy(self._front, self._options)
             huggingface.register(front.root)
             Modes(front.root, options.keep_eval).set(training=True)
-            weights = _HollowWeights(Tensors(front.root), Tensors(self._front.root), self._hollow)
+            weights = _HollowWeights(front.root, Tensors(self._front.root), self._hollow)
             counter = OperationCounter()
             kernels = GpuKernels(self._hollow, counter)
             costs = CountedCosts(front.root, weights, microbatches, counter, kernels, self._devices[0])
@@ -80,13 +80,13 @@ class HollowSurvey:
 class _HollowWeights(RemoteWeights):
     """Lends the copy hollow parameters, and buffers that have their real values if the model has those."""
 
-    def __init__(self, tensors: Tensors, originals: Tensors, hollow: Hollow) -> None:
+    def __init__(self, root: nn.Module, originals: Tensors, hollow: Hollow) -> None:
         def borrow(name: str) -> Tensor:
             if name in originals.parameters or absent.is_absent(originals[name]):
                 return hollow.empty(originals[name].shape, originals[name].dtype)
             return originals[name].detach().to(_CPU, copy=True)
 
-        super().__init__(tensors, borrow, _CPU)
+        super().__init__(root, borrow, _CPU)
         self._hollow = hollow
         self._versions: dict[str, int] = {}
         """The version counter of each borrowed tensor when it was taken."""

@@ -100,9 +100,13 @@ def gloo_options(address: str, timeout: datetime.timedelta) -> Any:
     return options
 
 
-def persistent_buffers(module: nn.Module) -> list[str]:
-    """Return the names of the module's own buffers that appear in a state dict."""
-    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+def persistent_buffers(root: nn.Module) -> set[str]:
+    """Return the full names of the model's buffers that appear in a state dict."""
+    return {
+        f"{path}.{key}".lstrip(".")
+        for path, module in root.named_modules()
+        for key in module._buffers.keys() - module._non_persistent_buffers_set
+    }
 
 
 def mesh_without_groups(device_type: str, grid: Tensor, names: tuple[str, ...], rank: int) -> DeviceMesh:

@@ -13,7 +13,6 @@ from stagewise.batch.arguments import Batch
 from stagewise.batch.rows import Rows
 from stagewise.errors import PipelineError, RankError
 from stagewise.model.scope import LOSS_FN
-from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
 from stagewise.parallel.context import rank_error
 from stagewise.plan.costs.scaling import microbatch_counts, scaled
@@ -188,12 +187,12 @@ class Planning:
         rng_key = self._rank.rng_key()
 
         def rerun(around_unit: AroundUnit) -> list[Tensor]:
-            new_weights = RemoteWeights(Tensors(front.root), borrow, rng_key.device)
+            new_weights = RemoteWeights(front.root, borrow, rng_key.device)
             repeat = Survey(front, options, rng_key, new_weights, around_unit=around_unit)
             repeat.run(sample, goal, with_loss)
             return repeat.results
 
-        remote_weights = RemoteWeights(Tensors(front.root), borrow, rng_key.device)
+        remote_weights = RemoteWeights(front.root, borrow, rng_key.device)
         # Costs need to be precise only if they decide the split.
         costs = Costs(front.root, remote_weights, microbatches, options.split == "auto") if microbatches else None
         hidden_state = HiddenState(front, options.loss_fn)

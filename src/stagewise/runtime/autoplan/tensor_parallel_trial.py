@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from stagewise import private
 from stagewise.batch.arguments import Batch
 from stagewise.errors import RankError, RankLost
-from stagewise.model.state.tensors import Tensors
 from stagewise.parallel.sketches import Sketch, sketches
 from stagewise.parallel.tensor_parallel import total_of
 from stagewise.runtime.engine.step import StepInputs
@@ -54,7 +53,7 @@ def run(rank: RankState, sample: Batch | None) -> None:
         for name in model.sliced_layers.rowwise:
             hook = functools.partial(_as_rowwise, expected, name, context.tp_size)
             front.root.get_submodule(name).register_forward_hook(hook, with_kwargs=True, prepend=True)
-        remote_weights = RemoteWeights(Tensors(front.root), borrow, context.device)
+        remote_weights = RemoteWeights(front.root, borrow, context.device)
         survey = Survey(front, options, step_inputs.rng_key_of(0), remote_weights, autocast=autocast)
         survey.run(microbatches[0], "output", with_loss=False)
         expected.output = sketches(survey.output)

@@ -113,11 +113,7 @@ class ReplicaBuffers:
 
     def keep_first(self, changed: list[str]) -> None:
         """Give all replicas the first one's persistent buffers, as DistributedDataParallel does."""
-        persistent = {
-            f"{path}.{key}".lstrip(".")
-            for path, module in self._model.front.root.named_modules()
-            for key in private.persistent_buffers(module)
-        }
+        persistent = private.persistent_buffers(self._model.front.root)
         local = {name: self._read(name) for name in changed if name in persistent}
         by_replica = self._context.dp_group.all_gather_object(_TOPIC, pack(local))
         for values in reversed(by_replica):

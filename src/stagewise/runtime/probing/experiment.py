@@ -249,7 +249,7 @@ class Experiment:
             close = functools.partial(torch.allclose, rtol=1e-3, atol=1e-3 * float(both.abs().mean().nan_to_num()))
             if first.any() and close(first + second, both) and close(2 * first, twice):
                 return False  # it is a sum over the rows, which does not depend on the cut
-        is_saved = is_buffer and name in _persistent_buffers(self._model.front.root)
+        is_saved = is_buffer and name in private.persistent_buffers(self._model.front.root)
         return is_saved or not (ends[0].shape == ends[3].shape and torch.equal(ends[0], ends[3]))
 
 
@@ -263,11 +263,6 @@ def tolerance_of(forwards: Forwards, forward: Forward) -> Tolerance:
 def _final_nodes(trace: Tracer) -> list[Node]:
     """Return the tensors of the output and the terms of the loss."""
     return [*trace.outputs, *(node for _, node in trace.losses)]
-
-
-def _persistent_buffers(root: torch.nn.Module) -> set[str]:
-    modules = root.named_modules()
-    return {f"{path}.{key}".lstrip(".") for path, module in modules for key in private.persistent_buffers(module)}
 
 
 def _evenly_spaced(among: Sequence[int], count: int) -> list[int]:

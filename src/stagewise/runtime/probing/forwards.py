@@ -18,7 +18,6 @@ from stagewise.model.code import is_installed, names_of
 from stagewise.model.front import FrontEnd
 from stagewise.model.layers import ListFrontEnd
 from stagewise.model.scope import LOSS_FN, Call, describe_place
-from stagewise.model.state.tensors import Tensors
 from stagewise.runtime.autograd.unused import walk_graph
 from stagewise.runtime.engine.step import Goal
 from stagewise.runtime.rank import RankState
@@ -139,7 +138,7 @@ class Forwards:
     def survey(self) -> Iterator[Survey]:
         """Yield a survey of a new copy of the model, and afterwards undo the copy's changes to shared globals."""
         front, options = throwaway_copy(self.model)
-        remote_weights = RemoteWeights(Tensors(front.root), self._borrow_perturbed, self.model.context.device)
+        remote_weights = RemoteWeights(front.root, self._borrow_perturbed, self.model.context.device)
         self._hidden_state = self._hidden_state or HiddenState(front, options.loss_fn)
         with self._hidden_state.restoring(in_full=True), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the warnings would be about rows that the user never passed

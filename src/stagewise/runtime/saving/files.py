@@ -11,7 +11,6 @@ from stagewise.checkpoint.writing import saving_to
 from stagewise.errors import ConfigError
 from stagewise.model import huggingface
 from stagewise.model.scope import Scope
-from stagewise.model.state.tensors import Tensors
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.saving import state_dict
 from stagewise.runtime.surveying.remote_weights import Borrow, RemoteWeights, run_on_rank_zero, throwaway_copy
@@ -81,7 +80,7 @@ def _write_adapter(rank: RankState, scratch: Path) -> None:
     def write(borrow: Borrow) -> None:
         root = throwaway_copy(rank.model)[0].root
         with Scope(rank.rng_key()) as scope, torch.no_grad(), saving_to(scratch.parent):
-            scope.supply = RemoteWeights(Tensors(root), borrow, rank.context.device).take  # type: ignore[method-assign]
+            scope.supply = RemoteWeights(root, borrow, rank.context.device).take  # type: ignore[method-assign]
             embeddings = {"save_embedding_layers": True} if adapters.carries_embeddings(root) else {}
             root.save_pretrained(str(scratch), state_dict=root.state_dict(keep_vars=True), **embeddings)  # type: ignore[operator]
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from stagewise import private
 from stagewise.model.front import FrontEnd
@@ -82,16 +82,16 @@ def throwaway_copy(model: LocalModel) -> tuple[FrontEnd, Options]:
 
 
 class RemoteWeights:
-    """Fills and frees the tensors of a throwaway copy.
+    """Fills and frees the tensors of a throwaway copy, whose outermost module is `root`.
 
     A buffer that the copy has changed is never freed, since its holder has only the old value.
     """
 
-    def __init__(self, tensors: Tensors, borrow: Borrow, device: torch.device) -> None:
-        self.tensors, self._borrow, self._device = tensors, borrow, device
-        self._remote = {name for name, tensor in tensors.items() if absent.is_absent(tensor)}
+    def __init__(self, root: nn.Module, borrow: Borrow, device: torch.device) -> None:
+        self.tensors, self._borrow, self._device = Tensors(root), borrow, device
+        self._remote = {name for name, tensor in self.tensors.items() if absent.is_absent(tensor)}
         """The tensors that have a holder. A buffer that a module has made for itself has none."""
-        self._buffers = {name: tensors[name] for name in sorted(self._remote - tensors.parameters.keys())}
+        self._buffers = {name: self.tensors[name] for name in sorted(self._remote - self.tensors.parameters.keys())}
         self.borrowed: dict[str, Tensor | None] = {}
         """The tensors in use since the last `release`: a buffer with its value at first, a parameter with None."""
         self.written: set[str] = set()
