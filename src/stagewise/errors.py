@@ -1,7 +1,7 @@
 """The errors that Stagewise raises."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 
@@ -45,6 +45,12 @@ def unknown(what: str, name: object, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0.4)
     guess = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return f"Unknown {what} {name!r}.{guess} Choose from: {listing(names, 20)}."
+
+
+def refuse_faults(heading: str, faults: Mapping[str, Sequence[str]], limit: int = 12) -> None:
+    """Raise a `ConfigError` if any kind of fault has culprits. Below the heading, each such kind gets a line."""
+    if lines := [f"{fault}: {listing(culprits, limit)}" for fault, culprits in faults.items() if culprits]:
+        raise ConfigError("\n  ".join([heading, *lines]))
 
 
 def listing(items: Iterable[object], limit: int = 12) -> str:

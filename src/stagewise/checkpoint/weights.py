@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from stagewise import private
 from stagewise.checkpoint import adapters
-from stagewise.errors import ConfigError, listing
+from stagewise.errors import ConfigError, listing, refuse_faults
 from stagewise.model import huggingface, randomness
 from stagewise.model.state.tensors import Tensors
 from stagewise.private.transformers import Conversion
@@ -76,10 +76,10 @@ class WeightFiles:
         missing = [name for name in in_state_dict if name not in self.names and name in needed]
         # Like transformers, accept extra tensors for its models: a folder may also have a value head, for example.
         if missing or misshapen or (self.extra and not pretrained):
-            faults = {"missing": missing, "not in the model": self.extra, "of another shape": misshapen}
-            raise ConfigError(
-                f"The weights in {path} do not fit the model. Build it as it was when they were saved."
-                + "".join(f"\n  {fault}: {listing(keys, 30)}" for fault, keys in faults.items() if keys)
+            refuse_faults(
+                f"The weights in {path} do not fit the model. Build it as it was when they were saved.",
+                {"missing": missing, "not in the model": self.extra, "of another shape": misshapen},
+                limit=30,
             )
 
     def read(self, wanted: Collection[str]) -> Iterator[tuple[str, Tensor]]:

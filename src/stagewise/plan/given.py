@@ -3,9 +3,11 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from stagewise.errors import ConfigError, listing
+from stagewise.errors import refuse_faults
 from stagewise.plan.plan import Plan
 from stagewise.plan.units import Size, Unit, tensors_of
+
+_MISFIT = "The plan does not fit the model. Leave plan= out, to plan anew."
 
 
 def check_outline(plan: Plan, names: Sequence[str], sizes: Mapping[str, Size] | None, ordered: bool) -> None:
@@ -24,7 +26,7 @@ def check_outline(plan: Plan, names: Sequence[str], sizes: Mapping[str, Size] | 
             for name, size in planned_sizes.items()
             if name in sizes and sizes[name].parameters != size.parameters
         ]
-    _raise_if_any(faults)
+    refuse_faults(_MISFIT, faults)
 
 
 def followed(plan: Plan, units: Sequence[Unit]) -> Plan:
@@ -32,7 +34,7 @@ def followed(plan: Plan, units: Sequence[Unit]) -> Plan:
 
     Raise `ConfigError` if the plan does not fit those units.
     """
-    _raise_if_any(_unit_differences([unit.name for unit in plan.units], [unit.name for unit in units]))
+    refuse_faults(_MISFIT, _unit_differences([unit.name for unit in plan.units], [unit.name for unit in units]))
     # Only the parameters inside a unit's module count. What else it uses may differ from batch to batch.
     unplanned = [
         name
@@ -40,7 +42,7 @@ def followed(plan: Plan, units: Sequence[Unit]) -> Plan:
         for name, size in unit.tensors.items()
         if size.parameters and name.startswith(f"{_module_path(unit)}.") and name not in plan.users
     ]
-    _raise_if_any(obstacles(plan, units) | {"parameters that the plan lacks": unplanned})
+    refuse_faults(_MISFIT, obstacles(plan, units) | {"parameters that the plan lacks": unplanned})
     pairs = zip(units, plan.units, strict=True)
     return dataclasses.replace(
         plan, units=tuple(dataclasses.replace(new, cost=old.cost, footprint=old.footprint) for new, old in pairs)
@@ -78,8 +80,3 @@ def _unit_differences(planned: Sequence[str], actual: Sequence[str]) -> dict[str
             name for name in actual if name not in planned
         ],
     }
-
-
-def _raise_if_any(faults: Mapping[str, list[str]]) -> None:
-    if lines := [f"{fault}: {listing(culprits)}" for fault, culprits in faults.items() if culprits]:
-        raise ConfigError("\n  ".join(["The plan does not fit the model. Leave plan= out, to plan anew.", *lines]))

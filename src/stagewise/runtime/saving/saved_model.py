@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from stagewise import private
 from stagewise.checkpoint.manifest import Checkpoint, Sections
 from stagewise.checkpoint.shards import dtype_name
-from stagewise.errors import ConfigError, listing
+from stagewise.errors import ConfigError, refuse_faults
 from stagewise.model.state import absent, gradients
 from stagewise.runtime.rank import RankState
 
@@ -70,9 +70,11 @@ class SavedModel:
 
     def check(self, checkpoint: Checkpoint, gradients_too: bool) -> None:
         """Refuse a checkpoint of another model, and verify the checksums of the entries that this worker will load."""
-        if lines := [f"{what}: {listing(names)}" for what, names in self._faults(checkpoint).items() if names]:
-            advice = "does not fit the model, so nothing was loaded. Build the model as it was when it was saved."
-            raise ConfigError("\n  ".join([f"The checkpoint {checkpoint.folder} {advice}", *lines]))
+        refuse_faults(
+            f"The checkpoint {checkpoint.folder} does not fit the model, so nothing was loaded. "
+            "Build the model as it was when it was saved.",
+            self._faults(checkpoint),
+        )
         checkpoint.check("model", self._placement.held)
         checkpoint.check("gradients", self._with_gradients() if gradients_too else ())
         for section in ("new_buffers", "extra_state"):

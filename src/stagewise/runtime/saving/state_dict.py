@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from stagewise.errors import ConfigError, listing
+from stagewise.errors import refuse_faults
 from stagewise.model.state import absent
 from stagewise.parallel import ties
 from stagewise.runtime.rank import RankState
@@ -46,8 +46,7 @@ class Contents(NamedTuple):
                 if not isinstance(state[key], Tensor) or state[key].shape != shape
             ],
         }
-        if lines := [f"{what}: {listing(keys)}" for what, keys in faults.items() if keys]:
-            raise ConfigError("\n  ".join(["The state dict does not fit the model, so nothing was loaded.", *lines]))
+        refuse_faults("The state dict does not fit the model, so nothing was loaded.", faults)
         return self.split({name or key: state[key] for key, name in self.names.items()}, workers)
 
     def split(self, values: Mapping[str, Any], workers: int) -> list[dict[str, Any]]:
