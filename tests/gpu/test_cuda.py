@@ -12,6 +12,7 @@ from rules import OPTIMIZERS, Plain
 from torch import nn
 
 from stagewise.runtime.autograd import offload
+from stagewise.runtime.probing.forwards import Forwards
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -115,3 +116,33 @@ class Located(nn.Module):
 @pytest.mark.parametrize("device", ["cuda", ["cuda", "cpu"], ["cpu", "cuda"]], ids=str)
 def test_a_device_that_an_earlier_stage_has_told_is_this_stages(device):
     check(Located(), *rows(), device=device)
+
+
+def test_inline_ranks_work_on_the_callers_stream():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        check(mlp(), *rows(), device="cuda")
+    torch.cuda.synchronize()
+
+
+def test_the_probe_trips_no_assert_on_the_device(monkeypatch):
+    """Labels that point to other rows are out of range for the few rows that the probe tries."""
+    errors = []
+
+    def run_on(*arguments, run=Forwards.run_on):
+        forward = run(*arguments)
+        errors.extend(filter(None, [forward.error]))
+        return forward
+
+    def in_batch_negatives(output, labels):
+        return torch.nn.functional.cross_entropy(output[:, :3] @ output[:, 3:].T, labels)
+
+    monkeypatch.setattr(Forwards, "run_on", run_on)
+    check(mlp(), rows()[0], torch.arange(8), loss_fn=in_batch_negatives, device="cuda", microbatches=4)
+    assert errors and all("nll_loss_forward is given" in error for error in errors)
+
+
+def test_dropout_between_sliced_layers_is_verified():
+    layers = [nn.Sequential(nn.Linear(6, 8), nn.Dropout(0.3), nn.Linear(8, 6)) for _ in range(2)]
+    plan, (x, y) = {"*.0": "colwise", "*.1": "sliced_dropout", "*.2": "rowwise"}, rows()
+    with pipeline(layers, device="cuda", tensor_parallel=2, tensor_plan=plan) as pipe:
+        assert pipe.verify(x, target=y).gradients == 8

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from graph_cases import GRAPH_CASES, compare_with_eager, eager_stages, follow, steps
 from language_models import FAMILIES, assert_matches_unsplit, assert_replays_as_eager, batch, on_gpus
-from oracle import SCHEDULES, mlp, pipeline, rows
+from oracle import SCHEDULES, assert_matches, mlp, pipeline, rows
 from torch import nn
 
 from stagewise.runtime.cuda_graphs.replay import MAX_CAPTURED
@@ -147,3 +147,41 @@ def test_a_capture_does_not_read_the_generator(replayed):
     with simulated_cuda.lazy_generator_state() if simulated_cuda.is_active() else contextlib.nullcontext():
         assert_replays_as_eager(language_models.build("gpt2", 0.2, checkpointing=True), mixed_batches(3))
     assert len(replayed) == 16
+
+
+def test_a_replay_checks_the_count_that_was_predicted(replayed):
+    """The probe has seen no NaN, and so takes the count for the number of elements."""
+
+    def loss_fn(output, target):
+        return ((output - target.nan_to_num()).square() + 0 * target).nanmean()
+
+    batches = steps(5)
+    for _, y in batches[3:]:
+        y[0, :4] = torch.nan
+    with graphed(layers := mlp(), loss_fn=loss_fn) as pipe:
+        follow(pipe, layers, batches[:3], loss_fn)
+        assert len(replayed) == 8
+        follow(pipe, layers, batches[3:], loss_fn)
+
+
+class Shifted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.randn(1000, 6)
+
+    def forward(self, x):
+        return x + self.table.mean(0)
+
+
+@pytest.mark.parametrize("change", ["class weights in place", "class weights", "a large plain tensor"])
+def test_a_tensor_that_the_caller_changes_is_not_missed(change):
+    model, loss_fn = nn.Sequential(*mlp(3), Shifted()).cuda(), nn.CrossEntropyLoss(torch.ones(6, device="cuda"))
+    model[3].table = model[3].table.cuda()
+    with graphed(model, loss_fn=loss_fn, device="cuda:0") as pipe:
+        for step in range(7):
+            if step == 3 and change == "class weights":
+                loss_fn.weight = torch.rand(6, device="cuda")
+            elif step == 3:
+                (model[3].table if "large" in change else loss_fn.weight).uniform_()
+            x, labels = rows()[0].cuda(), torch.randint(6, (8,), device="cuda")
+            assert_matches(pipe, model, loss_fn(model(x), labels), x, target=labels)

@@ -140,7 +140,9 @@ def test_dropout_that_is_held_still_drops_nothing():
     """A GPU draws from (0, 1] and keeps what is below 1 - p, so it takes many elements to show one that is dropped."""
     ones = torch.ones(2**10 if simulated_cuda.is_active() else 2**29, dtype=torch.float16, device="cuda")
     with NoRandomness():
-        assert torch.equal(F.dropout(ones, 0.5), ones)
+        kept = F.dropout(ones.requires_grad_(), 0.5)
+        (gradient,) = torch.autograd.grad(kept, ones, ones)
+    assert kept.min() == kept.max() == gradient.min() == gradient.max() == 2
 
 
 @pytest.mark.skipif(simulated_cuda.is_active(), reason="the simulated device has no fused attention")

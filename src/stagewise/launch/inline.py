@@ -1,5 +1,6 @@
 """The inline launch, for debugging and tests: all workers live in the caller's process, on threads that take turns."""
 
+import contextlib
 from collections.abc import Callable
 
 import torch
@@ -25,13 +26,15 @@ class Inline(Launch):
 
     def _run(self, method: Callable[..., R], arguments: list[Arguments], bulk: bool = False) -> list[R]:
         # torch keeps these for each thread.
-        streams, threads = list(map(accelerator.current_stream, self._devices)), torch.get_num_threads()
+        streams, threads = list(map(accelerator.current_stream, set(self._devices))), torch.get_num_threads()
 
         def call_worker(rank: int) -> R:
-            accelerator.use(self._devices[rank])
             if torch.get_num_threads() != threads:
                 torch.set_num_threads(threads)
-            with accelerator.on_stream(streams[rank]):
+            with contextlib.ExitStack() as stack:
+                for stream in streams:  # a rank copies its messages to the other ranks' devices
+                    stack.enter_context(accelerator.on_stream(stream))
+                accelerator.use(self._devices[rank])
                 return self._workers[rank].call(method, *arguments[rank])
 
         with randomness.preserved(self._devices):

@@ -75,6 +75,9 @@ class LocalOperations:
     def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         return function(*args, **kwargs)
 
+    def notice(self, function: Callable[..., Any]) -> None:
+        """Hear of an operation that an observer runs instead."""
+
     def knows(self, tensor: Tensor) -> bool:
         """Return whether the code can ask for a GPU tensor's values without waiting for the GPU."""
         return False

@@ -30,6 +30,8 @@ class DeviceProperties:
     multi_processor_count: int = 132
     max_threads_per_multi_processor: int = 2048
     warp_size: int = 32
+    memory_clock_rate: int = 2_619_000
+    memory_bus_width: int = 5120
 
 
 def install():

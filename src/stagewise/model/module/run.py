@@ -155,6 +155,7 @@ class JournalledForward(TorchFunctionMode):
         if not derived and compute is function:
             return self._note_local(self._scope.local_operations.run(function, args, kwargs))
         if not derived:  # the observer may replace the result
+            self._scope.local_operations.notice(function)
             return self._note_local(compute(*args, **kwargs))
         if self._resume:
             return self._replay(_name_of(function), dict(enumerate(tensors)))

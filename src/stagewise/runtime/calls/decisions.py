@@ -4,6 +4,7 @@ A `Decision` says how to cut a batch and how to combine the microbatches' losses
 names and structure and its rough size, so most batches reuse a decision and are never probed.
 """
 
+import contextlib
 import dataclasses
 import logging
 import warnings
@@ -21,6 +22,7 @@ from stagewise.runtime.rank import RankState
 from stagewise.runtime.steps import intake
 from stagewise.runtime.steps.intake import LocalBatch, Undecided
 from stagewise.runtime.surveying.remote_weights import Borrow, run_on_rank_zero
+from stagewise.runtime.tracing.bounds import CheckedBounds
 from stagewise.utils import switches
 
 logger = logging.getLogger(__name__)
@@ -131,7 +133,8 @@ class Decisions:
 
         def decide(borrow: Borrow) -> Decision:
             forwards = Forwards(rank, borrow, spec.goal, spec.purpose == "loss" and not spec.may_lack_target)
-            with switches.full_precision():
+            on_gpu = rank.context.device.type != "cpu"
+            with switches.full_precision(), CheckedBounds() if on_gpu else contextlib.nullcontext():
                 return Probe(forwards, spec.purpose, only_join).decide(batch, microbatch)
 
         return run_on_rank_zero(rank.model, "planning", decide)

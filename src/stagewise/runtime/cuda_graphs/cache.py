@@ -93,7 +93,8 @@ class CudaGraphCache:
         """Give the variant `count` slots, or note why it must run eagerly."""
         graphs = self._graphs[stage.index]
         try:
-            variant.slots = self._capture_slots(stage, sample, count, rng_key)
+            capture = Capture(stage, self._make_run, sample, rng_key)
+            variant.slots, variant.questions = self._capture_slots(stage, capture, count), capture.questions
             graphs.tried.append(variant)
         except Uncapturable as reason:
             graphs.refuse(variant, str(reason))
@@ -146,12 +147,11 @@ class CudaGraphCache:
         self._state = CapturedState(self._model)
         return False
 
-    def _capture_slots(self, stage: Stage, sample: Sample, count: int, rng_key: RngKey) -> list[Slot]:
-        """Return `count` slots for the sample, or raise `Uncapturable`."""
+    def _capture_slots(self, stage: Stage, capture: Capture, count: int) -> list[Slot]:
+        """Return `count` slots for the capture's sample, or raise `Uncapturable`."""
         pools = {i: slot.pool for other in self._graphs[stage.index].tried for i, slot in enumerate(other.slots)}
         if pools and not self._has_room_to_grow(stage):
             raise Uncapturable("there is no memory for the graphs of more kinds of input")
-        capture = Capture(stage, self._make_run, sample, rng_key)
         static_grads = {p: self._static_grads.get(p, grad) for p, grad in capture.rehearse().items()}
         slots = [capture.record(static_grads, pools.get(position)) for position in range(count)]
         if self._state and (change := self._state.change()):

@@ -22,8 +22,10 @@ from stagewise.runtime.cuda_graphs import recorder
 from stagewise.runtime.cuda_graphs.audit import Audit, Uncapturable, is_plain
 from stagewise.runtime.cuda_graphs.draws import Draw, DrawLog, Position, UnmovedKey
 from stagewise.runtime.cuda_graphs.slot import BATCH, Graph, Slot, map_keeping_layout, map_messages
+from stagewise.runtime.engine.host_values import Question
 from stagewise.runtime.engine.stage import Messages, Stage, StageRun
 from stagewise.runtime.engine.step import StepInputs, StepOutputs
+from stagewise.runtime.losses.objective import Objective
 from stagewise.runtime.model_state.rollback import fresh_gradients
 from stagewise.runtime.tracking.attributes import Attributes
 from stagewise.runtime.tracking.meter import storages_in
@@ -40,6 +42,9 @@ class Sample:
     inputs: Messages
     on_host: Batch
     """The microbatch as `HostValues` reads it."""
+    objective: Objective
+    number: int
+    """The microbatch's number for the objective, counting through all replicas."""
     gradients: Messages | None = None
     """The gradients that backward has received, or None before the first backward."""
     split: bool = False
@@ -55,6 +60,8 @@ class Capture:
     def __init__(self, stage: Stage, make_run: MakeStageRun, sample: Sample, rng_key: RngKey) -> None:
         self._stage, self._make_run, self._sample = stage, make_run, sample
         self._rng_key, self._device = rng_key, rng_key.device
+        self.questions: list[Question] = []
+        """What the latest run has asked about the batch. Its answers are built into the graphs."""
 
     def rehearse(self) -> dict[Tensor, Tensor]:
         """Run the actions eagerly. Return new tensors for the gradients of the parameters that get one."""
@@ -97,10 +104,11 @@ class Capture:
         self, slot: Slot, grads: dict[Tensor, Tensor], rng_key: RngKey, audit: Audit, around: _AroundAction
     ) -> None:
         """Run F, B and W on the slot's tensors, each within `around(action)`, and add the gradients to `grads`."""
-        front, parameters = self._stage.front, self._stage.tensors.parameters
+        front, parameters, sample = self._stage.front, self._stage.tensors.parameters, self._sample
         inputs = map_messages(Tensor.detach, {key: message for key, message in slot.inputs.items() if key != BATCH})
         step_inputs = StepInputs("gradients", [Batch(*unpack(slot.inputs[BATCH]))], [1.0], self._rng_key)
-        vars(step_inputs).update(rng_key_of=lambda _: rng_key, host_microbatches=[self._sample.on_host])
+        step_inputs.objective = sample.objective.for_capture()
+        vars(step_inputs).update(rng_key_of=lambda _: rng_key, host_microbatches=[sample.on_host], first=sample.number)
         attributes = Attributes(front.root.modules() if front.has_outer_code else ())
         run = self._make_run(self._stage, step_inputs, slot.step_outputs, attributes)
         run.loss_gradient = lambda loss, _: slot.loss_weight.to(loss.dtype, copy=True)
@@ -109,10 +117,11 @@ class Capture:
                 parameter.grad = grad
             with around("F"), audit:
                 slot.outputs = run.forward(0, inputs)
+            self.questions = run.questions.get(0, [])
             if any(attributes.writes.values()):
                 raise Uncapturable("it writes to its modules' attributes")
             with around("B"), audit:
-                slot.input_grads = run.backward(0, slot.output_grads, self._sample.split)
+                slot.input_grads = run.backward(0, slot.output_grads, sample.split)
             with around("W"), audit:
                 run.weight_gradients(0)
                 run.flush()

@@ -14,6 +14,7 @@ from stagewise.runtime.cuda_graphs.slot import BATCH, Signature, Slot, map_keepi
 from stagewise.runtime.engine.host_values import Question
 from stagewise.runtime.engine.stage import Messages, StageRun
 from stagewise.runtime.engine.step import StepInputs, StepOutputs
+from stagewise.runtime.losses.objective import Objective
 from stagewise.utils import switches
 from stagewise.values.message import pack
 from stagewise.values.nested import tensors_in
@@ -30,6 +31,8 @@ class CudaGraphMismatch(PipelineError):
 class Variant:
     """One way in which a stage runs for inputs of one signature."""
 
+    objective: Objective
+    """The objective of the pass that first went this way."""
     questions: list[Question]
     """The answers about the batch's values that lead this way, in the order in which they were asked for."""
     slots: list[Slot] = dataclasses.field(default_factory=list)
@@ -94,24 +97,25 @@ class Replayer:
         if variant is None:
             outputs = eager(microbatch, inputs)
             if len(variants) < MAX_CAPTURED:
-                variants.append(Variant(self._questions.get(microbatch, [])))
+                variants.append(Variant(step_inputs.objective, self._questions.get(microbatch, [])))
                 self._new.add(variants[-1])
             return outputs
         taken = {position for position, _ in self._busy.values()}
         for position, slot in enumerate(variant.slots):
             if position not in taken:
                 self._busy[microbatch] = position, slot
-                return slot.forward(slot_inputs, step_inputs.rng_key_of(microbatch), weight, self._step_outputs)
+                return slot.forward(slot_inputs, step_inputs, microbatch, self._step_outputs)
         has_room = len(self._graphs.tried) + len(self.samples) < MAX_CAPTURED
         if has_room and not (variant.is_tried or variant in self._new or variant in self.samples):
             on_host = (step_inputs.host_microbatches if self._has_outer_code else step_inputs.microbatches)[microbatch]
-            self.samples[variant] = Sample(map_keeping_layout(torch.clone, slot_inputs), on_host)
+            copies = map_keeping_layout(torch.clone, slot_inputs)
+            self.samples[variant] = Sample(copies, on_host, step_inputs.objective, step_inputs.first + microbatch)
         return eager(microbatch, inputs)
 
     def _takes(self, variant: Variant, microbatch: int) -> bool:
         """Return whether the microbatch's values lead the way of a variant."""
         known: dict[int, Any] = {}
-        return all(
+        return self._step_inputs.objective.records_like(variant.objective) and all(
             question.has_same_answer(self._step_inputs.host_microbatches[microbatch], known)
             for question in variant.questions
         )

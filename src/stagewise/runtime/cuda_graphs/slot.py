@@ -15,8 +15,9 @@ from stagewise import private
 from stagewise.model.randomness import GpuPosition, RngKey
 from stagewise.runtime.cuda_graphs.draws import Position
 from stagewise.runtime.engine.stage import Messages
-from stagewise.runtime.engine.step import StepOutputs
+from stagewise.runtime.engine.step import StepInputs, StepOutputs
 from stagewise.utils import accelerator
+from stagewise.values.nested import map_tensors
 
 BATCH = -1
 """The key of the microbatch among a forward's inputs, whose other keys are the stages that have sent them."""
@@ -55,20 +56,25 @@ class Slot:
     outputs: Messages = field(default_factory=dict)
     input_grads: Messages = field(default_factory=dict)
     step_outputs: StepOutputs = field(default_factory=StepOutputs)
-    """The static tensors of the loss and the metrics."""
+    """The static tensors of the loss, the metrics and the objective's record."""
     static_grads: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     """The parameters that get a gradient, each with the tensor to which the graphs add it."""
     storages: dict[int, torch.UntypedStorage] = field(default_factory=dict)
     """Keeps alive the memory that the graphs use and that outlived the capture, since they know only its address."""
 
-    def forward(self, inputs: Messages, rng_key: RngKey, weight: float, step_outputs: StepOutputs) -> Messages:
-        """Replay F, add its loss and metrics to `step_outputs`, and return what later stages read."""
+    def forward(
+        self, inputs: Messages, step_inputs: StepInputs, microbatch: int, step_outputs: StepOutputs
+    ) -> Messages:
+        """Replay F, add its loss, metrics and record to `step_outputs`, and return what later stages read."""
+        rng_key, weight = step_inputs.rng_key_of(microbatch), step_inputs.loss_weights[microbatch]
         _copy_into(self.inputs, inputs)
         self.loss_weight.fill_(weight)
         self._replay("F", rng_key)
         step_outputs.losses += [(weight, loss.clone()) for _, loss in self.step_outputs.losses]
         for _, name, value in self.step_outputs.metrics:
             step_outputs.metrics.append((weight, name, value.clone() if isinstance(value, Tensor) else value))
+        for (stage, _), record in self.step_outputs.records.items():
+            step_outputs.records[stage, step_inputs.first + microbatch] = map_tensors(torch.clone, record)
         # The results may outlive this use of the slot, and their reader may change them in place.
         return map_keeping_layout(torch.clone, self.outputs)
 

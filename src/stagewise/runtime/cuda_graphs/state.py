@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from stagewise import private
+from stagewise.model.state.tensors import Tensors
 from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.tracking.variables import differ, variables
 
@@ -18,11 +19,14 @@ class CapturedState:
         self._model, front, loss_fn = model, model.front, model.options.loss_fn
         self._modules = list(front.root.modules())
         reachable = variables(front.root, [*front.layers().values(), loss_fn])
+        self._loss_tensors = Tensors(loss_fn) if isinstance(loss_fn, nn.Module) else {}
         if isinstance(loss_fn, nn.Module):
             self._modules += loss_fn.modules()
             reachable += variables(loss_fn, [])
-        # A replay reads a tensor's memory as it is then, and comparing a large one would cost too much.
-        self._readings = [(v, v.read()) for v in reachable if not (v.content and v.content.is_large)]
+        # A replay reads a GPU tensor's memory as it is then, so only its address counts.
+        self._plain_tensors = [v.content.tensor for v in reachable if v.content and not v.content.tensor.is_cpu]
+        compared = [v for v in reachable if not v.content or (v.content.tensor.is_cpu and not v.content.is_large)]
+        self._readings = [(variable, variable.read()) for variable in compared]
         self._structure = self._read_structure()
 
     def change(self) -> str:
@@ -33,13 +37,14 @@ class CapturedState:
             identical = len(new) == len(old) and all(map(operator.is_, new, old))
             if not identical and differ(new, old):
                 return variable.label
-        return "a parameter, a buffer or a submodule" if differ(self._read_structure(), self._structure) else ""
+        return "a tensor or a submodule" if differ(self._read_structure(), self._structure) else ""
 
     def _read_structure(self) -> list[Any]:
-        """Return the submodules, this rank's tensors with their addresses, and which stored tensors cross a cut."""
+        """Return the submodules, the tensors with their addresses, and which stored tensors cross a cut."""
         model = self._model
         items: list[Any] = [child for module in self._modules for child in private.child_table(module).values()]
-        for tensor in map(model.tensors.__getitem__, model.param_placement.held):
+        held = map(model.tensors.__getitem__, model.param_placement.held)
+        for tensor in (*held, *self._loss_tensors.values(), *self._plain_tensors):
             items.append(tensor)
             if tensor is not None and tensor.layout == torch.strided:
                 items += [tensor.untyped_storage(), tensor.data_ptr(), tensor.requires_grad]

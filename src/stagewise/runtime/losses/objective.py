@@ -53,8 +53,16 @@ class Objective:
         return False
 
     def can_replay(self, last_stage: bool, microbatch: int) -> bool:
-        """Return whether this microbatch may replay a CUDA graph, which was captured without any observer."""
+        """Return whether this microbatch may replay a CUDA graph, in which the observer replaces nothing."""
         return True
+
+    def for_capture(self) -> "Objective":
+        """Return the objective for a capture. Each replay repeats its `record`, so `check` covers replays too."""
+        return self
+
+    def records_like(self, other: "Objective") -> bool:
+        """Return whether a graph that was captured under the other objective records what this one would."""
+        return type(self) is type(other)
 
 
 class Unprobed(Objective):

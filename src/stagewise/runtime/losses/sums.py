@@ -12,6 +12,7 @@ and is run again if they differ from the ones that it assumed.
 """
 
 import collections
+import copy
 import dataclasses
 import functools
 import itertools
@@ -166,7 +167,7 @@ class SumsObjective(Objective):
         watching = sum(self._watches(stage == stages - 1) for stage in range(stages))
         terms: dict[int, list[int]] = collections.defaultdict(list)
         seen: dict[int, list[_Record]] = collections.defaultdict(list)
-        for (_, microbatch), record in records.items():  # a CUDA graph leaves no record
+        for (_, microbatch), record in records.items():
             if self.is_final() and self._is_loss_fn_alone and (isinstance(record, int) or record.terms != 1):
                 raise UnprobedPath(microbatch)
             if isinstance(record, _Record):
@@ -223,6 +224,14 @@ class SumsObjective(Objective):
 
     def can_replay(self, last_stage: bool, microbatch: int) -> bool:
         return not self._watches(last_stage) or microbatch in self._unchanged
+
+    def for_capture(self) -> Objective:
+        watching_all = copy.copy(self)
+        watching_all.skippable = set()
+        return watching_all
+
+    def records_like(self, other: Objective) -> bool:
+        return isinstance(other, SumsObjective) and (other.recipe is self.recipe or other.recipe == self.recipe)
 
     @functools.cached_property
     def _unchanged(self) -> set[int]:

@@ -51,8 +51,12 @@ class NoRandomness(private.DispatchMode):
         name = function.__name__.partition(".")[0].rstrip("_")
         if rate := _rate_argument(function):
             self.drew |= bool(named.get(rate))
-            if name == "native_dropout":  # even at a rate of 0, a GPU's kernel drops a few elements in 100 million
-                named["train"] = False
+            if name == "native_dropout":
+                # Even at a rate of 0, a GPU's kernel drops a few elements in 100 million. Backward will scale the rest.
+                kept, mask = function(named["input"], 0.0, False)
+                if named["train"] is not False:
+                    kept = kept * (1 / (1 - named["p"]) if named["p"] < 1 else 0)
+                return kept, mask
             if "dropout_state" in named:  # cuDNN's recurrent layers refuse one if there is no dropout
                 named["dropout_state"] = None
             return function(**named | {rate: 0.0})

@@ -42,7 +42,7 @@ class TensorContent:
     """
 
     def __init__(self, tensor: Tensor, versioned: bool) -> None:
-        self._tensor, self._versioned = tensor, versioned and not tensor.is_inference()
+        self.tensor, self._versioned = tensor, versioned and not tensor.is_inference()
         self.is_large = tensor.numel() > _MAX_COMPARED
         self._sampled = self.is_large
         self._copy: Tensor | None = None
@@ -50,10 +50,10 @@ class TensorContent:
 
     def read(self) -> list[Any]:
         with _unobserved():
-            version = private.version(self._tensor) if self._versioned else 0
+            version = private.version(self.tensor) if self._versioned else 0
             sampled = self._sampled and version == self._version
             if self._copy is None or not self._equals(self._copy, sampled):
-                self._copy = self._tensor.detach().clone()
+                self._copy = self.tensor.detach().clone()
             self._version = version
         return [self._copy]
 
@@ -61,8 +61,8 @@ class TensorContent:
         """Like `read`, but for a real step: a GPU tensor is judged by its version, as comparing would synchronize."""
         if (
             self._copy is None
-            or self._tensor.is_cpu
-            or (self._versioned and private.version(self._tensor) != self._version)
+            or self.tensor.is_cpu
+            or (self._versioned and private.version(self.tensor) != self._version)
         ):
             return self.read()
         return [self._copy]
@@ -70,11 +70,11 @@ class TensorContent:
     def write(self, value: list[Any]) -> None:
         (copy,) = value
         self._copy = copy
-        with _unobserved(), torch.inference_mode(self._tensor.is_inference()):
-            if copy.shape == self._tensor.shape:
-                self._tensor.data.copy_(copy)
+        with _unobserved(), torch.inference_mode(self.tensor.is_inference()):
+            if copy.shape == self.tensor.shape:
+                self.tensor.data.copy_(copy)
             else:
-                self._tensor.data = copy.clone()
+                self.tensor.data = copy.clone()
 
     def compare_in_full(self) -> None:
         """Stop relying on the version and the sample, if they have missed a change since the last reading."""
@@ -83,7 +83,7 @@ class TensorContent:
                 self._sampled = False
 
     def _equals(self, copy: Tensor, sampled: bool) -> bool:
-        tensor = self._tensor.detach()
+        tensor = self.tensor.detach()
         if not sampled or tensor.shape != copy.shape or not (tensor.is_contiguous() and copy.is_contiguous()):
             return same(tensor, copy)
         current, previous = tensor.view(-1), copy.view(-1)
