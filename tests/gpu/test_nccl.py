@@ -200,3 +200,25 @@ def test_a_host_that_waits_for_a_transfer_of_a_stopped_rank_is_woken(tmp_path):
         """
     rank, message = survivor_of(tmp_path, fault)[0]
     assert rank == 1 and "silent" in message
+
+
+@simulated
+def test_replicas_and_slices_wait_for_the_device_no_more_often_with_more_microbatches(tmp_path):
+    source = """
+        import language_models
+        from grids import adam
+        from waits import waits_in
+        model, arguments = language_models.build("llama", tie_word_embeddings=True), language_models.batch(16)
+        layouts = [{"replicas": 2, "shard": shard} for shard in (None, "gradients", "parameters")]
+        for layout in [*layouts, {"tensor_parallel": 2}]:
+            counts = set()
+            for schedule, microbatches in [("1f1b", 2), ("zb_v", 4)]:
+                with make(model, schedule, loss_fn=None, optimizer=adam, microbatches=microbatches, **layout) as pipe:
+                    for _ in range(2):
+                        pipe.train_step(**arguments)
+                    counts.add(waits_in(lambda: pipe.train_step(**arguments)))
+                    transport = pipe.transport
+            assert max(counts) <= 3, (layout, counts)
+        print("finished on " + transport, flush=True)
+        """
+    over_nccl(tmp_path, 4, source)

@@ -34,8 +34,9 @@ def start(front: FrontEnd, options: Options, context: ParallelContext) -> RankSt
     huggingface.register(front.root)
     if context.device.type != "cpu":
         huggingface.avoid_waits()
-    # The first backward imports much of torch, which must not count against an action's timeout.
-    result = torch.ones((), device="cpu", requires_grad=True).sin()
+    # The first backward imports much of torch, which must not count against an action's timeout. On a GPU it also
+    # gives autograd's thread a CUDA context, without which cuBLAS would warn.
+    result = torch.ones((), device=context.device, requires_grad=True).sin()
     torch.autograd.backward([get_gradient_edge(result)], [torch.ones_like(result)])
     if isinstance(options.loss_fn, torch.nn.Module):  # its tensors, such as class weights, go where the model's do
         for tensor in Tensors(options.loss_fn).values():

@@ -103,7 +103,7 @@ class Comparison:
         if tried := self._try_on_made_up_rows(node, inputs, real):
             # Results of zero prove nothing: a minimum of zeros and ones is zero for any rows, and so adds up too.
             is_conclusive = all(bool(result.any()) for result, _ in tried)
-            return is_conclusive and _adds_up(tried, Tolerance.of({tried[2][0].dtype}))
+            return is_conclusive and _adds_up(tried, Tolerance.of({tried[2][0].dtype}, _CPU))
         sampled = self._samples(node)
         if not real or sampled is None or sampled[2].whole is None:
             return bool(means.reduction_of(node.origin.function, *node.origin.arguments))  # type: ignore[arg-type]
@@ -280,7 +280,7 @@ def _run(operation: Operation, values: Mapping[Node, Tensor]) -> list[Tensor] | 
 def _layout_of_trial(results: list[tuple[Tensor, float | None]]) -> Layout | None:
     """Return the layout under which the results for made-up rows A and B join into that for both, or None."""
     first, second, both = (Sample(result) for result, _ in results)
-    return samples.layout_of(first, second, both, Tolerance.of({both.dtype}))
+    return samples.layout_of(first, second, both, Tolerance.of({both.dtype}, _CPU))
 
 
 def _adds_up(results: list[tuple[Tensor, float | None]], tolerance: Tolerance) -> bool:

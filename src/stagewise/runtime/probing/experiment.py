@@ -257,7 +257,7 @@ def tolerance_of(forwards: Forwards, forward: Forward) -> Tolerance:
     """Return the tolerance for the narrowest float among the model's parameters and this forward's tensors."""
     dtypes = {parameter.dtype for parameter in forwards.model.tensors.parameters.values()}
     dtypes |= {node.dtype for node in forward.trace.nodes.values() if node.derived and not node.weight}
-    return Tolerance.of(dtypes)
+    return Tolerance.of(dtypes, forwards.model.context.device)
 
 
 def _final_nodes(trace: Tracer) -> list[Node]:

@@ -69,13 +69,14 @@ class Tolerance(NamedTuple):
     """The fraction of elements that may differ by more, as they do where rounding tips a router's choice."""
 
     @classmethod
-    def of(cls, dtypes: set[torch.dtype]) -> "Tolerance":
+    def of(cls, dtypes: set[torch.dtype], device: torch.device) -> "Tolerance":
         """Return the tolerance for a computation whose precision is that of the narrowest float among `dtypes`."""
         bits = min((torch.finfo(dtype).bits for dtype in dtypes if dtype.is_floating_point), default=64)
         if bits <= 16:
             return cls(5e-2, 0.1)
         if bits == 32:
-            return cls(2e-4, 0.002)
+            # A GPU adds in another order for each number of rows. That moves trained models' elements by up to 2e-4.
+            return cls(2e-4, 0.002) if device.type == "cpu" else cls(2e-3, 0.02)
         return cls(1e-6, 0.002)
 
     def close(self, a: Tensor, b: Tensor) -> bool:
