@@ -218,7 +218,7 @@ def test_replicas_and_slices_wait_for_the_device_no_more_often_with_more_microba
                         pipe.train_step(**arguments)
                     counts.add(waits_in(lambda: pipe.train_step(**arguments)))
                     transport = pipe.transport
-            assert max(counts) <= 3, (layout, counts)
+            assert max(counts) <= 4, (layout, counts)  # the loss, the norm, NCCL's transfers, and the replicas' buffers
         print("finished on " + transport, flush=True)
         """
     over_nccl(tmp_path, 4, source)

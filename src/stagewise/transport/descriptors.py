@@ -16,12 +16,21 @@ _SERVER_DESCRIPTORS = 24  # for the listeners and event loops of a store or of g
 def is_shortage(error: BaseException | None) -> bool:
     """Return whether a lack of file descriptors caused the error."""
     while error is not None:
-        if isinstance(error, OSError) and error.errno in _SHORTAGE_CODES:
+        if isinstance(error, OSError) and (error.errno in _SHORTAGE_CODES or _is_none_free()):
             return True
         # Torch's native code gives no error number, only the system's text.
         if isinstance(error, RuntimeError) and os.strerror(errno.EMFILE).lower() in str(error).lower():
             return True
         error = error.__cause__
+    return False
+
+
+def _is_none_free() -> bool:
+    """Return whether no descriptor can be opened now. Some code hides that cause, as `tempfile` does."""
+    try:
+        os.close(os.open(os.devnull, os.O_RDONLY))
+    except OSError as error:
+        return error.errno in _SHORTAGE_CODES
     return False
 
 

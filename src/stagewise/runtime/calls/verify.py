@@ -150,7 +150,7 @@ class _UnsplitModel:
         return self._results()
 
     def has_changed_buffers(self) -> bool:
-        return any(self._before.changed(name) for name in self._tensors.keys() - self._tensors.parameters)
+        return bool(self._before.changed(self._tensors.keys() - self._tensors.parameters))
 
     def _forward(self, batch: Batch, scope: Scope, with_loss: bool) -> list[Tensor]:
         """Run the model, and return the terms of its loss."""

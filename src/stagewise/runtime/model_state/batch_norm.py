@@ -89,7 +89,8 @@ def reconcile(model: LocalModel, before: Snapshot, pooled: set[str]) -> None:
     norms = {norm: names for norm, names in norms.items() if held.issuperset(names)}
     if not norms:
         return
-    changed = {name: tensors[name].clone() for names in norms.values() for name in names if before.changed(name)}
+    statistics = [name for names in norms.values() for name in names]
+    changed = {name: tensors[name].clone() for name in before.changed(statistics)}
     by_replica = model.context.dp_group.all_gather_object("reconciling buffers", pack(changed))
     for norm, names in norms.items():
         if any(names[2] in values for values in by_replica):  # some replica has counted a batch

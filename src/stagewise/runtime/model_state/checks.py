@@ -67,14 +67,14 @@ class StateChecks:
         """Refuse a pass that has changed a buffer which several stages use. Planning may not have seen it change."""
 
         def check() -> None:
-            for name in self._shared_buffers:
-                if name in self._model.param_placement.held and before.changed(name):
-                    stages, ranks = self._plan.users[name], self._plan.holders[name]
-                    users = f"stages {listing(stages)}" if len(stages) > 1 else f"ranks {listing(ranks)}"
-                    raise ConfigError(
-                        f"The buffer {name} changes during forward, and {users} all use it, so they would see it at "
-                        "different times than the unsplit model. Give a split that keeps its users in one stage."
-                    )
+            held = self._model.param_placement.held
+            for name in before.changed(name for name in self._shared_buffers if name in held):
+                stages, ranks = self._plan.users[name], self._plan.holders[name]
+                users = f"stages {listing(stages)}" if len(stages) > 1 else f"ranks {listing(ranks)}"
+                raise ConfigError(
+                    f"The buffer {name} changes during forward, and {users} all use it, so they would see it at "
+                    "different times than the unsplit model. Give a split that keeps its users in one stage."
+                )
 
         if self._shared_buffers:
             self._model.context.all_gather_pp("the check of shared buffers", check)

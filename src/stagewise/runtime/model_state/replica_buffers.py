@@ -74,7 +74,7 @@ class ReplicaBuffers:
     def changed(self, start: Rollback) -> list[str]:
         """Return the names of the buffers that the pass has changed on this worker."""
         held = self._model.param_placement.held
-        return [name for name in held if name in self._attributes and start.snapshot.changed(name)]
+        return start.snapshot.changed(name for name in held if name in self._attributes)
 
     def merge(self, changed: list[str], start: Rollback, counts: tuple[int, ...], rerun: Rerun | None) -> None:
         """Merge the buffers that any replica of this pipeline rank has changed. All workers must call this.

@@ -9,6 +9,7 @@ from torch import Tensor
 from stagewise.model import randomness
 from stagewise.model.state import absent
 from stagewise.model.state.tensors import Tensors
+from stagewise.utils import accelerator
 
 
 class Snapshot:
@@ -37,12 +38,23 @@ class Snapshot:
             elif data is not None:
                 buffer.data = data.clone()
 
-    def changed(self, name: str) -> bool:
-        """Return whether a buffer has other values now, or has been replaced if it cannot be written to."""
-        buffer, data = self._buffers[name]
+    def changed(self, names: Iterable[str]) -> list[str]:
+        """Return those of the buffers that have other values now, or have been replaced if they cannot be written to.
+
+        The host waits for the GPU only once.
+        """
+        differs = {name: self._differs(name) for name in names}
+        on_gpu = {name: flag for name, flag in differs.items() if isinstance(flag, Tensor)}
+        differs.update(zip(on_gpu, accelerator.to_host(list(on_gpu.values())), strict=True))
+        return [name for name, flag in differs.items() if flag]
+
+    def _differs(self, name: str) -> bool | Tensor:
+        (buffer, data), now = self._buffers[name], self._tensors[name]
         if data is None:
-            return self._tensors[name] is not buffer
-        return self._tensors[name] is None or not same(self._tensors[name], data)
+            return now is not buffer
+        if now is None or now.shape != data.shape or now.device != data.device:
+            return True
+        return not same(now, data) if now.is_cpu else ((now != data) & ~(now.isnan() & data.isnan())).any()
 
     def value(self, name: str) -> Tensor | None:
         """Return a buffer's value at the time of the snapshot."""
