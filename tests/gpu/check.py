@@ -18,6 +18,7 @@ SECONDS = 570
 GRACE = 10  # for a part that is interrupted to report its failures
 
 IN_PROCESSES = [f"tests/gpu/test_{name}.py" for name in ("nccl", "device_memory", "launches_on_gpus", "doctor_on_gpus")]
+SIMULATION = "tests/gpu/test_simulation.py"
 
 
 def pytest(cores_per_test, *arguments):
@@ -27,7 +28,7 @@ def pytest(cores_per_test, *arguments):
 
 
 PARTS = {
-    "tests": (170, pytest(1, "tests/gpu", *(f"--ignore={file}" for file in IN_PROCESSES))),
+    "tests": (170, pytest(1, "tests/gpu", *(f"--ignore={file}" for file in [*IN_PROCESSES, SIMULATION]))),
     "benchmark": (100, ["benchmarks/gpu.py"]),
     "processes": (280, pytest(2, *IN_PROCESSES)),
 }

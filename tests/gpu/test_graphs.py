@@ -15,6 +15,7 @@ from torch import nn
 
 from stagewise.runtime.cuda_graphs.replay import MAX_CAPTURED
 from stagewise.runtime.cuda_graphs.slot import Slot
+from stagewise.utils import accelerator
 
 graphed = functools.partial(pipeline, device="cuda", cuda_graphs=True, microbatches=4)
 
@@ -51,6 +52,15 @@ def test_only_a_few_shapes_are_captured_and_they_share_their_memory(replayed):
         follow(pipe, layers, [rows(count) for count in range(1, MAX_CAPTURED + 3)] * 3)
         assert eager_stages(pipe) == ["stage 0 runs eagerly: only the first 8 kinds of input that recur are captured."]
     assert len(replayed) == MAX_CAPTURED and len({slot.pool for slot in replayed}) == 1
+
+
+def test_a_further_shape_is_captured_only_if_there_is_room(replayed, monkeypatch):
+    with graphed(layers := mlp(2), ranks=1, microbatches=1) as pipe:
+        follow(pipe, layers, [rows(4)] * 2)
+        monkeypatch.setattr(accelerator, "free_memory", lambda device: 0)
+        follow(pipe, layers, [rows(8), rows(8), rows(8), rows(4)])
+        assert eager_stages(pipe) == ["stage 0 runs eagerly: there is no memory for the graphs of more kinds of input."]
+    assert len(replayed) == 1
 
 
 def test_compiled_units(replayed):

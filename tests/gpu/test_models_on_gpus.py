@@ -142,7 +142,7 @@ def test_dropout_that_is_held_still_drops_nothing():
     with NoRandomness():
         kept = F.dropout(ones.requires_grad_(), 0.5)
         (gradient,) = torch.autograd.grad(kept, ones, ones)
-    assert kept.min() == kept.max() == gradient.min() == gradient.max() == 2
+    assert kept.min() == kept.max() == gradient.min() == gradient.max() == 1
 
 
 @pytest.mark.skipif(simulated_cuda.is_active(), reason="the simulated device has no fused attention")

@@ -1,7 +1,6 @@
 """NCCL's path, in real processes. With too few GPUs, NCCL is told that each rank is on a host of its own."""
 
 import json
-import socket
 import sys
 import textwrap
 
@@ -10,7 +9,7 @@ import pytest
 import simulated_cuda
 from gpu_jobs import START, over_nccl
 from oracle import SCHEDULES
-from processes import TESTS, environment, write
+from processes import TESTS, environment, free_port, write
 
 pytestmark = pytest.mark.timeout(400)
 simulated = pytest.mark.skipif(not simulated_cuda.is_active(), reason="only the simulated device can tell")
@@ -160,8 +159,7 @@ def survivor_of(folder, fault, seconds=100):
         os._exit(0)
         """
     script = write(folder, START + textwrap.dedent(source).replace("FAULT", textwrap.dedent(fault)))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
     command = [sys.executable, script, folder]
     processes = [forks.start(command, environment(**job, RANK=str(rank), LOCAL_RANK=str(rank))) for rank in range(2)]
     try:

@@ -1,7 +1,9 @@
 """Run scripts in real processes, on loopback and with a timeout."""
 
+import contextlib
 import functools
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -52,10 +54,17 @@ def torchrun(script, processes, *arguments, **options):
     return run([sys.executable, *launcher, "--nproc-per-node", processes, script, *arguments], **options)
 
 
+def free_port():
+    """It lies below the ports that the system hands out, so no other test's connection takes it before it is used."""
+    while True:
+        port = random.SystemRandom().randrange(20_000, 29_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+
+
 def job(script, processes, *arguments, **options):
     """As `torchrun`, in a fraction of the time. `script` may be "-m"."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     common |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(processes))
     places = [common | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)) for rank in range(processes)]
     return forked(script, *arguments, places=places, **options)

@@ -35,6 +35,9 @@ class NoRandomness(private.DispatchMode):
         # The backwards of some fused kernels repeat their forward's dropout, and are not tagged as random.
         if torch.Tag.nondeterministic_seeded in getattr(function, "tags", ()) or _rate_argument(function):
             return self._without_randomness(function, arguments_of(function, args, kwargs))
+        # Fused attention at a rate of 0 scales nothing, so neither does a GPU's dropout, which may stand in for it.
+        if function is torch.ops.aten.native_dropout_backward.default:
+            return function(**arguments_of(function, args, kwargs) | {"scale": 1.0})
         if self._on_batch_norm and "batch_norm" in function.__name__:
             named = arguments_of(function, args, kwargs)
             # Instance norm also calls batch norm, but with all its rows folded into one, so the length excludes it.
@@ -51,12 +54,8 @@ class NoRandomness(private.DispatchMode):
         name = function.__name__.partition(".")[0].rstrip("_")
         if rate := _rate_argument(function):
             self.drew |= bool(named.get(rate))
-            if name == "native_dropout":
-                # Even at a rate of 0, a GPU's kernel drops a few elements in 100 million. Backward will scale the rest.
-                kept, mask = function(named["input"], 0.0, False)
-                if named["train"] is not False:
-                    kept = kept * (1 / (1 - named["p"]) if named["p"] < 1 else 0)
-                return kept, mask
+            if name == "native_dropout":  # even at a rate of 0, a GPU's kernel drops a few elements in 100 million
+                named["train"] = False
             if "dropout_state" in named:  # cuDNN's recurrent layers refuse one if there is no dropout
                 named["dropout_state"] = None
             return function(**named | {rate: 0.0})
