@@ -146,3 +146,10 @@ def test_dropout_between_sliced_layers_is_verified():
     plan, (x, y) = {"*.0": "colwise", "*.1": "sliced_dropout", "*.2": "rowwise"}, rows()
     with pipeline(layers, device="cuda", tensor_parallel=2, tensor_plan=plan) as pipe:
         assert pipe.verify(x, target=y).gradients == 8
+
+
+@pytest.mark.parametrize("dropout", [nn.Dropout(), nn.Dropout(inplace=True), nn.Dropout1d()], ids=str)
+def test_dropout_is_held_still_alike_on_a_gpu_and_a_cpu(dropout):
+    layers, (x, y) = [*mlp(3), nn.Linear(6, 6), nn.Unflatten(1, (2, 3)), dropout, nn.Flatten()], rows()
+    with pipeline(layers, device=["cuda", "cpu"]) as pipe:
+        assert pipe.verify(x, target=y).loss == pytest.approx(torch.nn.MSELoss()(plain(layers).eval()(x), y).item())

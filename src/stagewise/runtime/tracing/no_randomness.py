@@ -4,6 +4,7 @@ A seed is not enough, since the numbers that a generator gives to a row depend o
 """
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,9 @@ _LEFT_RANDOM = ("randperm", "_cudnn_init_dropout_state")
 
 
 class NoRandomness(private.DispatchMode):
-    """A dispatch mode in which dropout keeps every element, and other random operations return constants.
+    """A dispatch mode in which dropout changes nothing, and other random operations return constants.
+
+    Dropout does not scale either, since fused attention at a rate of 0 does not, and a model may take either kernel.
 
     `on_batch_norm` is called at each batch norm in train mode. If it returns True, that norm uses fixed statistics, so
     that each row's result is independent of the other rows.
@@ -27,6 +30,8 @@ class NoRandomness(private.DispatchMode):
     def __init__(self, on_batch_norm: Callable[[], bool] | None = None) -> None:
         super().__init__()
         self._on_batch_norm = on_batch_norm
+        self._noise: Callable[[], Tensor | None] = lambda: None
+        """Returns the result of the latest Bernoulli draw."""
         self.drew = False
         """Whether the model has called a random operation. Dropout with a rate of 0 does not count."""
 
@@ -35,7 +40,8 @@ class NoRandomness(private.DispatchMode):
         # The backwards of some fused kernels repeat their forward's dropout, and are not tagged as random.
         if torch.Tag.nondeterministic_seeded in getattr(function, "tags", ()) or _rate_argument(function):
             return self._without_randomness(function, arguments_of(function, args, kwargs))
-        # Fused attention at a rate of 0 scales nothing, so neither does a GPU's dropout, which may stand in for it.
+        if function is torch.ops.aten.div_.Scalar and self._noise() is args[0]:  # the CPU's dropout scales its mask
+            return args[0]
         if function is torch.ops.aten.native_dropout_backward.default:
             return function(**arguments_of(function, args, kwargs) | {"scale": 1.0})
         if self._on_batch_norm and "batch_norm" in function.__name__:
@@ -70,6 +76,7 @@ class NoRandomness(private.DispatchMode):
         if name == "normal" and not function.__name__.startswith("normal_"):
             return result.fill_(0.5).mul_(named.get("std", 1.0)).add_(named.get("mean", 0.0))
         if name == "bernoulli":
+            self._noise = weakref.ref(result)
             return result.fill_(1)
         if name == "uniform":
             return result.fill_((named.get("from", 0.0) + named.get("to", 1.0)) / 2)
