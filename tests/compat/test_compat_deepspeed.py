@@ -44,7 +44,7 @@ def test_a_program_that_no_launcher_started(tmp_path):
         layers = [torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)]
         module = deepspeed.PipelineModule(layers, 1, loss_fn=torch.nn.MSELoss())
         engine = deepspeed.initialize(model=module, config={config})[0]
-        data = deepspeed.RepeatingLoader([(torch.eye(2), torch.ones(2, 2))])
+        data = deepspeed.RepeatingLoader([(torch.eye(2), torch.ones(2, 2, dtype=torch.bfloat16))])
         losses = [engine.train_batch(data) for _ in range(30)]
         assert losses[-1] < 0.7 * losses[0] and layers[1].num_batches_tracked == 30
         torch.distributed.destroy_process_group()
