@@ -12,6 +12,7 @@ from oracle import assert_same, dense, pipeline, plain, rows, sgd
 from torch import nn
 
 import stagewise as sw
+from stagewise.transport.health.heartbeat import TICK
 
 
 class Keyboard(nn.Linear):
@@ -31,7 +32,10 @@ class Keyboard(nn.Linear):
             os.remove(self.file)
         except FileNotFoundError:
             return
-        for _ in range(presses):
+        for press in range(presses):
+            if press:
+                # Python may handle a signal only when the caller's wait ends, and merges two that it has not handled.
+                time.sleep(3 * TICK)
             self.send(pid, signal.SIGINT)
             time.sleep(0.1 * presses)
 
