@@ -7,6 +7,7 @@ import time
 
 from stagewise.cli.doctor.process import WorkerProcess
 from stagewise.cli.doctor.report import CHECKS, HEADING, Result, Row, summary, versions
+from stagewise.cli.signals import on_stop_signals
 from stagewise.cli.terminal import complain, in_job, is_first, say
 
 _POLL_SECONDS = 0.05
@@ -22,17 +23,12 @@ _MOST_OUTPUTS = 8
 def supervise(timeout: float) -> int:
     """Run all checks within `timeout` seconds, print the report, and return the command's exit status."""
     supervisor = _Supervisor(timeout)
-    stop_signals = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, SIGHUP must stay ignored.
-        stop_signals.append(signal.SIGHUP)
-    handlers = {number: signal.signal(number, supervisor.on_signal) for number in stop_signals}
-    try:
-        say(f"{versions()}\n\n{HEADING}")
-        supervisor.run()
-    finally:
-        supervisor.end_workers()
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+    with on_stop_signals(supervisor.on_signal):
+        try:
+            say(f"{versions()}\n\n{HEADING}")
+            supervisor.run()
+        finally:
+            supervisor.end_workers()
     say(f"\n{summary(supervisor.rows)}")
     if all(row.is_fine for row in supervisor.rows):
         return 0

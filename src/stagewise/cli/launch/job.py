@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 from stagewise.cli.launch.orders import GRACE, Orders
+from stagewise.cli.signals import on_stop_signals
 
 logger = logging.getLogger(__name__)
 
@@ -49,22 +50,17 @@ class Job:
 
     def run(self, hosts: list[Host]) -> int:
         """Run the job. Return 0, the status of the first host to fail, or 128 plus the signal that ended the job."""
-        stop_signals = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, SIGHUP must stay ignored.
-            stop_signals.append(signal.SIGHUP)
-        previous_handlers = {signum: signal.signal(signum, self._interrupt) for signum in stop_signals}
         status = 0
         try:
-            for host in hosts:
-                self._start(host)
-            for _ in hosts:
-                status, reason = self._outcomes.get()
-                if status:
-                    break
+            with on_stop_signals(self._interrupt):
+                for host in hosts:
+                    self._start(host)
+                for _ in hosts:
+                    status, reason = self._outcomes.get()
+                    if status:
+                        break
         finally:
             # From here on, a second Ctrl-C ends the launcher at once, and the hosts then end by themselves.
-            for signum, handler in previous_handlers.items():
-                signal.signal(signum, handler)
             self._end()
         if status:
             print(f"The job was ended: {reason}.", file=sys.stderr)

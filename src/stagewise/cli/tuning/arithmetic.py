@@ -40,10 +40,9 @@ def weight_dtype(config: Any, precision: str, lora: bool) -> torch.dtype:
 
 def default_precision() -> str:
     """Return "bf16" if there is a GPU that supports it, and otherwise "fp32"."""
-    # Unlike other ways to ask, `get_device_capability` creates no CUDA context on the first GPU.
-    return (
-        "bf16" if accelerator.count() and accelerator.describe(torch.device("cuda", 0)).capability >= (8, 0) else "fp32"
-    )
+    # Unlike other ways to ask, `describe` creates no CUDA context on the first GPU.
+    has_bf16 = accelerator.count() and accelerator.describe(torch.device("cuda", 0)).capability >= (8, 0)
+    return "bf16" if has_bf16 else "fp32"
 
 
 def precision_keywords(name: str) -> dict[str, Any]:
