@@ -105,6 +105,8 @@ class Scope:
     watches = False
     """Whether every unit must go through `run_unit`, even in the unsplit model."""
     local_operations = LocalOperations()
+    call_block: Callable[..., Any]
+    """While a module's outer code runs, this takes each of its calls of a block."""
 
     def __init__(self, rng_key: RngKey, returns_output: bool = False) -> None:
         self.rng_key = rng_key

@@ -1,6 +1,6 @@
 """Intercept the calls of a model's blocks, and the forward hooks that fire within them.
 
-Only attributes of the instances are set, and only for one forward. No class is changed.
+Only attributes of the instances are set, and only while the model runs. No class is changed.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from stagewise import private
-from stagewise.model.overrides import Overrides
+from stagewise.model import scope
 from stagewise.values import mutable
 
 HookKey = tuple[int, int, int]
@@ -64,19 +64,50 @@ class Block(NamedTuple):
                     table[handle] = hook
 
 
-def intercept_calls(blocks: Sequence[Block], call: Callable[..., Any]) -> Overrides:
-    """Return a context in which `call(block, inner, ...)` runs in place of each block.
+class Interceptors:
+    """A reentrant context in which the outer code's calls of the blocks go to the running scope's `call_block`.
 
-    `inner` is what would have run. A direct call of a block's `forward` is intercepted too.
+    A direct call of a block's `forward` is intercepted too. The interceptors are kept from one forward to the next.
     """
-    changes = []
-    for block in blocks:
-        module = block.modules[0]
-        for key, inner in ((private.CALL, private.call_of(module)), ("forward", module.forward)):
-            interception: Any = functools.partial(call, block, inner)
-            interception.__wrapped__ = inner  # for `inspect.signature`
-            changes.append((module, key, interception))
-    return Overrides(changes)
+
+    def __init__(self, blocks: Sequence[Block]) -> None:
+        self._places = [(vars(block.modules[0]), key, block) for block in blocks for key in mutable.INTERCEPTIONS]
+        self._replaced: list[Any] = [self] * len(self._places)
+        """What each attribute was before it was intercepted, or None if the instance did not have it."""
+        self._interceptors: list[Any] = [None] * len(self._places)
+        self._depth = 0
+
+    def __enter__(self) -> None:
+        self._depth += 1
+        if self._depth > 1:
+            return
+        for position, (attributes, key, block) in enumerate(self._places):
+            if attributes.get(key) is not self._replaced[position]:
+                module = block.modules[0]
+                inner = module.forward if key == "forward" else private.call_of(module)
+                self._replaced[position], self._interceptors[position] = attributes.get(key), _intercepted(block, inner)
+            attributes[key] = self._interceptors[position]
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        if self._depth:
+            return
+        for (attributes, key, _block), replaced in zip(self._places, self._replaced, strict=True):
+            if replaced is None:
+                del attributes[key]
+            else:
+                attributes[key] = replaced
+
+
+def _intercepted(block: Block, inner: Callable[..., Any]) -> Callable[..., Any]:
+    def interceptor(*args: Any, **kwargs: Any) -> Any:
+        running = scope.current()
+        if running is None or not running.outer:
+            return inner(*args, **kwargs)
+        return running.call_block(block, inner, args, kwargs)
+
+    interceptor.__wrapped__ = inner  # type: ignore[attr-defined]  # for `inspect.signature`
+    return interceptor
 
 
 def prepares_weight(hook: object) -> bool:

@@ -10,7 +10,7 @@ from torch import nn
 from stagewise.errors import ConfigError
 from stagewise.model import huggingface
 from stagewise.model.front import Forward, FrontEnd
-from stagewise.model.module.blocks import Block
+from stagewise.model.module.blocks import Block, Interceptors
 from stagewise.model.module.journal import SharedObjects
 from stagewise.model.module.run import Handover, JournalledForward
 from stagewise.model.module.units import find_units
@@ -40,9 +40,8 @@ class ModuleFrontEnd(FrontEnd):
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the cached properties, which refer to objects by their ids."""
-        return {
-            key: value for key, value in vars(self).items() if key not in ("blocks", "_tensors", "_buffers", "_shared")
-        }
+        cached = "blocks", "_interceptors", "_tensors", "_buffers", "_shared"
+        return {key: value for key, value in vars(self).items() if key not in cached}
 
     @functools.cached_property
     def blocks(self) -> list[Block]:
@@ -51,6 +50,10 @@ class ModuleFrontEnd(FrontEnd):
         for name, module in self._layers.items():
             blocks.setdefault(id(module), Block.of(module)).names.append(name)
         return list(blocks.values())
+
+    @functools.cached_property
+    def _interceptors(self) -> Interceptors:
+        return Interceptors(self.blocks)
 
     @functools.cached_property
     def _tensors(self) -> Tensors:
@@ -92,11 +95,15 @@ class ModuleFrontEnd(FrontEnd):
                 units.insert(neighbour + bool(before), skipped)
         return [dataclasses.replace(unit, reads=(Value(i - 1),) if i else ()) for i, unit in enumerate(units)]
 
+    def intercepting(self) -> Interceptors:
+        """Return a context that keeps the blocks' calls intercepted, so that several forwards can be under way."""
+        return self._interceptors
+
     def start(self, scope: Scope, before_new_unit: Callable[[str], None], caching: bool = False) -> JournalledForward:
         """Return a `JournalledForward` for one forward. The caller must close it."""
         if any(self._tensors[name] is not self._shared.by_key.get(name) for name in self._buffers):
             del self._shared  # a module has replaced a buffer
-        return JournalledForward(scope, self._shared, before_new_unit, caching)
+        return JournalledForward(scope, self._interceptors, self._shared, before_new_unit, caching)
 
     def run_whole(self, call: Call, scope: Scope) -> Any:
         scope.rng_key._replace(seeds_python_rng=True).reseed("forward")  # all stages' outer code must draw alike
@@ -109,7 +116,7 @@ class ModuleFrontEnd(FrontEnd):
 
         run = self.start(scope, before_new_unit)
         try:
-            return run.call(self.blocks, self.root, call)
+            return run.call(self.root, call)
         finally:
             run.close()
 
@@ -131,7 +138,7 @@ class ModuleFrontEnd(FrontEnd):
         if earlier:
             run.start_replay(earlier)
         try:
-            output = run.call(self.blocks, self.root, get_call())
+            output = run.call(self.root, get_call())
             if stage == len(plan.stages) - 1:
                 return {}, output
             handover = run.make_handover("", wanted)  # every later unit was skipped

@@ -15,7 +15,7 @@ import functools
 import logging
 import pickle
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -26,7 +26,7 @@ from stagewise import private
 from stagewise.errors import ConfigError, PipelineError
 from stagewise.model import randomness
 from stagewise.model.module import journal
-from stagewise.model.module.blocks import Block, HookKey, intercept_calls
+from stagewise.model.module.blocks import Block, HookKey, Interceptors
 from stagewise.model.module.ledger import Ledger
 from stagewise.model.module.stand_in import QUERIES, StandIn
 from stagewise.model.scope import Call, Scope, after
@@ -60,10 +60,16 @@ class JournalledForward(TorchFunctionMode):
     """
 
     def __init__(
-        self, scope: Scope, shared: journal.SharedObjects, before_new_unit: Callable[[str], None], caching: bool
+        self,
+        scope: Scope,
+        interceptors: Interceptors,
+        shared: journal.SharedObjects,
+        before_new_unit: Callable[[str], None],
+        caching: bool,
     ) -> None:
         super().__init__()
         self._scope, self._before_new_unit, self._caching = scope, before_new_unit, caching
+        self._interceptors = interceptors
         self._ledger = Ledger(scope.rng_key.device)
         self._codec = journal.Codec(self._ledger, shared)
         self._to_replay: deque[journal.Entry] = deque()
@@ -106,11 +112,12 @@ class JournalledForward(TorchFunctionMode):
             return "a checkpoint spans it and what runs before it. Checkpoint each module alone, or use recompute=."
         return ""
 
-    def call(self, blocks: Sequence[Block], forward: Callable[..., Any], call: Call) -> Any:
-        """Run `forward` as outer code, with each call of one of the blocks as a unit, and return its output."""
+    def call(self, forward: Callable[..., Any], call: Call) -> Any:
+        """Run `forward` as outer code, with each call of a block as a unit, and return its output."""
         self._rng_tracker = randomness.RngTracker(self._scope.rng_key)
         self._note_local(call)
-        with intercept_calls(blocks, self._call_unit):
+        self._scope.call_block = self._call_unit
+        with self._interceptors:
             output = self._run_outer_code(forward, *call.args, **call.kwargs)
         self._finish_replay(_RETURNED)
         with private.plain_tensors():
@@ -118,13 +125,9 @@ class JournalledForward(TorchFunctionMode):
         return output
 
     def close(self) -> None:
-        """Drop every reference that leads back to this run, since a cycle would keep the forward's tensors alive.
-
-        The run keeps a scope, because a checkpoint that was given a block's `forward` still calls that through this
-        run, in backward.
-        """
+        """Drop every reference that leads back to this run, since a cycle would keep the forward's tensors alive."""
         self._ledger.clear()
-        self._scope = Scope(self._scope.rng_key)
+        vars(self._scope).pop("call_block", None)
         del self._before_new_unit
 
     # Outer code
@@ -188,10 +191,8 @@ class JournalledForward(TorchFunctionMode):
 
     # Units
 
-    def _call_unit(self, block: Block, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call_unit(self, block: Block, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Handle a call of a block: replay it if the journal has it, and otherwise run `inner` and record it."""
-        if not self._scope.outer:
-            return inner(*args, **kwargs)
         name = self._latest_unit = self._scope.place = block.unit_name(self._block_calls[id(block)])
         self._block_calls[id(block)] += 1
         # Everything that the unit may write to, under keys that are the same on every stage.

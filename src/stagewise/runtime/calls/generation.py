@@ -145,7 +145,7 @@ class _Relay:
             if self._leader != self._context.pp_rank:
                 self._hand_over(run, None)
             with self._model.sliced_layers.in_forward(logits_unit=None):
-                output = run.call(self._front.blocks, module, Call(args, kwargs))
+                output = run.call(module, Call(args, kwargs))
             if self._leader == self._context.pp_rank:
                 self._hand_over(run, (self._leader, run.make_handover("", self._front.wanted)))
         finally:
