@@ -97,9 +97,8 @@ def child_table(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def plain_tensors() -> Any:
-    """Return a context in which neither tensor subclasses nor torch function modes intercept operations."""
-    return torch._C.DisableTorchFunction()
+plain_tensors: Callable[[], Any] = torch._C.DisableTorchFunction
+"""Returns a context in which neither tensor subclasses nor torch function modes intercept operations."""
 
 
 def gloo_options(address: str, timeout: datetime.timedelta) -> Any:

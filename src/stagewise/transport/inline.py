@@ -8,7 +8,7 @@ transfers that would hang on NCCL therefore fails here too, and at once.
 import functools
 import itertools
 import os
-import threading
+import queue
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
@@ -51,7 +51,8 @@ class InlineScheduler:
         """The turn that some members of a group have begun and others not, by the group's members."""
         self._can_resume: dict[int, Callable[[], bool]] = {}
         """For each rank that has not finished, the condition that it waits for."""
-        self._wakeups = [threading.Semaphore(0) for _ in devices]
+        self._wakeups: list[queue.SimpleQueue[None]] = [queue.SimpleQueue() for _ in devices]
+        """Each is used as a semaphore, since `threading`'s own takes several times as long to wake a thread."""
         self._lost: RankLost | None = None
         self._threads: dict[int, list[CommThread]] = {}
         """The ranks' threads, by process id, since a fork has none of its parent's.
@@ -70,7 +71,7 @@ class InlineScheduler:
         errors: list[BaseException] = []
 
         def run_rank(rank: int) -> None:
-            self._wakeups[rank].acquire()
+            self._wakeups[rank].get()
             try:
                 results[rank] = work(rank)
             except BaseException as error:
@@ -83,7 +84,7 @@ class InlineScheduler:
         if os.getpid() not in self._threads:
             self._threads[os.getpid()] = [CommThread(f"rank {rank}") for rank in ranks]
         calls = [self._threads[os.getpid()][rank].submit(functools.partial(run_rank, rank)) for rank in ranks]
-        self._wakeups[0].release()
+        self._wakeups[0].put(None)
         try:
             while wait(calls, TICK).not_done:
                 for rank, transport in enumerate(self.transports):
@@ -104,7 +105,7 @@ class InlineScheduler:
         if not self._lost and not condition():
             self._can_resume[rank] = condition
             self._pass_turn(rank)
-            self._wakeups[rank].acquire()
+            self._wakeups[rank].get()
             self._can_resume[rank] = lambda: True  # the condition may hold tensors
         if self._lost:
             raise self._lost
@@ -114,11 +115,11 @@ class InlineScheduler:
         in_turn = itertools.chain(range(rank + 1, len(self._wakeups)), range(rank + 1))
         for peer in filter(self._can_resume.__contains__, in_turn):
             if self._lost or self._can_resume[peer]():
-                self._wakeups[peer].release()
+                self._wakeups[peer].put(None)
                 return
         if waiting := sorted(self._can_resume):
             self._lost = RankLost(waiting[0], f"Deadlock: ranks {waiting} wait for transfers that never come.")
-            self._wakeups[waiting[0]].release()
+            self._wakeups[waiting[0]].put(None)
 
 
 def _stop(threads: dict[int, list[CommThread]]) -> None:

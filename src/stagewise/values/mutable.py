@@ -25,6 +25,9 @@ _ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
 INTERCEPTIONS = ("forward", private.CALL)
 """The attributes that Stagewise itself gives a module while it runs."""
 _BOOKKEEPING = frozenset([*vars(nn.Module()), *INTERCEPTIONS])
+_TABLES = frozenset(key for key, value in vars(nn.Module()).items() if isinstance(value, _STORES))
+"""The attributes in which every module keeps its parameters, hooks and so on. They are filled, but never replaced."""
+_MISSING = object()
 _MAX_DEPTH = 6
 _MAX_ITEMS = 2000  # the items of a larger store, such as a vocabulary, are not looked into
 
@@ -50,12 +53,15 @@ def walk(roots: Iterable[tuple[Hashable, Any]]) -> dict[int, tuple[Path, Any]]:
     The walk enters a module only if that module is one of the roots.
     """
     reached: dict[int, tuple[Path, Any]] = {}
-    pending = deque(((key,), value) for key, value in roots)
+    pending = deque([((key,), value) for key, value in roots if type(value) not in _ATOMS])
     while pending:
         path, value = pending.popleft()
-        if type(value) in _ATOMS or id(value) in reached or (isinstance(value, nn.Module) and len(path) > 1):
+        if id(value) in reached or (len(path) > 1 and isinstance(value, nn.Module)):
             continue
-        if isinstance(value, Tensor) or store_of(value) is not None:
+        if isinstance(value, Tensor):
+            reached[id(value)] = path, value
+            continue
+        if store_of(value) is not None:
             reached[id(value)] = path, value
         if len(path) < _MAX_DEPTH:
             pending += [((*path, key), item) for key, item in items(value) if type(item) not in _ATOMS]  # type: ignore[misc]
@@ -127,13 +133,28 @@ class Watch:
     def __init__(self, stores: Iterable[Any]) -> None:
         self.stores = list(stores)
         self.before = [content(store) for store in self.stores]
-        self._sizes = list(map(len, self.stores))
-        self._views = [view for store in self.stores if store for view in _views(store)]
-        self._items = list(itertools.chain.from_iterable(self._views))
+        self._empty = [store for store in self.stores if not len(store)]
+        self._filled = [store for store in self.stores if len(store)]
+        self._sizes = list(map(len, self._filled))
+        self._views: list[Iterable[Any]] = []
+        # Most of a module's attributes are its tables, so only the others are looked up, by key.
+        self._modules: list[dict[str, Any]] = []
+        self._keys: list[str] = []
+        for store in self._filled:
+            if type(store) is dict and store.keys() >= _TABLES:
+                self._keys += store.keys() - _TABLES
+                self._modules += [store] * (len(store) - len(_TABLES))
+            else:
+                self._views += _views(store)
+        self._items = list(self._present_items())
+
+    def _present_items(self) -> Iterable[Any]:
+        return itertools.chain(*self._views, map(dict.get, self._modules, self._keys, itertools.repeat(_MISSING)))
 
     def changed(self) -> list[int]:
         """Return the positions of the stores that have changed. Usually none has, which one fast sweep in C shows."""
-        if self._sizes == list(map(len, self.stores)) and _identical(self._views, self._items):
+        same_sizes = not any(self._empty) and self._sizes == list(map(len, self._filled))
+        if same_sizes and all(map(operator.is_, self._present_items(), self._items)):
             return []
         return [
             position
@@ -143,8 +164,10 @@ class Watch:
 
     def revert(self) -> dict[int, Any]:
         """Undo the changes, and return the content that each changed store had, by position."""
-        changes = {position: content(self.stores[position]) for position in self.changed()}
-        self.apply({position: self.before[position] for position in changes})
+        changes = {}
+        for position in self.changed():
+            changes[position] = content(self.stores[position])
+            assign(self.stores[position], self.before[position])
         return changes
 
     def apply(self, changes: dict[int, Any]) -> None:

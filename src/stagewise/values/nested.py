@@ -4,13 +4,18 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 _SEQUENCES = (list, tuple)
+_LEAVES = frozenset((int, float, bool, str, type(None), torch.dtype, torch.device, type(...)))
+"""The commonest types of leaves. Knowing them saves the slow check for a `Mapping`."""
 
 
 def children(value: Any) -> list[tuple[Any, Any]] | None:
     """Return the keys and items of a container, or None for a leaf."""
+    if type(value) in _LEAVES:
+        return None
     if isinstance(value, _SEQUENCES):
         return list(enumerate(value))
     if isinstance(value, slice):  # its bounds may be tensors
@@ -61,7 +66,9 @@ def tensors_in(value: Any) -> list[Tensor]:
         return [value]
     items = value if isinstance(value, _SEQUENCES) else [item for _, item in children(value) or ()]
     tensors = []
-    for item in items:
-        if item is not None:  # this is a hot path, so neither None nor a tensor costs a recursive call
-            tensors += [item] if isinstance(item, Tensor) else tensors_in(item)
+    for item in items:  # this is a hot path, so the common leaves cost no recursive call
+        if type(item) is Tensor:
+            tensors.append(item)
+        elif type(item) not in _LEAVES:
+            tensors += tensors_in(item)
     return tensors

@@ -4,11 +4,12 @@ Only attributes of the instances are set, and only while the model runs. No clas
 """
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from stagewise import private
 from stagewise.model import scope
@@ -18,7 +19,28 @@ HookKey = tuple[int, int, int]
 """Names a hook: its module's index in the block, 0 before that module's forward or 1 after, and its position."""
 
 
-class Block(NamedTuple):
+class Watched(NamedTuple):
+    """Some of the values that a unit can reach, with a watch on those that it could change."""
+
+    reached: dict[int, tuple[mutable.Path, Any]]
+    """A result of `mutable.walk`."""
+    paths: list[mutable.Path]
+    """The path of each of the watch's stores."""
+    watch: mutable.Watch
+
+    @classmethod
+    def of(cls, reached: dict[int, tuple[mutable.Path, Any]]) -> "Watched":
+        paths = [path for path, value in reached.values() if not isinstance(value, Tensor)]
+        return cls(reached, paths, mutable.Watch(mutable.stores_in(reached)))
+
+    def changes(self) -> list[tuple[mutable.Path, Any, Any]]:
+        """Return the path of each store that has changed, with its old and its new content."""
+        watch = self.watch
+        return [(self.paths[i], watch.before[i], mutable.content(watch.stores[i])) for i in watch.changed()]
+
+
+@dataclasses.dataclass
+class Block:
     """A module of which each call is a unit."""
 
     names: list[str]
@@ -29,6 +51,8 @@ class Block(NamedTuple):
     """The modules whose attributes are journalled, each under a key that cannot clash with an argument's."""
     hook_tables: list[dict[int, Any]]
     """The tables of forward hooks of all the modules."""
+    _attributes: Watched | None = None
+    """What the `writers` led to in an earlier call, unless that included tensors, which must not be kept alive."""
 
     @classmethod
     def of(cls, module: nn.Module) -> "Block":
@@ -40,6 +64,17 @@ class Block(NamedTuple):
     def unit_name(self, call: int) -> str:
         """Return the name of the unit that is this block's call number `call`, counted from 0."""
         return self.names[call] if call < len(self.names) else f"{self.names[0]}#{call + 1}"
+
+    def watch(self, arguments: dict[Hashable, Any]) -> list[Watched]:
+        """Begin to watch all that a call could write to: what its arguments and the block's attributes lead to."""
+        attributes = self._attributes
+        if attributes is None or attributes.watch.changed():
+            attributes = Watched.of(mutable.walk(self.writers.items()))
+            self._attributes = attributes if len(attributes.paths) == len(attributes.reached) else None
+        reached = mutable.walk(arguments.items())
+        if reached.keys().isdisjoint(attributes.reached.keys()):
+            return [Watched.of(reached), attributes]
+        return [Watched.of(mutable.walk((arguments | self.writers).items()))]  # each value must have one path
 
     def fire(self, key: HookKey, arguments: Sequence[Any]) -> None:
         """Call one forward hook, with its module and these arguments."""

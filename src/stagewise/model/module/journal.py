@@ -1,5 +1,7 @@
 """The journal: what each unit, and each operation on derived tensors, returned and changed, without tensor data."""
 
+import functools
+import pickle
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -19,6 +21,7 @@ Inputs = dict[int, tuple[mutable.Path, Any]]
 
 _DEVICE = "device"
 """Stands for the device of whichever rank reads the journal."""
+_LONGEST_CACHED = 2**14  # bytes
 
 
 class Entry(NamedTuple):
@@ -36,6 +39,24 @@ class Entry(NamedTuple):
     """The inputs that turned into derived tensors."""
     rng_changes: tuple[Any, Any, Any] = (None, None, None)
     """The generators' state afterwards, as `RngTracker.changes` returns it."""
+    lone_result: Description | None = None
+    """This is set if all that happened is that one derived tensor was returned. Such an entry is quick to replay."""
+
+
+def dumps(entries: list[Entry]) -> bytes:
+    return pickle.dumps(list(map(tuple, entries)))
+
+
+def loads(data: bytes) -> list[Entry]:
+    """Undo `dumps`. Most microbatches give the same entries, so short pieces are unpickled only once."""
+    return _cached_loads(data) if len(data) < _LONGEST_CACHED else _loads(data)
+
+
+def _loads(data: bytes) -> list[Entry]:
+    return list(map(Entry._make, pickle.loads(data)))
+
+
+_cached_loads = functools.lru_cache(512)(_loads)
 
 
 class SharedObjects:

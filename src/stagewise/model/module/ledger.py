@@ -6,10 +6,8 @@ is a view of the tensor, while operations get the real tensor. The handle then l
 keeps it.
 """
 
-import dataclasses
 import weakref
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,15 +21,19 @@ Description = tuple[int, tuple[int, ...], str, bool, str]
 """A tensor without its data: its number, shape and dtype, whether it is on the rank's device, and its `place`."""
 
 
-@dataclasses.dataclass(slots=True)
-class _Record:
+class _Record(weakref.ref[Tensor]):
+    """A weak reference to a handle, with what is known of its tensor."""
+
+    __slots__ = "adopted", "key", "number", "place", "real"
+    handle = weakref.ref.__call__
+    key: int
+    """The handle's id."""
     number: int
-    handle: weakref.ref[Tensor]
     real: Tensor | None
     """The tensor that the handle is a view of, or None if the handle is the tensor itself."""
-    place: str = ""
+    place: str
     """The attribute or key in which a unit stored the tensor. It is empty for a result."""
-    adopted: bool = False
+    adopted: bool
     """Whether every stage made this tensor for itself, and derived data was then written into it."""
 
 
@@ -50,6 +52,10 @@ class Ledger:
             return True
         record = self._by_id.get(id(private.base(tensor))) if self._any_adopted else None
         return record is not None and record.adopted
+
+    def has_handles(self, tensors: list[Tensor]) -> bool:
+        """Return whether `unwrap` would replace any of the tensors."""
+        return any(self.unwrap(tensor) is not tensor for tensor in tensors)
 
     def unwrap(self, tensor: Tensor) -> Tensor:
         """Return the real tensor behind a handle. Any other tensor is returned as it is."""
@@ -143,19 +149,18 @@ class Ledger:
 
     def _add(self, number: int, handle: Tensor, real: Tensor | None, place: str = "") -> _Record:
         """Add a record, which removes itself when the handle is freed."""
-
-        def forget(_: Any, key: int = id(handle)) -> None:
-            if gone := self._by_id.pop(key, None):
-                self._by_id.pop(id(gone.real), None)
-                self._by_number.pop(number, None)
-
-        record = self._by_id[id(handle)] = self._by_number[number] = _Record(
-            number, weakref.ref(handle, forget), real, place
-        )
+        record = self._by_id[id(handle)] = self._by_number[number] = _Record(handle, self._forget)
+        record.key, record.number, record.real, record.place, record.adopted = id(handle), number, real, place, False
         if real is not None:
             self._by_id[id(real)] = record
-        self._next_number = max(self._next_number, number + 1)
+        if number >= self._next_number:
+            self._next_number = number + 1
         return record
+
+    def _forget(self, record: _Record) -> None:
+        if self._by_id.pop(record.key, None):
+            self._by_id.pop(id(record.real), None)
+            self._by_number.pop(record.number, None)
 
 
 def _alias_of(tensor: Tensor) -> Tensor:

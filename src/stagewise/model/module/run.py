@@ -13,8 +13,7 @@ everything runs for real and is added to the journal. For three stages of two un
 
 import functools
 import logging
-import pickle
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -26,7 +25,7 @@ from stagewise import private
 from stagewise.errors import ConfigError, PipelineError
 from stagewise.model import randomness
 from stagewise.model.module import journal
-from stagewise.model.module.blocks import Block, HookKey, Interceptors
+from stagewise.model.module.blocks import Block, HookKey, Interceptors, Watched
 from stagewise.model.module.ledger import Ledger
 from stagewise.model.module.stand_in import QUERIES, StandIn
 from stagewise.model.scope import Call, Scope, after
@@ -77,14 +76,15 @@ class JournalledForward(TorchFunctionMode):
         self._resume = ""
         """The unit at which the replay must end. It is empty unless a replay is under way."""
         self._recorded: list[journal.Entry] = []
-        self._block_calls: Counter[int] = Counter()
+        self._block_calls: dict[int, int] = {}
         self._local = WeakIdKeyDictionary()  # tensors that require a gradient, but depend on no weight
         self._latest_unit = "the start"
         self._region: object = None  # the activation checkpoint within which the latest entry was made
 
     def start_replay(self, handover: Handover) -> None:
         """Begin to replay what another stage has handed over."""
-        self._to_replay.extend(journal.Entry(*fields) for data in handover.journal for fields in pickle.loads(data))
+        for piece in handover.journal:
+            self._to_replay += journal.loads(piece)
         self._handover, self._resume = handover, handover.resume
         self._scope.muted = True
 
@@ -96,7 +96,7 @@ class JournalledForward(TorchFunctionMode):
         """
         if why := self.cut_obstacle():
             raise ConfigError(f"A stage cannot begin at {resume}: {why}")
-        entries = pickle.dumps([tuple(entry) for entry in self._recorded])
+        entries = journal.dumps(self._recorded)
         self._recorded = []
         with private.plain_tensors():
             return Handover([entries], self._ledger.reachable(wanted), resume or _RETURNED)
@@ -147,12 +147,13 @@ class JournalledForward(TorchFunctionMode):
         with private.plain_tensors():
             self._fill_stand_ins()
             tensors = tensors_in((args, kwargs) if kwargs else args)
-            derived = any(map(self._is_derived, tensors))
-            if not self._resume and function not in QUERIES:
+            derived, is_query = any(map(self._is_derived, tensors)), function in QUERIES
+            if not (self._resume or is_query):
                 self._check_tracked(tensors)
-            real_args, real_kwargs = map_tensors(self._ledger.unwrap, (args, kwargs)) if derived else (args, kwargs)
-        if function in QUERIES:
-            return function(*real_args, **real_kwargs)
+            if derived and (is_query or not self._resume) and self._ledger.has_handles(tensors):
+                args, kwargs = map_tensors(self._ledger.unwrap, (args, kwargs))
+        if is_query:
+            return function(*args, **kwargs)
         # The observer is told of replayed operations too, so that every stage numbers the calls alike.
         compute = self._scope.observer.operation(function) if self._scope.observer else function
         if not derived and compute is function:
@@ -161,12 +162,13 @@ class JournalledForward(TorchFunctionMode):
             self._scope.local_operations.notice(function)
             return self._note_local(compute(*args, **kwargs))
         if self._resume:
-            return self._replay(_name_of(function), dict(enumerate(tensors)))
+            name = _name_of(function)
+            result = self._replay_lone_result(name)
+            return self._replay(name, dict(enumerate(tensors))) if result is None else result
         if function in _ESCAPES and private.in_custom_function():
             raise _untracked(self._latest_unit)
         inputs: journal.Inputs = {id(tensor): ((i,), tensor) for i, tensor in enumerate(tensors)}
-        run = functools.partial(compute, *real_args, **real_kwargs)
-        return self._record(_name_of(function), inputs, run, is_unit=False)
+        return self._record(_name_of(function), inputs, [], functools.partial(compute, *args, **kwargs))
 
     def _check_tracked(self, tensors: list[Tensor]) -> None:
         """Refuse a tensor that has a `grad_fn` but an unknown origin, since a later stage would lose its gradient.
@@ -193,10 +195,15 @@ class JournalledForward(TorchFunctionMode):
 
     def _call_unit(self, block: Block, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Handle a call of a block: replay it if the journal has it, and otherwise run `inner` and record it."""
-        name = self._latest_unit = self._scope.place = block.unit_name(self._block_calls[id(block)])
-        self._block_calls[id(block)] += 1
-        # Everything that the unit may write to, under keys that are the same on every stage.
-        roots: dict[Any, Any] = {**dict(enumerate(args)), **kwargs, "sw.stash": self._scope.stashed, **block.writers}
+        calls = self._block_calls.get(id(block), 0)
+        self._block_calls[id(block)] = calls + 1
+        name = self._latest_unit = block.unit_name(calls)
+        if (result := self._replay_lone_result(name)) is not None:
+            self._scope.place = after(name)
+            return result
+        self._scope.place = name
+        # What the unit may write to besides the block's attributes, under keys that are the same on every stage.
+        roots: dict[Any, Any] = {**dict(enumerate(args)), **kwargs, "sw.stash": self._scope.stashed}
         # This mode slows every operation, so it is left during a unit. That is possible only if no mode lies above it.
         leave_mode = private.innermost_mode() is self
         self._scope.outer = False
@@ -204,7 +211,7 @@ class JournalledForward(TorchFunctionMode):
             self.__exit__(None, None, None)
         try:
             if self._is_in_journal(name):
-                result = self._replay_unit(name, block, roots)
+                result = self._replay_unit(name, block, roots | block.writers)
             else:
                 result = self._run_unit(name, block, inner, Call(args, kwargs), roots)
         finally:
@@ -232,7 +239,8 @@ class JournalledForward(TorchFunctionMode):
     def _run_unit(
         self, name: str, block: Block, inner: Callable[..., Any], call: Call, roots: dict[Hashable, Any]
     ) -> Any:
-        inputs = mutable.walk(roots.items())
+        watched = block.watch(roots)
+        inputs = watched[0].reached | watched[-1].reached
         with private.plain_tensors():
             self._check_tracked(tensors_in(call))
             call = Call(self._unwrap(call.args), {key: self._unwrap(value) for key, value in call.kwargs.items()})
@@ -243,7 +251,7 @@ class JournalledForward(TorchFunctionMode):
 
         forward = with_hooks if any(block.hook_tables) else inner
         run = functools.partial(self._scope.run_unit, name, block.modules[0], call, forward)
-        return self._record(name, inputs, run, is_unit=True)
+        return self._record(name, inputs, watched, run)
 
     def _record_hook(
         self, name: str, inputs: journal.Inputs, key: HookKey, hook: Any, module: nn.Module, *arguments: Any
@@ -259,27 +267,26 @@ class JournalledForward(TorchFunctionMode):
 
     # The journal
 
-    def _record(self, name: str, inputs: journal.Inputs, run: Callable[[], Any], is_unit: bool) -> Any:
-        """Run a unit or an operation, and record its result and whatever it changed in `inputs`."""
+    def _record(self, name: str, inputs: journal.Inputs, watched: list[Watched], run: Callable[[], Any]) -> Any:
+        """Run a unit or an operation, and record its result and what it changed in `inputs`.
+
+        Only a unit can change containers, so for an operation nothing is `watched`.
+        """
         with private.plain_tensors():
             local = [(path, t) for path, t in inputs.values() if isinstance(t, Tensor) and not self._is_derived(t)]
             versions = [private.version(tensor) for _, tensor in local]
-        containers = [(path, value) for path, value in inputs.values() if not isinstance(value, Tensor)]
-        watch = mutable.Watch(mutable.store_of(value) for _, value in containers)
         result = run()
         with private.plain_tensors():
             adopted = self._adopt_written(local, versions, result, inputs) if local else ()
             result = self._wrap(result, inputs)
             try:
-                changes = [
-                    (containers[i][0], watch.before[i], mutable.content(watch.stores[i])) for i in watch.changed()
-                ]
+                changes = [change for part in watched for change in part.changes()]
                 encoded = self._codec.encode(result, inputs)
                 entry = journal.Entry(name, encoded, None, tuple(self._encode_writes(changes, inputs)), adopted)
             except Exception as error:  # it matters only if a later stage replays the entry, and that stage raises
                 _log_unpicklable(name, repr(error))
                 entry = journal.Entry(name, None, adopted=adopted)
-            self._append(entry, with_python_rng=is_unit)
+            self._append(entry, with_python_rng=bool(watched))
         return result
 
     def _adopt_written(
@@ -312,8 +319,24 @@ class JournalledForward(TorchFunctionMode):
     def _append(self, entry: journal.Entry, with_python_rng: bool) -> None:
         """Add an entry to the journal, with the generators' state, since a stage that replays it draws nothing."""
         changes = self._rng_tracker.changes(with_python_rng)
-        self._recorded.append(entry._replace(rng_changes=changes) if any(changes) else entry)
+        if any(changes):
+            entry = entry._replace(rng_changes=changes)
+        elif entry.result and not (entry.result[0] or entry.hook or entry.writes or entry.adopted):
+            entry = journal.Entry(entry.name, entry.result, lone_result=entry.result[1][0])
+        self._recorded.append(entry)
         self._region = private.checkpoint_region()
+
+    def _replay_lone_result(self, name: str) -> Tensor | None:
+        """Take the next entry and return its stand-in, if it is for `name` and needs nothing else done.
+
+        Most entries are such, so this is what a stage pays for each unit before it. The last one always needs more.
+        """
+        to_replay = self._to_replay
+        if len(to_replay) < 2 or to_replay[0].name != name or (description := to_replay[0].lone_result) is None:
+            return None
+        to_replay.popleft()
+        with private.plain_tensors():
+            return self._ledger.resolve(description)
 
     def _replay(self, name: str, roots: dict[Hashable, Any]) -> Any:
         """Take the next entry, which must be for `name`, repeat its writes to `roots`, and return its result."""

@@ -30,7 +30,7 @@ class StandIn(Tensor):
 
     @classmethod
     def of(cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str, place: str) -> "StandIn":
-        stand_in: Any = _element(dtype, device).expand(shape).detach()
+        stand_in: Any = _placeholder(shape, dtype, device).detach()
         stand_in.__class__, stand_in.place = cls, place
         return stand_in
 
@@ -49,6 +49,11 @@ class StandIn(Tensor):
             shape[args[1]] = args[2].numel()
             return cls.of(tuple(shape), used.dtype, used.device, used.place)
         raise _error_for(used.place)
+
+
+@functools.lru_cache(256)
+def _placeholder(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    return _element(dtype, device).expand(shape)
 
 
 @functools.cache  # nothing is ever written to a stand-in

@@ -23,6 +23,7 @@ class StateChecks:
 
     def __init__(self, model: LocalModel, plan: Plan, replica_buffers: ReplicaBuffers) -> None:
         self._model, self._plan, self._replica_buffers = model, plan, replica_buffers
+        self._kept_watch: mutable.Watch | None = None
         self._shared_buffers = [
             name
             for name, users in plan.users.items()
@@ -40,6 +41,12 @@ class StateChecks:
     def _stores(self) -> list[Any]:
         return stores_of(filter(mutable.may_write, self._model.front.root.modules()))
 
+    def watch_attributes(self) -> mutable.Watch:
+        """Return a watch on all the modules' attributes. One serves for as long as none of them changes."""
+        if self._kept_watch is None or self._kept_watch.changed():
+            self._kept_watch = mutable.Watch(stores_of(self._model.front.root.modules()))
+        return self._kept_watch
+
     def begin(self, attributes: Attributes, undone: bool = False, repeated: bool = False) -> Rollback:
         """Note the state in which a pass finds the model.
 
@@ -47,7 +54,7 @@ class StateChecks:
         """
         model, shared, watch = self._model, self._shared, attributes.watch
         if not attributes.is_watching and undone:
-            watch = mutable.Watch(stores_of(model.front.root.modules()))
+            watch = self.watch_attributes()
         elif not attributes.is_watching and model.options.survey and (shared or model.context.dp_size > 1):
             watch = mutable.Watch(self._stores)
         start = Rollback(model, watch)
@@ -92,6 +99,8 @@ class StateChecks:
         except BaseException:
             start.restore()
             raise
+        if self._kept_watch and self._kept_watch.changed():  # it would keep the old values alive
+            self._kept_watch = None
 
     def _align(self, start: Rollback, counts: tuple[int, ...], rerun: Rerun | None) -> None:
         """Give all replicas the same buffers, and all workers the same states of the model's own generators."""

@@ -179,7 +179,9 @@ class Pass:
         # A list's stages share no modules, so their writes to attributes are kept apart only for a recomputation.
         isolates_writes = model.front.has_outer_code or (training and _recomputes(rank))
         generators = model.tensors.generators().values() if model.front.has_outer_code else ()
-        self.attributes = Attributes(model.front.root.modules() if isolates_writes else (), generators)
+        self.attributes = Attributes(
+            rank.partition.state_checks.watch_attributes() if isolates_writes else (), generators
+        )
         self.stages = {
             stage.index: rank.partition.stage_run(stage, self.step_inputs, self.step_outputs, self.attributes)
             for stage in rank.partition.stages
