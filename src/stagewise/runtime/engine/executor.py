@@ -10,8 +10,7 @@ stages, which no mark would reach for a while, stop computing when the heartbeat
     rank 2           F0  x   x   x        passes the marks on
 """
 
-import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
 import torch
@@ -34,7 +33,6 @@ from stagewise.values.message import Message
 _MARK = "a failed step"
 _FAILED = Message(b"", (), _MARK)
 _NOTHING = Message(b"", ())
-_UNNAMED = contextlib.nullcontext()
 
 
 class Unplanned(PipelineError):
@@ -52,6 +50,12 @@ def failure_of(
     if isinstance(error, AbsentTensorUsed):
         return Unplanned(error.args[0], isinstance(error, UnsentTensorUsed), stage, scope.unit if scope else "")
     return context.report_failure(error, doing)
+
+
+def _in_named_ranges(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
+    for instruction in instructions:
+        with torch.profiler.record_function(f"stagewise: {instruction}"):
+            yield instruction
 
 
 class WeightChanges(Protocol):
@@ -91,19 +95,17 @@ class Executor:
         """Carry out the instructions. A failure is kept for `finish` to raise."""
         transport = self._context.pp_group
         # A named range costs several microseconds even when no profiler listens.
-        profiling = private.profiler_enabled()
-        for instruction in instructions:
-            with torch.profiler.record_function(f"stagewise: {instruction}") if profiling else _UNNAMED:
-                if isinstance(instruction, Compute):
-                    self._compute(instruction)
-                elif isinstance(instruction, Send):
-                    transport.send(instruction.peer, self._ready.pop(instruction.transfer))
-                elif isinstance(instruction, Receive):
-                    self._posted[instruction.transfer] = transport.receive(instruction.peer)
-                elif isinstance(instruction, Change):
-                    self._change(instruction)
-                else:
-                    self._communicate(instruction)
+        for instruction in _in_named_ranges(instructions) if private.profiler_enabled() else instructions:
+            if isinstance(instruction, Compute):
+                self._compute(instruction)
+            elif isinstance(instruction, Send):
+                transport.send(instruction.peer, self._ready.pop(instruction.transfer))
+            elif isinstance(instruction, Receive):
+                self._posted[instruction.transfer] = transport.receive(instruction.peer)
+            elif isinstance(instruction, Change):
+                self._change(instruction)
+            else:
+                self._communicate(instruction)
         while self._posted:  # these are for the program's next piece
             transfer, pending = self._posted.popitem()
             self._ready[transfer] = pending()
@@ -177,7 +179,7 @@ class Executor:
 
     def _locate(self, action: Action) -> tuple[StageRun, int]:
         """Return the stage that runs an action, and the number of the action's microbatch within its batch."""
-        start = max(start for start in self.batches if start <= action.microbatch)
+        start = max(start for start in self.batches if start <= action.microbatch) if self._changes else 0
         return self.batches[start][action.stage], action.microbatch - start
 
     def _fail(self, error: BaseException, instruction: Compute, inputs: Messages) -> None:

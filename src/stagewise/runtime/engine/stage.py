@@ -118,6 +118,9 @@ class StageRun:
         last_unit = step_inputs.objective.last_unit
         self._idle = last_unit is not None and stage.plan.unit_stages.get(last_unit, stage.index) < stage.index
         """Whether all of the stage's units belong to a loss that runs once, on the whole batch."""
+        self._may_recompute = stage.plan.recompute[stage.index] != "never"
+        self._returns_output = step_inputs.goal == "output" or step_inputs.pauses
+        self._follows_host_values = step_inputs.rng_key.device.type != "cpu" and stage.front.has_outer_code
         self._kept: dict[int, _Graph | _Checkpoint] = {}
         self._deferred: dict[int, list[DeferredWeightGrad]] = {}
         self._awaiting_first_grad = stage.trained_parameters()
@@ -168,7 +171,7 @@ class StageRun:
 
     def _forward(self, microbatch: int, inputs: Messages) -> Messages:
         stage, weight, checkpoint = self.stage, self._inputs.loss_weights[microbatch], None
-        if stage.recomputes(microbatch, self._inputs):
+        if self._may_recompute and stage.recomputes(microbatch, self._inputs):
             copies = {source: _cloned(message) for source, message in inputs.items()}  # a unit may work in place
             checkpoint = _Checkpoint(copies, Snapshot(stage.tensors, stage.names))
         graph, scope = _wrapped(self._run_units, self.around_units)(microbatch, inputs)
@@ -224,14 +227,15 @@ class StageRun:
         """Run the units and the loss, for a forward or for its recomputation."""
         stage, step_inputs, objective = self.stage, self._inputs, self._inputs.objective
         batch, device = step_inputs.microbatches[microbatch], step_inputs.rng_key.device
-        returns_output = step_inputs.goal == "output" or step_inputs.pauses
-        entrances = {source: Entrance(message) for source, message in inputs.items()}
-        received = {source: entrance.release() for source, entrance in entrances.items()}
-        self.scope = scope = Scope(step_inputs.rng_key_of(microbatch), returns_output)
+        entrances, received = {}, {}
+        for source, message in inputs.items():
+            entrances[source] = Entrance(message)
+            received[source] = entrances[source].release()
+        self.scope = scope = Scope(step_inputs.rng_key_of(microbatch), self._returns_output)
         scope.observer = objective.observer(scope, stage.last, step_inputs.first + microbatch)
         will_split = microbatch not in self._bw_microbatches
         get_call = functools.partial(batch.call, device)
-        if device.type != "cpu" and stage.front.has_outer_code:
+        if self._follows_host_values:
             scope.local_operations = host_values = HostValues(lambda: step_inputs.host_microbatches[microbatch])
             self.questions[microbatch] = host_values.questions
             get_call = functools.partial(host_values.follow, batch, device)
@@ -250,7 +254,7 @@ class StageRun:
                 values[_OUTSIDE] = loss_inputs
             elif stage.last and step_inputs.pauses:
                 values[_OUTSIDE] = huggingface.without_cache(output)
-            elif stage.last and returns_output:
+            elif stage.last and self._returns_output:
                 self._outputs.outputs[microbatch] = output
             elif stage.last and objective.computes_loss:
                 add_main_loss(scope, output, copy_to_device(batch.target, device), self._loss_fn)

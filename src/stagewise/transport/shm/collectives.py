@@ -7,7 +7,6 @@ A member can be at most one turn ahead of another, so two sets of slots are enou
 
 import functools
 import mmap
-import threading
 import zlib
 from collections.abc import Callable, Sequence
 
@@ -15,9 +14,9 @@ import torch
 from torch import Tensor
 
 from stagewise.transport.collectives.shared import SLOT_BYTES, SharedCollectives, Signature
+from stagewise.transport.shm.segment import fence
 
 _WORDS = 8  # for each member, which fill a cache line: its latest turn, and the signatures of an even and an odd one
-_LOCK = threading.Lock()
 
 
 def file_size(members: int) -> int:
@@ -45,13 +44,13 @@ class SharedMemoryCollectives(SharedCollectives):
     def _barrier(self, signature: Signature) -> None:
         words, turn, code = self._words, self._turn, _code_of(signature)
         words[_WORDS * self.rank + 1 + turn % 2] = code
-        _fence()
+        fence()
         words[_WORDS * self.rank] = turn
         for member in self._others():
             at = _WORDS * member
             if words[at] < turn:
                 self._wait_until(lambda at=at: words[at] >= turn, self._members[member])  # type: ignore[misc]
-            _fence()
+            fence()
             if words[at + 1 + turn % 2] != code:
                 raise self._out_of_step(member, signature)
 
@@ -59,14 +58,3 @@ class SharedMemoryCollectives(SharedCollectives):
 @functools.lru_cache(256)
 def _code_of(signature: Signature) -> int:
     return zlib.crc32(repr(signature).encode())
-
-
-def _fence() -> None:
-    """Keep the processor from reordering reads and writes of memory across this call, as an ARM processor might.
-
-    Python has no such call. But a release of a lock is ordered after all before it, and a later acquisition before all
-    after it.
-    """
-    for _ in range(2):
-        with _LOCK:
-            pass

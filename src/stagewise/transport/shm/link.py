@@ -3,7 +3,9 @@
     sender      copies the message into one of its segments, marks the segment full, and sends a notice
     receiver    reads the notice, copies the message out, and marks the segment free for the next message
 
-The notice for a new segment carries the segment's file descriptor.
+The notice for a new segment carries the segment's file descriptor. Most messages need no notice, since only their
+tensors' data differs from what a free segment held last. The sender then writes the message's number into the segment,
+where the receiver looks for it, and uses the socket only to wake a receiver that is asleep.
 """
 
 import errno
@@ -14,7 +16,7 @@ from collections.abc import Callable
 
 import torch
 
-from stagewise.transport.shm.segment import NOTICE, EncodedMessage, Segment, signature_of
+from stagewise.transport.shm.segment import AWAKE, FREE, NOTICE, STATE, EncodedMessage, Segment, fence, signature_of
 from stagewise.values.message import Message
 
 SEGMENTS = 8
@@ -22,6 +24,7 @@ SEGMENTS = 8
 
 _MIN_SEGMENTS = 4  # so many are made for small messages before any is rewritten, so that each signature can keep one
 _BULK, _BOARD = -1, -2  # the segment indices for a bulk message, which is used once, and for a `Board`
+_WAKE_UP = NOTICE.pack(-3, 0, 0, 0, 0)
 _DESCRIPTOR_BYTES = socket.CMSG_LEN(4)
 _TRUNCATED = int(socket.MSG_CTRUNC)  # a plain int, since the enum's `&` would run Python for each notice
 
@@ -33,6 +36,7 @@ class Link:
         self.connection, self._device = connection, device
         self._outgoing: dict[int, Segment] = {}
         self._incoming: dict[int, Segment] = {}
+        self._sent = self._received = 0
 
     def fileno(self) -> int:
         return self.connection.fileno()
@@ -40,19 +44,28 @@ class Link:
     def send(self, message: Message, bulk: bool, pause: Callable[[], None]) -> None:
         """Send a message, calling `pause` repeatedly while all segments are full, or until a bulk message is read."""
         signature = None if bulk else signature_of(message)
+        self._sent += 1
         for segment in self._outgoing.values():
-            # The fast path: only the tensors' data differs from the message that this free segment held last.
-            if signature and segment.signature == signature and not segment.memory[0]:
-                segment.fill(message.tensors)
-                self.connection.sendall(segment.notice)
+            if segment.words[STATE] == FREE and signature and segment.signature == signature:
+                segment.fill(message.tensors, self._sent)
+                fence()  # either this end sees the receiver asleep, or the receiver sees the message first
+                if not segment.words[AWAKE]:
+                    self._wake(segment)
                 return
         encoded = EncodedMessage(message, self._device)
         index = _BULK if bulk else self._free_index(pause, small=encoded.end < 2**20)
         segment = _publish([self], index, self._outgoing.get(index), encoded, signature)
         if not bulk:
             self._outgoing[index] = segment
-        while bulk and segment.memory[0]:
+        while bulk and segment.words[STATE] != FREE:
             pause()
+
+    def _wake(self, segment: Segment) -> None:
+        try:
+            self.connection.sendall(_WAKE_UP)
+        except ConnectionError:
+            if segment.words[STATE] != FREE:  # the receiver may well have taken the message, and finished
+                raise
 
     def _free_index(self, pause: Callable[[], None], small: bool) -> int:
         """Return the index of a segment that is free or does not exist yet, waiting for one if necessary."""
@@ -60,13 +73,50 @@ class Link:
             return len(self._outgoing)
         while True:
             for index in range(SEGMENTS):
-                if index not in self._outgoing or not self._outgoing[index].memory[0]:
+                if index not in self._outgoing or self._outgoing[index].words[STATE] == FREE:
                     return index
             pause()
 
     def receive(self) -> Message:
-        """Block until a notice comes, and return its message."""
+        """Block until the next message comes, and return it. This is for a receiver that never calls `take`."""
+        message = self.read_socket()
+        assert message is not None
+        return message
+
+    def has_message(self) -> bool:
+        """Return whether the next message has come without a notice."""
+        return self._next_segment() is not None
+
+    def take(self) -> Message | None:
+        """Return the next message if it has come without a notice, and otherwise None."""
+        if (segment := self._next_segment()) is None:
+            return None
+        fence()
+        self._received += 1
+        return segment.read(segment.notice, self._device)
+
+    def _next_segment(self) -> Segment | None:
+        number = self._received + 1
+        for segment in self._incoming.values():
+            if segment.words[STATE] == number:
+                return segment
+        return None
+
+    def set_awake(self, awake: bool) -> None:
+        """Tell the sender whether this end looks for messages by itself. At first it does not."""
+        for segment in self._incoming.values():
+            segment.words[AWAKE] = awake
+        fence()
+
+    def read_socket(self) -> Message | None:
+        """Block until the socket has something, and return the next message, or None after a needless wake-up.
+
+        A receiver that uses `take` must call that between seeing the socket ready and calling this.
+        """
         notice, ancillary = self._read_notice()
+        if notice == _WAKE_UP:
+            return self.take()
+        self._received += 1
         index = NOTICE.unpack(notice)[0]
         for _, _, data in ancillary:
             descriptor = int.from_bytes(data, sys.byteorder)
@@ -81,10 +131,10 @@ class Link:
         """Send a file descriptor in place of the next message."""
         socket.send_fds(self.connection, [bytes(NOTICE.size)], [descriptor])
 
-    def receive_descriptor(self) -> int:
-        """Block until the other end has called `send_descriptor`, and return the descriptor."""
-        _, [(_, _, data)] = self._read_notice()
-        return int.from_bytes(data, sys.byteorder)
+    def receive_descriptor(self) -> int | None:
+        """Block until the socket has something, and return what `send_descriptor` sent, or None after a wake-up."""
+        _, ancillary = self._read_notice()
+        return int.from_bytes(ancillary[0][2], sys.byteorder) if ancillary else None
 
     def _read_notice(self) -> tuple[bytes, list[tuple[int, int, bytes]]]:
         notice, ancillary, flags, _ = self.connection.recvmsg(NOTICE.size, _DESCRIPTOR_BYTES)

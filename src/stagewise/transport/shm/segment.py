@@ -1,6 +1,6 @@
 """A segment is a piece of shared memory that holds one message.
 
-    | full flag | tensor | tensor | ... | header | structure |
+    | state | awake | tensor | tensor | ... | header | structure |
 
 Segments have no name. They are passed as file descriptors, so no other process can open them, and they vanish with
 the last process that uses them, however it ends. They do not lie in /dev/shm, which a container may keep small.
@@ -12,6 +12,7 @@ import mmap
 import os
 import struct
 import tempfile
+import threading
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -24,7 +25,12 @@ from stagewise.values.message import Message
 NOTICE = struct.Struct("qqqqq")
 """The segment's index, a serial number, and the offsets of the header, of the structure and of the end."""
 
+STATE, AWAKE = 0, 1
+"""The positions of two words. The state is `FREE`, `ANNOUNCED`, or the number of a message that has no notice."""
+FREE, ANNOUNCED = 0, -1
+
 _ALIGN = 64
+_LOCK = threading.Lock()
 _serials = itertools.count()
 
 
@@ -52,13 +58,14 @@ def signature_of(message: Message) -> list[Any] | None:
 
 
 class Segment:
-    """One process's mapping of a segment. `memory[0]` is 1 from when a message is written until it has been read.
+    """One process's mapping of a segment.
 
     Both ends remember the latest message's header and tensor views, and reuse them if the next message is alike.
     """
 
     def __init__(self, descriptor: int) -> None:
         self.memory = mmap.mmap(descriptor, 0)
+        self.words = memoryview(self.memory)[:_ALIGN].cast("q")
         self.notice = b""
         self.signature: list[Any] | None = None
         """At the sender, the signature of the messages for which `fill` alone is enough."""
@@ -84,13 +91,14 @@ class Segment:
         self.memory[encoded.start : encoded.end] = encoded.pickled_header + encoded.structure
         self.notice = NOTICE.pack(index, next(_serials), encoded.start, encoded.end - len(self._structure), encoded.end)
         self.signature = signature if self._plain else None
-        self.fill(encoded.payload)
+        self.fill(encoded.payload, ANNOUNCED)
 
-    def fill(self, tensors: Sequence[Tensor]) -> None:
-        """Overwrite only the tensors' data, and mark the segment full."""
+    def fill(self, tensors: Sequence[Tensor], state: int) -> None:
+        """Overwrite only the tensors' data, and then set the segment's state."""
         for view, tensor in zip(self._views, tensors, strict=True):
             view.copy_(tensor)
-        self.memory[0] = 1
+        fence()
+        self.words[STATE] = state
 
     def read(self, notice: bytes, device: torch.device | None) -> Message:
         """Copy the message to `device`, and mark the segment free. With no device, return views and copy nothing."""
@@ -105,7 +113,8 @@ class Segment:
             payload = list(map(Tensor.clone, self._views))
         else:
             payload = [layout.empty(device).copy_(v) for layout, v in zip(header.layouts, self._views, strict=True)]
-        self.memory[0] = 0
+        fence()
+        self.words[STATE] = FREE
         if self._plain:
             return Message(self._structure, payload, header.note)
         return put_together(header, self._structure, payload, device or torch.device("cpu"))
@@ -124,6 +133,18 @@ class Segment:
                     offset += _aligned_size(layout)
         self._header, self._structure = header, structure
         self._plain = all(encoding is None for encoding in header.encodings)
+
+
+def fence() -> None:
+    """Keep the processor from reordering reads and writes of memory across this call, as an ARM processor might.
+
+    Python has no such call. But a release of a lock is ordered after all before it, and a later acquisition before all
+    after it.
+    """
+    with _LOCK:
+        pass
+    with _LOCK:
+        pass
 
 
 def nameless_file() -> int:

@@ -29,7 +29,7 @@ def cores() -> int:
 
 
 class SharedMemoryTransport(Transport):
-    """A transport without a thread. `receive` only records the request.
+    """A transport without a thread. `receive` only records the request, unless the message is there already.
 
     Whenever the rank waits, in a send or for any receive, it completes all receives whose messages have arrived.
     """
@@ -46,10 +46,8 @@ class SharedMemoryTransport(Transport):
     ) -> None:
         super().__init__(rank, len(connections) + 1, device, activity)
         self.links = {peer: Link(connection, device) for peer, connection in connections.items()}
-        self._peer_by_descriptor = {link.fileno(): peer for peer, link in self.links.items()}
-        self._posted: dict[int, deque[list[Message]]] = {peer: deque() for peer in connections}
-        """For each peer, an empty list for each posted receive, into which its message will be put."""
-        self._poll = select.poll()
+        self._posted: dict[int, deque[list[Message]]] = {}
+        """For each peer from which messages are due, an empty list for each, into which the message will be put."""
         self._check_peers = check_peers
         self._spin_seconds = _SPIN_SECONDS if self.ranks <= cores() else 0.0
 
@@ -77,8 +75,10 @@ class SharedMemoryTransport(Transport):
 
     def receive(self, peer: int) -> Pending:
         slot: list[Message] = []
-        if not self._posted[peer]:
-            self._poll.register(self.links[peer].connection, select.POLLIN)
+        if peer not in self._posted:
+            if (message := self.links[peer].take()) is not None:
+                return [message].pop
+            self._posted[peer] = deque()
         self._posted[peer].append(slot)
 
         def wait() -> Message:
@@ -112,11 +112,14 @@ class SharedMemoryTransport(Transport):
             raise _peer_gone(peer) from None
 
     def _receive_descriptor(self, peer: int) -> int:
-        self._wait_until(lambda: self._has_event(peer, select.POLLIN), peer)
-        try:
-            return self.links[peer].receive_descriptor()
-        except ConnectionError:
-            raise _peer_gone(peer) from None
+        descriptor = None
+        while descriptor is None:
+            self._wait_until(lambda: self._has_event(peer, select.POLLIN), peer)
+            try:
+                descriptor = self.links[peer].receive_descriptor()
+            except ConnectionError:
+                raise _peer_gone(peer) from None
+        return descriptor
 
     def _wait_until(self, condition: Callable[[], bool], peer: int) -> None:
         """Wait for something that the peer does without sending a notice, and complete receives meanwhile."""
@@ -139,28 +142,63 @@ class SharedMemoryTransport(Transport):
 
     def progress(self) -> bool:
         """Complete the receives whose messages have arrived, without blocking. Return whether any are still open."""
-        while any(self._posted.values()):
+        while self._posted:
             if not self._complete_receives(0.0):
                 return True
         return False
 
     def _complete_receives(self, timeout: float) -> bool:
         """Wait up to `timeout` seconds, read a message from each link that has one, and return whether any had."""
-        events = self._poll.poll(1e3 * timeout)
-        for descriptor, _ in events:
-            peer = self._peer_by_descriptor[descriptor]
-            try:
-                self._posted[peer].popleft().append(self.links[peer].receive())
-            except ConnectionError:
-                raise _peer_gone(peer) from None
-            except OSError:
-                with descriptors.explained(self.rank):
-                    raise
-            if not self._posted[peer]:
-                self._poll.unregister(descriptor)
-        if not events and not timeout:
+        if self._take_messages():
+            return True
+        poll, links = select.poll(), {peer: self.links[peer] for peer in self._posted}
+        for link in links.values():
+            poll.register(link.connection, select.POLLIN)
+        if timeout:
+            ready = self._sleep(poll, list(links.values()), timeout)
+        elif not (ready := poll.poll(0)):
             os.sched_yield()
-        return bool(events)
+            return False
+        if self._take_messages():  # these were sent before whatever the sockets have
+            return True
+        descriptors_ready = {descriptor for descriptor, _ in ready}
+        for peer, link in links.items():
+            if link.fileno() in descriptors_ready:
+                self._read_socket(peer)
+        return bool(ready)
+
+    def _sleep(self, poll: select.poll, links: list[Link], timeout: float) -> list[tuple[int, int]]:
+        """Wait until a link has a message, or for `timeout` seconds, and return the events of the sockets."""
+        for link in links:
+            link.set_awake(False)
+        try:
+            return [] if any(link.has_message() for link in links) else poll.poll(1e3 * timeout)
+        finally:
+            for link in links:
+                link.set_awake(True)
+
+    def _take_messages(self) -> bool:
+        """Take a message from each link that has one without a notice, and return whether any had."""
+        peers = [peer for peer in self._posted if self.links[peer].has_message()]
+        for peer in peers:
+            self._deliver(peer, self.links[peer].take())
+        return bool(peers)
+
+    def _read_socket(self, peer: int) -> None:
+        try:
+            self._deliver(peer, self.links[peer].read_socket())
+        except ConnectionError:
+            raise _peer_gone(peer) from None
+        except OSError:
+            with descriptors.explained(self.rank):
+                raise
+        self.links[peer].set_awake(True)  # the segment may be new
+
+    def _deliver(self, peer: int, message: Message | None) -> None:
+        if message is not None:
+            self._posted[peer].popleft().append(message)
+            if not self._posted[peer]:
+                del self._posted[peer]
 
     def close(self) -> None:
         for link in self.links.values():
