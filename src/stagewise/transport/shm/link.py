@@ -36,7 +36,8 @@ class Link:
         self.connection, self._device = connection, device
         self._outgoing: dict[int, Segment] = {}
         self._incoming: dict[int, Segment] = {}
-        self._sent = self._received = 0
+        self.sent = self._received = 0
+        """The numbers of messages so far."""
 
     def fileno(self) -> int:
         return self.connection.fileno()
@@ -44,10 +45,10 @@ class Link:
     def send(self, message: Message, bulk: bool, pause: Callable[[], None]) -> None:
         """Send a message, calling `pause` repeatedly while all segments are full, or until a bulk message is read."""
         signature = None if bulk else signature_of(message)
-        self._sent += 1
         for segment in self._outgoing.values():
             if segment.words[STATE] == FREE and signature and segment.signature == signature:
-                segment.fill(message.tensors, self._sent)
+                self.sent += 1
+                segment.fill(message.tensors, self.sent)
                 fence()  # either this end sees the receiver asleep, or the receiver sees the message first
                 if not segment.words[AWAKE]:
                     self._wake(segment)
@@ -175,6 +176,7 @@ def _publish(
     try:
         segment.write(index, encoded, signature)
         for link in links:
+            link.sent += 1
             if descriptor is None:
                 link.connection.sendall(segment.notice)
             else:
