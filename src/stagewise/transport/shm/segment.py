@@ -6,6 +6,7 @@ Segments have no name. They are passed as file descriptors, so no other process 
 the last process that uses them, however it ends. They do not lie in /dev/shm, which a container may keep small.
 """
 
+import ctypes
 import itertools
 import math
 import mmap
@@ -91,14 +92,16 @@ class Segment:
         self.memory[encoded.start : encoded.end] = encoded.pickled_header + encoded.structure
         self.notice = NOTICE.pack(index, next(_serials), encoded.start, encoded.end - len(self._structure), encoded.end)
         self.signature = signature if self._plain else None
-        self.fill(encoded.payload, ANNOUNCED)
+        for view, dense in zip(self._views, encoded.payload, strict=True):
+            _copy_in_one_thread(view, dense)
+        self.words[STATE] = ANNOUNCED
 
-    def fill(self, tensors: Sequence[Tensor], state: int) -> None:
-        """Overwrite only the tensors' data, and then set the segment's state."""
+    def fill(self, tensors: Sequence[Tensor], number: int) -> None:
+        """Overwrite only the tensors' data, and then give the segment the message's number."""
         for view, tensor in zip(self._views, tensors, strict=True):
             view.copy_(tensor)
         fence()
-        self.words[STATE] = state
+        self.words[STATE] = number
 
     def read(self, notice: bytes, device: torch.device | None) -> Message:
         """Copy the message to `device`, and mark the segment free. With no device, return views and copy nothing."""
@@ -133,6 +136,17 @@ class Segment:
                     offset += _aligned_size(layout)
         self._header, self._structure = header, structure
         self._plain = all(encoding is None for encoding in header.encodings)
+
+
+def _copy_in_one_thread(view: Tensor, dense: Tensor) -> None:
+    """Copy between tensors of one layout.
+
+    After `copy_`, torch's threads would spin for milliseconds. A caller's would then take the cores from its workers.
+    """
+    if dense.is_cpu and dense.data_ptr() and not dense.is_neg():
+        ctypes.memmove(view.data_ptr(), dense.data_ptr(), dense.nbytes)
+    else:
+        view.copy_(dense)
 
 
 def fence() -> None:
