@@ -112,6 +112,41 @@ def test_an_optimizer_that_is_changed_gets_whole_parameters_from_then_on(change)
         assert_same(pipe.state_dict(), model.state_dict())
 
 
+def append_biases(optimizer, biases):
+    optimizer.param_groups[0]["params"] += biases
+
+
+def add_biases_as_a_group(optimizer, biases):
+    optimizer.add_param_group({"params": biases, "lr": 0.3})
+
+
+@pytest.mark.parametrize("shard", SHARDS)
+@pytest.mark.parametrize("add", [append_biases, add_biases_as_a_group])
+def test_changed_groups_follow_their_parameters_to_other_ranks(shard, add):
+    model, (x, y) = plain(mlp(4)), rows()
+    for layer in model:
+        layer[0].bias.requires_grad_(False)
+
+    def factory(parameters):
+        return adam([parameter for parameter in parameters if parameter.requires_grad])
+
+    def unfreeze(modules, optimizer):
+        add(optimizer, [parameter.requires_grad_() for parameter in modules.parameters() if parameter.ndim == 1])
+
+    optimizer = factory(model.parameters())
+    with doubled(model, shard=shard, optimizer=factory) as pipe:
+        pipe.on_ranks(unfreeze)
+        unfreeze(model, optimizer)
+        for split in ((1, 3), (3, 1)):
+            pipe.train_step(x, target=y)
+            grids.step_plain(model, optimizer, mse(model, x, y), clip=1e9)
+            plan = pipe.plan.with_split(split)
+            pipe._launch.call(lambda worker, plan=plan: worker._rank.adopt(plan, False))
+        pipe.train_step(x, target=y)
+        grids.step_plain(model, optimizer, mse(model, x, y), clip=1e9)
+        assert_same(pipe.state_dict(), model.state_dict())
+
+
 def test_a_global_hook_that_comes_late_gets_whole_parameters():
     model, (x, y) = plain(mlp(4)), rows()
     optimizer = adam(model.parameters())
@@ -143,6 +178,12 @@ class Clamped(nn.Linear):
 
 def test_a_forward_s_write_to_a_gathered_weight_s_data_is_kept(either_way):
     assert_trains_alike(nn.Sequential(*(Clamped(6, 6) for _ in range(4))), rows(), adam, shard="parameters")
+
+
+@pytest.mark.parametrize("shard", SHARDS)
+@pytest.mark.parametrize("factory", [adam, functools.partial(torch.optim.Adafactor, lr=0.1)], ids=["shards", "owners"])
+def test_such_a_write_reaches_a_replica_without_rows(either_way, shard, factory):
+    assert_trains_alike(nn.Sequential(*(Clamped(6, 6) for _ in range(4))), rows(1), factory, shard=shard)
 
 
 @zero_stages

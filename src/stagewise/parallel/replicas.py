@@ -11,7 +11,7 @@ all-gather a broadcast. `runtime/weights/` makes these calls for a program's ins
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -82,6 +82,21 @@ def gathered(placement: ParameterPlacement, context: ParallelContext) -> Iterato
     finally:
         for name in missing:
             placement.release_gathered(name)
+
+
+def catch_up(
+    placement: ParameterPlacement, context: ParallelContext, names: Iterable[str], counts: Sequence[int]
+) -> None:
+    """Give the replicas that had no microbatches these weights as the others' forwards have left them.
+
+    A forward may write to a weight's `.data`, as a clamp does, and nothing shows that it has. `counts` are the
+    replicas' numbers of microbatches.
+    """
+    if 0 in counts:
+        parameters = {name: placement.parameters[name] for name in names}
+        trained = {name: p.data for name, p in parameters.items() if p.requires_grad and p.layout == torch.strided}
+        root = next(dp_rank for dp_rank, count in enumerate(counts) if count)
+        buckets.broadcast(context.dp_collectives, trained, context.device, root)()
 
 
 def weight_change_check(placement: ParameterPlacement, context: ParallelContext) -> Callable[[], None]:

@@ -57,16 +57,14 @@ class LocalModel:
         """The modules of the copies that planning and `verify` work on, which are freed when those are done."""
         self.slices_logits = "colwise_gather_output" in styles.values()
         """Whether a sliced output layer's logits may stay sliced. That ends if the model turns out to keep them."""
-        self._lowered = self._linear_weights() if placement.shard == "parameters" and not options.compile else set()
-
-    def lowered_weights(self) -> set[str]:
-        """Return the names of the weights that ZeRO-3 gathers in autocast's dtype."""
-        return self._lowered if self.options.precision else set()
+        lowers = placement.shard == "parameters" and options.precision and not options.compile
+        self.lowered_weights = self._linear_weights() if lowers else set()
+        """The names of the weights that ZeRO-3 gathers in autocast's dtype."""
 
     def give_up_shortcut(self, name: str) -> bool:
         """Stop the shortcut that has made a stage miss one of its own weights. Return False if there is none."""
-        if name in self.lowered_weights():  # the same layer of the other blocks would be next
-            self._lowered = {other for other in self._lowered if _pattern(other) != _pattern(name)}
+        if name in self.lowered_weights:  # the same layer of the other blocks would be next
+            self.lowered_weights = {other for other in self.lowered_weights if _pattern(other) != _pattern(name)}
             return True
         had_sliced_logits, self.slices_logits = self.slices_logits, False
         return had_sliced_logits

@@ -106,9 +106,11 @@ class RankState:
             logger.info("ZeRO gives each parameter whole to one replica, since the optimizer or copy=False needs that.")
 
     def _narrow(self) -> None:
-        placement = self.model.param_placement
-        if self.training.optimization:
-            self.training.optimization.narrow({placement.parameters[n]: part for n, part in placement.updated.items()})
+        placement, optimization = self.model.param_placement, self.training.optimization
+        if optimization:
+            edits = optimization.edits()
+            optimization.merge(edits, self.context.all_gather("the optimizer's groups", lambda: edits))
+            optimization.narrow({placement.parameters[name]: part for name, part in placement.updated.items()})
 
     def _optimizer_state(self) -> dict[Tensor, Any]:
         return self.training.optimization.optimizer.state if self.training.optimization else {}

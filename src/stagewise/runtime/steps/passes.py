@@ -169,11 +169,13 @@ class Pass:
         self._needs_audit = False
         self.scale = scaler.scale if scaler and training else 1.0
         in_halves = step_inputs.pauses or isinstance(step_inputs.objective, JoinObjective)
+        counts = step_inputs.counts if training else ()
         self.step_inputs = dataclasses.replace(
             step_inputs,
             loss_weights=[weight * self.scale for weight in step_inputs.loss_weights],
             loss_input_gradients={},
-            weight_provider=step_inputs.weight_provider or provider_for(model, rank.plan, step_inputs.mixed, in_halves),
+            weight_provider=step_inputs.weight_provider
+            or provider_for(model, rank.plan, step_inputs.mixed, in_halves, counts),
         )
         self.step_outputs = StepOutputs()
         # A list's stages share no modules, so their writes to attributes are kept apart only for a recomputation.
@@ -239,6 +241,9 @@ class Pass:
                     executor.run(program)
                 loss, metrics, presence = self.conclude(finish, start.snapshot, commit_state)
                 gradients = reducer.finish(presence) if backward else {}
+                if backward and commit_state:
+                    unsharded = (name for name in placement.parameters if not placement.is_zero3_sharded(name))
+                    replicas.catch_up(placement, context, unsharded, step_inputs.counts)
                 if backward:
                     partition.tp_verified = tensor_parallel_checks.finish_gradients(model, gradients)
             succeeded = True

@@ -5,7 +5,7 @@ that touches a weight which they have not provided fails as it would for another
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,13 +24,16 @@ from stagewise.runtime.weights.provider import WeightProvider
 from stagewise.values.nested import map_tensors
 
 
-def provider_for(model: LocalModel, plan: Plan, mixed: bool, in_halves: bool) -> WeightProvider | None:
+def provider_for(
+    model: LocalModel, plan: Plan, mixed: bool, in_halves: bool, counts: Sequence[int]
+) -> WeightProvider | None:
     """Return the provider for one pass, or None if its weights stay in place and whole.
 
     `mixed` says that `precision=` applies, and `in_halves` that the forwards and the backwards are two programs.
+    `counts` are the replicas' numbers of microbatches if the pass trains, and are otherwise empty.
     """
     if model.param_placement.shard == "parameters":
-        return _GatheredWeights(model, plan, mixed, moves_weights=plan.reshards or in_halves)
+        return _GatheredWeights(model, plan, mixed, counts, moves_weights=plan.reshards or in_halves)
     return _TensorParallelActions(model) if model.context.tp_size > 1 else None
 
 
@@ -54,11 +57,11 @@ class _TensorParallelActions(WeightProvider):
 class _GatheredWeights(_TensorParallelActions):
     """Carries out the `Gather` and `Release` instructions of one pass."""
 
-    def __init__(self, model: LocalModel, plan: Plan, mixed: bool, moves_weights: bool) -> None:
+    def __init__(self, model: LocalModel, plan: Plan, mixed: bool, counts: Sequence[int], moves_weights: bool) -> None:
         super().__init__(model)
-        self.moves_weights = moves_weights
+        self.moves_weights, self._counts = moves_weights, counts
         self._parameters = self._placement.parameters
-        low_dtype, lowered = model.options.autocast_dtype, model.lowered_weights() if mixed else ()
+        low_dtype, lowered = model.options.autocast_dtype, model.lowered_weights if mixed else ()
         self._dtypes: dict[Stages, dict[str, torch.dtype]] = {}
         """Each group's parameters, with the dtypes in which they are gathered."""
         for name, parameter in self._parameters.items():
@@ -87,6 +90,10 @@ class _GatheredWeights(_TensorParallelActions):
     def release(self, stages: Stages) -> None:
         self.await_weights(stages[0])
         with private.plain_tensors():
+            whole = (
+                name for name, dtype in self._dtypes.get(stages, {}).items() if dtype == self._parameters[name].dtype
+            )
+            replicas.catch_up(self._placement, self._context, whole, self._counts)
             for name in self._filled.pop(stages):
                 parameter, gradient = self._parameters[name], self._parameters[name].grad
                 self._moving.pop(storage_of(self._data(name)), None)
