@@ -158,6 +158,15 @@ def test_state_goes_out_and_in_under_the_unsplit_keys():
     assert_same(plain(blank).state_dict(), other.state_dict(), exact=True)
 
 
+@pytest.mark.parametrize("schedule", ["interleaved", "interleaved_zb", "breadth_first"])
+@pytest.mark.parametrize(("laps", "microbatches"), [(3, 1), (3, 5), (4, 4)])
+def test_a_loop_of_more_laps(schedule, laps, microbatches):
+    layers, (x, y) = mlp(2 * laps), rows()
+    with pipeline(layers, schedule, split=[1] * 2 * laps, microbatches=microbatches) as pipe:
+        assert_matches(pipe, plain(layers), F.mse_loss(plain(layers)(x), y), x, target=y)
+        assert pipe.plan.placement == (0, 1) * laps
+
+
 def test_a_rank_has_only_its_own_weights():
     with pipeline(mlp(4), "zb_v", optimizer=sgd) as pipe:
         names = pipe.on_ranks(lambda modules, _: [name for name, _ in modules.named_parameters() if "weight" in name])

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import random
+import statistics
 
 import pytest
 from grids import SHARDS
@@ -16,6 +17,7 @@ from stagewise.plan.named import RECIPES
 from stagewise.plan.planner import choose
 from stagewise.plan.planner.choose import best_plan, best_plan_for_whole_loss
 from stagewise.plan.planner.layouts import Request
+from stagewise.plan.programs.timeline import makespan, simulate
 from stagewise.plan.units import Cost, Footprint, Size, Unit, Value
 
 HOP = 3e-6  # seconds for each step round a ring
@@ -150,14 +152,43 @@ def test_a_heavy_unit_does_not_set_the_pace(ranks, where):
     assert plan.predicted.seconds < 1.25 * 16 * 2.7e-3 * sum(times) / ranks < 16 * 2.7e-3 * 24
 
 
-@pytest.mark.parametrize(
-    ("milliseconds", "saved", "count", "loose"),
-    [(0.1, 2**13, 32, True), (10, 2**13, 32, False), (0.1, MIB, 32, False), (0.1, 2**13, 8, False)],
-)
-def test_many_brief_and_small_microbatches_get_the_loosest_schedule(milliseconds, saved, count, loose):
-    units = chain([milliseconds] * 8, saved=saved)
-    assert (plan_for(units, machine(), count).schedule == "gpipe") == loose
-    assert plan_for(units, machine(), count, schedule="1f1b").schedule == "1f1b"
+def test_jitter_costs_a_tight_schedule_more_than_a_loose_one():
+    def delay(schedule):
+        calm, jittery = (plan_for(chain([1] * 2), machine(jitter=j), 32, schedule=schedule) for j in (0.0, 0.1))
+        return jittery.predicted.seconds / calm.predicted.seconds - 1
+
+    assert 0 < 2 * delay("gpipe") < delay("1f1b") < 0.1
+
+
+@pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "zb_h1", "interleaved"])
+def test_the_forecast_of_jitter_is_near_the_mean_of_random_steps(schedule):
+    plan, draws = plan_for(chain([1] * 8), machine(4, jitter=0.1), 16, schedule=schedule), random.Random(0)
+
+    def step(deviation):
+        def seconds(action):
+            return plan.forecast.seconds(action) * draws.gauss(1, deviation)
+
+        return makespan(simulate(plan.orders(16), list(plan.crossings), seconds, plan.machine.latency))
+
+    expected = plan.predicted.seconds - max(plan.forecast.update_seconds)
+    mean = statistics.fmean(step(0.1) for _ in range(30))
+    assert step(0.0) < expected == pytest.approx(mean, rel=0.01)
+
+
+def test_without_weight_gradients_a_rank_gets_more_than_two_stages():
+    units = [dataclasses.replace(unit, cost=Cost(0.02, 0.02, 0.0, 0.02)) for unit in chain([1] * 24)]
+    plan = plan_for(units, machine(), 4)
+    with_two = [plan_for(units, machine(), 4, schedule=name).predicted.seconds for name in RECIPES]
+    assert len(plan.rank_stages[0]) > 2 and plan.predicted.seconds < 0.97 * min(with_two)
+    assert sw.Plan.from_json(plan.to_json()) == plan
+    assert len(plan_for(units, machine(action_seconds=0.02), 4).split) <= 4, "each further stage has its overhead"
+
+
+def test_a_given_split_may_make_more_laps():
+    plan = plan_for(chain([1] * 6), machine(), schedule="interleaved", split=(1,) * 6)
+    assert plan.placement == (0, 1) * 3
+    with pytest.raises(sw.ConfigError, match="makes 6 stages"):
+        plan_for(chain([1] * 6), machine(), schedule="zb_v", split=(1,) * 6)
 
 
 def test_an_odd_block_is_shared():

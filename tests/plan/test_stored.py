@@ -108,6 +108,13 @@ def test_only_a_plan_that_says_how_to_reshard_is_of_format_4():
     assert older.reshards and json.loads(older.to_json())["version"] == 2, "it was made to fit with resharding"
 
 
+def test_only_a_plan_that_expects_jitter_is_of_format_5():
+    text = (DATA / "plan_5.json").read_text()
+    plan = sw.Plan.from_json(text)
+    assert (plan.machine.jitter, plan.schedule, plan.placement) == (0.1, "interleaved", (0, 1) * 3)
+    assert plan.to_json() == text
+
+
 def test_absent_fields_take_their_defaults():
     text = edited("machine", {"speeds": [1, 1], "limits": [5, 5.0]}, edited("units.0.footprint", GONE))
     plan = sw.Plan.from_json(text)
@@ -136,7 +143,7 @@ def test_a_file_as_an_editor_saves_it(mark, encoding, tmp_path):
     [
         ("format", GONE, 'other JSON, without "format": "stagewise plan"'),
         ("format", [], "other JSON"),
-        ("version", 5, "version 5, and this Stagewise reads 4. Upgrade"),
+        ("version", 6, "version 6, and this Stagewise reads 5. Upgrade"),
         ("reshard", -1, "reshard"),
         ("version", "1", 'version is "1", but must be a whole number'),
         ("version", float("nan"), "version is NaN"),

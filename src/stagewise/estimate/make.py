@@ -18,7 +18,7 @@ from stagewise.model.choose import check_tensors, front_for
 from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
 from stagewise.plan.amounts import read_bytes
-from stagewise.plan.costs.machine import Machine
+from stagewise.plan.costs.machine import GPU_JITTER, Machine
 from stagewise.plan.plan import Plan
 from stagewise.plan.planner.choose import best_plan
 from stagewise.plan.schedule import Schedule
@@ -149,4 +149,5 @@ def _machine(devices: list[Hardware], speeds: tuple[float, ...], options: Option
         replica_link=ring_within(devices, workers, dp_size * tp_size, tp_size) if dp_size > 1 else 0.0,
         slice_link=ring_within(devices, workers, tp_size, 1) if tp_size > 1 else 0.0,
         whole_owners=whole_owners,
+        jitter=GPU_JITTER,
     )

@@ -8,6 +8,7 @@ SINCE_VERSION_2 = {"version": 2}
 """The metadata of a field that came with grids, in version 2 of the stored format. A default value is not written."""
 SINCE_VERSION_3 = {"version": 3}
 SINCE_VERSION_4 = {"version": 4}
+SINCE_VERSION_5 = {"version": 5}
 
 SHARDS = ("optimizer", "gradients", "parameters")
 """The values of `shard`, which correspond to ZeRO stages 1, 2 and 3."""

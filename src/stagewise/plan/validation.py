@@ -72,7 +72,7 @@ def _check_schedule(plan: PlanSpec) -> None:
         if schedule.microbatches != plan.microbatches:
             raise ConfigError(f"microbatches is {plan.microbatches}, but the schedule has {schedule.microbatches}.")
     elif schedule in NAMED:
-        expected = plan.placement if NAMED[schedule].anywhere else tuple(NAMED[schedule].place(plan.ranks))
+        expected = plan.placement if NAMED[schedule].suits(plan.placement) else tuple(NAMED[schedule].place(plan.ranks))
     else:
         raise ConfigError(unknown("schedule", schedule[:60], NAMED))
     if (plan.stream and plan.tuned) or (not isinstance(schedule, str) and schedule.asynchronous):

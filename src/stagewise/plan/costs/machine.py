@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from stagewise.plan.grid import SINCE_VERSION_2, SINCE_VERSION_4
+from stagewise.plan.grid import SINCE_VERSION_2, SINCE_VERSION_4, SINCE_VERSION_5
 
 _HOP_SECONDS = 3e-6  # assumed for each step round a collective's ring, besides the time of its bytes
+CPU_JITTER, GPU_JITTER = 0.1, 0.02
+"""The values of `Machine.jitter` that planning assumes. They also cover the error in measuring a unit."""
 
 
 class Update(NamedTuple):
@@ -50,6 +52,8 @@ class Machine:
     """The bytes a second between tensor-parallel ranks, or 0 to use `link`."""
     whole_owners: bool = field(default=False, metadata=SINCE_VERSION_4)
     """Whether ZeRO gives each parameter whole to one replica, since the optimizer cannot update a part of one."""
+    jitter: float = field(default=0.0, metadata=SINCE_VERSION_5)
+    """The standard deviation of an action's time, as a fraction of that time."""
 
     def collective_seconds(self, calls: int, hops: int) -> float:
         """Return the time that collectives take regardless of their size, given their steps round the ring."""

@@ -130,7 +130,8 @@ class Forecast:
     @functools.cached_property
     def _timeline(self) -> Timeline:
         edges, links = list(self._plan.crossings), [link.start for link in self._links]
-        return simulate(self._timed_orders, edges, self.seconds, self.machine.latency, bool(self._plan.stream), links)
+        latency, jitter = self.machine.latency, self.machine.jitter
+        return simulate(self._timed_orders, edges, self.seconds, latency, bool(self._plan.stream), links, jitter)
 
     @functools.cached_property
     def _reductions(self) -> list[tuple[float, float]]:

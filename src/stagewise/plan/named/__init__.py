@@ -27,6 +27,12 @@ class Recipe(NamedTuple):
     anywhere: bool = False
     """Whether `order` suits any placement, and not only the one that `place` returns."""
 
+    def suits(self, placement: Placement) -> bool:
+        """Return whether `order` can take this placement. A loop may have any number of laps from two up."""
+        ranks = max(placement) + 1
+        expected = loop(ranks, max(2, len(placement) // ranks)) if self.place is loop else self.place(ranks)
+        return self.anywhere or tuple(placement) == tuple(expected)
+
 
 RECIPES = {
     "gpipe": Recipe(line, gpipe, anywhere=True),

@@ -17,7 +17,7 @@ from stagewise.plan.forecast import Score
 from stagewise.plan.plan import Plan
 from stagewise.plan.planner.cutting import PartitionSearch
 from stagewise.plan.planner.fitting import fitted, out_of_memory_error
-from stagewise.plan.planner.layouts import Request, cuts_are_free, layouts
+from stagewise.plan.planner.layouts import Request, cuts_are_free, layouts, with_more_laps
 from stagewise.plan.planner.spreading import with_an_end_spread, with_heaviest_spread
 from stagewise.plan.planner.tuning import step_lower_bound, tuned
 from stagewise.plan.programs.timeline import makespan, simulate
@@ -33,8 +33,6 @@ _SPREAD_GAIN = 0.98  # A plan with a spread stage, which copies weights, must cu
 _SPREAD_MIN_STEP = 0.05  # In a step of fewer seconds, the executor's overheads swamp the gain from spreading.
 _PROMISING = 4  # This many partitions get a closer look.
 _NEAR = 1.08  # A step within this factor of the best is close to it.
-# `_gpipe_for_jitter` needs at least so many microbatches for each rank, each of at most so many seconds.
-_JITTER_MICROBATCHES, _JITTER_SECONDS = 8, 5e-3
 
 
 def best_plan(variants: Mapping[int, Sequence[Unit]], request: Request, machine: Machine) -> Plan:
@@ -60,7 +58,7 @@ def best_plan(variants: Mapping[int, Sequence[Unit]], request: Request, machine:
     winner = min(searches, key=lambda search: search.score)
     if winner.score.excess:
         raise out_of_memory_error(winner.best, request)
-    plan = _gpipe_for_jitter(winner) or winner.best
+    plan = winner.best
     reason = " ".join(filter(None, [plan.reason, *_reasons(plan, winner, searches)]))
     _log(logging.INFO, "Chose", plan, reason)
     return dataclasses.replace(plan, reason=reason)
@@ -115,12 +113,26 @@ class _Search:
 
     def partition(self, budget: int, rival: float) -> None:
         """Find the best cuts for each schedule, simulating about `budget` actions in all."""
-        for layout in self._layouts:
+
+        def search(layout: Plan) -> Plan:
             tries = 1 + budget // len(self._layouts) // (_action_count(layout) + len(layout.units))
-            rival = min(rival, self.score.seconds)
-            plan = self._partitions.best(layout, tries, rival) if self._cuts_are_free else self._fit(layout)
-            self.by_schedule[layout.schedule] = plan
+            to_beat = min(rival, self.score.seconds)
+            plan = self._partitions.best(layout, tries, to_beat) if self._cuts_are_free else self._fit(layout)
             self._consider(plan, self.score, _GAIN)
+            return plan
+
+        self.by_schedule = {layout.schedule: search(layout) for layout in self._layouts}
+        if not (self._cuts_are_free and self._request.schedule == "auto"):
+            return
+        for layout in self._layouts:
+            for longer in with_more_laps(layout):
+                shorter = self.by_schedule[layout.schedule]
+                if shorter.forecast.score.seconds > _NEAR * min(rival, self.score.seconds):
+                    break
+                plan = search(longer)
+                if plan.forecast.score >= shorter.forecast.score:
+                    break
+                self.by_schedule[layout.schedule] = plan
 
     def reorder(self, rival: float) -> None:
         """Search for better orders on the most promising partitions, and then try to spread a stage."""
@@ -174,23 +186,6 @@ def _log(level: int, verb: str, plan: Plan, reason: str = "") -> None:
 
 def _fastest(searches: Iterable[_Search]) -> float:
     return min(search.score.seconds for search in searches)
-
-
-def _gpipe_for_jitter(search: _Search) -> Plan | None:
-    """Return a GPipe plan to use instead of the best one, if there are many brief microbatches that need little memory.
-
-    Forecasts leave out jitter, which is as long as such an action, and which other schedules pass on with every
-    microbatch. GPipe's ranks wait for each other only twice.
-    """
-    best = search.best
-    has_choice = "1f1b" in search.by_schedule and len(search.by_schedule) > 1
-    if not has_choice or best.ranks == 1 or best.microbatches < _JITTER_MICROBATCHES * best.ranks:
-        return None
-    reason = "The actions are so brief that jitter matters most, and gpipe is the least disturbed by it."
-    gpipe = dataclasses.replace(search.by_schedule["1f1b"], schedule="gpipe", reason=reason)
-    extra_bytes = max(a.total - b.total for a, b in zip(gpipe.forecast.memories, best.forecast.memories, strict=True))
-    fast_enough = gpipe.forecast.score.seconds < min(_NEAR * search.score.seconds, _JITTER_SECONDS * best.microbatches)
-    return gpipe if fast_enough and extra_bytes <= 4 * 2**20 else None
 
 
 def _action_count(plan: Plan) -> int:

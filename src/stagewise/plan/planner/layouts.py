@@ -2,21 +2,22 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from stagewise.errors import ConfigError, unknown
 from stagewise.plan.grid import Grid
-from stagewise.plan.named import NAMED
+from stagewise.plan.named import NAMED, loop
 from stagewise.plan.plan import Plan
 from stagewise.plan.planner.partition import Cuts, cuts_of, even_cuts, split_of
 from stagewise.plan.programs.streams import ASYNCHRONOUS
 from stagewise.plan.schedule import Schedule
 from stagewise.plan.units import Unit, parameters, unit_seconds
 
-# The simplest come first. GPipe is never forecast to beat 1F1B, and it holds more.
+# The simplest come first. GPipe is left out, since zb_h2 absorbs jitter as well and holds less.
 _AUTO = ("1f1b", "zb_h1", "zb_v", "dualpipe_v", "interleaved_zb", "interleaved", "zb_h2", "v_half", "v_min")
 _AUTO_WITH_REPLICAS = (*_AUTO, "breadth_first")  # its later stages finish early, which hides their reduction
+_MORE_LAPS = (3, 4, 6, 8)
 
 _Choice = tuple[str | Schedule, Sequence[int]]
 """A schedule with its placement."""
@@ -83,6 +84,18 @@ def layouts(units: Sequence[Unit], request: Request) -> list[Plan]:
     ]
 
 
+def with_more_laps(layout: Plan) -> Iterator[Plan]:
+    """Yield layouts with ever more stages on each rank, if this one is a loop. Shorter stages make a smaller bubble."""
+    if not isinstance(layout.schedule, str) or NAMED[layout.schedule].place is not loop or layout.ranks == 1:
+        return
+    allowed = allowed_cuts(layout.units)
+    for placement in (tuple(loop(layout.ranks, laps)) for laps in _MORE_LAPS):
+        if len(placement) <= len(allowed) + 1:
+            split = split_of(even_cuts(unit_seconds(layout.units), allowed, len(placement)), len(layout.units))
+            recompute = layout.recompute[:1] * len(placement)
+            yield dataclasses.replace(layout, split=split, placement=placement, recompute=recompute)
+
+
 def cuts_are_free(units: Sequence[Unit], request: Request) -> bool:
     """Tell whether the planner may move the cuts according to measured costs."""
     by_hand = any(unit.rank is not None for unit in units) or any(unit.marked for unit in units[1:])
@@ -130,6 +143,12 @@ def _split_by_hand(
                 f"split={list(split)} would begin stages at units {list(cuts)}, which leaves a stage empty. Name "
                 f"the module that begins each stage after the first ({units[0].name}), in the order that they run."
             )
+    if (len(cuts) + 1) % request.ranks == 0 and len(cuts) >= 2 * request.ranks:  # A loop may have more laps.
+        placement = loop(request.ranks, (len(cuts) + 1) // request.ranks)
+        choices = [
+            *choices,
+            *((name, placement) for name, _ in choices if isinstance(name, str) and NAMED[name].place is loop),
+        ]
     matching = [choice for choice in choices if len(choice[1]) == len(cuts) + 1]
     if not matching:
         expected = " or ".join(map(str, sorted({len(placement) for _, placement in choices})))
@@ -166,7 +185,7 @@ def _placed_by_hand(units: Sequence[Unit], request: Request, choices: list[_Choi
     suited = [
         schedule
         for schedule, expected in choices
-        if placement == expected or (isinstance(schedule, str) and NAMED[schedule].anywhere)
+        if placement == expected or (isinstance(schedule, str) and NAMED[schedule].suits(placement))
     ]
     if not suited:
         raise ConfigError(

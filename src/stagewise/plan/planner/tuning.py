@@ -1,6 +1,7 @@
 """Reorder a plan's actions to fit its stages' costs. The named schedules assume that all stages are alike."""
 
 import dataclasses
+import statistics
 
 from stagewise.plan.actions import ranks_of
 from stagewise.plan.plan import Plan
@@ -38,4 +39,9 @@ def step_lower_bound(plan: Plan) -> float:
 
 def tuned(plan: Plan, effort: int) -> Plan:
     """Return the plan with the best order that about `effort` simulations of the schedule find."""
-    return dataclasses.replace(plan, tuned=solve(problem_of(plan), effort)[1])
+    problem = problem_of(plan)
+    # The search knows no jitter. Messages that seem to take longer make it leave the slack that absorbs some.
+    slack = plan.forecast.machine.jitter * statistics.fmean(cost.F for cost in problem.costs)
+    return dataclasses.replace(
+        plan, tuned=solve(dataclasses.replace(problem, latency=problem.latency + slack), effort)[1]
+    )

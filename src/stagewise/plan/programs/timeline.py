@@ -1,5 +1,6 @@
 """Simulate when each action would run if every rank started each of its actions as early as it could."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from stagewise.errors import ConfigError
@@ -7,6 +8,9 @@ from stagewise.plan.actions import Action, Edge, Orders, neighbours, ranks_of
 
 Timeline = dict[Action, tuple[float, float]]
 """The times at which each action starts and ends."""
+
+_DRIFT = 1.6
+"""Two ranks differ by more than their latest actions do, since earlier ones add up. This is fitted to random steps."""
 
 
 def simulate(
@@ -16,6 +20,7 @@ def simulate(
     latency: float = 0.0,
     window: bool = False,
     links: Sequence[Callable[[int, float], float]] = (),
+    jitter: float = 0.0,
 ) -> Timeline:
     """Return each action's start and end, or raise `ConfigError` if the orders deadlock.
 
@@ -24,12 +29,17 @@ def simulate(
 
     `links` has a function for each rank, if there are collectives. It is given the position of the rank's next action
     and the time at which the rank is free, and returns the time until which the collectives hold that action up.
+
+    With `jitter`, which is `Machine.jitter`, the times are those to expect on average. A rank then loses time whenever
+    a message is due at about the moment when it is needed, since a late one holds it up and an early one gains nothing.
     """
     ranks = ranks_of(orders)
     sources, readers = neighbours(edges, len(orders) if window else 1 + max(ranks)[0])
     present = {(a.kind[0], a.stage, a.microbatch) for order in orders for a in order} if window else None
     timeline: Timeline = {}
     ends: dict[tuple[str, int, int], float] = {}  # A BW is entered as a B.
+    durations: dict[tuple[str, int, int], float] = {}
+    latest = [0.0] * len(orders)  # The duration of each rank's latest action.
     clocks, positions = [link(0, 0.0) for link in links] or [0.0] * len(orders), [0] * len(orders)
 
     def needs(action: Action) -> list[tuple[str, int, int]]:
@@ -50,8 +60,12 @@ def simulate(
             for need in needs(action) if present is None else present.intersection(needs(action)):
                 if need not in ends:
                     return positions[rank] > first
-                start = max(start, ends[need] + (latency if ranks[need[1:]] != rank else 0.0))
-            clocks[rank] = ends[action.kind[0], action.stage, action.microbatch] = start + seconds(action)
+                if ranks[need[1:]] != rank:  # What the rank has computed itself is there by now.
+                    deviation = _DRIFT * jitter * math.hypot(durations[need], latest[rank])
+                    start = _expected_max(start, ends[need] + latency, deviation)
+            key = action.kind[0], action.stage, action.microbatch
+            durations[key] = latest[rank] = seconds(action)
+            clocks[rank] = ends[key] = start + latest[rank]
             timeline[action] = start, clocks[rank]
             positions[rank] += 1
             if links:
@@ -68,6 +82,16 @@ def simulate(
     if waits:
         raise ConfigError(f"The schedule would deadlock: {'; '.join(waits)}. Put each action after those it needs.")
     return timeline
+
+
+def _expected_max(first: float, second: float, deviation: float) -> float:
+    """Return the mean of the later of two times, whose difference is normally distributed with this deviation."""
+    gap = abs(first - second)
+    if gap >= 4 * deviation:
+        return max(first, second)
+    z = gap / deviation
+    density, tail = math.exp(-z * z / 2) / math.sqrt(2 * math.pi), math.erfc(z / math.sqrt(2)) / 2
+    return max(first, second) + deviation * (density - z * tail)
 
 
 def makespan(timeline: Timeline) -> float:

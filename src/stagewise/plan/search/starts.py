@@ -29,7 +29,7 @@ def periodic(problem: Problem) -> Orders:
 def _named(problem: Problem, names: Sequence[str]) -> Iterator[Orders]:
     """Yield those of the named schedules that suit the placement and fit in memory. None can spread a stage."""
     for recipe in (RECIPES[name] for name in names):
-        if not problem.spread and (recipe.anywhere or recipe.place(len(problem.limits)) == tuple(problem.placement)):
+        if not problem.spread and recipe.suits(problem.placement):
             orders = recipe.order(problem.placement, problem.microbatches)
             if problem.fits(peaks(orders, problem.sizes)):
                 # A BW that is no cheaper than its parts only holds the gradient back.

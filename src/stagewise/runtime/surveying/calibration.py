@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from stagewise.model.state import gradients
 from stagewise.parallel.context import ParallelContext
-from stagewise.plan.costs.machine import Machine, Update
+from stagewise.plan.costs.machine import CPU_JITTER, GPU_JITTER, Machine, Update
 from stagewise.runtime.surveying.failures import MayFail
 from stagewise.runtime.surveying.measure import empty_backward, quickest
 from stagewise.runtime.tracking.meter import Meter
@@ -27,7 +27,7 @@ _SAMPLE = 2**21  # elements; enough to overflow the caches that a real model wou
 _NCCL_SAMPLE = 2**24  # elements; NVLink carries fewer in less time than it takes to start a transfer
 _USABLE = 0.92  # the share of a GPU's free memory that a plan may use; workspaces and fragmentation take the rest
 _ALIKE = 1.15  # speeds within this factor count as equal
-_ACTION, _REPLAY, _STEP = 6, 10, 70
+_ACTION, _REPLAY, _STEP = 5, 10, 250
 """The engine's overhead for an action, for replaying outer code, and for a step, as multiples of an empty backward."""
 
 
@@ -85,6 +85,7 @@ def machine(
         latency=latency,
         link=_speed(elements, large_seconds, latency),
         host_link=_host_link(context.device),
+        jitter=CPU_JITTER if context.device.type == "cpu" else GPU_JITTER,
         replica_link=replica_link,
         slice_link=slice_link,
     )

@@ -44,7 +44,7 @@ class Costs:
         """What `_measure` has returned for each kind of call."""
         self._timings: dict[int, list[Timing]] = defaultdict(list)
         self._outer_seconds: dict[int, float] = defaultdict(float)
-        self._pace = Pace()
+        self._pace = Pace(sum(size.bytes for size in remote_weights.tensors.sizes(remote_weights.tensors).values()))
         self.footprints = Footprints(root)
 
     def charge(self, position: int, layer: Callable[..., Any], call: Call, survey: Scope) -> None:

@@ -21,9 +21,9 @@ from stagewise.values.nested import leaves, tensors_in
 Prepare = Callable[[], Callable[[], Any]]
 """Copies a unit's inputs, and returns a function that runs its forward on them. The copying is thus not measured."""
 
-_CORE_CACHE = 2**21  # bytes
-_SECONDS, _LEAST_REPEATS, _MOST_REPEATS = 0.06, 3, 15
-"""A careful timing repeats a unit until its forwards have taken so many seconds, within these limits."""
+_LARGEST_CACHE = 2**25  # bytes
+_SECONDS, _LEAST_REPEATS, _MOST_REPEATS = 0.15, 3, 15
+"""A careful timing repeats a unit until it has taken so many seconds, within these limits."""
 
 
 class Pace:
@@ -31,14 +31,15 @@ class Pace:
 
     A shared or throttled CPU changes its speed from one unit to the next, which would skew the partition. So a small
     matrix product is timed along with each unit, and the unit's times are scaled to the product's usual time.
+    `model_bytes` is the size of the whole model's weights.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, model_bytes: int) -> None:
         self._samples: list[float] = []
-        self._filler = torch.zeros(_CORE_CACHE, dtype=torch.uint8, device="cpu")
+        self._filler = torch.empty(min(model_bytes, _LARGEST_CACHE), dtype=torch.uint8, device="cpu")
 
     def evict_cache(self, device: torch.device) -> None:
-        """Overwrite the core's cache, as the other units do between two calls of one unit in a real step."""
+        """Overwrite as much of the CPU's caches as a real step does between two actions of one unit."""
         if device.type == "cpu":
             self._filler.add_(1)
 
@@ -132,13 +133,14 @@ def time_actions(
         forward_end = clock(device)
         roots, gradients = _roots(result)
         del result
+        pace.evict_cache(device)
         backward_start = clock(device)
         deferred = weight_gradients.collect(lambda: private.backward(roots, gradients), split=True) if roots else []
         backward_end = clock(device)
         weight_gradients.apply(deferred)
         return forward_end - start, max(0.0, backward_end - backward_start - overhead), clock(device) - backward_end
 
-    affordable = int(_SECONDS / max(once()[0], 1e-9))  # this first run also warms up
+    affordable = int(_SECONDS / max(quickest(device, once, repeats=1), 1e-9))  # this first run also warms up
     repeats = max(_LEAST_REPEATS, min(_MOST_REPEATS, affordable)) if careful else 1
     weight_gradients.flush()
     wall_start, cpu_start = time.perf_counter(), time.process_time()
