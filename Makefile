@@ -43,6 +43,8 @@ differential: $(BENCH)/peers
 bench: $(BENCH)/peers
 	PATH="$(CURDIR)/$(BENCH)/bin:$$PATH" torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
 		benchmarks/compare.py --chart docs/speed.svg $(ARGS)
+	PATH="$(CURDIR)/$(BENCH)/bin:$$PATH" torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
+		benchmarks/jobs.py
 
 clean:
 	rm -rf .venv-* build dist
@@ -60,6 +62,7 @@ $(FLOORS)/ready: pyproject.toml tests/floors.py
 	touch $@
 
 $(DEV)/ready: EXTRAS := [dev]
+$(BENCH)/ready: EXTRAS := [lora]
 $(DEMO)/ready $(DEV)/ready $(BENCH)/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet torch==$(TORCH)

@@ -10,25 +10,31 @@ import math
 from pathlib import Path
 
 import peers
-from workloads import WORKLOADS, build, join, pipeline, ratio, take_turns
+from workloads import WORKLOADS, build, join, peak_mebibytes, pipeline, ratio, take_turns
 
 COLOURS = {"Stagewise": "#1f7ae0", "PyTorch": "#e08a1f", "DeepSpeed": "#8d949c"}
 
 
-def speed_ups(name, rounds):
-    work, times = build(name), peers.layer_times(build(name))
+def stagewise(work):
+    pipe = pipeline(work)
+    return lambda: pipe.train_step(work.x, target=work.y).loss
+
+
+def race(name, rounds):
+    """Each pipeline's speed-up, and each contender's peak memory."""
+    times = peers.layer_times(build(name))
     steps = {"plain": peers.plain(build(name))}
     for schedule, (_, placement) in peers.TORCH_SCHEDULES.items():
         steps[f"PyTorch {schedule}"] = peers.pytorch(build(name), schedule, peers.balanced(times, placement))
     if importlib.util.find_spec("deepspeed"):
         steps["DeepSpeed"] = peers.deepspeed(build(name), peers.balanced(times, (0, 1)))
-    with pipeline(work) as pipe:
-        steps["Stagewise"] = lambda: pipe.train_step(work.x, target=work.y).loss
-        seconds, losses = take_turns(steps, rounds)
+    steps["Stagewise"] = stagewise(build(name))
+    seconds, losses = take_turns(steps, rounds)
     for contender, own in losses.items():
         if not all(math.isclose(a, b, rel_tol=2e-3) for a, b in zip(own, losses["plain"], strict=True)):
             raise RuntimeError(f"On {name}, {contender} has the losses {own}, and the plain loop {losses['plain']}.")
-    return {contender: ratio(seconds["plain"], own) for contender, own in seconds.items() if contender != "plain"}
+    speed_ups = {contender: ratio(seconds["plain"], own) for contender, own in seconds.items() if contender != "plain"}
+    return speed_ups, peak_mebibytes(steps)
 
 
 def chart(results):
@@ -54,11 +60,12 @@ parser.add_argument("--rounds", type=int, default=9)
 parser.add_argument("--chart", type=Path, help="where to write the SVG")
 arguments, rank, results = parser.parse_args(), join(), {}
 for name in arguments.workloads:
-    results[name] = found = speed_ups(name, arguments.rounds)
+    found, peaks = race(name, arguments.rounds)
+    results[name] = found
     if rank == 0:
         best = max(value for contender, value in found.items() if contender != "Stagewise")
         print(f"\n{name}: Stagewise is {found['Stagewise'] / best:.2f} times as fast as the best other")
-        for contender, value in found.items():
-            print(f"  {contender:24} speed-up {value:.2f}, efficiency {value / 2:.2f}", flush=True)
+        for contender, value in ({"plain": 1.0} | found).items():
+            print(f"  {contender:24} efficiency {value / 2:.2f}, peak {peaks[contender]:5.0f} MiB", flush=True)
 if rank == 0 and arguments.chart:
     arguments.chart.write_text(chart(results))

@@ -1,7 +1,11 @@
 """Small models, each of which is hard on a pipeline in another way, and the timing that the benchmarks share."""
 
+import ctypes
+import gc
+import re
 import statistics
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -68,12 +72,29 @@ def gated():
     return Workload([*blocks, nn.Linear(256, 100)], torch.randn(512, 256), torch.randint(100, (512,)), 4)
 
 
+def convnet():
+    """Convolutions with group norm, which widen as the images shrink."""
+    layers = []
+    for before, after, stride in [
+        (3, 32, 1),
+        (32, 32, 1),
+        (32, 64, 2),
+        (64, 64, 1),
+        (64, 128, 2),
+        *[(128, 128, 1)] * 2,
+    ]:
+        layers.append(nn.Sequential(nn.Conv2d(before, after, 3, stride, 1), nn.GroupNorm(8, after), nn.ReLU()))
+    head = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10))
+    return Workload([*layers, head], torch.randn(32, 3, 32, 32), torch.randint(10, (32,)), 4)
+
+
 WORKLOADS = {
     "gpt": lambda: transformer(7, 2048),
     "vocab": lambda: transformer(4, 32768),
     "mlp": perceptron,
     "alexnet": alexnet,
     "gated": gated,
+    "convnet": convnet,
 }
 
 
@@ -107,6 +128,30 @@ def take_turns(steps, rounds, warm_up=2):
             found[name].append((max(s for s, _ in both), next((r for _, r in both if r is not None), None)))
     seconds = {name: [s for s, _ in own[warm_up:]] for name, own in found.items()}
     return seconds, {name: [result for _, result in own] for name, own in found.items()}
+
+
+def peak_mebibytes(steps):
+    """The memory of each contender's fuller process in one more step, as Linux counts it. This empties `steps`.
+
+    The contenders share their processes. So a contender's share is the peak, less what is left once it has gone.
+    """
+
+    def resident(field):
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    peaks = {}
+    for name in list(steps):
+        resident("VmRSS")
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        steps[name]()
+        peak, both = resident("VmHWM"), [None, None]
+        dist.barrier()
+        del steps[name]
+        dist.all_gather_object(both, peak - resident("VmRSS"))
+        peaks[name] = max(both)
+    return peaks
 
 
 def ratio(these, those):
