@@ -133,6 +133,11 @@ def _describe(device: torch.device, held: int) -> _Worker:
     return _Worker(host, f"{host}, {torch.get_num_threads()} threads", host, host_memory(), 0)
 
 
+def memory_share(context: ParallelContext, held: int) -> int:
+    """Return the bytes that this worker may use, of which it has taken `held`. All workers must call this together."""
+    return _memory_shares(context.all_gather("planning", lambda: _describe(context.device, held)))[context.global_rank]
+
+
 def host_memory() -> int:
     """Return the bytes of the host's memory, or of the container's limit if that is lower."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
