@@ -373,6 +373,10 @@ class Pipeline:
     def generate(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the model's own `generate`. Each rank keeps the key-value cache of its own layers.
 
+        A batch of prompts for a transformers model runs in groups, so that all ranks work at once and the caches fit
+        within `memory_limit`. A call that must see the whole batch, such as one with a `logits_processor`, runs as one
+        group. A sample depends on the pipeline's `seed`, and not on the ranks or the groups.
+
         Args:
             *args: The positional arguments of the model's `generate`, such as the prompts' token ids.
             **kwargs: Its keyword arguments, such as `max_new_tokens`.

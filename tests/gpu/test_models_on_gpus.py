@@ -1,6 +1,7 @@
 """Unmodified models on GPUs, under each option, against the unsplit model."""
 
 import architectures
+import generating
 import language_models
 import pytest
 import simulated_cuda
@@ -87,6 +88,16 @@ def test_generate(settings):
     expected = model.generate(prompts["input_ids"], **arguments)
     with on_gpus(model) as pipe:
         assert torch.equal(pipe.generate(prompts["input_ids"], **arguments).cpu(), expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"schedule": "1f1b"}, {"tensor_parallel": 2}, {"launch": "local"}], ids=str)
+def test_generate_in_groups(options):
+    """The prompts are long enough to run in parts, and the rows finish at different times."""
+    model = generating.llama().float()
+    inputs = generating.prompts(24, 350) | {"max_new_tokens": 5, "eos_token_id": generating.ENDS}
+    with on_gpus(model, seed=1, **options) as pipe, on_gpus(model, "1f1b", seed=1, ranks=1) as alone:
+        assert torch.equal(pipe.generate(**inputs, do_sample=True), alone.generate(**inputs, do_sample=True))
+        generating.assert_same_tokens(pipe, model, **inputs)
 
 
 class Recurrent(nn.Module):

@@ -173,6 +173,9 @@ def language_model(lora=False, **options):
         pipe(input_ids=x, output_hidden_states=True)
         pipe.generate(input_ids=x, attention_mask=torch.ones_like(x), max_new_tokens=2)
         fails(pipe.generate, input_ids=x + 100, max_new_tokens=2)
+        long = x.repeat(3, 10)  # these go through the ranks in parts
+        pipe.generate(input_ids=long, max_new_tokens=4, eos_token_id=[1, 2, 3], do_sample=True)
+        fails(pipe.generate, input_ids=torch.cat([long, long[:1] + 100]), max_new_tokens=2)
 
     return pipe, calls
 

@@ -54,6 +54,29 @@ def test_tensor_parallel_plan():
     assert private.transformers.tensor_parallel_plan(llama())["model.layers.*.mlp.up_proj"] == "colwise"
 
 
+def test_has_eager_attention():
+    assert private.transformers.has_eager_attention(llama(attn_implementation="eager"))
+    assert not private.transformers.has_eager_attention(llama(attn_implementation="sdpa"))
+
+
+def test_takes_standard_cache():
+    assert private.transformers.takes_standard_cache(llama())
+    assert not private.transformers.takes_standard_cache(hf.RwkvForCausalLM)
+
+
+def test_generation_settings():
+    model = llama()
+    root = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
+    root.generation_config = hf.GenerationConfig(num_beams=3, max_new_tokens=2)
+    settings, others = private.transformers.generation_settings(root, model, {"max_new_tokens": 4, "pixel_values": 1})
+    assert (settings.num_beams, settings.max_new_tokens, others) == (3, 4, {"pixel_values": 1})
+    assert model.generation_config.num_beams is None
+
+
+def test_default_generation_settings():
+    assert private.transformers.default_generation_settings(hf.GenerationConfig())["num_assistant_tokens"] == 20
+
+
 def test_conversions(tmp_path):
     model = hf.MixtralForCausalLM(hf.MixtralConfig(**SIZES, num_key_value_heads=2, num_local_experts=2))
     model.save_pretrained(tmp_path)

@@ -30,6 +30,13 @@ def unwrapped(root: Any) -> nn.Module:
     return root.get_base_model() if is_peft(root) else root
 
 
+def has_standard_generate(model: Any) -> bool:
+    """Return whether this is a transformers model whose `generate` is the library's, and not one of its own."""
+    library = sys.modules.get("transformers.generation.utils")
+    function = getattr(getattr(model, "generate", None), "__func__", None)
+    return library is not None and is_pretrained(model) and function is library.GenerationMixin.generate
+
+
 def without_cache(output: Any) -> Any:
     """Drop `past_key_values` from a model's output, since each rank has only its own layers' cache."""
     if (cache := getattr(output, "past_key_values", None)) is None:

@@ -55,6 +55,34 @@ def tensor_parallel_plan(model: nn.Module) -> dict[str, str]:
     return getattr(model, "_tp_plan", None) or {}
 
 
+def has_eager_attention(model: Any) -> bool:
+    """Return whether the model's attention makes the whole matrix of scores."""
+    return model.config._attn_implementation == "eager"
+
+
+def takes_standard_cache(model: Any) -> bool:
+    """Return whether `generate` gives the model a `Cache`, and does not leave it to keep its past in its own way."""
+    return model._supports_default_dynamic_cache()
+
+
+def generation_settings(root: Any, model: Any, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Return the `GenerationConfig` that `root.generate(**arguments)` would use, and the other arguments.
+
+    `model` is the transformers model, which `root` may wrap. A wrapper gives it its own defaults when it generates.
+    """
+    arguments, defaults = dict(arguments), model.generation_config
+    model.generation_config = root.generation_config
+    try:
+        return model._prepare_generation_config(arguments.pop("generation_config", None), **arguments)
+    finally:
+        model.generation_config = defaults
+
+
+def default_generation_settings(settings: Any) -> dict[str, Any]:
+    """Return the values that `generate` fills in where neither the call nor the model has a setting."""
+    return settings._get_default_generation_params()
+
+
 class Conversion(NamedTuple):
     """Some keys of a checkpoint, and the function that turns their tensors into the model's."""
 

@@ -32,13 +32,13 @@ from stagewise.plan.step import Step
 from stagewise.results import EvalResult, StepResult, Verification
 from stagewise.runtime.autoplan import startup
 from stagewise.runtime.calls.decisions import CallSpec
-from stagewise.runtime.calls.generation import generate
 from stagewise.runtime.calls.inference import Inference
 from stagewise.runtime.calls.pauses import Output, Pauses
 from stagewise.runtime.calls.profiling import profile
 from stagewise.runtime.calls.runner import BatchRunner
 from stagewise.runtime.calls.verify import verify
 from stagewise.runtime.engine.step import StepInputs
+from stagewise.runtime.generation.call import generate
 from stagewise.runtime.model_state.rollback import Backup
 from stagewise.runtime.model_state.tensor_parallel_checks import WrongPlan
 from stagewise.runtime.optim.optimizer import Optimization
@@ -56,6 +56,8 @@ from stagewise.values.message import Message
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+_GENERATE = CallSpec("generate", "output", purpose="output")
 
 
 class Worker:
@@ -233,7 +235,7 @@ class Worker:
         if self._options.tensor_plan and self.context.tp_size > 1 and not self._runner.planning.begun:
             self._try_tensor_plan(local_batch.given)
         self._training.generations += 1
-        return generate(self._rank, local_batch)
+        return generate(self._rank, local_batch, functools.partial(self._runner.local_batch, _GENERATE))
 
     # Weights and checkpoints
 
@@ -433,7 +435,7 @@ class Worker:
         """Check the tensor-parallel plan on the prompt, which is only a guess at what `forward` takes."""
         prompt = Batch(*huggingface.prompt_of(self._model.front.root, batch.args, batch.kwargs))
         try:
-            self._runner.local_batch(CallSpec("generate", "output", purpose="output"), prompt)
+            self._runner.local_batch(_GENERATE, prompt)
         except (WrongPlan, RankLost):
             raise
         except PipelineError as error:

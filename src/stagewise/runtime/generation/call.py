@@ -1,0 +1,163 @@
+"""One call of `generate` on a worker: cut the prompts into groups, run those, and check that the ranks agree."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from stagewise.batch.arguments import Batch
+from stagewise.errors import ConfigError, PipelineError, RankLost
+from stagewise.model import huggingface
+from stagewise.model.module.front import ModuleFrontEnd
+from stagewise.model.randomness import RngKey
+from stagewise.model.scope import AbsentTensorUsed, Call
+from stagewise.parallel import replicas
+from stagewise.runtime.engine.executor import Unplanned, failure_of
+from stagewise.runtime.generation import sizes
+from stagewise.runtime.generation.group import Group, SeparableGroup, even_ranges, relaying
+from stagewise.runtime.generation.prompts import Prompts, read
+from stagewise.runtime.generation.relay import DIVERGED, TOPIC, Relay, SharedFailure
+from stagewise.runtime.model_state import tensor_parallel_checks
+from stagewise.runtime.model_state.tensor_parallel_checks import WrongPlan
+from stagewise.runtime.rank import RankState
+from stagewise.runtime.steps import passes
+from stagewise.runtime.steps.intake import LocalBatch
+from stagewise.values.nested import tensors_in
+
+logger = logging.getLogger(__name__)
+
+_TRIAL_SHAPE = 5, 8
+"""The rows and tokens of the batch that shows whether the model mixes rows."""
+
+
+def generate(rank: RankState, local_batch: LocalBatch, probe: Callable[[Batch], LocalBatch]) -> Any:
+    """Return the result of the model's own `generate`, or None on a replica that was given no rows.
+
+    `probe` probes a batch for a forward and plans with it, unless that has been done for one like it.
+    """
+    front, batch = rank.model.front, local_batch.given
+    if not isinstance(front, ModuleFrontEnd) or not hasattr(front.root, "generate"):
+        raise ConfigError("generate needs a model that has a generate method, as transformers' language models do.")
+    if rank.model.param_placement.one_model:
+        raise ConfigError('generate needs a model for each rank. Use copy=True with launch="inline".')
+    prompts = rank.context.run_on_all(TOPIC, lambda: read(front.root, Call(batch.args, batch.kwargs)))
+    has_rows = isinstance(prompts, Prompts) and prompts.rows > 1
+    may_cut = any(rank.context.all_gather(TOPIC, lambda: has_rows))  # replicas may have been given different rows
+    if may_cut and (why := _why_rows_mix(rank, probe)):
+        prompts, may_cut = why, False
+    if isinstance(prompts, str):
+        logger.info("The prompts run as one group, so the ranks take turns, because %s.", prompts)
+    separable = prompts if has_rows and isinstance(prompts, Prompts) else None
+    return passes.until_supplied(rank, lambda: _attempt(rank, front, local_batch, separable, may_cut))
+
+
+def _why_rows_mix(rank: RankState, probe: Callable[[Batch], LocalBatch]) -> str:
+    """Return why the model's forward needs all rows together, or "" if it does not.
+
+    The prompts would not serve for the probe: they may be too long for it, or all the same.
+    """
+    model: Any = huggingface.unwrapped(rank.model.front.root)
+    vocabulary = min(
+        getattr(model.config.get_text_config(decoder=True), "vocab_size", 2), 256
+    )  # image tokens come late
+    ids = torch.randint(vocabulary, _TRIAL_SHAPE, generator=torch.Generator().manual_seed(0), device="cpu")
+    try:
+        decision = probe(Batch(*huggingface.prompt_of(rank.model.front.root, (ids,), {}))).decision
+    except (WrongPlan, RankLost):
+        raise
+    except PipelineError as error:
+        return f"the model fails on a trial batch: {error}"
+    if decision.group > 1 or decision.least_rows > 1 or decision.unsteady:
+        return "the model needs its rows together, or draws random numbers"
+    return decision.obstacle or decision.state or decision.failure
+
+
+def _attempt(
+    rank: RankState, front: ModuleFrontEnd, local_batch: LocalBatch, prompts: Prompts | None, may_cut: bool
+) -> Any:
+    """Generate from the start. Return an `Unplanned` if a stage lacks a tensor that planning did not see it use."""
+    context, batch = rank.context, local_batch.given
+    kwargs = {name: value for name, value in batch.kwargs.items() if name != "streamer"}
+    call = Batch(batch.args, kwargs).call(context.device)
+    # A streamer is not copied like the other arguments. Where all workers serve one caller, only the first feeds it.
+    if "streamer" in batch.kwargs and (context.global_rank == 0 or rank.options.launch == "torchrun"):
+        call.kwargs["streamer"] = batch.kwargs["streamer"]
+    try:
+        with replicas.gathered(rank.model.param_placement, context):
+            free = sizes.free_bytes(rank) if may_cut else []
+            run = functools.partial(_run, rank, front, call, prompts, free)
+            if local_batch.microbatches and context.dp_size == 1:
+                return run()
+            # The replicas may need different numbers of forwards, so they meet only at the end.
+            return context.run_on_all(TOPIC, lambda: run() if local_batch.microbatches else None)
+    except Unplanned as unplanned:
+        return Unplanned(*unplanned.args)  # without the traceback, which would keep the KV cache
+
+
+def _run(rank: RankState, front: ModuleFrontEnd, call: Call, prompts: Prompts | None, free: list[int]) -> Any:
+    """Generate on this replica, and return the output or raise the error that all its ranks raise."""
+    placement, context = rank.model.param_placement, rank.context
+    inside_blocks = {module for block in front.blocks for module in block.modules[1:]}
+    outer = [module for module in front.root.modules() if module not in inside_blocks]
+    output = relay = None
+    # The error is popped when it is raised. In a variable, it would form a reference cycle with its frames.
+    failures: list[PipelineError] = []
+    try:
+        chosen = sizes.choose(rank, prompts, free) if prompts else sizes.Sizes(1, 1, 1)
+        with torch.no_grad(), placement.guarded(), rank.options.autocast(context.device):
+            with front.intercepting(), relaying(outer), huggingface.uncompiled_generation(front.root):
+                relay = Relay(rank, front, is_alone=chosen.groups == 1)
+                with relay.tasks:
+                    output = _in_groups(rank, relay, call, prompts, chosen)
+        relay.finish()
+    except SharedFailure as shared:
+        raise shared.args[0].pop() from None
+    except (Exception, AbsentTensorUsed) as error:
+        stage = rank.partition.stages[0].index
+        failures.append(failure_of(error, context, TOPIC, stage, relay.scope if relay else None))
+        placement.tensor_parallel.abandon()
+    _check(rank, output, failures)
+    return output
+
+
+def _in_groups(rank: RankState, relay: Relay, call: Call, prompts: Prompts | None, chosen: sizes.Sizes) -> Any:
+    """Return the output for all prompts. A single group runs on the calling thread."""
+    root = rank.model.front.root
+    key = rank.rng_key(None if rank.options.batch_per_replica else 0)  # replicas with the same prompt must sample alike
+    key = RngKey((*key.key, "generate", rank.training.generations), key.device, key.seeds_python_rng or not prompts)
+    if prompts is None:
+        return Group(relay, key).generate(root, call)
+    logger.info("The prompts run in %d groups, %d at a time, and in %d parts for their first forward.", *chosen)
+    has_state = any(unit.stateful for unit in rank.plan.units)  # it may be laid out by rows
+    functions = []
+    for index, rows in enumerate(even_ranges(prompts.rows, chosen.groups)):
+        place = relay, key, index, rows.start * prompts.copies
+        group = Group(*place) if has_state else SeparableGroup(*place, prompts, chosen.parts)
+        functions.append(functools.partial(group.generate, root, prompts.take(call, rows)))
+    if len(functions) == 1:
+        return functions[0]()
+    return prompts.join(relay.tasks.map(functions, chosen.at_once))
+
+
+def _check(rank: RankState, output: Any, failures: list[PipelineError]) -> None:
+    """Raise on all ranks if one has failed, or if they have not all chosen the same tokens.
+
+    The all-gather has the same topic as a round's, so a rank that has failed reaches the others at their next one.
+    """
+
+    def tokens() -> Any:
+        if failures:
+            raise failures.pop()
+        return [tensor.tolist() for tensor in tensors_in(getattr(output, "sequences", output))[:1]]
+
+    context = rank.context
+    rank.model.param_placement.tensor_parallel.end_action()
+    chosen = context.all_gather_pp(TOPIC, tokens, apart=True)
+    if any(other != chosen[0] for other in chosen):
+        raise ConfigError(DIVERGED)
+    if context.tp_size > 1:
+        context.all_gather_pp(
+            TOPIC, lambda: tensor_parallel_checks.check_whole(rank.model, output, tokens()), apart=True
+        )
