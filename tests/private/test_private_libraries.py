@@ -64,6 +64,13 @@ def test_takes_standard_cache():
     assert not private.transformers.takes_standard_cache(hf.RwkvForCausalLM)
 
 
+def test_forget_static_cache():
+    model = llama()
+    model.generate(torch.ones(1, 2, dtype=torch.long), max_new_tokens=2, cache_implementation="static")
+    private.transformers.forget_static_cache(model)
+    assert not any(isinstance(value, hf.Cache) for value in vars(model).values())
+
+
 def test_generation_settings():
     model = llama()
     root = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))

@@ -65,6 +65,11 @@ def takes_standard_cache(model: Any) -> bool:
     return model._supports_default_dynamic_cache()
 
 
+def forget_static_cache(model: nn.Module) -> None:
+    """Drop the static cache that older versions keep on the model for the next call of `generate`."""
+    vars(model).pop("_cache", None)
+
+
 def generation_settings(root: Any, model: Any, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Return the `GenerationConfig` that `root.generate(**arguments)` would use, and the other arguments.
 

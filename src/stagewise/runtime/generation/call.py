@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from stagewise import private
 from stagewise.batch.arguments import Batch
 from stagewise.errors import ConfigError, PipelineError, RankLost
 from stagewise.model import huggingface
@@ -101,6 +102,8 @@ def _run(rank: RankState, front: ModuleFrontEnd, call: Call, prompts: Prompts | 
     placement, context = rank.model.param_placement, rank.context
     inside_blocks = {module for block in front.blocks for module in block.modules[1:]}
     outer = [module for module in front.root.modules() if module not in inside_blocks]
+    for model in filter(huggingface.is_pretrained, outer):
+        private.transformers.forget_static_cache(model)  # it has stand-ins, which cannot be reset
     output = relay = None
     # The error is popped when it is raised. In a variable, it would form a reference cycle with its frames.
     failures: list[PipelineError] = []
