@@ -89,6 +89,8 @@ class Tasks:
         if self._is_closed:
             raise _Cancelled
         task = self._running
+        if not self._threads and condition():
+            return
         with randomness.preserved([self._device]):  # inline ranks share the generators too
             if task is self._main:
                 self._schedule(condition)
