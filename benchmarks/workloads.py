@@ -85,7 +85,7 @@ def convnet():
     ]:
         layers.append(nn.Sequential(nn.Conv2d(before, after, 3, stride, 1), nn.GroupNorm(8, after), nn.ReLU()))
     head = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10))
-    return Workload([*layers, head], torch.randn(32, 3, 32, 32), torch.randint(10, (32,)), 4)
+    return Workload([*layers, head], torch.randn(128, 3, 32, 32), torch.randint(10, (128,)), 4)
 
 
 WORKLOADS = {

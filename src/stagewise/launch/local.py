@@ -19,7 +19,7 @@ import time
 import torch
 
 from stagewise.errors import RankLost
-from stagewise.launch.remote import KEEP_MEMORY, ON_LOOPBACK, Remote, threads_per_worker
+from stagewise.launch.remote import ON_LOOPBACK, Remote, threads_per_worker
 from stagewise.launch.serving import Settings
 from stagewise.model.front import FrontEnd
 from stagewise.options import Options
@@ -69,7 +69,7 @@ class Local(Remote):
     def _spawn(self, threads: int, status_file: int, store_file: int, store_path: str) -> None:
         """Start one worker, which inherits the two files' descriptors and runs `local_worker.main`."""
         environment = {name: value for name, value in os.environ.items() if name not in _JOB_VARIABLES}
-        environment = KEEP_MEMORY | environment | ON_LOOPBACK | {"OMP_NUM_THREADS": str(threads)}
+        environment |= ON_LOOPBACK | {"OMP_NUM_THREADS": str(threads)}
         our_end, worker_end = socket.socketpair()
         self._links.append(Link(our_end, torch.device("cpu")))
         path = json.dumps([os.fspath(entry) for entry in sys.path])

@@ -29,9 +29,6 @@ from stagewise.transport.shm.transport import cores
 from stagewise.utils import switches
 from stagewise.values.message import Message, pack, unpack
 
-KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
-"""Without these, glibc returns a step's activations to the system, and each page costs a fault in the next step."""
-
 ON_LOOPBACK = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo")
 """These variables keep workers that all share this host off the network."""
 

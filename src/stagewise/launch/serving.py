@@ -26,7 +26,7 @@ from stagewise.transport import descriptors
 from stagewise.transport.connect import connect
 from stagewise.transport.health.heartbeat import Activity, Heartbeat, Monitor
 from stagewise.transport.health.status_store import StatusStore
-from stagewise.utils import accelerator, switches
+from stagewise.utils import accelerator, heap, switches
 from stagewise.values.message import Message, pack, unpack
 
 Stores = tuple[dist.Store, StatusStore]
@@ -43,10 +43,11 @@ class Settings(NamedTuple):
     """The script's default dtype."""
 
     def apply(self) -> None:
-        """Configure torch in the worker's process."""
+        """Configure torch and the C library in the worker's process."""
         torch.set_num_threads(self.threads)
         torch.set_default_dtype(self.dtype)
         accelerator.use(self.device)
+        heap.keep_memory()
 
 
 class Server:

@@ -26,7 +26,7 @@ from stagewise.transport import descriptors
 from stagewise.transport.connect import connect, own_address
 from stagewise.transport.health.heartbeat import ALLOWANCE, Activity, Heartbeat, Monitor
 from stagewise.transport.health.status_store import KeyValueStatusStore
-from stagewise.utils import accelerator
+from stagewise.utils import accelerator, heap
 from stagewise.utils.routes import interface_of
 
 
@@ -53,6 +53,8 @@ class Torchrun(Launch):
         self.caller = rank = self.processes.index(self._process)
         self._device = devices[rank]
         accelerator.use(self._device)
+        if self._device.type == "cpu":
+            heap.keep_memory()
         (model,) = model_copies(front, options, [self._device])
         activity = Activity(options.timeout)
         descriptors.require(rank, self.world_size)

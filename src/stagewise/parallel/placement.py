@@ -25,6 +25,7 @@ from stagewise.parallel.group import Group
 from stagewise.parallel.shards import Division
 from stagewise.parallel.tensor_parallel import TensorParallel
 from stagewise.plan.plan import Plan
+from stagewise.utils import heap
 from stagewise.values.nested import map_tensors
 from stagewise.values.regions import Region
 
@@ -216,7 +217,7 @@ class ParameterPlacement:
                 state[shards[name]] = entry
         self.divides = True
         self._set_local(divisions, shards)
-        absent.return_memory()
+        heap.return_memory()
 
     def undivide(self, state: MutableMapping[Tensor, Any]) -> None:
         """Undo `divide`, one parameter at a time."""
@@ -354,7 +355,7 @@ class ParameterPlacement:
                     tensor.grad = None
             if group.rank not in after[name]:
                 self._release(name)
-                absent.return_memory()
+                heap.return_memory()
 
     def _release(self, name: str) -> None:
         if not self.in_place:

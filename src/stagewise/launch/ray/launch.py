@@ -16,13 +16,14 @@ from stagewise.launch.ray import placement
 from stagewise.launch.ray.actor import ArrayMessage, StagewiseWorker, script_paths
 from stagewise.launch.ray.cluster import cluster, library, user_has_cluster
 from stagewise.launch.ray.stores import FolderStores, TcpStores
-from stagewise.launch.remote import KEEP_MEMORY, ON_LOOPBACK, Remote, not_started, threads_per_worker
+from stagewise.launch.remote import ON_LOOPBACK, Remote, not_started, threads_per_worker
 from stagewise.launch.serving import Settings
 from stagewise.model.front import FrontEnd
 from stagewise.options import Options
 from stagewise.transport.connect import forced_transport
 from stagewise.transport.health.heartbeat import TICK, Activity
 from stagewise.transport.health.status_store import StatusStore
+from stagewise.utils import heap
 from stagewise.values.message import Message
 
 logger = logging.getLogger(__name__)
@@ -79,7 +80,7 @@ class Ray(Remote):
         group = self._cleanup.enter_context(placement.reserved(needs, self._cluster, self._timeout))
         self._actors: list[Any] = []
         self._cleanup.callback(self._end_actors)
-        memory = {name: os.environ.get(name, value) for name, value in KEEP_MEMORY.items()}
+        memory = {name: os.environ[name] for name in heap.SETTINGS if name in os.environ}
         actor = self._ray.remote(max_restarts=0, runtime_env={"env_vars": memory})(StagewiseWorker)
         for index, need in enumerate(needs):
             strategy = self._ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, index)

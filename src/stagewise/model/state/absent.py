@@ -6,7 +6,6 @@ and raises when its data is used. It is filled and emptied in place, so that eve
 optimizer, stays valid.
 """
 
-import ctypes
 import functools
 import math
 from collections.abc import Callable
@@ -105,12 +104,6 @@ def empty(tensor: Tensor, name: str, device: torch.device) -> None:
     if tensor.layout == torch.strided:  # a sparse tensor cannot take dense data, and is small
         fill(tensor, placeholder(tensor.shape, tensor.dtype, device))
     guard(tensor, name)
-
-
-def return_memory() -> None:
-    """Return freed memory to the system. glibc keeps it, so a process would seem to hold weights that it gave up."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 @functools.cache

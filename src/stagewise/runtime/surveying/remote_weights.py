@@ -17,6 +17,7 @@ from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
 from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.tracking.snapshot import same
+from stagewise.utils import heap
 
 _LARGE = 2**20  # after freeing more elements than this, the memory is returned to the system
 
@@ -132,5 +133,5 @@ class RemoteWeights:
                     absent.empty(tensor, name, self._device)
         self.borrowed.clear()
         if sum(size.parameters for size in self.tensors.sizes(used).values()) > _LARGE:
-            absent.return_memory()
+            heap.return_memory()
         return used
