@@ -175,6 +175,16 @@ def test_the_forecast_of_jitter_is_near_the_mean_of_random_steps(schedule):
     assert step(0.0) < expected == pytest.approx(mean, rel=0.01)
 
 
+def test_weight_gradients_that_come_in_lumps_add_to_the_jitter():
+    def seconds(waiting, jitter):
+        units = chain([0.04] * 8, saved=2**14)
+        units = [dataclasses.replace(u, footprint=u.footprint._replace(waiting=waiting * 2**13)) for u in units]
+        return plan_for(units, machine(jitter=jitter), 32, schedule="1f1b").predicted.seconds
+
+    assert seconds(7, 0.1) > 1.05 * seconds(0, 0.1) and seconds(7, 0.0) == seconds(0, 0.0)
+    assert seconds(31, 0.1) == seconds(0, 0.1), "the only lump comes at the end"
+
+
 def test_without_weight_gradients_a_rank_gets_more_than_two_stages():
     units = [dataclasses.replace(unit, cost=Cost(0.02, 0.02, 0.0, 0.02)) for unit in chain([1] * 24)]
     plan = plan_for(units, machine(), 4)

@@ -13,11 +13,21 @@ from stagewise.plan.forecast.replicas import ReplicaCosts, ReplicaLink, Traffic,
 from stagewise.plan.programs.timeline import Timeline, simulate
 from stagewise.plan.spec import PlanSpec
 from stagewise.plan.step import Memory, Span, Step
-from stagewise.plan.units import LARGE, Cost, total
+from stagewise.plan.units import LARGE, Cost, Unit, total
 
 _UNMEASURED = Cost(1e-3, 1e-3, 1e-3, 2e-3)
 _MESSAGES_IN_FLIGHT = 2  # on each edge, as a rule
 _SLOT_OVERHEAD = 2**26  # bytes for cuBLAS's workspace, and for rounding, in each memory pool of CUDA graphs
+
+
+def _lumps(unit: Unit, microbatches: int) -> float:
+    """Return the standard deviation of a unit's W, if its weight gradients wait to be joined into one product.
+
+    Of n such actions, one then does the work of all. That counts half, since the lumps come regularly, and not at all
+    if the only one comes at the end of the step.
+    """
+    others = unit.footprint.waiting / max(unit.footprint.deferred, 1)  # This is n - 1.
+    return unit.cost.W * math.sqrt(others) / 2 if unit.cost and others < microbatches - 1 else 0.0
 
 
 class Score(NamedTuple):
@@ -59,6 +69,7 @@ class Forecast:
         self._stage_units = [plan.tp_units[stage.start : stage.stop] for stage in plan.stages]
         self._unit_costs = [total(unit.cost or _UNMEASURED for unit in units) for units in self._stage_units]
         self._replicas = ReplicaCosts(plan, self.machine)
+        self._variances: dict[tuple[str, int], float] = {}
         self.cost = functools.cache(self._stage_cost)
         self._cached_peak = functools.cache(self._activation_peak)
 
@@ -77,6 +88,17 @@ class Forecast:
             mode = "never"
         rank = self._spread_ranks.get((stage, microbatch), self._plan.placement[stage])
         return getattr(self.cost(stage, rank, mode), kind)
+
+    def _variance(self, action: Action) -> float:
+        kind, stage, _ = action
+        if (kind, stage) not in self._variances:
+            lumps = (
+                sum(_lumps(unit, self._plan.microbatches) for unit in self._stage_units[stage]) if "W" in kind else 0
+            )
+            speed = self.machine.speeds[self._plan.placement[stage]]
+            deviation = math.hypot(self.machine.jitter * self.seconds(action), lumps / speed)
+            self._variances[kind, stage] = deviation * deviation
+        return self._variances[kind, stage]
 
     def _stage_cost(self, stage: int, rank: int, mode: str) -> Cost:
         """Return the times of a stage's actions with all overheads. Each end of a transfer pays for half of it."""
@@ -130,8 +152,8 @@ class Forecast:
     @functools.cached_property
     def _timeline(self) -> Timeline:
         edges, links = list(self._plan.crossings), [link.start for link in self._links]
-        latency, jitter = self.machine.latency, self.machine.jitter
-        return simulate(self._timed_orders, edges, self.seconds, latency, bool(self._plan.stream), links, jitter)
+        latency, variance = self.machine.latency, self._variance if self.machine.jitter else None
+        return simulate(self._timed_orders, edges, self.seconds, latency, bool(self._plan.stream), links, variance)
 
     @functools.cached_property
     def _reductions(self) -> list[tuple[float, float]]:

@@ -20,7 +20,7 @@ def simulate(
     latency: float = 0.0,
     window: bool = False,
     links: Sequence[Callable[[int, float], float]] = (),
-    jitter: float = 0.0,
+    variance: Callable[[Action], float] | None = None,
 ) -> Timeline:
     """Return each action's start and end, or raise `ConfigError` if the orders deadlock.
 
@@ -30,16 +30,16 @@ def simulate(
     `links` has a function for each rank, if there are collectives. It is given the position of the rank's next action
     and the time at which the rank is free, and returns the time until which the collectives hold that action up.
 
-    With `jitter`, which is `Machine.jitter`, the times are those to expect on average. A rank then loses time whenever
-    a message is due at about the moment when it is needed, since a late one holds it up and an early one gains nothing.
+    Given the `variance` of each action's time, the times are those to expect on average. A rank loses time whenever a
+    message is due at about the moment when it is needed, since a late one holds it up and an early one gains nothing.
     """
     ranks = ranks_of(orders)
     sources, readers = neighbours(edges, len(orders) if window else 1 + max(ranks)[0])
     present = {(a.kind[0], a.stage, a.microbatch) for order in orders for a in order} if window else None
     timeline: Timeline = {}
     ends: dict[tuple[str, int, int], float] = {}  # A BW is entered as a B.
-    durations: dict[tuple[str, int, int], float] = {}
-    latest = [0.0] * len(orders)  # The duration of each rank's latest action.
+    variances: dict[tuple[str, int, int], float] = {}
+    latest = [0.0] * len(orders)  # The variance of each rank's latest action.
     clocks, positions = [link(0, 0.0) for link in links] or [0.0] * len(orders), [0] * len(orders)
 
     def needs(action: Action) -> list[tuple[str, int, int]]:
@@ -61,11 +61,11 @@ def simulate(
                 if need not in ends:
                     return positions[rank] > first
                 if ranks[need[1:]] != rank:  # What the rank has computed itself is there by now.
-                    deviation = _DRIFT * jitter * math.hypot(durations[need], latest[rank])
+                    deviation = _DRIFT * math.sqrt(variances[need] + latest[rank])
                     start = _expected_max(start, ends[need] + latency, deviation)
             key = action.kind[0], action.stage, action.microbatch
-            durations[key] = latest[rank] = seconds(action)
-            clocks[rank] = ends[key] = start + latest[rank]
+            variances[key] = latest[rank] = variance(action) if variance else 0.0
+            clocks[rank] = ends[key] = start + seconds(action)
             timeline[action] = start, clocks[rank]
             positions[rank] += 1
             if links:
@@ -87,7 +87,7 @@ def simulate(
 def _expected_max(first: float, second: float, deviation: float) -> float:
     """Return the mean of the later of two times, whose difference is normally distributed with this deviation."""
     gap = abs(first - second)
-    if gap >= 4 * deviation:
+    if not gap < 4 * deviation:  # The gap between two infinite times is NaN.
         return max(first, second)
     z = gap / deviation
     density, tail = math.exp(-z * z / 2) / math.sqrt(2 * math.pi), math.erfc(z / math.sqrt(2)) / 2
