@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import logging
 import random
+import sys
 import threading
 import types
 
@@ -435,3 +436,37 @@ def test_a_view_of_a_weight_crosses_a_cut_without_gradients():
     model, (x, _) = Transposing(), rows()
     with pipeline(model) as pipe:
         torch.testing.assert_close(pipe(x), model(x))
+
+
+def test_a_later_patch_of_a_block_s_class_takes_effect(monkeypatch):
+    class Block(nn.Linear):
+        pass
+
+    model, (x, y) = Net(through, lambda: Block(6, 6)), rows()
+    with pipeline(model, copy=False) as pipe:
+        pipe.eval_step(x, target=y)
+        monkeypatch.setattr(Block, "forward", lambda self, x: F.linear(x, self.weight).tanh())
+        assert pipe.eval_step(x, target=y) == pytest.approx(F.mse_loss(model(x), y).item())
+
+
+def test_replaying_a_block_takes_only_a_few_calls():
+    def calls_in_last_stage(earlier):
+        counts = []
+
+        def counted(net, x):
+            calls = []
+            sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
+            try:
+                return through(net, x)
+            finally:
+                sys.setprofile(None)
+                counts.append(len(calls))
+
+        model, (x, y) = Net(counted), rows()
+        model.blocks = nn.ModuleList(dense() for _ in range(earlier + 1))
+        with pipeline(model, split=[earlier, 1], microbatches=1, copy=False) as pipe:
+            for _ in range(2):
+                pipe.eval_step(x, target=y)
+        return counts[-1]
+
+    assert 0 < (calls_in_last_stage(22) - calls_in_last_stage(2)) / 20 <= 12

@@ -4,12 +4,11 @@ Only attributes of the instances are set, and only while the model runs. No clas
 """
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from stagewise import private
 from stagewise.model import scope
@@ -19,28 +18,7 @@ HookKey = tuple[int, int, int]
 """Names a hook: its module's index in the block, 0 before that module's forward or 1 after, and its position."""
 
 
-class Watched(NamedTuple):
-    """Some of the values that a unit can reach, with a watch on those that it could change."""
-
-    reached: dict[int, tuple[mutable.Path, Any]]
-    """A result of `mutable.walk`."""
-    paths: list[mutable.Path]
-    """The path of each of the watch's stores."""
-    watch: mutable.Watch
-
-    @classmethod
-    def of(cls, reached: dict[int, tuple[mutable.Path, Any]]) -> "Watched":
-        paths = [path for path, value in reached.values() if not isinstance(value, Tensor)]
-        return cls(reached, paths, mutable.Watch(mutable.stores_in(reached)))
-
-    def changes(self) -> list[tuple[mutable.Path, Any, Any]]:
-        """Return the path of each store that has changed, with its old and its new content."""
-        watch = self.watch
-        return [(self.paths[i], watch.before[i], mutable.content(watch.stores[i])) for i in watch.changed()]
-
-
-@dataclasses.dataclass
-class Block:
+class Block(NamedTuple):
     """A module of which each call is a unit."""
 
     names: list[str]
@@ -51,8 +29,6 @@ class Block:
     """The modules whose attributes are journalled, each under a key that cannot clash with an argument's."""
     hook_tables: list[dict[int, Any]]
     """The tables of forward hooks of all the modules."""
-    _attributes: Watched | None = None
-    """What the `writers` led to in an earlier call, unless that included tensors, which must not be kept alive."""
 
     @classmethod
     def of(cls, module: nn.Module) -> "Block":
@@ -64,17 +40,6 @@ class Block:
     def unit_name(self, call: int) -> str:
         """Return the name of the unit that is this block's call number `call`, counted from 0."""
         return self.names[call] if call < len(self.names) else f"{self.names[0]}#{call + 1}"
-
-    def watch(self, arguments: dict[Hashable, Any]) -> list[Watched]:
-        """Begin to watch all that a call could write to: what its arguments and the block's attributes lead to."""
-        attributes = self._attributes
-        if attributes is None or attributes.watch.changed():
-            attributes = Watched.of(mutable.walk(self.writers.items()))
-            self._attributes = attributes if len(attributes.paths) == len(attributes.reached) else None
-        reached = mutable.walk(arguments.items())
-        if reached.keys().isdisjoint(attributes.reached.keys()):
-            return [Watched.of(reached), attributes]
-        return [Watched.of(mutable.walk((arguments | self.writers).items()))]  # each value must have one path
 
     def fire(self, key: HookKey, arguments: Sequence[Any]) -> None:
         """Call one forward hook, with its module and these arguments."""
@@ -107,21 +72,26 @@ class Interceptors:
 
     def __init__(self, blocks: Sequence[Block]) -> None:
         self._places = [(vars(block.modules[0]), key, block) for block in blocks for key in mutable.INTERCEPTIONS]
-        self._replaced: list[Any] = [self] * len(self._places)
+        self._kept: list[tuple[Any, Any]] = [(None, None)] * len(self._places)
+        """For each place, the `forward` of the block's class, and the interceptor that was made while it had that."""
+        self._replaced: list[Any] = []
         """What each attribute was before it was intercepted, or None if the instance did not have it."""
-        self._interceptors: list[Any] = [None] * len(self._places)
         self._depth = 0
 
     def __enter__(self) -> None:
         self._depth += 1
         if self._depth > 1:
             return
+        self._replaced = [attributes.get(key) for attributes, key, _ in self._places]
         for position, (attributes, key, block) in enumerate(self._places):
-            if attributes.get(key) is not self._replaced[position]:
-                module = block.modules[0]
+            module = block.modules[0]
+            if self._replaced[position] is not None:  # such a patch may hold tensors, so its interceptor is not kept
+                attributes[key] = _intercepted(block, self._replaced[position])
+                continue
+            if self._kept[position][0] is not type(module).forward:
                 inner = module.forward if key == "forward" else private.call_of(module)
-                self._replaced[position], self._interceptors[position] = attributes.get(key), _intercepted(block, inner)
-            attributes[key] = self._interceptors[position]
+                self._kept[position] = type(module).forward, _intercepted(block, inner)
+            attributes[key] = self._kept[position][1]
 
     def __exit__(self, *_: object) -> None:
         self._depth -= 1
@@ -132,6 +102,12 @@ class Interceptors:
                 del attributes[key]
             else:
                 attributes[key] = replaced
+        self._replaced = []
+
+
+def is_only_intercepted(module: nn.Module) -> bool:
+    """Return whether the module's `forward` is an interceptor that goes straight on to the `forward` of its class."""
+    return getattr(vars(module).get("forward"), "__wrapped__", None) == type(module).forward.__get__(module)
 
 
 def _intercepted(block: Block, inner: Callable[..., Any]) -> Callable[..., Any]:

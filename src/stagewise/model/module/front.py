@@ -14,6 +14,7 @@ from stagewise.model.module.blocks import Block, Interceptors
 from stagewise.model.module.journal import SharedObjects
 from stagewise.model.module.run import Handover, JournalledForward
 from stagewise.model.module.units import find_units
+from stagewise.model.module.watching import BlockWatches
 from stagewise.model.scope import Call, Scope
 from stagewise.model.state.tensors import Tensors
 from stagewise.plan.plan import Plan
@@ -40,7 +41,7 @@ class ModuleFrontEnd(FrontEnd):
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the cached properties, which refer to objects by their ids."""
-        cached = "blocks", "_interceptors", "_tensors", "_buffers", "_shared"
+        cached = "blocks", "_interceptors", "_watches", "_tensors", "_buffers", "_shared"
         return {key: value for key, value in vars(self).items() if key not in cached}
 
     @functools.cached_property
@@ -54,6 +55,10 @@ class ModuleFrontEnd(FrontEnd):
     @functools.cached_property
     def _interceptors(self) -> Interceptors:
         return Interceptors(self.blocks)
+
+    @functools.cached_property
+    def _watches(self) -> BlockWatches:
+        return BlockWatches()
 
     @functools.cached_property
     def _tensors(self) -> Tensors:
@@ -103,7 +108,7 @@ class ModuleFrontEnd(FrontEnd):
         """Return a `JournalledForward` for one forward. The caller must close it."""
         if any(self._tensors[name] is not self._shared.by_key.get(name) for name in self._buffers):
             del self._shared  # a module has replaced a buffer
-        return JournalledForward(scope, self._interceptors, self._shared, before_new_unit, caching)
+        return JournalledForward(scope, self._interceptors, self._watches, self._shared, before_new_unit, caching)
 
     def run_whole(self, call: Call, scope: Scope) -> Any:
         scope.rng_key._replace(seeds_python_rng=True).reseed("forward")  # all stages' outer code must draw alike

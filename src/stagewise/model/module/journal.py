@@ -2,7 +2,7 @@
 
 import functools
 import pickle
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +21,17 @@ Inputs = dict[int, tuple[mutable.Path, Any]]
 
 _DEVICE = "device"
 """Stands for the device of whichever rank reads the journal."""
+_PLAIN = (str, int, bool, float, type(None), torch.dtype)
 _LONGEST_CACHED = 2**14  # bytes
+
+
+class Assignment(NamedTuple):
+    """A write of a plain value or of one derived tensor to a key of a dict, such as a layer's keys in a KV cache."""
+
+    path: mutable.Path
+    key: Hashable
+    value: Any
+    tensor: Description | None
 
 
 class Entry(NamedTuple):
@@ -33,8 +43,8 @@ class Entry(NamedTuple):
     """None if the result or one of the writes could not be pickled."""
     hook: tuple[int, int, int] | None = None
     """If this `HookKey` is set, the unit has not returned yet, and `result` holds the arguments of that hook."""
-    writes: tuple[Encoded, ...] = ()
-    """Each write is the path of a store that the unit changed, with the `mutable.difference`."""
+    writes: tuple[Assignment | Encoded, ...] = ()
+    """A write that is no `Assignment` is the path of a store that the unit changed, with the `mutable.difference`."""
     adopted: tuple[tuple[mutable.Path, Description], ...] = ()
     """The inputs that turned into derived tensors."""
     rng_changes: tuple[Any, Any, Any] = (None, None, None)
@@ -80,19 +90,49 @@ class Codec:
     def encode(self, value: Any, inputs: Inputs, place: str = "") -> Encoded:
         """Encode a value that a call with these `inputs` returned, or stored in `place`."""
 
-        def refer(item: Any) -> Any:
-            if type(item) is torch.device:
-                return _DEVICE if item == self._ledger.device else None
-            if id(item) in inputs and not (isinstance(item, Tensor) and item in self._ledger):
-                return inputs[id(item)][0]
-            return [self.keys[id(item)]] if isinstance(item, Tensor | nn.Module) and id(item) in self.keys else None
-
-        if isinstance(value, Tensor) and refer(value) is None:
+        if isinstance(value, Tensor) and self._reference(inputs, value) is None:
             return b"", [self._ledger.describe(value, place)]
         packer = Packer()
-        packer.persistent_id = refer
+        packer.persistent_id = functools.partial(self._reference, inputs)
         structure, tensors, _ = packer.pack(value)
         return structure, [self._ledger.describe(tensor, place) for tensor in tensors]
+
+    def encode_change(self, path: mutable.Path, old: Any, new: Any, inputs: Inputs) -> Iterator[Assignment | Encoded]:
+        """Encode a store's change from its old to its new content. Each key of a dict is a place of its own."""
+        removed, added = mutable.difference(old, new)
+        if not (isinstance(added, dict) and added):
+            yield self.encode((path, (removed, added)), inputs, place_of(path))
+            return
+        for key, value in added.items():
+            place = place_of((*path, key))
+            may_assign = not removed and all(type(step) in _PLAIN for step in (*path, key))
+            if may_assign and type(value) in _PLAIN:
+                yield Assignment(path, key, value, None)
+            elif may_assign and isinstance(value, Tensor) and self._reference(inputs, value) is None:
+                yield Assignment(path, key, None, self._ledger.describe(value, place))
+            else:
+                yield self.encode((path, (removed, {key: value})), inputs, place)
+
+    def repeat_writes(self, entry: Entry, roots: dict[Hashable, Any]) -> None:
+        """Make the changes that an entry has recorded to what `roots` lead to."""
+        changes = []
+        for write in entry.writes:
+            if isinstance(write, Assignment):
+                value = write.value if write.tensor is None else self._ledger.resolve(write.tensor)
+                path, change = write.path, ((), {write.key: value})
+            else:
+                path, change = self.decode(write, entry.name, roots)
+            changes.append((mutable.store_of(mutable.follow(roots, path)), change))
+        for store, change in changes:  # only now, since a write may change where a later path leads
+            mutable.patch(store, change)
+
+    def _reference(self, inputs: Inputs, item: Any) -> Any:
+        """Return how a replay finds its own version of an object, or None if it has none."""
+        if type(item) is torch.device:
+            return _DEVICE if item == self._ledger.device else None
+        if id(item) in inputs and not (isinstance(item, Tensor) and item in self._ledger):
+            return inputs[id(item)][0]
+        return [self.keys[id(item)]] if id(item) in self.keys and isinstance(item, Tensor | nn.Module) else None
 
     def decode(self, encoded: Encoded | None, name: str, roots: dict[Hashable, Any]) -> Any:
         """Rebuild a value of the entry `name`, with stand-ins for its tensors. Paths are followed from `roots`."""
@@ -114,3 +154,8 @@ class Codec:
         unpacker = Unpacker(Message(structure, tensors))
         unpacker.persistent_load = look_up  # type: ignore[method-assign]
         return unpacker.load()
+
+
+def place_of(path: mutable.Path) -> str:
+    """Name where a unit stored a tensor. The name has no indices, so a place found for one layer serves them all."""
+    return ".".join(key for key in path if isinstance(key, str)) or "an argument"

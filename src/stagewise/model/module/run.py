@@ -14,7 +14,7 @@ everything runs for real and is added to the journal. For three stages of two un
 import functools
 import logging
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -25,9 +25,10 @@ from stagewise import private
 from stagewise.errors import ConfigError, PipelineError
 from stagewise.model import randomness
 from stagewise.model.module import journal
-from stagewise.model.module.blocks import Block, HookKey, Interceptors, Watched
+from stagewise.model.module.blocks import Block, HookKey, Interceptors
 from stagewise.model.module.ledger import Ledger
 from stagewise.model.module.stand_in import QUERIES, StandIn
+from stagewise.model.module.watching import BlockWatches, Watched
 from stagewise.model.scope import Call, Scope, after
 from stagewise.values import mutable
 from stagewise.values.nested import children, map_tensors, rebuilt, tensors_in
@@ -62,13 +63,14 @@ class JournalledForward(TorchFunctionMode):
         self,
         scope: Scope,
         interceptors: Interceptors,
+        watches: BlockWatches,
         shared: journal.SharedObjects,
         before_new_unit: Callable[[str], None],
         caching: bool,
     ) -> None:
         super().__init__()
         self._scope, self._before_new_unit, self._caching = scope, before_new_unit, caching
-        self._interceptors = interceptors
+        self._interceptors, self._watches = interceptors, watches
         self._ledger = Ledger(scope.rng_key.device)
         self._codec = journal.Codec(self._ledger, shared)
         self._to_replay: deque[journal.Entry] = deque()
@@ -239,7 +241,7 @@ class JournalledForward(TorchFunctionMode):
     def _run_unit(
         self, name: str, block: Block, inner: Callable[..., Any], call: Call, roots: dict[Hashable, Any]
     ) -> Any:
-        watched = block.watch(roots)
+        watched = self._watches.begin(block, roots)
         inputs = watched[0].reached | watched[-1].reached
         with private.plain_tensors():
             self._check_tracked(tensors_in(call))
@@ -282,7 +284,8 @@ class JournalledForward(TorchFunctionMode):
             try:
                 changes = [change for part in watched for change in part.changes()]
                 encoded = self._codec.encode(result, inputs)
-                entry = journal.Entry(name, encoded, None, tuple(self._encode_writes(changes, inputs)), adopted)
+                writes = [write for change in changes for write in self._codec.encode_change(*change, inputs)]
+                entry = journal.Entry(name, encoded, None, tuple(writes), adopted)
             except Exception as error:  # it matters only if a later stage replays the entry, and that stage raises
                 _log_unpicklable(name, repr(error))
                 entry = journal.Entry(name, None, adopted=adopted)
@@ -302,19 +305,8 @@ class JournalledForward(TorchFunctionMode):
         for (path, tensor), version in zip(local, versions, strict=True):
             if private.version(tensor) != version or id(private.base(tensor)) in viewed:
                 is_cache = self._caching and len(path) > 1
-                adopted.append((path, self._ledger.adopt(tensor, place=_place(path) if is_cache else "")))
+                adopted.append((path, self._ledger.adopt(tensor, place=journal.place_of(path) if is_cache else "")))
         return tuple(adopted)
-
-    def _encode_writes(
-        self, changes: list[tuple[mutable.Path, Any, Any]], inputs: journal.Inputs
-    ) -> Iterator[journal.Encoded]:
-        """Encode each store's change from its old to its new content. Each key of a dict is a place of its own."""
-        for path, old, new in changes:
-            removed, added = mutable.difference(old, new)
-            parts = [{key: value} for key, value in added.items()] if isinstance(added, dict) and added else [added]
-            for part in parts:
-                keys = (*path, *part) if isinstance(part, dict) else path
-                yield self._codec.encode((path, (removed, part)), inputs, _place(keys))
 
     def _append(self, entry: journal.Entry, with_python_rng: bool) -> None:
         """Add an entry to the journal, with the generators' state, since a stage that replays it draws nothing."""
@@ -347,10 +339,7 @@ class JournalledForward(TorchFunctionMode):
             for path, description in entry.adopted:
                 self._ledger.replay_adoption(mutable.follow(roots, path), description)
             result = self._codec.decode(entry.result, name, roots)
-            writes = [self._codec.decode(write, name, roots) for write in entry.writes]
-            # All stores are looked up first, since a write may change where a later path leads.
-            for store, change in [(mutable.store_of(mutable.follow(roots, path)), change) for path, change in writes]:
-                mutable.patch(store, change)
+            self._codec.repeat_writes(entry, roots)
             self._rng_tracker.apply(*entry.rng_changes)
             self._region = private.checkpoint_region()
             self._fill_stand_ins()
@@ -409,11 +398,6 @@ class JournalledForward(TorchFunctionMode):
             for key, item in children(value) or ():
                 value[key] = self._wrap(item, inputs)
         return value
-
-
-def _place(path: mutable.Path) -> str:
-    """Name where a unit stored a tensor. The name has no indices, so a place found for one layer serves them all."""
-    return ".".join(key for key in path if isinstance(key, str)) or "an argument"
 
 
 def _name_of(function: Any) -> str:

@@ -73,7 +73,7 @@ class Prompts(NamedTuple):
         pad = self.settings.pad_token_id
         if pad is None or (self.settings.num_beams > 1 and pad == 0):  # beam search takes 0 for no padding token
             pad = self.settings.eos_token_id
-        return int(torch.as_tensor(pad).flatten()[0])
+        return int(torch.as_tensor(pad, device="cpu").flatten()[0])
 
 
 def read(root: nn.Module, call: Call) -> Prompts | str:

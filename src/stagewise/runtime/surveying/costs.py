@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from stagewise import private
 from stagewise.errors import PipelineError
 from stagewise.model import randomness
-from stagewise.model.module.blocks import prepares_weight
+from stagewise.model.module.blocks import is_only_intercepted, prepares_weight
 from stagewise.model.scope import Call, Scope
 from stagewise.model.state import blueprint
 from stagewise.plan.units import LARGE, Cost, Footprint, Unit, total
@@ -105,8 +105,7 @@ class Costs:
                 for handle in [handle for handle, hook in hooks.items() if not prepares_weight(hook)]:
                     del hooks[handle]
             # The front end wraps a block's `forward`. `WeightGradients` would skip the block if it is a linear layer.
-            wrapped = getattr(vars(layer).get("forward"), "__wrapped__", None) if modules else None
-            if wrapped and wrapped == type(modules[0]).forward.__get__(layer):
+            if modules and is_only_intercepted(modules[0]):
                 undo.callback(vars(layer).update, forward=vars(layer).pop("forward"))
             undo.enter_context(randomness.preserved([device]))
             try:
