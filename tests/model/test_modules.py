@@ -470,3 +470,33 @@ def test_replaying_a_block_takes_only_a_few_calls():
         return counts[-1]
 
     assert 0 < (calls_in_last_stage(22) - calls_in_last_stage(2)) / 20 <= 12
+
+
+def test_a_submodule_that_is_added_later_is_watched_too():
+    class Count(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return x + self.calls
+
+    model, (x, y) = Net(lambda net, x: through(net, getattr(net, "extra", torch.clone)(x))), rows()
+    with pipeline(model, copy=False, microbatches=1) as pipe:
+        for _ in range(2):
+            pipe.eval_step(x, target=y)
+        model.extra = Count()
+        expected = F.mse_loss(copy.deepcopy(model)(x), y).item()
+        assert pipe.eval_step(x, target=y) == pytest.approx(expected) and model.extra.calls == 1
+
+
+def test_a_block_that_the_user_has_compiled_whole():
+    class Block(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).tanh()
+
+    model, (x, y) = Net(through, lambda: Block(6, 6)), rows()
+    expected = F.mse_loss(model(x), y).item()
+    with pipeline(model, copy=False) as pipe:
+        pipe.eval_step(x, target=y)
+        model.blocks[1].compile(fullgraph=True, backend="eager")
+        assert pipe.eval_step(x, target=y) == pytest.approx(expected)

@@ -117,7 +117,7 @@ def append_biases(optimizer, biases):
 
 
 def add_biases_as_a_group(optimizer, biases):
-    optimizer.add_param_group({"params": biases, "lr": 0.3})
+    optimizer.add_param_group({"params": biases, "lr": 0.3, "tag": lambda: None})
 
 
 @pytest.mark.parametrize("shard", SHARDS)
@@ -145,6 +145,7 @@ def test_changed_groups_follow_their_parameters_to_other_ranks(shard, add):
         pipe.train_step(x, target=y)
         grids.step_plain(model, optimizer, mse(model, x, y), clip=1e9)
         assert_same(pipe.state_dict(), model.state_dict())
+        assert {len(own.param_groups) for own in optimizers_of(pipe)} == {len(optimizer.param_groups)}
 
 
 def test_a_global_hook_that_comes_late_gets_whole_parameters():

@@ -69,6 +69,9 @@ def test_forget_static_cache():
     model.generate(torch.ones(1, 2, dtype=torch.long), max_new_tokens=2, cache_implementation="static")
     private.transformers.forget_static_cache(model)
     assert not any(isinstance(value, hf.Cache) for value in vars(model).values())
+    model._cache = "the user's"
+    private.transformers.forget_static_cache(model)
+    assert model._cache == "the user's"
 
 
 def test_generation_settings():

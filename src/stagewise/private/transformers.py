@@ -67,7 +67,8 @@ def takes_standard_cache(model: Any) -> bool:
 
 def forget_static_cache(model: nn.Module) -> None:
     """Drop the static cache that older versions keep on the model for the next call of `generate`."""
-    vars(model).pop("_cache", None)
+    if isinstance(vars(model).get("_cache"), sys.modules["transformers.cache_utils"].Cache):
+        del vars(model)["_cache"]
 
 
 def generation_settings(root: Any, model: Any, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

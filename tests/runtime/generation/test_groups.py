@@ -138,7 +138,25 @@ def test_finished_rows_leave(ranks, sample, forwards):
         new = pipe.generate(**prompts(), max_new_tokens=12, eos_token_id=ENDS, do_sample=sample)[:, 6:]
     is_end = torch.isin(new, torch.tensor(ENDS)).long()
     needed = int((is_end.cumsum(1) - is_end == 0).sum())
-    assert sum(rows for rows, _ in forwards) == needed < 0.8 * new.numel()
+    spare = sum(rows == 2 for rows, _ in forwards)  # each of these may have one row that has finished
+    assert needed <= sum(rows for rows, _ in forwards) <= needed + spare < 0.8 * new.numel()
+    assert min(rows for rows, _ in forwards) >= 2, "some models treat a single row differently"
+
+
+def test_what_a_prompt_s_forward_writes_to_the_model_lasts(monkeypatch):
+    model, forward = llama(), hf.LlamaModel.forward
+
+    def noting(self, input_ids, **kwargs):
+        if input_ids.shape[1] == LONG:  # planning's batch is shorter
+            self.sign = -1
+        output = forward(self, input_ids, **kwargs)
+        output.last_hidden_state = output.last_hidden_state * getattr(self, "sign", 1)
+        return output
+
+    monkeypatch.setattr(hf.LlamaModel, "forward", noting)
+    inputs = prompts(12, LONG) | {"min_new_tokens": 3, "max_new_tokens": 3}
+    with piped(model) as pipe:
+        assert pipe.generate(**inputs).tolist() == model.generate(**inputs).tolist()
 
 
 def test_rows_leave_after_a_stop_string(forwards):

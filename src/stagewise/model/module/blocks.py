@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from stagewise import private
@@ -86,11 +87,11 @@ class Interceptors:
         for position, (attributes, key, block) in enumerate(self._places):
             module = block.modules[0]
             if self._replaced[position] is not None:  # such a patch may hold tensors, so its interceptor is not kept
-                attributes[key] = _intercepted(block, self._replaced[position])
+                attributes[key] = _intercepted(block, key, self._replaced[position])
                 continue
             if self._kept[position][0] is not type(module).forward:
                 inner = module.forward if key == "forward" else private.call_of(module)
-                self._kept[position] = type(module).forward, _intercepted(block, inner)
+                self._kept[position] = type(module).forward, _intercepted(block, key, inner)
             attributes[key] = self._kept[position][1]
 
     def __exit__(self, *_: object) -> None:
@@ -110,8 +111,10 @@ def is_only_intercepted(module: nn.Module) -> bool:
     return getattr(vars(module).get("forward"), "__wrapped__", None) == type(module).forward.__get__(module)
 
 
-def _intercepted(block: Block, inner: Callable[..., Any]) -> Callable[..., Any]:
+def _intercepted(block: Block, key: str, inner: Callable[..., Any]) -> Callable[..., Any]:
     def interceptor(*args: Any, **kwargs: Any) -> Any:
+        if key == "forward" and torch.compiler.is_dynamo_compiling():  # `block.compile()` cannot trace the scope
+            return inner(*args, **kwargs)
         running = scope.current()
         if running is None or not running.outer:
             return inner(*args, **kwargs)

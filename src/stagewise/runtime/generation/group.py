@@ -19,6 +19,7 @@ from stagewise.model.scope import Call, Scope
 from stagewise.runtime.generation import caches, sampling
 from stagewise.runtime.generation.prompts import Prompts
 from stagewise.runtime.generation.relay import Relay
+from stagewise.runtime.generation.sizes import LEAST_ROWS
 from stagewise.values.nested import map_tensors, tensors_in
 
 _BY_ROW = {
@@ -132,10 +133,12 @@ class SeparableGroup(Group):
         return _has_only_logits(output) and not self._relay.tasks.has_stored_tensors()
 
     def _without_finished(self, module: nn.Module, call: Call, finished: Tensor) -> Any:
-        """Run a forward on the unfinished rows, and return an output in which the others' logits are zero."""
+        """Run a forward on the unfinished rows, and return an output in which the logits of those left out are zero."""
         if self._kept is None:
             self._kept = torch.arange(len(finished), device=finished.device)
-        positions = (~finished[self._kept]).nonzero().squeeze(1)
+        is_finished = finished[self._kept]
+        count = max(len(self._kept) - int(is_finished.sum()), LEAST_ROWS)  # a finished row may have to stay
+        positions = is_finished.int().argsort(stable=True)[:count].sort().values
         if len(positions) < len(self._kept):
             self._kept = self._kept[positions]
             for cache in filter(caches.is_cache, call.kwargs.values()):
@@ -157,8 +160,10 @@ class SeparableGroup(Group):
         def run(part: int, cut: range) -> Any:
             self._rng_key.reseed(f"group {self._index}, part {part}")
             kwargs = _take(call, slice(cut.start, cut.stop), rows).kwargs | {name: part_caches[part]}
+            attributes = self._relay.tasks.watch_attributes()  # what a part writes to them would be lost
             output = self._relayed(module, Call((), kwargs), 1 + part)
-            if not (self._is_plain(output) and output.get(name) is kwargs[name] and caches.is_plain(kwargs[name])):
+            has_plain_cache = output.get(name) is kwargs[name] and caches.is_plain(kwargs[name])
+            if attributes.changed() or not (has_plain_cache and self._is_plain(output)):
                 return None
             output.logits = output.logits[:, -1:].clone()
             return output

@@ -10,7 +10,7 @@ from stagewise.runtime.rank import RankState
 from stagewise.runtime.surveying import calibration
 
 LEAST_ROWS = 2
-"""The fewest rows of a group. Some state-space models ignore the padding of a single row."""
+"""The fewest rows of a group, a part or a forward. Some state-space models ignore the padding of a single row."""
 
 _MOST_PARTS = 4
 _LEAST_TOKENS = {"cpu": 128, "cuda": 2048}
@@ -55,7 +55,9 @@ def choose(rank: RankState, prompts: Prompts, free: list[int]) -> Sizes:
     groups = min(waves * at_once, most_groups)
 
     sequences = prompts.rows // groups * prompts.copies
-    parts = min(_MOST_PARTS, sequences, sequences * prompts.length // _LEAST_TOKENS[rank.context.device.type])
+    parts = min(
+        _MOST_PARTS, sequences // LEAST_ROWS, sequences * prompts.length // _LEAST_TOKENS[rank.context.device.type]
+    )
     return Sizes(groups, at_once, max(parts, 1) if rounds else 1)
 
 

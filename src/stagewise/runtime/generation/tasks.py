@@ -101,6 +101,10 @@ class Tasks:
         if self._is_closed:
             raise _Cancelled
 
+    def watch_attributes(self) -> mutable.Watch:
+        """Return a watch on the modules' attributes as the running task sees them now, without the buffers."""
+        return mutable.Watch(store for store in self._watch.stores if id(store) not in self._buffer_tables)
+
     def has_stored_tensors(self) -> bool:
         """Return whether the running task has left a tensor in a module's attribute.
 

@@ -6,6 +6,7 @@ An *audit* runs a pass again, to see whether a change to a variable that several
 import functools
 from typing import Any
 
+from stagewise import private
 from stagewise.errors import ConfigError, listing
 from stagewise.plan.plan import Plan
 from stagewise.runtime.local_model import LocalModel
@@ -24,6 +25,8 @@ class StateChecks:
     def __init__(self, model: LocalModel, plan: Plan, replica_buffers: ReplicaBuffers) -> None:
         self._model, self._plan, self._replica_buffers = model, plan, replica_buffers
         self._kept_watch: mutable.Watch | None = None
+        self._children = mutable.Watch(())
+        """Watches which submodules there were when `_kept_watch` was made."""
         self._shared_buffers = [
             name
             for name, users in plan.users.items()
@@ -43,8 +46,10 @@ class StateChecks:
 
     def watch_attributes(self) -> mutable.Watch:
         """Return a watch on all the modules' attributes. One serves for as long as none of them changes."""
-        if self._kept_watch is None or self._kept_watch.changed():
-            self._kept_watch = mutable.Watch(stores_of(self._model.front.root.modules()))
+        if self._kept_watch is None or self._kept_watch.changed() or self._children.changed():
+            modules = list(self._model.front.root.modules())
+            self._kept_watch = mutable.Watch(stores_of(modules))
+            self._children = mutable.Watch(map(private.child_table, modules))
         return self._kept_watch
 
     def begin(self, attributes: Attributes, undone: bool = False, repeated: bool = False) -> Rollback:

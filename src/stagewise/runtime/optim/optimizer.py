@@ -5,6 +5,7 @@ group is then narrowed to the parameters that the worker updates. So all workers
 schedule, and a parameter can move between workers without anything being built again.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -104,15 +105,15 @@ class Optimization:
         """Make all workers' edits part of the whole model's groups, so that they follow a parameter that moves."""
         groups, count = self.optimizer.param_groups, len(self._all_params)
         # Workers that have added a group with the same settings at the same position mean one group.
-        added = {(at, repr(settings)): settings for edits in everyones for at, settings in edits.new_groups.items()}
-        own_added = {(at, repr(settings)): groups[at] for at, settings in own.new_groups.items()}
+        added = {(at, _text_of(settings)): settings for edits in everyones for at, settings in edits.new_groups.items()}
+        own_added = {(at, _text_of(settings)): groups[at] for at, settings in own.new_groups.items()}
         groups[count:] = [own_added.get(key) or settings | {"params": []} for key, settings in added.items()]
         self._all_params += [[] for _ in added]
         destinations: dict[Tensor, int | None] = {}
         for edits in everyones:
             for name, at in edits.moved.items():
                 if at is not None and at in edits.new_groups:
-                    at = count + list(added).index((at, repr(edits.new_groups[at])))
+                    at = count + list(added).index((at, _text_of(edits.new_groups[at])))
                 destinations[self._parameters[name]] = at
         for at, members in enumerate(self._all_params):
             members[:] = [parameter for parameter in members if parameter not in destinations]
@@ -150,6 +151,11 @@ class Optimization:
     def lr(self, rate: float) -> None:
         for group, ratio in zip(self.optimizer.param_groups, self._lr_ratios, strict=False):
             group["lr"] = rate * ratio
+
+
+def _text_of(settings: dict[str, Any]) -> str:
+    """Describe a group's settings alike in every process, and so without the addresses of objects."""
+    return re.sub(r" at 0x\w+", "", repr(settings))
 
 
 def groups_of(param_groups: Callable[[str, Any], Any] | None, parameters: dict[str, Tensor]) -> list[Any]:
