@@ -164,10 +164,8 @@ class Watch:
 
     def revert(self) -> dict[int, Any]:
         """Undo the changes, and return the content that each changed store had, by position."""
-        changes = {}
-        for position in self.changed():
-            changes[position] = content(self.stores[position])
-            assign(self.stores[position], self.before[position])
+        changes = {position: content(self.stores[position]) for position in self.changed()}
+        self.apply({position: self.before[position] for position in changes})
         return changes
 
     def apply(self, changes: dict[int, Any]) -> None:

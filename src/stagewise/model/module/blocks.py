@@ -13,6 +13,7 @@ from torch import nn
 
 from stagewise import private
 from stagewise.model import scope
+from stagewise.model.overrides import Overrides
 from stagewise.values import mutable
 
 HookKey = tuple[int, int, int]
@@ -72,38 +73,32 @@ class Interceptors:
     """
 
     def __init__(self, blocks: Sequence[Block]) -> None:
-        self._places = [(vars(block.modules[0]), key, block) for block in blocks for key in mutable.INTERCEPTIONS]
-        self._kept: list[tuple[Any, Any]] = [(None, None)] * len(self._places)
-        """For each place, the `forward` of the block's class, and the interceptor that was made while it had that."""
-        self._replaced: list[Any] = []
-        """What each attribute was before it was intercepted, or None if the instance did not have it."""
+        self._places = [(block, key) for block in blocks for key in mutable.INTERCEPTIONS]
+        self._kept: dict[tuple[int, str], tuple[Any, Any]] = {}
+        """By block and attribute, the `forward` of the block's class, and the interceptor that was made for that."""
         self._depth = 0
 
     def __enter__(self) -> None:
         self._depth += 1
-        if self._depth > 1:
-            return
-        self._replaced = [attributes.get(key) for attributes, key, _ in self._places]
-        for position, (attributes, key, block) in enumerate(self._places):
-            module = block.modules[0]
-            if self._replaced[position] is not None:  # such a patch may hold tensors, so its interceptor is not kept
-                attributes[key] = _intercepted(block, key, self._replaced[position])
-                continue
-            if self._kept[position][0] is not type(module).forward:
-                inner = module.forward if key == "forward" else private.call_of(module)
-                self._kept[position] = type(module).forward, _intercepted(block, key, inner)
-            attributes[key] = self._kept[position][1]
+        if self._depth == 1:
+            self._overrides = Overrides((b.modules[0], key, self._interceptor(b, key)) for b, key in self._places)
+            self._overrides.__enter__()
 
     def __exit__(self, *_: object) -> None:
         self._depth -= 1
-        if self._depth:
-            return
-        for (attributes, key, _block), replaced in zip(self._places, self._replaced, strict=True):
-            if replaced is None:
-                del attributes[key]
-            else:
-                attributes[key] = replaced
-        self._replaced = []
+        if self._depth == 0:
+            self._overrides.__exit__()
+            del self._overrides
+
+    def _interceptor(self, block: Block, key: str) -> Callable[..., Any]:
+        module = block.modules[0]
+        if (patch := vars(module).get(key)) is not None:  # it may hold tensors, so its interceptor is not kept
+            return _intercepted(block, key, patch)
+        forward, interceptor = self._kept.get((id(block), key), (None, None))
+        if forward is not type(module).forward:
+            interceptor = _intercepted(block, key, module.forward if key == "forward" else private.call_of(module))
+            self._kept[id(block), key] = type(module).forward, interceptor
+        return interceptor
 
 
 def is_only_intercepted(module: nn.Module) -> bool:

@@ -54,6 +54,7 @@ class Entry(NamedTuple):
 
 
 def dumps(entries: list[Entry]) -> bytes:
+    """Pickle some entries as one piece of a journal."""
     return pickle.dumps(list(map(tuple, entries)))
 
 

@@ -27,8 +27,9 @@ from stagewise.runtime.engine.stage import Messages, Stage, StageRun
 from stagewise.runtime.engine.step import StepInputs, StepOutputs
 from stagewise.runtime.losses.objective import Objective
 from stagewise.runtime.model_state.rollback import fresh_gradients
-from stagewise.runtime.tracking.attributes import Attributes
+from stagewise.runtime.tracking.attributes import Attributes, stores_of
 from stagewise.runtime.tracking.meter import storages_in
+from stagewise.values import mutable
 from stagewise.values.message import unpack
 
 MakeStageRun = Callable[[Stage, StepInputs, StepOutputs, Attributes], StageRun]
@@ -109,7 +110,7 @@ class Capture:
         step_inputs = StepInputs("gradients", [Batch(*unpack(slot.inputs[BATCH]))], [1.0], self._rng_key)
         step_inputs.objective = sample.objective.for_capture()
         vars(step_inputs).update(rng_key_of=lambda _: rng_key, host_microbatches=[sample.on_host], first=sample.number)
-        attributes = Attributes(front.root.modules() if front.has_outer_code else ())
+        attributes = Attributes(mutable.Watch(stores_of(front.root.modules() if front.has_outer_code else ())))
         run = self._make_run(self._stage, step_inputs, slot.step_outputs, attributes)
         run.loss_gradient = lambda loss, _: slot.loss_weight.to(loss.dtype, copy=True)
         with fresh_gradients(parameters), torch.enable_grad(), huggingface.masks_as_in_eager_mode(_is_known_on_host):

@@ -118,7 +118,6 @@ class StageRun:
         last_unit = step_inputs.objective.last_unit
         self._idle = last_unit is not None and stage.plan.unit_stages.get(last_unit, stage.index) < stage.index
         """Whether all of the stage's units belong to a loss that runs once, on the whole batch."""
-        self._may_recompute = stage.plan.recompute[stage.index] != "never"
         self._returns_output = step_inputs.goal == "output" or step_inputs.pauses
         self._follows_host_values = step_inputs.rng_key.device.type != "cpu" and stage.front.has_outer_code
         self._kept: dict[int, _Graph | _Checkpoint] = {}
@@ -171,7 +170,7 @@ class StageRun:
 
     def _forward(self, microbatch: int, inputs: Messages) -> Messages:
         stage, weight, checkpoint = self.stage, self._inputs.loss_weights[microbatch], None
-        if self._may_recompute and stage.recomputes(microbatch, self._inputs):
+        if stage.recomputes(microbatch, self._inputs):
             copies = {source: _cloned(message) for source, message in inputs.items()}  # a unit may work in place
             checkpoint = _Checkpoint(copies, Snapshot(stage.tensors, stage.names))
         graph, scope = _wrapped(self._run_units, self.around_units)(microbatch, inputs)

@@ -34,6 +34,7 @@ from stagewise.runtime.steps import tally, whole_batch
 from stagewise.runtime.tracking.attributes import Attributes
 from stagewise.runtime.tracking.snapshot import Snapshot
 from stagewise.runtime.weights.zero import provider_for
+from stagewise.values import mutable
 from stagewise.values.message import Message
 
 logger = logging.getLogger(__name__)
@@ -181,9 +182,8 @@ class Pass:
         # A list's stages share no modules, so their writes to attributes are kept apart only for a recomputation.
         isolates_writes = model.front.has_outer_code or (training and _recomputes(rank))
         generators = model.tensors.generators().values() if model.front.has_outer_code else ()
-        self.attributes = Attributes(
-            rank.partition.state_checks.watch_attributes() if isolates_writes else (), generators
-        )
+        watch = rank.partition.state_checks.watch_attributes() if isolates_writes else mutable.Watch(())
+        self.attributes = Attributes(watch, generators)
         self.stages = {
             stage.index: rank.partition.stage_run(stage, self.step_inputs, self.step_outputs, self.attributes)
             for stage in rank.partition.stages

@@ -33,8 +33,9 @@ def stores_of(modules: Iterable[nn.Module]) -> list[Any]:
 class Attributes:
     """Keeps each stage's writes to the modules' attributes, and its generators' states, for one pass."""
 
-    def __init__(self, modules: Iterable[nn.Module] | mutable.Watch, generators: Iterable[Any] = ()) -> None:
-        self.watch = modules if isinstance(modules, mutable.Watch) else mutable.Watch(stores_of(modules))
+    def __init__(self, watch: mutable.Watch, generators: Iterable[Any] = ()) -> None:
+        self.watch = watch
+        """A watch on the `stores_of` the modules."""
         self._generators = [(generator, randomness.state_of(generator)) for generator in generators]
         self._rng_states: dict[int, list[bytes]] = {}
         self._committed = False
