@@ -18,6 +18,7 @@ from torch import Tensor
 from stagewise import private
 from stagewise.batch.arguments import Batch, copy_to_device
 from stagewise.errors import PipelineError
+from stagewise.model import randomness
 from stagewise.model.front import FrontEnd
 from stagewise.model.scope import LOSS_FN, Call, Observer, Scope
 from stagewise.model.state.tensors import Tensors
@@ -25,7 +26,7 @@ from stagewise.runtime.losses.objective import Objective, StopForward
 from stagewise.runtime.losses.output import add_main_loss
 from stagewise.runtime.losses.sums import UnprobedPath
 from stagewise.runtime.tracing.samples import SAME, Layout
-from stagewise.runtime.tracing.trace import Blank, Tracer, ancestors
+from stagewise.runtime.tracing.trace import Blank, Node, Tracer, ancestors
 from stagewise.runtime.tracing.watching import Site
 from stagewise.values.nested import leaves, map_leaves, map_tensors, tensors_in
 
@@ -167,12 +168,19 @@ class WholeRun(Tracer):
         self._unavailable = {id(tensor) for name, tensor in self._tensors.items() if name not in available}
         self.used: set[Use] = set()
         self.weights: set[str] = set()
+        self._draws: set[Site] = set()
+        """The operations that have drawn random numbers."""
+        self._python_rng: tuple[Any, ...] | None = None
+        """The state of Python's and NumPy's generators when the forward began, if the model draws from them."""
 
     def run(self, batch: Batch, rows: int, loss_fn: Any) -> None:
         """Run the model and the loss on the whole batch, of `rows` rows. The scope then has the losses and metrics."""
         self._rows = rows
         scope = self.scope
         scope.observer = self
+        if scope.rng_key.seeds_python_rng and self._front.has_outer_code and OUTPUT not in self._join.layouts:
+            scope.rng_key.reseed("forward")  # as `run_whole` is about to
+            self._python_rng = randomness.python_numpy_state()
         with scope:
             if OUTPUT in self._join.layouts:
                 output = self.run_unit(OUTPUT, None, Call((), {}), lambda: None)
@@ -185,15 +193,16 @@ class WholeRun(Tracer):
         consumers = [op for op in self.operations.values() if op.unit and op.unit not in self._join.layouts]
         roots = [node for _, node in self.losses] + self.metrics
         roots += [node for operation in self.reads + consumers for node in operation.inputs]
-        upstream = set(
-            ancestors(roots, lambda node: node.origin is not None and node.origin.unit in self._join.layouts)
-        )
+        upstream = set(ancestors(roots, self._is_joined))
+        self._check_draws(upstream)
         self.weights |= {node.weight for node in upstream if node.weight}
         for name in self.units.keys() & self._join.layouts.keys():
             self.used |= {(name, index) for index, node in enumerate(self.units[name]) if node in upstream}
 
     def run_unit(self, name: str, layer: Any, call: Call, run: Callable[[], Any]) -> Any:
         if name in self._join.layouts:
+            if self._python_rng and self._python_rng != randomness.python_numpy_state():
+                raise Unjoinable(f"the code before {name} draws from Python's or NumPy's generator")
             return super().run_unit(name, layer, call, lambda: self._joined(name))
         if name != LOSS_FN:
             self.weights.update(self._tensors.within(layer))
@@ -210,7 +219,23 @@ class WholeRun(Tracer):
             args, kwargs = map_tensors(zeros_if_unavailable, (args, kwargs))
             return function(*args, **kwargs)
 
-        return super().apply(site, with_zeros, *args, **kwargs)
+        with private.no_modes():
+            tracker = randomness.RngTracker(self.scope.rng_key._replace(seeds_python_rng=False))
+        result = super().apply(site, with_zeros, *args, **kwargs)
+        with private.no_modes():
+            if any(tracker.changes(with_python_rng=False)):
+                self._draws.add(site)
+        return result
+
+    def _is_joined(self, node: Node) -> bool:
+        return node.origin is not None and node.origin.unit in self._join.layouts
+
+    def _check_draws(self, upstream: set[Node]) -> None:
+        """Refuse random numbers that go both into a unit and into the loss, since the microbatches have drawn others."""
+        units = [operation for operation in self.operations.values() if operation.unit in self._join.layouts]
+        for node in ancestors([node for unit in units for node in unit.inputs], self._is_joined):
+            if node in upstream and node.origin and node.origin.site in self._draws:
+                raise Unjoinable(f"the random numbers of {node.origin.site.line} go into both a layer and the loss")
 
     def _joined(self, name: str) -> Any:
         """Return a unit's result for the whole batch, with zeros for the tensors that were not handed over."""
