@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from stagewise.model.front import Lazy as Lazy
     from stagewise.model.graph import Graph as Graph
     from stagewise.model.marker import cut as cut
+    from stagewise.model.module.step import StepContext as StepContext
     from stagewise.model.scope import add_loss as add_loss
     from stagewise.model.scope import log_metric as log_metric
     from stagewise.model.scope import pop as pop
@@ -41,6 +42,7 @@ _MODULES = {
     "Plan": "plan.plan",
     "RankError": "errors",
     "Schedule": "plan.schedule",
+    "StepContext": "model.module.step",
     "Whole": "batch.arguments",
     "add_loss": "model.scope",
     "cut": "model.marker",

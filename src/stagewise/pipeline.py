@@ -11,7 +11,7 @@ import numbers
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -31,6 +31,7 @@ from stagewise.launch import choose
 from stagewise.launch.devices import Device
 from stagewise.launch.torchrun import job
 from stagewise.model.choose import check_tensors, front_for
+from stagewise.model.module.step import StepFunction
 from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
 from stagewise.options.loss_scale import LossScale
@@ -38,8 +39,9 @@ from stagewise.paused import PausedStep
 from stagewise.plan.plan import Plan
 from stagewise.plan.profile import Profile
 from stagewise.plan.schedule import Schedule
-from stagewise.results import EvalReport, EvalResult, FitResult, StepReport, StepResult, Verification
+from stagewise.results import EvalReport, EvalResult, FitResult, RunResult, StepReport, StepResult, Verification
 from stagewise.runtime.autoplan import startup
+from stagewise.runtime.calls.step_functions import Request
 from stagewise.runtime.saving.checkpoints import SaveRequest
 from stagewise.runtime.worker import Worker
 from stagewise.values.nested import map_tensors, tensors_in
@@ -315,17 +317,84 @@ class Pipeline:
             weakref.finalize(step, self._dropped_keys.append, key)
             return step
 
-    def optimizer_step(self) -> StepResult:
+    def run(
+        self, step: StepFunction, batches: Iterable[Any], *, backward: bool = True, cut_as: Hashable = None
+    ) -> RunResult:
+        """Run your own training or evaluation step on several batches, which pass through the stages as microbatches.
+
+        This is gradient accumulation under the pipeline's schedule: it adds the gradient of the sum of the batches'
+        losses to the pending gradients. With replicas, that sum is divided by their number, as under DDP. Each module
+        runs in the mode that it has in your model.
+
+        Like a model's `forward`, the step runs on every stage up to the end of that stage, and again for planning and
+        recomputation. So it should have no effect other than its result.
+
+        Example:
+            def step(model, batch, context):
+                logits = model(batch["x"])
+                return F.cross_entropy(logits, batch["y"]) / 4, logits.argmax(-1)
+
+            predictions = pipe.run(step, four_batches).values
+            pipe.optimizer_step()
+
+        Args:
+            step: `(model, batch, context) -> (loss, value)`. `model` is the worker's copy, and `context` is an
+                `sw.StepContext`. The loss may be None. The value is anything that can be pickled.
+            batches: The batches. Where each replica passes its own, they are that replica's.
+            backward: Whether to compute the gradients.
+            cut_as: Lets a single batch, on a single replica, be cut into rows if a probe shows that to be exact. The
+                step's code after the model's last block then runs once, on all rows. The probe's finding is kept
+                under this key, so give another key whenever the step treats the rows in another way.
+
+        Returns:
+            The batches' `values`, and the number of `microbatches`.
+
+        Raises:
+            ConfigError: The model is no module with a `forward` of its own, the pipeline has a `loss_fn`, a
+                `loss_weight` or CUDA graphs, or the schedule is asynchronous.
+            RankError: The step failed on a rank. The pending gradients are as they were.
+        """
+        with self._launch.uninterrupted("run"):
+            batches = self._prepare_batch(tuple(batches), {}, training=backward, takes_target=False).args
+            if not batches:
+                raise ConfigError("run was given no batches. Give one or more.")
+            request = Request(step, list(batches), backward, cut_as, self._original.in_eval_mode())
+            shares = self._launch.gather(Worker.run, request)
+            if self._options.batch_per_replica:
+                shares = [share for share in shares if share.dp_rank == self.replica]
+            values = collections.ChainMap(*(share.by_index for share in shares))
+            return RunResult([values[index] for index in sorted(values)], shares[0].microbatches)
+
+    def clip_grad_norm(self, max_norm: float) -> float:
+        """Clip the pending gradients at once, as `torch.nn.utils.clip_grad_norm_` does.
+
+        Args:
+            max_norm: The limit on the whole model's L2 norm. With `math.inf`, the call only measures.
+
+        Returns:
+            The norm before clipping.
+
+        Raises:
+            ConfigError: `max_norm` is not a positive number, or the schedule is asynchronous.
+        """
+        if not (isinstance(max_norm, numbers.Real) and float(max_norm) > 0):
+            raise ConfigError(f"max_norm={max_norm!r} is not a positive number. Give one, or math.inf for no limit.")
+        return self._launch.call(Worker.clip_grad_norm, float(max_norm))
+
+    def optimizer_step(self, *, settings: Sequence[Mapping[str, Any]] | None = None) -> StepResult:
         """Clip the pending gradients, step the optimizer and the scheduler, and clear the gradients.
+
+        Args:
+            settings: New settings for each of the optimizer's groups, as in `[{"lr": 0.01}]`, from this step on.
 
         Returns:
             The step's `grad_norm` and `skipped`, with the latest batch's `loss` and `metrics`.
 
         Raises:
-            ConfigError: There is no optimizer, or the schedule is asynchronous.
+            ConfigError: There is no optimizer, `settings` does not fit its groups, or the schedule is asynchronous.
             RankError: The optimizer failed on a rank.
         """
-        return self._launch.call(Worker.optimizer_step)
+        return self._launch.call(Worker.optimizer_step, settings)
 
     def zero_grad(self) -> None:
         """Drop the pending gradients."""

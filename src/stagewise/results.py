@@ -40,6 +40,19 @@ class EvalResult(float):
 
 
 @dataclass(frozen=True)
+class RunResult:
+    """The result of `run`.
+
+    Attributes:
+        values: The value that the step function has returned for each batch, with its tensors detached, on the CPU.
+        microbatches: The number of microbatches that a replica has run. It exceeds that of its batches after a cut.
+    """
+
+    values: list[Any]
+    microbatches: int
+
+
+@dataclass(frozen=True)
 class Verification:
     """The result of `verify`, which has found that the pipeline agrees with the unsplit model.
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stagewise.errors import ConfigError
+from stagewise.model.module.step import Step
 from stagewise.model.scope import Call
 from stagewise.model.state import blueprint
 from stagewise.utils import accelerator
@@ -120,6 +121,11 @@ class Batch(NamedTuple):
     rows: int = 0
     """The number of rows. It is 0 until `Rows` or `joined` has made the batch."""
 
+    @property
+    def has_step(self) -> bool:
+        """Whether the batch is for a step function, and not for the model's own forward."""
+        return bool(self.args) and isinstance(self.args[0], Step)
+
     def leaves(self) -> dict[str, Any]:
         """Return every leaf of the arguments and the target by its path, such as `argument 0['mask']`."""
         named = {f"argument {i}": value for i, value in enumerate(self.args)} | self.kwargs
@@ -136,7 +142,7 @@ class Batch(NamedTuple):
         """Return a copy of the arguments on `device` for one forward, which may change them in place."""
         args, kwargs = self.args, self.kwargs
         if not all(isinstance(value, _SIMPLE) for value in (*args, *kwargs.values())):
-            args, kwargs = blueprint.for_arguments((args, kwargs), ())()
+            args, kwargs = blueprint.for_arguments((args, kwargs), args[:1] if self.has_step else ())()
         return Call(
             tuple([copy_to_device(value, device) for value in args]),
             {name: copy_to_device(value, device) for name, value in kwargs.items()},

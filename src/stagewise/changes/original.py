@@ -95,6 +95,10 @@ class Original:
             self.journal.pop(change.path, None)
             self.journal[change.path] = change
 
+    def in_eval_mode(self) -> set[str]:
+        """Return the names of the original's modules that are in eval mode."""
+        return {name for name, module in self._modules.items() if not module.training}
+
     def stop_comparing_weights(self) -> None:
         """Stop comparing the original's weights, since the pipeline's have been loaded or trained."""
         self._weights.forget_values()

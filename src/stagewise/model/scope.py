@@ -104,6 +104,12 @@ class Scope:
 
     watches = False
     """Whether every unit must go through `run_unit`, even in the unsplit model."""
+    is_trial = False
+    """Whether the forward runs on a copy of the model, for planning."""
+    all_gather: Callable[[Any], list[Any]] | None = None
+    """Exchanges a value with the other replicas, if they run this forward too."""
+    value: list[Any] | None = None
+    """A list with the value that a step function has returned, if one has."""
     local_operations = LocalOperations()
     call_block: Callable[..., Any]
     """While a module's outer code runs, this takes each of its calls of a block."""

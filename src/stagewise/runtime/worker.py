@@ -7,10 +7,11 @@ methods here are that protocol: callers name them as `Worker.train_step`, so myp
 import dataclasses
 import functools
 import logging
+import math
 import sys
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,6 +32,7 @@ from stagewise.plan.profile import Profile
 from stagewise.plan.step import Step
 from stagewise.results import EvalResult, StepResult, Verification
 from stagewise.runtime.autoplan import startup
+from stagewise.runtime.calls import step_functions
 from stagewise.runtime.calls.decisions import CallSpec
 from stagewise.runtime.calls.inference import Inference
 from stagewise.runtime.calls.pauses import Output, Pauses
@@ -52,6 +54,7 @@ from stagewise.runtime.tracking.release import drop_tracebacks
 from stagewise.runtime.weights import stash
 from stagewise.transport.base import Transport
 from stagewise.values.message import Message
+from stagewise.values.nested import map_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -171,6 +174,13 @@ class Worker:
         self._count_batch(self._runner.run(spec, batch, lambda _, inputs: passes.attempt(self._rank, inputs)))
         return self._training.last_result
 
+    def run(self, request: step_functions.Request) -> step_functions.Values:
+        """Run a step function on some batches, and add the gradients if it was asked to run their backwards."""
+        outcome, values = step_functions.run(self._rank, self._runner, request)
+        if request.backward:
+            self._count_batch(outcome)
+        return values._replace(by_index=map_tensors(state_dict.on_cpu, values.by_index))
+
     def forward(self, batch: Batch, key: int, dropped: list[int]) -> tuple[float, list[Output]]:
         """Run the forwards of a step that pauses; see `Pauses.forward`."""
         spec = CallSpec("forward", "gradients", purpose="pause", may_lack_target=True)
@@ -182,11 +192,26 @@ class Worker:
         """Run the backwards of a step that has paused; see `Pauses.backward`."""
         self._accumulate(self._pauses.backward(key, output_gradients))
 
-    def optimizer_step(self) -> StepResult:
-        """Update the weights from the accumulated gradients."""
-        self._optimization("optimizer_step")
+    def clip_grad_norm(self, limit: float) -> float:
+        """Clip the accumulated gradients, and return their norm before that."""
+        norm = update.gradient_norm(self._rank)
+        if math.isfinite(limit):
+            gradients.clip(self._model.param_placement.local.values(), norm, limit)
+        return norm
+
+    def optimizer_step(self, settings: Sequence[Mapping[str, Any]] | None) -> StepResult:
+        """Update the weights from the accumulated gradients, after giving the optimizer's groups any `settings`."""
+        optimization = self._optimization("optimizer_step")
+
+        def check() -> None:
+            update.check_not_torn(self._rank)
+            if settings is not None:
+                optimization.check_settings(settings)
+
         # This also makes sure that nothing changes unless all workers make this call.
-        self.context.all_gather_pp("optimizer_step", lambda: update.check_not_torn(self._rank))
+        self.context.all_gather_pp("optimizer_step", check)
+        for group, new in zip(optimization.optimizer.param_groups, settings or (), strict=False):
+            group.update(new)
         optimizer_trial.check_placement(self._rank)
         return self._update()
 
@@ -442,7 +467,10 @@ class Worker:
             logger.info("The model refuses the prompt, so a later call checks the tensor-parallel plan: %s", error)
 
 
-_SYNCHRONOUS_ONLY = {Worker.forward_backward, Worker.optimizer_step, Worker.forward, Worker.verify, Worker.profile}
+_SYNCHRONOUS_ONLY = {
+    *(Worker.forward_backward, Worker.run, Worker.clip_grad_norm, Worker.optimizer_step),
+    *(Worker.forward, Worker.verify, Worker.profile),
+}
 _WITHOUT_DRAINING = {
     *(Worker.start, Worker.train_step, Worker.share, Worker.batch_of, Worker.wait_for_save, Worker.follow),
     *(Worker.set_lr, Worker.set_loss_scale, Worker.lr, Worker.loss_scale, Worker.plan, Worker.steps),

@@ -13,6 +13,7 @@ from stagewise.model.front import Forward, FrontEnd
 from stagewise.model.module.blocks import Block, Interceptors
 from stagewise.model.module.journal import SharedObjects
 from stagewise.model.module.run import Handover, JournalledForward
+from stagewise.model.module.step import Step
 from stagewise.model.module.units import find_units
 from stagewise.model.module.watching import BlockWatches
 from stagewise.model.scope import Call, Scope
@@ -113,7 +114,7 @@ class ModuleFrontEnd(FrontEnd):
     def run_whole(self, call: Call, scope: Scope) -> Any:
         scope.rng_key._replace(seeds_python_rng=True).reseed("forward")  # all stages' outer code must draw alike
         if not scope.watches:
-            return self.root(*call.args, **call.kwargs)
+            return self._forward(*call.args, **call.kwargs)
 
         def before_new_unit(unit: str) -> None:
             if why := run.cut_obstacle():
@@ -121,12 +122,17 @@ class ModuleFrontEnd(FrontEnd):
 
         run = self.start(scope, before_new_unit)
         try:
-            return run.call(self.root, call)
+            return run.call(self._forward, call)
         finally:
             run.close()
 
     def stage(self, plan: Plan, stage: int) -> Forward:
         return functools.partial(self._run_stage, plan, stage)
+
+    def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], Step):
+            return args[0](self.root, *args[1:])
+        return self.root(*args, **kwargs)
 
     def _run_stage(
         self, plan: Plan, stage: int, get_call: Callable[[], Call], received: dict[int, Any], scope: Scope
@@ -143,7 +149,7 @@ class ModuleFrontEnd(FrontEnd):
         if earlier:
             run.start_replay(earlier)
         try:
-            output = run.call(self.root, get_call())
+            output = run.call(self._forward, get_call())
             if stage == len(plan.stages) - 1:
                 return {}, output
             handover = run.make_handover("", wanted)  # every later unit was skipped

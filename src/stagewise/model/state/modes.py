@@ -4,7 +4,8 @@
 since evaluation changes them, and since `from_pretrained` returns in eval mode a model that is about to be trained.
 """
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Collection, Iterable, Iterator
 
 from torch import nn
 
@@ -23,9 +24,12 @@ class Modes:
         self._user_eval: set[nn.Module] = set()
         self._training: bool | None = None
         self._applied: list[tuple[nn.Module, bool]] = []
+        self._is_fixed = False
 
     def set(self, training: bool) -> None:
         """Put the model into train or eval mode. A mode changed since the last call counts as the user's choice."""
+        if self._is_fixed:
+            return
         if self._is_stale():
             self._note_choices()
         elif training == self._training:
@@ -39,6 +43,24 @@ class Modes:
                 module.train(wanted[module])
         self._training = training
         self._applied = [(module, module.training) for module in wanted]
+
+    @contextlib.contextmanager
+    def fixed(self, in_eval: Collection[str]) -> Iterator[None]:
+        """Within the context, just the named modules and those of `keep_eval` are in eval mode, whatever is `set`."""
+        flipped = [
+            module
+            for name, module in self._root.named_modules()
+            if module.training == (name in in_eval or module in self._keep_eval)
+        ]
+        for module in flipped:
+            module.training = not module.training
+        self._is_fixed = True
+        try:
+            yield
+        finally:
+            self._is_fixed = False
+            for module in flipped:
+                module.training = not module.training
 
     def kept_in_eval(self) -> frozenset[str]:
         """Return the names of the modules that the user has chosen to leave in eval mode."""

@@ -11,7 +11,8 @@ import warnings
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from stagewise.batch.arguments import Batch
+from stagewise.batch.arguments import Batch, Microbatches
+from stagewise.batch.readings import UNCUT
 from stagewise.errors import ConfigError
 from stagewise.runtime.engine.step import Goal
 from stagewise.runtime.losses.joining import Join, NeedsMoreResults, Unjoinable
@@ -45,6 +46,8 @@ class CallSpec(NamedTuple):
     """What the probe must show to be the whole batch's."""
     may_lack_target: bool = False
     """Whether the batch may lack what the loss takes."""
+    step: tuple[Hashable] | None = None
+    """For a step function, the user's key for it."""
 
 
 class Decisions:
@@ -68,7 +71,8 @@ class Decisions:
         if isinstance(taken, Undecided):
             self._adopt(spec, taken.form, self._probe(spec, taken.given, taken.dp_rank), temporary)
             return self.take(spec, batch, temporary)
-        self._check_uncut(spec, taken)
+        if not spec.step:
+            self._check_uncut(spec, taken)
         return taken
 
     def revise(
@@ -127,6 +131,8 @@ class Decisions:
     ) -> Decision:
         """Probe the batch of the replica `dp_rank` on global rank 0, and return the decision on every worker."""
         rank = self._rank
+        if spec.step and isinstance(batch.args[1], Microbatches):  # each batch is one microbatch, with its own loss
+            return Decision(UNCUT, users_cut=True)
         if rank.options.batch_per_replica:
             batch = intake.from_replica(rank, dp_rank, batch)
         rank.following.note_probe()
@@ -135,6 +141,8 @@ class Decisions:
             forwards = Forwards(rank, borrow, spec.goal, spec.purpose == "loss" and not spec.may_lack_target)
             on_gpu = rank.context.device.type != "cpu"
             with switches.full_precision(), CheckedBounds() if on_gpu else contextlib.nullcontext():
+                if spec.step:
+                    return Probe(forwards, spec.purpose, only_join=True).decide_for_step(batch)
                 return Probe(forwards, spec.purpose, only_join).decide(batch, microbatch)
 
         return run_on_rank_zero(rank.model, "planning", decide)
@@ -151,7 +159,7 @@ class Decisions:
     def _cached(self, spec: CallSpec, form: Hashable) -> list[Decision]:
         """Return the form's list in the cache, latest first. A change to the model or the loss may start a new list."""
         return self._cache.setdefault(
-            (spec.goal == "gradients", spec.purpose, form, self._rank.following.probe_key), []
+            (spec.goal == "gradients", spec.purpose, spec.step, form, self._rank.following.probe_key), []
         )
 
     def _check_uncut(self, spec: CallSpec, local_batch: LocalBatch) -> None:

@@ -84,6 +84,7 @@ class Executor:
         """
         self._spans = step_inputs.spans if step_inputs else None
         self._weight_provider = step_inputs.weight_provider if step_inputs else None
+        self._exchange = step_inputs.exchange if step_inputs else None
         self._ready: dict[Transfer, Message] = {}
         """The messages that wait on this rank to be sent or used."""
         self._posted: dict[Transfer, Pending] = {}
@@ -127,6 +128,9 @@ class Executor:
         if self._weight_provider and instruction.action.kind != "W":
             self._weight_provider.await_weights(instruction.action.stage)
         inputs, outputs = self._take_inputs(instruction), None
+        exchange = self._exchange if instruction.action.kind == "F" else None
+        if exchange:
+            exchange.begin_forward()
         if not self._abandoned:
             self._activity.begin(instruction)
             try:
@@ -140,6 +144,8 @@ class Executor:
                 self._fail(error, instruction, inputs)
             finally:
                 self._activity.end()
+        if exchange:
+            exchange.end_forward()
         if self._weight_provider:
             self._weight_provider.end_action(self._abandoned or self._activity.alarm == self._activity.round)
         for transfer in instruction.gives:

@@ -176,6 +176,8 @@ class StageRun:
         graph, scope = _wrapped(self._run_units, self.around_units)(microbatch, inputs)
         if self._training:
             self._kept[microbatch] = checkpoint or graph
+        if scope.value and self.stage.last:
+            self._outputs.outputs[microbatch] = scope.value.pop()
         if scope.metrics and weight:
             self._outputs.metrics += [(weight, name, value) for name, value in scope.metrics]
         if graph.loss is not None:
@@ -232,6 +234,8 @@ class StageRun:
             received[source] = entrances[source].release()
         self.scope = scope = Scope(step_inputs.rng_key_of(microbatch), self._returns_output)
         scope.observer = objective.observer(scope, stage.last, step_inputs.first + microbatch)
+        if step_inputs.exchange:
+            scope.all_gather = step_inputs.exchange.all_gather_for(stage.index, microbatch)
         will_split = microbatch not in self._bw_microbatches
         get_call = functools.partial(batch.call, device)
         if self._follows_host_values:

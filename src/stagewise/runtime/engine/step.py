@@ -9,6 +9,7 @@ from torch import Tensor
 
 from stagewise.batch.arguments import Batch, on_host, with_tensors_on_host
 from stagewise.model.randomness import RngKey
+from stagewise.parallel.exchange import ReplicaExchange
 from stagewise.plan.step import Span
 from stagewise.runtime.losses.objective import NEGLIGIBLE, Objective
 from stagewise.runtime.weights.provider import WeightProvider
@@ -55,6 +56,8 @@ class StepInputs:
     """The gradients of `StepOutputs.loss_inputs`, by stage and microbatch, once they are known."""
     spans: list[Span] | None = None
     """If given, the executor adds each action's times to it, and waits for the device to take them."""
+    exchange: ReplicaExchange | None = None
+    """If this is set, the forwards may exchange values with those of the other replicas."""
     mixed: bool = True
     """Whether `precision=` applies."""
 
@@ -107,7 +110,7 @@ class StepOutputs:
     metrics: list[tuple[float, str, Tensor | float]] = field(default_factory=list)
     """The weight, name and value of each call of `log_metric`."""
     outputs: dict[int, Any] = field(default_factory=dict)
-    """The model's output for each microbatch, if that is the goal."""
+    """The model's output for each microbatch, if that is the goal, or else the value of a step function."""
     loss_inputs: dict[tuple[int, int], Message] = field(default_factory=dict)
     """The values for a loss that runs outside the stages, by stage and microbatch."""
     records: dict[tuple[int, int], Any] = field(default_factory=dict)

@@ -6,7 +6,7 @@ schedule, and a parameter can move between workers without anything being built 
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -136,6 +136,15 @@ class Optimization:
 
     def _members(self) -> list[list[int]]:
         return [list(map(id, group["params"])) for group in self.optimizer.param_groups]
+
+    def check_settings(self, settings: Sequence[Mapping[str, Any]]) -> None:
+        """Raise a `ConfigError` unless there is a dict of settings, without parameters, for each group."""
+        count = len(self.optimizer.param_groups)
+        if len(settings) != count or not all(isinstance(new, Mapping) and "params" not in new for new in settings):
+            raise ConfigError(
+                f'settings= takes a dict without "params" for each of the optimizer\'s {count} groups, '
+                'such as [{"lr": 0.01}].'
+            )
 
     def step(self) -> None:
         self.optimizer.step()

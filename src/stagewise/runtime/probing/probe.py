@@ -17,7 +17,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from stagewise.batch.arguments import Batch, Whole
-from stagewise.batch.readings import UNCUT, Reading, readings, unchecked
+from stagewise.batch.readings import UNCUT, Reading, form_and_rows, readings, unchecked
 from stagewise.batch.rows import Rows
 from stagewise.errors import ConfigError
 from stagewise.model.scope import LOSS_FN
@@ -107,6 +107,15 @@ class Probe:
             cut = str(decision.reading) or "Tensors are cut along dimension 0."
             logger.info("The probe accepts the cut. %s Any loss is %s.", cut, _METHODS[type(decision.method)])
         return decision
+
+    def decide_for_step(self, batch: Batch) -> Decision:
+        """Probe the one batch of a step function, which is cut only if the code after its last unit sees all rows."""
+        with MayFail("The step's batch cannot be cut into rows", ConfigError):
+            if form_and_rows(batch, self._root)[1] not in (None, 1):
+                decision = self.decide(batch)
+                if isinstance(decision.method, Join) and not decision.unsteady:
+                    return decision
+        return Decision(UNCUT, obstacle="a cut of the step's batch would not be exact")
 
     def _for_first_valid_reading(self, batch: Batch, candidates: list[Reading], around: int | None) -> Decision:
         faults = []

@@ -41,7 +41,7 @@ def batch_of(example: Any, front: FrontEnd, takes_target: bool) -> Batch:
 
 def check_arguments(front: FrontEnd, batch: Batch, takes_target: bool) -> None:
     """Raise a `ConfigError` if the batch's arguments do not fit the model's signature."""
-    if mismatch := _mismatch(front, batch):
+    if not batch.has_step and (mismatch := _mismatch(front, batch)):
         hint = " target= goes to the loss only if there is a loss_fn." if "target" in batch.kwargs else ""
         if takes_target and batch.target is None and len(batch.args) > 1:
             hint = " What is meant for loss_fn goes by keyword, as target=."

@@ -75,17 +75,14 @@ def step(rank: RankState, scheduling: bool = True) -> float:
     optimization = rank.training.optimization
     assert optimization is not None
 
-    def squared_norm() -> float:
-        return gradients.squared_norm(placement.counted())
-
     # Unless the norm is needed before the step, no rank waits for the others to find theirs.
     needs_norm = limit is not None or rank.training.scaler is not None
-    norm = math.sqrt(context.all_reduce("the gradient norm", squared_norm, operator.add)) if needs_norm else 0.0
+    norm = gradient_norm(rank) if needs_norm else 0.0
     changed = set(rank.following.trained)
 
     def local_step() -> tuple[float, set[str]]:
         """Return this worker's squared norm, and the weights that it has updated although they have been frozen."""
-        square = 0.0 if needs_norm else squared_norm()
+        square = 0.0 if needs_norm else gradients.squared_norm(placement.counted())
         placement.refresh_shards()
         if not _overflows(rank, norm):
             if limit is not None:
@@ -98,6 +95,15 @@ def step(rank: RankState, scheduling: bool = True) -> float:
         square, frozen = context.all_reduce("the optimizer's step", local_step, lambda a, b: (a[0] + b[0], a[1] | b[1]))
         changed |= frozen
     return norm if needs_norm else math.sqrt(square)
+
+
+def gradient_norm(rank: RankState) -> float:
+    """Return the norm of the whole model's accumulated gradients. All workers must call this."""
+
+    def square() -> float:
+        return gradients.squared_norm(rank.model.param_placement.counted())
+
+    return math.sqrt(rank.context.all_reduce("the gradient norm", square, operator.add))
 
 
 def _overflows(rank: RankState, norm: float) -> bool:

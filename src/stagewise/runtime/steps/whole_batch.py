@@ -122,6 +122,8 @@ def _compute(
             with provider.in_backward():
                 (loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale).backward()
     step_outputs.losses.append((scale, loss.detach()))
+    if scope.value:
+        step_outputs.outputs[0] = scope.value.pop()
     step_outputs.metrics += [(scale, name, value) for name, value in scope.metrics]
     return {key: _gradients_of(tensors) for key, tensors in leaves.items()}
 

@@ -64,7 +64,7 @@ class Survey(Scope):
         wants_loss: Whether to compute the loss if the microbatch has what that takes.
     """
 
-    watches = True
+    watches = is_trial = True
 
     def __init__(
         self,

@@ -1,0 +1,53 @@
+"""Let the replicas of a stage exchange values within a forward, without leaving one waiting if another fails.
+
+Each exchange is one round of an all-gather. After every forward, even one that has failed or was skipped, a replica
+goes on with empty rounds until all replicas have ended theirs, so all take part in the same number of rounds:
+
+    replica 0    value    value    fails     ended
+    replica 1    value    ended    ended
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from stagewise.parallel.context import PeerLeftAction
+from stagewise.parallel.group import Group
+from stagewise.values.nested import map_tensors
+
+_TOPIC = "a step's all_gather"
+
+
+class ReplicaExchange:
+    """The exchanges of one worker in one pass."""
+
+    def __init__(self, dp_group: Group) -> None:
+        self._group = dp_group
+        self._in_forward = False
+        self._received: dict[tuple[int, int], list[list[Any]]] = {}
+
+    def begin_forward(self) -> None:
+        self._in_forward = True
+
+    def all_gather_for(self, stage: int, microbatch: int) -> Callable[[Any], list[Any]]:
+        """Return the all-gather for one forward. That of a recomputation returns what the first forward has got."""
+        if not self._in_forward:
+            earlier = iter(self._received.pop((stage, microbatch)))
+            return lambda _: next(earlier)
+        received = self._received[stage, microbatch] = []
+
+        def all_gather(value: Any) -> list[Any]:
+            values = self._group.all_gather_object(_TOPIC, [map_tensors(Tensor.cpu, value)])
+            if not all(values):
+                raise PeerLeftAction("Only some replicas call all_gather in this step. Let all make the same calls.")
+            received.append([value for (value,) in values])
+            return map_tensors(Tensor.clone, received[-1])
+
+        return all_gather
+
+    def end_forward(self) -> None:
+        """Wait until the other replicas have ended this forward too."""
+        self._in_forward = False
+        while any(self._group.all_gather_object(_TOPIC, [])):
+            pass
