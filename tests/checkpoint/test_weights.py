@@ -78,6 +78,16 @@ def test_every_misfit_is_listed(tmp_path):
         pipeline(on_meta(), weights=sharded(tmp_path, state))
 
 
+def test_a_table_in_a_list_is_unknown_but_a_weight_in_one_is_not(tmp_path):
+    model, empty = Model(), on_meta()
+    empty.listed = [empty.blocks[1][0].weight]
+    with pipeline(empty, weights=sharded(tmp_path, stored(model))) as pipe:
+        assert_same(pipe.state_dict(), model.state_dict(), exact=True)
+    empty.listed.append(torch.ones(2, device="meta"))
+    with pytest.raises(sw.ConfigError, match=r"unknown: listed\. .*init_empty_weights"):
+        pipeline(empty, weights=tmp_path)
+
+
 def test_what_cannot_be_known_or_read(tmp_path):
     def refused(message, path=tmp_path, table="reset"):
         with pytest.raises(sw.ConfigError, match=message):

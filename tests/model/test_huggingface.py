@@ -119,6 +119,28 @@ def test_an_adapter_is_saved_as_one(tmp_path):
     assert not torch.allclose(before, loaded(**inputs).logits)
 
 
+def test_an_added_adapter_is_saved_as_transformers_saves_it(tmp_path):
+    def adapted(model):
+        model.add_adapter(peft.LoraConfig(r=2, lora_alpha=6, target_modules=["q_proj"], modules_to_save=["norm"]))
+        return model
+
+    (model := build("llama")).save_pretrained(tmp_path / "base")
+    inputs, before = batch(), copy.deepcopy(model)
+    with torch.device("meta"):
+        empty = adapted(build("llama"))
+    with piped(empty, weights=tmp_path / "base", optimizer=sgd) as pipe:
+        torch.testing.assert_close(pipe(**inputs).logits, before(**inputs).logits)
+        pipe.train_step(**inputs)
+        pipe.save_pretrained(ours := tmp_path / "ours")
+        pipe.copy_to(adapted(model))
+    model.save_pretrained(theirs := tmp_path / "theirs")
+    assert sorted(file.name for file in ours.iterdir()) == sorted(file.name for file in theirs.iterdir())
+    assert all(file.read_bytes() == (ours / file.name).read_bytes() for file in theirs.iterdir())
+    assert not torch.allclose(before(**inputs).logits, model(**inputs).logits)
+    loaded = peft.PeftModel.from_pretrained(before, ours)
+    torch.testing.assert_close(loaded(**inputs).logits, model(**inputs).logits)
+
+
 @pytest.mark.parametrize("name", CONFIGS)
 @pytest.mark.parametrize("schedule", ["1f1b", "zb_v"])
 def test_generation_between_training_steps(name, schedule):

@@ -1,9 +1,10 @@
-"""If a new transformers, PEFT or Ray changes one of the private names, the test of that name says so."""
+"""If a new transformers, diffusers, PEFT or Ray changes one of the private names, the test of that name says so."""
 
 import copy
 import inspect
 import pkgutil
 
+import diffusers
 import peft
 import pytest
 import torch
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 
 import stagewise as sw
 from stagewise import private
+from stagewise.private.diffusers import current_keys, ignored_on_load
 
 SIZES = {"vocab_size": 20, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 
@@ -108,6 +110,14 @@ def test_the_names_within_pefts_wrappers():
     assert sum(private.peft.is_for_unmerging(name) for name, _ in model.named_buffers()) == 1
 
 
+def test_adapter_layers():
+    model = llama()
+    assert not private.peft.adapter_layers(model)
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj"]), "mine")
+    assert private.peft.adapter_layers(model) == [model.model.layers[0].self_attn.q_proj]
+    assert private.peft.adapter_layers(model)[0].active_adapters == ["mine"]
+
+
 def test_lora_matrices_and_reset_lora():
     model = peft.get_peft_model(llama(), peft.LoraConfig(target_modules=["q_proj", "embed_tokens"]))
     filled = []
@@ -119,6 +129,17 @@ def test_lora_matrices_and_reset_lora():
             filled += matrices
     assert set(filled) == {parameter for parameter in model.parameters() if parameter.requires_grad}
     assert len(filled) == 4 and all(matrix.isfinite().all() for matrix in filled)
+
+
+def test_the_current_keys_of_a_diffusers_model():
+    model, block = diffusers.AutoencoderKL(block_out_channels=(4,), norm_num_groups=2), "encoder.mid_block.attentions.0"
+    renamed = current_keys(model, [f"{block}.proj_attn.bias", "other.query.bias"])
+    assert renamed == {f"{block}.to_out.0.bias": f"{block}.proj_attn.bias", "other.query.bias": "other.query.bias"}
+
+
+def test_what_diffusers_ignores_on_load():
+    assert ignored_on_load(diffusers.WanTransformer3DModel) == ["norm_added_q"]
+    assert ignored_on_load(diffusers.AutoencoderKL) == []
 
 
 def test_rays_names():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from stagewise import private
-from stagewise.checkpoint import adapters
+from stagewise.checkpoint import adapters, libraries
 from stagewise.errors import ConfigError, listing, refuse_faults
 from stagewise.model import huggingface, randomness
 from stagewise.model.state.tensors import Tensors
@@ -27,24 +27,25 @@ class WeightFiles:
     include every tensor of the state dict that is among `needed`.
 
     A *key* names a tensor in the files, and a *name* is the first name that a tensor has in the model. A conversion
-    turns stored tensors into the model's layout, since transformers keeps the names and layouts of older releases.
+    turns stored tensors into the model's layout, since files keep the names and layouts of older releases.
     """
 
     def __init__(self, path: str, root: nn.Module, needed: Collection[str]) -> None:
-        self._stored = StoredTensors(Path(path))
         tensors = Tensors(root)
         state, base = root.state_dict(keep_vars=True), huggingface.unwrapped(root)
+        library = libraries.library_of(base)
+        self._stored = StoredTensors(Path(path), library.file_names) if library else StoredTensors(Path(path))
         base_names, from_adapter = adapters.base_names(root, list(tensors.names)), loaded_names(root)
         self._targets: dict[str, set[str]] = {}
         """For each converted key, the names of the tensors that it fills. Those from a saved adapter are left out."""
         for alias, name in tensors.names.items():
             for key in (alias, base_names[alias]):
                 self._targets.setdefault(key, set()).update({name} - from_adapter)
-        if pretrained := huggingface.is_pretrained(base):
+        if library:
             expected = state | {base_names[alias]: value for alias, value in state.items() if alias in base_names}
-            conversions = private.transformers.conversions(base, self._stored.shapes, expected)
+            conversions = library.conversions(base, self._stored.shapes, expected)
         else:
-            conversions = [Conversion([key], lambda read, key=key: {key: read(key)}) for key in self._stored.shapes]  # type: ignore[misc]
+            conversions = [libraries.renaming(key, key) for key in self._stored.shapes]
         self._conversions: list[tuple[Conversion, set[str]]] = []
         """Each conversion, with the names of the tensors that it fills."""
         self.extra: list[str] = []
@@ -60,7 +61,7 @@ class WeightFiles:
             self.extra += [
                 key
                 for key in converted
-                if key not in self._targets and not (pretrained and huggingface.is_obsolete(base, key))
+                if key not in self._targets and not (library and library.is_obsolete(base, key))
             ]
             key_of = {name: key for key in converted for name in self._targets.get(key, ())}
             shapes = {key: tensors[name].shape for name, key in key_of.items()}
@@ -74,8 +75,8 @@ class WeightFiles:
         """The names of the model's tensors that the files have."""
         in_state_dict = dict.fromkeys(tensors.names[alias] for alias in state if alias in tensors.names)
         missing = [name for name in in_state_dict if name not in self.names and name in needed]
-        # Like transformers, accept extra tensors for its models: a folder may also have a value head, for example.
-        if missing or misshapen or (self.extra and not pretrained):
+        # Like the libraries, accept extra tensors for their models: a folder may also have a value head, for example.
+        if missing or misshapen or (self.extra and not library):
             refuse_faults(
                 f"The weights in {path} do not fit the model. Build it as it was when they were saved.",
                 {"missing": missing, "not in the model": self.extra, "of another shape": misshapen},
@@ -125,21 +126,29 @@ def _rebuilt_buffers(root: nn.Module, provided: Collection[str]) -> dict[str, Te
     Raise `ConfigError` if no initialiser fills such a buffer, or if a plain attribute holds a meta tensor.
     """
     names = [name for name, tensor in Tensors(root).items() if tensor.is_meta and name not in provided]
-    unknown = [
-        f"{prefix}.{key}".lstrip(".")
-        for prefix, module in root.named_modules()
-        for key, value in vars(module).items()
-        if isinstance(value, Tensor) and value.is_meta and value.grad_fn is None
-    ]
+    unknown = list(_meta_attributes(root))
     # A buffer that the initialisers leave alone keeps its fill value, and so differs between the two trials.
     first, second = (_run_initializers(root, names, fill_value) for fill_value in (0, 1))
     unknown += [name for name in names if first[name].is_meta or not torch.equal(first[name], second[name])]
     if unknown:
         raise ConfigError(
             f"These tensors are on the meta device and in no file, so their values are unknown: {listing(unknown)}. "
-            'Make them with device="cpu", save them with the weights, or fill them in reset_parameters().'
+            'Make them with device="cpu", save them with the weights, or fill them in reset_parameters(). Or build the '
+            "model under accelerate's init_empty_weights(), which puts only the parameters on the meta device."
         )
     return first
+
+
+def _meta_attributes(root: nn.Module) -> Iterator[str]:
+    """Yield the names of the plain attributes that hold a meta tensor, by itself or in a list or a tuple."""
+    registered = {id(tensor) for tensor in Tensors(root).values()}  # An LSTM keeps its weights in a list too.
+    for prefix, module in root.named_modules():
+        for key, value in vars(module).items():
+            items = [value]
+            if isinstance(value, list | tuple):
+                items = [item for item in value if id(item) not in registered]
+            if any(isinstance(item, Tensor) and item.is_meta and item.grad_fn is None for item in items):
+                yield f"{prefix}.{key}".lstrip(".")
 
 
 def _run_initializers(root: nn.Module, names: list[str], fill_value: int) -> dict[str, Tensor]:
@@ -156,7 +165,8 @@ def _run_initializers(root: nn.Module, names: list[str], fill_value: int) -> dic
         for module in model.modules():
             if hasattr(module, "reset_parameters") and any(not b.is_meta for b in module.buffers(recurse=False)):
                 module.reset_parameters()  # type: ignore[operator]
-        huggingface.initialize(model)
+        for library in libraries.LIBRARIES:
+            library.initialize(model)
     return {name: tensors[name] for name in names}
 
 

@@ -5,8 +5,10 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from stagewise import private
@@ -23,6 +25,13 @@ def is_peft(module: nn.Module) -> bool:
     """Return whether the module is a PEFT wrapper, without importing PEFT."""
     library = sys.modules.get("peft")
     return library is not None and isinstance(module, library.PeftModel)
+
+
+def adapter_configs(root: Any) -> Mapping[str, Any]:
+    """Return the configuration of each adapter by its name, whether PEFT has wrapped the model or added to it."""
+    if is_peft(root) or private.peft.adapter_layers(root):  # A model may keep the configuration of a merged adapter.
+        return getattr(root, "peft_config", {})
+    return {}
 
 
 def unwrapped(root: Any) -> nn.Module:
@@ -143,5 +152,14 @@ def save_configuration(model: Any, folder: str) -> None:
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+
+
+def save_adapter(model: Any, config: Any, tensors: dict[str, Tensor], folder: Path) -> None:
+    """Write an adapter from `add_adapter` as `save_pretrained` does: with the keys of a PEFT wrapper's adapter."""
+    prefixed = {f"base_model.model.{key}": tensor for key, tensor in tensors.items()}
+    save_file(prefixed, folder / "adapter_model.safetensors", {"format": "pt"})
+    config.save_pretrained(str(folder))
     if model.can_generate():
         model.generation_config.save_pretrained(folder)

@@ -1,6 +1,7 @@
 """The names within PEFT's layers that Stagewise needs, and that PEFT does not promise to keep."""
 
 import re
+import sys
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,6 +22,14 @@ def is_copy(name: str) -> bool:
 def is_for_unmerging(name: str) -> bool:
     """Return whether a buffer is PEFT's copy of some rows of the base model, which only `unmerge` reads."""
     return ".trainable_tokens_original." in name
+
+
+def adapter_layers(root: nn.Module) -> list[Any]:
+    """Return the layers in which PEFT has put adapters, without importing PEFT. Each lists its `active_adapters`."""
+    library = sys.modules.get("peft.tuners.tuners_utils")
+    if library is None:
+        return []
+    return [module for module in root.modules() if isinstance(module, library.BaseTunerLayer)]
 
 
 def lora_matrices(module: Any, adapter: str) -> list[Tensor]:

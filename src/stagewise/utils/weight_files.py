@@ -1,6 +1,7 @@
-"""Find the files that hold a model's weights, as transformers would, and read single tensors from them."""
+"""Find the files that hold a model's weights, as its library would, and read single tensors from them."""
 
 import contextlib
+import dataclasses
 import json
 import logging
 import warnings
@@ -16,26 +17,53 @@ from stagewise.errors import ConfigError, listing
 
 logger = logging.getLogger(__name__)
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-_DEFAULT_NAMES = [SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json"]
 _CONFIG_KEY = "transformers_weights"  # Under this key, config.json may name another weights file.
 _MAX_INDEX_BYTES = 256 * 2**20
 _TORCH_MAGIC = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")
 """The first bytes of a file from `torch.save`, in its zip format and in its old format."""
 
 
-def candidates(folder: Path) -> list[str]:
+@dataclasses.dataclass(frozen=True)
+class FileNames:
+    """The names that a library gives to a model's weight files."""
+
+    stem: str
+    """How the names of safetensors files begin."""
+    torch_stem: str
+    """How the names of files from `torch.save` begin."""
+    index_first: bool
+    """Whether the library reads the shards if a folder has both an index and a single file."""
+
+    @property
+    def single(self) -> str:
+        return f"{self.stem}.safetensors"
+
+    @property
+    def index(self) -> str:
+        return f"{self.single}.index.json"
+
+    def usual(self) -> list[str]:
+        """Return the names of the single files and the indexes, the preferred one first."""
+        preferred = [self.index, self.single] if self.index_first else [self.single, self.index]
+        return [*preferred, f"{self.torch_stem}.bin", f"{self.torch_stem}.bin.index.json"]
+
+
+TRANSFORMERS = FileNames("model", "pytorch_model", index_first=False)
+DIFFUSERS = FileNames("diffusion_pytorch_model", "diffusion_pytorch_model", index_first=True)
+
+
+def candidates(folder: Path, file_names: FileNames = TRANSFORMERS) -> list[str]:
     """Return the names that the weights or their index may have in a model's folder, the preferred one first."""
     config = folder / "config.json"
     text = config.read_bytes() if config.is_file() else b""
     # The file may belong to another program, so it is parsed only if it mentions the key, in UTF-8, -16 or -32.
     if _CONFIG_KEY.encode() not in text.replace(b"\0", b""):
-        return _DEFAULT_NAMES
+        return file_names.usual()
     try:
         name = json.loads(text).get(_CONFIG_KEY)
     except (ValueError, AttributeError) as error:
         raise ConfigError(f"{config} is not a JSON object: {error}. Correct it, or name the weights' file.") from None
-    return [name] if isinstance(name, str) else _DEFAULT_NAMES
+    return [name] if isinstance(name, str) else file_names.usual()
 
 
 def shard_names(index: Path) -> list[str]:
@@ -62,12 +90,12 @@ def warn_of_extra(path: str, keys: list[str]) -> None:
 class StoredTensors:
     """Reads single tensors from a weights file, from the shards that an index lists, or from a model's folder."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, file_names: FileNames = TRANSFORMERS) -> None:
         self.shapes: dict[str, list[int]] = {}
         """The shape of each stored tensor, by its key."""
         self._files: dict[str, Path] = {}
         self._loaded: tuple[Path, dict[str, Tensor]] | None = None
-        for file in _files(path):
+        for file in _files(path, file_names):
             if _is_torch_file(file):
                 shapes = {key: list(tensor.shape) for key, tensor in self._load(file).items()}
             else:
@@ -102,32 +130,55 @@ class StoredTensors:
         return self._loaded[1]
 
 
-def _files(path: Path) -> list[Path]:
+def _files(path: Path, file_names: FileNames) -> list[Path]:
     """Return the files with tensors that `path` stands for. It may be such a file, an index or a folder."""
     if not path.exists():
         raise ConfigError(f"weights={str(path)!r} does not exist. Give a safetensors file or a model's folder.")
     if path.is_dir():
-        path = _find_in_folder(path)
+        path = _find_in_folder(path, file_names)
     if path.suffix.lower() != ".json":
         return [path]
     return [path.parent / name for name in shard_names(path)]
 
 
-def _find_in_folder(folder: Path) -> Path:
+def _find_in_folder(folder: Path, file_names: FileNames) -> Path:
     """Return the weights file or the index in a model's folder."""
-    names = candidates(folder)
+    names = candidates(folder, file_names)
     for name in names:
         if (folder / name).exists():
             return folder / name
-    if names is not _DEFAULT_NAMES:
+    if names != file_names.usual():
         raise ConfigError(f"{folder} lacks {names[0]}, which its config.json names. Download the model again.")
+    if (folder / "model_index.json").exists():
+        models = sorted(config.parent.name for config in folder.glob("*/config.json"))
+        raise ConfigError(
+            f"{folder} is the folder of a whole diffusion pipeline. Give the subfolder of the one model that is to be "
+            f"trained. It has: {listing(models) or 'none, so download it again'}."
+        )
     # The folder may have a variant, such as model.fp16.safetensors.
-    for pattern in ("*.safetensors.index*.json", "*.safetensors"):
-        matches = [file for file in folder.iterdir() if Path(file.name.lower()).match(pattern)]
+    for pattern in (f"{file_names.stem}*.safetensors*", "*.safetensors*", f"{file_names.torch_stem}*.bin*"):
+        matches = _weights_like(folder, pattern)
         if len(matches) == 1:
             logger.info("Reading the weights from %s, since its folder has no file with a usual name.", matches[0])
             return matches[0]
-    raise ConfigError(f"{folder} has neither {SINGLE} nor {INDEX}. Save the model as safetensors, or name the file.")
+        if matches:
+            raise ConfigError(
+                f"{folder} has neither {file_names.single} nor {file_names.index}, but several other files with "
+                f"weights: {listing(file.name for file in matches)}. Give the path of the one to read."
+            )
+    raise ConfigError(
+        f"{folder} has neither {file_names.single} nor {file_names.index}. Save the model as safetensors, or name "
+        "the file."
+    )
+
+
+def _weights_like(folder: Path, pattern: str) -> list[Path]:
+    """Return the indexes whose names match `pattern`, and the matching weight files that are not their shards."""
+    files = sorted(file for file in folder.iterdir() if Path(file.name.lower()).match(pattern))
+    indexes = [file for file in files if Path(file.name.lower()).match("*.index*.json")]
+    shards = {name for index in indexes for name in shard_names(index)}
+    others = [file for file in files if file.suffix.lower() in (".safetensors", ".bin") and file.name not in shards]
+    return indexes + others
 
 
 def _is_torch_file(file: Path) -> bool:
