@@ -156,7 +156,7 @@ def _find_in_folder(folder: Path, file_names: FileNames) -> Path:
             f"trained. It has: {listing(models) or 'none, so download it again'}."
         )
     # The folder may have a variant, such as model.fp16.safetensors.
-    for pattern in (f"{file_names.stem}*.safetensors*", "*.safetensors*", f"{file_names.torch_stem}*.bin*"):
+    for pattern in (f"{file_names.stem}*.safetensors*", f"{file_names.torch_stem}*.bin*", "*.safetensors*"):
         matches = _weights_like(folder, pattern)
         if len(matches) == 1:
             logger.info("Reading the weights from %s, since its folder has no file with a usual name.", matches[0])
