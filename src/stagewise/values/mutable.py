@@ -136,31 +136,41 @@ class Watch:
         self._empty = [store for store in self.stores if not len(store)]
         self._filled = [store for store in self.stores if len(store)]
         self._sizes = list(map(len, self._filled))
-        self._views: list[Iterable[Any]] = []
         # Most of a module's attributes are its tables, so only the others are looked up, by key.
         self._modules: list[dict[str, Any]] = []
         self._keys: list[str] = []
-        for store in self._filled:
+        self._views: list[Iterable[Any]] = []
+        self._viewed: list[int] = []
+        """The positions of the stores that the views show."""
+        self._owners: list[int] = []
+        """The position of each item's store."""
+        view_owners: list[int] = []
+        for position, store in enumerate(self.stores):
             if type(store) is dict and store.keys() >= _TABLES:
                 self._keys += store.keys() - _TABLES
                 self._modules += [store] * (len(store) - len(_TABLES))
-            else:
-                self._views += _views(store)
+                self._owners += [position] * (len(store) - len(_TABLES))
+            elif len(store):
+                views = _views(store)
+                self._views += views
+                self._viewed.append(position)
+                view_owners += [position] * (len(views) * len(store))
+        self._owners += view_owners
         self._items = list(self._present_items())
 
     def _present_items(self) -> Iterable[Any]:
-        return itertools.chain(*self._views, map(dict.get, self._modules, self._keys, itertools.repeat(_MISSING)))
+        return itertools.chain(map(dict.get, self._modules, self._keys, itertools.repeat(_MISSING)), *self._views)
 
     def changed(self) -> list[int]:
-        """Return the positions of the stores that have changed. Usually none has, which one fast sweep in C shows."""
-        same_sizes = not any(self._empty) and self._sizes == list(map(len, self._filled))
-        if same_sizes and all(map(operator.is_, self._present_items(), self._items)):
-            return []
-        return [
-            position
-            for position, (store, old) in enumerate(zip(self.stores, self.before, strict=True))
-            if len(store) != len(old) or not _identical(_views(store), itertools.chain.from_iterable(_views(old)))
-        ]
+        """Return the positions of the stores that have changed. Sweeps in C find the few that may have."""
+        suspects: set[int] = set()
+        if any(self._empty) or self._sizes != list(map(len, self._filled)):
+            resized = map(operator.ne, map(len, self.stores), map(len, self.before))
+            suspects.update(itertools.compress(itertools.count(), resized))
+            if not suspects.isdisjoint(self._viewed):  # the later views' items are then out of step
+                suspects.update(self._viewed)
+        suspects.update(itertools.compress(self._owners, map(operator.is_not, self._present_items(), self._items)))
+        return [position for position in sorted(suspects) if _differs(self.stores[position], self.before[position])]
 
     def revert(self) -> dict[int, Any]:
         """Undo the changes, and return the content that each changed store had, by position."""
@@ -178,8 +188,10 @@ def _views(store: Any) -> tuple[Iterable[Any], ...]:
     return (store, store.values()) if isinstance(store, dict) else (store,)
 
 
-def _identical(views: Iterable[Iterable[Any]], items: Iterable[Any]) -> bool:
-    return all(map(operator.is_, itertools.chain.from_iterable(views), items))
+def _differs(store: Any, old: Any) -> bool:
+    if len(store) != len(old):
+        return True
+    return any(map(operator.is_not, itertools.chain(*_views(store)), itertools.chain(*_views(old))))
 
 
 def stores_in(reached: dict[int, tuple[Path, Any]]) -> list[Any]:

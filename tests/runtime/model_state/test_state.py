@@ -242,6 +242,33 @@ def test_an_attribute_for_the_next_forward_is_refused_on_a_branch():
             pipe.forward_backward(x, target=y)
 
 
+class Flagging(Chain):
+    """Its last stage writes to a layer of its first, and after the next microbatch nothing shows that it did."""
+
+    def forward(self, x):
+        x = super().forward(x)
+        self.blocks[0].doubles = is_rare(x)
+        return x
+
+
+class Doubling(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 6)
+        self.doubles = False
+
+    def forward(self, x):
+        return super().forward(x) * (1 + self.doubles)
+
+
+def test_a_write_to_another_stages_layer_is_refused_even_if_it_lasts_for_one_microbatch():
+    model = Flagging(Doubling(), nn.Linear(6, 6))
+    with pipeline(model, microbatches=4) as pipe:
+        trains(pipe, model, *rows())
+        x, y = rare_rows()
+        with pytest.raises(sw.ConfigError, match="in stage 1.*another stage depends"):
+            pipe.forward_backward(x, target=y)
+
+
 def test_an_attribute_that_the_journal_carries_is_exact_on_a_branch():
     shared = {}
     model = Chain(Sharing(shared, True), Sharing(shared, False))
