@@ -21,7 +21,7 @@ Path = tuple[Hashable, ...]
 """The keys, indices and attribute names that lead from a root to a value."""
 
 _STORES = (dict, list, set, deque)
-_ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
+ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
 INTERCEPTIONS = ("forward", private.CALL)
 """The attributes that Stagewise itself gives a module while it runs."""
 _BOOKKEEPING = frozenset([*vars(nn.Module()), *INTERCEPTIONS])
@@ -53,7 +53,7 @@ def walk(roots: Iterable[tuple[Hashable, Any]]) -> dict[int, tuple[Path, Any]]:
     The walk enters a module only if that module is one of the roots.
     """
     reached: dict[int, tuple[Path, Any]] = {}
-    pending = deque([((key,), value) for key, value in roots if type(value) not in _ATOMS])
+    pending = deque([((key,), value) for key, value in roots if type(value) not in ATOMS])
     while pending:
         path, value = pending.popleft()
         if id(value) in reached or (len(path) > 1 and isinstance(value, nn.Module)):
@@ -64,7 +64,7 @@ def walk(roots: Iterable[tuple[Hashable, Any]]) -> dict[int, tuple[Path, Any]]:
         if store_of(value) is not None:
             reached[id(value)] = path, value
         if len(path) < _MAX_DEPTH:
-            pending += [((*path, key), item) for key, item in items(value) if type(item) not in _ATOMS]  # type: ignore[misc]
+            pending += [((*path, key), item) for key, item in items(value) if type(item) not in ATOMS]  # type: ignore[misc]
     return reached
 
 
@@ -171,6 +171,12 @@ class Watch:
                 suspects.update(self._viewed)
         suspects.update(itertools.compress(self._owners, map(operator.is_not, self._present_items(), self._items)))
         return [position for position in sorted(suspects) if _differs(self.stores[position], self.before[position])]
+
+    def accept(self, positions: list[int]) -> None:
+        """Take the present content of these stores for unchanged. Only their values may have been replaced."""
+        for position in positions:
+            self.before[position] = content(self.stores[position])
+        self._items = list(self._present_items())
 
     def revert(self) -> dict[int, Any]:
         """Undo the changes, and return the content that each changed store had, by position."""

@@ -22,6 +22,7 @@ from torch import nn
 from stagewise.errors import ConfigError, PipelineError
 from stagewise.model.module.front import ModuleFrontEnd
 from stagewise.model.module.run import Handover, JournalledForward
+from stagewise.model.module.watching import lasting
 from stagewise.model.scope import Call, Scope
 from stagewise.runtime.generation.tasks import Tasks
 from stagewise.runtime.rank import RankState
@@ -73,7 +74,7 @@ class Relay:
         try:
             if pp_rank != first_leader:
                 self._receive(forward_id, scope, run)
-            with scope, self._rank.model.sliced_layers.in_forward(logits_unit=None):
+            with scope, self._rank.model.sliced_layers.in_forward(logits_unit=None), lasting(call.kwargs.values()):
                 output = run.call(module, call)
             if self._leaders[forward_id] == pp_rank:
                 self._outbox.append((forward_id, pp_rank, run.make_handover("", self._front.wanted)))
