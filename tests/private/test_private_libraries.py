@@ -74,6 +74,14 @@ def test_forget_static_cache():
     assert model._cache == "the user's"
 
 
+def test_loop_condition():
+    model, answers = llama(pad_token_id=0), iter([True, True, True, False])
+    setattr(model, private.transformers.LOOP_CONDITION, lambda *_, **__: next(answers))
+    settings = {"eos_token_id": list(range(20)), "output_logits": True, "return_dict_in_generate": True}
+    output = model.generate(torch.ones(1, 2, dtype=torch.long), max_new_tokens=9, **settings)
+    assert len(output.logits) == 3 and output.sequences[0, 3:].tolist() == [0, 0]
+
+
 def test_generation_settings():
     model = llama()
     root = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))

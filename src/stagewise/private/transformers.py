@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+LOOP_CONDITION = "_has_unfinished_sequences"
+"""The method that greedy search and sampling ask before each step whether to take it. They pad the finished rows."""
+
 
 def register_outputs(model: nn.Module) -> None:
     """Note for the whole process which outputs the model can collect, as its constructor does."""

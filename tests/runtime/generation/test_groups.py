@@ -104,6 +104,72 @@ def test_a_configuration_and_a_dict_of_outputs(forwards):
     assert forwards[0] == (2, 6)
 
 
+STEP_OUTPUTS = {"output_scores": True, "output_logits": True, "return_dict_in_generate": True}
+
+
+def assert_same_outputs(output, expected):
+    assert type(output) is type(expected)
+    expected = {key: value for key, value in expected.items() if not isinstance(value, hf.Cache)}
+    torch.testing.assert_close(dict(output), expected)
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("llama", {"schedule": "zb_v", "ranks": 3}),
+        ("llama", {"tensor_parallel": 2}),
+        ("llama", {"launch": "local"}),
+        ("lora", {"memory_limit": 1000}),
+        ("mamba", {}),
+        ("t5", {}),
+    ],
+    ids=str,
+)
+def test_groups_give_the_plain_models_scores_and_logits_for_finished_rows_too(name, options):
+    model = MODELS[name]().eval()
+    inputs = prompts(length=LONG, left=name != "t5") | STEP_OUTPUTS | {"max_new_tokens": 12, "repetition_penalty": 1.5}
+    inputs["eos_token_id"] = list(range(3, 14))
+    with piped(model, **options) as pipe:
+        assert_same_outputs(pipe.generate(**inputs), model.generate(**inputs))
+
+
+@pytest.mark.parametrize("longest_first", [False, True])
+@pytest.mark.parametrize("limit", [None, 1000])
+def test_a_group_runs_again_only_if_a_later_wave_is_longer(limit, longest_first, forwards):
+    model, inputs = llama(), prompts(6)
+    settings = {"max_new_tokens": 40, "eos_token_id": list(range(3, 12)), "output_logits": True}
+    new = model.generate(**inputs, **settings)[:, 6:]
+    lengths, order = (torch.isin(new, torch.arange(3, 12)).long().argmax(1) + 1).sort(descending=longest_first)
+    inputs = {key: value[order] for key, value in inputs.items()} | settings | {"return_dict_in_generate": True}
+    with piped(model, ranks=3, memory_limit=limit) as pipe:
+        assert_same_outputs(pipe.generate(**inputs), model.generate(**inputs))
+    by_group = lengths.view(3, 2).amax(1).tolist()
+    repeated = sum(length for length in by_group if length < max(by_group)) if limit and not longest_first else 0
+    assert min(by_group) < max(by_group) < 40 and {rows for rows, _ in forwards} == {2}
+    assert len(forwards) == 3 * max(by_group) + repeated
+
+
+def test_sampled_scores_do_not_depend_on_the_groups():
+    model, inputs = llama(), prompts(7) | STEP_OUTPUTS | {"max_new_tokens": 30, "eos_token_id": list(range(3, 12))}
+    inputs |= {"do_sample": True, "top_k": 20, "temperature": 3.0, "num_return_sequences": 2}
+    with piped(model, seed=1) as pipe:
+        expected = pipe.generate(**inputs, logits_processor=[lambda _, scores: scores])  # as one group
+    for limit in (None, 1000):
+        with piped(model, seed=1, memory_limit=limit) as pipe:
+            assert_same_outputs(pipe.generate(**inputs), expected)
+
+
+def test_the_scores_and_logits_count_towards_the_memory_limit(forwards):
+    model, inputs, rows = llama(vocab_size=1000), prompts(16) | {"min_new_tokens": 10, "max_new_tokens": 10}, []
+    outputs = 2 * 16 * 10 * 1000 * 4
+    with piped(model, memory_limit=bytes_in(list(model.parameters())) + outputs + 200_000) as pipe:
+        for settings in ({}, STEP_OUTPUTS):
+            pipe.generate(**inputs, **settings)
+            rows.append(forwards[-1][0])
+    assert rows[0] == 8 > rows[1] > 2
+
+
 @pytest.mark.parametrize(("schedule", "ranks"), [("1f1b", 2), ("1f1b", 3), ("zb_v", 3), ("interleaved", 2)])
 def test_all_ranks_work_in_every_round_but_the_first_and_last_few(schedule, ranks, monkeypatch):
     layers, worked, end_round, forward = [], [[] for _ in range(ranks)], Relay._round, LlamaMLP.forward

@@ -17,9 +17,10 @@ from stagewise.model.scope import AbsentTensorUsed, Call
 from stagewise.parallel import replicas
 from stagewise.runtime.engine.executor import Unplanned, failure_of
 from stagewise.runtime.generation import sizes
-from stagewise.runtime.generation.group import Group, SeparableGroup, even_ranges, relaying
+from stagewise.runtime.generation.group import Group, SeparableGroup, Wave, even_ranges, relaying
 from stagewise.runtime.generation.prompts import Prompts, read
 from stagewise.runtime.generation.relay import DIVERGED, TOPIC, Relay, SharedFailure
+from stagewise.runtime.generation.tasks import Tasks
 from stagewise.runtime.model_state import tensor_parallel_checks
 from stagewise.runtime.model_state.tensor_parallel_checks import WrongPlan
 from stagewise.runtime.rank import RankState
@@ -134,14 +135,39 @@ def _in_groups(rank: RankState, relay: Relay, call: Call, prompts: Prompts | Non
         return Group(relay, key).generate(root, call)
     logger.info("The prompts run in %d groups, %d at a time, and in %d parts for their first forward.", *chosen)
     has_state = any(unit.stateful for unit in rank.plan.units)  # it may be laid out by rows
-    functions = []
-    for index, rows in enumerate(even_ranges(prompts.rows, chosen.groups)):
-        place = relay, key, index, rows.start * prompts.copies
+    ranges = even_ranges(prompts.rows, chosen.groups)
+
+    def run_group(index: int, wave: Wave | None = None) -> Any:
+        place = relay, key, index, ranges[index].start * prompts.copies
         group = Group(*place) if has_state else SeparableGroup(*place, prompts, chosen.parts)
-        functions.append(functools.partial(group.generate, root, prompts.take(call, rows)))
-    if len(functions) == 1:
-        return functions[0]()
+        group.wave = wave
+        return group.generate(root, prompts.take(call, ranges[index]))
+
+    if chosen.groups == 1:
+        return run_group(0)
+    if prompts.step_outputs:
+        return prompts.join(_in_waves(relay.tasks, run_group, chosen))
+    functions = [functools.partial(run_group, index) for index in range(chosen.groups)]
     return prompts.join(relay.tasks.map(functions, chosen.at_once))
+
+
+def _in_waves(tasks: Tasks, run_group: Callable[[int, Wave], Any], chosen: sizes.Sizes) -> list[Any]:
+    """Return the groups' outputs, all with the same number of steps.
+
+    A wave cannot know that a later one will be longer, and its caches must make room. So in that case it runs again,
+    which gives the same tokens. To run each wave up to the length limit instead could take any number of times as long.
+    """
+    waves = [range(chosen.groups)[start : start + chosen.at_once] for start in range(0, chosen.groups, chosen.at_once)]
+    outputs: dict[range, list[Any]] = {}
+    steps: dict[range, int] = {}
+    for groups in waves * 2:
+        longest = max(steps.values(), default=0)
+        if steps.get(groups) != longest:
+            outputs[groups] = []
+            wave = Wave(tasks, groups, longest)
+            outputs[groups] = tasks.map([functools.partial(run_group, index, wave) for index in groups], len(groups))
+            steps[groups] = wave.steps
+    return [output for groups in waves for output in outputs[groups]]
 
 
 def _check(rank: RankState, output: Any, failures: list[PipelineError]) -> None:

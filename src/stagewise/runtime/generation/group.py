@@ -20,6 +20,7 @@ from stagewise.runtime.generation import caches, sampling
 from stagewise.runtime.generation.prompts import Prompts
 from stagewise.runtime.generation.relay import Relay
 from stagewise.runtime.generation.sizes import LEAST_ROWS
+from stagewise.runtime.generation.tasks import Tasks
 from stagewise.values.nested import map_tensors, tensors_in
 
 _BY_ROW = {
@@ -45,7 +46,35 @@ def relaying(modules: list[nn.Module]) -> Overrides:
         finally:
             _current.reset(token)
 
-    return Overrides((m, private.CALL, functools.partial(call, m, private.call_of(m))) for m in modules)
+    def goes_on(inner: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
+        group, is_unfinished = _current.get(), inner(*args, **kwargs)
+        return group.goes_on(is_unfinished) if group else is_unfinished
+
+    name = private.transformers.LOOP_CONDITION
+    calls = [(m, private.CALL, functools.partial(call, m, private.call_of(m))) for m in modules]
+    loops = [(m, name, functools.partial(goes_on, getattr(m, name))) for m in modules if hasattr(type(m), name)]
+    return Overrides(calls + loops)
+
+
+class Wave:
+    """Some groups that run at the same time, and that all take as many steps as the longest, or `steps` if more.
+
+    The plain model goes on computing scores for a finished row until the batch's last row has finished.
+    """
+
+    def __init__(self, tasks: Tasks, groups: range, steps: int) -> None:
+        self._tasks, self._unfinished = tasks, set(groups)
+        self.steps = steps
+        """The number of steps that are known to be needed."""
+
+    def goes_on(self, group: int, steps_taken: int, is_unfinished: bool) -> bool:
+        """Return whether a group takes another step. The answer does not depend on the order of the groups' turns."""
+        if is_unfinished:
+            self.steps = max(self.steps, steps_taken + 1)
+        else:
+            self._unfinished.discard(group)
+            self._tasks.wait(lambda: self.steps > steps_taken or not self._unfinished)
+        return self.steps > steps_taken
 
 
 class Group:
@@ -56,7 +85,9 @@ class Group:
 
     def __init__(self, relay: Relay, rng_key: RngKey, index: int = 0, first_row: int = 0) -> None:
         self._relay, self._rng_key, self._index, self._first_row = relay, rng_key, index, first_row
-        self._forwards = 0
+        self._forwards = self._steps = 0
+        self.wave: Wave | None = None
+        """The groups with which this one must keep going, if the output has values for the finished rows."""
 
     def generate(self, root: Any, call: Call) -> Any:
         """Return the result of `root.generate`, without its KV cache."""
@@ -70,6 +101,13 @@ class Group:
                 return huggingface.without_cache(root.generate(*call.args, **call.kwargs))
         finally:
             _current.reset(token)
+
+    def goes_on(self, is_unfinished: bool) -> bool:
+        """Return whether `generate` takes another step, given whether some row of this group needs one."""
+        if self.wave is None:
+            return is_unfinished
+        self._steps += 1
+        return self.wave.goes_on(self._index, self._steps - 1, is_unfinished)
 
     def forward(self, module: nn.Module, call: Call) -> Any:
         output = self._output_of(module, call)

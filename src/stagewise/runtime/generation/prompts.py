@@ -4,6 +4,7 @@ Only what is known to be safe is listed here, so an argument or a setting that t
 """
 
 import sys
+from collections import deque
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ _BY_ROW = {
     *("repetition_penalty", "length_penalty", "no_repeat_ngram_size", "bad_words_ids", "sequence_bias"),
     *("suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"),
     *("renormalize_logits", "remove_invalid_values", "num_return_sequences", "return_dict_in_generate"),
+    *("output_scores", "output_logits"),
     *("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"),
     *("use_cache", "cache_implementation", "disable_compile", "transformers_version"),
 }
@@ -43,6 +45,13 @@ class Prompts(NamedTuple):
         """The number of sequences that the model runs for each prompt."""
         return max(self.settings.num_beams, self.settings.num_return_sequences)
 
+    @property
+    def step_outputs(self) -> list[str]:
+        """The fields of the output that have a tensor for each step, with values even for the finished rows."""
+        if not self.settings.return_dict_in_generate:
+            return []
+        return [name for name in ("scores", "logits") if getattr(self.settings, f"output_{name}")]
+
     def take(self, call: Call, rows: range) -> Call:
         """Return the call for some of its rows."""
         cut = slice(rows.start, rows.stop)
@@ -50,19 +59,29 @@ class Prompts(NamedTuple):
         return Call(tuple(value[cut] for value in call.args), call.kwargs | by_token)
 
     def join(self, outputs: list[Any]) -> Any:
-        """Join the groups' outputs, and pad the shorter ones as `generate` pads the rows that finish early."""
+        """Join the groups' outputs, and pad the shorter ones as `generate` pads the rows that finish early.
+
+        The outputs give up each step's tensors as those are joined, since together they may fill much of the memory.
+        """
         sequences = [getattr(output, "sequences", output) for output in outputs]
         longest = max(part.shape[1] for part in sequences)
         for index, part in enumerate(sequences):
             if part.shape[1] < longest:
                 sequences[index] = F.pad(part, (0, longest - part.shape[1]), value=self._padding())
-        joined = torch.cat(sequences)
-        return joined if isinstance(outputs[0], Tensor) else type(outputs[0])(sequences=joined)
+        if isinstance(outputs[0], Tensor):
+            return torch.cat(sequences)
+        fields = {}
+        for name in self.step_outputs:
+            steps = deque(zip(*(output[name] for output in outputs), strict=True))
+            for output in outputs:
+                output[name] = ()
+            fields[name] = tuple(torch.cat(steps.popleft()) for _ in range(len(steps)))
+        return type(outputs[0])(sequences=torch.cat(sequences), **fields)
 
     def early_stops(self, call: Call) -> Any:
-        """Return the stopping criteria by which a row can finish before the others, or None if there are none."""
+        """Return the stopping criteria by which a row can leave before the others, or None if none can."""
         library, settings = sys.modules["transformers.generation.stopping_criteria"], self.settings
-        if settings.eos_token_id is None or settings.num_beams > 1:
+        if settings.eos_token_id is None or settings.num_beams > 1 or self.step_outputs:
             return None
         criteria = [library.EosTokenCriteria(settings.eos_token_id)]
         if settings.stop_strings and call.kwargs.get("tokenizer") is not None:

@@ -45,9 +45,10 @@ def choose(rank: RankState, prompts: Prompts, free: list[int]) -> Sizes:
     most_groups = max(1, prompts.rows // LEAST_ROWS)
     at_once = min(max(rounds, 1), most_groups)
     needs = [_row_bytes(rank, prompts, pp_rank) for pp_rank in range(len(free))]
+    rooms = [room - _output_bytes(prompts) for room in free]
 
     def rows_that_fit() -> int:
-        return min(room // (at_once * kept + scratch) for room, (kept, scratch) in zip(free, needs, strict=True))
+        return min(room // (at_once * kept + scratch) for room, (kept, scratch) in zip(rooms, needs, strict=True))
 
     while at_once > 1 and rows_that_fit() < LEAST_ROWS:
         at_once -= 1
@@ -59,6 +60,13 @@ def choose(rank: RankState, prompts: Prompts, free: list[int]) -> Sizes:
         _MOST_PARTS, sequences // LEAST_ROWS, sequences * prompts.length // _LEAST_TOKENS[rank.context.device.type]
     )
     return Sizes(groups, at_once, max(parts, 1) if rounds else 1)
+
+
+def _output_bytes(prompts: Prompts) -> int:
+    """Return the most bytes that the scores and logits of all steps take. Every rank keeps them, in float32."""
+    config, settings = prompts.model.config.get_text_config(decoder=True), prompts.settings
+    tensors = len(prompts.step_outputs) * (settings.max_new_tokens or settings.max_length)
+    return tensors * prompts.rows * prompts.copies * _number(config, "vocab_size", 1) * 4
 
 
 def _row_bytes(rank: RankState, prompts: Prompts, pp_rank: int) -> tuple[int, int]:
