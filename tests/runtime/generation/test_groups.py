@@ -310,6 +310,35 @@ def test_a_model_that_mixes_rows_gets_the_whole_batch():
         assert_same_tokens(pipe, model, **prompts(), max_new_tokens=6, eos_token_id=ENDS)
 
 
+class Noisy(nn.Module):
+    def __init__(self, in_prompt):
+        super().__init__()
+        self.in_prompt = in_prompt
+
+    def forward(self, x):
+        return x + torch.randn_like(x) if (x.shape[1] > 1) == self.in_prompt else x
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("in_prompt", [True, False])
+def test_the_tokens_of_a_model_that_draws_random_numbers_do_not_depend_on_the_groups(in_prompt):
+    model, inputs = llama(), prompts(13, LONG) | {"max_new_tokens": 6, "eos_token_id": ENDS}
+    model.model.layers[4].mlp = nn.Sequential(Noisy(in_prompt), model.model.layers[4].mlp)
+    with piped(model, seed=1) as pipe:
+        expected = pipe.generate(**inputs, logits_processor=[lambda _, scores: scores])  # as one group
+    for options in ({"ranks": 1}, {"ranks": 3, "schedule": "zb_v"}, {"replicas": 2}, {"launch": "local"}):
+        with piped(model, seed=1, **options) as pipe:
+            assert torch.equal(pipe.generate(**inputs), expected), options
+    assert_no_threads_are_left()
+
+
+@pytest.mark.parametrize("options", [{"tensor_parallel": 2}, {"replicas": 2}], ids=str)
+def test_sampling_and_other_inline_ranks_do_not_count_as_the_models_draws(options, caplog):
+    with piped(llama(), **options) as pipe, caplog.at_level(logging.INFO, "stagewise"):
+        pipe.generate(**prompts(13, LONG), max_new_tokens=4, do_sample=True)
+    assert "run in 2 groups" in caplog.text and "as one group" not in caplog.text
+
+
 def test_a_rotary_embedding_that_depends_on_the_longest_row_gets_the_whole_batch():
     rope = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 10.0}
     model = llama(max_position_embeddings=4, rope_parameters=rope)

@@ -265,7 +265,7 @@ def test_a_write_to_another_stages_layer_is_refused_even_if_it_lasts_for_one_mic
     with pipeline(model, microbatches=4) as pipe:
         trains(pipe, model, *rows())
         x, y = rare_rows()
-        with pytest.raises(sw.ConfigError, match="in stage 1.*another stage depends"):
+        with pytest.raises(sw.ConfigError, match=r"in stage 1.*another stage depends"):
             pipe.forward_backward(x, target=y)
 
 

@@ -17,7 +17,7 @@ from stagewise.model.scope import AbsentTensorUsed, Call
 from stagewise.parallel import replicas
 from stagewise.runtime.engine.executor import Unplanned, failure_of
 from stagewise.runtime.generation import sizes
-from stagewise.runtime.generation.group import Group, SeparableGroup, Wave, even_ranges, relaying
+from stagewise.runtime.generation.group import DrawsRandomNumbers, Group, SeparableGroup, Wave, even_ranges, relaying
 from stagewise.runtime.generation.prompts import Prompts, read
 from stagewise.runtime.generation.relay import DIVERGED, TOPIC, Relay, SharedFailure
 from stagewise.runtime.generation.tasks import Tasks
@@ -30,6 +30,7 @@ from stagewise.values.nested import tensors_in
 
 logger = logging.getLogger(__name__)
 
+_ONE_GROUP = "The prompts run as one group, so the ranks take turns, because %s."
 _TRIAL_SHAPE = 5, 8
 """The rows and tokens of the batch that shows whether the model mixes rows."""
 
@@ -50,9 +51,13 @@ def generate(rank: RankState, local_batch: LocalBatch, probe: Callable[[Batch], 
     if may_cut and (why := _why_rows_mix(rank, probe)):
         prompts, may_cut = why, False
     if isinstance(prompts, str):
-        logger.info("The prompts run as one group, so the ranks take turns, because %s.", prompts)
+        logger.info(_ONE_GROUP, prompts)
     separable = prompts if has_rows and isinstance(prompts, Prompts) else None
-    return passes.until_supplied(rank, lambda: _attempt(rank, front, local_batch, separable, may_cut))
+    try:
+        return passes.until_supplied(rank, lambda: _attempt(rank, front, local_batch, separable, may_cut))
+    except DrawsRandomNumbers:  # the probe makes torch's draws constant, so it has not seen them
+        logger.info(_ONE_GROUP, "the model draws random numbers")
+    return passes.until_supplied(rank, lambda: _attempt(rank, front, local_batch, None, False))
 
 
 def _why_rows_mix(rank: RankState, probe: Callable[[Batch], LocalBatch]) -> str:

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from stagewise import private
+from stagewise.errors import PipelineError
 from stagewise.model import huggingface
 from stagewise.model.overrides import Overrides
-from stagewise.model.randomness import RngKey
+from stagewise.model.randomness import RngKey, RngTracker
 from stagewise.model.scope import Call, Scope
 from stagewise.runtime.generation import caches, sampling
 from stagewise.runtime.generation.prompts import Prompts
@@ -56,6 +57,10 @@ def relaying(modules: list[nn.Module]) -> Overrides:
     return Overrides(calls + loops)
 
 
+class DrawsRandomNumbers(PipelineError):
+    """A forward on some of the rows has drawn from torch's generators, so its result depends on which rows it had."""
+
+
 class Wave:
     """Some groups that run at the same time, and that all take as many steps as the longest, or `steps` if more.
 
@@ -80,10 +85,10 @@ class Wave:
 class Group:
     """Generates for some rows, and runs each forward just as `generate` asks for it.
 
-    `first_row` is the index of its first sequence in the whole batch.
+    `first_row` is the index of its first sequence in the whole batch, or None if the batch may not be cut.
     """
 
-    def __init__(self, relay: Relay, rng_key: RngKey, index: int = 0, first_row: int = 0) -> None:
+    def __init__(self, relay: Relay, rng_key: RngKey, index: int = 0, first_row: int | None = None) -> None:
         self._relay, self._rng_key, self._index, self._first_row = relay, rng_key, index, first_row
         self._forwards = self._steps = 0
         self.wave: Wave | None = None
@@ -97,7 +102,7 @@ class Group:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(Scope(self._rng_key))
                 if huggingface.is_pretrained(huggingface.unwrapped(root)):
-                    stack.enter_context(sampling.KeyedSampling(self._rng_key, self._first_row))
+                    stack.enter_context(sampling.KeyedSampling(self._rng_key, self._first_row or 0))
                 return huggingface.without_cache(root.generate(*call.args, **call.kwargs))
         finally:
             _current.reset(token)
@@ -119,7 +124,11 @@ class Group:
         return self._relayed(module, call)
 
     def _relayed(self, module: nn.Module, call: Call, part: int = 0) -> Any:
-        return self._relay.forward((self._forwards, part, self._index), Scope(self._rng_key), module, call)
+        draws = RngTracker(self._rng_key._replace(seeds_python_rng=False))  # the journal shows them to all ranks
+        output = self._relay.forward((self._forwards, part, self._index), Scope(self._rng_key), module, call)
+        if self._first_row is not None and any(draws.changes(with_python_rng=False)):
+            raise DrawsRandomNumbers
+        return output
 
 
 class SeparableGroup(Group):
