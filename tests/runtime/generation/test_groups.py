@@ -16,6 +16,7 @@ from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
 
 import stagewise as sw
 from stagewise.runtime.generation.relay import Relay
+from stagewise.runtime.generation.sizes import rounds_in_lap
 from stagewise.runtime.tracking.meter import bytes_in
 
 LONG = 48
@@ -188,6 +189,34 @@ def test_all_ranks_work_in_every_round_but_the_first_and_last_few(schedule, rank
         stages = len(pipe.plan.placement)
     together = [all(in_round) for in_round in zip(*worked, strict=True)]
     assert len(together) > 3 * stages and all(together[ranks - 1 : -stages - 2])
+
+
+@pytest.mark.parametrize(
+    ("placement", "rounds"),
+    [
+        ([0, 0], 1),
+        ([0, 1, 2], 3),
+        ([0, 1, 2, 2, 1, 0], 4),
+        ([0, 1] * 4, 2),
+        ([0, 1, 1, 0] * 2, 2),
+        ([0, 1, 0, 2], 4),
+    ],
+)
+def test_the_rounds_in_a_lap(placement, rounds):
+    assert rounds_in_lap(placement) == rounds
+
+
+def test_with_two_laps_there_is_a_group_for_each_rank_and_none_meets_another(monkeypatch, caplog):
+    model, end_round, led = llama(num_hidden_layers=12, tie_word_embeddings=False), Relay._round, set()
+
+    def recorded(relay):
+        led.add(len(relay._outbox))
+        return end_round(relay)
+
+    with piped(model, "interleaved", 3, memory_limit="2MiB") as pipe, caplog.at_level(logging.INFO, "stagewise"):
+        monkeypatch.setattr(Relay, "_round", recorded)
+        assert_same_tokens(pipe, model, **prompts(48, LONG), max_new_tokens=8, eos_token_id=ENDS)
+    assert "6 groups, 3 at a time, and in 3 parts" in caplog.text and max(led) == 1
 
 
 def test_prompts_go_through_the_ranks_in_parts(forwards):

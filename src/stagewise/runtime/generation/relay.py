@@ -24,6 +24,7 @@ from stagewise.model.module.front import ModuleFrontEnd
 from stagewise.model.module.run import Handover, JournalledForward
 from stagewise.model.module.watching import lasting
 from stagewise.model.scope import Call, Scope
+from stagewise.runtime.generation.sizes import rounds_in_lap
 from stagewise.runtime.generation.tasks import Tasks
 from stagewise.runtime.rank import RankState
 
@@ -57,7 +58,13 @@ class Relay:
         """The handovers that have yet to be replayed, each with the rank that leads after it."""
         self._leaders: dict[ForwardId, int] = {}
         """The pipeline rank that is computing each forward that is under way."""
-        self._may_begin = True
+        self._lap = rounds_in_lap(rank.plan.placement)
+        self._phase = 0
+        """The number of this round within a lap."""
+        self._phases: dict[ForwardId, int] = {}
+        """On the first rank, the phase in which each forward that is under way began, and comes back in each lap."""
+        self._has_begun = False
+        """Whether a forward has begun in this round."""
         self._unit_ranks = [rank.plan.unit_ranks, _with_last_unit_shared(rank)]
         """Where the units run, for the even groups and for the odd ones."""
 
@@ -65,8 +72,8 @@ class Relay:
         """Run an outermost call of the model, or of a part such as its encoder, on all ranks in turn."""
         pp_rank, first_leader = self._context.pp_rank, self._rank.plan.placement[0]
         if pp_rank == first_leader:
-            self._wait(scope, lambda: self._may_begin, priority=forward_id)
-            self._may_begin = False
+            self._wait(scope, self._may_begin, priority=forward_id)
+            self._has_begun, self._phases[forward_id] = True, self._phase
         self.scope, self._leaders[forward_id] = scope, first_leader
         run: JournalledForward = self._front.start(
             scope, lambda unit: self._before_unit(forward_id, scope, run, unit), caching=True
@@ -82,6 +89,7 @@ class Relay:
             run.close()
         del self._leaders[forward_id]
         self._inbox.pop(forward_id, None)
+        self._phases.pop(forward_id, None)
         # Unknown code may change the output in place before it has been sent, and the next forward a stored tensor.
         if self._outbox and (self._is_alone or self._front.wanted):
             self._wait(scope, lambda: not self._outbox)
@@ -91,6 +99,10 @@ class Relay:
         """Take part in the rounds until no rank has anything left to send."""
         while self._round():
             pass
+
+    def _may_begin(self) -> bool:
+        """Return whether a forward that began now would have its ranks to itself, in later laps too."""
+        return not self._has_begun and self._phase not in self._phases.values()
 
     def _before_unit(self, forward_id: ForwardId, scope: Scope, run: JournalledForward, unit: str) -> None:
         """Pass the lead on if the unit is another rank's. A rank that does not lead waits for the next journal."""
@@ -121,7 +133,8 @@ class Relay:
 
     def _round(self) -> bool:
         """End the round by exchanging its handovers, and return whether there were any."""
-        outgoing, self._outbox, self._may_begin = self._outbox, [], True
+        outgoing, self._outbox, self._has_begun = self._outbox, [], False
+        self._phase = (self._phase + 1) % self._lap
         self._rank.model.param_placement.tensor_parallel.end_action()
         try:
             by_rank = self._context.all_gather_pp(TOPIC, lambda: outgoing, apart=True)

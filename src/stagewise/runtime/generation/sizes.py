@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from stagewise import private
@@ -37,13 +38,17 @@ def free_bytes(rank: RankState) -> list[int]:
     return [min(by_worker[start : start + workers]) for start in range(0, context.world_size, workers)]
 
 
+def rounds_in_lap(placement: Sequence[int]) -> int:
+    """Return the number of rounds after which a forward's leaders repeat. Each change of the leader takes a round."""
+    leaders = [a for a, b in itertools.pairwise([*placement, placement[0]]) if a != b]
+    return next((lap for lap in range(1, len(leaders)) if leaders[lap:] + leaders[:lap] == leaders), len(leaders) or 1)
+
+
 def choose(rank: RankState, prompts: Prompts, free: list[int]) -> Sizes:
     """Return the sizes for a call. If not even one group of the fewest rows fits, such groups are tried one by one."""
-    placement = rank.plan.placement
-    # A token takes a round for each change of the leader, and the first rank can begin another group's in each.
-    rounds = sum(a != b for a, b in itertools.pairwise([*placement, placement[0]]))
+    rounds = rounds_in_lap(rank.plan.placement)  # the first rank can begin another group's token in each
     most_groups = max(1, prompts.rows // LEAST_ROWS)
-    at_once = min(max(rounds, 1), most_groups)
+    at_once = min(rounds, most_groups)
     needs = [_row_bytes(rank, prompts, pp_rank) for pp_rank in range(len(free))]
     rooms = [room - _output_bytes(prompts) for room in free]
 
@@ -59,7 +64,7 @@ def choose(rank: RankState, prompts: Prompts, free: list[int]) -> Sizes:
     parts = min(
         _MOST_PARTS, sequences // LEAST_ROWS, sequences * prompts.length // _LEAST_TOKENS[rank.context.device.type]
     )
-    return Sizes(groups, at_once, max(parts, 1) if rounds else 1)
+    return Sizes(groups, at_once, max(parts, 1) if rounds > 1 else 1)
 
 
 def _output_bytes(prompts: Prompts) -> int:
