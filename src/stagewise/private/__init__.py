@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from stagewise.private import lightning as lightning
 from stagewise.private import peft as peft
 from stagewise.private import ray as ray
 from stagewise.private import transformers as transformers
@@ -27,6 +28,16 @@ _ENGINE: Any = torch.autograd.Variable._execution_engine
 def version(tensor: Tensor) -> int:
     """Return how often the tensor's memory has been changed in place. An inference tensor has no count, and gives 0."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def set_child_table(module: nn.Module, children: dict[str, nn.Module | None]) -> None:
+    """Give a module another `child_table`."""
+    vars(module)["_modules"] = children
+
+
+def note_optimizer_step(optimizer: torch.optim.Optimizer) -> None:
+    """Tell the optimizer's schedulers that it has taken a step, or they warn that they were called first."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
 def backward(roots: Sequence[Any], gradients: Sequence[Tensor]) -> None:

@@ -20,6 +20,16 @@ def register_outputs(model: nn.Module) -> None:
     registry[key] = getattr(model, "_can_record_outputs", None)
 
 
+def set_device(args: Any, device: torch.device) -> None:
+    """Make `device` the device of some `TrainingArguments`."""
+    vars(args)["_setup_devices"] = device
+
+
+def use_one_gpu(args: Any) -> None:
+    """Keep a trainer with these `TrainingArguments` from multiplying its batch and its model by the number of GPUs."""
+    args._n_gpu = min(args.n_gpu, 1)
+
+
 @functools.cache
 def make_window_sizes_on_device() -> None:
     """Let a cache with a sliding window make the tensor for the window's size on its device. The value is the same.

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from torch import nn
 
-from stagewise.model import huggingface
+from stagewise.model import diffusers, huggingface
 
 
 class Modes:
@@ -84,8 +84,8 @@ class Modes:
 
 
 def _is_loaded_for_training(module: nn.Module) -> bool:
-    """Return whether this is a transformers model with trainable weights, in the mode that `from_pretrained` left."""
+    """Return whether this is a Hugging Face model with trainable weights, in the mode that `from_pretrained` left."""
     model = huggingface.unwrapped(module)
-    if model.training or not huggingface.is_pretrained(model):
+    if model.training or not (huggingface.is_pretrained(model) or diffusers.is_model(model)):
         return False
     return any(parameter.requires_grad for parameter in module.parameters())

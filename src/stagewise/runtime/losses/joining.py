@@ -231,7 +231,7 @@ class WholeRun(Tracer):
         return node.origin is not None and node.origin.unit in self._join.layouts
 
     def _check_draws(self, upstream: set[Node]) -> None:
-        """Refuse random numbers that go both into a unit and into the loss, since the microbatches have drawn others."""
+        """Refuse random numbers that go into both a unit and the loss, since the microbatches have drawn others."""
         units = [operation for operation in self.operations.values() if operation.unit in self._join.layouts]
         for node in ancestors([node for unit in units for node in unit.inputs], self._is_joined):
             if node in upstream and node.origin and node.origin.site in self._draws:

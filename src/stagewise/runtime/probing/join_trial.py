@@ -16,6 +16,8 @@ from stagewise.runtime.probing.forwards import Forwards
 from stagewise.runtime.surveying.failures import MayFail
 from stagewise.runtime.tracing.no_randomness import NoRandomness
 from stagewise.runtime.tracing.samples import SAME, Layout
+from stagewise.values.message import pack
+from stagewise.values.nested import leaves
 
 Layouts = dict[str, tuple[Layout | None, ...]]
 """For each unit, the layout of each tensor in its result. See `Join.layouts`."""
@@ -25,7 +27,7 @@ class _Reference(Observer):
     """Keeps every result and every loss term of an ordinary forward on `batch`."""
 
     def __init__(self, scope: Scope, batch: Batch) -> None:
-        self._scope, self.batch = scope, batch
+        self.scope, self.batch = scope, batch
         self.results: dict[str, Result] = {}
         self.losses: list[tuple[str, Tensor]] = []
         """Each term, after the place where it was added."""
@@ -45,7 +47,7 @@ class _Reference(Observer):
 
     def add_loss(self, loss: Tensor) -> bool:
         with private.plain_tensors():
-            self.losses.append((self._scope.place, loss.detach().clone()))
+            self.losses.append((self.scope.place, loss.detach().clone()))
         return True
 
     def _keep(self, name: str, result: Any) -> None:
@@ -124,12 +126,19 @@ def _narrow(forwards: Forwards, experiment: Experiment, reference: _Reference, l
 
 
 def _reproduces_loss(forwards: Forwards, experiment: Experiment, reference: _Reference, join: Join) -> bool:
-    """Return whether every term of the loss comes out as in the reference, from only the results that `join` uses."""
+    """Return whether the loss's terms and any step's value come out as in the reference, from what `join` uses."""
     whole = _run_on_results(forwards, reference, join)
-    if whole is None or len(whole.scope.losses) != len(reference.losses):
+    if whole is None:
         return False
-    pairs = zip(whole.scope.losses, reference.losses, strict=True)
-    return all(experiment.comparison.tolerance.close(loss.detach(), expected) for loss, (_, expected) in pairs)
+
+    def is_close(got: Any, expected: Any) -> bool:
+        if not (isinstance(got, Tensor) and isinstance(expected, Tensor)):
+            return pack([got]).structure == pack([expected]).structure
+        return got.shape == expected.shape and experiment.comparison.tolerance.close(got.detach(), expected)
+
+    got = [leaf for _, leaf in leaves([whole.scope.losses, whole.scope.value])]
+    expected = [leaf for _, leaf in leaves([[loss for _, loss in reference.losses], reference.scope.value])]
+    return len(got) == len(expected) and all(map(is_close, got, expected))
 
 
 def _is_layer(forwards: Forwards, experiment: Experiment, unit: str) -> bool:
