@@ -33,7 +33,7 @@ from stagewise.launch.torchrun import job
 from stagewise.model.choose import check_tensors, front_for
 from stagewise.model.module.step import StepFunction
 from stagewise.model.state.tensors import Tensors
-from stagewise.options import Options
+from stagewise.options import OptimizerFactory, Options
 from stagewise.options.loss_scale import LossScale
 from stagewise.paused import PausedStep
 from stagewise.plan.plan import Plan
@@ -95,9 +95,11 @@ class Pipeline:
         loss_weight: `(target) -> number`. It states that the loss is the mean of the microbatches' losses with these
             weights. Without `loss_fn` it gets `labels`, or else all keywords. By default, Stagewise finds out by itself
             how to compute the whole batch's loss.
-        optimizer: `(parameters) -> Optimizer`, which each worker calls. An optimizer that couples its parameters, by a
-            global norm or step size, is refused unless one worker updates all that are trained.
-        lr_scheduler: `(optimizer) -> scheduler`. The scheduler is stepped with the optimizer.
+        optimizer: `(parameters) -> Optimizer`, which each worker calls. It may return a list or tuple of optimizers
+            that have no parameter in common. An optimizer that couples its parameters, by a global norm or step size,
+            is refused unless one worker updates all that are trained.
+        lr_scheduler: `(optimizer) -> scheduler`, which is called for each optimizer. The scheduler is stepped with the
+            optimizer.
         param_groups: `(name, parameter) -> dict` of optimizer settings for that parameter, or None for the defaults.
         keep_eval: The names of modules that stay in eval mode during training. If `model` is in train mode, its modules
             that are in eval mode stay so anyway, except in a transformers model with trainable weights. A model that is
@@ -159,7 +161,7 @@ class Pipeline:
         split: str | Sequence[int] | Sequence[str] = "auto",
         loss_fn: Callable[[Any, Any], Tensor] | None = None,
         loss_weight: Callable[[Any], float | Tensor] | None = None,
-        optimizer: Callable[[Any], torch.optim.Optimizer] | None = None,
+        optimizer: OptimizerFactory | None = None,
         lr_scheduler: Callable[[torch.optim.Optimizer], Any] | None = None,
         param_groups: Callable[[str, nn.Parameter], dict[str, Any] | None] | None = None,
         keep_eval: str | Iterable[str] | None = None,
@@ -386,6 +388,7 @@ class Pipeline:
 
         Args:
             settings: New settings for each of the optimizer's groups, as in `[{"lr": 0.01}]`, from this step on.
+                With several optimizers, it covers the groups of all, in order.
 
         Returns:
             The step's `grad_norm` and `skipped`, with the latest batch's `loss` and `metrics`.
@@ -539,6 +542,8 @@ class Pipeline:
     def lr(self) -> float:
         """The learning rate. You can also set it, which keeps the rates that `param_groups` gave in proportion.
 
+        With several optimizers, it is the first one's, and the others' are kept in proportion too.
+
         It raises `ConfigError` if there is no optimizer, or if it is set to anything but a number from 0 up.
         """
         return self._launch.call(Worker.lr)
@@ -564,7 +569,8 @@ class Pipeline:
 
         Args:
             fn: `(modules, optimizer) -> result`. `modules` is a `ModuleDict` of the worker's modules under their
-                original names, which also has the root module's attributes. `optimizer` is None if there is none.
+                original names, which also has the root module's attributes. `optimizer` is what `optimizer=` has
+                returned, or None if there is none.
 
         Returns:
             Each worker's result, in the order of the global ranks.

@@ -16,7 +16,7 @@ from stagewise.estimate.update import needs_whole_parameters, update_on
 from stagewise.model import randomness
 from stagewise.model.choose import check_tensors, front_for
 from stagewise.model.state.tensors import Tensors
-from stagewise.options import Options
+from stagewise.options import OptimizerFactory, Options
 from stagewise.plan.amounts import read_bytes
 from stagewise.plan.costs.machine import GPU_JITTER, Machine
 from stagewise.plan.plan import Plan
@@ -54,7 +54,7 @@ def make_plan(
     schedule: str | Schedule = "auto",
     split: str | Sequence[int] | Sequence[str] = "auto",
     loss_fn: Callable[[Any, Any], Tensor] | None = None,
-    optimizer: Callable[[Any], torch.optim.Optimizer] | None = None,
+    optimizer: OptimizerFactory | None = None,
     recompute: str = "auto",
     memory_limit: float | str | Sequence[float | str] | None = None,
     replicas: int = 1,
@@ -86,7 +86,7 @@ def make_plan(
         schedule: A name such as `"1f1b"`, or an `sw.Schedule`. `"auto"` lets the planner choose.
         split: Where the stages begin. `"auto"` splits by estimated cost. `sw.Pipeline` lists the other choices.
         loss_fn: `(output, target) -> loss`. Without it, the model's own loss counts.
-        optimizer: `(parameters) -> Optimizer`. Without it, the optimizer's time and state are left out.
+        optimizer: `(parameters) -> Optimizer`, or a list of them. Without it, their time and state are left out.
         recompute: Activation recomputation. `"auto"` uses it only to fit in memory. The other choices are `"never"`,
             `"always"`, `"except_last"` and `"offload"`.
         memory_limit: The memory that the plan may use on each rank: bytes, text such as `"20GiB"`, or a list with one
@@ -137,7 +137,7 @@ def _machine(devices: list[Hardware], speeds: tuple[float, ...], options: Option
     cpu = torch.device("cpu")
     with torch.inference_mode(False), cpu, randomness.preserved([cpu]):
         update = update_on(devices[0], options.optimizer, trained)
-        whole_owners = options.grid().shard is not None and needs_whole_parameters(options.optimizer)
+        whole_owners = options.grid().shard is not None and needs_whole_parameters(options.optimizer, trained)
     workers, dp_size, tp_size = options.workers, options.replicas, options.tensor_parallel
     return Machine(
         speeds,

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import numbers
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -22,6 +22,8 @@ from stagewise.plan.plan import Plan
 from stagewise.plan.planner.layouts import Request
 from stagewise.plan.programs.streams import ASYNCHRONOUS, STASHING, Stream
 from stagewise.plan.schedule import Schedule
+
+OptimizerFactory = Callable[[Any], torch.optim.Optimizer | Sequence[torch.optim.Optimizer]]
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _CHOICES = {
@@ -62,7 +64,7 @@ class Options:
     split: Any
     loss_fn: Callable[[Any, Any], torch.Tensor] | None
     loss_weight: Callable[[Any], Any] | None
-    optimizer: Callable[[Any], torch.optim.Optimizer] | None
+    optimizer: OptimizerFactory | None
     lr_scheduler: Callable[[torch.optim.Optimizer], Any] | None
     param_groups: Callable[[str, Any], dict[str, Any] | None] | None
     keep_eval: tuple[str, ...]

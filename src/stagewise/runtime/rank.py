@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -107,13 +107,16 @@ class RankState:
 
     def _narrow(self) -> None:
         placement, optimization = self.model.param_placement, self.training.optimization
+        updated = {placement.parameters[name]: part for name, part in placement.updated.items()}
         if optimization:
-            edits = optimization.edits()
-            optimization.merge(edits, self.context.all_gather("the optimizer's groups", lambda: edits))
-            optimization.narrow({placement.parameters[name]: part for name, part in placement.updated.items()})
+            edits = [groups.edits() for groups in optimization.groups]
+            everyones = self.context.all_gather("the optimizer's groups", lambda: edits)
+            for index, groups in enumerate(optimization.groups):
+                groups.merge(edits[index], [worker[index] for worker in everyones])
+                groups.narrow(updated)
 
-    def _optimizer_state(self) -> dict[Tensor, Any]:
-        return self.training.optimization.optimizer.state if self.training.optimization else {}
+    def _optimizer_state(self) -> MutableMapping[Tensor, Any]:
+        return self.training.optimization.state() if self.training.optimization else {}
 
     def gradient_reducer(self) -> GradientReducer:
         """Return a reducer for one pass, or for one update of an asynchronous schedule."""
@@ -129,11 +132,9 @@ class RankState:
 
     def held_bytes(self) -> int:
         """Return the bytes that this worker's weights, buffers, gradients and optimizer state take at present."""
-        placement, optimization = self.model.param_placement, self.training.optimization
+        placement = self.model.param_placement
         gradients = [tensor.grad for tensor in placement.local.values()]
-        return bytes_in(
-            [placement.stored(), gradients, list(optimization.optimizer.state.values()) if optimization else []]
-        )
+        return bytes_in([placement.stored(), gradients, list(self._optimizer_state().values())])
 
     def modules(self) -> nn.ModuleDict:
         """Return this rank's modules, and the tensors that it holds outside them, under the unsplit model's names."""

@@ -116,7 +116,7 @@ class Worker:
             rank.begin_training()
         optimizer_trial.check_placement(rank)
         if options.asynchronous and self._training.optimization:
-            stash.check_optimizer(options.asynchronous, self._training.optimization.optimizer)
+            stash.check_optimizers(options.asynchronous, self._training.optimization.optimizers)
             asynchronous.check_ties(rank)
         self._initial_settings = saved_optimizer.settings(rank)
 
@@ -129,7 +129,7 @@ class Worker:
         owned: list[Any] = list(self._front.root.parameters()) if self._options.copy else []
         if rank := vars(self).get("_rank"):
             if rank.training.optimization:
-                owned.append(rank.training.optimization.optimizer)
+                owned += rank.training.optimization.optimizers
             # The traceback of an error that the caller has kept may still lead to these.
             for state in (rank.model, rank.training, rank):
                 vars(state).clear()
@@ -210,7 +210,7 @@ class Worker:
 
         # This also makes sure that nothing changes unless all workers make this call.
         self.context.all_gather_pp("optimizer_step", check)
-        for group, new in zip(optimization.optimizer.param_groups, settings or (), strict=False):
+        for group, new in zip(optimization.param_groups, settings or (), strict=False):
             group.update(new)
         optimizer_trial.check_placement(self._rank)
         return self._update()

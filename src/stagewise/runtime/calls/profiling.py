@@ -65,7 +65,7 @@ def profile(rank: RankState, first: StepInputs, prepare: Callable[[], StepInputs
         steps = sorted((timed_step() for _ in range(_TIMED)), key=lambda ranks: max(spans[-1].end for spans in ranks))
         with Meter(context.device) as meter:
             gradient_bytes = step()
-        state_bytes = bytes_in(list(optimization.optimizer.state.values())) if optimization else 0
+        state_bytes = bytes_in(list(optimization.state().values())) if optimization else 0
         weight_bytes = bytes_in(placement.stored())
         pooled = rank.partition.grad_pool.bytes
         gradient_bytes = min(max(gradient_bytes, pooled), meter.peak + pooled)

@@ -37,16 +37,15 @@ class Backup(Rollback):
         self._gradients = [(parameter, parameter.grad) for parameter in placement.local.values()]
         tensors = [gradient for _, gradient in self._gradients if gradient is not None and copy_gradients]
         if optimization:
-            optimizer = optimization.optimizer
-            stores += [vars(optimizer), optimizer.state, *optimizer.state.values(), *optimizer.param_groups]
-            if optimization.scheduler is not None:
-                stores.append(vars(optimization.scheduler))
+            stores += [*optimization.stores(), *optimization.param_groups]
+            stores += [entry for optimizer in optimization.optimizers for entry in optimizer.state.values()]
+            stores += map(vars, [*optimization.optimizers, *optimization.schedulers])
             present = [placement.parameters[name] for name, _ in placement.present(placement.parameters)]
             tensors += [parameter for parameter in present if parameter.requires_grad]
             tensors += [
                 shard for name, shard in placement.stored_shards().items() if placement.parameters[name].requires_grad
             ]
-            tensors += tensors_in(list(optimizer.state.values()))
+            tensors += tensors_in(list(optimization.state().values()))
         super().__init__(model, mutable.Watch(stores))
         self._copies = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
 

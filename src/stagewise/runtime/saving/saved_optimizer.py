@@ -2,6 +2,9 @@
 
 `Optimizer.state_dict` numbers the parameters, and the numbers change with the plan. `load_state_dict` also rounds all
 state to the parameter's dtype. So the state is read and written directly, by parameter name.
+
+Several optimizers are stored like one that has all their groups. Their other keys, and their schedulers' states, are
+lists.
 """
 
 import copy
@@ -16,7 +19,7 @@ from stagewise.checkpoint.manifest import Checkpoint, Sections
 from stagewise.errors import ConfigError, listing
 from stagewise.model.state.gradients import laid_out_like
 from stagewise.runtime.local_model import LocalModel
-from stagewise.runtime.optim.optimizer import Optimization
+from stagewise.runtime.optim.optimizer import Optimization, kind_of
 from stagewise.runtime.rank import RankState
 from stagewise.values.nested import leaves, map_tensors
 
@@ -43,7 +46,7 @@ def groups(model: LocalModel, optimization: Optimization) -> list[ParamGroup]:
             [names[id(parameter)] for parameter in group["params"]],
             {key: value for key, value in group.items() if key != "params"},
         )
-        for group in optimization.optimizer.param_groups
+        for group in optimization.param_groups
     ]
 
 
@@ -53,12 +56,13 @@ def settings(rank: RankState) -> dict[str, str]:
     if optimization is None:
         return {}
     values: dict[str, Any] = {}
-    for index, group in enumerate(optimization.optimizer.param_groups):
+    for index, group in enumerate(optimization.param_groups):
         place = f" of parameter group {index}" if index else ""
         values |= {f"{key}{place}": value for key, value in group.items() if key not in _NOT_SETTINGS}
-    if optimization.scheduler is not None:
+    for index, scheduler in enumerate(optimization.schedulers):
+        owner = f"scheduler {index}" if index else "the scheduler"
         try:
-            values |= {f"the scheduler's {key}": value for key, value in optimization.scheduler.state_dict().items()}
+            values |= {f"{owner}'s {key}": value for key, value in scheduler.state_dict().items()}
         except Exception as error:  # a pipeline that never saves needs no `state_dict`
             logger.debug("The scheduler's settings are not recorded, since its state_dict fails: %r", error)
     texts = {}
@@ -76,30 +80,34 @@ def sections(model: LocalModel, optimization: Optimization, views: Sequence[list
 
     Each worker writes the state of the parameters that it owns, and global rank 0 writes everything else.
     """
-    optimizer, scheduler, owned = optimization.optimizer, optimization.scheduler, model.param_placement.owned()
-    state = {name: optimizer.state[tensor] for name, tensor in owned.items() if tensor in optimizer.state}
+    optimizers, schedulers, owned = optimization.optimizers, optimization.schedulers, model.param_placement.owned()
+    state = {name: item.state[tensor] for name, tensor in owned.items() for item in optimizers if tensor in item.state}
     if model.context.global_rank > 0:
         return {"optimizer_state": state}
-    if scheduler is not None and not hasattr(scheduler, "load_state_dict"):
-        raise ConfigError(f"Nothing was saved: give the scheduler {_kind(scheduler)} state_dict and load_state_dict.")
-    extras = {key: value for key, value in optimizer.state_dict().items() if key not in ("state", "param_groups")}
+    if kind := kind_of(scheduler for scheduler in schedulers if not hasattr(scheduler, "load_state_dict")):
+        raise ConfigError(f"Nothing was saved: give the scheduler {kind} state_dict and load_state_dict.")
+    extras = [
+        {key: value for key, value in optimizer.state_dict().items() if key not in ("state", "param_groups")}
+        for optimizer in optimizers
+    ]
+    scheduler_states = [scheduler.state_dict() for scheduler in schedulers]
     counts = [len(view) for view in views]
     if len(set(counts)) > 1:
         raise ConfigError(f"Nothing was saved: the ranks have {listing(counts)} parameter groups. Give each the same.")
     merged = [_merged_group(model, index, [view[index] for view in views]) for index in range(counts[0])]
     return {
         "optimizer_state": state,
-        "optimizer": {"class": _kind(optimizer), "groups": merged, "other": extras},
-        "scheduler": {} if scheduler is None else {"class": _kind(scheduler), "state": scheduler.state_dict()},
+        "optimizer": {"class": kind_of(optimizers), "groups": merged, "other": _stored(extras)},
+        "scheduler": {"class": kind_of(schedulers), "state": _stored(scheduler_states)} if schedulers else {},
     }
 
 
 def check(model: LocalModel, optimization: Optimization, checkpoint: Checkpoint) -> None:
     """Refuse a checkpoint of another optimizer or scheduler, and verify the checksums of what this worker will load."""
-    for section, live in (("optimizer", optimization.optimizer), ("scheduler", optimization.scheduler)):
+    for section, live in (("optimizer", optimization.optimizers), ("scheduler", optimization.schedulers)):
         kind = checkpoint.read(section, "class")
-        if kind != _kind(live):
-            raise _misfit(checkpoint, f"its {section} is {kind}, but the pipeline's is {_kind(live)}")
+        if kind != kind_of(live):
+            raise _misfit(checkpoint, f"its {section} is {kind}, but the pipeline's is {kind_of(live)}")
     saved, views = checkpoint.read("optimizer", "groups"), groups(model, optimization)
     if len(saved) != len(views):
         raise _misfit(checkpoint, f"it has {len(saved)} parameter groups, but the pipeline has {len(views)}")
@@ -108,25 +116,38 @@ def check(model: LocalModel, optimization: Optimization, checkpoint: Checkpoint)
             raise _misfit(checkpoint, f"parameter group {index} differs in {listing(sorted(differing))}")
     checkpoint.check("optimizer", ["other"])
     checkpoint.check("optimizer_state", model.param_placement.updated, model.param_placement.region)
-    if optimization.scheduler is not None:
-        _check_scheduler(optimization.scheduler, checkpoint)
+    for scheduler, state in _paired(optimization.schedulers, checkpoint.read("scheduler", "state")):
+        _check_scheduler(scheduler, state, checkpoint)
 
 
 def load(model: LocalModel, optimization: Optimization, checkpoint: Checkpoint) -> None:
-    """Load the scheduler, the groups' settings, and the state of the parameters that this worker updates."""
-    optimizer = optimization.optimizer
-    if extras := checkpoint.read("optimizer", "other"):
-        optimizer.load_state_dict(optimizer.state_dict() | extras)
-    optimizer.state.clear()
-    if optimization.scheduler is not None:
-        optimization.scheduler.load_state_dict(checkpoint.read("scheduler", "state"))
+    """Load the schedulers, the groups' settings, and the state of the parameters that this worker updates."""
+    for optimizer, extras in _paired(optimization.optimizers, checkpoint.read("optimizer", "other")):
+        if extras:
+            optimizer.load_state_dict(optimizer.state_dict() | extras)
+        optimizer.state.clear()
+    for scheduler, state in _paired(optimization.schedulers, checkpoint.read("scheduler", "state")):
+        scheduler.load_state_dict(state)
+    live = [(optimizer, group) for optimizer in optimization.optimizers for group in optimizer.param_groups]
     saved_groups = checkpoint.read("optimizer", "groups")
-    for group, view, saved in zip(optimizer.param_groups, groups(model, optimization), saved_groups, strict=True):
+    for (optimizer, group), view, saved in zip(live, groups(model, optimization), saved_groups, strict=True):
         group.update({key: _on_device_of(group.get(key), value) for key, value in saved["settings"].items()})
         for name, parameter in zip(view.parameters, group["params"], strict=True):
             state = checkpoint.read("optimizer_state", name, model.param_placement.region(name))
             if state is not None:
                 optimizer.state[parameter] = _placed(state, parameter, group)
+
+
+def _stored(values: list[Any]) -> Any:
+    """Return the entry that holds a value for each optimizer or scheduler. A single value is stored as it is."""
+    return values[0] if len(values) == 1 else values
+
+
+def _paired(owners: list[Any], entry: Any) -> list[tuple[Any, Any]]:
+    """Undo `_stored`: return each optimizer or scheduler with its value."""
+    if len(owners) > 1:
+        return list(zip(owners, entry, strict=True))
+    return [(owner, entry) for owner in owners]
 
 
 def _merged_group(model: LocalModel, index: int, views: list[ParamGroup]) -> dict[str, Any]:
@@ -143,9 +164,9 @@ def _merged_group(model: LocalModel, index: int, views: list[ParamGroup]) -> dic
     return {"parameters": [name for name in model.tensors if name in members], "settings": views[0].settings}
 
 
-def _check_scheduler(scheduler: Any, checkpoint: Checkpoint) -> None:
+def _check_scheduler(scheduler: Any, saved: Any, checkpoint: Checkpoint) -> None:
     """Let the scheduler load the saved state and then its own again, since only it knows whether a state fits."""
-    current, saved = copy.deepcopy(scheduler.state_dict()), checkpoint.read("scheduler", "state")
+    current = copy.deepcopy(scheduler.state_dict())
     try:
         scheduler.load_state_dict(saved)
     except Exception as error:
@@ -165,11 +186,6 @@ def _placed(state: dict[Any, Any], parameter: Tensor, group: dict[str, Any]) -> 
 def _on_device_of(old: Any, new: Any) -> Any:
     """Return the new value of a setting, on the old value's device if both are tensors."""
     return new.to(old.device) if isinstance(old, Tensor) and isinstance(new, Tensor) else new
-
-
-def _kind(value: object) -> str | None:
-    """Return the class name that a checkpoint stores for an optimizer or a scheduler, or None if there is none."""
-    return None if value is None else type(value).__name__
 
 
 def _misfit(checkpoint: Checkpoint, fault: str) -> ConfigError:

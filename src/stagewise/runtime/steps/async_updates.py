@@ -87,11 +87,11 @@ class AsyncUpdates:
     def step_scheduler_until(self, batches: int) -> None:
         """Step the learning rate scheduler until it has stepped once for each of that many batches."""
         owed, self.scheduled = batches - self.scheduled, batches
-        if self._optimization.scheduler is not None:
+        if self._optimization.schedulers:
             with warnings.catch_warnings():  # a batch may well end before the first update
                 warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
                 for _ in range(owed):
-                    self._optimization.scheduler.step()
+                    self._optimization.step_schedulers()
 
     @contextlib.contextmanager
     def _forbidding_writes(self, microbatch: int) -> Iterator[None]:
@@ -115,5 +115,5 @@ class AsyncUpdates:
             self.overflows.add(self._loss_scales[microbatch])
         else:
             self._rank.rng_key(dp_rank=0).reseed(f"optimizer {microbatch}")
-            self._optimization.optimizer.step()
+            self._optimization.step()
         gradients.pop_all(parameters)

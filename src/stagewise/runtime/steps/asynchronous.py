@@ -66,7 +66,7 @@ class AsyncStream:
         """The last rank's learning rate. The other ranks' schedulers lag behind."""
         self._checker = Checker(context.pp_size, self._edges)
         parameters = rank.model.param_placement.parameters
-        self._stash = WeightStash(self._stream, context.pp_rank, parameters, optimization.optimizer)
+        self._stash = WeightStash(self._stream, context.pp_rank, parameters, optimization.optimizers[0])
         self._updates = AsyncUpdates(rank, self._stash)
         self._executor = Executor(context, changes=self._updates)
         self._unfinished: dict[int, passes.Pass] = {}
@@ -89,7 +89,7 @@ class AsyncStream:
             self._run_window(start, {start: batch})
             loss, metrics, _ = batch.conclude(self._finish, before.snapshot, keep=True)
             rank.partition.state_checks.end(None, before, step_inputs.counts, audit=False, keep=True)
-        if self._optimization.scheduler is not None:
+        if self._optimization.schedulers:
             self.lr = rank.context.all_gather("the learning rate", lambda: self._optimization.lr)[-1]
         return StepResult(loss, None, self._note_overflows(fed=True), metrics)
 

@@ -24,7 +24,7 @@ from stagewise.model import randomness
 from stagewise.model.randomness import RngKey
 from stagewise.model.state import absent, blueprint
 from stagewise.runtime.local_model import LocalModel
-from stagewise.runtime.optim.optimizer import Optimization, groups_of
+from stagewise.runtime.optim.optimizer import Optimization, all_groups, groups_of, kind_of, listed, set_mode
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.tracking.variables import preserved, variables
 
@@ -50,7 +50,7 @@ def check(rank: RankState) -> None:
     """
     model, context, optimization = rank.model, rank.context, rank.training.optimization
     assert optimization is not None
-    count = sum(len(group["params"]) for group in optimization.optimizer.param_groups)
+    count = sum(len(group["params"]) for group in optimization.param_groups)
     is_divided = context.pp_size > 1 or model.param_placement.shard is not None
     may_couple = count > 1 and is_divided and not optimization.is_stock
     # With survey=False, a prebuilt optimizer is one that each process has made for its own stage.
@@ -66,13 +66,13 @@ def check_placement(rank: RankState) -> None:
         return
 
     def updated() -> set[str]:
-        members = {id(parameter) for group in optimization.optimizer.param_groups for parameter in group["params"]}
+        members = {id(parameter) for group in optimization.param_groups for parameter in group["params"]}
         return {name for name, weight in placement.updated.items() if weight.requires_grad and id(weight) in members}
 
     shares = [share for share in rank.context.all_gather("optimizer=", updated) if share]
     if any(share != shares[0] or share & placement.tensor_parallel.cuts.keys() for share in shares):
         raise ConfigError(
-            f"{type(optimization.optimizer).__name__} couples its parameters: in a trial, the update of one depended "
+            f"{kind_of(optimization.optimizers)} couples its parameters: in a trial, the update of one depended "
             "on the others, as it does with a global gradient norm or step size. But each worker updates only its "
             "own. To clip by the global norm, switch that off in the optimizer and give clip_norm=. Otherwise use an "
             "optimizer that treats each parameter by itself, such as AdamW, or ranks=1 with replicas= and no shard=."
@@ -81,7 +81,7 @@ def check_placement(rank: RankState) -> None:
 
 def _couples(model: LocalModel, optimization: Optimization) -> bool:
     """Return whether the optimizer couples its parameters. Refuse one that cannot update tensor-parallel shards."""
-    kind = type(optimization.optimizer).__name__
+    kind = kind_of(optimization.optimizers)
     try:
         trial = _Trial(model, optimization)
         coupled = any(trial.depends_on_rest(dict.fromkeys(trial.names[first::2], ())) for first in (0, 1))
@@ -105,20 +105,21 @@ class _Trial:
     """Runs copies of the user's optimizer on small stand-ins. The constructor makes the undisturbed run."""
 
     def __init__(self, model: LocalModel, optimization: Optimization) -> None:
-        options, optimizer, root = model.options, optimization.optimizer, model.front.root
+        options, optimizers, root = model.options, optimization.optimizers, model.front.root
         self._device = model.context.device
         self._parameters, self._cuts = model.tensors.parameters, model.param_placement.tensor_parallel.cuts
         self._steps = _FEW_STEPS if optimization.is_stock else _MANY_STEPS
-        self._groups = _names_by_group(optimizer, self._parameters)
+        self._groups = _names_by_group(optimizers, self._parameters)
         self._sparse = {id(module.weight) for module in root.modules() if getattr(module, "sparse", None) is True}
         # Pickling drops the attributes that an optimizer has added. `step` is left out, as a scheduler has patched it.
-        attributes = {
-            key: value for key, value in vars(optimizer).items() if optimization.is_prebuilt and key != "step"
-        }
+        attributes = [
+            {key: value for key, value in vars(optimizer).items() if optimization.is_prebuilt and key != "step"}
+            for optimizer in optimizers
+        ]
         # The factory and the parameters are copied together, so a factory that refers to the model finds the stand-ins.
         copied = options.optimizer, options.param_groups, self._parameters, attributes
         self._blueprint = blueprint.for_this_process(copied, model.tensors, root.modules())
-        self._variables = variables(nn.Module(), [options.optimizer, options.param_groups, type(optimizer)])
+        self._variables = variables(nn.Module(), [options.optimizer, options.param_groups, *map(type, optimizers)])
         self.names = self._sample()
         """The parameters that are tried."""
         self._draws = False
@@ -206,7 +207,7 @@ class _Trial:
         # Every run starts from the same state of the generators and of the user's variables, and leaves no trace.
         with randomness.preserved([self._device]), preserved(self._variables), warnings.catch_warnings(action="ignore"):
             RngKey(("trial",), self._device).reseed("optimizer")
-            optimizer, weights = self._build({name: starts[name] for name in names})
+            optimizers, weights = self._build({name: starts[name] for name in names})
             for step, size in enumerate(sizes if alone else [*sizes, *_SURGE]):
                 for name in self.names:
                     noise = normal(name)
@@ -215,7 +216,8 @@ class _Trial:
                         is_sparse = id(self._parameters[name]) in self._sparse
                         weights[name].grad = gradient.to_sparse(1) if is_sparse else gradient
                 try:
-                    self._step(optimizer, step)
+                    for optimizer in optimizers:
+                        self._step(optimizer, step)
                 except Exception as error:
                     if step < steps:
                         raise
@@ -239,8 +241,8 @@ class _Trial:
             optimizer.step()
         self._draws |= detector.seen or state_before != randomness.python_numpy_state()
 
-    def _build(self, starts: dict[str, Tensor]) -> tuple[Optimizer, dict[str, Tensor]]:
-        """Return a new optimizer for only the stand-ins in `starts`, with those values, and all stand-ins by name."""
+    def _build(self, starts: dict[str, Tensor]) -> tuple[list[Optimizer], dict[str, Tensor]]:
+        """Return new optimizers for only the stand-ins in `starts`, with those values, and all stand-ins by name."""
         factory, param_groups, weights, attributes = self._blueprint.build(blueprint.copier(self._device))
 
         def shrink() -> None:
@@ -255,25 +257,26 @@ class _Trial:
                 absent.fill(weight, torch.zeros((), dtype=weight.dtype, device=self._device).expand(weight.shape))
         else:
             shrink()
-        optimizer = factory(groups_of(param_groups, weights))
-        if _names_by_group(optimizer, weights) != self._groups:  # it may be the user's own, which must not step
+        optimizers = listed(factory(groups_of(param_groups, weights)))
+        if _names_by_group(optimizers, weights) != self._groups:  # it may be the user's own, which must not step
             raise ValueError("It has other parameters than it was given.")
-        vars(optimizer).update(attributes)
         shrink()
-        for name in starts:
-            state = optimizer.state.get(weights[name], {})
-            for key, value in state.items():  # some optimizers make their state in the constructor
-                if isinstance(value, Tensor) and value.shape == self._parameters[name].shape:
-                    state[key] = value[tuple(map(slice, starts[name].shape))].clone()
-        # The initial rate may be too small to show anything, as before a warm-up.
-        rate = max([0.01, *(float(group.get("lr") or 0) for group in optimizer.param_groups)])
-        for group, names in zip(optimizer.param_groups, self._groups, strict=True):
+        for optimizer, added in zip(optimizers, attributes, strict=True):
+            vars(optimizer).update(added)
+            for name in starts:
+                state = optimizer.state.get(weights[name], {})
+                for key, value in state.items():  # some optimizers make their state in the constructor
+                    if isinstance(value, Tensor) and value.shape == self._parameters[name].shape:
+                        state[key] = value[tuple(map(slice, starts[name].shape))].clone()
+            # The initial rate may be too small to show anything, as before a warm-up.
+            rate = max([0.01, *(float(group.get("lr") or 0) for group in optimizer.param_groups)])
+            for group in optimizer.param_groups:
+                if group.get("lr") is not None:
+                    group["lr"] = rate
+        for group, names in zip(all_groups(optimizers), self._groups, strict=True):
             group["params"][:] = [weights[name] for name in names if name in starts]
-            if group.get("lr") is not None:
-                group["lr"] = rate
-        if callable(train := getattr(optimizer, "train", None)):  # schedule-free optimizers have modes
-            train()
-        return optimizer, weights
+        set_mode(optimizers, training=True)
+        return optimizers, weights
 
 
 class _RandomOpDetector(private.DispatchMode):
@@ -286,9 +289,9 @@ class _RandomOpDetector(private.DispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-def _names_by_group(optimizer: Optimizer, weights: dict[str, Tensor]) -> list[list[str]]:
+def _names_by_group(optimizers: list[Optimizer], weights: dict[str, Tensor]) -> list[list[str]]:
     names = {id(weight): name for name, weight in weights.items()}
-    return [[names.get(id(weight), "") for weight in group["params"]] for group in optimizer.param_groups]
+    return [[names.get(id(weight), "") for weight in group["params"]] for group in all_groups(optimizers)]
 
 
 def _ends(names: list[str], count: int) -> list[str]:

@@ -88,7 +88,9 @@ def step(rank: RankState, scheduling: bool = True) -> float:
             if limit is not None:
                 gradients.clip(placement.local.values(), norm, limit)
             rank.rng_key(dp_rank=0).reseed("optimizer")
-            (optimization if scheduling else optimization.optimizer).step()
+            optimization.step()
+            if scheduling:
+                optimization.step_schedulers()
         return square, gradients.pop_all(placement.local).keys() - changed
 
     with ties.afterwards(lambda: ties.spread(placement, context, changed)):

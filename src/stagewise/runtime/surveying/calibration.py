@@ -4,17 +4,20 @@ import math
 import os
 import socket
 import statistics
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from stagewise.model.state import gradients
+from stagewise.options import OptimizerFactory
 from stagewise.parallel.context import ParallelContext
 from stagewise.plan.costs.machine import CPU_JITTER, GPU_JITTER, Machine, Update
+from stagewise.runtime.optim.optimizer import all_groups, listed, set_mode
 from stagewise.runtime.surveying.failures import MayFail
 from stagewise.runtime.surveying.measure import empty_backward, quickest
 from stagewise.runtime.tracking.meter import Meter
@@ -91,7 +94,7 @@ def machine(
     )
 
 
-def update(factory: Callable[[Any], torch.optim.Optimizer] | None, weights: Sequence[Tensor], frugal: bool) -> Update:
+def update(factory: OptimizerFactory | None, weights: Sequence[Tensor], frugal: bool) -> Update:
     """Measure the user's optimizer on stand-ins for the trained `weights`. If it refuses them, assume Adam's memory.
 
     A large stand-in overflows the caches as the real weights do, but it takes several times its size in memory. So
@@ -103,24 +106,50 @@ def update(factory: Callable[[Any], torch.optim.Optimizer] | None, weights: Sequ
     side = math.isqrt(min(sum(map(Tensor.numel, weights)) // (64 if frugal else 2), 2 * _SAMPLE) + 64) + 1
     size = side * side * like.dtype.itemsize
     with MayFail("The optimizer refuses stand-in weights, so planning assumes that it takes Adam's memory"):
-        overhead, _, _ = _try_optimizer(factory, like, side=2, count=8)
-        seconds, state, scratch = _try_optimizer(factory, like, side, count=1)
+        overhead, _, _ = _try_optimizer(factory, weights, side=2, count=8)
+        seconds, state, scratch = _try_optimizer(factory, weights, side, count=1)
         byte_seconds = max(0.0, seconds - overhead) / size
         return Update(overhead / 8, byte_seconds, round(state / size, 2), round(scratch / size, 2), like.is_cuda)
     return Update(state=2.0, scratch=2.0, together=like.is_cuda)
 
 
-def _try_optimizer(factory: Callable[[Any], Any], like: Tensor, side: int, count: int) -> tuple[float, int, int]:
+def with_other_ndims(matrices: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
+    """Return the matrices that stand in for `weights`, and a tiny parameter for each other `ndim` among the weights.
+
+    A factory may sort its parameters by `ndim`, and an optimizer refuses an empty list. The tiny parameters have no
+    gradients, and so cost nothing.
+    """
+    ndims = sorted({weight.ndim for weight in weights} - {2})
+    return [*matrices, *(nn.Parameter(matrices[0].new_ones((2,) * ndim)) for ndim in ndims)]
+
+
+def optimizers_for(factory: OptimizerFactory, parameters: Sequence[Tensor]) -> list[torch.optim.Optimizer]:
+    """Build the user's optimizers on stand-in parameters, and make them ready to step."""
+    with warnings.catch_warnings(action="ignore"):  # they would be about the stand-ins
+        optimizers = listed(factory(list(parameters)))
+    if {id(p) for group in all_groups(optimizers) for p in group["params"]} - set(map(id, parameters)):
+        raise ValueError("The optimizer would train other parameters than it was given.")
+    set_mode(optimizers, training=True)
+    return optimizers
+
+
+def _try_optimizer(
+    factory: OptimizerFactory, weights: Sequence[Tensor], side: int, count: int
+) -> tuple[float, int, int]:
     """Train `count` square matrices. Return a step's seconds, the bytes of the state, and the temporary bytes."""
+    like = max(weights, key=Tensor.numel)
     parameters = [nn.Parameter(torch.ones(side, side, dtype=like.dtype, device=like.device)) for _ in range(count)]
     for parameter in parameters:
         parameter.grad = torch.ones_like(parameter)
+    given = with_other_ndims(parameters, weights)
+
+    def step() -> list[object]:
+        return [optimizer.step() for optimizer in optimizers]
+
     with Meter() as meter:
-        optimizer = factory(parameters)
-        if {id(p) for group in optimizer.param_groups for p in group["params"]} - set(map(id, parameters)):
-            raise ValueError("The optimizer would train other parameters than it was given.")
-        optimizer.step()
-    seconds = quickest(like.device, lambda: (gradients.squared_norm(parameters), optimizer.step()))
+        optimizers = optimizers_for(factory, given)
+        step()
+    seconds = quickest(like.device, lambda: (gradients.squared_norm(parameters), step()))
     return seconds, meter.live, meter.peak - meter.live
 
 

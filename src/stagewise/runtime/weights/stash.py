@@ -27,10 +27,17 @@ _PREDICTING = {
 """The schedules that predict weights: the optimizer's setting that each needs, and two phrases for the error."""
 
 
-def check_optimizer(schedule: str, optimizer: torch.optim.Optimizer) -> None:
-    """Refuse an optimizer that lacks the state from which the schedule predicts weights."""
-    if schedule in _PREDICTING and not all(group.get(_PREDICTING[schedule][0]) for group in optimizer.param_groups):
-        raise _cannot_predict(schedule, optimizer)
+def check_optimizers(schedule: str, optimizers: list[torch.optim.Optimizer]) -> None:
+    """Refuse optimizers other than a single one with the state from which the schedule predicts weights, if it does."""
+    if schedule not in _PREDICTING:
+        return
+    if len(optimizers) > 1:
+        raise ConfigError(
+            f"{schedule} predicts the weights from one optimizer's state, but optimizer= returned {len(optimizers)}. "
+            "Return one, or use another schedule."
+        )
+    if not all(group.get(_PREDICTING[schedule][0]) for group in optimizers[0].param_groups):
+        raise _cannot_predict(schedule, optimizers[0])
 
 
 class WeightStash(WeightProvider):
