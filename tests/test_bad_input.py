@@ -34,7 +34,6 @@ import stagewise as sw
         ({"optimizer": sgd(dense().parameters())}, "optimizer=lambda parameters"),
         ({"optimizer": lambda _: sgd(dense().parameters())}, "not the pipeline's"),
         ({"optimizer": torch.optim.LBFGS}, "LBFGS"),
-        ({"optimizer": sgd, "lr_scheduler": torch.optim.lr_scheduler.ReduceLROnPlateau}, "pipe.lr"),
         ({"lr_scheduler": lambda optimizer: None}, "needs an optimizer"),
         ({"loss_fn": nn.MSELoss}, r"MSELoss\(\)"),
         ({"copy": False, "launch": "local"}, "copy_to"),

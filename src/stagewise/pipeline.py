@@ -99,7 +99,7 @@ class Pipeline:
             that have no parameter in common. An optimizer that couples its parameters, by a global norm or step size,
             is refused unless one worker updates all that are trained.
         lr_scheduler: `(optimizer) -> scheduler`, which is called for each optimizer. The scheduler is stepped with the
-            optimizer.
+            optimizer, except for a `ReduceLROnPlateau`, which `scheduler_step` or `fit`'s evaluation steps.
         param_groups: `(name, parameter) -> dict` of optimizer settings for that parameter, or None for the defaults.
         keep_eval: The names of modules that stay in eval mode during training. If `model` is in train mode, its modules
             that are in eval mode stay so anyway, except in a transformers model with trainable weights. A model that is
@@ -398,6 +398,24 @@ class Pipeline:
             RankError: The optimizer failed on a rank.
         """
         return self._launch.call(Worker.optimizer_step, settings)
+
+    def scheduler_step(self, value: float | Tensor) -> None:
+        """Step a `ReduceLROnPlateau` scheduler on a metric. `fit` does this by itself after each evaluation.
+
+        Example:
+            pipe.scheduler_step(pipe.eval_step(x, target=y))
+
+        Args:
+            value: The metric, such as a validation loss. Under torchrun, every process must give the same.
+
+        Raises:
+            ConfigError: The value is not a number, or the pipeline has no `ReduceLROnPlateau`.
+        """
+        with self._launch.uninterrupted("scheduler_step"):
+            number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+            if not isinstance(number, numbers.Real):
+                raise ConfigError(f"value={value!r} is not a number. Give one, such as a validation loss.")
+            self._launch.call(Worker.scheduler_step, float(number))
 
     def zero_grad(self) -> None:
         """Drop the pending gradients."""
@@ -707,6 +725,7 @@ class Pipeline:
         eval_every: int | None = None,
         on_step: Callable[[StepReport], object] | None = None,
         on_eval: Callable[[EvalReport], object] | None = None,
+        monitor: str | None = "loss",
         checkpoints: str | os.PathLike[str] | None = None,
         save_every: int | None = 500,
         keep: int | None = 2,
@@ -735,6 +754,8 @@ class Pipeline:
                 If it returns `True`, the run ends.
             on_eval: Called after each evaluation with a report of `step`, `loss` and `metrics`. If it returns `True`,
                 the run ends.
+            monitor: What a `ReduceLROnPlateau` scheduler steps on after each evaluation: `"loss"`, or the name of a
+                metric of `sw.log_metric`. With None, you call `scheduler_step` yourself.
             checkpoints: The folder to save to and resume from.
             save_every: The steps between saves. `fit` also saves at the start and at the end.
             keep: How many checkpoints stay, as for `save`.
@@ -754,9 +775,8 @@ class Pipeline:
                 after a failed step.
         """
         path = None if checkpoints is None else absolute(checkpoints)
-        settings = Settings(
-            steps, epochs, eval_every, on_step, on_eval, path, save_every, keep, background, extra, restarts, progress
-        )
+        callbacks, saving = (on_step, on_eval), (path, save_every, keep, background, extra)
+        settings = Settings(steps, epochs, eval_every, *callbacks, monitor, *saving, restarts, progress)
         self._send_changes()
         return Run(self, self._launch, self._options, settings, self._restart, self._history).fit(data, eval_data)
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from stagewise.errors import ConfigError
+from stagewise.errors import ConfigError, unknown
 from stagewise.fit.callers import Callers
 from stagewise.fit.cursor import Cursor
 from stagewise.fit.data import Data, Item
@@ -31,6 +31,8 @@ class Loop:
     """Saves a checkpoint. Its argument says whether the save may go on in the background."""
     check_weights: Callable[[], None]
     """Raises if training has made the weights NaN or infinite."""
+    monitor: str | None
+    """The name of what the scheduler steps on after each evaluation, if it steps on a metric."""
     stopped: bool = False
     """Whether a callback has asked to end the run."""
 
@@ -107,6 +109,11 @@ class Loop:
         means = {name: sums[name] / (weight or 1) for name, weight in weights.items()}
         metrics = {name: mean for name, mean in means.items() if name is not None}
         report = EvalReport(self.position.step, means[None], metrics)
+        if self.monitor is not None:
+            values = metrics | {"loss": report.loss}
+            if self.monitor not in values:
+                raise ConfigError(unknown("monitor", self.monitor, values))
+            self.pipe.scheduler_step(values[self.monitor])
         self.position.evaluation = dataclasses.asdict(report)
         self.bar.evaluated(report)
         self._run_callback("on_eval", self.settings.on_eval, report)

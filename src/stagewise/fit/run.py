@@ -179,7 +179,7 @@ class Run:
             self._restart(start.folder)
         with self._workers_ignoring_sigterm():
             self._pipe.wait_for_save()
-            options = self._recorded_options()
+            options, monitor = self._recorded_options(), self._monitor()
             if self._path and start is None:
                 choose = functools.partial(resuming.choose, self._path, self._history, self._pipe.steps, options)
                 start = self._callers.broadcast("finding a checkpoint", choose)
@@ -198,8 +198,23 @@ class Run:
                     self._bar,
                     self._save,
                     self._check_weights,
+                    monitor,
                 ).run()
         return cursor.position
+
+    def _monitor(self) -> str | None:
+        """Return the name of what the scheduler is to step on after each evaluation, or None if it is not to."""
+        monitor, modes = self._settings.monitor, self._launch.call(Worker.plateau_modes)
+        if monitor is None or not modes:
+            return None
+        remedy = "or give monitor=None and call scheduler_step yourself."
+        if self._eval_data is None:
+            raise ConfigError(f"fit steps ReduceLROnPlateau after each evaluation. Add eval_data=, {remedy}")
+        if monitor == "loss" and "max" in modes:
+            raise ConfigError(
+                f'ReduceLROnPlateau has mode="max", but would step on the loss. Name a metric with monitor=, {remedy}'
+            )
+        return monitor
 
     def _recorded_options(self) -> dict[str, str]:
         """Return the options that must stay the same within a run. Functions cannot be compared, so are left out."""

@@ -23,6 +23,7 @@ class Settings:
     eval_every: int | None
     on_step: Callable[[StepReport], object] | None
     on_eval: Callable[[EvalReport], object] | None
+    monitor: str | None
     checkpoints: Path | None
     save_every: int | None
     keep: int | None
@@ -48,7 +49,7 @@ class Settings:
 
     def summary(self) -> dict[str, str]:
         """Return, as text, the options that all processes of a job must agree on."""
-        return {name: str(getattr(self, name)) for name in (*_MINIMUMS, "checkpoints", "background")}
+        return {name: str(getattr(self, name)) for name in (*_MINIMUMS, "monitor", "checkpoints", "background")}
 
     def _mistakes(self) -> Iterator[str]:
         for name, minimum in _MINIMUMS.items():
@@ -58,5 +59,7 @@ class Settings:
         for name in ("on_step", "on_eval"):
             if (value := getattr(self, name)) is not None and not callable(value):
                 yield f"{name} must be a function, but is a {type(value).__name__}. Write {name}=lambda report: ..."
+        if not isinstance(self.monitor, str | None):
+            yield f'monitor={self.monitor!r} is not a name. Give "loss", the name of a metric, or None.'
         if self.extra is not None and type(self.extra) is not dict:
             yield f"extra is a {type(self.extra).__name__}. Give a dict, which fit can fill again when it resumes."

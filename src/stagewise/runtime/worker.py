@@ -328,6 +328,18 @@ class Worker:
         self.context.check_same("the learning rate", rates, "Set the same.")
         self._optimization("lr").lr = rate
 
+    def scheduler_step(self, value: float) -> None:
+        """Give a metric to the schedulers that step on one."""
+        if not (schedulers := self._optimization("scheduler_step").on_plateau):
+            raise ConfigError(
+                "scheduler_step is for ReduceLROnPlateau, which lr_scheduler= has not returned. Leave the call out, "
+                "since any other scheduler steps with the optimizer."
+            )
+        values = self.context.all_gather("scheduler_step", lambda: {"value": repr(value)})
+        self.context.check_same("the scheduler's metric", values, "Give each the same.")
+        for scheduler in schedulers:
+            scheduler.step(value)
+
     def on_ranks(self, function: Callable[[Any, Any], Any]) -> tuple[Any, list[Change]]:
         """Call the user's function with this rank's modules and optimizer. Return its result and what it has set."""
         optimization, placement = self._training.optimization, self._model.param_placement
@@ -358,6 +370,10 @@ class Worker:
     def initial_settings(self) -> dict[str, str]:
         """Return the optimizer's and the scheduler's settings as they were before any step or load."""
         return self._initial_settings
+
+    def plateau_modes(self) -> set[str]:
+        """Return the `mode`, "min" or "max", of each scheduler that steps on a metric."""
+        return {scheduler.mode for scheduler in self._optimization("fit").on_plateau}
 
     def batch_of(self, example: Any) -> Batch:
         """Return an example, or an item of `fit`'s data, as the model's arguments and the loss's target."""
@@ -474,5 +490,5 @@ _SYNCHRONOUS_ONLY = {
 _WITHOUT_DRAINING = {
     *(Worker.start, Worker.train_step, Worker.share, Worker.batch_of, Worker.wait_for_save, Worker.follow),
     *(Worker.set_lr, Worker.set_loss_scale, Worker.lr, Worker.loss_scale, Worker.plan, Worker.steps),
-    *(Worker.transport, Worker.device_type, Worker.nonfinite, Worker.initial_settings),
+    *(Worker.transport, Worker.device_type, Worker.nonfinite, Worker.initial_settings, Worker.plateau_modes),
 }

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from stagewise import private
 from stagewise.errors import ConfigError, RankError, listing
@@ -93,10 +94,8 @@ class Optimization:
         self._lr_ratios = [_lr_ratios(optimizer, rates[self._main_group]) for optimizer in self.optimizers]
         schedulers = map(options.lr_scheduler, self.optimizers) if options.lr_scheduler else ()
         self.schedulers = [scheduler for scheduler in schedulers if scheduler is not None]
-        if any(isinstance(item, torch.optim.lr_scheduler.ReduceLROnPlateau) for item in self.schedulers):
-            raise ConfigError(
-                "ReduceLROnPlateau steps on a metric, not with every batch. Set pipe.lr yourself instead."
-            )
+        self.on_plateau = [scheduler for scheduler in self.schedulers if isinstance(scheduler, ReduceLROnPlateau)]
+        """Those of the schedulers that step on a metric, and not with the optimizer."""
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -133,7 +132,8 @@ class Optimization:
     def step_schedulers(self) -> None:
         """Advance the learning rates by one step."""
         for scheduler in self.schedulers:
-            scheduler.step()
+            if not isinstance(scheduler, ReduceLROnPlateau):
+                scheduler.step()
 
     @property
     def lr(self) -> float:
