@@ -4,6 +4,7 @@ It checks the options, starts the workers through a `Launch`, and turns each pub
 """
 
 import collections
+import contextlib
 import functools
 import itertools
 import logging
@@ -11,7 +12,7 @@ import numbers
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,7 +24,7 @@ from stagewise.batch.arguments import Batch
 from stagewise.changes.original import Original
 from stagewise.checkpoint.folders import absolute
 from stagewise.checkpoint.weights import check_weight_files
-from stagewise.errors import ConfigError, RankLost, listing
+from stagewise.errors import ConfigError, PipelineError, RankLost, listing
 from stagewise.fit.resuming import History
 from stagewise.fit.run import Run
 from stagewise.fit.settings import Settings
@@ -97,7 +98,8 @@ class Pipeline:
             how to compute the whole batch's loss.
         optimizer: `(parameters) -> Optimizer`, which each worker calls. It may return a list or tuple of optimizers
             that have no parameter in common. An optimizer that couples its parameters, by a global norm or step size,
-            is refused unless one worker updates all that are trained.
+            is refused unless one worker updates all that are trained. A schedule-free optimizer, which has `train()`
+            and `eval()`, is switched to the mode that each call needs.
         lr_scheduler: `(optimizer) -> scheduler`, which is called for each optimizer. The scheduler is stepped with the
             optimizer, except for a `ReduceLROnPlateau`, which `scheduler_step` or `fit`'s evaluation steps.
         param_groups: `(name, parameter) -> dict` of optimizer settings for that parameter, or None for the defaults.
@@ -105,6 +107,8 @@ class Pipeline:
             that are in eval mode stay so anyway, except in a transformers model with trainable weights. A model that is
             in eval mode trains in train mode.
         clip_norm: The limit on the whole model's gradient norm, as in `clip_grad_norm_`.
+        ema: The decay of an exponential moving average of the weights, such as 0.999. It begins at the first weights,
+            is updated after each step that is not skipped, and is saved in checkpoints. Use it with `averaged`.
         recompute: Activation checkpointing (activation recomputation). `"auto"` uses it only to fit `memory_limit`. The
             other choices are `"never"`, `"always"`, `"except_last"` (all but the last microbatch), and `"offload"`,
             which keeps the activations in host memory.
@@ -166,6 +170,7 @@ class Pipeline:
         param_groups: Callable[[str, nn.Parameter], dict[str, Any] | None] | None = None,
         keep_eval: str | Iterable[str] | None = None,
         clip_norm: float | None = None,
+        ema: float | None = None,
         recompute: str = "auto",
         memory_limit: float | str | Sequence[float | str] | None = None,
         batch_norm: str = "microbatch",
@@ -225,6 +230,7 @@ class Pipeline:
         """The keys of the paused steps that the user has dropped. The workers free them at the next `forward`."""
         self._example = example
         self._history = History()
+        self._is_averaged = False
         try:
             in_model = {name: tensor for name, tensor in Tensors(front.root).items() if name not in in_files}
             self._set_up_workers(in_model | rebuilt, (path, in_files) if path else None)
@@ -478,6 +484,41 @@ class Pipeline:
             batch = self._prepare_batch(args, kwargs, takes_target=False)
             return _to_device_of((args, kwargs), self._launch.call(Worker.generate, batch))
 
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Let the moving average of `ema=` stand in the place of the weights, within a `with` block.
+
+        Every call that reads weights sees the average, such as `eval_step`, `generate`, `state_dict` and `on_ranks`.
+        Buffers are not averaged. The live weights wait in host memory, and come back bit for bit when the block ends,
+        also after an exception. Blocks may be nested.
+
+        Example:
+            with pipe.averaged():
+                print(pipe.eval_step(x, target=y))
+                pipe.copy_to(model)
+
+        Returns:
+            The context manager.
+
+        Raises:
+            ConfigError: The pipeline has no `ema`. Within the block, so does any call that computes gradients, steps
+                the optimizer, loads weights, or saves a checkpoint.
+        """
+        if self._options.ema is None:
+            raise ConfigError("averaged() needs a moving average of the weights. Give the pipeline ema=0.999.")
+        if self._is_averaged:
+            yield
+            return
+        try:
+            self._is_averaged = True
+            self._launch.call(Worker.set_averaged, True)
+            yield
+        except BaseException:
+            with contextlib.suppress(PipelineError):  # if the pipeline has ended, the first error says why
+                self._leave_average()
+            raise
+        self._leave_average()
+
     def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
         """Compare one batch's loss and every gradient with the unsplit model's. This changes nothing.
 
@@ -623,7 +664,7 @@ class Pipeline:
             return self._launch.call(Worker.contents).joined(self._launch.gather(Worker.state))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Load the whole model's weights and buffers.
+        """Load the whole model's weights and buffers. The moving average of `ema=` begins anew at these weights.
 
         Args:
             state: A state dict with the unsplit model's keys. Under torchrun, process 0's counts.
@@ -700,6 +741,7 @@ class Pipeline:
             path: A folder that was given to `save`, for its latest checkpoint. For an older checkpoint, name its own
                 folder, such as `run/save-000007`.
             model_only: Whether to leave the optimizer, the scheduler, the gradients, the counts and the seed alone.
+                The moving average of `ema=` is loaded in either case.
 
         Returns:
             The `extra` that was saved, with its tensors on the CPU.
@@ -775,13 +817,26 @@ class Pipeline:
                 after a failed step.
         """
         path = None if checkpoints is None else absolute(checkpoints)
-        callbacks, saving = (on_step, on_eval), (path, save_every, keep, background, extra)
-        settings = Settings(steps, epochs, eval_every, *callbacks, monitor, *saving, restarts, progress)
+        settings = Settings(
+            steps,
+            epochs,
+            eval_every,
+            on_step,
+            on_eval,
+            monitor,
+            path,
+            save_every,
+            keep,
+            background,
+            extra,
+            restarts,
+            progress,
+        )
         self._send_changes()
         return Run(self, self._launch, self._options, settings, self._restart, self._history).fit(data, eval_data)
 
     def save_pretrained(self, path: str | os.PathLike[str]) -> None:
-        """Save a transformers model so that `from_pretrained` can load it. For a PEFT model, save the adapter.
+        """Save a transformers or diffusers model for `from_pretrained`. For a PEFT model, save the adapter.
 
         Args:
             path: The folder to write.
@@ -800,6 +855,7 @@ class Pipeline:
         calls of a closed pipeline raise `ConfigError`.
         """
         try:
+            self._leave_average()  # with copy=False, the weights outlast the pipeline
             if self._options.asynchronous and self._finalizer.alive:
                 self.drain()
         except (RankLost, ConfigError) as error:
@@ -826,6 +882,11 @@ class Pipeline:
         self._example = None
         self._original.close()
         self._finalizer()
+
+    def _leave_average(self) -> None:
+        if self._is_averaged:
+            self._is_averaged = False
+            self._launch.call(Worker.set_averaged, False)
 
     def _restart(self, checkpoint: Path) -> None:
         """Replace lost workers with new ones that have the model of `checkpoint`."""

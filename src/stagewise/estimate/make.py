@@ -25,6 +25,7 @@ from stagewise.plan.schedule import Schedule
 from stagewise.runtime.autoplan import startup
 from stagewise.runtime.autoplan.planning import survey_for_each_count
 from stagewise.runtime.steps.example import batch_of, check_arguments
+from stagewise.runtime.surveying.calibration import with_average
 
 _NO_LOSS = "The example gives no loss, so the loss's time and memory are left out. Add labels, or a target and loss_fn."
 
@@ -55,6 +56,7 @@ def make_plan(
     split: str | Sequence[int] | Sequence[str] = "auto",
     loss_fn: Callable[[Any, Any], Tensor] | None = None,
     optimizer: OptimizerFactory | None = None,
+    ema: float | None = None,
     recompute: str = "auto",
     memory_limit: float | str | Sequence[float | str] | None = None,
     replicas: int = 1,
@@ -87,6 +89,7 @@ def make_plan(
         split: Where the stages begin. `"auto"` splits by estimated cost. `sw.Pipeline` lists the other choices.
         loss_fn: `(output, target) -> loss`. Without it, the model's own loss counts.
         optimizer: `(parameters) -> Optimizer`, or a list of them. Without it, their time and state are left out.
+        ema: The decay of a moving average of the weights, whose memory then counts as optimizer state.
         recompute: Activation recomputation. `"auto"` uses it only to fit in memory. The other choices are `"never"`,
             `"always"`, `"except_last"` and `"offload"`.
         memory_limit: The memory that the plan may use on each rank: bytes, text such as `"20GiB"`, or a list with one
@@ -136,7 +139,7 @@ def _machine(devices: list[Hardware], speeds: tuple[float, ...], options: Option
     """Describe the devices and their links to the planner, as `calibration.machine` does for real ones."""
     cpu = torch.device("cpu")
     with torch.inference_mode(False), cpu, randomness.preserved([cpu]):
-        update = update_on(devices[0], options.optimizer, trained)
+        update = with_average(update_on(devices[0], options.optimizer, trained), options.ema, trained)
         whole_owners = options.grid().shard is not None and needs_whole_parameters(options.optimizer, trained)
     workers, dp_size, tp_size = options.workers, options.replicas, options.tensor_parallel
     return Machine(

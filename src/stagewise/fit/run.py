@@ -220,6 +220,7 @@ class Run:
         """Return the options that must stay the same within a run. Functions cannot be compared, so are left out."""
         clip_norm = None if self._options.clip_norm is None else float(self._options.clip_norm)
         options = {"clip_norm": str(clip_norm), "precision": str(self._options.precision)}
+        options["ema"] = str(self._options.ema and float(self._options.ema))
         return self._launch.call(Worker.initial_settings) | options
 
     def _cursor_at(self, start: resuming.Start | None, options: dict[str, str]) -> Cursor:

@@ -69,6 +69,7 @@ class Options:
     param_groups: Callable[[str, Any], dict[str, Any] | None] | None
     keep_eval: tuple[str, ...]
     clip_norm: float | None
+    ema: float | None
     recompute: str
     memory_limit: Any
     batch_norm: str
@@ -214,6 +215,11 @@ def _wrong_values(options: Options) -> Iterator[str]:
         left_out = name == "clip_norm" and value is None
         if not (left_out or (isinstance(value, numbers.Real) and value > 0)):  # type: ignore[operator]
             yield f"{name}={value!r} is not a positive number. Give one, or leave {name} out."
+    if options.ema is not None:
+        if not (isinstance(options.ema, numbers.Real) and 0 < float(options.ema) < 1):
+            yield f"ema={options.ema!r} is not a decay between 0 and 1. Give one such as 0.999, or leave ema out."
+        if options.optimizer is None:
+            yield f"ema needs an optimizer. Add optimizer={_FUNCTIONS['optimizer']}."
     for name in ("compile", "cuda_graphs", "survey"):
         if not isinstance(value := getattr(options, name), bool):
             yield f"{name}={value!r} is neither True nor False. Give one of those."

@@ -107,13 +107,12 @@ class RankState:
 
     def _narrow(self) -> None:
         placement, optimization = self.model.param_placement, self.training.optimization
-        updated = {placement.parameters[name]: part for name, part in placement.updated.items()}
         if optimization:
             edits = [groups.edits() for groups in optimization.groups]
             everyones = self.context.all_gather("the optimizer's groups", lambda: edits)
             for index, groups in enumerate(optimization.groups):
                 groups.merge(edits[index], [worker[index] for worker in everyones])
-                groups.narrow(updated)
+            optimization.narrow({placement.parameters[name]: part for name, part in placement.updated.items()})
 
     def _optimizer_state(self) -> MutableMapping[Tensor, Any]:
         return self.training.optimization.state() if self.training.optimization else {}

@@ -46,7 +46,7 @@ from stagewise.runtime.model_state.tensor_parallel_checks import WrongPlan
 from stagewise.runtime.optim.optimizer import Optimization
 from stagewise.runtime.saving import files, nonfinite, saved_optimizer, state_dict
 from stagewise.runtime.saving.checkpoints import Checkpoints, Loaded, SaveRequest
-from stagewise.runtime.steps import asynchronous, intake, optimizer_trial, passes, update
+from stagewise.runtime.steps import asynchronous, intake, optimizer_trial, passes, switching, update
 from stagewise.runtime.steps.example import batch_of
 from stagewise.runtime.steps.intake import LocalBatch
 from stagewise.runtime.steps.passes import Outcome, Replan
@@ -74,6 +74,8 @@ class Worker:
         self._front, self._options = front, options
         self._stream: asynchronous.AsyncStream | None = None
         """The microbatches that an asynchronous schedule has under way."""
+        self._is_averaged = False
+        """Whether the moving average stands in the place of the weights."""
 
     def call(self, method: Callable[..., T], *args: Any) -> T:
         """Call one of the methods below. An error that only this worker knows of ends the pipeline."""
@@ -142,6 +144,7 @@ class Worker:
         """Run the forwards and backwards of a batch, and update the weights."""
         optimization, spec = self._optimization("train_step"), CallSpec("train_step", "gradients")
         update.check_not_torn(self._rank)
+        self._use_live_weights("train_step", training=True)
         if self._options.asynchronous:
             # Parameters cannot be frozen or unfrozen while microbatches are under way.
             if self._stream and any(self.context.all_gather("train_step", self._rank.following.has_waiting_flags)):
@@ -170,12 +173,17 @@ class Worker:
 
     def forward_backward(self, batch: Batch) -> StepResult:
         """Add a batch's gradients to those that have accumulated."""
+        self._use_live_weights("forward_backward", training=True)
         spec = CallSpec("forward_backward", "gradients")
         self._count_batch(self._runner.run(spec, batch, lambda _, inputs: passes.attempt(self._rank, inputs)))
         return self._training.last_result
 
     def run(self, request: step_functions.Request) -> step_functions.Values:
         """Run a step function on some batches, and add the gradients if it was asked to run their backwards."""
+        if request.backward:
+            self._use_live_weights("run with backward=True", training=True)
+        else:
+            self._use_eval_weights()
         outcome, values = step_functions.run(self._rank, self._runner, request)
         if request.backward:
             self._count_batch(outcome)
@@ -183,6 +191,7 @@ class Worker:
 
     def forward(self, batch: Batch, key: int, dropped: list[int]) -> tuple[float, list[Output]]:
         """Run the forwards of a step that pauses; see `Pauses.forward`."""
+        self._use_live_weights("forward", training=True)
         spec = CallSpec("forward", "gradients", purpose="pause", may_lack_target=True)
         result = self._runner.run(spec, batch, functools.partial(self._pauses.forward, key, dropped))
         self._training.calls += 1
@@ -190,6 +199,7 @@ class Worker:
 
     def backward(self, key: int, output_gradients: dict[int, list[Message]]) -> None:
         """Run the backwards of a step that has paused; see `Pauses.backward`."""
+        self._check_not_averaged("backward")
         self._accumulate(self._pauses.backward(key, output_gradients))
 
     def clip_grad_norm(self, limit: float) -> float:
@@ -210,8 +220,9 @@ class Worker:
 
         # This also makes sure that nothing changes unless all workers make this call.
         self.context.all_gather_pp("optimizer_step", check)
-        for group, new in zip(optimization.param_groups, settings or (), strict=False):
-            group.update(new)
+        self._use_live_weights("optimizer_step", training=True)
+        if settings is not None:
+            optimization.apply_settings(settings)
         optimizer_trial.check_placement(self._rank)
         return self._update()
 
@@ -237,24 +248,29 @@ class Worker:
             result.metrics, result.weight = outcome.metrics, step_inputs.size
             return result
 
+        self._use_eval_weights()
         return self._runner.run(CallSpec("eval_step", "loss"), batch, attempt)
 
     def infer(self, batch: Batch) -> dict[int, Any]:
         """Return the model's output, for `pipe(...)`; see `Inference.run`."""
+        self._use_eval_weights()
         return self._inference.run(self._runner.local_batch(CallSpec("pipe(...)", "output", purpose="output"), batch))
 
     def verify(self, batch: Batch) -> Verification:
+        self._check_not_averaged("verify")
         return self._runner.run(CallSpec("verify", "gradients"), batch, functools.partial(verify, self._rank))
 
     def profile(self, batch: Batch) -> Profile:
         def attempt(local_batch: LocalBatch, step_inputs: StepInputs) -> Step | Replan:
             return profile(self._rank, step_inputs, lambda: self._runner.weighing.step_inputs(local_batch, "gradients"))
 
+        self._use_live_weights("profile", training=True)
         measured = self._runner.run(CallSpec("profile", "gradients"), batch, attempt)
         return Profile(self._rank.partition.chosen, measured)
 
     def generate(self, batch: Batch) -> Any:
         """Return what the model's own `generate` does, or None on a replica that was given no rows."""
+        self._use_eval_weights()
         local_batch = intake.cut_batch(self._rank, "generate", batch, training=False, decision_for=None)
         assert isinstance(local_batch, LocalBatch)
         if self._options.tensor_plan and self.context.tp_size > 1 and not self._runner.planning.begun:
@@ -264,18 +280,27 @@ class Worker:
 
     # Weights and checkpoints
 
+    def set_averaged(self, averaged: bool) -> None:
+        """Put the moving average in the place of the weights, or put the live weights back."""
+        average = self._optimization("averaged").average
+        assert average is not None
+        self._is_averaged = averaged
+        switching.rewrite(self._rank, "averaged", average.swap_in if averaged else average.swap_out)
+
     def read_weights(self, source: tuple[str, set[str]]) -> None:
         """Fill this worker's tensors from weight files; see `files.read`."""
         with self.context.activity.long_timeout(), self._rank.following.external_changes():
             self.context.all_gather_pp("reading weights", lambda: files.read(self._rank, *source))
 
     def save_pretrained(self, path: str) -> None:
+        self._use_eval_weights()
         with self.context.activity.long_timeout():
             files.save_pretrained(self._rank, path)
 
     def save(self, request: SaveRequest) -> None:
         """Write a checkpoint, or begin to if the request is for the background."""
         update.check_not_torn(self._rank)
+        self._use_live_weights("save", training=False)
         self._checkpoints.save(request)
 
     def wait_for_save(self) -> None:
@@ -283,6 +308,7 @@ class Worker:
 
     def restore(self, path: Path, model_only: bool) -> Loaded:
         """Load the latest checkpoint at `path`."""
+        self._use_live_weights("load", training=False)
         with self._rank.following.external_changes():
             loaded = self._checkpoints.load(path, model_only, self._resume)
         self._note_loaded_weights()
@@ -295,12 +321,16 @@ class Worker:
 
     def state(self) -> dict[str, Any]:
         """Return this worker's share of the state dict."""
+        self._use_eval_weights()
         return self.context.run_on_all("state_dict", lambda: state_dict.share(self._rank))
 
     def load(self, values: dict[str, Any]) -> None:
-        """Load this worker's share of a state dict."""
+        """Load this worker's share of a state dict. The moving average begins anew at those weights."""
+        self._use_live_weights("load_state_dict", training=False)
         with self.context.activity.long_timeout(), self._rank.undivided(), self._rank.following.external_changes():
             state_dict.load(self._rank, values)
+        if self._training.optimization and self._training.optimization.average:
+            self._training.optimization.average.values.clear()
         self._note_loaded_weights()
 
     def gradients(self) -> dict[str, Tensor]:
@@ -345,6 +375,8 @@ class Worker:
         optimization, placement = self._training.optimization, self._model.param_placement
         optimizer = optimization.optimizer if optimization else None
         self._training.weights_version += 1  # the function may change weights
+        if optimization:
+            optimization.in_train_mode = None  # it may also switch the optimizer
 
         def call() -> Any:
             with placement.tensor_parallel.abandoned_on_failure():
@@ -416,6 +448,21 @@ class Worker:
                 f"others to make an update of {schedule}. A checkpoint keeps them.",
                 stacklevel=1,
             )
+
+    def _check_not_averaged(self, call: str) -> None:
+        if self._is_averaged:
+            raise ConfigError(f"{call} needs the live weights. Call it outside the block of `with pipe.averaged()`.")
+
+    def _use_live_weights(self, call: str, training: bool) -> None:
+        """Refuse the call within `averaged()`, and give a schedule-free optimizer the mode that the call needs."""
+        self._check_not_averaged(call)
+        if switching.switch_mode(self._rank, training):
+            self._training.weights_version += 1
+
+    def _use_eval_weights(self) -> None:
+        """Prepare for a call that only reads the weights: the average, or else the live ones in eval mode."""
+        if not self._is_averaged and switching.switch_mode(self._rank, training=False):
+            self._training.weights_version += 1
 
     def _feed(self, _: LocalBatch, step_inputs: StepInputs) -> StepResult:
         """Add a batch to the stream of an asynchronous schedule."""

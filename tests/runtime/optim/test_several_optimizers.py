@@ -62,7 +62,6 @@ def test_tensor_parallelism_and_state_that_a_constructor_makes():
         loop.assert_same_weights(pipe)
 
 
-@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch's Muon")
 def test_muon_and_adamw_in_processes():
     loop = Loop(optimizer=by_ndim(lambda p: torch.optim.Muon(p, lr=0.02)), lr_scheduler=decay)
     with loop.pipeline(launch="local", replicas=2, shard=SHARDS[1]) as pipe:

@@ -18,7 +18,7 @@ class Update(NamedTuple):
     byte_seconds: float = 0.0
     """The time for each byte of trained weights."""
     state: float = 0.0
-    """The bytes of optimizer state for each byte of trained weights."""
+    """The bytes of optimizer state, with the moving average, for each byte of trained weights."""
     scratch: float = 0.0
     """The temporary bytes for each byte of the weights that are updated at once."""
     together: bool = False

@@ -62,7 +62,9 @@ class Pauses:
 
         def check() -> None:
             if partition is not rank.partition or weights_version != rank.training.weights_version:
-                cause = "an update, a load or on_ranks" if partition is rank.partition else "planning"
+                cause = "planning"
+                if partition is rank.partition:
+                    cause = "an update, a load, a schedule-free optimizer's eval() or on_ranks"
                 raise ConfigError(f"Since this step's forward, {cause} may have changed the weights. Call it again.")
             rank.model.set_mode(True)  # for recomputation
 

@@ -17,6 +17,7 @@ from stagewise import private
 from stagewise.errors import ConfigError, RankError, listing
 from stagewise.model.state import absent, blueprint
 from stagewise.options import Options
+from stagewise.runtime.optim.average import Average
 from stagewise.runtime.optim.groups import Groups
 from stagewise.runtime.optim.stores import Stores
 
@@ -87,6 +88,10 @@ class Optimization:
         """Whether an optimizer step has ever succeeded."""
         self.torn: RankError | None = None
         """The error of a failed optimizer step that some workers may have taken, leaving the weights inconsistent."""
+        self.in_train_mode: bool | None = None
+        """The mode of the optimizers that have modes, or None if it is not known."""
+        self.average = None if options.ema is None else Average(options.ema, parameters)
+        self._updated: dict[Tensor, Tensor] = {}
         self.groups = [Groups(optimizer, parameters) for optimizer in self.optimizers]
         rates: list[Any] = [group.get("lr") for group in self.optimizers[0].param_groups]
         default = self.optimizers[0].defaults.get("lr")
@@ -104,11 +109,20 @@ class Optimization:
 
     def stores(self) -> list[dict[Tensor, Any]]:
         """Return the dicts with an entry for each parameter or shard that this worker updates."""
-        return [optimizer.state for optimizer in self.optimizers]
+        stores: list[dict[Tensor, Any]] = [optimizer.state for optimizer in self.optimizers]
+        if self.average:
+            stores += [self.average.values, self.average.live]
+        return stores
 
     def state(self) -> Stores:
         """Return the `stores` as one mapping."""
         return Stores(self.stores())
+
+    def narrow(self, updated: dict[Tensor, Tensor]) -> None:
+        """Update only some parameters from now on; see `Groups.narrow`."""
+        self._updated = updated
+        for groups in self.groups:
+            groups.narrow(updated)
 
     def can_update_shards(self) -> bool:
         """Return whether all optimizers are elementwise, and the user has changed neither a step nor a group."""
@@ -124,10 +138,23 @@ class Optimization:
                 'such as [{"lr": 0.01}].'
             )
 
+    def apply_settings(self, settings: Sequence[Mapping[str, Any]]) -> None:
+        """Give each group its new settings, which `check_settings` has accepted."""
+        groups = [(optimizer, group) for optimizer in self.optimizers for group in optimizer.param_groups]
+        for (optimizer, group), new in zip(groups, settings, strict=True):
+            # This key says where the weights are. The caller's copy of the optimizer may be in the other mode.
+            ignored = "train_mode" if has_modes(optimizer) else None
+            group.update({key: value for key, value in new.items() if key != ignored})
+
     def step(self) -> None:
-        """Update the weights."""
+        """Update the weights and their average."""
+        if self.average:
+            parts = self._updated.items()
+            self.average.begin(part for parameter, part in parts if parameter.requires_grad or part.grad is not None)
         for optimizer in self.optimizers:
             optimizer.step()
+        if self.average:
+            self.average.update()
 
     def step_schedulers(self) -> None:
         """Advance the learning rates by one step."""

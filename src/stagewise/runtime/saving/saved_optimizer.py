@@ -129,6 +129,7 @@ def load(model: LocalModel, optimization: Optimization, checkpoint: Checkpoint) 
     for scheduler, state in _paired(optimization.schedulers, checkpoint.read("scheduler", "state")):
         scheduler.load_state_dict(state)
     live = [(optimizer, group) for optimizer in optimization.optimizers for group in optimizer.param_groups]
+    optimization.in_train_mode = None  # the groups' settings have the mode that was saved
     saved_groups = checkpoint.read("optimizer", "groups")
     for (optimizer, group), view, saved in zip(live, groups(model, optimization), saved_groups, strict=True):
         group.update({key: _on_device_of(group.get(key), value) for key, value in saved["settings"].items()})

@@ -17,6 +17,7 @@ from stagewise.model.state import gradients
 from stagewise.options import OptimizerFactory
 from stagewise.parallel.context import ParallelContext
 from stagewise.plan.costs.machine import CPU_JITTER, GPU_JITTER, Machine, Update
+from stagewise.runtime.optim import average
 from stagewise.runtime.optim.optimizer import all_groups, listed, set_mode
 from stagewise.runtime.surveying.failures import MayFail
 from stagewise.runtime.surveying.measure import empty_backward, quickest
@@ -111,6 +112,13 @@ def update(factory: OptimizerFactory | None, weights: Sequence[Tensor], frugal: 
         byte_seconds = max(0.0, seconds - overhead) / size
         return Update(overhead / 8, byte_seconds, round(state / size, 2), round(scratch / size, 2), like.is_cuda)
     return Update(state=2.0, scratch=2.0, together=like.is_cuda)
+
+
+def with_average(update: Update, ema: float | None, weights: Sequence[Tensor]) -> Update:
+    """Add the memory of the trained `weights`' moving average, if there is one, to that of the optimizer's state."""
+    if ema is None:
+        return update
+    return update._replace(state=update.state + average.relative_size(weights))
 
 
 def with_other_ndims(matrices: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:

@@ -1,0 +1,39 @@
+"""Save and load a checkpoint's section with the moving average of the weights."""
+
+import warnings
+
+from stagewise.checkpoint.manifest import Checkpoint, Sections
+from stagewise.model.state.gradients import laid_out_like
+from stagewise.runtime.local_model import LocalModel
+from stagewise.runtime.optim.average import Average
+
+
+def sections(model: LocalModel, average: Average | None) -> Sections:
+    """Return the averages that this worker writes. A weight that is its own average has no entry."""
+    if average is None:
+        return {}
+    owned = model.param_placement.owned()
+    return {"average": {name: average.values[weight] for name, weight in owned.items() if weight in average.values}}
+
+
+def check(model: LocalModel, average: Average | None, checkpoint: Checkpoint, resuming: bool) -> None:
+    """Verify the checksums of what this worker will load, and warn if a run goes on without its average."""
+    if average:
+        checkpoint.check("average", model.param_placement.updated, model.param_placement.region)
+    elif resuming and checkpoint.names("average") and model.context.global_rank == 0:
+        warnings.warn(
+            f"{checkpoint.folder} has a moving average of the weights, which this pipeline will neither update nor "
+            "save. Give it ema= to keep the average.",
+            stacklevel=1,
+        )
+
+
+def load(model: LocalModel, average: Average | None, checkpoint: Checkpoint) -> None:
+    """Replace this worker's averages. Where the checkpoint has none, the average begins at the loaded weight."""
+    if average is None:
+        return
+    placement = model.param_placement
+    average.values.clear()
+    for name, weight in placement.updated.items():
+        if (value := checkpoint.read("average", name, placement.region(name))) is not None:
+            average.values[weight] = laid_out_like(weight, value.to(weight.device))
