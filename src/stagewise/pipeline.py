@@ -4,6 +4,7 @@ It checks the options, starts the workers through a `Launch`, and turns each pub
 """
 
 import collections
+import contextlib
 import functools
 import itertools
 import logging
@@ -11,7 +12,7 @@ import numbers
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,7 +24,7 @@ from stagewise.batch.arguments import Batch
 from stagewise.changes.original import Original
 from stagewise.checkpoint.folders import absolute
 from stagewise.checkpoint.weights import check_weight_files
-from stagewise.errors import ConfigError, RankLost, listing
+from stagewise.errors import ConfigError, PipelineError, RankLost, listing
 from stagewise.fit.resuming import History
 from stagewise.fit.run import Run
 from stagewise.fit.settings import Settings
@@ -33,7 +34,7 @@ from stagewise.launch.torchrun import job
 from stagewise.model.choose import check_tensors, front_for
 from stagewise.model.module.step import StepFunction
 from stagewise.model.state.tensors import Tensors
-from stagewise.options import Options
+from stagewise.options import OptimizerFactory, Options
 from stagewise.options.loss_scale import LossScale
 from stagewise.paused import PausedStep
 from stagewise.plan.plan import Plan
@@ -95,14 +96,19 @@ class Pipeline:
         loss_weight: `(target) -> number`. It states that the loss is the mean of the microbatches' losses with these
             weights. Without `loss_fn` it gets `labels`, or else all keywords. By default, Stagewise finds out by itself
             how to compute the whole batch's loss.
-        optimizer: `(parameters) -> Optimizer`, which each worker calls. An optimizer that couples its parameters, by a
-            global norm or step size, is refused unless one worker updates all that are trained.
-        lr_scheduler: `(optimizer) -> scheduler`. The scheduler is stepped with the optimizer.
+        optimizer: `(parameters) -> Optimizer`, which each worker calls. It may return a list or tuple of optimizers
+            that have no parameter in common. An optimizer that couples its parameters, by a global norm or step size,
+            is refused unless one worker updates all that are trained. A schedule-free optimizer, which has `train()`
+            and `eval()`, is switched to the mode that each call needs.
+        lr_scheduler: `(optimizer) -> scheduler`, which is called for each optimizer. The scheduler is stepped with the
+            optimizer, except for a `ReduceLROnPlateau`, which `scheduler_step` or `fit`'s evaluation steps.
         param_groups: `(name, parameter) -> dict` of optimizer settings for that parameter, or None for the defaults.
         keep_eval: The names of modules that stay in eval mode during training. If `model` is in train mode, its modules
             that are in eval mode stay so anyway, except in a transformers model with trainable weights. A model that is
             in eval mode trains in train mode.
         clip_norm: The limit on the whole model's gradient norm, as in `clip_grad_norm_`.
+        ema: The decay of an exponential moving average of the weights, such as 0.999. It begins at the first weights,
+            is updated after each step that is not skipped, and is saved in checkpoints. Use it with `averaged`.
         recompute: Activation checkpointing (activation recomputation). `"auto"` uses it only to fit `memory_limit`. The
             other choices are `"never"`, `"always"`, `"except_last"` (all but the last microbatch), and `"offload"`,
             which keeps the activations in host memory.
@@ -159,11 +165,12 @@ class Pipeline:
         split: str | Sequence[int] | Sequence[str] = "auto",
         loss_fn: Callable[[Any, Any], Tensor] | None = None,
         loss_weight: Callable[[Any], float | Tensor] | None = None,
-        optimizer: Callable[[Any], torch.optim.Optimizer] | None = None,
+        optimizer: OptimizerFactory | None = None,
         lr_scheduler: Callable[[torch.optim.Optimizer], Any] | None = None,
         param_groups: Callable[[str, nn.Parameter], dict[str, Any] | None] | None = None,
         keep_eval: str | Iterable[str] | None = None,
         clip_norm: float | None = None,
+        ema: float | None = None,
         recompute: str = "auto",
         memory_limit: float | str | Sequence[float | str] | None = None,
         batch_norm: str = "microbatch",
@@ -223,6 +230,7 @@ class Pipeline:
         """The keys of the paused steps that the user has dropped. The workers free them at the next `forward`."""
         self._example = example
         self._history = History()
+        self._is_averaged = False
         try:
             in_model = {name: tensor for name, tensor in Tensors(front.root).items() if name not in in_files}
             self._set_up_workers(in_model | rebuilt, (path, in_files) if path else None)
@@ -386,6 +394,7 @@ class Pipeline:
 
         Args:
             settings: New settings for each of the optimizer's groups, as in `[{"lr": 0.01}]`, from this step on.
+                With several optimizers, it covers the groups of all, in order.
 
         Returns:
             The step's `grad_norm` and `skipped`, with the latest batch's `loss` and `metrics`.
@@ -395,6 +404,24 @@ class Pipeline:
             RankError: The optimizer failed on a rank.
         """
         return self._launch.call(Worker.optimizer_step, settings)
+
+    def scheduler_step(self, value: float | Tensor) -> None:
+        """Step a `ReduceLROnPlateau` scheduler on a metric. `fit` does this by itself after each evaluation.
+
+        Example:
+            pipe.scheduler_step(pipe.eval_step(x, target=y))
+
+        Args:
+            value: The metric, such as a validation loss. Under torchrun, every process must give the same.
+
+        Raises:
+            ConfigError: The value is not a number, or the pipeline has no `ReduceLROnPlateau`.
+        """
+        with self._launch.uninterrupted("scheduler_step"):
+            number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+            if not isinstance(number, numbers.Real):
+                raise ConfigError(f"value={value!r} is not a number. Give one, such as a validation loss.")
+            self._launch.call(Worker.scheduler_step, float(number))
 
     def zero_grad(self) -> None:
         """Drop the pending gradients."""
@@ -456,6 +483,41 @@ class Pipeline:
         with self._launch.uninterrupted("generate"):
             batch = self._prepare_batch(args, kwargs, takes_target=False)
             return _to_device_of((args, kwargs), self._launch.call(Worker.generate, batch))
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Let the moving average of `ema=` stand in the place of the weights, within a `with` block.
+
+        Every call that reads weights sees the average, such as `eval_step`, `generate`, `state_dict` and `on_ranks`.
+        Buffers are not averaged. The live weights wait in host memory, and come back bit for bit when the block ends,
+        also after an exception. Blocks may be nested.
+
+        Example:
+            with pipe.averaged():
+                print(pipe.eval_step(x, target=y))
+                pipe.copy_to(model)
+
+        Returns:
+            The context manager.
+
+        Raises:
+            ConfigError: The pipeline has no `ema`. Within the block, so does any call that computes gradients, steps
+                the optimizer, loads weights, or saves a checkpoint.
+        """
+        if self._options.ema is None:
+            raise ConfigError("averaged() needs a moving average of the weights. Give the pipeline ema=0.999.")
+        if self._is_averaged:
+            yield
+            return
+        try:
+            self._is_averaged = True
+            self._launch.call(Worker.set_averaged, True)
+            yield
+        except BaseException:
+            with contextlib.suppress(PipelineError):  # if the pipeline has ended, the first error says why
+                self._leave_average()
+            raise
+        self._leave_average()
 
     def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
         """Compare one batch's loss and every gradient with the unsplit model's. This changes nothing.
@@ -539,6 +601,8 @@ class Pipeline:
     def lr(self) -> float:
         """The learning rate. You can also set it, which keeps the rates that `param_groups` gave in proportion.
 
+        With several optimizers, it is the first one's, and the others' are kept in proportion too.
+
         It raises `ConfigError` if there is no optimizer, or if it is set to anything but a number from 0 up.
         """
         return self._launch.call(Worker.lr)
@@ -564,7 +628,8 @@ class Pipeline:
 
         Args:
             fn: `(modules, optimizer) -> result`. `modules` is a `ModuleDict` of the worker's modules under their
-                original names, which also has the root module's attributes. `optimizer` is None if there is none.
+                original names, which also has the root module's attributes. `optimizer` is what `optimizer=` has
+                returned, or None if there is none.
 
         Returns:
             Each worker's result, in the order of the global ranks.
@@ -599,7 +664,7 @@ class Pipeline:
             return self._launch.call(Worker.contents).joined(self._launch.gather(Worker.state))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Load the whole model's weights and buffers.
+        """Load the whole model's weights and buffers. The moving average of `ema=` begins anew at these weights.
 
         Args:
             state: A state dict with the unsplit model's keys. Under torchrun, process 0's counts.
@@ -676,6 +741,7 @@ class Pipeline:
             path: A folder that was given to `save`, for its latest checkpoint. For an older checkpoint, name its own
                 folder, such as `run/save-000007`.
             model_only: Whether to leave the optimizer, the scheduler, the gradients, the counts and the seed alone.
+                The moving average of `ema=` is loaded in either case.
 
         Returns:
             The `extra` that was saved, with its tensors on the CPU.
@@ -701,6 +767,7 @@ class Pipeline:
         eval_every: int | None = None,
         on_step: Callable[[StepReport], object] | None = None,
         on_eval: Callable[[EvalReport], object] | None = None,
+        monitor: str | None = "loss",
         checkpoints: str | os.PathLike[str] | None = None,
         save_every: int | None = 500,
         keep: int | None = 2,
@@ -729,6 +796,8 @@ class Pipeline:
                 If it returns `True`, the run ends.
             on_eval: Called after each evaluation with a report of `step`, `loss` and `metrics`. If it returns `True`,
                 the run ends.
+            monitor: What a `ReduceLROnPlateau` scheduler steps on after each evaluation: `"loss"`, or the name of a
+                metric of `sw.log_metric`. With None, you call `scheduler_step` yourself.
             checkpoints: The folder to save to and resume from.
             save_every: The steps between saves. `fit` also saves at the start and at the end.
             keep: How many checkpoints stay, as for `save`.
@@ -749,13 +818,25 @@ class Pipeline:
         """
         path = None if checkpoints is None else absolute(checkpoints)
         settings = Settings(
-            steps, epochs, eval_every, on_step, on_eval, path, save_every, keep, background, extra, restarts, progress
+            steps,
+            epochs,
+            eval_every,
+            on_step,
+            on_eval,
+            monitor,
+            path,
+            save_every,
+            keep,
+            background,
+            extra,
+            restarts,
+            progress,
         )
         self._send_changes()
         return Run(self, self._launch, self._options, settings, self._restart, self._history).fit(data, eval_data)
 
     def save_pretrained(self, path: str | os.PathLike[str]) -> None:
-        """Save a transformers model so that `from_pretrained` can load it. For a PEFT model, save the adapter.
+        """Save a transformers or diffusers model for `from_pretrained`. For a PEFT model, save the adapter.
 
         Args:
             path: The folder to write.
@@ -774,6 +855,7 @@ class Pipeline:
         calls of a closed pipeline raise `ConfigError`.
         """
         try:
+            self._leave_average()  # with copy=False, the weights outlast the pipeline
             if self._options.asynchronous and self._finalizer.alive:
                 self.drain()
         except (RankLost, ConfigError) as error:
@@ -800,6 +882,11 @@ class Pipeline:
         self._example = None
         self._original.close()
         self._finalizer()
+
+    def _leave_average(self) -> None:
+        if self._is_averaged:
+            self._is_averaged = False
+            self._launch.call(Worker.set_averaged, False)
 
     def _restart(self, checkpoint: Path) -> None:
         """Replace lost workers with new ones that have the model of `checkpoint`."""
