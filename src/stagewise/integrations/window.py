@@ -87,11 +87,12 @@ class Window:
 
     def loss(self, losses: list[Tensor], device: torch.device) -> Tensor:
         """Return the loss for the loop, after `add` has given these `losses`, which may be none."""
-        total = functools.reduce(torch.add, losses) if losses else torch.zeros((), dtype=torch.float32, device=device)
-        leaf = total.detach().requires_grad_()
+        # In float64 the factor is not rounded, and on the CPU the hook runs in the loop's own thread.
+        total = sum(loss.item() for loss in losses)
+        leaf = torch.tensor(total, dtype=torch.float64, device="cpu", requires_grad=True)
         leaf.register_hook(functools.partial(self._backward, len(losses), self._factor))
         self._awaited += 1
-        return leaf.clone()  # the loop may change it in place
+        return leaf.to(device, copy=True)  # the loop may change it in place
 
     def clip_by_norm(self, limit: float) -> float:
         """Clip the gradients, and return their norm before that."""

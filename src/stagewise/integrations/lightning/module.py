@@ -28,16 +28,13 @@ _TRAINER_PROPERTIES = (
 )
 
 
-class Layers(nn.Module):
-    """Shares a module's parameters, buffers, hooks and children, except those children that hold metrics."""
-
-    def __init__(self, module: LightningModule) -> None:
-        super().__init__()
-        children = private.child_table(self)
-        vars(self).update({name: table for name, table in vars(module).items() if name in _TABLES})
-        metrics = _metrics_of(module)
-        children.update({name: child for name, child in private.child_table(module).items() if name not in metrics})
-        private.set_child_table(self, children)
+def layers_of(module: LightningModule) -> nn.Module:
+    """Return a module that shares this one's parameters, buffers, hooks and children, except those with metrics."""
+    layers, metrics = nn.Module(), _metrics_of(module)
+    vars(layers).update({name: table for name, table in vars(module).items() if name in _TABLES})
+    children = private.child_table(module)
+    private.set_child_table(layers, {name: child for name, child in children.items() if name not in metrics})
+    return layers
 
 
 def host_of(module: LightningModule) -> Host:

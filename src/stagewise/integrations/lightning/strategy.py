@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.data import extract_batch_size
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
-from lightning.pytorch.utilities.seed import reset_seed
+from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 
@@ -196,7 +196,7 @@ class PipelineStrategy(ParallelStrategy):  # type: ignore[misc]
         assert self._job is not None
         if module is not self._host:
             self.close_pipeline()
-            self._pipelined = PipelinedModel(modules.Layers(module), self._pipeline_options(), self._job)
+            self._pipelined = PipelinedModel(modules.layers_of(module), self._pipeline_options(), self._job)
             self._host, self._methods = module, {}
         assert self._pipelined is not None
         vars(module)["gather_weights"] = _Gather(self._pipelined.gather)

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import convert_outputs_to_fp32
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Cache
 
 from stagewise import private
 from stagewise.integrations.stand_in import Deferred, Invocation
 from stagewise.integrations.transformers.accelerators import WorkersAccelerator
+from stagewise.model.overrides import Overrides
 
 PROVIDED = frozenset(("model", "model_wrapped", "args", "state", "accelerator", "optimizer", "log"))
 """What `as_in_trainer` gives each stand-in."""
@@ -63,19 +64,17 @@ def as_in_trainer(call: Invocation) -> Iterator[None]:
     private.transformers.set_device(args, device)
     call.provide(model=model, model_wrapped=model, args=args, state=given.state, accelerator=given.accelerator)
     call.provide(optimizer=_Optimizer(given.settings), log=Deferred(call.calls, "log"))
-    if given.accelerator.dtype is None:
+    with contextlib.ExitStack() as stack:
+        if given.accelerator.dtype is not None:
+            forward = convert_outputs_to_fp32(given.accelerator.autocast()(model.forward))
+            stack.enter_context(overridden(model, {"forward": forward}))
+            stack.enter_context(torch.autocast(device.type, enabled=False))
         yield
-        return
-    own_forward = vars(model).get("forward")
-    vars(model)["forward"] = convert_outputs_to_fp32(given.accelerator.autocast()(model.forward))
-    try:
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        if own_forward is None:
-            del vars(model)["forward"]
-        else:
-            vars(model)["forward"] = own_forward
+
+
+def overridden(model: nn.Module, methods: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """Return a context within which the model has these methods."""
+    return Overrides((model, name, method) for name, method in methods.items())
 
 
 class _Optimizer(NamedTuple):

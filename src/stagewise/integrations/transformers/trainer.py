@@ -146,7 +146,10 @@ class PipelinedTrainer(Trainer):  # type: ignore[misc]
                     pipelined.redirect({})
 
     def _redirect(self, pipelined: PipelinedModel) -> None:
-        """Send the calls of a model to its pipeline."""
+        pipelined.redirect(self._methods_for(pipelined))
+
+    def _methods_for(self, pipelined: PipelinedModel) -> dict[str, Callable[..., Any]]:
+        """Return the methods that send the calls of a model to its pipeline."""
         model = pipelined.model
 
         def call_pipeline(name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -158,7 +161,7 @@ class PipelinedTrainer(Trainer):  # type: ignore[misc]
         for name in ("generate", "state_dict", "save_pretrained") if pipelined.is_hollow else ("generate",):
             if hasattr(model, name):
                 methods[name] = functools.partial(call_pipeline, name)
-        pipelined.redirect(methods)
+        return methods
 
     def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
         """Also give the optimizer to the pipeline, since the trainer has finished setting it up by now."""
@@ -171,6 +174,7 @@ class PipelinedTrainer(Trainer):  # type: ignore[misc]
             if window is None or window.optimizer is not optimizer:
                 self.pipeline_window = Window(self._pipelined_model(self.model), optimizer)
             self.pipeline_window.reset()
+            self._redirect(self._pipelined_model(self.model))  # training has begun, and may have changed the model
         return scheduler
 
     # Steps

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from transformers.utils import cached_file
 
 from stagewise.errors import ConfigError
 from stagewise.integrations.host import Call
+from stagewise.integrations.model import PipelinedModel
 from stagewise.integrations.stand_in import Invocation
 from stagewise.integrations.transformers import steps
 from stagewise.integrations.transformers.trainer import PipelinedTrainer, arguments_among
@@ -53,6 +54,9 @@ class PipelinedTRL(PipelinedTrainer):
     def _models(self) -> list[nn.Module]:
         reference = getattr(self, "ref_model", None)
         return [self.model] if reference is None else [self.model, reference]
+
+    def _methods_for(self, pipelined: PipelinedModel) -> dict[str, Callable[..., Any]]:
+        return super()._methods_for(pipelined) | _keep_checkpointing(pipelined.model)
 
     def _options_for(self, model: Any) -> dict[str, Any]:
         options = super()._options_for(model)
@@ -109,9 +113,19 @@ class _GatherForSync(TrainerCallback):  # type: ignore[misc]
                 model.gather_weights()
 
 
+def _keep_checkpointing(model: nn.Module) -> dict[str, Callable[..., None]]:
+    """Return methods with which TRL leaves a model's activation checkpointing on while it needs no gradients.
+
+    That does no harm, whereas switching it on again would add another hook to the embeddings each time.
+    """
+    names = [f"{kind}_checkpointing_{verb}" for kind in ("activation", "gradient") for verb in ("enable", "disable")]
+    is_on = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
+    return {name: lambda *_, **__: None for name in names if is_on and hasattr(model, name)}
+
+
 def _reference(call: Invocation) -> tuple[None, tuple[Tensor, ...]]:
     """In the workers, compute the reference's log-probabilities: with its own model, or with the adapter off."""
-    with steps.as_in_trainer(call), torch.no_grad():
+    with steps.as_in_trainer(call), torch.no_grad(), steps.overridden(call.model, _keep_checkpointing(call.model)):
         call.provide(ref_model=None if hasattr(call.model, "peft_config") else call.model)
         return None, call.host.compute_ref_log_probs(call.model, call.arguments)
 

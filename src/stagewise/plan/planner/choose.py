@@ -138,7 +138,7 @@ class _Search:
         """Search for better orders on the most promising partitions, and then try to spread a stage."""
         plans = _distinct([self.best, *self.by_schedule.values(), *self._partitions.evenest(_PROMISING)])
         self._tune(plans, _GAIN, rival)
-        if self._cuts_are_free and self.best.forecast.step_seconds > _SPREAD_MIN_STEP:
+        if self._request.spreads and self._cuts_are_free and self.best.forecast.step_seconds > _SPREAD_MIN_STEP:
             ends = (spread for plan in plans[:_PROMISING] for spread in with_an_end_spread(plan))
             affordable = max(0, _MAX_BUDGET - self.spent) // (4 * _action_count(self.best))  # four simulations each
             weight_limit = _peak_weights(self.best) if self._request.lean else math.inf

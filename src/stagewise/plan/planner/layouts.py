@@ -38,6 +38,8 @@ class Request:
     """Whether spreading a stage must not add to the weights of the fullest rank."""
     grid: Grid = Grid()  # noqa: RUF009
     update_every: int | None = None
+    spreads: bool = True
+    """Whether several ranks may share a stage's microbatches."""
 
 
 def layouts(units: Sequence[Unit], request: Request) -> list[Plan]:

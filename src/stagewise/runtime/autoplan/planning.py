@@ -153,7 +153,9 @@ class Planning:
                 planner = best_plan_for_whole_loss if join else best_plan
                 whole_owners = bool(model.param_placement.shard) and not model.param_placement.divides
                 measured = dataclasses.replace(machine, update=update, whole_owners=whole_owners)
-                plan = planner(units_by_count, model.options.request(), measured)
+                # A step function may keep state from batch to batch, which one rank must then see in order.
+                request = dataclasses.replace(model.options.request(), spreads=not local_batch.given.has_step)
+                plan = planner(units_by_count, request, measured)
             else:
                 result = survey(_largest(microbatches), len(microbatches))
                 plan = self._plan_without_costs(result.units, goal) if deeper else None

@@ -288,7 +288,9 @@ def _picklable(change: _Change) -> _Change:
     def copy(value: Any) -> Any:
         try:
             with private.plain_tensors():
-                return unpack(pack(map_tensors(Tensor.detach, value)))
+                copied = unpack(pack(map_tensors(Tensor.detach, value)))
+                unpack(pack(copied))  # the copy of a hook's handle, for example, cannot be copied again
+                return copied
         except Exception as error:
             logger.debug("A value in %s is audited as a bare object: %s", change.name, type(error).__name__)
             return object()

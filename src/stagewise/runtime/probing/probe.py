@@ -114,7 +114,8 @@ class Probe:
             if form_and_rows(batch, self._root)[1] not in (None, 1):
                 decision = self.decide(batch)
                 if isinstance(decision.method, Join) and not decision.unsteady:
-                    return decision
+                    method = dataclasses.replace(decision.method, why="the step's value is that of all its rows")
+                    return dataclasses.replace(decision, method=method)
         return Decision(UNCUT, obstacle="a cut of the step's batch would not be exact")
 
     def _for_first_valid_reading(self, batch: Batch, candidates: list[Reading], around: int | None) -> Decision:
