@@ -13,7 +13,7 @@ from simulated_cuda import build
 
 GPU_TESTS = Path(__file__).with_name("gpu")
 
-pytest.register_assert_rewrite("oracle", "cases", "processes")
+pytest.register_assert_rewrite("oracle", "cases", "processes", "trainers", "lightning_runs")
 pytest_plugins = ["ray_scripts"]
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or TRL reports each trainer that is made
 torch.set_num_threads(1)

@@ -18,12 +18,14 @@ import torch
 import torch.nn.functional as F
 import transformers
 import trl
+from safetensors.torch import save_file
 
 from stagewise.integrations.transformers import pipelined
 
 WORDS = ["<pad>", "<s>", "</s>", *(f"w{number}" for number in range(29))]
 LORA = {"r": 2, "lora_alpha": 8, "target_modules": ["q_proj", "down_proj"]}
-_TIMES = ("runtime", "per_second", "_time")
+T5_LORA = {"target_modules": ["q", "wo"], "task_type": "SEQ_2_SEQ_LM"}
+_TIMES = ("runtime", "per_second", "step_time", "preparation_time")
 
 
 def tokenizer():
@@ -39,7 +41,7 @@ def llama(cls=transformers.AutoModelForCausalLM, seed=0, **settings):
     torch.manual_seed(seed)
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 4, "num_attention_heads": 2}
     ids = {"vocab_size": len(WORDS), "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    return cls.from_config(transformers.LlamaConfig(**sizes | ids | {"initializer_range": 0.2} | settings))
+    return cls.from_config(transformers.LlamaConfig(architectures=["LlamaForCausalLM"], **sizes | ids | {"initializer_range": 0.2} | settings))
 
 
 def t5():
@@ -65,7 +67,7 @@ def ids(text):
 
 def with_lora(model):
     torch.manual_seed(1)
-    return peft.get_peft_model(model, peft.LoraConfig(**LORA))
+    return peft.get_peft_model(model, peft.LoraConfig(**LORA | (T5_LORA if model.config.is_encoder_decoder else {})))
 
 
 class Distilling(transformers.Trainer):
@@ -131,16 +133,23 @@ def _dpo():
     return trl.DPOTrainer, trl.DPOConfig, {}, inputs, make
 
 
-def by_position(completion_ids, **_):
-    """Greedy completions of one prompt are all alike, so only their places can give them different rewards."""
-    return [float(sum(tokens) % 5 * (1 + place % 2)) for place, tokens in enumerate(completion_ids)]
+class Varying(trl.GRPOTrainer):
+    """A pipeline samples other tokens than one process does, so the tests take the likeliest, and vary the last."""
+
+    def _generate_single_turn(self, *args, **kwargs):
+        completions, *rest = super()._generate_single_turn(*args, **kwargs)
+        torch.manual_seed(self.state.global_step)  # sampling has used the generator that now shuffles the rows
+        return [[*tokens[: 1 + place % 3], 3 + place] for place, tokens in enumerate(completions)], *rest
+
+
+def reward(completion_ids, **_):
+    return [float(sum(tokens) % 5) for tokens in completion_ids]
 
 
 def _grpo():
-    # A pipeline samples other tokens than one process does, so the comparison takes the likeliest.
     settings = {"num_generations": 2, "max_completion_length": 4, "top_k": 1, "beta": 0.1, "num_iterations": 2}
-    inputs = {"model": llama(), "processing_class": tokenizer(), "reward_funcs": by_position}
-    return trl.GRPOTrainer, trl.GRPOConfig, settings, inputs, lambda text: {"prompt": text()}
+    inputs = {"model": llama(), "processing_class": tokenizer(), "reward_funcs": reward}
+    return Varying, trl.GRPOConfig, settings, inputs, lambda text: {"prompt": text()}
 
 
 KINDS = {
@@ -154,13 +163,15 @@ KINDS = {
 }
 
 
-def trainer_for(kind, folder, options=None, lora=False, by_name=False, inputs=None, **settings):
+def trainer_for(kind, folder, options=None, lora=False, by_name=False, inputs=None, cls=None, **settings):
     """With `options`, the trainer is pipelined. Its 22 rows end in a short batch and a short window."""
     torch.set_default_dtype(torch.float32)
-    cls, config, own_settings, own_inputs, make = KINDS[kind]()
+    own_cls, config, own_settings, own_inputs, make = KINDS[kind]()
+    cls = cls or own_cls
     if kind == "grpo" or by_name:  # TRL loads a reference model from the policy's folder
         saved = Path(folder, f"model-{os.getpid()}")
-        own_inputs["model"].save_pretrained(saved)
+        own_inputs["model"].config.save_pretrained(saved)  # the model's own call writes only in process 0
+        save_file(own_inputs["model"].state_dict(), saved / "model.safetensors")
         own_inputs["model"] = str(saved) if by_name else type(own_inputs["model"]).from_pretrained(saved)
     if lora or by_name:
         own_inputs.pop("ref_model", None)
@@ -185,21 +196,22 @@ def outcome(trainer, resume=None):
     trainer.train(resume_from_checkpoint=resume)
     weights = {name: tensor.cpu().clone() for name, tensor in trainer.model.state_dict().items()}
     logs = [{key: log[key] for key in log if not key.endswith(_TIMES)} for log in trainer.state.log_history]
-    if hasattr(trainer, "close_pipeline"):
-        trainer.close_pipeline()
     return weights, logs
 
 
 def assert_same_outcome(got, expected, tolerance=2e-5):
-    assert [list(log) for log in got[1]] == [list(log) for log in expected[1]]
+    assert [sorted(log) for log in got[1]] == [sorted(log) for log in expected[1]]
     for got_log, expected_log in zip(got[1], expected[1], strict=True):
         assert got_log == pytest.approx(expected_log, rel=10 * tolerance, abs=tolerance, nan_ok=True)
     torch.testing.assert_close(got[0], expected[0], rtol=tolerance, atol=tolerance)
-    assert any(math.isfinite(log.get("grad_norm", math.nan)) and log["grad_norm"] > 0 for log in expected[1])
+    assert any(math.isfinite(log.get("grad_norm", math.nan)) and log["grad_norm"] > 1e-3 for log in expected[1])
 
 
 if __name__ == "__main__":
     for run in map(json.loads, sys.argv[2:]):
         name, resume = run.pop("name"), run.pop("resume", None)
-        result = outcome(trainer_for(folder=Path(sys.argv[1], name), **run), resume)
+        trainer = trainer_for(folder=Path(sys.argv[1], name), **run)
+        result = outcome(trainer, resume)
+        if run["options"] is not None:
+            trainer.close_pipeline()
         torch.save(result, Path(sys.argv[1], f"{name}-{os.environ.get('RANK', 0)}.pt"))

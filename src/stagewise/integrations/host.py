@@ -114,9 +114,10 @@ class RemoteMethod:
         """Return the calls' results, and the names of the attributes that they have changed."""
         step = RemoteStep(self._invoke, [call.snapshot for call in calls], 1.0 if factor is None else factor)
         # A step in train mode may change buffers, even without a backward.
-        with self._model.calling(changes_weights=self._model.model.training) as pipe:
+        with self._model.calling(changes_weights=self._model.model.training) as pipe, self._model.job.in_step():
             batches = [call.arguments for call in calls]
-            outcome = pipe.run(step, batches, backward=factor is not None, cut_as=calls[0].key)
+            key = calls[0].key, len(self._read), len(self._model.residents)  # a probe fails on what has not been sent
+            outcome = pipe.run(step, batches, backward=factor is not None, cut_as=key)
         if gives_up_cutting and outcome.microbatches == 1:
             self._may_cut = False
         changes = outcome.values[-1].changes

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from stagewise.errors import ConfigError
+from stagewise.errors import ConfigError, RankError
 
 
 class Job:
@@ -56,12 +56,22 @@ class Job:
         """Return a context in which the default process group is the whole job's again."""
         return _as_default(self._whole)
 
-    def in_step(self) -> contextlib.AbstractContextManager[None]:
-        """Return the context for a pipeline's call, in which a collective over several replicas raises.
+    @contextlib.contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Within the context, the user's step cannot use torch.distributed's collectives over several replicas.
 
-        Planning runs the step in process 0 alone, so that collective would wait for ever.
+        Planning runs the step in process 0 alone, so such a collective would wait for ever.
         """
-        return self.as_replica() if self.replicas == 1 else _as_default(self._without_backend)
+        try:
+            with self.as_replica() if self.replicas == 1 else _as_default(self._without_backend):
+                yield
+        except RankError as error:
+            if self.replicas == 1 or "No backend type associated" not in str(error):
+                raise
+            raise ConfigError(
+                "Within a pipelined step, torch.distributed cannot reach the other replicas. Use "
+                "self.accelerator.gather or reduce, or a LightningModule's self.all_gather."
+            ) from error
 
     def barrier(self) -> None:
         """Wait for all the job's processes."""

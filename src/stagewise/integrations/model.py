@@ -91,8 +91,7 @@ class PipelinedModel:
                     if self.optimizer:
                         self.optimizer.send(self._pipe)
                     self._is_behind |= changes_weights
-                    with self.job.in_step():
-                        yield self._pipe
+                    yield self._pipe
         finally:
             del vars(self.model)[RESIDENTS]
             self._show_proxies(proxies)
@@ -126,7 +125,7 @@ class PipelinedModel:
         self._drop_pipeline()
 
     def _start(self) -> sw.Pipeline:
-        defaults: dict[str, Any] = {"seed": torch.initial_seed() % 2**62}  # a draw would change the loop's shuffling
+        defaults: dict[str, Any] = {}
         if self.job.size > 1:
             defaults["data"] = "ends"  # the processes of one replica may shuffle or augment differently
         if self.optimizer:
@@ -134,7 +133,7 @@ class PipelinedModel:
         if isinstance(self.model, nn.Sequential):  # as a plain list of layers, it could run no step
             vars(self.model).setdefault("forward", self.model.forward)
         options = {name: value for name, value in self.options.items() if name != "weights" or self.is_hollow}
-        with self.job.as_process():
+        with self.job.as_process(), torch.random.fork_rng(devices=[]):  # a draw would change the loop's shuffling
             return sw.Pipeline(self.model, **defaults | options)
 
     def _drop_pipeline(self) -> None:

@@ -25,6 +25,11 @@ def set_device(args: Any, device: torch.device) -> None:
     vars(args)["_setup_devices"] = device
 
 
+def note_prepared(accelerator: Any, model: nn.Module) -> None:
+    """Count a model among those that an accelerator has prepared, or a trainer prepares it for every evaluation."""
+    accelerator._models.append(model)
+
+
 def use_one_gpu(args: Any) -> None:
     """Keep a trainer with these `TrainingArguments` from multiplying its batch and its model by the number of GPUs."""
     args._n_gpu = min(args.n_gpu, 1)

@@ -12,6 +12,7 @@ from accelerate.utils import concatenate, recursively_apply
 from torch import Tensor, nn
 
 import stagewise as sw
+from stagewise import private
 from stagewise.errors import ConfigError
 from stagewise.integrations.job import Job
 
@@ -41,6 +42,7 @@ class CallersAccelerator(Accelerator):  # type: ignore[misc]
 
     def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         if model is self.trainer.model or model is getattr(self.trainer, "ref_model", None):
+            private.transformers.note_prepared(self, model)
             return model
         return super().prepare_model(model, *args, **kwargs)
 

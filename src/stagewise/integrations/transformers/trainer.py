@@ -59,7 +59,7 @@ class PipelinedTrainer(Trainer):  # type: ignore[misc]
             if training_arguments is not None:
                 self._adapt_arguments(training_arguments)
             super().__init__(*args, **kwargs)
-        self._pipelined_model(self.model)
+        self._pipelined_model(self.model)  # which refuses a model that cannot work
 
     train = _on_pipeline("train")
     evaluate = _on_pipeline("evaluate")

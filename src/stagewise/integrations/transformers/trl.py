@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from accelerate import DistributedType
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import TrainerCallback, TrainingArguments
 from transformers.utils import cached_file
 
@@ -36,7 +37,7 @@ class PipelinedTRL(PipelinedTrainer):
         is_synced = getattr(training_arguments, "sync_ref_model", False)
         if self._loads_by_name and is_synced:
             raise ConfigError("sync_ref_model reads all weights. Leave it out, or give the model itself.")
-        with _loading_settings(training_arguments, on_meta=self._loads_by_name):
+        with _loading_settings(training_arguments, on_meta=self._loads_by_name), _keeping_new_weights():
             super().__init__(*args, **kwargs)
         if is_synced:
             self.callback_handler.callbacks.insert(0, _GatherForSync(self._models()))
@@ -138,13 +139,27 @@ def _loading_settings(args: Any, on_meta: bool) -> Iterator[None]:
         return
     given = args.model_init_kwargs
     if on_meta:
-        args.model_init_kwargs = (given or {}) | {"device_map": "meta"}
+        args.model_init_kwargs = {"use_kernels": False} | (given or {}) | {"device_map": "meta"}  # it has none
     elif torch.cuda.is_available():
         args.model_init_kwargs = (given or {}) | {"device_map": None}
     try:
         yield
     finally:
         args.model_init_kwargs = given or ({} if on_meta else None)
+
+
+@contextlib.contextmanager
+def _keeping_new_weights() -> Iterator[None]:
+    """Give the weights that are made within the context their values back, if they end up on the meta device.
+
+    PEFT initialises an adapter, and then moves it to the device of the layer that it adapts.
+    """
+    made: dict[tuple[nn.Module, str], nn.Parameter] = {}
+    with register_module_parameter_registration_hook(lambda module, name, new: made.update({(module, name): new})):
+        yield
+    for (module, name), parameter in made.items():
+        if (current := getattr(module, name, None)) is not None and current.is_meta and not parameter.is_meta:
+            setattr(module, name, nn.Parameter(parameter.detach().to(current.dtype), current.requires_grad))
 
 
 def _resize_generation(args: Any, replicas: int) -> None:

@@ -8,7 +8,7 @@ gradient for each result, from which the microbatches' backwards start.
     microbatch 1   unit a --> unit b --+--> join --> loss --> grad +--> backward
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -226,6 +226,12 @@ class WholeRun(Tracer):
             if any(tracker.changes(with_python_rng=False)):
                 self._draws.add(site)
         return result
+
+    def node_of(self, tensor: Tensor, key: Hashable) -> Node:
+        """Also find a custom autograd function's result, which required no gradient while it was computed."""
+        if tensor.grad_fn is not None and self._known(tensor) is None and (node := self._known(tensor.detach())):
+            return node
+        return super().node_of(tensor, key)
 
     def _is_joined(self, node: Node) -> bool:
         return node.origin is not None and node.origin.unit in self._join.layouts
