@@ -6,9 +6,11 @@ DEMO := .venv-demo-$(TORCH)
 DEV := .venv-dev-$(TORCH)
 BENCH := .venv-bench-$(TORCH)
 FLOORS := .venv-floors-$(TORCH)
+TRAINER_FLOORS := .venv-floors-trainers-$(TORCH)
 
 # The tests that lean most on other libraries.
-FLOOR_TESTS := $(addprefix tests/,private model/test_huggingface.py runtime/losses/test_losses_huggingface.py launch/test_ray.py \
+FLOOR_TESTS := $(addprefix tests/,private/test_private.py private/test_private_libraries.py model/test_diffusers.py \
+	model/test_huggingface.py runtime/losses/test_losses_huggingface.py launch/test_ray.py \
 	$(addprefix checkpoint/test_,folders.py weights.py pretrained.py checkpoints.py) cli/test_data.py cli/test_command.py)
 
 .PHONY: demo test gpu-check lint floors differential bench clean
@@ -34,8 +36,9 @@ lint: $(DEV)/ready
 	$(DEV)/bin/mypy
 	$(DEV)/bin/lint-imports
 
-floors: $(FLOORS)/ready
+floors: $(FLOORS)/ready $(TRAINER_FLOORS)/ready
 	$(FLOORS)/bin/python -m pytest $(FLOOR_TESTS) -k 'not resnet and not t5-small and not busy_cluster' $(ARGS)
+	$(TRAINER_FLOORS)/bin/python -m pytest tests/integrations tests/private/test_private_trainers.py $(ARGS)
 
 differential: $(BENCH)/peers
 	PATH="$(CURDIR)/$(BENCH)/bin:$$PATH" python -m pytest -o addopts= tests/differential $(ARGS)
@@ -45,6 +48,8 @@ bench: $(BENCH)/peers
 		benchmarks/compare.py --chart docs/speed.svg $(ARGS)
 	PATH="$(CURDIR)/$(BENCH)/bin:$$PATH" torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
 		benchmarks/jobs.py
+	PATH="$(CURDIR)/$(BENCH)/bin:$$PATH" torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
+		benchmarks/trainers.py
 
 clean:
 	rm -rf .venv-* build dist
@@ -54,15 +59,17 @@ $(BENCH)/peers: $(BENCH)/ready
 	DS_BUILD_OPS=0 $(BENCH)/bin/pip install --quiet --no-build-isolation deepspeed==0.20.3 fairscale==0.4.13
 	touch $@
 
-$(FLOORS)/ready: pyproject.toml tests/floors.py
+$(TRAINER_FLOORS)/ready: PART := trainers
+$(TRAINER_FLOORS)/ready: MORE := schedulefree
+$(FLOORS)/ready $(TRAINER_FLOORS)/ready: pyproject.toml tests/floors.py
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python tests/floors.py > $(@D)/floors.txt
+	$(@D)/bin/python tests/floors.py $(PART) > $(@D)/floors.txt
 	$(@D)/bin/pip install --quiet torch==$(TORCH)
-	$(@D)/bin/pip install --quiet --requirement $(@D)/floors.txt --editable . pytest pytest-timeout
+	$(@D)/bin/pip install --quiet --requirement $(@D)/floors.txt --editable . pytest pytest-timeout $(MORE)
 	touch $@
 
 $(DEV)/ready: EXTRAS := [dev]
-$(BENCH)/ready: EXTRAS := [lora]
+$(BENCH)/ready: EXTRAS := [lora,trl]
 $(DEMO)/ready $(DEV)/ready $(BENCH)/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet torch==$(TORCH)

@@ -16,6 +16,7 @@ GPU_TESTS = Path(__file__).with_name("gpu")
 pytest.register_assert_rewrite("oracle", "cases", "processes", "trainers", "lightning_runs")
 pytest_plugins = ["ray_scripts"]
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or TRL reports each trainer that is made
+os.environ["USE_HUB_KERNELS"] = "0"  # or transformers downloads GPU kernels for a model from `from_pretrained`
 torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a job in the background with it ignored
 

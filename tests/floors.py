@@ -1,13 +1,24 @@
-"""Print the lowest version of each library that pyproject.toml allows, for `make floors`. That takes torch's itself."""
+"""Print the lowest version of each library that pyproject.toml allows, for `make floors`. That takes torch's itself.
+
+The trainers need newer releases of some libraries than Stagewise does, so `floors.py trainers` prints theirs apart.
+"""
 
 import re
+import sys
 import tomllib
 from pathlib import Path
 
+TRAINERS = {"trainer", "trl", "lightning"}
+
 if __name__ == "__main__":
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
-    extras = [own for name, group in project["optional-dependencies"].items() if name != "dev" for own in group]
-    for requirement in [*project["dependencies"], *extras]:
+    extras = project["optional-dependencies"]
+    if sys.argv[1:] == ["trainers"]:
+        requirements = [own for name in sorted(TRAINERS | {"hf", "lora"}) for own in extras[name]]
+    else:
+        names = sorted(extras.keys() - TRAINERS - {"dev"})
+        requirements = [*project["dependencies"], *(own for name in names for own in extras[name])]
+    for requirement in requirements:
         if requirement.startswith(("torch>", "stagewise[")):
             continue
         if not (match := re.match(r"([\w.-]+)>=([\d.]+)", requirement)):

@@ -1,8 +1,10 @@
 """The manual's samples run, its commands parse, and its links lead somewhere."""
 
+import functools
 import re
 import shlex
 
+import lightning
 import pytest
 import torch
 import transformers as hf
@@ -11,8 +13,11 @@ from grids import llama, padded
 from oracle import mlp, plain, rows, sgd
 from processes import TESTS
 from torch import nn
+from trainers import llama as llama_for_trainers
+from trainers import trainer_for
 
 import stagewise as sw
+import stagewise.integrations.lightning  # before a test replaces `sw.Pipeline`, which their annotations name
 from stagewise.cli.app import app
 
 PAGES = {page.name: page for page in [*TESTS.parent.glob("*.md"), *sorted(TESTS.parent.glob("docs/*.md"))]}
@@ -42,6 +47,12 @@ def given(page, folder):
         return names | {"pipe": sw.Pipeline(names["model"], loss_fn=nn.MSELoss(), optimizer=sgd)}
     (model := llama(tied=False)).save_pretrained(folder / "model")
     names |= {"AutoModelForCausalLM": hf.AutoModelForCausalLM, "AutoConfig": hf.AutoConfig, "folder": folder / "model"}
+    if page in ("README.md", "trainers.md"):
+        sft = trainer_for("sft", folder, max_steps=1, eval_strategy="no")
+        sft.processing_class.save_pretrained(folder / "sft")
+        model = llama_for_trainers()
+        model.config.name_or_path = str(folder / "sft")  # TRL loads the tokenizer from there
+        names |= {"SFTTrainer": type(sft), "args": sft.args, "data": sft.train_dataset, "L": lightning}
     config = hf.LlamaConfig(**model.config.to_dict() | {"num_hidden_layers": 32})
     return names | {"model": model, "config": config, "loader": [{"input_ids": ids, "labels": ids}]}
 
@@ -51,7 +62,7 @@ def test_python_samples(page, tmp_path, monkeypatch):
     """Inline, on the CPU and uncompiled: other tests start processes and the compiler."""
     real = sw.Pipeline
     quick = {"launch": "inline", "device": "cpu", "compile": False}
-    monkeypatch.setattr(sw, "Pipeline", lambda model, **options: real(model, **options | quick))
+    monkeypatch.setattr(sw, "Pipeline", functools.wraps(real)(lambda model, **options: real(model, **options | quick)))
     monkeypatch.chdir(tmp_path)
     torch.set_default_dtype(torch.float32)
     names = given(page, tmp_path)

@@ -7,6 +7,7 @@ import torch
 from processes import TESTS, python
 
 import stagewise as sw
+import stagewise.integrations.transformers  # before a test replaces `sw.Pipeline`, which its annotations name
 
 EXAMPLES = TESTS.parent / "examples"
 
@@ -42,3 +43,22 @@ def test_a_loss_over_the_whole_batch_follows_plain_pytorch(name):
     assert [float(step[1]) for step in steps] == pytest.approx([float(step[3]) for step in steps], abs=1e-3)
     assert_the_loss_falls(output)
     assert "on 2 ranks, 4 microbatches" in output and "The loss runs once, on the whole batch" in output
+
+
+def test_the_lightning_example(tmp_path):
+    output = python(EXAMPLES / "lightning_module.py", tmp_path)
+    assert_the_loss_falls(output)
+    assert "tensor([0, 1, 2, 3])" in output
+
+
+@pytest.mark.download
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize(("name", "saved"), [("sft", "config"), ("dpo", "adapter_config"), ("grpo", "config")])
+def test_a_trl_example_with_its_ranks_in_this_process(name, saved, tmp_path, monkeypatch):
+    torch.set_default_dtype(torch.float32)
+    monkeypatch.setattr(sw, "Pipeline", functools.partial(sw.Pipeline, launch="inline"))
+    monkeypatch.setattr(sys, "argv", [name, str(tmp_path)])
+    trainer = runpy.run_path(str(EXAMPLES / f"trl_{name}.py"), run_name="__main__")["trainer"]
+    first, *_, last, _ = trainer.state.log_history
+    assert last["grad_norm"] > 0 if name == "grpo" else last["loss"] < 0.8 * first["loss"]
+    assert (tmp_path / f"{saved}.json").exists()

@@ -41,7 +41,11 @@ def llama(cls=transformers.AutoModelForCausalLM, seed=0, **settings):
     torch.manual_seed(seed)
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 4, "num_attention_heads": 2}
     ids = {"vocab_size": len(WORDS), "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    return cls.from_config(transformers.LlamaConfig(architectures=["LlamaForCausalLM"], **sizes | ids | {"initializer_range": 0.2} | settings))
+    return cls.from_config(
+        transformers.LlamaConfig(
+            architectures=["LlamaForCausalLM"], **sizes | ids | {"initializer_range": 0.2} | settings
+        )
+    )
 
 
 def t5():
