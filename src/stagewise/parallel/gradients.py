@@ -3,6 +3,9 @@
 Every worker gives every trained parameter to its collective, with zeros if it has no gradient for it. So a replica may
 have no rows, take another branch, or have failed. Afterwards the workers agree, once and on the host, on which
 gradients exist at all. The others are dropped, since an optimizer must leave their weights alone.
+
+A gradient travels in its parameter's dtype. So a 16-bit parameter's float32 sum is rounded for the collective, and the
+result is widened again before anything is added to it.
 """
 
 import functools
@@ -13,7 +16,7 @@ import torch
 from torch import Tensor
 
 from stagewise import private
-from stagewise.model.state.gradients import pop_all
+from stagewise.model.state.gradients import dtype_of, pop_all
 from stagewise.parallel import buckets, replicas
 from stagewise.parallel.buckets import Named, Pending
 from stagewise.parallel.context import ParallelContext
@@ -63,7 +66,7 @@ class GradientReducer:
     def memory_for(self, weight: Tensor) -> Tensor | None:
         """Return the part of an all-reduce's bucket in which to compute a weight's first gradient, if it has one."""
         name = self._all_reduced.pop(id(weight), None)
-        if name is None or not weight.is_contiguous():
+        if name is None or not weight.is_contiguous() or dtype_of(weight) != weight.dtype:
             return None
         return self._buckets_of(self._plan.users[name]).memory(name)
 
@@ -98,13 +101,12 @@ class GradientReducer:
             if context.dp_size > 1 and not placement.shard:  # this comes last, so that all replicas get the same bits
                 self._pending.append(replicas.reduce(placement, context, list(sums), sums.pop))
             else:
-                self._sums |= sums
+                self._add(sums)
 
     def wait(self) -> None:
         """Wait for the collectives that are under way."""
         while self._pending:
-            for name, gradient in self._pending.pop(0)().items():
-                self._sums[name] = self._sums[name].add_(gradient) if name in self._sums else gradient
+            self._add(self._pending.pop(0)())
 
     def presence(self) -> Presence:
         """Return this worker's part of what `finish` needs."""
@@ -125,6 +127,14 @@ class GradientReducer:
         if presence.unreduced:
             rest = self._summed_as_objects(rest, presence.unreduced)
         return _added(gradients, rest)
+
+    def _add(self, reduced: Named) -> None:
+        """Move a collective's results to the sums, one at a time, so that a 16-bit bucket is freed once it is read."""
+        for name in list(reduced):
+            if name in self._sums:
+                self._sums[name].add_(reduced.pop(name))
+            else:
+                self._sums[name] = reduced.pop(name).to(dtype_of(self._placement.parameters[name]))
 
     def _summed_as_objects(self, gradients: Named, unreduced: frozenset[str]) -> Named:
         """Sum the few gradients that no bucket has taken, and return this worker's part of them and of the others."""
@@ -183,7 +193,8 @@ class GradientReducer:
 
     def _take_sum(self, name: str) -> Tensor:
         """A rank that holds a spread stage has no sum in a step in which it gets none of its microbatches."""
-        return self._sums.pop(name) if name in self._sums else torch.zeros_like(self._placement.local[name])
+        part = self._placement.local[name]
+        return self._sums.pop(name).to(part.dtype) if name in self._sums else torch.zeros_like(part)
 
 
 def _added(first: Named, second: Named) -> Named:

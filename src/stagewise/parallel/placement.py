@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from stagewise import private
 from stagewise.model.state import absent
-from stagewise.model.state.gradients import accumulate, laid_out_like
+from stagewise.model.state.gradients import accumulate, keep_wide, laid_out_like
 from stagewise.model.state.tensors import Tensors
 from stagewise.parallel.context import ParallelContext
 from stagewise.parallel.group import Group
@@ -212,6 +212,7 @@ class ParameterPlacement:
             else:
                 data = division.view(parameter.data, context.dp_rank).contiguous()
             divisions[name], shards[name] = division, nn.Parameter(data, parameter.requires_grad)
+            keep_wide([shards[name]])
             shards[name].grad = gradient
             if entry is not None:
                 state[shards[name]] = entry

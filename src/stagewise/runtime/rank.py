@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from stagewise import private
 from stagewise.model.randomness import RngKey
+from stagewise.model.state import gradients
 from stagewise.model.state.view import RankModules
 from stagewise.options import Options
 from stagewise.options.loss_scale import LossScale
@@ -75,6 +76,8 @@ class RankState:
     def begin_training(self) -> None:
         """Fit the optimizer to this worker, and let ZeRO divide the weights, now that they are loaded."""
         self._is_loaded = True
+        if self.options.copy or self.training.optimization:  # otherwise the caller's optimizer reads `.grad`
+            gradients.keep_wide(self.model.tensors.parameters.values())
         self._narrow()
         self._divide()
 
@@ -132,8 +135,8 @@ class RankState:
     def held_bytes(self) -> int:
         """Return the bytes that this worker's weights, buffers, gradients and optimizer state take at present."""
         placement = self.model.param_placement
-        gradients = [tensor.grad for tensor in placement.local.values()]
-        return bytes_in([placement.stored(), gradients, list(self._optimizer_state().values())])
+        pending = [tensor.grad for tensor in placement.local.values()]
+        return bytes_in([placement.stored(), pending, list(self._optimizer_state().values())])
 
     def modules(self) -> nn.ModuleDict:
         """Return this rank's modules, and the tensors that it holds outside them, under the unsplit model's names."""

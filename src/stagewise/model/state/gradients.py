@@ -1,14 +1,75 @@
-"""Operations on one worker's gradients: setting them aside, accumulating, the norm, and clipping."""
+"""Operations on one worker's gradients: setting them aside, accumulating, the norm, and clipping.
 
+A 16-bit parameter's gradients add up in float32, since each addition in 16 bits would round the whole sum. Its
+`grad_dtype` is float32 during a pass, which makes autograd do that too. Between passes it is None, which lets `.grad`
+stay as it is, unless the parameter is the caller's own and the caller's optimizer is to read it.
+"""
+
+import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from stagewise import private
+from stagewise.model.state import absent
 from stagewise.values.nested import map_tensors
+
+
+def is_narrow(parameter: Tensor) -> bool:
+    """Return whether a parameter's data are plain 16-bit floats. A quantized one may only pretend to have those."""
+    return (
+        parameter.dtype in (torch.bfloat16, torch.float16)
+        and parameter.layout == torch.strided
+        and absent.true_class(parameter).__torch_dispatch__ is Tensor.__torch_dispatch__
+    )
+
+
+def dtype_of(parameter: Tensor) -> torch.dtype:
+    """Return the dtype in which a parameter's gradients add up at present."""
+    with private.plain_tensors():
+        return parameter.grad_dtype or torch.promote_types(parameter.dtype, torch.float32)
+
+
+def set_dtype(parameter: Tensor, dtype: torch.dtype | None) -> None:
+    """Set a parameter's `grad_dtype`, and convert its gradient to that."""
+    with private.plain_tensors():
+        gradient, parameter.grad = parameter.grad, None
+        parameter.grad_dtype = dtype
+        if gradient is not None:
+            parameter.grad = gradient.to(dtype or gradient.dtype)
+
+
+def keep_wide(parameters: Iterable[Tensor]) -> None:
+    """Let the 16-bit ones among the parameters keep float32 gradients between passes."""
+    for parameter in filter(is_narrow, parameters):
+        set_dtype(parameter, None)
+
+
+def adding_wide(parameters: Iterable[Tensor]) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which the gradients of the trained 16-bit parameters add up in float32."""
+    with private.plain_tensors():
+        return _with_dtypes([(p, torch.float32) for p in parameters if is_narrow(p) and p.requires_grad])
+
+
+def like_their_weights(parameters: Iterable[Tensor]) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which each gradient has the dtype of its parameter, as an optimizer needs it."""
+    return _with_dtypes([(p, p.dtype) for p in parameters if p.grad is not None and p.grad.dtype != p.dtype])
+
+
+@contextlib.contextmanager
+def _with_dtypes(dtypes: list[tuple[Tensor, torch.dtype]]) -> Iterator[None]:
+    with private.plain_tensors():
+        earlier = [(parameter, parameter.grad_dtype) for parameter, _ in dtypes]
+    try:
+        for parameter, dtype in dtypes:
+            set_dtype(parameter, dtype)
+        yield
+    finally:
+        for parameter, earlier_dtype in earlier:
+            set_dtype(parameter, earlier_dtype)
 
 
 def pop_all(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -21,11 +82,14 @@ def pop_all(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def accumulate(parameter: Tensor, gradient: Tensor) -> None:
     """Add to `parameter.grad` as autograd would. `gradient` may become `.grad`, so the caller must not use it again."""
-    if parameter.grad is not None and not parameter.grad.is_sparse:
+    dtype = dtype_of(parameter)
+    if parameter.grad is not None and not parameter.grad.is_sparse and parameter.grad.dtype == dtype:
         parameter.grad.add_(gradient)
         return
-    total = gradient if parameter.grad is None else gradient + parameter.grad
-    parameter.grad = laid_out_like(parameter, total)
+    gradient = gradient.to(dtype)
+    if (earlier := parameter.grad) is not None:  # torch adds a sparse tensor to a dense one only in that order
+        gradient = gradient + earlier if earlier.is_sparse else earlier.to(dtype) + gradient
+    parameter.grad = laid_out_like(parameter, gradient)
 
 
 def laid_out_like(parameter: Tensor, value: Any) -> Any:

@@ -13,6 +13,8 @@ from collections.abc import Callable, Hashable, Iterator
 import torch
 from torch import Tensor
 
+from stagewise.model.state.gradients import dtype_of
+
 _MIN_POOLED_BYTES = 2**19
 
 
@@ -39,12 +41,12 @@ class GradBufferPool:
             self._in_bucket = None
 
     def like(self, weight: Tensor) -> Tensor:
-        """Like `torch.empty_like(weight)`, but reuse the previous gradient's memory if nothing uses it any more."""
+        """Return memory for a weight's gradient, which is the previous gradient's if nothing uses that any more."""
         if self._in_bucket and (memory := self._in_bucket(weight)) is not None:
             return memory
         if not weight.is_contiguous():
-            return torch.empty_like(weight)
-        return self.flat(id(weight), weight.numel(), weight.dtype, weight.device).view(weight.shape).detach()
+            return torch.empty_like(weight, dtype=dtype_of(weight))
+        return self.flat(id(weight), weight.numel(), dtype_of(weight), weight.device).view(weight.shape).detach()
 
     def flat(self, key: Hashable, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Return a flat tensor, in the memory of the previous one with this key if nothing uses that any more."""

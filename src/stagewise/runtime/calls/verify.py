@@ -18,6 +18,7 @@ from stagewise.batch.joining import joined
 from stagewise.errors import ConfigError, PipelineError, listing
 from stagewise.model.scope import Scope
 from stagewise.model.state import absent
+from stagewise.model.state.gradients import is_narrow, set_dtype
 from stagewise.model.state.tensors import Tensors
 from stagewise.results import Verification
 from stagewise.runtime.engine.step import StepInputs
@@ -111,6 +112,8 @@ class _UnsplitModel:
         for name, tensor in self._tensors.items():
             if absent.is_absent(tensor):
                 absent.fill(tensor, borrow(name).to(self._device, copy=True))
+        for parameter in filter(is_narrow, self._tensors.parameters.values()):
+            set_dtype(parameter, torch.float32)  # or else a loop's own error would grow with the microbatches
         self._before = Snapshot(self._tensors, self._tensors)
         self._scale = rank.training.scaler.scale if rank.training.scaler else 1.0
         self._loss = 0.0

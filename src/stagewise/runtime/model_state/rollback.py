@@ -59,11 +59,14 @@ class Backup(Rollback):
 
 @contextlib.contextmanager
 def fresh_gradients(parameters: dict[str, Tensor]) -> Iterator[None]:
-    """Run a block with empty `.grad`s, and then replace whatever it has left by the earlier ones."""
+    """Run a block with empty `.grad`s that add up in 32 bits or more, and then put the earlier ones back."""
     earlier = gradients.pop_all(parameters)
     try:
-        yield
+        with gradients.adding_wide(parameters.values()):
+            try:
+                yield
+            finally:
+                gradients.pop_all(parameters)
     finally:
-        gradients.pop_all(parameters)
         for name, gradient in earlier.items():
             parameters[name].grad = gradient
