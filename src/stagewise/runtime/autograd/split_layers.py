@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from stagewise import private
 from stagewise.model import scope
 from stagewise.model.state import absent
-from stagewise.model.state.gradients import accumulate
+from stagewise.model.state.gradients import accumulate, dtype_of
 from stagewise.runtime.autograd.grad_pool import GradBufferPool
 
 
@@ -217,12 +217,12 @@ class _Linear(SplitBackwardLayer):
         return gradient.t().mm(input)
 
     def first_weight_grad(self, input: Tensor, gradient: Tensor, grad_pool: GradBufferPool) -> Tensor:
-        if input.dtype != self.weight.dtype:
+        if input.dtype != dtype_of(self.weight):
             return super().first_weight_grad(input, gradient, grad_pool)
         return torch.mm(gradient.t(), input, out=grad_pool.like(self.weight))
 
     def add_weight_grad(self, input: Tensor, gradient: Tensor) -> None:
-        if input.dtype != self.weight.dtype:
+        if input.dtype != self.weight.grad.dtype:
             super().add_weight_grad(input, gradient)
         else:
             self.weight.grad.addmm_(gradient.t(), input)
@@ -288,10 +288,10 @@ class _Embedding(SplitBackwardLayer):
         return torch.zeros_like(weight).index_add_(0, input, gradient)
 
     def first_weight_grad(self, input: Tensor, gradient: Tensor, grad_pool: GradBufferPool) -> Tensor:
-        return grad_pool.like(self.weight).zero_().index_add_(0, input, gradient)
+        return grad_pool.like(self.weight).zero_().index_add_(0, input, gradient.to(dtype_of(self.weight)))
 
     def add_weight_grad(self, input: Tensor, gradient: Tensor) -> None:
-        self.weight.grad.index_add_(0, input, gradient)
+        self.weight.grad.index_add_(0, input, gradient.to(self.weight.grad.dtype))
 
 
 KINDS: dict[Any, type[SplitBackwardLayer]] = {

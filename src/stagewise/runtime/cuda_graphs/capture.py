@@ -18,6 +18,7 @@ from stagewise import private
 from stagewise.batch.arguments import Batch
 from stagewise.model import huggingface, scope
 from stagewise.model.randomness import RngKey
+from stagewise.model.state import gradients
 from stagewise.runtime.cuda_graphs import recorder
 from stagewise.runtime.cuda_graphs.audit import Audit, Uncapturable, is_plain
 from stagewise.runtime.cuda_graphs.draws import Draw, DrawLog, Position, UnmovedKey
@@ -66,7 +67,8 @@ class Capture:
 
     def rehearse(self) -> dict[Tensor, Tensor]:
         """Run the actions eagerly. Return new tensors for the gradients of the parameters that get one."""
-        grads = {parameter: torch.zeros_like(parameter) for parameter in self._stage.trained_parameters()}
+        with gradients.adding_wide(trained := self._stage.trained_parameters()):
+            grads = {p: torch.zeros_like(p, dtype=gradients.dtype_of(p)) for p in trained}
         versions = {parameter: private.version(grad) for parameter, grad in grads.items()}
         slot, log = self._new_slot(), DrawLog(self._rng_key)
         audit = Audit(self._device, log.operation)
