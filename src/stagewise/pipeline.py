@@ -116,8 +116,8 @@ class Pipeline:
             of those for each rank. The default is the device's memory.
         batch_norm: `"microbatch"` updates running statistics with each microbatch. `"deferred"` updates them once a
             batch, from all microbatches.
-        precision: `"bf16"` or `"fp16"` for mixed precision, which runs the model and the loss under autocast. `"fp16"`
-            also scales the loss.
+        precision: `"bf16"` or `"fp16"` for mixed precision, which runs the model and the loss under autocast, and
+            gives trained 16-bit weights float32 masters. `"fp16"` also scales the loss.
         loss_scale: An `sw.LossScale` that sets how the loss is scaled. It also turns scaling on without `precision`.
         replicas: The degree of data parallelism: the number of whole pipelines that share each batch.
         shard: The ZeRO stage among the replicas. `"optimizer"` (ZeRO-1) shards the optimizer state, `"gradients"`
@@ -620,7 +620,7 @@ class Pipeline:
         """The number of the optimizer's steps so far, with skipped ones and those before a loaded checkpoint."""
         return self._launch.call(Worker.steps)
 
-    def on_ranks(self, fn: Callable[[nn.ModuleDict, Any], Any]) -> list[Any]:
+    def on_ranks(self, fn: Callable[[nn.ModuleDict, Any], Any], *, masters: bool = False) -> list[Any]:
         """Run a function in every worker, to inspect or change its part of the model or its optimizer.
 
         A tied weight has its gradient and optimizer state on one rank, and a sharded weight has them in one replica.
@@ -630,6 +630,8 @@ class Pipeline:
             fn: `(modules, optimizer) -> result`. `modules` is a `ModuleDict` of the worker's modules under their
                 original names, which also has the root module's attributes. `optimizer` is what `optimizer=` has
                 returned, or None if there is none.
+            masters: Whether `fn` sees the weights as the optimizer's step does. A 16-bit weight that the worker
+                updates is then its float32 master, if it has one, and its gradient has its dtype.
 
         Returns:
             Each worker's result, in the order of the global ranks.
@@ -640,7 +642,7 @@ class Pipeline:
         """
         with self._launch.uninterrupted("on_ranks"):
             self._send_changes()
-            results, changes = zip(*self._launch.gather(Worker.on_ranks, fn), strict=True)
+            results, changes = zip(*self._launch.gather(Worker.on_ranks, fn, masters), strict=True)
             self._original.note(changes[0])
             return list(results)
 
@@ -649,6 +651,7 @@ class Pipeline:
 
         Returns:
             Unscaled copies on the CPU, named as in `named_parameters()`. A parameter without a gradient is left out.
+            A 16-bit parameter's gradient is in float32.
         """
         gradients = collections.ChainMap(*self._launch.gather(Worker.gradients))
         return {name: gradients[name] for name in self._tensor_names if name in gradients}

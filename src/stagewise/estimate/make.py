@@ -98,7 +98,7 @@ def make_plan(
         shard: The ZeRO stage among the replicas: `"optimizer"`, `"gradients"` or `"parameters"`.
         tensor_parallel: The degree of tensor parallelism.
         tensor_plan: How tensor parallelism divides the layers, as in `{"*.up": "colwise", "*.down": "rowwise"}`.
-        precision: `"bf16"` or `"fp16"` for mixed precision.
+        precision: `"bf16"` or `"fp16"` for mixed precision, with float32 masters for trained 16-bit weights.
 
     Returns:
         The best plan. Print it, read its `predicted` time and memory, or give it to `sw.Pipeline(model, plan=plan)`.
@@ -139,7 +139,7 @@ def _machine(devices: list[Hardware], speeds: tuple[float, ...], options: Option
     """Describe the devices and their links to the planner, as `calibration.machine` does for real ones."""
     cpu = torch.device("cpu")
     with torch.inference_mode(False), cpu, randomness.preserved([cpu]):
-        update = with_average(update_on(devices[0], options.optimizer, trained), options.ema, trained)
+        update = with_average(update_on(devices[0], options.optimizer, trained, options.precision), options, trained)
         whole_owners = options.grid().shard is not None and needs_whole_parameters(options.optimizer, trained)
     workers, dp_size, tp_size = options.workers, options.replicas, options.tensor_parallel
     return Machine(

@@ -11,15 +11,19 @@ from stagewise.estimate.operations import OperationCounter
 from stagewise.model.state import absent, gradients
 from stagewise.options import OptimizerFactory
 from stagewise.plan.costs.machine import Update
+from stagewise.runtime.optim.masters import stepped_dtype
 from stagewise.runtime.optim.optimizer import all_groups, is_elementwise, listed
 from stagewise.runtime.surveying import calibration
 from stagewise.runtime.surveying.failures import MayFail
 
 _SIDE = 512  # the side of the square matrix that stands in for the weights
 _ADAM_PASSES = 22  # how often Adam and clipping go over the weights' bytes
+_MASTER_PASSES = 9  # the same for comparing a master with its weight, and for writing it back
 
 
-def update_on(device: Hardware, factory: OptimizerFactory | None, weights: Sequence[Tensor]) -> Update:
+def update_on(
+    device: Hardware, factory: OptimizerFactory | None, weights: Sequence[Tensor], precision: str | None
+) -> Update:
     """Try the optimizer on a small real tensor, which shows its state and the bytes that it moves."""
     if factory is None or not weights:
         return Update()
@@ -32,11 +36,12 @@ def update_on(device: Hardware, factory: OptimizerFactory | None, weights: Seque
                 group["foreach"] = True
         return optimizers
 
-    like = absent.placeholder((_SIDE, _SIDE), max(weights, key=Tensor.numel).dtype, "cpu")
+    largest = max(weights, key=Tensor.numel)
+    like = absent.placeholder((_SIDE, _SIDE), stepped_dtype(largest, precision), "cpu")
     stand_ins = calibration.with_other_ndims([like], weights)
-    byte_seconds = _passes(as_on_a_gpu, like, weights) / device.bandwidth
+    passes = _passes(as_on_a_gpu, like, weights) + (_MASTER_PASSES if like.dtype != largest.dtype else 0)
     return calibration.update(as_on_a_gpu, stand_ins, frugal=False)._replace(
-        tensor_seconds=device.overhead, byte_seconds=byte_seconds, together=True
+        tensor_seconds=device.overhead, byte_seconds=passes / device.bandwidth, together=True
     )
 
 

@@ -9,9 +9,10 @@ So the copies are identical whatever the optimizer does, and no two ranks comput
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import torch
+from torch import Tensor
 
 from stagewise.errors import PipelineError, RankLost
 from stagewise.model.state import absent
@@ -80,6 +81,22 @@ def align(placement: ParameterPlacement, context: ParallelContext, names: Collec
         _broadcast(placement, context.tp_group, context.tp_collectives, context.device, whole)
 
 
+def align_masters(placement: ParameterPlacement, context: ParallelContext, masters: Mapping[Tensor, Tensor]) -> None:
+    """Like `align`, for the `masters` of the weights that several replicas or tensor-parallel ranks update alike."""
+    named = {name: masters[weight] for name, weight in placement.updated.items() if weight in masters}
+    if context.dp_size > 1:
+        replicated = {name: master for name, master in named.items() if name not in placement.owners}
+        _broadcast_dense(context.dp_collectives, context.device, replicated)
+    if context.tp_size > 1:
+        whole = {name: master for name, master in named.items() if name not in placement.tensor_parallel.cuts}
+        _broadcast_dense(context.tp_collectives, context.device, whole)
+
+
+def _broadcast_dense(collectives: Collectives, device: torch.device, tensors: buckets.Named) -> None:
+    broadcast = functools.partial(buckets.broadcast, collectives, device=device, root=0)
+    buckets.one_at_a_time(collectives, tensors, device, broadcast)
+
+
 def _broadcast(
     placement: ParameterPlacement, group: Group, collectives: Collectives, device: torch.device, names: list[str]
 ) -> None:
@@ -88,8 +105,7 @@ def _broadcast(
     Buffers and sparse parameters travel as objects, since another worker's may have another size.
     """
     dense = [name for name in names if name in placement.local and placement.local[name].layout == torch.strided]
-    broadcast = functools.partial(buckets.broadcast, collectives, device=device, root=0)
-    buckets.one_at_a_time(collectives, {name: placement.local[name].data for name in dense}, device, broadcast)
+    _broadcast_dense(collectives, device, {name: placement.local[name].data for name in dense})
     if others := sorted(set(names).difference(dense)):
         for name, data in group.broadcast_object("spreading weights", placement.present(others)):
             if group.rank > 0:

@@ -48,6 +48,11 @@ class Size(NamedTuple):
     bytes: int
     trained: bool
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether this is a trained 16-bit parameter, whose gradient, and any master, has twice its bytes."""
+        return self.trained and self.bytes == 2 * self.parameters
+
 
 class Value(NamedTuple):
     """A value that the unit at position `source` produces and a later unit reads. Its return value has no name."""

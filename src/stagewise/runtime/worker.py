@@ -4,6 +4,7 @@ A launch does no more than start a `Worker` for each device and call the same me
 methods here are that protocol: callers name them as `Worker.train_step`, so mypy checks their arguments and results.
 """
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -132,6 +133,9 @@ class Worker:
         if rank := vars(self).get("_rank"):
             if rank.training.optimization:
                 owned += rank.training.optimization.optimizers
+                if not self._options.copy:  # the caller's own optimizer may be next to read `.grad`
+                    for parameter in filter(gradients.is_narrow, rank.model.tensors.parameters.values()):
+                        gradients.set_dtype(parameter, parameter.dtype)
             # The traceback of an error that the caller has kept may still lead to these.
             for state in (rank.model, rank.training, rank):
                 vars(state).clear()
@@ -370,7 +374,7 @@ class Worker:
         for scheduler in schedulers:
             scheduler.step(value)
 
-    def on_ranks(self, function: Callable[[Any, Any], Any]) -> tuple[Any, list[Change]]:
+    def on_ranks(self, function: Callable[[Any, Any], Any], masters: bool) -> tuple[Any, list[Change]]:
         """Call the user's function with this rank's modules and optimizer. Return its result and what it has set."""
         optimization, placement = self._training.optimization, self._model.param_placement
         optimizer = optimization.optimizer if optimization else None
@@ -379,12 +383,15 @@ class Worker:
             optimization.in_train_mode = None  # it may also switch the optimizer
 
         def call() -> Any:
-            with placement.tensor_parallel.abandoned_on_failure():
+            weights = optimization.on_masters() if optimization and masters else contextlib.nullcontext()
+            with placement.tensor_parallel.abandoned_on_failure(), weights:
                 return function(self._rank.modules(), optimizer)
 
         def make_copies_equal() -> None:
             ties.spread_tied(placement, self.context, placement.parameters)
             ties.align(placement, self.context, placement.parameters)
+            if optimization and masters:
+                ties.align_masters(placement, self.context, optimization.masters.values)
 
         with self._rank.undivided(), ties.afterwards(make_copies_equal), replicas.gathered(placement, self.context):
             return self._rank.following.sharing(call)

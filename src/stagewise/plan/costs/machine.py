@@ -8,10 +8,15 @@ from stagewise.plan.grid import SINCE_VERSION_2, SINCE_VERSION_4, SINCE_VERSION_
 _HOP_SECONDS = 3e-6  # assumed for each step round a collective's ring, besides the time of its bytes
 CPU_JITTER, GPU_JITTER = 0.1, 0.02
 """The values of `Machine.jitter` that planning assumes. They also cover the error in measuring a unit."""
+MASTER_CHUNK = 2**24
+"""How many elements of a master weight are compared with its 16-bit weight at once."""
 
 
 class Update(NamedTuple):
-    """The time and memory that gradient clipping and the optimizer's step take."""
+    """The time and memory that gradient clipping and the optimizer's step take.
+
+    A 16-bit weight that has a master counts with the master's bytes. All fields are zero if there is no optimizer.
+    """
 
     tensor_seconds: float = 0.0
     """The fixed time for each trained tensor."""

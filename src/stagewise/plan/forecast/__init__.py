@@ -198,18 +198,16 @@ class Forecast:
     @functools.cached_property
     def lasting(self) -> list[Memory]:
         """The memory that each rank needs under any order of actions. `activations` holds the optimizer's workspace."""
-        update = self.machine.update
+        update, replicas = self.machine.update, self._replicas
         memories = []
         for rank, stages in enumerate(self._plan.rank_stages):
-            updated = self._replicas.updated_bytes(rank) or [0]
-            weight_copies = self._plan.stream.copies(rank) if self._plan.stream else 0
-            workspace = round(update.scratch * (sum(updated) if update.together else max(updated)))
+            versions = self._plan.stream.copies(rank) * replicas.version_bytes(rank) if self._plan.stream else 0
             memories.append(
                 Memory(
-                    weights=self._replicas.weight_bytes(rank) + weight_copies * sum(updated),
-                    gradients=self._replicas.gradient_bytes(rank, self._memory_orders[rank]),
-                    optimizer=round(update.state * sum(updated)),
-                    activations=max(workspace, self._replicas.reduced_bytes(rank)),
+                    weights=replicas.weight_bytes(rank) + versions,
+                    gradients=replicas.gradient_bytes(rank, self._memory_orders[rank]),
+                    optimizer=round(update.state * sum(replicas.updated_bytes(rank))) + replicas.master_bytes(rank),
+                    activations=max(replicas.workspace_bytes(rank), replicas.reduced_bytes(rank)),
                     messages=_MESSAGES_IN_FLIGHT * sum(self._transfer_bytes[stage] for stage in stages),
                 )
             )

@@ -5,11 +5,15 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from stagewise.plan.actions import Action
-from stagewise.plan.costs.machine import Machine
+from stagewise.plan.costs.machine import MASTER_CHUNK, Machine
 from stagewise.plan.programs.buckets import buckets
 from stagewise.plan.programs.collectives import Collective, Gather, Reduce, ReduceTied, Stages, collectives_between
 from stagewise.plan.spec import PlanSpec
 from stagewise.plan.units import tensors_of
+
+_Bytes = dict[str, int]
+
+_COMPARISON_BYTES = 7  # for each element of a master: its rounded value, a flag, and the weight in float32
 
 
 class Traffic(NamedTuple):
@@ -33,6 +37,9 @@ class ReplicaCosts:
         self._plan, self._grid, self._machine = plan, plan.grid, machine
         self._shard = plan.grid.shard if plan.grid.replicas > 1 else None
         self.sizes = tensors_of(plan.tp_units)
+        self._plain = {name: size.bytes for name, size in self.sizes.items()}
+        self._wide = self._plain | {name: 2 * size.bytes for name, size in self.sizes.items() if size.is_narrow}
+        """Each tensor's bytes if trained 16-bit ones are in float32, as their gradients and their masters are."""
         self._held: list[list[str]] = [[] for _ in machine.speeds]
         for name in self.sizes:
             for rank in plan.holders[name]:
@@ -50,31 +57,61 @@ class ReplicaCosts:
         if self._shard == "parameters":
             parameters = self._parameters(held)
             buffers = self._bytes(held) - self._bytes(parameters)
-            return buffers + sum(self._shards(parameters)) + self._whole_at_once(rank, parameters)
+            whole = self._whole_at_once(rank, parameters, self._plain)
+            return buffers + sum(self._shards(parameters, self._plain)) + whole
         trained = (self.sizes[name] for name in self._trained(held))
         float32_elements = (tensor.parameters for tensor in trained if tensor.bytes == 4 * tensor.parameters)
         return self._bytes(held) + (2 * sum(float32_elements) if self._grid.precision else 0)
 
     def gradient_bytes(self, rank: int, order: Sequence[Action]) -> int:
-        """Return the peak bytes of gradients, on a rank that runs its actions in this order."""
-        trained = self._trained(self._held[rank])
+        """Return the peak bytes of gradients, on a rank that runs its actions in this order.
+
+        Autograd widens a 16-bit gradient before it adds it to the sum, so the largest of those counts twice.
+        """
+        trained, wide = self._trained(self._held[rank]), self._wide
+        widened = max((wide[name] for name in self._narrow(trained)), default=0)
         if not self._plan.reshards:
-            return self._bytes(trained)
+            return self._bytes(trained, wide) + widened
         early: set[str] = set()  # these gradients are complete in B, and yet are reduced only after W
         for stage in {action.stage for action in order if action.kind == "B"}:
             units = (self._plan.tp_units[position] for position in self._plan.stages[stage])
             early.update(tensors_of(unit for unit in units if unit.cost and not unit.cost.W))
         late = [name for name in trained if name not in early]
-        return sum(self._shards(trained)) + self._bytes(trained) - self._bytes(late) + self._whole_at_once(rank, late)
+        whole = self._bytes(trained, wide) - self._bytes(late, wide) + self._whole_at_once(rank, late, wide)
+        return sum(self._shards(trained, wide)) + whole + widened
 
     def reduced_bytes(self, rank: int) -> int:
-        """Return the bytes of the gradients' shards, if those come on top of the whole gradients as a step ends."""
-        return sum(self._shards(self._trained(self._held[rank]))) if self._shard and not self._plan.reshards else 0
+        """Return the bytes that come on top of the whole gradients as a step ends: shards, or 16-bit buckets."""
+        trained = self._trained(self._held[rank])
+        if self._shard:
+            return 0 if self._plan.reshards else sum(self._shards(trained, self._wide))
+        shared = (name for name in trained if self._grid.replicas > 1 or len(self._plan.holders[name]) > 1)
+        return self._bytes(self._narrow(shared))
 
     def updated_bytes(self, rank: int) -> list[int]:
-        """Return the size of each parameter, or shard of one, that the rank's optimizer updates."""
-        updated = [name for name in self._trained(self._held[rank]) if self._plan.holders[name][0] == rank]
-        return self._shards(updated) if self._shard else [self.sizes[name].bytes for name in updated]
+        """Return the size of each parameter, master, or shard of either, that the rank's optimizer updates."""
+        return self._shards(self._updated(rank), self._wide if self._grid.precision else self._plain)
+
+    def master_bytes(self, rank: int) -> int:
+        """Return the bytes of the float32 masters of 16-bit weights."""
+        if not (self._grid.precision and any(self._machine.update)):
+            return 0
+        return sum(self._shards(self._narrow(self._updated(rank)), self._wide))
+
+    def workspace_bytes(self, rank: int) -> int:
+        """Return the temporary bytes of the optimizer's step, with those that its 16-bit weights add."""
+        update, updated = self._machine.update, self.updated_bytes(rank) or [0]
+        scratch = round(update.scratch * (sum(updated) if update.together else max(updated)))
+        narrow = self._shards(self._narrow(self._updated(rank)), self._plain)
+        if not (narrow and any(update)):
+            return scratch
+        if self._grid.precision:
+            return max(scratch, _COMPARISON_BYTES * min(max(narrow) // 2, MASTER_CHUNK))
+        return scratch + sum(narrow)  # the optimizer gets the gradients in 16 bits
+
+    def version_bytes(self, rank: int) -> int:
+        """Return the bytes of a version of the weights that an asynchronous schedule stashes or predicts."""
+        return sum(self._shards(self._updated(rank), self._plain))
 
     # Time
 
@@ -137,31 +174,39 @@ class ReplicaCosts:
             groups.setdefault(self._plan.users[name], []).append(name)
         return groups
 
-    def _whole_at_once(self, rank: int, names: Sequence[str]) -> int:
+    def _whole_at_once(self, rank: int, names: Sequence[str], sizes: _Bytes) -> int:
         """Return the most bytes of these tensors that are whole at once.
 
         With resharding, they are those of the part of a stage that runs, and of one that is under way on the link.
         """
         if not self._plan.reshards:
-            return self._bytes(names)
+            return self._bytes(names, sizes)
         plan, counted = self._plan, set(names)
         parts = (
             plan.tp_units[part.start : part.stop] for stage in plan.rank_stages[rank] for part in plan.parts[stage]
         )
-        largest = sorted(self._bytes(counted.intersection(tensors_of(units))) for units in parts)[-2:]
-        return min(sum(largest), self._bytes(names))
+        largest = sorted(self._bytes(counted.intersection(tensors_of(units)), sizes) for units in parts)[-2:]
+        return min(sum(largest), self._bytes(names, sizes))
 
-    def _shards(self, names: Iterable[str]) -> list[int]:
+    def _shards(self, names: Iterable[str], sizes: _Bytes) -> list[int]:
         """Return the sizes of what the fullest replica stores of these tensors."""
+        if not self._shard:
+            return [sizes[name] for name in names]
         if not self._machine.whole_owners:
-            return [-(-self.sizes[name].bytes // self._grid.replicas) for name in names]
+            return [-(-sizes[name] // self._grid.replicas) for name in names]
         by_owner: dict[int, list[int]] = {}
         for name in names:
-            by_owner.setdefault(self._plan.owners[name], []).append(self.sizes[name].bytes)
+            by_owner.setdefault(self._plan.owners[name], []).append(sizes[name])
         return max(by_owner.values(), key=sum, default=[])
 
-    def _bytes(self, names: Iterable[str]) -> int:
-        return sum(self.sizes[name].bytes for name in names)
+    def _bytes(self, names: Iterable[str], sizes: _Bytes | None = None) -> int:
+        return sum(map((sizes or self._plain).__getitem__, names))
+
+    def _narrow(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if self._wide[name] != self._plain[name]]
+
+    def _updated(self, rank: int) -> list[str]:
+        return [name for name in self._trained(self._held[rank]) if self._plan.holders[name][0] == rank]
 
     def _parameters(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if self.sizes[name].parameters]

@@ -148,8 +148,8 @@ class Planning:
             if machine:
                 result, units_by_count = survey_for_each_count(survey, rows, microbatches, options)
                 trained = [parameter for parameter in model.tensors.parameters.values() if parameter.requires_grad]
-                update = calibration.update(options.optimizer, trained, frugal=options.from_files)
-                update = calibration.with_average(update, options.ema, trained)
+                update = calibration.update(options.optimizer, trained, options.from_files, options.precision)
+                update = calibration.with_average(update, options, trained)
                 planner = best_plan_for_whole_loss if join else best_plan
                 whole_owners = bool(model.param_placement.shard) and not model.param_placement.divides
                 measured = dataclasses.replace(machine, update=update, whole_owners=whole_owners)

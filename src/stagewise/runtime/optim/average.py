@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from stagewise.errors import ConfigError, listing
+from stagewise.runtime.optim.masters import stepped_dtype
 
 
 def dtype_for(weight: Tensor) -> torch.dtype:
@@ -18,9 +19,9 @@ def dtype_for(weight: Tensor) -> torch.dtype:
     return torch.promote_types(weight.dtype, torch.float32)
 
 
-def relative_size(weights: Sequence[Tensor]) -> float:
-    """Return the bytes that the average takes for each byte of these weights."""
-    size = sum(weight.numel() * weight.dtype.itemsize for weight in weights)
+def relative_size(weights: Sequence[Tensor], precision: str | None) -> float:
+    """Return the bytes that the average takes for each byte of these weights, or of their masters."""
+    size = sum(weight.numel() * stepped_dtype(weight, precision).itemsize for weight in weights)
     return sum(weight.numel() * dtype_for(weight).itemsize for weight in weights) / max(size, 1)
 
 

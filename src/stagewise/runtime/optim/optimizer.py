@@ -5,7 +5,8 @@ group is then narrowed to the parameters that the worker updates. So all workers
 schedule, and a parameter can move between workers without anything being built again.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +16,11 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from stagewise import private
 from stagewise.errors import ConfigError, RankError, listing
-from stagewise.model.state import absent, blueprint
+from stagewise.model.state import absent, blueprint, gradients
 from stagewise.options import Options
 from stagewise.runtime.optim.average import Average
 from stagewise.runtime.optim.groups import Groups
+from stagewise.runtime.optim.masters import Masters
 from stagewise.runtime.optim.stores import Stores
 
 _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adagrad", "Adadelta", "RMSprop", "Rprop", "ASGD")
@@ -77,6 +79,7 @@ class Optimization:
             absent.guard(parameter, name)
         self.optimizers = listed(self.optimizer)
         _check(self.optimizers, parameters)
+        self.masters = Masters(options.precision, self.optimizers)
         self.is_stock = all(map(_is_stock, self.optimizers))
         """Whether all are unpatched optimizers of torch's, without hooks. Those treat each parameter by itself."""
         identities = set(map(id, self.optimizers))
@@ -109,7 +112,7 @@ class Optimization:
 
     def stores(self) -> list[dict[Tensor, Any]]:
         """Return the dicts with an entry for each parameter or shard that this worker updates."""
-        stores: list[dict[Tensor, Any]] = [optimizer.state for optimizer in self.optimizers]
+        stores: list[dict[Tensor, Any]] = [*(optimizer.state for optimizer in self.optimizers), self.masters.values]
         if self.average:
             stores += [self.average.values, self.average.live]
         return stores
@@ -147,14 +150,28 @@ class Optimization:
             group.update({key: value for key, value in new.items() if key != ignored})
 
     def step(self) -> None:
-        """Update the weights and their average."""
-        if self.average:
-            parts = self._updated.items()
-            self.average.begin(part for parameter, part in parts if parameter.requires_grad or part.grad is not None)
-        for optimizer in self.optimizers:
-            optimizer.step()
-        if self.average:
-            self.average.update()
+        """Update the weights and their average, which for a weight with a master is that of the master."""
+        with self.on_masters():
+            if self.average:
+                self.average.begin(self._trained())
+            for optimizer in self.optimizers:
+                optimizer.step()
+            if self.average:
+                self.average.update()
+
+    @contextlib.contextmanager
+    def on_masters(self) -> Iterator[None]:
+        """For the block, let each weight with a master be that master, and give each gradient its weight's dtype.
+
+        This is the one place where a master gets its gradient, and where it is written back to its weight.
+        """
+        self.masters.begin(self._trained())
+        with self.masters.in_place(), gradients.like_their_weights(self._updated.values()):
+            yield
+
+    def _trained(self) -> Iterator[Tensor]:
+        """Yield the parameters or shards that the next step would update on this worker."""
+        return (part for parameter, part in self._updated.items() if parameter.requires_grad or part.grad is not None)
 
     def step_schedulers(self) -> None:
         """Advance the learning rates by one step."""

@@ -13,12 +13,14 @@ import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from stagewise.checkpoint.manifest import Checkpoint, Sections
 from stagewise.errors import ConfigError, listing
-from stagewise.model.state.gradients import laid_out_like
+from stagewise.model.state.gradients import is_narrow, laid_out_like
 from stagewise.runtime.local_model import LocalModel
+from stagewise.runtime.optim.masters import convert_state
 from stagewise.runtime.optim.optimizer import Optimization, kind_of
 from stagewise.runtime.rank import RankState
 from stagewise.values.nested import leaves, map_tensors
@@ -131,11 +133,14 @@ def load(model: LocalModel, optimization: Optimization, checkpoint: Checkpoint) 
     live = [(optimizer, group) for optimizer in optimization.optimizers for group in optimizer.param_groups]
     optimization.in_train_mode = None  # the groups' settings have the mode that was saved
     saved_groups = checkpoint.read("optimizer", "groups")
+    has_lost_masters = bool(checkpoint.names("masters")) and not model.options.precision
     for (optimizer, group), view, saved in zip(live, groups(model, optimization), saved_groups, strict=True):
         group.update({key: _on_device_of(group.get(key), value) for key, value in saved["settings"].items()})
         for name, parameter in zip(view.parameters, group["params"], strict=True):
             state = checkpoint.read("optimizer_state", name, model.param_placement.region(name))
             if state is not None:
+                if has_lost_masters and is_narrow(parameter):
+                    convert_state(state, parameter, torch.float32, parameter.dtype)
                 optimizer.state[parameter] = _placed(state, parameter, group)
 
 

@@ -66,7 +66,7 @@ class AsyncStream:
         """The last rank's learning rate. The other ranks' schedulers lag behind."""
         self._checker = Checker(context.pp_size, self._edges)
         parameters = rank.model.param_placement.parameters
-        self._stash = WeightStash(self._stream, context.pp_rank, parameters, optimization.optimizers[0])
+        self._stash = WeightStash(self._stream, context.pp_rank, parameters, optimization)
         self._updates = AsyncUpdates(rank, self._stash)
         self._executor = Executor(context, changes=self._updates)
         self._unfinished: dict[int, passes.Pass] = {}
@@ -116,8 +116,9 @@ class AsyncStream:
             batch.attributes.renew()
         batches = self._unfinished | new
         self._executor.batches = {first: batch.stages for first, batch in batches.items()}
+        placement = self._rank.model.param_placement
         try:
-            with torch.enable_grad(), self._rank.model.param_placement.guarded():
+            with torch.enable_grad(), gradients.adding_wide(placement.parameters.values()), placement.guarded():
                 self._executor.run(programs[context.pp_rank])
         finally:
             self._stash.use(None)

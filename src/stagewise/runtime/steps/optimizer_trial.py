@@ -24,6 +24,7 @@ from stagewise.model import randomness
 from stagewise.model.randomness import RngKey
 from stagewise.model.state import absent, blueprint
 from stagewise.runtime.local_model import LocalModel
+from stagewise.runtime.optim.masters import stepped_dtype
 from stagewise.runtime.optim.optimizer import Optimization, all_groups, groups_of, kind_of, listed, set_mode
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.tracking.variables import preserved, variables
@@ -108,6 +109,7 @@ class _Trial:
         options, optimizers, root = model.options, optimization.optimizers, model.front.root
         self._device = model.context.device
         self._parameters, self._cuts = model.tensors.parameters, model.param_placement.tensor_parallel.cuts
+        self._dtypes = {name: stepped_dtype(weight, options.precision) for name, weight in self._parameters.items()}
         self._steps = _FEW_STEPS if optimization.is_stock else _MANY_STEPS
         self._groups = _names_by_group(optimizers, self._parameters)
         self._sparse = {id(module.weight) for module in root.modules() if getattr(module, "sparse", None) is True}
@@ -189,11 +191,11 @@ class _Trial:
             elif alone:
                 chosen = usual[share.get(name, ())]
             else:
-                largest = torch.finfo(self._parameters[name].dtype).max / 2
+                largest = torch.finfo(self._dtypes[name]).max / 2
                 chosen = disturbed.clamp(-largest, largest)
                 if name in share:
                     chosen[share[name]] = usual[share[name]]
-            return chosen.to(self._device, self._parameters[name].dtype, copy=True).contiguous()
+            return chosen.to(self._device, self._dtypes[name], copy=True).contiguous()
 
         def normal(name: str) -> Tensor:
             return torch.randn(self._shape(name), generator=generator, dtype=torch.float64, device="cpu")
@@ -250,7 +252,7 @@ class _Trial:
                 if name in starts:
                     absent.fill(weight, starts[name].clone())
                 else:
-                    absent.fill(weight, torch.zeros(self._shape(name), dtype=weight.dtype, device=self._device))
+                    absent.fill(weight, torch.zeros(self._shape(name), dtype=self._dtypes[name], device=self._device))
 
         if self._shrink_late:  # expanding a scalar gives the real shape without its memory
             for weight in weights.values():

@@ -22,7 +22,8 @@ def switch_mode(rank: RankState, training: bool) -> bool:
         return False
 
     def switch() -> list[Tensor]:
-        set_mode(optimization.optimizers, training)
+        with optimization.masters.in_place():
+            set_mode(optimization.optimizers, training)
         # A parameter that has been frozen since its last step still has state, and so is switched too.
         return [
             weight

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from stagewise.model.state import gradients
-from stagewise.options import OptimizerFactory
+from stagewise.options import OptimizerFactory, Options
 from stagewise.parallel.context import ParallelContext
 from stagewise.plan.costs.machine import CPU_JITTER, GPU_JITTER, Machine, Update
 from stagewise.runtime.optim import average
+from stagewise.runtime.optim.masters import stepped_dtype, take_writes
 from stagewise.runtime.optim.optimizer import all_groups, listed, set_mode
 from stagewise.runtime.surveying.failures import MayFail
 from stagewise.runtime.surveying.measure import empty_backward, quickest
@@ -95,30 +96,32 @@ def machine(
     )
 
 
-def update(factory: OptimizerFactory | None, weights: Sequence[Tensor], frugal: bool) -> Update:
+def update(
+    factory: OptimizerFactory | None, weights: Sequence[Tensor], frugal: bool, precision: str | None = None
+) -> Update:
     """Measure the user's optimizer on stand-ins for the trained `weights`. If it refuses them, assume Adam's memory.
 
     A large stand-in overflows the caches as the real weights do, but it takes several times its size in memory. So
-    `frugal` asks for a small one.
+    `frugal` asks for a small one. With a `precision`, the stand-ins for 16-bit weights are masters.
     """
     if factory is None or not weights:
         return Update()
     like = max(weights, key=Tensor.numel)
     side = math.isqrt(min(sum(map(Tensor.numel, weights)) // (64 if frugal else 2), 2 * _SAMPLE) + 64) + 1
-    size = side * side * like.dtype.itemsize
+    size = side * side * stepped_dtype(like, precision).itemsize
     with MayFail("The optimizer refuses stand-in weights, so planning assumes that it takes Adam's memory"):
-        overhead, _, _ = _try_optimizer(factory, weights, side=2, count=8)
-        seconds, state, scratch = _try_optimizer(factory, weights, side, count=1)
+        overhead, _, _ = _try_optimizer(factory, weights, precision, side=2, count=8)
+        seconds, state, scratch = _try_optimizer(factory, weights, precision, side, count=1)
         byte_seconds = max(0.0, seconds - overhead) / size
         return Update(overhead / 8, byte_seconds, round(state / size, 2), round(scratch / size, 2), like.is_cuda)
     return Update(state=2.0, scratch=2.0, together=like.is_cuda)
 
 
-def with_average(update: Update, ema: float | None, weights: Sequence[Tensor]) -> Update:
+def with_average(update: Update, options: Options, weights: Sequence[Tensor]) -> Update:
     """Add the memory of the trained `weights`' moving average, if there is one, to that of the optimizer's state."""
-    if ema is None:
+    if options.ema is None:
         return update
-    return update._replace(state=update.state + average.relative_size(weights))
+    return update._replace(state=update.state + average.relative_size(weights, options.precision))
 
 
 def with_other_ndims(matrices: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
@@ -142,11 +145,12 @@ def optimizers_for(factory: OptimizerFactory, parameters: Sequence[Tensor]) -> l
 
 
 def _try_optimizer(
-    factory: OptimizerFactory, weights: Sequence[Tensor], side: int, count: int
+    factory: OptimizerFactory, weights: Sequence[Tensor], precision: str | None, side: int, count: int
 ) -> tuple[float, int, int]:
     """Train `count` square matrices. Return a step's seconds, the bytes of the state, and the temporary bytes."""
     like = max(weights, key=Tensor.numel)
-    parameters = [nn.Parameter(torch.ones(side, side, dtype=like.dtype, device=like.device)) for _ in range(count)]
+    dtype = stepped_dtype(like, precision)
+    parameters = [nn.Parameter(torch.ones(side, side, dtype=dtype, device=like.device)) for _ in range(count)]
     for parameter in parameters:
         parameter.grad = torch.ones_like(parameter)
     given = with_other_ndims(parameters, weights)
@@ -157,7 +161,15 @@ def _try_optimizer(
     with Meter() as meter:
         optimizers = optimizers_for(factory, given)
         step()
-    seconds = quickest(like.device, lambda: (gradients.squared_norm(parameters), step()))
+    rounded = {parameter: parameter.data.to(like.dtype) for parameter in parameters if dtype != like.dtype}
+
+    def whole_update() -> None:
+        gradients.squared_norm(parameters)
+        step()
+        for master, weight in rounded.items():
+            take_writes(master.data, weight.copy_(master.data))
+
+    seconds = quickest(like.device, whole_update)
     return seconds, meter.live, meter.peak - meter.live
 
 

@@ -18,6 +18,7 @@ from stagewise.plan.actions import Weights
 from stagewise.plan.programs.streams import Stream
 from stagewise.runtime.autograd.boundary import storage_of
 from stagewise.runtime.autograd.offload import Offload
+from stagewise.runtime.optim.optimizer import Optimization
 from stagewise.runtime.weights.provider import WeightProvider
 
 _PREDICTING = {
@@ -48,9 +49,10 @@ class WeightStash(WeightProvider):
 
     moves_weights = True
 
-    def __init__(self, stream: Stream, pp_rank: int, parameters: dict[str, Tensor], optimizer: Any) -> None:
+    def __init__(self, stream: Stream, pp_rank: int, parameters: dict[str, Tensor], optimization: Optimization) -> None:
         super().__init__()
-        self._stream, self._pp_rank, self._optimizer = stream, pp_rank, optimizer
+        self._stream, self._pp_rank = stream, pp_rank
+        self._optimizer, self._masters = optimization.optimizers[0], optimization.masters
         self._trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
         self._copies: dict[Weights, dict[str, Tensor]] = {}
         """The stashed versions by their numbers, and the predictions by "F" or "B"."""
@@ -125,13 +127,13 @@ class WeightStash(WeightProvider):
         if not state or not updates:
             # A copy is needed only if an update comes before the release. Without one, a layer can initialise itself.
             return parameter.data.clone() if self._stream.reuse > 1 else parameter.data
-        step = -updates * float(group["lr"])
+        step, start = -updates * float(group["lr"]), self._masters.value_of(parameter)
         if self._stream.name == "spectrain" and "momentum_buffer" in state:
-            return parameter.data.add(state["momentum_buffer"], alpha=step)
+            return start.add(state["momentum_buffer"], alpha=step).to(parameter.dtype)
         if self._stream.name == "xpipe" and {"exp_avg", "exp_avg_sq"} <= state.keys():
             beta1, beta2 = (float(beta) for beta in group["betas"])
             denominator = state["exp_avg_sq"].div(1 - beta2).add_(group["eps"]).sqrt_()
-            return parameter.data.addcdiv(state["exp_avg"], denominator, value=step / (1 - beta1))
+            return start.addcdiv(state["exp_avg"], denominator, value=step / (1 - beta1)).to(parameter.dtype)
         raise _cannot_predict(self._stream.name, self._optimizer)
 
 
