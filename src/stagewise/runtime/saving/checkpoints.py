@@ -21,13 +21,13 @@ from stagewise.checkpoint.manifest import Checkpoint, Sections
 from stagewise.checkpoint.writing import CheckpointWriter, saving_to
 from stagewise.errors import ConfigError, PipelineError, RankLost
 from stagewise.runtime.rank import RankState
-from stagewise.runtime.saving import nonfinite, saved_average, saved_optimizer
+from stagewise.runtime.saving import nonfinite, saved_average, saved_masters, saved_optimizer
 from stagewise.runtime.saving.saved_model import SavedModel
 from stagewise.runtime.saving.state_dict import on_cpu
 from stagewise.utils import locks
 from stagewise.values.regions import Region
 
-_BY_TENSOR = ("model", "gradients", "requires_grad", "optimizer_state", "average")
+_BY_TENSOR = ("model", "gradients", "requires_grad", "optimizer_state", "average", "masters")
 """The sections with an entry for each tensor, of which a worker may have only a part."""
 
 
@@ -84,6 +84,7 @@ class Checkpoints:
             if optimization:
                 sections |= saved_optimizer.sections(model, optimization, groups)
                 sections |= saved_average.sections(model, optimization.average)
+                sections |= saved_masters.sections(model, optimization.masters)
             return sections
 
         summaries, claims, groups, findings = zip(*context.all_gather("save", describe), strict=True)
@@ -127,12 +128,14 @@ class Checkpoints:
                 saved_optimizer.check(model, optimization, checkpoint)
             if optimization:
                 saved_average.check(model, optimization.average, checkpoint, resuming=not model_only)
+                saved_masters.check(model, checkpoint, resuming=not model_only)
             return checkpoint, checkpoint.section("training"), checkpoint.section("caller")
 
         def apply() -> None:
             self._saved_model.load(checkpoint)
             if optimization:
                 saved_average.load(model, optimization.average, checkpoint)
+                saved_masters.load(model, optimization.masters, checkpoint)
             if not model_only:
                 self._saved_model.load_gradients(checkpoint)
                 if optimization:
