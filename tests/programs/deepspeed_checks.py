@@ -293,7 +293,7 @@ def check_bf16_keeps_small_updates():
 
 
 def check_fp16_skips_overflows():
-    """Each replica adds 5 to the gradient of each weight, which overflows at any scale from 2**14."""
+    """The replicas' gradients for each weight add up to 5, which overflows at any scale from 2**14."""
     layers = [nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)]
     for layer in layers:
         nn.init.ones_(layer.weight)
@@ -303,7 +303,7 @@ def check_fp16_skips_overflows():
     engine, _, _, scheduler = deepspeed.initialize(model=module, config=config)
     scales = []
     for _ in range(8):
-        engine.train_batch(iter([(10 * torch.ones(1, 1).half(), None)]))
+        engine.train_batch(iter([(5 * torch.ones(1, 1).half(), None)]))
         scales.append(engine.optimizer.cur_scale / 2**13)
     assert scales == [16, 8, 4, 2, 1, 1, 2, 2] and not engine.was_step_applied(), scales
     assert (engine.global_steps, engine.skipped_steps, scheduler.last_batch_iteration) == (8, 6, 1)

@@ -24,6 +24,8 @@ from stagewise.compat.deepspeed.model.module import PipelineModule
 
 logger = logging.getLogger(__name__)
 
+_PRECISIONS: dict[torch.dtype | None, str] = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+
 
 class StepSummary(NamedTuple):
     """The outcome of a training step, which is the same in every process of a pipeline."""
@@ -68,6 +70,7 @@ class Driver:
             loss_fn=self._layer.loss,
             optimizer=lambda _: optimizer,
             clip_norm=config.clip_norm if config.clip_norm and grid.tp.size == 1 else None,
+            precision=_PRECISIONS.get(config.dtype),
             loss_scale=config.loss_scale,
             copy=False,
             data="replica",
@@ -81,7 +84,6 @@ class Driver:
         """Run forward, backward and the optimizer's step on `count` microbatches."""
         step = self._plain_step if self.grid.tp.size == 1 else self._tensor_parallel_step
         summary = self._run(step, batch, count)
-        self.weights.copy_masters_to_module()
         self.publish_loss_scale(summary.skipped)
         return summary
 
@@ -101,7 +103,14 @@ class Driver:
         A tied weight is updated on its first stage only. Under ZeRO, each replica updates only its shard.
         """
         in_optimizer = {parameter for group in self.optimizer.param_groups for parameter in group["params"]}
-        return ((name, tensor) for name, tensor in self.weights.trained.items() if tensor in in_optimizer)
+        return ((name, tensor) for name, tensor in self.weights.parameters.items() if tensor in in_optimizer)
+
+    def on_masters(self, function: Callable[[], None]) -> None:
+        """Call `function` while each of the `owned_weights` is its fp32 master, if it has one. All processes must."""
+        if self.config.dtype:
+            self.pipe.on_ranks(lambda *_: function(), masters=True)
+        else:
+            function()
 
     def _run(self, step: Callable[..., Any], batch: LocalBatch, count: int) -> Any:
         """Call `step` with the microbatches' indices as both input and target. stage.py explains why."""
@@ -133,7 +142,7 @@ class Driver:
             factor = min(1.0, limit / (norm + 1e-6))
         else:
             factor = math.nan  # This spreads an overflow to every pipeline, so that all of them skip the step.
-        for tensor in self.weights.trained.values():
+        for tensor in self.weights.parameters.values():
             if tensor.grad is not None:
                 tensor.grad.mul_(factor)
         result = self.pipe.optimizer_step()
@@ -162,7 +171,7 @@ class Driver:
         local = {}
         for index, tie in enumerate(ties):
             if pp.rank in tie.stages:
-                local[index] = self.weights.master(self.module.tied_weight(tie))
+                local[index] = self.module.tied_weight(tie)
         specs = {index: (weight.shape, weight.dtype, weight.requires_grad) for index, weight in local.items()}
         specs_by_stage: list[Any] = [None] * pp.size
         dist.all_gather_object(specs_by_stage, specs, pp.process_group)

@@ -5,6 +5,8 @@ pipeline's batch consists only of the microbatches' indices, by which the first 
 they have read. And when the pipeline pickles a stage for the other processes, they get its tensors without its code.
 """
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,6 +54,12 @@ class LocalBatch:
             raise sw.ConfigError(f"The data gave a {type(item).__name__}. Let it give (inputs, labels).") from None
         self.inputs.append(map_tensors(Tensor.clone, inputs))
         self.labels.append(map_tensors(Tensor.clone, labels))
+
+    @contextlib.contextmanager
+    def callers_autocast(self) -> Iterator[None]:
+        """Use the program's autocast in place of that of the pipeline's `precision`, which DeepSpeed lacks."""
+        with torch.autocast(self.device.type, enabled=False), self.autocast.resumed():
+            yield
 
     def forward(self, value: Any) -> Any:
         """Run the stage on the previous stage's output. On the first stage, `value` is the microbatch's index."""
@@ -104,11 +112,11 @@ class StageLayer(Drawing):
 
     def forward(self, value: Any) -> Any:
         self.vary_draws()
-        with self.batch.autocast.resumed():
+        with self.batch.callers_autocast():
             return self.batch.forward(value)
 
     def loss(self, output: Any, microbatch: int) -> Tensor:
-        with self.batch.autocast.resumed():
+        with self.batch.callers_autocast():
             return self.batch.loss(output, microbatch)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -77,9 +77,10 @@ def load(
         for group, rate in zip(driver.optimizer.param_groups, lr_backup, strict=True):
             group["lr"] = rate
         raise
-    driver.weights.copy_module_to_masters()
-    if saved:
-        _load_optimizer(driver, saved)
+    driver.on_masters(lambda: _load_masters_and_state(driver, saved))
+    if saved and saved.loss_scale and driver.config.dynamic_loss_scale:
+        driver.pipe.loss_scale = saved.loss_scale
+        driver.publish_loss_scale()
     return file, copy.deepcopy({key: value for key, value in content.items() if key not in _ENGINE_KEYS})
 
 
@@ -121,7 +122,7 @@ def _read_checked_optimizer(driver: Driver, folder: Folder, stages: list[int]) -
     """Read the saved optimizer, and check that its tensors have the shapes of this stage's weights."""
     try:
         saved = read_optimizer(folder, stages, driver.weights, same_stages=len(stages) == driver.grid.pp.size)
-        for name, tensor in driver.weights.trained.items():
+        for name, tensor in driver.weights.parameters.items():
             values = [*saved.state.get(name, {}).values(), saved.masters.get(name)]
             if not all(_shape_fits(value, tensor) for value in values if isinstance(value, Tensor)):
                 raise OptimizerMismatch(f"its state for {name} has another shape")
@@ -140,8 +141,19 @@ def _shape_fits(state: Tensor, weight: Tensor) -> bool:
     return all(size in (1, full) for size, full in zip(state.shape, weight.shape, strict=True))
 
 
+def _load_masters_and_state(driver: Driver, saved: SavedOptimizer | None) -> None:
+    """Apply what was saved of the optimizer. A master that was not saved begins at the loaded weight."""
+    if driver.config.dtype:
+        for tensor in filter(Tensor.is_floating_point, driver.module.parameters()):
+            tensor.data.copy_(tensor.data.to(driver.config.dtype))
+    if saved:
+        for name in saved.masters.keys() & driver.weights.parameters.keys():
+            driver.weights.parameters[name].data.copy_(saved.masters[name].detach())
+        _load_optimizer(driver, saved)
+
+
 def _load_optimizer(driver: Driver, saved: SavedOptimizer) -> None:
-    """Apply the saved hyperparameters, optimizer state, master weights and loss scale."""
+    """Apply the saved hyperparameters and optimizer state."""
     optimizer = driver.optimizer
     weights = driver.weights
     for index, (group, names) in enumerate(zip(optimizer.param_groups, weights.group_names, strict=False)):
@@ -154,12 +166,6 @@ def _load_optimizer(driver: Driver, saved: SavedOptimizer) -> None:
             optimizer.state[tensor] = {key: _copy_state(key, value, tensor, optimizer) for key, value in state.items()}
         elif not isinstance(optimizer, torch.optim.Adagrad):  # Adagrad creates its state only in its constructor.
             optimizer.state.pop(tensor, None)
-    for name in saved.masters.keys() & weights.trained.keys():
-        weights.trained[name].detach().copy_(saved.masters[name].detach())
-    weights.copy_masters_to_module()
-    if driver.config.dynamic_loss_scale and saved.loss_scale:
-        driver.pipe.loss_scale = saved.loss_scale
-        driver.publish_loss_scale()
 
 
 def _matching_group(saved: SavedOptimizer, index: int, names: list[str | None]) -> dict[str, Any]:

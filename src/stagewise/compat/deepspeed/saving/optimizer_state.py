@@ -99,7 +99,7 @@ def _from_zero_shards(shards: list[Entries], weights: Weights) -> SavedOptimizer
             for name, span in shard["param_slice_mappings"][index].items():
                 fragments.setdefault(name, []).append(_fragment(flat, states, group, span.start, span.numel))
         saved.groups.append(group | {"params": list(fragments)})
-        for name in fragments.keys() & weights.trained.keys():
+        for name in fragments.keys() & weights.parameters.keys():
             _add_parameter(saved, name, fragments[name], weights, group)
     return saved
 
@@ -133,7 +133,8 @@ def _add_flat_group(
     saved: SavedOptimizer, flat: Tensor, states: Entries, group: Entries, names: list[str | None], weights: Weights
 ) -> None:
     """Divide a group's flat master weights and state among its trainable parameters, and add those to `saved`."""
-    sizes = {name: weights.trained[name].numel() for name in names if name and weights.trained[name].requires_grad}
+    parameters = weights.parameters
+    sizes = {name: parameters[name].numel() for name in names if name and parameters[name].requires_grad}
     if sum(sizes.values()) != len(flat):
         raise OptimizerMismatch(f"it has a group of {len(flat)} elements, and this stage one of {sum(sizes.values())}")
     start = 0
@@ -153,7 +154,7 @@ def _add_parameter(
     saved: SavedOptimizer, name: str, fragments: list[Fragment], weights: Weights, group: Entries
 ) -> None:
     """Join a parameter's fragments into tensors of its shape, and add them to `saved`."""
-    weight = weights.trained[name]
+    weight = weights.parameters[name]
     masters, states = zip(*fragments, strict=True)
     size = sum(map(len, masters))
     if size != weight.numel():

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 import stagewise as sw
 from stagewise.compat.deepspeed.distributed.job import run_on_all
@@ -34,6 +34,7 @@ def save(driver: Driver, folder: Folder, entries: dict[str, Any], latest: bool, 
     if len(set(tags)) > 1:
         raise sw.ConfigError(f"Nothing was saved: the processes give the tags {sorted(set(tags))}. Give each the same.")
     drafts: dict[Path, Path] = {}
+    optimizer_state = _optimizer_state(driver)
 
     def lock_folder() -> None:
         if dist.get_rank() == 0:
@@ -41,7 +42,7 @@ def save(driver: Driver, folder: Folder, entries: dict[str, Any], latest: bool, 
 
     def write_drafts() -> None:
         folder.path.mkdir(parents=True, exist_ok=True)
-        for file, content in _files(driver, folder, entries, without_frozen):
+        for file, content in _files(driver, folder, entries, optimizer_state, without_frozen):
             drafts[file] = _draft_path(file)
             with drafts[file].open("wb") as stream:
                 torch.save(content, stream)
@@ -80,13 +81,12 @@ def _draft_path(file: Path) -> Path:
 
 
 def _files(
-    driver: Driver, folder: Folder, entries: dict[str, Any], without_frozen: bool
+    driver: Driver, folder: Folder, entries: dict[str, Any], optimizer_state: dict[str, Any], without_frozen: bool
 ) -> Iterator[tuple[Path, dict[str, Any]]]:
     """Yield the path and the content of each file that this process writes."""
     grid = driver.grid
     config = driver.config
     bf16 = config.dtype == torch.bfloat16
-    optimizer_state = _optimizer_state(driver)
     if config.zero_stage:
         file = folder.shard_file(grid.stage_id, grid.dp.rank, bf16)
         yield file, {MARK: {"version": VERSION}, "optimizer_state_dict": optimizer_state}
@@ -128,18 +128,20 @@ def _state_outside_layers(driver: Driver, without_frozen: bool) -> dict[str, Any
 
 
 def _optimizer_state(driver: Driver) -> dict[str, Any]:
-    """Return the optimizer's state, the master weights and the loss scale.
+    """Return the optimizer's state, the master weights and the loss scale. Every process must call this.
 
     Unlike `Optimizer.state_dict`, this identifies parameters by name, so it loads on any stages and replicas.
     """
     optimizer = driver.optimizer
     weights = driver.weights
     owned = dict(driver.owned_weights())
-    trained = owned if driver.sharded else weights.trained
+    narrow = [name for name, tensor in owned.items() if tensor.dtype == driver.config.dtype]
+    masters: dict[str, Tensor] = {}
+    driver.on_masters(lambda: masters.update({name: owned[name].data for name in narrow if owned[name].itemsize == 4}))
     groups = zip(optimizer.param_groups, weights.group_names, strict=False)
     return {
         "state": {name: optimizer.state[tensor] for name, tensor in owned.items() if tensor in optimizer.state},
         "param_groups": [group | {"params": names} for group, names in groups],
-        "masters": {name: t.detach() for name, t in trained.items() if t is not weights.parameters[name]},
+        "masters": masters,
         "cur_scale": driver.pipe.loss_scale if driver.config.loss_scale else None,
     }
