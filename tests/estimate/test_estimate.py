@@ -194,10 +194,25 @@ def test_identical_blocks_are_counted_once(monkeypatch):
         (torch.optim.SGD, 0),
     ],
 )
-def test_the_optimizers_state(optimizer, state):
-    plan = estimate(on_meta(plain(mlp(2))).bfloat16(), rows()[0].bfloat16(), optimizer=optimizer)
-    assert [(m.weights, m.gradients, m.optimizer) for m in plan.predicted.memory] == [(84, 84, 84 * state)] * 2
+@pytest.mark.parametrize("precision", [None, "bf16"])
+def test_the_optimizers_state(optimizer, state, precision):
+    """A rank has 42 weights. Their gradients are in float32, and the matrix's 36 count twice."""
+    plan = estimate(on_meta(plain(mlp(2))).bfloat16(), rows()[0].bfloat16(), optimizer=optimizer, precision=precision)
+    expected = 2 * 42, 4 * (42 + 36), 4 * 42 * (state + 1) if precision else 2 * 42 * state
+    assert [(m.weights, m.gradients, m.optimizer) for m in plan.predicted.memory] == [expected] * 2
     assert plan.machine.update.byte_seconds > (3 + 2 * state) / sw.Hardware.named("H100").bandwidth
+
+
+def test_masters_are_sharded_and_only_trained_weights_have_them():
+    def first_rank(model, **options):
+        plan = estimate(model, rows()[0].bfloat16(), precision="bf16", replicas=2, shard="optimizer", **options)
+        return plan.predicted.memory[0].optimizer, plan.forecast.traffic(0).bytes
+
+    model = on_meta(plain(mlp(2))).bfloat16()
+    assert first_rank(model) == (0, 2 * 42)
+    assert first_rank(model, optimizer=torch.optim.AdamW, ema=0.9) == (4 * 4 * 21, 2 * 42)
+    model[0][0].weight.requires_grad_(False)
+    assert first_rank(model, optimizer=torch.optim.AdamW) == (3 * 4 * 3, 2 * 6)
 
 
 def test_a_huge_model_takes_no_memory_and_does_not_fit():

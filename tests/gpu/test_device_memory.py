@@ -83,6 +83,37 @@ def test_the_plan_counts_the_peak(tmp_path, options):
     over_nccl(tmp_path, 2, source)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"precision": "bf16", "ema": 0.9},
+        {},
+        pytest.param({"precision": "bf16", "replicas": 2}, marks=pytest.mark.thorough),
+        pytest.param({"precision": "bf16", "replicas": 2, "shard": "parameters"}, marks=pytest.mark.thorough),
+    ],
+    ids=str,
+)
+def test_the_plan_counts_masters_and_float32_gradients(tmp_path, options):
+    """The weights dwarf the activations, and a fused optimizer has no workspace in which an omission could hide."""
+    source = f"""
+        import language_models, simulated_cuda
+        scale = 1 if simulated_cuda.is_active() else 16
+        sizes = dict(hidden_size=128 * scale, intermediate_size=384 * scale, vocab_size=1024 * scale)
+        model = language_models.build("llama", use_cache=False, **sizes).bfloat16()
+        adam = lambda parameters: torch.optim.Adam(parameters, fused=True)
+        with make(model, loss_fn=None, optimizer=adam, microbatches=2, schedule="1f1b", **{options}) as pipe:
+            pipe.train_step(**language_models.batch(4, 8))
+            torch.cuda.reset_peak_memory_stats()
+            pipe.train_step(**language_models.batch(4, 8))
+            planned = pipe.plan.predicted.memory[RANK % pipe.plan.ranks].total
+            peak = torch.cuda.max_memory_allocated()
+            print(f"planned {{planned}}, counted {{peak}}", flush=True)
+            assert 0.8 * planned <= peak <= planned, (planned, peak)
+            finished(pipe)
+        """
+    over_nccl(tmp_path, 2, source)
+
+
 def test_the_plans_limit_leaves_out_what_others_have_taken(monkeypatch):
     """Other tests may be using a real GPU at the same time, so the free memory is held still."""
     total = torch.cuda.mem_get_info()[1]

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from graph_cases import GRAPH_CASES, compare_with_eager, eager_stages, follow, steps
 from language_models import FAMILIES, assert_matches_unsplit, assert_replays_as_eager, batch, on_gpus
-from oracle import SCHEDULES, assert_matches, mlp, pipeline, rows
+from mastered import Mastered, masters_of
+from oracle import SCHEDULES, assert_matches, assert_same, mlp, pipeline, rows, sgd
 from torch import nn
 
 from stagewise.runtime.cuda_graphs.replay import MAX_CAPTURED
@@ -45,6 +46,21 @@ def test_every_schedule_replays_every_action(replayed, schedule):
         follow(pipe, layers, steps(3))
         assert len(replayed) == 4 * len(pipe.plan.stages) and not eager_stages(pipe)
     assert all(len(graphs) == 1 for slot in replayed for graphs in slot.graphs.values())
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zb_v"])
+def test_replays_add_up_16_bit_gradients_in_float32_for_the_masters(replayed, schedule):
+    def masters_after_training(cuda_graphs):
+        options = {"device": "cuda", "microbatches": 4, "cuda_graphs": cuda_graphs}
+        with loop.pipeline(schedule=schedule, **options) as pipe:
+            for x, y in batches:
+                pipe.train_step(x.bfloat16(), target=y)
+            assert not eager_stages(pipe)
+            return masters_of(pipe)
+
+    loop, batches = Mastered([*mlp(4), nn.LayerNorm(6)], sgd), [rows(256) for _ in range(4)]
+    assert_same(masters_after_training(True), masters_after_training(False), exact=True)
+    assert replayed and {grad.dtype for slot in replayed for _, grad in slot.static_grads} == {torch.float32}
 
 
 def test_only_a_few_shapes_are_captured_and_they_share_their_memory(replayed):

@@ -16,7 +16,8 @@ OPTIMIZERS = {
 
 
 class Rank:
-    def __init__(self, name, layer, rank, ranks, every):
+    def __init__(self, name, layer, rank, ranks, every, dtype):
+        self.dtype = dtype or layer[0].weight.dtype
         self.name, self.rank, self.ranks, self.every = name, rank, ranks, every
         self.live = [layer[0].weight, layer[0].bias]
         self.optimizer = OPTIMIZERS[name](self.live)
@@ -28,7 +29,7 @@ class Rank:
         self.history = {done // self.every: self.copy()}
 
     def copy(self):
-        return [parameter.detach().clone() for parameter in self.live]
+        return [parameter.detach().to(self.dtype, copy=True) for parameter in self.live]
 
     def predict(self, forward):
         r, p, n = self.rank, self.ranks, self.every
@@ -40,7 +41,7 @@ class Rank:
             elif state:
                 ahead = round((n + p - r / 2 - 2) / n) if forward else (n + r // 2 - 1) // n
                 w = w - ahead * lr * (state["exp_avg"] / 0.1) / (state["exp_avg_sq"] / (1 - 0.999) + 1e-8).sqrt()
-            found.append(w.detach().clone())
+            found.append(w.detach().to(self.dtype, copy=True))
         return found
 
     def weights(self, i, forward):
@@ -59,9 +60,9 @@ class Rank:
 
     def backward(self, i, gradient):
         (x, y, _), (weight, _) = self.kept[i], self.weights(i, False)
-        inner = gradient * (1 - y**2)
+        inner = torch.ops.aten.tanh_backward(gradient, y)
         for parameter, term in zip(self.live, (inner.T @ x, inner.sum(0)), strict=True):
-            parameter.grad = term / self.every + (0 if parameter.grad is None else parameter.grad)
+            parameter.grad = term.to(parameter.dtype) / self.every + (0 if parameter.grad is None else parameter.grad)
         if (i + 1) % self.every == 0:
             self.optimizer.step()
             self.optimizer.zero_grad()
@@ -70,10 +71,10 @@ class Rank:
 
 
 class Plain:
-    """Rank r of p runs p - 1 - r forwards ahead of its backwards."""
+    """Rank r of p runs p - 1 - r forwards ahead of its backwards. With a `dtype`, the layers are the masters."""
 
-    def __init__(self, name, layers, every):
-        self.ranks = [Rank(name, layer, rank, len(layers), every) for rank, layer in enumerate(layers)]
+    def __init__(self, name, layers, every, dtype=None):
+        self.ranks = [Rank(name, layer, rank, len(layers), every, dtype) for rank, layer in enumerate(layers)]
         self.fed, self.gradients = 0, {}
 
     def feed(self, x, target):
