@@ -115,10 +115,10 @@ def test_several_calls_of_each_kind_add_up_in_float32_and_are_clipped():
     with loop.pipeline(microbatches=1, loss_fn=None) as pipe:
         x, y = narrow_rows(64)
         for pair in (x, y), (y, x):
-            pipe.run(lambda model, pair, _: squared_error(model(pair[0]), pair[1]), [pair])
-        with pipe.forward(x) as step:
-            squared_error(step.output, -y).backward()
-            step.backward()
+            pipe.run(lambda model, pair, _: (squared_error(model(pair[0]), pair[1]), None), [pair])
+        step = pipe.forward(x)
+        squared_error(step.output, -y).backward()
+        step.backward()
         for pair in (x, y), (y, x), (x, -y):
             loop.backward(*pair)
         assert_same(pipe.gradients(), {name: p.grad for name, p in loop.masters.named_parameters()}, exact=True)
