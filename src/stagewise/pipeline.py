@@ -651,7 +651,7 @@ class Pipeline:
 
         Returns:
             Unscaled copies on the CPU, named as in `named_parameters()`. A parameter without a gradient is left out.
-            A 16-bit parameter's gradient is in float32.
+            A 16-bit parameter's gradient is in float32, unless the pipeline has `copy=False` and no optimizer.
         """
         gradients = collections.ChainMap(*self._launch.gather(Worker.gradients))
         return {name: gradients[name] for name in self._tensor_names if name in gradients}

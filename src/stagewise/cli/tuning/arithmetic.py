@@ -32,8 +32,8 @@ def clip_norm(schedule: str) -> float | None:
 def weight_dtype(config: Any, precision: str, lora: bool) -> torch.dtype:
     """Return the dtype in which to hold the base model's weights.
 
-    Trained weights need float32, since small updates would be lost in 16 bits. Frozen weights that were saved in
-    bfloat16 gain nothing from float32, if the arithmetic is in bfloat16 too.
+    Trained weights are held in float32, which takes no more memory than 16 bits with a master. Frozen weights that were
+    saved in bfloat16 gain nothing from float32, if the arithmetic is in bfloat16 too.
     """
     return torch.bfloat16 if lora and precision == "bf16" and config.dtype == torch.bfloat16 else torch.float32
 
