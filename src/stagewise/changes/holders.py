@@ -23,6 +23,7 @@ from stagewise import private
 from stagewise.model import code
 from stagewise.model.front import FrontEnd, Lazy
 from stagewise.options import Options
+from stagewise.private import bitsandbytes
 from stagewise.values import mutable
 
 Path = tuple[Any, ...]
@@ -181,6 +182,8 @@ def _parts_of_module(module: nn.Module) -> dict[Any, Any]:
     if package_of(type(module)) == "stagewise":  # an adapter's wrapper synchronizes its other state itself
         return {"training": module.training}
     by_key: dict[Any, Any] = {key: value for key, value in vars(module).items() if key not in _BOOKKEEPING}
+    if bitsandbytes.is_layer(module):
+        by_key = {key: value for key, value in by_key.items() if key not in bitsandbytes.LAYER_STATE}
     by_key |= private.parameter_table(module) | private.buffer_table(module) | private.child_table(module)
     for position, table in enumerate(private.hook_tables(module)):
         by_key |= {Hook(position, number): hook for number, hook in table.items()}

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from stagewise import private
-from stagewise.checkpoint import adapters, libraries
+from stagewise.checkpoint import adapters, libraries, quantizing
 from stagewise.errors import ConfigError, listing, refuse_faults
 from stagewise.model import huggingface, randomness
+from stagewise.model.state import quantized
 from stagewise.model.state.tensors import Tensors
 from stagewise.private.transformers import Conversion
 from stagewise.utils.saved_adapters import loaded_names
@@ -28,6 +29,8 @@ class WeightFiles:
 
     A *key* names a tensor in the files, and a *name* is the first name that a tensor has in the model. A conversion
     turns stored tensors into the model's layout, since files keep the names and layouts of older releases.
+
+    A quantised weight is read packed. The files may have it quantised, or else it is quantised as it is read.
     """
 
     def __init__(self, path: str, root: nn.Module, needed: Collection[str]) -> None:
@@ -35,6 +38,10 @@ class WeightFiles:
         state, base = root.state_dict(keep_vars=True), huggingface.unwrapped(root)
         library = libraries.library_of(base)
         self._stored = StoredTensors(Path(path), library.file_names) if library else StoredTensors(Path(path))
+        self._root, self._layers, self._forms = root, tensors.layers, tensors.forms()
+        self._companions = quantizing.companions(self._stored.shapes)
+        further_keys = {key for keys in self._companions.values() for key in keys}
+        keys = [key for key in self._stored.shapes if key not in further_keys]
         base_names, from_adapter = adapters.base_names(root, list(tensors.names)), loaded_names(root)
         self._targets: dict[str, set[str]] = {}
         """For each converted key, the names of the tensors that it fills. Those from a saved adapter are left out."""
@@ -43,13 +50,15 @@ class WeightFiles:
                 self._targets.setdefault(key, set()).update({name} - from_adapter)
         if library:
             expected = state | {base_names[alias]: value for alias, value in state.items() if alias in base_names}
-            conversions = library.conversions(base, self._stored.shapes, expected)
+            conversions = library.conversions(base, keys, expected)
         else:
-            conversions = [libraries.renaming(key, key) for key in self._stored.shapes]
+            conversions = [libraries.renaming(key, key) for key in keys]
         self._conversions: list[tuple[Conversion, set[str]]] = []
         """Each conversion, with the names of the tensors that it fills."""
         self.extra: list[str] = []
         """The keys of the stored tensors that the model has no place for."""
+        self.stored_quantized: dict[str, str] = {}
+        """The key of each weight that the files have quantised, by its name."""
         misshapen = []
         for conversion in conversions:
             try:
@@ -64,7 +73,10 @@ class WeightFiles:
                 if key not in self._targets and not (library and library.is_obsolete(base, key))
             ]
             key_of = {name: key for key in converted for name in self._targets.get(key, ())}
-            shapes = {key: tensors[name].shape for name, key in key_of.items()}
+            shapes = {key: self._plain_shape(name, tensors[name]) for name, key in key_of.items()}
+            if key_of and not self._companions.keys().isdisjoint(conversion.keys):
+                self._note_quantized(path, conversion, list(key_of))
+                shapes = {}  # they follow from the weight's form, which is checked by itself
             misshapen += [
                 f"{key} ({list(converted[key].shape)} for {list(shape)})"
                 for key, shape in shapes.items()
@@ -83,13 +95,57 @@ class WeightFiles:
                 limit=30,
             )
 
-    def read(self, wanted: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-        """Read and yield each `wanted` name with its tensor. A tied tensor that is stored twice comes twice."""
+    def read(self, wanted: Collection[str], device: torch.device | str = "cpu") -> Iterator[tuple[str, Tensor]]:
+        """Read and yield each `wanted` name with its tensor. A tied tensor that is stored twice comes twice.
+
+        The tensors are on the CPU, but are quantised on `device`, as their library would do.
+        """
         for conversion, names in self._conversions:
             if not names.isdisjoint(wanted):
-                for key, tensor in conversion.convert(self._stored.read).items():
+                for key, tensor in conversion.convert(self._read_key).items():
                     for count, name in enumerate(self._targets.get(key, set()).intersection(wanted)):
-                        yield name, (tensor.clone() if count else tensor).contiguous()
+                        if name in self._forms:
+                            yield name, self._packed(name, tensor, device)
+                        else:
+                            yield name, (tensor.clone() if count else tensor).contiguous()
+
+    def stored_form(self, name: str) -> quantized.Form:
+        """Return the form of a weight in `stored_quantized`, or raise `ConfigError` if its layer cannot take that."""
+        key, own = self.stored_quantized[name], self._forms[name]
+        form = quantized.form_of(quantizing.stored_weight(key, self._companions[key], self._stored.outline))
+        assert form is not None
+        if fault := quantizing.mismatch(form, own):
+            raise ConfigError(f"The stored {key} does not fit the model, since {fault}.")
+        return form
+
+    def _read_key(self, key: str) -> Tensor:
+        return quantizing.stored_weight(key, self._companions.get(key, []), self._stored.read)
+
+    def _packed(self, name: str, tensor: Tensor, device: torch.device | str) -> Tensor:
+        if not quantized.is_quantized(tensor):
+            tensor = quantizing.quantize(name, tensor.to(device), self._forms[name], self._layers[name], self._root)
+        return quantized.checked_pack(name, self._forms[name], tensor)
+
+    def _plain_shape(self, name: str, tensor: Tensor) -> torch.Size:
+        return quantizing.plain_shape(self._forms[name], self._layers[name]) if name in self._forms else tensor.shape
+
+    def _note_quantized(self, path: str, conversion: Conversion, names: list[str]) -> None:
+        """Record that the tensors `names` are stored quantised, or raise `ConfigError` if they cannot be read so."""
+        key = conversion.keys[0]
+        if any(name not in self._forms for name in names):
+            raise ConfigError(
+                f"{key} in {path} is quantised, but the model's layer is not. Build the model with the folder's "
+                "quantization_config, or give the weights that it was made from."
+            )
+        stand_in = torch.empty(self._stored.shapes[key], device="meta")
+        if len(conversion.keys) > 1 or any(
+            new is not stand_in for new in conversion.convert(lambda _: stand_in).values()
+        ):
+            raise ConfigError(
+                f"{key} in {path} is quantised in a layout that the model no longer has. Give the weights that it was "
+                "made from."
+            )
+        self.stored_quantized |= dict.fromkeys(names, key)
 
 
 def check_weight_files(path: str, root: nn.Module) -> tuple[set[str], dict[str, Tensor]]:
@@ -102,7 +158,11 @@ def check_weight_files(path: str, root: nn.Module) -> tuple[set[str], dict[str, 
     tensors = Tensors(root)
     lora_names = set(adapters.uninitialized(root))
     on_meta = {name for name, tensor in tensors.items() if tensor.is_meta}
+    for name in on_meta:
+        quantized.expect(tensors[name], None)
     files = WeightFiles(path, root, needed=(on_meta or set(tensors)) - lora_names)
+    for name in on_meta.intersection(files.stored_quantized):  # as in transformers, the files' settings count
+        quantized.expect(tensors[name], files.stored_form(name))
     if files.extra:
         warn_of_extra(path, files.extra)
     # In a model on the meta device, a real tensor in `modules_to_save` has the user's values, and keeps them.
@@ -172,4 +232,11 @@ def _run_initializers(root: nn.Module, names: list[str], fill_value: int) -> dic
 
 def _meta_copy(root: nn.Module) -> nn.Module:
     """Return a deep copy of the model whose parameters are all on the meta device."""
-    return copy.deepcopy(root, {id(weight): type(weight)(weight.detach().to("meta")) for weight in root.parameters()})
+
+    def on_meta(weight: Tensor) -> Tensor:
+        if form := quantized.form_of(weight, layers[id(weight)]):
+            return nn.Parameter(torch.empty(form.shape, dtype=form.dtype, device="meta"), requires_grad=False)
+        return type(weight)(weight.detach().to("meta"))
+
+    layers = {id(weight): module for module in root.modules() for weight in module.parameters(recurse=False)}
+    return copy.deepcopy(root, {id(weight): on_meta(weight) for weight in root.parameters()})

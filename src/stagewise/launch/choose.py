@@ -1,8 +1,10 @@
 """Choose the number of ranks and the launch from the user's options."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from stagewise.errors import ConfigError
 from stagewise.launch import devices
 from stagewise.launch.base import Launch
 from stagewise.launch.inline import Inline
@@ -10,7 +12,9 @@ from stagewise.launch.local import Local
 from stagewise.launch.ray import launch as ray_launch
 from stagewise.launch.torchrun import Torchrun, job
 from stagewise.model.front import FrontEnd
+from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
+from stagewise.private import bitsandbytes
 
 
 def default_ranks(
@@ -38,8 +42,30 @@ def default_ranks(
 
 def start(front: FrontEnd, options: Options, device: devices.Device | Sequence[devices.Device]) -> Launch:
     """Start the workers with the launch that `options` names. They have no weights yet."""
+    _check_quantized(front, options)
     # Ray chooses the devices itself, and this process may have no GPU while the cluster has some.
     if options.launch == "ray":
         return ray_launch.Ray(front, options, device)
     launch_class: Any = {"inline": Inline, "local": Local, "torchrun": Torchrun}[options.launch]
     return launch_class(front, options, devices.devices_for(device, options.workers, in_job=launch_class is Torchrun))
+
+
+def _check_quantized(front: FrontEnd, options: Options) -> None:
+    """Refuse the options that cannot work with a quantised weight, and warn of a layer whose rounding mixes rows."""
+    obstacles = {
+        "copy=False, since the workers keep it in another form. Use copy_to afterwards": not options.copy,
+        "tensor_parallel, since its scales cannot be sliced. Use more ranks": options.tensor_parallel > 1,
+        'shard="parameters", since its layer would keep the gathered copy until backward. Use more ranks, or '
+        'shard="gradients"': options.shard == "parameters" and options.replicas > 1,
+        "compile=True, since the compiler cannot follow how it is unpacked. Leave that out": options.compile,
+    }
+    for name, form in Tensors(front.root).forms().items():
+        for obstacle, applies in obstacles.items():
+            if applies:
+                raise ConfigError(f"The quantised weight {name} ({form.name}) cannot be used with {obstacle}.")
+    if seeking := [name for name, module in front.root.named_modules() if bitsandbytes.seeks_outliers(module)]:
+        warnings.warn(
+            f"The 8-bit layers, such as {seeking[0]}, look for outliers in each microbatch by itself, so they may "
+            "round otherwise than on the whole batch. To rule that out, give llm_int8_threshold=0.",
+            stacklevel=4,
+        )

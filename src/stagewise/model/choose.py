@@ -14,7 +14,7 @@ from stagewise.model.front import FrontEnd
 from stagewise.model.graph import Graph, GraphFrontEnd
 from stagewise.model.layers import ListFrontEnd
 from stagewise.model.module.front import ModuleFrontEnd
-from stagewise.model.state import blueprint
+from stagewise.model.state import blueprint, quantized
 from stagewise.model.state.tensors import Tensors
 from stagewise.plan.plan import Plan
 from stagewise.plan.units import Unit
@@ -82,9 +82,12 @@ def _is_plain_sequential(model: Any) -> bool:
 
 
 def check_tensors(tensors: Tensors, from_file: bool) -> None:
-    """Refuse tensors that have no shape, meta tensors unless they are loaded `from_file`, and aliased parameters."""
+    """Refuse tensors that have no shape, that cannot be moved, that are aliased, or meta ones unless `from_file`."""
     if unshaped := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
         raise ConfigError(f"These tensors have no shape yet: {listing(unshaped)}. Run the model once on a batch first.")
+    for name, tensor in tensors.items():
+        if fault := quantized.fault(tensor, name in tensors.parameters):
+            raise ConfigError(f"A pipeline cannot hold {name}, since it {fault}.")
     if empty := [name for name, tensor in tensors.items() if tensor.is_meta and not from_file]:
         raise ConfigError(f"These tensors are on the meta device: {listing(empty)}. Give weights=, or use sw.Lazy.")
     addresses: dict[tuple[torch.device, int], str] = {}

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import math
 import warnings
 import zipfile
 from pathlib import Path
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 _CONFIG_KEY = "transformers_weights"  # Under this key, config.json may name another weights file.
 _MAX_INDEX_BYTES = 256 * 2**20
+_SMALL = 1024
 _TORCH_MAGIC = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")
 """The first bytes of a file from `torch.save`, in its zip format and in its old format."""
 
@@ -111,6 +113,13 @@ class StoredTensors:
         # The file is opened anew for each tensor. Otherwise, all the tensors read so far would stay mapped.
         with _open(file) as stored:
             return stored.get_tensor(key).clone()
+
+    def outline(self, key: str) -> Tensor:
+        """Return a stored tensor if it is small, and otherwise a meta tensor of its shape and dtype."""
+        if math.prod(self.shapes[key]) <= _SMALL or _is_torch_file(file := self._files[key]):
+            return self.read(key)
+        with _open(file) as stored:
+            return torch.empty(self.shapes[key], dtype=stored.get_slice(key)[:1].dtype, device="meta")
 
     def _load(self, file: Path) -> dict[str, Tensor]:
         """Return the tensors in a file from `torch.save`, without running any code that the file contains.

@@ -57,6 +57,11 @@ def is_absent(tensor: Tensor) -> bool:
     return _NAME in tensor.__dict__
 
 
+def name_of(tensor: Tensor) -> str:
+    """Return the name of an absent tensor."""
+    return tensor.__dict__[_NAME]
+
+
 def true_class(tensor: Tensor) -> type[Tensor]:
     """Return the class that a tensor has when it is not guarded."""
     return type(tensor).__base__ if is_absent(tensor) else type(tensor)  # type: ignore[return-value]

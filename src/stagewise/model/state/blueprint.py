@@ -2,7 +2,7 @@
 
 `copy.deepcopy` leaves functions alone, so a copied `lambda x: F.linear(x, embedding.weight)` would go on
 using the original's weight, and its gradient would be lost silently. A blueprint is a pickle in which
-such functions are copied along, and in which each parameter and buffer is left absent.
+such functions are copied along, and in which each parameter and buffer is left absent. A quantised weight is packed.
 """
 
 import gc
@@ -16,8 +16,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from stagewise import private
+from stagewise.errors import ConfigError
 from stagewise.model.code import nested_code
-from stagewise.model.state import absent
+from stagewise.model.state import absent, quantized
+from stagewise.model.state.tensors import Tensors
 from stagewise.values import classes
 from stagewise.values.message import Message, Packer, Unpacker
 
@@ -65,6 +67,8 @@ def in_worker(message: Message, device: torch.device) -> Any:
 
 def for_peers(value: Any, weights: Mapping[str, Tensor], kept: Sequence[Any]) -> Blueprint:
     """Return a blueprint for other ranks, which supply their own counterparts of the objects in `kept`."""
+    if names := [name for name, tensor in weights.items() if quantized.is_quantized(tensor)]:
+        raise ConfigError(f"sw.Lazy cannot build the quantised {names[0]}. Build it on the meta device, with weights=.")
     return _BlueprintPacker(weights, kept).blueprint(value)
 
 
@@ -116,6 +120,10 @@ class _BlueprintPacker(Packer):
     def __init__(self, weights: Mapping[str, Tensor], kept: Sequence[Any] = ()) -> None:
         super().__init__()
         self.names = {id(tensor): name for name, tensor in weights.items()}
+        self.forms: dict[int, quantized.Form] = {}
+        """The forms of the weights that the copy gets packed, by their ids."""
+        if isinstance(weights, Tensors) and any(map(quantized.is_quantized, weights.parameters.values())):
+            self.forms = {id(weights[name]): form for name, form in weights.forms().items()}
         self.kept = list(kept)
         self.indices = {id(item): index for index, item in enumerate(kept)}
         self.by_value: list[type] = []
@@ -131,6 +139,8 @@ class _BlueprintPacker(Packer):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return self._reduce_tensor(value)
+        if self.forms and isinstance(value, nn.Module) and (state := quantized.module_state(value, self.forms)):
+            return object.__new__, (type(value),), state
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):  # these refuse to be pickled
             return object.__new__, (type(value),), value.__dict__
         reduction = super().reducer_override(value)
@@ -143,6 +153,10 @@ class _BlueprintPacker(Packer):
 
     def _reduce_tensor(self, tensor: Tensor) -> Any:
         name = self.names.get(id(tensor))
+        if form := self.forms.get(id(tensor)):
+            arguments = nn.Parameter, ((form.bytes,), torch.uint8), False
+            state: Any = quantized.packed_attributes(form), ((), ()), name
+            return _make_tensor, arguments, state, None, None, _set_tensor_state
         with private.plain_tensors():
             state = absent.attributes(tensor), private.gradient_hooks(tensor), name
             without_data = name is not None and tensor.layout == torch.strided

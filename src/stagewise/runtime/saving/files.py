@@ -13,6 +13,7 @@ from stagewise.checkpoint.writing import saving_to
 from stagewise.errors import ConfigError, listing
 from stagewise.model import huggingface
 from stagewise.model.scope import Scope
+from stagewise.model.state import quantized
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.saving import state_dict
 from stagewise.runtime.surveying.remote_weights import Borrow, RemoteWeights, run_on_rank_zero, throwaway_copy
@@ -24,7 +25,8 @@ def read(rank: RankState, path: str, names: set[str]) -> None:
     model, placement = rank.model, rank.model.param_placement
     unsharded = throwaway_copy(model)[0] if placement.tensor_parallel.cuts else model.front  # it has the files' shapes
     seen = set()
-    for name, tensor in WeightFiles(path, unsharded.root, names).read(names.intersection(placement.held)):
+    files = WeightFiles(path, unsharded.root, names)
+    for name, tensor in files.read(names.intersection(placement.held), rank.context.device):
         shard = placement.tensor_parallel.shard_of(name, tensor)
         if name in seen and not torch.equal(model.tensors[name], shard.to(model.tensors[name])):
             raise ConfigError(f"The model ties {name} to another weight, but in {path} the two differ. Untie them.")
@@ -62,8 +64,16 @@ def _write_model(rank: RankState, scratch: Path, library: Library) -> None:
     context, root, placement = rank.context, rank.model.front.root, rank.model.param_placement
 
     def write_shards() -> pretrained.Shards:
-        keys = library.saved_keys(root, state_dict.contents(rank).names)
+        contents = state_dict.contents(rank)
+        if wrappers := [key for key, form in contents.forms.items() if form.is_wrapper]:
+            raise ConfigError(
+                f"save_pretrained cannot write {wrappers[0]}, which is a {contents.forms[wrappers[0]].name}. "
+                "Use copy_to, and then the model's own save_pretrained."
+            )
+        keys = library.saved_keys(root, contents.names)
         tensors = {key: owned[name] for key, name in keys.items() if name in owned}
+        tensors |= {key: tensors[key].detach().cpu() for key in tensors.keys() & contents.forms}
+        tensors = quantized.unpacked_state(tensors, contents.forms)
         with saving_to(scratch.parent):
             return pretrained.write_shards(scratch, context.global_rank, tensors)
 

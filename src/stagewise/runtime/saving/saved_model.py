@@ -12,7 +12,7 @@ from stagewise import private
 from stagewise.checkpoint.manifest import Checkpoint, Sections
 from stagewise.checkpoint.shards import dtype_name
 from stagewise.errors import ConfigError, refuse_faults
-from stagewise.model.state import absent, gradients
+from stagewise.model.state import absent, gradients, quantized
 from stagewise.runtime.rank import RankState
 
 
@@ -86,7 +86,9 @@ class SavedModel:
         """Load the tensors that this worker holds, and all modules' other state, which a new plan would not move."""
         device = self._rank.context.device
         for name in self._placement.held:
-            if name in self._tensors.parameters:
+            if (form := quantized.form_of(self._tensors[name])) and self._lacks_scales(checkpoint, name):
+                form.views(self._tensors[name].data)["data"].copy_(checkpoint.read("model", name))
+            elif name in self._tensors.parameters:
                 region = self._placement.region(name, of_replica=False)
                 self._placement.store(name, checkpoint.read("model", name, region))
             else:  # a buffer is replaced, since it may have changed its dtype or become a view of another tensor
@@ -137,7 +139,17 @@ class SavedModel:
         """Return a tensor's entry in the "outline" section."""
         kind = "parameter" if name in self._tensors.parameters else "buffer"
         shape = self._placement.tensor_parallel.shapes.get(name, tensor.shape)
-        return {"kind": kind, "dtype": dtype_name(tensor.dtype), "shape": list(shape)}
+        entry = {"kind": kind, "dtype": dtype_name(tensor.dtype), "shape": list(shape)}
+        return entry | {"quantized": form.summary()} if (form := quantized.form_of(tensor)) else entry
+
+    def _lacks_scales(self, checkpoint: Checkpoint, name: str) -> bool:
+        """Return whether the checkpoint has only the data of a weight from bitsandbytes, as earlier releases saved."""
+        form = quantized.form_of(self._tensors[name])
+        if form is None or form.is_wrapper:
+            return False
+        data = form.parts["data"]
+        entry = {"kind": "parameter", "dtype": dtype_name(data.dtype), "shape": list(data.shape)}
+        return checkpoint.read("outline", name) == entry
 
     def _new_buffers(self, path: str) -> Iterator[tuple[str, dict[str, Any]]]:
         """Yield the name and entry of each buffer that a module has made since it was built. These have no holders."""
@@ -160,7 +172,7 @@ class SavedModel:
             "different": [
                 f"{name} ({_brief(outline[name])} for {_brief(entry)})"
                 for name, entry in self._outline.items()
-                if outline.get(name, entry) != entry
+                if outline.get(name, entry) != entry and not self._lacks_scales(checkpoint, name)
             ],
         }
 
@@ -170,4 +182,4 @@ def _extra_key(path: str) -> str:
 
 
 def _brief(entry: dict[str, Any]) -> str:
-    return f"{entry['dtype']} {entry['kind']} {entry['shape']}"
+    return entry.get("quantized") or f"{entry['dtype']} {entry['kind']} {entry['shape']}"

@@ -8,10 +8,11 @@ import copy
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from stagewise.errors import refuse_faults
-from stagewise.model.state import absent
+from stagewise.model.state import absent, quantized
+from stagewise.model.state.tensors import Tensors
 from stagewise.parallel import ties
 from stagewise.runtime.rank import RankState
 
@@ -27,15 +28,19 @@ class Contents(NamedTuple):
     """The global ranks to give each tensor to. They pass it on to the other replicas."""
     aliases: dict[str, str]
     """Maps every name of a parameter or buffer to its first name."""
+    forms: dict[str, quantized.Form]
+    """The form of each quantised weight, by its key. It travels packed, and not in its library's entries."""
 
     def joined(self, shares: list[dict[str, Any]]) -> dict[str, Any]:
         """Return the state dict, given every worker's `share`. Keys that `names` lacks come last."""
         merged = {key: value for share in shares for key, value in share.items()}
         listed = {key: merged[name or key] for key, name in self.names.items() if (name or key) in merged}
-        return listed | {key: value for key, value in merged.items() if key not in self.aliases}
+        state = listed | {key: value for key, value in merged.items() if key not in self.aliases}
+        return quantized.unpacked_state(state, self.forms)
 
     def divided(self, state: Mapping[str, Any], workers: int) -> list[dict[str, Any]]:
         """Return each worker's share of a state dict, or raise a `ConfigError` if any of it does not fit the model."""
+        state = quantized.packed_state(state, self.forms)
         shapes = {key: self.shapes[name] for key, name in self.names.items() if name and key in state}
         faults = {
             "missing": [key for key in self.names if key not in state],
@@ -74,7 +79,9 @@ def contents(rank: RankState) -> Contents:
         ]
         for name, holders in placement.holders.items()
     }
-    return Contents(names, shapes, recipients, tensors.names)
+    forms = tensors.forms()
+    forms = {key: forms[name] for key, name in names.items() if name in forms}
+    return Contents(names, shapes, recipients, tensors.names, forms)
 
 
 def share(rank: RankState) -> dict[str, Any]:
@@ -109,6 +116,18 @@ def load(rank: RankState, values: dict[str, Any]) -> None:
 
     rank.context.all_gather_pp("loading weights", store)
     ties.align(placement, rank.context, placement.holders)
+
+
+def copy_into(root: nn.Module, state: Mapping[str, Any]) -> None:
+    """Load a state dict into a plain model. Its own `load_state_dict` refuses or drops quantised weights' scales."""
+    tensors = Tensors(root)
+    forms = tensors.forms()
+    forms = {key: forms[name] for key, name in tensors.names.items() if name in forms}
+    rest = quantized.packed_state(state, forms)
+    packed = {tensors.names[key]: rest.pop(key) for key in forms}
+    root.load_state_dict(rest, strict=not forms)
+    for name, data in packed.items():
+        quantized.overwrite(tensors[name], tensors.layers[name], data)
 
 
 def on_cpu(tensor: Tensor) -> Tensor:
