@@ -44,6 +44,7 @@ from stagewise.results import EvalReport, EvalResult, FitResult, RunResult, Step
 from stagewise.runtime.autoplan import startup
 from stagewise.runtime.calls.step_functions import Request
 from stagewise.runtime.saving.checkpoints import SaveRequest
+from stagewise.runtime.saving.state_dict import copy_into
 from stagewise.runtime.worker import Worker
 from stagewise.values.nested import map_tensors, tensors_in
 
@@ -232,7 +233,8 @@ class Pipeline:
         self._history = History()
         self._is_averaged = False
         try:
-            in_model = {name: tensor for name, tensor in Tensors(front.root).items() if name not in in_files}
+            tensors = Tensors(front.root)
+            in_model = {name: tensors.for_workers(name) for name in tensors if name not in in_files}
             self._set_up_workers(in_model | rebuilt, (path, in_files) if path else None)
         except BaseException:
             self._finalizer()
@@ -705,7 +707,7 @@ class Pipeline:
                 raise ConfigError(
                     "The model is on the meta device, so it cannot take weights. Give one on a real device."
                 )
-            root.load_state_dict(state)
+            copy_into(root, state)
 
     def save(
         self, path: str | os.PathLike[str], *, extra: Any = None, keep: int | None = 1, background: bool = False
@@ -956,7 +958,8 @@ class Pipeline:
 
 
 def _shapes(state: Mapping[str, Any]) -> dict[str, list[int]]:
-    return {key: list(getattr(value, "shape", ())) for key, value in state.items()}
+    # bitsandbytes stores a weight's settings as text, whose length varies with the values.
+    return {key: list(getattr(value, "shape", ())) for key, value in state.items() if ".quant_state." not in key}
 
 
 def _to_device_of(inputs: Any, output: Any) -> Any:
