@@ -22,6 +22,7 @@ from stagewise.model.state import absent, blueprint
 from stagewise.model.state.modes import Modes
 from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
+from stagewise.private import bitsandbytes
 from stagewise.runtime.surveying.hidden_state import HiddenState
 from stagewise.runtime.surveying.remote_weights import RemoteWeights
 from stagewise.runtime.surveying.survey import Survey, SurveyResult
@@ -48,6 +49,7 @@ class HollowSurvey:
     def __init__(self, front: FrontEnd, options: Options, devices: Sequence[Hardware]) -> None:
         self._front, self._options, self._devices = front, options, devices
         self._hollow = Hollow()
+        bitsandbytes.register_flops()
         self.speeds: tuple[float, ...] = ()
         """Each rank's speed relative to the first's, as the latest run has found."""
 
@@ -83,7 +85,7 @@ class _HollowWeights(RemoteWeights):
     def __init__(self, root: nn.Module, originals: Tensors, hollow: Hollow) -> None:
         def borrow(name: str) -> Tensor:
             if name in originals.parameters or absent.is_absent(originals[name]):
-                return hollow.empty(originals[name].shape, originals[name].dtype)
+                return hollow.empty(self.tensors[name].shape, self.tensors[name].dtype)  # it may be packed
             return originals[name].detach().to(_CPU, copy=True)
 
         super().__init__(root, borrow, _CPU)
