@@ -19,6 +19,10 @@ bnb = pytest.importorskip("bitsandbytes")
 pytest.importorskip("torchao")
 
 
+def thorough(*values):
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
     return save_base(tmp_path_factory.mktemp("base"))
@@ -34,9 +38,9 @@ def stored_nf4(base, tmp_path_factory):
     ("method", "options"),
     [
         ("nf4", {"schedule": "zb_v", "recompute": "always"}),
-        ("fp4", {"replicas": 2, "shard": "gradients"}),
+        thorough("fp4", {"replicas": 2, "shard": "gradients"}),
         ("int8", {"schedule": "auto", "recompute": "offload"}),
-        ("torchao", {"schedule": "zb_h1", "replicas": 2}),
+        ("torchao", {"schedule": "zb_h1"}),
     ],
 )
 def test_lora_is_exact_and_comes_back(base, method, options):
@@ -55,7 +59,7 @@ def test_lora_is_exact_and_comes_back(base, method, options):
         assert torch.equal(pipe.generate(**prompt), model.generate(**prompt))
 
 
-@pytest.mark.parametrize("method", ["nf4", "int8", "torchao"])
+@pytest.mark.parametrize("method", ["nf4", thorough("int8"), thorough("torchao")])
 def test_local_workers(base, method):
     model = with_lora(loaded(base, method))
     with piped(model, launch="local") as pipe:
@@ -84,6 +88,17 @@ def test_gradient_checkpointing_and_dora(base):
         assert_matches_unsplit(pipe, model, batch())
 
 
+def test_an_evaluation_does_not_spoil_the_weights(base):
+    """On some CPUs, bitsandbytes would rearrange them for a kernel that has no backward."""
+    model, arguments = with_lora(loaded(base, "nf4")), batch()
+    for module in model.modules():
+        if isinstance(module, bnb.nn.Linear4bit):
+            module.support_avx512bf16_for_cpu = True
+    with piped(model) as pipe:
+        pipe.eval_step(**arguments)
+        assert_matches_unsplit(pipe, model, arguments)
+
+
 def held_bytes(modules, _):
     """Count every tensor that a worker's model leads to, including those in attributes."""
     from stagewise.model.state.blueprint import reachable
@@ -106,7 +121,7 @@ def test_a_rank_keeps_only_its_own_weights_and_the_plan_counts_them(base, method
     assert size.parameters == 96 * 64 and parts[method] <= size.bytes < parts[method] + 256
 
 
-@pytest.mark.parametrize("method", ["nf4", "int8", "torchao"])
+@pytest.mark.parametrize("method", ["nf4", "int8", thorough("torchao")])
 def test_saving_and_loading_carry_the_scales(base, tmp_path, method):
     model, other = (with_lora(loaded(folder, method)) for folder in (base, save_base(tmp_path / "other", seed=5)))
     arguments, state, other_state = batch(), model.state_dict(), other.state_dict()

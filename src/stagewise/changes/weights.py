@@ -10,6 +10,7 @@ from stagewise import private
 from stagewise.changes.holders import Root
 from stagewise.changes.watch import Change
 from stagewise.errors import ConfigError
+from stagewise.private import wrappers
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -22,6 +23,8 @@ class Weights:
     """
 
     def __init__(self, parameters: Mapping[str, Tensor], copied: bool, may_freeze_all: bool) -> None:
+        # `Module.to` swaps a wrapper such as torchao's, which torch refuses while there is a weak reference to it.
+        parameters = {name: parameter for name, parameter in parameters.items() if not wrappers.is_wrapper(parameter)}
         self._references = {name: weakref.ref(parameter) for name, parameter in parameters.items()}
         self._copied = copied
         self._may_freeze_all = may_freeze_all or not copied
