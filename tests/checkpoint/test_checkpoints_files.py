@@ -178,7 +178,7 @@ LAST, MANIFEST = "stagewise-1-0.safetensors", "stagewise.json"
         (MANIFEST, lambda data: data.replace(b'"steps":1', b'"steps":2'), "json does not match its checksum"),
         (MANIFEST, lambda data: data[:100], "json cannot be read"),
         (MANIFEST, lambda data: b"[]", "states no format"),
-        (MANIFEST, lambda data: b'{"format": 2}', "has format 2.*up to 1. Upgrade"),
+        (MANIFEST, lambda data: b'{"format": 3}', "has format 3.*up to 2. Upgrade"),
         (MANIFEST, rewritten(lambda m: m["tensors"]["model/3.0.bias"]["slices"].clear()), "do not make up the whole"),
         (MANIFEST, rewritten(lambda m: m["tensors"]["model/3.0.bias"]["slices"][0].update(file="../x")), "no file of"),
     ],

@@ -15,7 +15,9 @@ from stagewise.checkpoint.encoding import decode
 from stagewise.errors import ConfigError
 from stagewise.values.regions import Region
 
-FORMAT = 1
+FORMAT = 2
+BASE = "base"
+"""The section that format 2 has added. A checkpoint without it is written as format 1, for older releases to read."""
 _MAX_BYTES = 256 * 2**20
 
 Sections = dict[str, dict[str, Any]]
@@ -31,7 +33,7 @@ def from_receipts(receipts: Iterable[dict[str, Any]]) -> bytes:
             state.setdefault(section, {}).update(entries)
         for name, entry in receipt["tensors"].items():
             table.setdefault(name, entry | {"slices": []})["slices"] += entry["slices"]
-    body = {"format": FORMAT, "state": state, "tensors": table}
+    body = {"format": FORMAT if state.get(BASE) else 1, "state": state, "tensors": table}
     data = _compact(body | {"crc32": zlib.crc32(_compact(body))}) + b"\n"
     if len(data) > _MAX_BYTES:
         raise ConfigError(

@@ -38,6 +38,7 @@ class WeightFiles:
         state, base = root.state_dict(keep_vars=True), huggingface.unwrapped(root)
         library = libraries.library_of(base)
         self._stored = StoredTensors(Path(path), library.file_names) if library else StoredTensors(Path(path))
+        self.path, self.stamps = path, self._stored.stamps
         self._root, self._layers, self._forms = root, tensors.layers, tensors.forms()
         self._companions = quantizing.companions(self._stored.shapes)
         further_keys = {key for keys in self._companions.values() for key in keys}

@@ -7,6 +7,7 @@ import logging
 import math
 import warnings
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +90,20 @@ def warn_of_extra(path: str, keys: list[str]) -> None:
     )
 
 
+Stamps = dict[Path, tuple[int, int] | None]
+"""The size and the time of the last change of each file, or None for a file that is not there."""
+
+
+def stamps_of(files: Iterable[Path]) -> Stamps:
+    """Return what shows, without reading them, whether files have been written to."""
+    stamps: Stamps = dict.fromkeys(files)
+    for file in stamps:
+        with contextlib.suppress(OSError, ValueError):
+            status = file.stat()
+            stamps[file] = status.st_size, status.st_mtime_ns
+    return stamps
+
+
 class StoredTensors:
     """Reads single tensors from a weights file, from the shards that an index lists, or from a model's folder."""
 
@@ -97,7 +112,11 @@ class StoredTensors:
         """The shape of each stored tensor, by its key."""
         self._files: dict[str, Path] = {}
         self._loaded: tuple[Path, dict[str, Tensor]] | None = None
-        for file in _files(path, file_names):
+        source = _source(path, file_names)
+        files = _files(source)
+        self.stamps = stamps_of([source, *files])
+        """Those of the files and of their index, before anything was read."""
+        for file in files:
             if _is_torch_file(file):
                 shapes = {key: list(tensor.shape) for key, tensor in self._load(file).items()}
             else:
@@ -139,12 +158,15 @@ class StoredTensors:
         return self._loaded[1]
 
 
-def _files(path: Path, file_names: FileNames) -> list[Path]:
-    """Return the files with tensors that `path` stands for. It may be such a file, an index or a folder."""
+def _source(path: Path, file_names: FileNames) -> Path:
+    """Return the weights file or the index that `path` stands for. It may be either of those, or a folder."""
     if not path.exists():
         raise ConfigError(f"weights={str(path)!r} does not exist. Give a safetensors file or a model's folder.")
-    if path.is_dir():
-        path = _find_in_folder(path, file_names)
+    return _find_in_folder(path, file_names) if path.is_dir() else path
+
+
+def _files(path: Path) -> list[Path]:
+    """Return the files with tensors, given one such file or an index."""
     if path.suffix.lower() != ".json":
         return [path]
     return [path.parent / name for name in shard_names(path)]

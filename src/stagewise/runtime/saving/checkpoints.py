@@ -17,11 +17,12 @@ from torch import Tensor
 
 from stagewise.checkpoint import folders, rotation
 from stagewise.checkpoint.encoding import Encoder
-from stagewise.checkpoint.manifest import Checkpoint, Sections
+from stagewise.checkpoint.manifest import BASE, Checkpoint, Sections
 from stagewise.checkpoint.writing import CheckpointWriter, saving_to
 from stagewise.errors import ConfigError, PipelineError, RankLost
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.saving import nonfinite, saved_average, saved_optimizer
+from stagewise.runtime.saving.saved_base import SavedBase
 from stagewise.runtime.saving.saved_model import SavedModel
 from stagewise.runtime.saving.state_dict import on_cpu
 from stagewise.utils import locks
@@ -64,6 +65,7 @@ class Checkpoints:
     def __init__(self, rank: RankState) -> None:
         self._rank, self._context = rank, rank.context
         self._saved_model = SavedModel(rank)
+        self.base = SavedBase(rank, self._progress)
         self._writing: CheckpointWriter | None = None
         """The save that is under way."""
         self._branch = rotation.Branch()
@@ -80,7 +82,9 @@ class Checkpoints:
             return summary, sorted(self._saved_model.claims()), groups, nonfinite.find(model)
 
         def collect() -> Sections:
-            sections = self._saved_model.sections(claims)
+            sections = self._saved_model.sections(claims, left_out=base.digests)
+            if base.digests and context.global_rank == 0:
+                sections[BASE] = base._asdict()
             if optimization:
                 sections |= saved_optimizer.sections(model, optimization, groups)
                 sections |= saved_average.sections(model, optimization.average)
@@ -88,6 +92,7 @@ class Checkpoints:
 
         summaries, claims, groups, findings = zip(*context.all_gather("save", describe), strict=True)
         context.check_same("the checkpoint", summaries, "Give each the same.")
+        base = self.base.unchanged()
         mark = self._branch.next_mark(request.keep is None, set().union(*findings))
         encoded = context.run_on_all("collecting state", lambda: self._encode(request, mark, collect()))
         self._writing = self._begin(request, mark)
@@ -130,6 +135,8 @@ class Checkpoints:
             return checkpoint, checkpoint.section("training"), checkpoint.section("caller")
 
         def apply() -> None:
+            if base:
+                self.base.load(checkpoint, base)
             self._saved_model.load(checkpoint)
             if optimization:
                 saved_average.load(model, optimization.average, checkpoint)
@@ -147,6 +154,7 @@ class Checkpoints:
                 "finding a checkpoint", lambda: stack.enter_context(folders.reading_latest(path))
             )
             checkpoint, training, caller = context.run_on_all("checking a checkpoint", check)
+            base = self.base.check(checkpoint)
             context.all_gather_pp("loading a checkpoint", apply)
         return Loaded(folder, caller, training["steps"], checkpoint.checksum("model"))
 

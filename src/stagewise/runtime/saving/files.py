@@ -2,9 +2,11 @@
 
 import contextlib
 import warnings
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from stagewise.checkpoint import adapters, pretrained
 from stagewise.checkpoint.libraries import Library, library_of
@@ -20,18 +22,27 @@ from stagewise.runtime.surveying.remote_weights import Borrow, RemoteWeights, ru
 from stagewise.utils import locks, weight_files
 
 
-def read(rank: RankState, path: str, names: set[str]) -> None:
-    """Read from the weight files at `path` the tensors among `names` that this worker holds."""
+def weight_files_at(rank: RankState, path: str, names: Collection[str]) -> WeightFiles:
+    """Match the weight files at `path` to this worker's model. They must have the tensors `names`."""
+    model = rank.model
+    # Without tensor parallelism, the tensors have the files' shapes.
+    unsharded = throwaway_copy(model)[0] if model.param_placement.tensor_parallel.cuts else model.front
+    return WeightFiles(path, unsharded.root, names)
+
+
+def read(rank: RankState, files: WeightFiles, names: set[str]) -> Iterator[tuple[str, Tensor]]:
+    """Fill the tensors among `names` that this worker holds, and yield each name with the whole tensor as read."""
     model, placement = rank.model, rank.model.param_placement
-    unsharded = throwaway_copy(model)[0] if placement.tensor_parallel.cuts else model.front  # it has the files' shapes
     seen = set()
-    files = WeightFiles(path, unsharded.root, names)
     for name, tensor in files.read(names.intersection(placement.held), rank.context.device):
         shard = placement.tensor_parallel.shard_of(name, tensor)
         if name in seen and not torch.equal(model.tensors[name], shard.to(model.tensors[name])):
-            raise ConfigError(f"The model ties {name} to another weight, but in {path} the two differ. Untie them.")
+            raise ConfigError(
+                f"The model ties {name} to another weight, but in {files.path} the two differ. Untie them."
+            )
         placement.store(name, shard)
         seen.add(name)
+        yield name, tensor
 
 
 def save_pretrained(rank: RankState, path: str) -> None:

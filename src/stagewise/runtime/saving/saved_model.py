@@ -3,7 +3,7 @@
 The other state is what `get_extra_state` returns, and the buffers that modules have registered since they were built.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -38,8 +38,8 @@ class SavedModel:
         running = {id(module) for module in self._rank.modules().modules()}
         return {path for path, module in self._modules.items() if id(module) in running}
 
-    def sections(self, claims: Sequence[list[str]]) -> Sections:
-        """Return the entries that this worker writes, given every worker's `claims`.
+    def sections(self, claims: Sequence[list[str]], left_out: Container[str]) -> Sections:
+        """Return the entries that this worker writes, given every worker's `claims` and the tensors `left_out`.
 
         A module's other state comes from the last pipeline rank that runs it. For a module outside all units, that is
         the last stage's rank, which runs all outer code.
@@ -55,7 +55,7 @@ class SavedModel:
         return {
             "outline": self._outline if context.global_rank == 0 else {},
             "ties": self._ties if context.global_rank == 0 else {},
-            "model": owned,
+            "model": {name: tensor for name, tensor in owned.items() if name not in left_out},
             "gradients": {name: tensor.grad for name, tensor in parameters.items() if tensor.grad is not None},
             "requires_grad": {
                 name: self._tensors[name].requires_grad
@@ -84,8 +84,8 @@ class SavedModel:
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Load the tensors that this worker holds, and all modules' other state, which a new plan would not move."""
-        device = self._rank.context.device
-        for name in self._placement.held:
+        device, saved = self._rank.context.device, checkpoint.names("model")  # the others are those of the base
+        for name in filter(saved.__contains__, self._placement.held):
             if (form := quantized.form_of(self._tensors[name])) and self._lacks_scales(checkpoint, name):
                 form.views(self._tensors[name].data)["data"].copy_(checkpoint.read("model", name))
             elif name in self._tensors.parameters:
@@ -94,7 +94,8 @@ class SavedModel:
             else:  # a buffer is replaced, since it may have changed its dtype or become a view of another tensor
                 absent.fill(self._tensors[name], checkpoint.read("model", name).to(device))
         for name, shard in self._placement.stored_shards().items():
-            shard.data.copy_(checkpoint.read("model", name, self._placement.region(name)))
+            if name in saved:
+                shard.data.copy_(checkpoint.read("model", name, self._placement.region(name)))
         for path, module in self._modules.items():
             for name, _ in list(self._new_buffers(path)):
                 key = name.rpartition(".")[2]
