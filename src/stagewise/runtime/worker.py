@@ -288,9 +288,9 @@ class Worker:
         switching.rewrite(self._rank, "averaged", average.swap_in if averaged else average.swap_out)
 
     def read_weights(self, source: tuple[str, set[str]]) -> None:
-        """Fill this worker's tensors from weight files; see `files.read`."""
+        """Fill this worker's tensors from weight files; see `SavedBase.read`."""
         with self.context.activity.long_timeout(), self._rank.following.external_changes():
-            self.context.all_gather_pp("reading weights", lambda: files.read(self._rank, *source))
+            self.context.all_gather_pp("reading weights", lambda: self._checkpoints.base.read(*source))
 
     def save_pretrained(self, path: str) -> None:
         self._use_eval_weights()
