@@ -338,7 +338,7 @@ def test_a_folder_that_is_in_use_or_damaged_is_left_alone(train, model, tmp_path
     before, record = metrics(tmp_path / "out"), tmp_path / "out" / "stagewise-run.json"
     with locks.for_run(tmp_path / "out"):
         assert "Another run is using" in train(model, "--ranks", 1, "--overwrite", "--lr", 1, status=1).err
-    for content, message in {'{"format": 2}': "Upgrade Stagewise", "{": "is damaged"}.items():
+    for content, message in {'{"format": 3}': "Upgrade Stagewise", "{": "is damaged"}.items():
         record.write_text(content)
         assert message in train(model, "--resume", status=1).err
     shutil.rmtree(tmp_path / "out" / "checkpoints")

@@ -5,7 +5,13 @@ import os
 
 from stagewise.errors import ConfigError
 
-_EXTRAS = {"huggingface_hub": "hf", "transformers": "hf", "peft": "lora", "pyarrow": "parquet"}
+_EXTRAS = {
+    "huggingface_hub": "hf",
+    "transformers": "hf",
+    "peft": "lora",
+    "pyarrow": "parquet",
+    "bitsandbytes": "bitsandbytes",
+}
 _VERBOSITY = {"huggingface_hub": "HF_HUB_VERBOSITY", "transformers": "TRANSFORMERS_VERBOSITY"}
 
 

@@ -22,6 +22,7 @@ def command(
     chat: Annotated[bool, Option("--chat", help="Send the prompt as a user's message.")] = False,
     temperature: Annotated[float, Option(min=0, metavar="T", help="Sample; 0 takes the likeliest token.")] = 0,
     seed: Annotated[int | None, options.count("For sampling.", "a new one", least=0)] = None,
+    quantize: options.Quantize = None,
     ranks: options.Ranks = None,
 ) -> None:
     """Print the prompt, and its continuation as it comes."""
@@ -30,7 +31,7 @@ def command(
 
     from stagewise.cli import model
 
-    config = model.configuration(source)
+    config = model.configuration(source, quantize and quantize.value)
     tokenizer = model.tokenizer_of(source)
     ids = torch.tensor([_encode_prompt(prompt, tokenizer, chat, model.vocabulary(config))])
     settings: dict[str, Any] = {

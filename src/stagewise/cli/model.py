@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from stagewise import private
+from stagewise.cli import quantization
 from stagewise.cli.extras import require
 from stagewise.cli.source import Source
 from stagewise.cli.terminal import warn
@@ -24,8 +25,8 @@ _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 """The values of PEFT's `init_lora_weights` that leave the base model's weights alone. PiSSA, for one, changes them."""
 
 
-def configuration(source: Source) -> Any:
-    """Return the base model's configuration. Refuse anything but a causal language model that is not quantised."""
+def configuration(source: Source, quantize: str | None = None) -> Any:
+    """Return the base model's configuration, with the method to `quantize` by. It must be a causal language model."""
     require("transformers", "Loading a model")
     import transformers as hf
 
@@ -38,8 +39,7 @@ def configuration(source: Source) -> Any:
         raise ConfigError(
             f"{name} is a {config.model_type}, not a causal language model. Give one, or use sw.Pipeline."
         )
-    if getattr(config, "quantization_config", None):
-        raise ConfigError(f"{name} is quantised. Give the model that it was made from.")
+    quantization.settle(config, name, quantize)
     if source.is_adapter:
         _fit_vocabulary(config, source)
     return config
@@ -87,6 +87,8 @@ def empty_model(source: Source, config: Any, dtype: torch.dtype | None, lora_ran
     import transformers as hf
 
     model = _meta_model(source, config, dtype)
+    with _loading("model", source.base):
+        quantization.replace_layers(model)
     model.name_or_path = source.base.name  # A saved adapter finds its base model by this name.
     try:
         model.generation_config = _savable(hf.GenerationConfig.from_pretrained(source.base.folder))
@@ -103,9 +105,10 @@ def described(model: Any) -> str:
     """Return a phrase that says how many parameters the model has, and how many are trained."""
     total = sum(parameter.numel() for parameter in model.parameters())
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    if trained < total:
-        return f"{total:,} parameters, of which {trained:,} are trained"
-    return f"{total:,} parameters"
+    phrase = f"{total:,} parameters"
+    if method := quantization.method_of(model.config):
+        phrase += f" in {method}"
+    return f"{phrase}, of which {trained:,} are trained" if trained < total else phrase
 
 
 def _meta_model(source: Source, config: Any, dtype: torch.dtype | None) -> Any:

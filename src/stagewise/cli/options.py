@@ -15,7 +15,9 @@ DATA = "Data"
 PIPELINE = "Pipeline"
 
 _REMEDIES = {
-    "No plan fits": "--memory-limit, --ranks, --shard, --microbatches, --batch-size, --max-length or --lora",
+    "No plan fits": (
+        "--memory-limit, --ranks, --shard, --microbatches, --batch-size, --max-length, --quantize or --lora"
+    ),
     "each rank updates at its own time": "--lora, or another --schedule",
 }
 """For a phrase in one of the library's errors, the flags with which the command's user can avoid that error."""
@@ -27,6 +29,12 @@ class Precisions(enum.StrEnum):
     fp32 = "fp32"
     bf16 = "bf16"
     fp16 = "fp16"
+
+
+class Quantizations(enum.StrEnum):
+    """The values of --quantize."""
+
+    nf4 = "nf4"
 
 
 class Shards(enum.StrEnum):
@@ -52,6 +60,10 @@ Model = Annotated[
 MaxLength = Annotated[int | None, count("Tokens in a row.", "1024, or the model's limit", least=2)]
 Lora = Annotated[bool, Option("--lora", help="Train a LoRA adapter on every linear layer, and not the model.")]
 LoraRank = Annotated[int | None, count("The adapter's rank. It implies --lora.", "16")]
+Quantize = Annotated[
+    Quantizations | None,
+    Option(help="Hold the linear layers in 4 bits. For training, it implies --lora.", case_sensitive=False),
+]
 Ranks = Annotated[int | None, count("Depth of the pipeline.", "the job's processes, else the GPUs, else 2", PIPELINE)]
 Replicas = Annotated[int, count("Pipelines that share each batch.", panel=PIPELINE)]
 TensorParallel = Annotated[int, count("Devices that share each layer.", panel=PIPELINE)]

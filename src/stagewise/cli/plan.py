@@ -23,6 +23,7 @@ def command(
     max_length: options.MaxLength = None,
     lora: options.Lora = False,
     lora_rank: options.LoraRank = None,
+    quantize: options.Quantize = None,
     replicas: options.Replicas = 1,
     shard: options.Shard = None,
     tensor_parallel: options.TensorParallel = 1,
@@ -37,16 +38,17 @@ def command(
     source = Source(name)
     import torch
 
-    from stagewise.cli import model
+    from stagewise.cli import model, quantization
     from stagewise.cli.tuning import arithmetic
 
     device = sw.Hardware.named(hardware)
-    config = model.configuration(source)
+    config = model.configuration(source, quantize and quantize.value)
     precision_name = precision.value if precision else "bf16"
     rows = batch_size or max(ROWS, replicas * (microbatches or 4 * ranks))
     ids = torch.zeros(rows, model.row_length(config, max_length), dtype=torch.long)
-    if lora_rank is None and (lora or source.is_adapter):
+    if lora_rank is None and (lora or quantize or source.is_adapter):
         lora_rank = LORA_RANK
+    quantization.prepare_training(config, name, precision_name, lora_rank is not None, layout)
     dtype = arithmetic.weight_dtype(config, precision_name, lora=lora_rank is not None)
     empty = model.empty_model(source, config, dtype, lora_rank)
     with options.advice_as_flags():

@@ -25,7 +25,7 @@ from stagewise.errors import ConfigError, listing
 from stagewise.utils import locks
 from stagewise.utils.moving import move_files
 
-_FORMAT = 1
+_FORMAT = 2
 # If an earlier model left any of the following files behind, they would be loaded together with the new model.
 _MODEL = ["config.json", "generation_config.json", "model.safetensors", "model.safetensors.index.json"]
 _SHARDS = "model-?????-of-?????.safetensors"
@@ -131,11 +131,11 @@ class Folder:
     def _saved_recipe(self) -> Recipe:
         try:
             record = json.loads(self._record.read_bytes())
-            if record["format"] == _FORMAT:
+            if record["format"] in range(1, _FORMAT + 1):
                 return Recipe(**record["recipe"])
         except (ValueError, KeyError, TypeError) as error:
             raise ConfigError(f"{self._record} is damaged: {error}. Restore it, or give another --output.") from None
-        raise ConfigError(f"{self._record} has format {record['format']}, not {_FORMAT}. Upgrade Stagewise.")
+        raise ConfigError(f"{self._record} has format {record['format']}, not 1 or 2. Upgrade Stagewise.")
 
     def _begin(self, recipe: Recipe) -> None:
         """Write the run's record. A new run first removes any earlier checkpoints and metrics."""
@@ -147,5 +147,9 @@ class Folder:
                     shutil.rmtree(checkpoint)
             self.metrics.write_bytes(b"")
         draft = self.path / ".stagewise-run.draft"
-        draft.write_text(json.dumps({"format": _FORMAT, "recipe": dataclasses.asdict(recipe)}, indent=2) + "\n")
+        record: dict[str, Any] = {"format": _FORMAT, "recipe": dataclasses.asdict(recipe)}
+        if recipe.quantize is None:  # then older releases can read it
+            record["format"] = 1
+            del record["recipe"]["quantize"]
+        draft.write_text(json.dumps(record, indent=2) + "\n")
         draft.replace(self._record)

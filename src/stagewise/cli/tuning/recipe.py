@@ -32,6 +32,8 @@ class Recipe:
     precision: str | None = None
     schedule: str | None = None
     """The schedule's name if it is asynchronous. The synchronous ones all give the same result."""
+    quantize: str | None = None
+    """Format 2 has added this. A recipe without it is stored as format 1."""
 
 
 def recipe_for(options: dict[str, Any], saved: Recipe | None) -> Recipe:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import stagewise as sw
-from stagewise.cli import model, options
+from stagewise.cli import model, options, quantization
 from stagewise.cli.data.batches import Batches
 from stagewise.cli.data.reading import Data
 from stagewise.cli.source import Source
@@ -35,11 +35,12 @@ def run(
 
     SIGINT and SIGTERM end the run early. It is saved all the same, and then exits with the signal's status.
     """
-    config = model.configuration(source)
+    config = model.configuration(source, recipe.quantize)
     tokenizer = model.tokenizer_of(source)
     length = model.row_length(config, recipe.max_length)
     precision = recipe.precision or arithmetic.default_precision()
     recipe = dataclasses.replace(recipe, precision=precision)
+    quantization.prepare_training(config, source.name, precision, recipe.lora, layout)
     dtype = arithmetic.weight_dtype(config, precision, recipe.lora)
     batching = tokenizer, recipe.batch_size, length, recipe.seed, model.vocabulary(config)
     batches = Batches(data, *batching)
