@@ -65,14 +65,13 @@ def piped(model, schedule="1f1b", **options):
     return pipeline(model, schedule, **{"loss_fn": None, "microbatches": 2} | options)
 
 
-def assert_same_bits(got, expected):
-    """Compare state dicts, and torchao's tensors by their parts."""
+def parts(tensor):
+    """Return the plain tensors within one of torchao's, or else the tensor's data."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor.data.cpu()]
+    return [part for name in tensor.__tensor_flatten__()[0] for part in parts(getattr(tensor, name))]
 
-    def parts(state):
-        result = {}
-        for key, value in state.items():
-            names = value.__tensor_flatten__()[0] if hasattr(value, "__tensor_flatten__") else ["data"]
-            result |= {(key, type(value).__name__, name): getattr(value, name).cpu() for name in names}
-        return result
 
-    torch.testing.assert_close(parts(got), parts(expected), rtol=0, atol=0)
+def assert_same_bits(*states):
+    got, expected = ({(key, type(value)): parts(value) for key, value in state.items()} for state in states)
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)

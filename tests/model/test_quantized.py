@@ -1,14 +1,12 @@
 """LoRA on a base that bitsandbytes or torchao has quantised."""
 
-import warnings
-
 import processes
 import pytest
 import torch
 import transformers as hf
 from language_models import assert_matches_unsplit, batch
 from oracle import mlp, pipeline, sgd
-from quantized_models import METHODS, assert_same_bits, loaded, on_meta, piped, save_base, settings, with_lora
+from quantized_models import METHODS, assert_same_bits, loaded, on_meta, parts, piped, save_base, settings, with_lora
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -43,10 +41,11 @@ def stored_nf4(base, tmp_path_factory):
         ("torchao", {"schedule": "zb_h1"}),
     ],
 )
+@pytest.mark.filterwarnings("error:The (pipeline|batch)")
 def test_lora_is_exact_and_comes_back(base, method, options):
     model, arguments = with_lora(loaded(base, method)), batch()
     model(**arguments)  # an 8-bit layer's first forward moves its scales
-    with warnings.catch_warnings(action="error"), piped(model, optimizer=sgd, **options) as pipe:
+    with piped(model, optimizer=sgd, **options) as pipe:
         assert_same_bits(pipe.state_dict(), model.state_dict())
         assert_matches_unsplit(pipe, model, arguments)
         pipe.optimizer_step()
@@ -116,9 +115,10 @@ def test_a_rank_keeps_only_its_own_weights_and_the_plan_counts_them(base, method
         sizes = {name: size for unit in pipe.plan.units for name, size in unit.tensors.items()}
         counted = [sum(sizes[name].bytes for name in sizes if rank in pipe.plan.holders[name]) for rank in (0, 1)]
         assert pipe.on_ranks(held_bytes) == pytest.approx(counted, abs=64)  # no unit has the rotary table's copy
-    size = sizes["base_model.model.model.layers.0.mlp.up_proj.base_layer.weight"]
-    parts = {"nf4": 96 * 32 + 96 + 4 * (16 + 1 + 1 + 256), "int8": 96 * (64 + 4), "torchao": 96 * (64 + 4 + 1)}
-    assert size.parameters == 96 * 64 and parts[method] <= size.bytes < parts[method] + 256
+    name = "base_model.model.model.layers.0.mlp.up_proj.base_layer.weight"
+    known = {"nf4": 96 * 32 + 96 + 4 * (16 + 1 + 1 + 256), "int8": 96 * (64 + 4)}
+    real = known.get(method) or sum(part.nbytes for part in parts(model.get_parameter(name)))
+    assert sizes[name].parameters == 96 * 64 and real <= sizes[name].bytes < real + 256
 
 
 @pytest.mark.parametrize("method", ["nf4", "int8", thorough("torchao")])

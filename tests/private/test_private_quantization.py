@@ -25,9 +25,9 @@ def _float32():
 def test_a_weight_is_its_parts_and_its_entries(method):
     layer = LAYERS[method]()
     assert bitsandbytes.is_layer(layer) and bitsandbytes.is_weight(layer.weight)
-    early_parts, settings = bitsandbytes.flatten(layer.weight)
+    early_parts, _ = bitsandbytes.flatten(layer.weight)
     layer.to("cpu")(torch.randn(2, 128))
-    parts, _ = bitsandbytes.flatten(layer.weight, layer)
+    parts, settings = bitsandbytes.flatten(layer.weight, layer)
     torch.testing.assert_close(early_parts, parts, rtol=0, atol=0)
     meta_parts = {name: part.to("meta") for name, part in parts.items()}
     torch.testing.assert_close(bitsandbytes.outline(settings), meta_parts)
@@ -62,7 +62,7 @@ def test_the_repacking_for_cpus_is_seen():
 def test_a_wrapper_is_its_parts():
     from torch.testing._internal.two_tensor import TwoTensor
 
-    a, b, c, d = torch.randn(4, 2, 3)
+    a, b, c, d = (torch.randn(2, 3) for _ in range(4))
     wrapper = TwoTensor(TwoTensor(a, b), TwoTensor(c, d))
     assert wrappers.is_wrapper(wrapper) and wrappers.can_flatten(wrapper) and not wrappers.is_wrapper(nn.Parameter(a))
     parts, settings = wrappers.flatten(wrapper)
