@@ -87,6 +87,7 @@ def test_the_record_of_a_run_has_format_2_only_with_the_flag(train, model, tmp_p
         ({}, [], "only an adapter can be trained. Add --lora"),
         ({}, ["--lora", "--tensor-parallel", 2], "neither --tensor-parallel nor"),
         ({"bnb_4bit_quant_type": "fp4"}, ["--quantize", "nf4"], "is stored in fp4, and not in nf4"),
+        ({"bnb_4bit_quant_type": "NF4"}, ["--lora"], "is 'NF4', and not nf4 or fp4"),
         ({"quant_method": "gptq"}, ["--lora"], "not by bitsandbytes"),
         ({"bnb_4bit_compute_dtype": 3}, ["--lora"], "Correct its config.json"),
     ],

@@ -29,6 +29,8 @@ def settle(config: Any, name: str, method: str | None) -> None:
         return
     try:
         config.quantization_config = hf.BitsAndBytesConfig.from_dict(stored)
+        if method_of(config) not in ("nf4", "fp4", "int8"):
+            raise ValueError(f"bnb_4bit_quant_type is {method_of(config)!r}, and not nf4 or fp4")
     except (ValueError, TypeError, AttributeError) as error:
         raise ConfigError(f"The quantization_config of {name} is wrong: {error}. Correct its config.json.") from None
     if method and method != method_of(config):

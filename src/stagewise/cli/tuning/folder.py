@@ -135,7 +135,7 @@ class Folder:
                 return Recipe(**record["recipe"])
         except (ValueError, KeyError, TypeError) as error:
             raise ConfigError(f"{self._record} is damaged: {error}. Restore it, or give another --output.") from None
-        raise ConfigError(f"{self._record} has format {record['format']}, not 1 or 2. Upgrade Stagewise.")
+        raise ConfigError(f"{self._record} has format {record['format']!r}, not 1 or 2. Upgrade Stagewise.")
 
     def _begin(self, recipe: Recipe) -> None:
         """Write the run's record. A new run first removes any earlier checkpoints and metrics."""
