@@ -4,8 +4,10 @@ import contextlib
 import dataclasses
 import json
 import logging
+import math
 import warnings
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 _CONFIG_KEY = "transformers_weights"  # Under this key, config.json may name another weights file.
 _MAX_INDEX_BYTES = 256 * 2**20
+_SMALL = 1024
 _TORCH_MAGIC = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")
 """The first bytes of a file from `torch.save`, in its zip format and in its old format."""
 
@@ -87,6 +90,20 @@ def warn_of_extra(path: str, keys: list[str]) -> None:
     )
 
 
+Stamps = dict[Path, tuple[int, int] | None]
+"""The size and the time of the last change of each file, or None for a file that is not there."""
+
+
+def stamps_of(files: Iterable[Path]) -> Stamps:
+    """Return what shows, without reading them, whether files have been written to."""
+    stamps: Stamps = dict.fromkeys(files)
+    for file in stamps:
+        with contextlib.suppress(OSError, ValueError):
+            status = file.stat()
+            stamps[file] = status.st_size, status.st_mtime_ns
+    return stamps
+
+
 class StoredTensors:
     """Reads single tensors from a weights file, from the shards that an index lists, or from a model's folder."""
 
@@ -95,7 +112,11 @@ class StoredTensors:
         """The shape of each stored tensor, by its key."""
         self._files: dict[str, Path] = {}
         self._loaded: tuple[Path, dict[str, Tensor]] | None = None
-        for file in _files(path, file_names):
+        source = _source(path, file_names)
+        files = _files(source)
+        self.stamps = stamps_of([source, *files])
+        """Those of the files and of their index, before anything was read."""
+        for file in files:
             if _is_torch_file(file):
                 shapes = {key: list(tensor.shape) for key, tensor in self._load(file).items()}
             else:
@@ -111,6 +132,13 @@ class StoredTensors:
         # The file is opened anew for each tensor. Otherwise, all the tensors read so far would stay mapped.
         with _open(file) as stored:
             return stored.get_tensor(key).clone()
+
+    def outline(self, key: str) -> Tensor:
+        """Return a stored tensor if it is small, and otherwise a meta tensor of its shape and dtype."""
+        if math.prod(self.shapes[key]) <= _SMALL or _is_torch_file(file := self._files[key]):
+            return self.read(key)
+        with _open(file) as stored:
+            return torch.empty(self.shapes[key], dtype=stored.get_slice(key)[:1].dtype, device="meta")
 
     def _load(self, file: Path) -> dict[str, Tensor]:
         """Return the tensors in a file from `torch.save`, without running any code that the file contains.
@@ -130,12 +158,15 @@ class StoredTensors:
         return self._loaded[1]
 
 
-def _files(path: Path, file_names: FileNames) -> list[Path]:
-    """Return the files with tensors that `path` stands for. It may be such a file, an index or a folder."""
+def _source(path: Path, file_names: FileNames) -> Path:
+    """Return the weights file or the index that `path` stands for. It may be either of those, or a folder."""
     if not path.exists():
         raise ConfigError(f"weights={str(path)!r} does not exist. Give a safetensors file or a model's folder.")
-    if path.is_dir():
-        path = _find_in_folder(path, file_names)
+    return _find_in_folder(path, file_names) if path.is_dir() else path
+
+
+def _files(path: Path) -> list[Path]:
+    """Return the files with tensors, given one such file or an index."""
     if path.suffix.lower() != ".json":
         return [path]
     return [path.parent / name for name in shard_names(path)]
