@@ -9,7 +9,7 @@ FLOORS := .venv-floors-$(TORCH)
 TRAINER_FLOORS := .venv-floors-trainers-$(TORCH)
 
 # The tests that lean most on other libraries.
-FLOOR_TESTS := $(addprefix tests/,private/test_private.py private/test_private_libraries.py model/test_diffusers.py \
+FLOOR_TESTS := $(addprefix tests/,private/test_private.py private/test_private_libraries.py model/test_diffusers.py model/test_quantized.py \
 	model/test_huggingface.py runtime/losses/test_losses_huggingface.py launch/test_ray.py \
 	$(addprefix checkpoint/test_,folders.py weights.py pretrained.py checkpoints.py) cli/test_data.py cli/test_command.py)
 

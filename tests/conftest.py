@@ -17,6 +17,7 @@ pytest.register_assert_rewrite("oracle", "cases", "processes", "trainers", "ligh
 pytest_plugins = ["ray_scripts"]
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or TRL reports each trainer that is made
 os.environ["USE_HUB_KERNELS"] = "0"  # or transformers downloads GPU kernels for a model from `from_pretrained`
+os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={os.devnull}"  # and bitsandbytes its own
 torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a job in the background with it ignored
 

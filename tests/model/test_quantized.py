@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers as hf
 from language_models import assert_matches_unsplit, batch
-from oracle import mlp, pipeline, sgd
+from oracle import assert_matches, mlp, pipeline, sgd
 from quantized_models import METHODS, assert_same_bits, loaded, on_meta, parts, piped, save_base, settings, with_lora
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -221,11 +221,16 @@ def test_options_that_cannot_work_are_refused(base, options):
         piped(loaded(base, "torchao"), **options)
 
 
-def test_a_search_for_outliers_gets_a_warning():
-    layers = [nn.Linear(8, 8), bnb.nn.Linear8bitLt(8, 8, has_fp16_weights=False, threshold=6.0).to("cpu")]
-    with pytest.warns(UserWarning, match="such as 1, look for outliers") as caught:
-        pipeline(layers).close()
-    assert caught[0].filename.endswith("oracle.py")
+def test_a_search_for_outliers_keeps_the_batch_whole():
+    torch.set_default_dtype(torch.float32)
+    quantized = bnb.nn.Linear8bitLt(8, 8, has_fp16_weights=False, threshold=6.0).to("cpu").requires_grad_(False)
+    model, x, y = nn.Sequential(nn.Linear(8, 8), quantized, nn.Linear(8, 8)), torch.randn(64, 8), torch.randn(64, 8)
+    x[37] *= 50
+    with pipeline(model) as pipe, pytest.warns(UserWarning, match="one microbatch.* 1 looks for outliers"):
+        assert_matches(pipe, model, nn.functional.mse_loss(model(x), y), x, target=y)
+    with pipeline(model, microbatches=4) as pipe:
+        by_microbatch = torch.cat([model(part) for part in x.chunk(4)])
+        assert pipe.forward_backward(x, target=y).loss == pytest.approx(nn.functional.mse_loss(by_microbatch, y).item())
 
 
 def test_a_checkpoint_without_scales_still_loads(base, tmp_path):

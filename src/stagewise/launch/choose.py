@@ -1,6 +1,5 @@
 """Choose the number of ranks and the launch from the user's options."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,6 @@ from stagewise.launch.torchrun import Torchrun, job
 from stagewise.model.front import FrontEnd
 from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
-from stagewise.private import bitsandbytes
 
 
 def default_ranks(
@@ -51,7 +49,7 @@ def start(front: FrontEnd, options: Options, device: devices.Device | Sequence[d
 
 
 def _check_quantized(front: FrontEnd, options: Options) -> None:
-    """Refuse the options that cannot work with a quantised weight, and warn of a layer whose rounding mixes rows."""
+    """Refuse the options that cannot work with a quantised weight."""
     obstacles = {
         "copy=False, since the workers keep it in another form. Use copy_to afterwards": not options.copy,
         "tensor_parallel, since its scales cannot be sliced. Use more ranks": options.tensor_parallel > 1,
@@ -63,9 +61,3 @@ def _check_quantized(front: FrontEnd, options: Options) -> None:
         for obstacle, applies in obstacles.items():
             if applies:
                 raise ConfigError(f"The quantised weight {name} ({form.name}) cannot be used with {obstacle}.")
-    if seeking := [name for name, module in front.root.named_modules() if bitsandbytes.seeks_outliers(module)]:
-        warnings.warn(
-            f"The 8-bit layers, such as {seeking[0]}, look for outliers in each microbatch by itself, so they may "
-            "round otherwise than on the whole batch. To rule that out, give llm_int8_threshold=0.",
-            stacklevel=4,
-        )

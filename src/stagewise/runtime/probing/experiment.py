@@ -16,6 +16,7 @@ from stagewise import private
 from stagewise.batch.arguments import Batch
 from stagewise.batch.readings import Reading
 from stagewise.batch.rows import Rows
+from stagewise.private import bitsandbytes
 from stagewise.runtime.probing.comparison import Comparison
 from stagewise.runtime.probing.forwards import Forward, Forwards, numbers_of
 from stagewise.runtime.tracing import samples
@@ -82,6 +83,8 @@ class Experiment:
         trace, first, repeated = self.together.trace, self.forwards[0].trace, self._repeated.trace
         if trace.batch_norm:
             return f"{trace.batch_norm} has batch norm in train mode"
+        if layer := self._layer_seeking_outliers():
+            return f"the 8-bit layer {layer} looks for outliers among all its rows, unless llm_int8_threshold=0"
         if trace.adds_gradient:
             return f"unit {trace.adds_gradient} adds a gradient of its own in backward"
         if self.error:
@@ -107,6 +110,8 @@ class Experiment:
         call = self._first_mixing_call()
         if call is None or self._runner.loss_alone:
             return False
+        if self._layer_seeking_outliers():
+            return True
         names = self._model.tensors.within(self._model.front.layer(call.unit))
         if any(name in self.together.state and self._is_state(name) for name in names):
             return True
@@ -206,6 +211,11 @@ class Experiment:
         """Return the first call of a unit in whose result the rows are mixed."""
         calls = (operation for operation in self.together.trace.operations.values() if operation.unit)
         return next((call for call in calls if any(map(self.is_mixed, call.results))), None)
+
+    def _layer_seeking_outliers(self) -> str:
+        """Return an 8-bit layer whose rounding depends on the other rows. The probe's few may have no outlier."""
+        modules = () if self._runner.loss_alone else self._model.front.root.named_modules()
+        return next((name for name, module in modules if bitsandbytes.seeks_outliers(module)), "")
 
     def _unit_mixing_in_backward(self) -> str:
         """Return the first unit that keeps the rows apart only in forward, as one that normalises its gradient does."""

@@ -194,7 +194,8 @@ def _may_alter_backward(front: FrontEnd) -> bool:
 def _sample_gradients(results: list[Tensor], inputs: list[Tensor]) -> dict[int, Sample]:
     """Return the inputs' gradients, by position, for a made-up loss that is a sum over the results' elements."""
     results = [result for result in results if result.grad_fn is not None and result.layout == torch.strided]
-    wanted = {index: tensor for index, tensor in enumerate(inputs) if tensor.requires_grad}
+    # The others are not counted, since a mask may be there for some rows and be None for others.
+    wanted = dict(enumerate(tensor for tensor in inputs if tensor.requires_grad))
     gradients: dict[int, Tensor | None] = {}
     if results and wanted:
         # The graph may lead through an earlier unit or a reentrant checkpoint, or a hook may need the real backward.
