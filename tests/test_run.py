@@ -192,3 +192,27 @@ def test_clipping_and_settings_between_backward_and_the_step(options):
 def test_what_is_refused(model, options, function, count, message):
     with pipeline(model(), **{"loss_fn": None} | options) as pipe, pytest.raises(sw.ConfigError, match=message):
         pipe.run(function, [rows()] * count)
+
+
+def test_a_cut_batch_updates_a_buffer_that_planning_has_not_seen_used():
+    def counting(model, x, context):
+        model.count += (model(x) > 0).sum()
+        return None, None
+
+    model, batch = Net(), rows(12)
+    model.register_buffer("count", torch.zeros(()))
+    with runner(model) as pipe, pytest.warns(UserWarning, match="uses count"):
+        pipe.run(step, [batch, batch])
+        for _ in range(2):
+            assert pipe.run(counting, [batch[0]], backward=False, cut_as="counting").microbatches > 1
+        assert pipe.state_dict()["count"] == 2 * (model(batch[0]) > 0).sum()
+
+
+def test_a_step_may_end_before_the_last_stage_begins():
+    def first_block(model, x, context):
+        return None, model.blocks[0](x)
+
+    model, batch = Net(), rows()
+    with runner(model) as pipe:
+        pipe.run(step, [batch, batch])
+        torch.testing.assert_close(pipe.run(first_block, batch[:1], backward=False).values, [model.blocks[0](batch[0])])

@@ -43,13 +43,11 @@ class Classifier(L.LightningModule):
         self.accuracy(logits, batch[1])
         self.log("loss", loss, on_step=True, on_epoch=True, sync_dist=True)
         self.log_dict({"accuracy": self.accuracy, "at": float(self.global_step + batch_idx)}, on_epoch=True)
+        self.seen.append([batch_idx, len(logits), loss.item()])
         return {"loss": loss, "largest": logits.max()}
 
-    def on_train_batch_start(self, batch, batch_idx):
-        self.penalty = 1 + batch_idx % 3
-
-    def on_train_batch_end(self, outputs, batch, batch_idx):
-        self.seen.append([batch_idx, len(batch[0]), outputs["loss"].item(), outputs["largest"].item()])
+    def on_train_epoch_start(self):
+        self.penalty = 1 + self.current_epoch
 
     def validation_step(self, batch, batch_idx):
         logits = self(batch[0])

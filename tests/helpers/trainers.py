@@ -167,11 +167,11 @@ KINDS = {
 }
 
 
-def trainer_for(kind, folder, options=None, lora=False, by_name=False, inputs=None, cls=None, **settings):
+def trainer_for(kind, folder, options=None, lora=False, by_name=False, inputs=None, cls=None, config=None, **settings):
     """With `options`, the trainer is pipelined. Its 22 rows end in a short batch and a short window."""
     torch.set_default_dtype(torch.float32)
-    own_cls, config, own_settings, own_inputs, make = KINDS[kind]()
-    cls = cls or own_cls
+    own_cls, own_config, own_settings, own_inputs, make = KINDS[kind]()
+    cls, config = cls or own_cls, config or own_config
     if kind == "grpo" or by_name:  # TRL loads a reference model from the policy's folder
         saved = Path(folder, f"model-{os.getpid()}")
         own_inputs["model"].config.save_pretrained(saved)  # the model's own call writes only in process 0

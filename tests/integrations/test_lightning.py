@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 
 import lightning as L
 import lightning_runs
@@ -124,6 +125,109 @@ class Counting(Classifier):
 def test_steps_that_depend_on_each_other_run_in_order(tmp_path):
     with pytest.warns(UserWarning, match="one at a time, since the step reads self.scale"):
         check(tmp_path, {}, Counting).strategy.close_pipeline()
+
+
+class Hooked(Classifier):
+    """Its hooks set what the next step reads, and use what the last one has left."""
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.penalty = batch_idx
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.seen.append([outputs["loss"].item(), outputs["largest"].item(), self.accuracy.compute().item()])
+        self.accuracy.reset()
+        self.head.bias.data.mul_(0.5)
+
+
+class Printing(L.Callback):
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        print(trainer.global_step, batch_idx)
+
+
+class Reading(L.Callback):
+    def on_before_backward(self, trainer, module, loss):
+        trainer.logger.log_metrics({"read": loss.item()}, trainer.global_step)
+
+
+def test_hooks_between_the_batches_see_each_step(tmp_path):
+    with pytest.warns(UserWarning, match="one at a time, since Hooked.on_train_batch_start runs between"):
+        check(tmp_path / "module", module=Hooked, max_epochs=1)
+    with pytest.warns(UserWarning, match="one at a time, since Reading.on_before_backward runs between"):
+        check(tmp_path / "callback", make_callbacks=lambda: [Reading()], max_epochs=1)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The accumulation")
+        check(tmp_path / "harmless", make_callbacks=lambda: [Printing()], max_epochs=1)
+
+
+class Skipping(Classifier):
+    def training_step(self, batch, batch_idx):
+        output = super().training_step(batch, batch_idx)
+        return None if batch_idx in (1, 2, 6, 7) else output
+
+    def on_train_batch_end(self, *_):
+        pass
+
+
+class Normalizing(Classifier):
+    """It has buffers that training and validation change, and a child that a hook replaces."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks[1].append(nn.BatchNorm1d(6))
+        self.register_buffer("correct", torch.zeros(()))
+        self.teacher = copy.deepcopy(self.head).requires_grad_(False)
+
+    def forward(self, x):
+        return super().forward(x) + self.teacher(x)
+
+    def validation_step(self, batch, batch_idx):
+        self.correct += (self(batch[0]).argmax(-1) == batch[1]).sum()
+        super().validation_step(batch, batch_idx)
+
+    def on_train_epoch_end(self):
+        self.teacher = copy.deepcopy(self.head).requires_grad_(False)
+
+
+def test_steps_that_return_none(tmp_path):
+    check(tmp_path, module=Skipping)
+
+
+def test_buffers_and_children_with_validation_between_two_batches(tmp_path):
+    check(tmp_path, module=Normalizing, val_check_interval=4)
+
+
+def test_stochastic_weight_averaging_ends_with_forwards_alone(tmp_path):
+    class Plain(Normalizing):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.blocks.parameters(), lr=0.1, momentum=0.9)
+
+    check(tmp_path, module=Plain, make_callbacks=lambda: [callbacks.StochasticWeightAveraging(0.05, 1, 1, device=None)])
+
+
+def test_the_learning_rate_finder(tmp_path):
+    class Tunable(Classifier):
+        lr = 0.1
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), self.lr)
+
+    finder = lambda: [callbacks.LearningRateFinder(num_training_steps=14, early_stop_threshold=None)]  # noqa: E731
+    Tunable.penalty = 1
+    check(tmp_path, module=Tunable, make_callbacks=finder, max_epochs=5, accumulate_grad_batches=2, tolerance=1e-7)
+
+
+def test_fitting_again_after_an_error_between_two_batches(tmp_path):
+    class Failing(L.Callback):
+        def on_train_batch_start(self, trainer, module, batch, batch_idx):
+            assert batch_idx != 4
+
+    results = []
+    for options in (None, INLINE):
+        module = Classifier()
+        with pytest.raises(AssertionError):
+            outcome(trainer_for(tmp_path, options, callbacks=[Failing()]), module)
+        results.append(outcome(trainer_for(tmp_path, options, max_epochs=1), module)[0])
+    torch.testing.assert_close(*results)
 
 
 class Language(L.LightningModule):

@@ -9,9 +9,10 @@ import torch
 import transformers
 import trl
 from torch import nn
-from trainers import KINDS, assert_same_outcome, llama, outcome, trainer_for
+from trainers import KINDS, assert_same_outcome, llama, outcome, records, trainer_for
 
 import stagewise as sw
+from stagewise.integrations import residents
 from stagewise.integrations.transformers import pipelined
 
 INLINE = {"launch": "inline"}
@@ -187,6 +188,72 @@ class Watching(transformers.TrainerCallback):
 def test_callbacks_see_the_current_model(tmp_path):
     trainers = check("language", tmp_path, make_inputs=lambda: {"callbacks": [Watching()]}, warmup_steps=0)
     torch.testing.assert_close(*(trainer.pop_callback(Watching).seen for trainer in trainers), rtol=1e-4, atol=1e-4)
+
+
+class Following(transformers.TrainerCallback):
+    """It moves the teacher towards the model."""
+
+    def on_step_end(self, args, state, control, model, **_):
+        for theirs, ours in zip(self.teacher.parameters(), model.parameters(), strict=True):
+            theirs.data.lerp_(ours.data, 0.5)
+
+
+@pytest.mark.parametrize("large", [0, 2**30], ids=["kept in the workers", "sent with each batch"])
+def test_the_workers_follow_a_teacher(large, tmp_path, monkeypatch):
+    monkeypatch.setattr(residents, "LARGE", large)
+    outcomes = []
+    for options in (None, INLINE if large else {}):
+        trainer = trainer_for("subclass", tmp_path, options, inputs={"callbacks": [following := Following()]})
+        following.teacher = trainer.teacher
+        outcomes.append(outcome(trainer))
+    trainer.close_pipeline()
+    assert_same_outcome(*outcomes)
+
+
+class Normalizing(transformers.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        logits = model(**inputs).logits
+        return self.norm(logits.flatten(0, 1))[0].square().mean()
+
+
+def test_a_steps_changes_to_a_module_of_the_trainer_come_back_or_are_refused(tmp_path, monkeypatch):
+    def trained(options):
+        trainer = trainer_for("language", tmp_path, options, cls=Normalizing, eval_strategy="no")
+        trainer.norm = nn.BatchNorm1d(32, affine=False)
+        trainer.train()
+        return trainer.norm.state_dict()
+
+    torch.testing.assert_close(trained(INLINE), trained(None), rtol=1e-4, atol=1e-4)
+    monkeypatch.setattr(residents, "LARGE", 0)
+    with pytest.raises(sw.ConfigError, match=r"changes self\.norm, which is too large"):
+        trained(INLINE)
+
+
+def test_a_callback_between_the_batches(tmp_path):
+    class Stopping(transformers.TrainerCallback):
+        def on_substep_end(self, args, state, control, **_):
+            control.should_training_stop = state.global_step == 2
+
+    with pytest.warns(UserWarning, match="one at a time, since Stopping.on_substep_end"):
+        check("language", tmp_path, make_inputs=lambda: {"callbacks": [Stopping()]})
+
+
+def test_the_optimizer_does_not_step_with_the_models_own_gradients_afterwards(tmp_path):
+    trainer = trainer_for("language", tmp_path, INLINE, max_steps=1)
+    trainer.train()
+    trainer.model(torch.tensor([[3, 4]])).logits.sum().backward()
+    with pytest.raises(sw.ConfigError, match="steps on a pipeline"):
+        trainer.optimizer.step()
+
+
+@pytest.mark.filterwarnings("ignore:Stage ")
+def test_kto_calls_its_reference_within_the_step(tmp_path):
+    def make(text):
+        return {"prompt": text(), "completion": text(), "label": len(text()) % 2 == 0}
+
+    inputs = lambda: {"train_dataset": records(16, make), "eval_dataset": None}  # noqa: E731
+    settings = {"cls": trl.KTOTrainer, "config": trl.KTOConfig, "eval_strategy": "no", "max_steps": 2}
+    check("dpo", tmp_path, make_inputs=inputs, **settings)
 
 
 def test_a_sequential_model_with_model_init_and_a_subclass_of_the_pipelined_class(tmp_path):

@@ -5,7 +5,7 @@ their work to a pipeline, and the folders adapt that to each library:
 
     window.py     queues the accumulation batches, and gives the loop losses whose backward commits the gradients
     host.py       runs a method of the trainer, such as `compute_loss`, in the workers, and brings back its effects
-    stand_in.py   is the workers' side of that, and `packing.py` carries the values between the two
+    stand_in.py   is the workers' side of that, and `packing.py` and `residents.py` carry the values
     model.py      keeps the loop's model in step with a pipeline, helped by `weights.py` and `optimizer.py`
     job.py        shows each process of a job only its replicas
 """

@@ -11,16 +11,17 @@ import logging
 import math
 import types
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from stagewise.errors import ConfigError
+from stagewise.integrations import residents
 from stagewise.integrations.model import PipelinedModel
 from stagewise.integrations.packing import Codec, Packed, merged
-from stagewise.integrations.stand_in import CLASS, Change, Invoke, NeedsOrder, NotSent, RemoteStep, Snapshot
+from stagewise.integrations.stand_in import Change, Invoke, NeedsOrder, NotSent, RemoteStep, Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -66,19 +67,20 @@ class RemoteMethod:
         self._host, self._model, self._invoke, self._names = host, model, invoke, names
         self._read, self._only_appended = _attributes_used(host.cls, names, host.provided)
         self._unpicklable: set[str] = set()
+        self._small: set[str] = set()
+        """The attributes that might have been large, and are not."""
+        self._large: dict[str, residents.Sender] = {}
         self.in_order = False
         """Whether each batch must have a pass of its own, since it depends on what the one before has changed."""
         self._may_cut = True
-        self._add_residents({CLASS: host.cls})
+        model.host_class = host.cls
 
     def prepare(self, arguments: Any, given: Any = None, switches: Iterable[Any] = ()) -> Call:
         """Return a call with the host as it is now. `given` goes to `invoke` too, and may hold `switches`."""
         attributes = self._host.attributes()
-        wanted = {name: attributes[name] for name in sorted(self._read & attributes.keys())}
-        self._add_residents({name: attributes[name] for name in self._model.residents.keys() & attributes.keys()})
-        packed = self._pack(wanted.keys() - self._model.residents.keys())
-        snapshot = Snapshot(packed, self._codec.pack(given), frozenset(attributes.keys() - packed.keys()))
-        return Call(arguments, snapshot, (*self._names, *map(_coarse, [*wanted.values(), *switches])))
+        names = sorted(self._read & attributes.keys())
+        key = *self._names, *map(_coarse, [*map(attributes.get, names), *switches])
+        return self._refreshed(Call(arguments, Snapshot({}, {}, self._codec.pack(given), frozenset()), key), names)
 
     def __call__(self, arguments: Any, given: Any = None, switches: Iterable[Any] = ()) -> Result:
         """Run the method at once, without gradients."""
@@ -89,6 +91,7 @@ class RemoteMethod:
         with self._model.calling() as pipe:
             ranks = pipe.plan.ranks
         calls, results = list(calls), list[Result]()
+        missed: set[str] = set()
         while calls:
             # A few batches would leave most ranks idle, so each is then cut into rows, as long as that is exact.
             is_few = len(calls) + len(results) < ranks and self._may_cut and self._model.job.replicas == 1
@@ -96,11 +99,15 @@ class RemoteMethod:
             try:
                 new_results, changed = self._run_pass(calls[:count], factor, gives_up_cutting=is_few and len(calls) > 1)
             except NotSent as missing:
-                changed, new_results = self._add_attribute(missing.args[0]), []
+                changed, new_results = {missing.args[0]}, []
+                self._add_attribute(missing.args[0], again=missing.args[0] in missed)
+                missed |= changed
             except NeedsOrder as cause:
-                warnings.warn(f"The accumulation batches run one at a time, since {cause}.", stacklevel=1)
+                warn_of_order(str(cause))
                 self.in_order, changed, new_results = True, set(), []
             results += new_results
+            if new_results:
+                missed.clear()
             calls = [self._refreshed(call, changed) for call in calls[len(new_results) :]]
         return results
 
@@ -113,10 +120,9 @@ class RemoteMethod:
     ) -> tuple[list[Result], set[str]]:
         """Return the calls' results, and the names of the attributes that they have changed."""
         step = RemoteStep(self._invoke, [call.snapshot for call in calls], 1.0 if factor is None else factor)
-        # A step in train mode may change buffers, even without a backward.
-        with self._model.calling(changes_weights=self._model.model.training) as pipe, self._model.job.in_step():
+        with self._model.calling(changes_weights=True) as pipe, self._model.job.in_step():  # it may change buffers
             batches = [call.arguments for call in calls]
-            key = calls[0].key, len(self._read), len(self._model.residents)  # a probe fails on what has not been sent
+            key = calls[0].key, *sorted(calls[0].snapshot.unsent)  # a probe fails on what has not been sent
             outcome = pipe.run(step, batches, backward=factor is not None, cut_as=key)
         if gives_up_cutting and outcome.microbatches == 1:
             self._may_cut = False
@@ -135,51 +141,49 @@ class RemoteMethod:
         elif (new := merged(name, codec.unpack(snapshot.attributes[name]), value, attributes[name])) is value:
             setattr(self._host.instance, name, new)
 
-    def _add_attribute(self, name: str) -> set[str]:
-        """Send an attribute from now on that the method reads through code which the search did not follow."""
-        if name in self._unpicklable:
+    def _add_attribute(self, name: str, again: bool) -> None:
+        """Send an attribute from now on that the workers lack: a large one, or one that the search has missed."""
+        if again:
             raise ConfigError(
                 f"{self._names[0]} reads self.{name}, which cannot be pickled for the pipeline's workers. Use it in a "
                 "callback or a hook instead."
             )
-        logger.info("%s turns out to read self.%s, which is sent to the workers from now on.", self._names[0], name)
+        logger.info("%s reads self.%s, which is sent to the workers from now on.", self._names[0], name)
         self._read.add(name)
         self._only_appended.discard(name)
-        if _is_large(value := self._host.attributes()[name]):
-            self._add_residents({name: value})
-            return set()
-        return {name}
+        self._small.add(name)
+        if residents.may_be_large(self._host.attributes()[name]):
+            packed = self._pack(name)
+            if packed and packed.size > residents.LARGE:
+                self._large.setdefault(name, residents.Sender()).resend()
 
-    def _refreshed(self, call: Call, names: set[str]) -> Call:
-        attributes = call.snapshot.attributes | self._pack(names)
-        unsent = call.snapshot.unsent - attributes.keys()
-        return call._replace(snapshot=call.snapshot._replace(attributes=attributes, unsent=unsent))
-
-    def _pack(self, names: Iterable[str]) -> dict[str, Packed]:
-        codec, attributes, packed = self._codec, self._host.attributes(), {}
+    def _refreshed(self, call: Call, names: Iterable[str]) -> Call:
+        """Return the call with the present values of these attributes."""
+        attributes, small, large = self._host.attributes(), dict(call.snapshot.attributes), dict(call.snapshot.large)
         for name in names:
-            value = attributes[name]
-            if name in self._unpicklable or _is_large(value):
-                continue
-            try:
-                # A list that collects an epoch's outputs would otherwise travel whole with every batch.
-                packed[name] = codec.pack([] if name in self._only_appended and type(value) is list else value)
-            except Exception as error:  # it matters only if the method comes to read it
-                logger.debug("self.%s cannot be sent to the workers: %s", name, error)
-                self._unpicklable.add(name)
-        return packed
+            if name in self._large:
+                large[name] = self._large[name].resident(attributes[name], self._codec)
+            elif (name in self._small or not residents.may_be_large(attributes[name])) and (packed := self._pack(name)):
+                small[name] = packed
+        unsent = frozenset(attributes.keys() - small.keys() - large.keys())
+        return call._replace(snapshot=Snapshot(small, large, call.snapshot.given, unsent))
 
-    def _add_residents(self, residents: dict[str, Any]) -> None:
-        if any(self._model.residents.get(name) is not value for name, value in residents.items()):
-            self._model.residents = self._model.residents | residents
+    def _pack(self, name: str) -> Packed | None:
+        value = self._host.attributes()[name]
+        if name in self._only_appended and type(value) is list:
+            value = []  # a list that collects an epoch's outputs would otherwise travel whole with every batch
+        try:
+            return None if name in self._unpicklable else self._codec.pack(value)
+        except ConfigError:
+            raise
+        except Exception as error:  # it matters only if the method comes to read it
+            logger.debug("self.%s cannot be sent to the workers: %s", name, error)
+            self._unpicklable.add(name)
+            return None
 
 
-def _is_large(value: Any) -> bool:
-    """Return whether this is a model, a tokenizer or a data set. A metric is a module too, but has `update`."""
-    if isinstance(value, nn.Module):
-        return not any(hasattr(module, "update") and hasattr(module, "compute") for module in value.modules())
-    is_container = type(value).__module__ in ("builtins", "collections", "numpy") or isinstance(value, dict | Tensor)
-    return hasattr(type(value), "apply_chat_template") or (isinstance(value, Sized) and not is_container)
+def warn_of_order(cause: str) -> None:
+    warnings.warn(f"The accumulation batches run one at a time, since {cause}.", stacklevel=1)
 
 
 def _coarse(value: Any) -> Any:

@@ -16,8 +16,9 @@ from stagewise.integrations.job import Job
 from stagewise.integrations.optimizer import MirroredOptimizer
 from stagewise.integrations.weights import Guard, stored_tensors
 
-RESIDENTS = "pipeline_residents"
-"""The attribute through which the workers' copy of the model has `PipelinedModel.residents`."""
+HOST_CLASS = "pipeline_host_class"
+"""The attribute under which the workers' copy of the model has the trainer's class. As a part of the model, that class
+is followed with the globals that it reads."""
 
 _TRAINERS_OWN = {
     **dict.fromkeys(("optimizer", "lr_scheduler", "param_groups"), "the optimizer and the scheduler"),
@@ -52,8 +53,9 @@ class PipelinedModel:
         self.is_hollow = any(parameter.is_meta for parameter in model.parameters())
         if self.is_hollow and "weights" not in options:
             raise ConfigError("The model is on the meta device. Give the pipeline weights=, a folder or a file.")
-        self.residents: dict[str, Any] = {}
-        """Large values that the steps need. They go to the workers with the model, and not with each call."""
+        self.host_class: type | None = None
+        self.is_read_together = job.size == 1
+        """Whether all processes read the weights if one does, so that they can be fetched on demand."""
         self.optimizer: MirroredOptimizer | None = None
         self.has_gradients = False
         """Whether the loop has called backward since its last step."""
@@ -79,7 +81,7 @@ class PipelinedModel:
         was_gathered, proxies = not self._guard.is_up, self._proxies
         self._guard.lower()
         self._show_proxies({})
-        vars(self.model)[RESIDENTS] = self.residents
+        vars(self.model)[HOST_CLASS] = self.host_class
         try:
             with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
                 with torch.autocast("cuda", enabled=False):
@@ -93,7 +95,7 @@ class PipelinedModel:
                     self._is_behind |= changes_weights
                     yield self._pipe
         finally:
-            del vars(self.model)[RESIDENTS]
+            del vars(self.model)[HOST_CLASS]
             self._show_proxies(proxies)
             if not was_gathered:
                 self._guard.put_up(stored_tensors(self.model))
@@ -112,7 +114,7 @@ class PipelinedModel:
         if self.is_hollow and self._is_behind:
             raise ConfigError("A model on the meta device keeps its first optimizer. Save it, and start from that.")
         self.close()
-        self.optimizer = MirroredOptimizer(optimizer, self.model)
+        self.optimizer, self.has_gradients = MirroredOptimizer(optimizer, self.model), False
 
     def redirect(self, methods: Mapping[str, Callable[..., Any]]) -> None:
         """Give the model these functions as methods, in place of those of the last call."""
@@ -148,7 +150,7 @@ class PipelinedModel:
                 "The weights are only on the pipeline's ranks, since the model was given by name or on the meta "
                 "device. Save it and load that, or use pipe.state_dict() or pipe.on_ranks(fn)."
             )
-        if self.job.size > 1:  # one process cannot fetch them alone, and often only process 0 asks
+        if not self.is_read_together:  # one process cannot fetch them alone, and often only process 0 asks
             raise ConfigError(
                 "During training, the weights are on the pipeline's ranks. To use them here, first call "
                 "gather_weights() on the model, in every process."

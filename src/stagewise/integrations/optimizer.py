@@ -6,6 +6,7 @@ The loop's schedulers, callbacks and loggers go on working with its optimizer's 
 import copy
 import functools
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,7 @@ import stagewise as sw
 from stagewise.errors import ConfigError
 
 _GROUP = "stagewise_group"
-_METHODS = ("step", "zero_grad", "state_dict", "train", "eval")
+_METHODS = ("step", "zero_grad", "state_dict", "load_state_dict", "train", "eval")
 """The methods that the loop's optimizer gets in place of its own."""
 
 
@@ -31,6 +32,8 @@ class MirroredOptimizer:
         self._members = self._member_ids()
         self._sent: list[dict[str, Any]] = []
         """Each group's settings as the workers were last told."""
+        self._has_loaded = False
+        """Whether the loop's optimizer has a state, perhaps an empty one, that is to replace the workers'."""
 
     def options(self) -> dict[str, Any]:
         """Return the options with which a new pipeline has this optimizer."""
@@ -47,8 +50,10 @@ class MirroredOptimizer:
     def take_over(self, methods: dict[str, Callable[..., Any]]) -> None:
         """Replace the optimizer's methods. The pipeline itself switches an optimizer that has `train` and `eval`."""
         for name, method in methods.items():
-            # A scheduler of torch's marks the `step` that it has wrapped, and warns if the mark is gone.
-            vars(self.optimizer)[name] = functools.wraps(getattr(self.optimizer, name))(functools.partial(method))
+            # A scheduler of torch's wraps a bound `step` and marks it, and warns if the mark is gone.
+            function = functools.wraps(getattr(type(self.optimizer), name))(_without_self(method))
+            vars(function).update(vars(getattr(self.optimizer, name)))
+            vars(self.optimizer)[name] = types.MethodType(function, self.optimizer)
         for name in ("train", "eval"):
             if hasattr(self.optimizer, name):
                 vars(self.optimizer)[name] = _nothing
@@ -59,11 +64,28 @@ class MirroredOptimizer:
             self._members = self._member_ids()
             self._sent += copy.deepcopy(self._settings()[len(self._sent) :])
             pipe.on_ranks(functools.partial(_regroup, self._group_numbers(), self._sent))
-        if state := self.optimizer.state:
+        if (state := self.optimizer.state) or self._has_loaded:
             by_name = {name: state[parameter] for name, parameter in _named(self._model) if parameter in state}
             pipe.on_ranks(functools.partial(_load_state, by_name))
             state.clear()
+            self._has_loaded = False
             self.resend_settings()
+
+    def load_settings(self, saved: dict[str, Any]) -> None:
+        """Load the groups' settings of a state dict, and leave the workers' state alone."""
+        type(self.optimizer).load_state_dict(self.optimizer, saved | {"state": {}})
+        self.resend_settings()
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Load the unsplit optimizer's state dict. The optimizer's own method would cast it to the meta device."""
+        state = saved["state"]
+        self.load_settings(saved)
+        members = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        indices = [index for group in saved["param_groups"] for index in group["params"]]
+        self.optimizer.state.update(
+            {p: state[index] for p, index in zip(members, indices, strict=True) if index in state}
+        )
+        self._has_loaded = True
 
     def new_settings(self) -> list[dict[str, Any]]:
         """Return each group's settings that have changed since the last call.
@@ -126,6 +148,10 @@ def _equal(first: Any, second: Any) -> bool:
     if isinstance(first, Tensor) or isinstance(second, Tensor):
         return type(first) is type(second) and torch.equal(first.cpu(), second.cpu())
     return bool(first == second)
+
+
+def _without_self(method: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda _, /, *args, **kwargs: method(*args, **kwargs)
 
 
 def _nothing() -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
+from cloudpickle import dumps as pickled
 from torch import Tensor, nn
 
 from stagewise.errors import ConfigError
@@ -19,6 +20,10 @@ class Packed(NamedTuple):
 
     data: bytes
     tensors: list[Tensor]
+
+    @property
+    def size(self) -> int:
+        return len(self.data) + sum(tensor.numel() * tensor.element_size() for tensor in self.tensors)
 
     def equals(self, other: "Packed") -> bool:
         return self.data == other.data and all(map(_equal_tensors, self.tensors, other.tensors))
@@ -64,8 +69,8 @@ class Codec:
         pickler.dump(value)
         return Packed(file.getvalue(), [tensor.detach().clone() for tensor in tensors])
 
-    def unpack(self, packed: Packed) -> Any:
-        tensors = [tensor.to(self._device, copy=True) for tensor in packed.tensors]
+    def unpack(self, packed: Packed, copy: bool = True) -> Any:
+        tensors = [tensor.to(self._device, copy=copy) for tensor in packed.tensors]
 
         def resolve(key: tuple[Any, ...]) -> Any:
             match key:
@@ -117,6 +122,9 @@ def merged(name: str, base: Any, theirs: Any, ours: Any) -> Any:
             f"Both the step and the code between two accumulation batches change {name}, but the pipeline runs all "
             "those steps together. Change it in only one of these places."
         )
+    if isinstance(ours, nn.Parameter):
+        ours.detach().copy_(theirs)
+        return ours
     if isinstance(ours, set | list | collections.deque) and type(ours) is type(theirs):
         ours.clear()
         (ours.update if isinstance(ours, set) else ours.extend)(theirs)
@@ -145,11 +153,7 @@ def _equal(first: Any, second: Any) -> bool:
         return len(first) == len(second) and all(map(_equal, first, second))
     if _is_record(first) and _is_record(second):
         return _equal(_fields(first), _fields(second))
-    return type(first).__qualname__ == type(second).__qualname__ and _pickled(first) == _pickled(second)
-
-
-def _pickled(value: Any) -> bytes:
-    return cloudpickle.dumps(value)
+    return type(first).__qualname__ == type(second).__qualname__ and pickled(first) == pickled(second)
 
 
 def _equal_tensors(first: Tensor, second: Tensor) -> bool:

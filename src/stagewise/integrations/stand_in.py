@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 import stagewise as sw
+from stagewise import private
 from stagewise.errors import ConfigError
-from stagewise.integrations.model import RESIDENTS
+from stagewise.integrations import residents
+from stagewise.integrations.model import HOST_CLASS
 from stagewise.integrations.packing import Codec, Packed
-
-CLASS = "the trainer's class"
-"""The key of that class among the residents. As one of them, it is followed with the globals that it reads."""
 
 
 class NotSent(ConfigError):
@@ -66,6 +65,7 @@ class Snapshot(NamedTuple):
     """The trainer as it was when it came to one batch."""
 
     attributes: dict[str, Packed]
+    large: dict[str, residents.Resident]
     given: Packed
     unsent: frozenset[str]
     """The names of its other attributes."""
@@ -99,9 +99,11 @@ class RemoteStep:
         """The changes up to each batch. Only the last stage comes to the end of a step, and knows them."""
 
     def __call__(self, model: nn.Module, arguments: Any, context: sw.StepContext) -> tuple[Tensor | None, Reply]:
-        index, residents = context.index, vars(model)[RESIDENTS]
+        index = context.index
         snapshot, earlier = self._snapshots[index], self._changes.get(index - 1)
-        state = _State(model, residents, snapshot, earlier or {}, context)
+        for resident in self._snapshots[0].large.values():  # a trial may begin with any batch
+            residents.receive(resident)
+        state = _State(model, snapshot, earlier or {}, context)
         calls: list[Any] = []
         given = state.codec.unpack(snapshot.given)
         loss, result = self._invoke(Invocation(state.host, model, arguments, given, context, calls, state.provide))
@@ -120,23 +122,19 @@ class _State:
     """The attributes of one stand-in."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        residents: dict[str, Any],
-        snapshot: Snapshot,
-        earlier: dict[str, Change],
-        context: sw.StepContext,
+        self, model: nn.Module, snapshot: Snapshot, earlier: dict[str, Change], context: sw.StepContext
     ) -> None:
-        self._residents, self._snapshot, self._earlier, self._context = residents, snapshot, earlier, context
-        cls = residents[CLASS]
+        self._snapshot, self._earlier, self._context = snapshot, earlier, context
+        self._shared: dict[str, list[tuple[Tensor, int]]] = {}
+        """The tensors of the large attributes that have been read, with their versions then."""
+        cls = vars(model)[HOST_CLASS]
         self.host: Any = object.__new__(_stand_in_class(cls))
         self.codec = Codec(self.host, model, context.device)
         self._loaded: dict[str, tuple[Any, Packed]] = {}
         self._provided: set[str] = set()
         self.provide(_stagewise_state=self)
-        for name in (*snapshot.attributes, *earlier, *snapshot.unsent):
-            # Python would find the class's default, and never ask for the instance's value.
-            if name not in snapshot.unsent and _has_default(cls, name):
+        for name in {*snapshot.attributes, *snapshot.large, *earlier}:
+            if _has_default(cls, name):  # Python would find that, and never ask for the instance's value
                 self.load(name)
 
     def provide(self, **attributes: Any) -> None:
@@ -146,13 +144,16 @@ class _State:
 
     def has(self, name: str) -> bool:
         snapshot = self._snapshot
-        return any(name in names for names in (self._earlier, snapshot.attributes, self._residents, snapshot.unsent))
+        return any(name in names for names in (self._earlier, snapshot.attributes, snapshot.large, snapshot.unsent))
 
     def load(self, name: str) -> Any:
         """Give the stand-in the attribute, as the batches before this one have left it, and return it."""
-        if name in self._residents:
-            value = self._residents[name]
-            self.provide(**{name: value.to(self._context.device) if isinstance(value, nn.Module) else value})
+        if (resident := self._snapshot.large.get(name)) and name not in self._earlier:
+            if not residents.receive(resident):
+                raise NotSent(name)
+            value, tensors = residents.load(resident, self.codec, self._context.device)
+            self._shared[name] = [(tensor, private.version(tensor)) for tensor in tensors]
+            self.provide(**{name: value})
             return value
         if name in self._earlier and self._context.is_replay:
             raise NeedsOrder(f"the step reads self.{name} before the model's last stage, and also changes it")
@@ -165,6 +166,12 @@ class _State:
 
     def changes(self, index: int) -> dict[str, Change]:
         """Return the earlier batches' changes, with this one's."""
+        for name, tensors in self._shared.items():
+            if any(private.version(tensor) != version for tensor, version in tensors):
+                raise ConfigError(
+                    f"The step changes self.{name}, which is too large to be sent back from the workers. Change it "
+                    "in a callback. If it has batch norm, put it in eval mode."
+                )
         changes = dict(self._earlier)
         for name, value in vars(self.host).items():
             if name in self._provided:

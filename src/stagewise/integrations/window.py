@@ -24,6 +24,7 @@ from stagewise import private
 from stagewise.errors import ConfigError
 from stagewise.integrations.host import Call, RemoteMethod, Result
 from stagewise.integrations.model import PipelinedModel
+from stagewise.model.overrides import Overrides
 
 _ONE_FACTOR = (
     "The pipeline runs the batches of one optimizer step together, so the trainer must call backward once for each, "
@@ -37,6 +38,9 @@ class Window:
     def __init__(self, model: PipelinedModel, optimizer: Optimizer) -> None:
         self._model = model
         self.queue: list[Call] = []
+        self._run_queue: Callable[[list[Call]], list[Result]] = lambda _: []
+        self._results: list[Result] = []
+        """The results of the calls that have run, and that `add` has yet to return."""
         self._factor = 1.0
         """The factor of the latest backward."""
         self._passes = 0
@@ -48,7 +52,8 @@ class Window:
         model.use(optimizer)
         assert model.optimizer is not None
         self._optimizer = model.optimizer
-        self._optimizer.take_over({"step": self._step, "zero_grad": self.zero_grad, "state_dict": self._state_dict})
+        methods: dict[str, Any] = {"step": self._step, "zero_grad": self.zero_grad, "state_dict": self._state_dict}
+        self._optimizer.take_over(methods | {"load_state_dict": self._optimizer.load_state_dict})
 
     @property
     def optimizer(self) -> Optimizer:
@@ -64,26 +69,24 @@ class Window:
         with self._model.calling() as pipe:
             pipe.loss_scale = scale
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Load the unsplit optimizer's state dict. The optimizer's own method would cast it to the meta device."""
-        self.optimizer.load_state_dict(saved | {"state": {}})
-        members = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        indices = [index for group in saved["param_groups"] for index in group["params"]]
-        for parameter, index in zip(members, indices, strict=True):
-            if index in saved["state"]:
-                self.optimizer.state[parameter] = saved["state"][index]
-
     def add(
         self, method: RemoteMethod, call: Call, is_last: bool, complete: Callable[[list[Call]], list[Call]] = list
     ) -> list[Result]:
         """Queue a call. If it is the last, run all after `complete` has seen them, and return their results."""
         self.queue.append(call)
+        self._run_queue = lambda calls: method.run(complete(calls), self._factor)
         if not (is_last or method.in_order):
             return []
-        calls, self.queue = self.queue, []
-        results = method.run(complete(calls), self._factor)
-        self._passes += 1
+        self.catch_up()
+        results, self._results = self._results, []
         return results
+
+    def catch_up(self) -> None:
+        """Run the queued calls now, as before an evaluation between two of them. All processes must call this."""
+        calls, self.queue = self.queue, []
+        if calls:
+            self._results += self._run_queue(calls)
+            self._passes += 1
 
     def loss(self, losses: list[Tensor], device: torch.device) -> Tensor:
         """Return the loss for the loop, after `add` has given these `losses`, which may be none."""
@@ -111,10 +114,13 @@ class Window:
             if self._awaited:
                 raise ConfigError(_ONE_FACTOR)
             self.reset()
+        if not self._model.is_ahead:
+            type(self.optimizer).zero_grad(self.optimizer, set_to_none)
 
     def reset(self) -> None:
         """Forget all batches and gradients, as after a failure."""
         passes, self.queue, self._passes, self._awaited, self._model.has_gradients = self._passes, [], 0, 0, False
+        self._results = []
         if passes and self._model.pipe:
             with self._model.calling() as pipe:
                 pipe.zero_grad()
@@ -127,17 +133,10 @@ class Window:
         """
         with self._model.calling() as pipe:
             settings = self._optimizer.state_dict(pipe, with_state=False)
-        load = self.optimizer.load_state_dict
-        own = vars(self.optimizer)
-        collect, own["state_dict"] = own["state_dict"], lambda: settings
-        own["load_state_dict"] = lambda saved: load(saved | {"state": {}})
-        try:
+        self._optimizer.resend_settings()
+        methods = {"state_dict": lambda: settings, "load_state_dict": self._optimizer.load_settings}
+        with Overrides((self.optimizer, name, method) for name, method in methods.items()):
             yield
-        finally:
-            own = vars(self.optimizer)
-            own["state_dict"] = collect
-            del own["load_state_dict"]
-            self._optimizer.resend_settings()
 
     def _backward(self, batches: int, guess: float, gradient: Tensor) -> None:
         """Note the factor of a loss. If that is the sum of some `batches`, their pass has assumed `guess`."""
@@ -155,6 +154,11 @@ class Window:
         with torch.enable_grad():
             loss = closure() if closure else None
         self._check_complete()
+        if not self._model.is_ahead and any(p.grad is not None for p in self._model.model.parameters()):
+            raise ConfigError(
+                "This optimizer steps on a pipeline, which has its state, and not with the model's own gradients. "
+                "Call zero_grad() on the model, or make a new optimizer for a loop of your own."
+            )
         with self._model.calling(changes_weights=True) as pipe:
             self.skipped = pipe.optimizer_step(settings=self._optimizer.new_settings()).skipped
         self._passes, self._model.has_gradients = 0, False
@@ -168,6 +172,8 @@ class Window:
             return self._optimizer.state_dict(pipe)
 
     def _check_complete(self) -> None:
+        if self._awaited and not (self.queue or self._model.has_gradients):  # the loop has wanted only the forwards
+            self.reset()
         if self.queue or self._awaited:
             raise ConfigError(_ONE_FACTOR)
 

@@ -1,10 +1,7 @@
-"""Override attributes of some modules temporarily. Only the instances are changed, never their classes."""
+"""Override attributes of some objects temporarily. Only the instances are changed, never their classes."""
 
 from collections.abc import Iterable
-from types import ModuleType
 from typing import Any
-
-from torch import nn
 
 
 class Overrides:
@@ -13,7 +10,7 @@ class Overrides:
     On exit, each attribute goes back to what it was when this object was made.
     """
 
-    def __init__(self, changes: Iterable[tuple[nn.Module | ModuleType, str, Any]]) -> None:
+    def __init__(self, changes: Iterable[tuple[object, str, Any]]) -> None:
         self._changes = [(vars(module), key, value, vars(module).get(key)) for module, key, value in changes]
 
     def __enter__(self) -> None:

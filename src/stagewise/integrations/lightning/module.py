@@ -37,13 +37,13 @@ def layers_of(module: LightningModule) -> nn.Module:
     return layers
 
 
-def host_of(module: LightningModule) -> Host:
-    """Return the description of the module as the host of its steps."""
-    metrics = _metrics_of(module)
+def host_of(module: LightningModule, layers: nn.Module) -> Host:
+    """Return the module as the host of its steps. A child that `layers` lacks, such as a new one, is an attribute."""
 
     def attributes() -> dict[str, Any]:
         plain = {name: value for name, value in vars(module).items() if name not in _PROVIDED}
-        return plain | {name: getattr(module, name) for name in metrics}
+        children, pipelined = private.child_table(module), private.child_table(layers)
+        return plain | {name: child for name, child in children.items() if child is not pipelined.get(name)}
 
     return Host(module, type(module), attributes, _PROVIDED, torch.device("cpu"))
 

@@ -3,27 +3,28 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.data import extract_batch_size
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
-from torch import Tensor
+from torch import Tensor, nn
 
 import stagewise as sw
 from stagewise import private
 from stagewise.errors import ConfigError
-from stagewise.integrations.host import RemoteMethod, Result
+from stagewise.integrations.host import RemoteMethod, Result, warn_of_order
 from stagewise.integrations.job import Job
+from stagewise.integrations.lightning import hooks
 from stagewise.integrations.lightning import module as modules
-from stagewise.integrations.lightning.batch_ends import BatchEnds
 from stagewise.integrations.lightning.precision import PipelinePrecision
 from stagewise.integrations.model import PipelinedModel, check_options
 from stagewise.integrations.window import Window
@@ -203,7 +204,11 @@ class PipelineStrategy(ParallelStrategy):  # type: ignore[misc]
         self._running.callback(vars(module).pop, "gather_weights")
         if trainer.state.fn == TrainerFn.FITTING:
             self._window = self.precision_plugin.window = Window(self._pipelined, self.optimizers[0])
-            self._batch_ends = self._running.enter_context(BatchEnds(trainer))
+            self._batches: list[Any] = []
+            """The batches whose results have yet to come."""
+        # These callbacks read the weights in every process.
+        averages = any(isinstance(one, WeightAveraging | StochasticWeightAveraging) for one in trainer.callbacks)
+        self._pipelined.is_read_together = self._job.size == 1 or averages
         if self._loaded is not None:
             with self._pipelined.calling(changes_weights=True) as pipe:
                 pipe.load_state_dict(self._loaded)
@@ -220,6 +225,8 @@ class PipelineStrategy(ParallelStrategy):  # type: ignore[misc]
 
     def teardown(self) -> None:
         with self._running:
+            if self._pipelined:
+                self._pipelined.has_gradients = False  # those of an unfinished window will never be used
             if not self.lightning_module.trainer.interrupted:  # after a failure, the other processes may not come here
                 self.gather_weights()
         self.cluster_environment.teardown()
@@ -227,20 +234,35 @@ class PipelineStrategy(ParallelStrategy):  # type: ignore[misc]
 
     # Steps
 
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if batch_idx % self.lightning_module.trainer.accumulate_grad_batches == 0:
+            self._window.reset()  # Lightning clears the gradients only after the step, which would be too late
+            self._batches = []
+
     def training_step(self, *args: Any) -> Any:
         trainer, method = self.lightning_module.trainer, self._method("training_step")
+        is_last = not private.lightning.is_accumulating(trainer)
+        if not is_last and (hook := hooks.between_batches(trainer)):
+            warn_of_order(f"{hook} runs between them")
+            is_last = True
         call = method.prepare(args, modules.Given.of(trainer), [trainer.global_step, trainer.current_epoch])
-        batches = [queued.arguments[0] for queued in (*self._window.queue, call)]
+        assert self._pipelined is not None
+        self._modes = {module: module.training for module in self._pipelined.model.modules()}
+        self._batches.append(args[0])
         with _untrained_as_frozen(self.lightning_module, self.optimizers[0]):
-            results = self._window.add(method, call, not private.lightning.is_accumulating(trainer))
-        for result, batch in zip(results, batches, strict=False):
-            _make_calls(result, self.lightning_module, batch)
-        self._batch_ends.note([result.value for result in results])
+            results = self._window.add(method, call, is_last)
+        for result in results:
+            _make_calls(result, self.lightning_module, self._batches.pop(0))
         losses = [loss for result in results if (loss := modules.loss_in(result.value)) is not None]
         if results and not losses:
-            self._window.reset()
             return None
-        return self._window.loss(losses, self.root_device)
+        loss = self._window.loss(losses, self.root_device)
+        return {**results[-1].value, "loss": loss} if results and isinstance(results[-1].value, Mapping) else loss
+
+    def on_validation_start(self) -> None:
+        if self.lightning_module.trainer.state.fn == TrainerFn.FITTING and self._window.queue:
+            with _as_in_training(self._modes), _untrained_as_frozen(self.lightning_module, self.optimizers[0]):
+                self._window.catch_up()
 
     def validation_step(self, *args: Any) -> Any:
         return self._evaluate("validation_step", args)
@@ -260,7 +282,10 @@ class PipelineStrategy(ParallelStrategy):  # type: ignore[misc]
         assert self._pipelined is not None
         self._pipelined.model.training = self.lightning_module.training
         if name not in self._methods:
-            host, invoke = modules.host_of(self.lightning_module), functools.partial(modules.step, name)
+            host, invoke = (
+                modules.host_of(self.lightning_module, self._pipelined.model),
+                functools.partial(modules.step, name),
+            )
             self._methods[name] = RemoteMethod(host, self._pipelined, invoke, name, "forward")
         return self._methods[name]
 
@@ -281,7 +306,7 @@ class PipelineStrategy(ParallelStrategy):  # type: ignore[misc]
             super().load_model_state_dict(checkpoint, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        self._window.load_state_dict(checkpoint["optimizer_states"][0])
+        self.optimizers[0].load_state_dict(checkpoint["optimizer_states"][0])
 
 
 class _Gather:
@@ -303,6 +328,19 @@ def _make_calls(result: Result, module: LightningModule, batch: Any) -> None:
         if path[0] in ("log", "log_dict") and kwargs.get("on_epoch") and kwargs.get("batch_size") is None:
             kwargs["batch_size"] = extract_batch_size(batch)
     result.make_calls(module)
+
+
+@contextlib.contextmanager
+def _as_in_training(modes: dict[nn.Module, bool]) -> Iterator[None]:
+    """Within the context, the modules have these modes again."""
+    present = {module: module.training for module in modes}
+    for module, mode in modes.items():
+        module.training = mode
+    try:
+        yield
+    finally:
+        for module, mode in present.items():
+            module.training = mode
 
 
 def _untrained_as_frozen(module: LightningModule, optimizer: torch.optim.Optimizer) -> contextlib.ExitStack:

@@ -10,12 +10,12 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.state import PartialState
 from torch import Tensor, nn
-from transformers import TrainingArguments
+from transformers import TrainerCallback, TrainingArguments
 
 import stagewise as sw
 from stagewise import private
 from stagewise.errors import ConfigError
-from stagewise.integrations.host import Call, Host, RemoteMethod
+from stagewise.integrations.host import Call, Host, RemoteMethod, warn_of_order
 from stagewise.integrations.job import Job
 from stagewise.integrations.model import PipelinedModel
 from stagewise.integrations.stand_in import Invoke
@@ -200,6 +200,9 @@ class PipelinedTrainer(Trainer):  # type: ignore[misc]
             return result.value
         needs_outputs = bool(args[0] if args else kwargs.get("return_outputs"))
         is_last = self.accelerator.sync_gradients or needs_outputs
+        if not is_last and (callback := _between_batches(self.callback_handler.callbacks)):
+            warn_of_order(f"{callback}.on_substep_end runs between them")
+            is_last = True
         results = self.pipeline_window.add(method, call, is_last, self._complete)
         for result in results:
             result.make_calls(self)
@@ -289,6 +292,12 @@ class PipelinedTrainer(Trainer):  # type: ignore[misc]
 def arguments_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Return the `TrainingArguments` among the arguments of a trainer's constructor, or None."""
     return next((value for value in (*args, *kwargs.values()) if isinstance(value, TrainingArguments)), None)
+
+
+def _between_batches(callbacks: list[Any]) -> str:
+    """Return the name of a callback that acts between two accumulation batches, or "" if there is none."""
+    acting = (type(one) for one in callbacks if type(one).on_substep_end is not TrainerCallback.on_substep_end)
+    return next((cls.__name__ for cls in acting if not cls.__module__.startswith("transformers.")), "")
 
 
 def _has_pipeline(checkpoint: str) -> bool:

@@ -69,9 +69,9 @@ class Step:
         loss, value = result
         if loss is not None and not (isinstance(loss, Tensor) and loss.numel() == 1):
             raise ConfigError(f"The step's loss is {describe(loss)}. Return a tensor with one element, or None.")
+        scope.value = [map_tensors(Tensor.detach, value)]
         with private.no_modes():
             # A loss on the whole batch computes only what its losses and metrics depend on.
             for tensor in tensors_in(value) if scope.observer else ():
                 scope.observer.log_metric(tensor)  # type: ignore[union-attr]
-            scope.value = [map_tensors(Tensor.detach, value)]
         return torch.zeros((), device=scope.rng_key.device) if loss is None else loss.reshape(())

@@ -209,6 +209,9 @@ class WholeRun(Tracer):
         return super().run_unit(name, layer, call, run)
 
     def apply(self, site: Site, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.units.keys() >= self._join.layouts.keys():  # only this run can update a buffer after the last unit
+            names = (self._weights.get(id(tensor)) for tensor in tensors_in((args, kwargs)))
+            self.weights.update(name for name in names if name and name not in self._tensors.parameters)
         # The trace keeps `with_zeros`, so the closures must not refer to `self`, which would make a reference cycle.
         unavailable, device = self._unavailable, self.scope.rng_key.device
 

@@ -131,7 +131,10 @@ def _compute(
 def _used_by_microbatches(model: LocalModel, plan: Plan, objective: JoinObjective) -> set[str]:
     """Return the names of this worker's tensors in the units before the one at which a microbatch's forward stops."""
     last = next((position for position, unit in enumerate(plan.units) if unit.name == objective.last_unit), 0)
-    return {name for unit in plan.units[:last] for name in unit.tensors if name in model.param_placement.held}
+    names = {name for unit in plan.units[:last] for name in unit.tensors if name in model.param_placement.held}
+    # A plan lists what only the loss's outer code uses under some unit too.
+    in_layers = {name for unit in plan.units[:last] for name in model.tensors.within(model.front.layer(unit.name))}
+    return names - (set(objective.join.weights) - in_layers)
 
 
 def _gradients_of(leaves: list[Tensor]) -> Message:
