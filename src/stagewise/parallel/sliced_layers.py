@@ -3,7 +3,7 @@
 style                   forward                                       backward
 colwise                 each rank computes its output features        all-reduce the input's gradient
 colwise_gather_output   the same, then all-gather the output          split the gradient, then the same
-                        (the last unit's may stay sliced: see `model/sliced_logits.py`)
+                        (the last unit's may stay sliced: see `sliced_logits.py`)
 rowwise                 each rank takes its input features,           nothing
                         then all-reduce the output
 rowwise_split_input     split the input first, then the same          all-gather the input's gradient
@@ -22,9 +22,10 @@ from torch import Tensor, nn
 from stagewise import private
 from stagewise.errors import ConfigError
 from stagewise.model import scope
-from stagewise.model.sliced_logits import LogitsSource
+from stagewise.model.lazy_logits import Part
 from stagewise.model.slicing import Styles
 from stagewise.parallel.sketches import Sketch
+from stagewise.parallel.sliced_logits import SlicedSource
 from stagewise.parallel.tensor_parallel import TensorParallel
 
 _TensorFn = Callable[[Tensor], Tensor]
@@ -75,7 +76,7 @@ class SlicedLayers:
         self._colwise_inputs: dict[int, tuple[Tensor, tuple[Any, ...], Tensor]] = {}
         """By id, the colwise layers' inputs since the last rowwise one, each with its state and as the layer got it."""
         self._logits_unit: str | None = None
-        self._logits: list[LogitsSource] = []
+        self._logits: list[SlicedSource] = []
         self.summed: set[int] = set()
         """The ids of whole parameters that act on split activations, so that their gradients need an all-reduce."""
         self.rowwise = [name for name, style in styles.items() if style.startswith("rowwise")]
@@ -99,7 +100,7 @@ class SlicedLayers:
         try:
             yield
             for source in self._logits:
-                if source.is_kept():
+                if not source.is_whole and source.alive():  # the model could read them later, on one rank alone
                     raise scope.AbsentTensorUsed(source.weight)
         finally:
             self._logits_unit, self._logits, self._colwise_inputs = None, [], {}
@@ -121,8 +122,8 @@ class SlicedLayers:
         is_run_again = private.in_custom_function() or private.checkpoint_region() is not None
         if running is None or running.unit != self._logits_unit or is_run_again:
             return self._whole_output(name, output, self._tp.all_gather, self._split)
-        self._logits.append(LogitsSource(output, self._tp_rank, self._tp_size, self._gathered, f"{name}.weight"))
-        return self._logits[-1].logits()
+        self._logits.append(SlicedSource(output, self._tp_rank, self._tp_size, self._gathered, f"{name}.weight"))
+        return self._logits[-1].logits(Part(output, output.ndim - 1, output.dtype))
 
     def _gathered(self, tensor: Tensor) -> Tensor:
         return _Collective.apply(tensor, self._tp.all_gather, self._split)

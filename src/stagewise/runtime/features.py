@@ -18,6 +18,7 @@ from collections.abc import Iterator
 
 from stagewise.runtime.autograd.boundary import storage_of
 from stagewise.runtime.autograd.offload import Offload
+from stagewise.runtime.autograd.output_layer import OutputLayer
 from stagewise.runtime.compiling import Compiler
 from stagewise.runtime.engine.stage import Stage, StageRun, within
 from stagewise.runtime.engine.step import StepInputs, StepOutputs
@@ -48,8 +49,7 @@ def stage_run(
     if step_inputs.no_randomness:
         run.around_forward.append(within(lambda _: NoRandomness()))
         run.around_backward.append(within(lambda _: NoRandomness()))
-    if model.context.tp_size > 1:
-        _apply_sliced_layers(run, model, stage, step_inputs)
+    _apply_lazy_logits(run, model, stage, step_inputs)
     _apply_saved_tensor_hooks(run, stage, step_inputs)
     if step_inputs.goal == "gradients" and "offload" in stage.plan.recompute:
         _free_offloaded_activations(run, step_outputs)
@@ -78,11 +78,28 @@ def _isolate_attribute_writes(run: StageRun, stage: Stage, step_inputs: StepInpu
     run.around_backward.append(within(backward))
 
 
-def _apply_sliced_layers(run: StageRun, model: LocalModel, stage: Stage, step_inputs: StepInputs) -> None:
-    """Let the last unit's logits stay sliced, if nothing but a loss leaves the stage."""
+def _apply_lazy_logits(run: StageRun, model: LocalModel, stage: Stage, step_inputs: StepInputs) -> None:
+    """Let the last unit's logits stay sliced, or be computed in chunks, if nothing but a loss leaves the stage."""
     only_loss = step_inputs.goal != "output" and not step_inputs.pauses and step_inputs.objective.computes_loss
-    unit = stage.plan.units[-1].name if model.slices_logits and stage.last and only_loss else None
-    run.around_units.append(within(lambda _: model.sliced_layers.in_forward(unit)))
+    unit = stage.plan.units[-1].name if only_loss else None
+    if model.context.tp_size > 1:
+        sliced = unit if model.slices_logits and stage.last else None
+        run.around_units.append(within(lambda _: model.sliced_layers.in_forward(sliced)))
+    elif (layer := model.lazy_output_layer(step_inputs.goal, unit)) and stage.last:
+        _apply_output_layer(run, layer, stage, step_inputs)
+
+
+def _apply_output_layer(run: StageRun, layer: OutputLayer, stage: Stage, step_inputs: StepInputs) -> None:
+    """Put off the output layer. A chunked loss finds gradients in the forward, but only if that graph is to be used."""
+
+    @contextlib.contextmanager
+    def forward(microbatch: int) -> Iterator[None]:
+        layer.has_backward = step_inputs.goal == "gradients" and not stage.recomputes(microbatch, step_inputs)
+        yield
+        layer.has_backward = True  # for a recomputation
+
+    run.around_forward.append(within(forward))
+    run.around_units.append(within(lambda _: layer.in_forward()))
 
 
 def _apply_saved_tensor_hooks(run: StageRun, stage: Stage, step_inputs: StepInputs) -> None:

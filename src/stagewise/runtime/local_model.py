@@ -21,6 +21,7 @@ from stagewise.parallel.sliced_layers import SlicedLayers
 from stagewise.parallel.tensor_parallel import TensorParallel
 from stagewise.plan.plan import Plan
 from stagewise.plan.units import Size
+from stagewise.runtime.autograd import output_layer
 from stagewise.runtime.tracking.generators import Generators
 
 
@@ -57,14 +58,35 @@ class LocalModel:
         """The modules of the copies that planning and `verify` work on, which are freed when those are done."""
         self.slices_logits = "colwise_gather_output" in styles.values()
         """Whether a sliced output layer's logits may stay sliced. That ends if the model turns out to keep them."""
+        self._output_layer = output_layer.find(front, options)
+        self._whole_logits: set[str] = set()
+        """The goals for which the model has turned out to need its logits whole."""
+        self._lazy_for: tuple[str, str] | None = None
+        """The latest pass's goal and the output layer's weight, if that pass put the layer off."""
         lowers = placement.shard == "parameters" and options.precision and not options.compile
         self.lowered_weights = self._linear_weights() if lowers else set()
         """The names of the weights that ZeRO-3 gathers in autocast's dtype."""
+
+    def lazy_output_layer(self, goal: str, unit: str | None) -> output_layer.OutputLayer | None:
+        """Return what puts off the output layer, for when `unit` calls it in a pass with this goal, or None.
+
+        Every worker calls this for each pass, so that all of them know what to give up if one must.
+        """
+        self._lazy_for = None
+        names = self.tensors.within(self._output_layer)
+        if self._output_layer is None or not names or unit is None or goal in self._whole_logits:
+            return None
+        self._lazy_for = goal, names[0]
+        return output_layer.OutputLayer(self._output_layer, names[0], unit)
 
     def give_up_shortcut(self, name: str) -> bool:
         """Stop the shortcut that has made a stage miss one of its own weights. Return False if there is none."""
         if name in self.lowered_weights:  # the same layer of the other blocks would be next
             self.lowered_weights = {other for other in self.lowered_weights if _pattern(other) != _pattern(name)}
+            return True
+        if self._lazy_for and self._lazy_for[1] == name:
+            self._whole_logits.add(self._lazy_for[0])
+            self._lazy_for = None
             return True
         had_sliced_logits, self.slices_logits = self.slices_logits, False
         return had_sliced_logits

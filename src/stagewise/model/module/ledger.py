@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from stagewise import private
+from stagewise.model.lazy_logits import LazyLogits
 from stagewise.model.module.stand_in import GradientTrap, StandIn
 from stagewise.model.scope import ANCHOR
-from stagewise.model.sliced_logits import SlicedLogits
 
 Description = tuple[int, tuple[int, ...], str, bool, str]
 """A tensor without its data: its number, shape and dtype, whether it is on the rank's device, and its `place`."""
@@ -68,7 +68,7 @@ class Ledger:
             return record.handle()  # type: ignore[return-value]
         # A custom function's result gets its `grad_fn` only after it is returned, so a view of it would get none.
         viewable = tensor.requires_grad and torch.is_grad_enabled() and _is_dense(tensor)
-        viewable = viewable and not isinstance(tensor, SlicedLogits)  # a view would gather them, and no cut follows
+        viewable = viewable and not isinstance(tensor, LazyLogits)  # a view would make them whole, and no cut follows
         handle = tensor.view_as(tensor) if viewable else tensor
         self._add(self._next_number, handle, tensor if viewable else None)
         return handle

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from stagewise import private
 from stagewise.errors import PipelineError
 from stagewise.model import randomness
+from stagewise.model.lazy_logits import behind
 from stagewise.model.module.blocks import is_only_intercepted, prepares_weight
 from stagewise.model.scope import Call, Scope
 from stagewise.model.state import blueprint
@@ -30,6 +31,7 @@ from stagewise.runtime.tracking.attributes import stores_of
 from stagewise.runtime.tracking.meter import storages_in
 from stagewise.runtime.tracking.snapshot import Snapshot
 from stagewise.values import mutable
+from stagewise.values.nested import tensors_in
 
 
 class Costs:
@@ -132,14 +134,17 @@ class Footprints:
         summed = Footprint(*map(sum, zip(old, new, strict=True)))
         self.by_unit[position] = summed._replace(scratch=max(old.scratch, new.scratch))
 
-    def add_saved(self, position: int, saved: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
-        """Add the tensors that autograd has saved, except for the weights and for what an earlier unit has saved."""
+    def add_saved(self, position: int, saved: Sequence[Tensor], weights: Sequence[Tensor], outer: bool = True) -> None:
+        """Add the tensors that autograd has saved, except for the weights and for what an earlier unit has saved.
+
+        With `outer=False`, all the code that saved them is known to have been rehearsed.
+        """
         known = storages_in([*weights, *self._casts_among(saved, weights)]).keys() | self._counted.keys()
         new = {key: storage for key, storage in storages_in(saved).items() if key not in known}
         self._counted.update(new)
         sizes = [storage.nbytes() for storage in new.values()]
         # Outer code is not rehearsed, so assume that its largest tensor has a gradient coming in and one going out.
-        self.add(position, Footprint(saved=sum(sizes), scratch=2 * max(sizes, default=0)))
+        self.add(position, Footprint(saved=sum(sizes), scratch=2 * max(sizes, default=0) if outer else 0))
 
     def _casts_among(self, saved: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
         """Return the saved tensors that are 16-bit copies of weights, and that all microbatches would share."""
@@ -168,7 +173,8 @@ def _forward_of(layer: Callable[..., Any], survey: Scope, call: Call, stashed: d
     def forward() -> Any:
         with scope:
             result = scope.run_unit(survey.unit, layer, call)
-        return result, scope.losses, [value for name, value in stashed.items() if name not in stashed_before]
+        results = list(map(behind, tensors_in(result)))  # what lazy logits cost depends on the code after the unit
+        return results, scope.losses, [value for name, value in stashed.items() if name not in stashed_before]
 
     return forward
 

@@ -20,14 +20,17 @@ from stagewise.batch.arguments import Batch, copy_to_device
 from stagewise.errors import ConfigError, listing
 from stagewise.model import randomness
 from stagewise.model.front import STASH, FrontEnd
+from stagewise.model.lazy_logits import behind
 from stagewise.model.randomness import RngKey
 from stagewise.model.scope import LOSS_FN, Call, Observer, Scope
 from stagewise.options import Options
 from stagewise.plan.units import Footprint, Unit, Value
+from stagewise.runtime.autograd import output_layer
 from stagewise.runtime.autograd.unused import walk_graph
 from stagewise.runtime.engine.step import Goal
 from stagewise.runtime.losses.output import add_main_loss, has_own_loss, loss_of
 from stagewise.runtime.surveying.costs import Costs
+from stagewise.runtime.surveying.logits import SurveyedLayer
 from stagewise.runtime.surveying.remote_weights import RemoteWeights
 from stagewise.runtime.tracking.meter import bytes_in
 from stagewise.utils.accelerator import clock
@@ -46,6 +49,13 @@ class SurveyResult(NamedTuple):
 
 AroundUnit = Callable[[int, Any, Call], contextlib.AbstractContextManager[Any]]
 """Returns the context for a unit's real call, given the unit's position, its layer and its arguments."""
+
+
+_NO_ARGUMENTS = Call((), {})
+
+
+def _nothing() -> None:
+    """Stands for a call whose cost is found in another way."""
 
 
 class _Box(list[Tensor]):
@@ -86,6 +96,8 @@ class Survey(Scope):
         self._units: list[Unit] = []
         self._stashed_by: dict[str, int] = {}
         self._saved: list[_Box] = []
+        self._output_layer: SurveyedLayer | None = None
+        self._saved_by_chunks: list[_Box] = []
         self._checked_nodes: set[Any] = set()
         self._seeds_python_rng = self._next_is_marked = False
         self._barred_cuts: list[tuple[range, str]] = []
@@ -102,7 +114,8 @@ class Survey(Scope):
         observer = self.observer or Observer()
         observer.begin(Batch(*call, target).leaves())
         autocast = self.options.autocast(device, self._autocast)
-        with self, torch.set_grad_enabled(goal == "gradients"), self._saving_in_boxes(), autocast:
+        lazy_logits = self._with_lazy_logits(goal)
+        with self, torch.set_grad_enabled(goal == "gradients"), self._saving_in_boxes(), autocast, lazy_logits:
             self.rng_key.reseed("forward")
             seeded = randomness.python_numpy_state()
             output = self.front.run_whole(call, self)
@@ -114,10 +127,13 @@ class Survey(Scope):
             has_loss = with_loss or (loss_is_possible and self._wants_loss)
             if has_loss:
                 self._add_loss(output, target)
+            else:
+                self._make_logits_whole()
+            with private.plain_tensors():
+                self.output = [behind(tensor).detach() for tensor in tensors_in(output)]
+                self.results = [*(loss.detach() for loss in self.losses), *self.output]
+            del output  # so that any lazy logits that remain are those which the model keeps
             self._close_unit()
-        with private.plain_tensors():
-            self.output = [tensor.detach() for tensor in tensors_in(output)]
-            self.results = [*(loss.detach() for loss in self.losses), *self.output]
         self._checked_nodes.clear()
         self.observer = None  # the observer refers to this survey, and the cycle would keep the tensors
         units = self._costs.apply_to(self._units) if self._costs else self._units
@@ -134,9 +150,12 @@ class Survey(Scope):
 
     def run_unit(self, name: str, layer: Callable[..., Any], call: Call, run: Callable[..., Any] | None = None) -> Any:
         if self._units:
+            self._make_logits_whole()  # a step puts the layer off only in the last unit
             self._close_unit()
         self._units.append(Unit(name, marked=self._next_is_marked))
         self._next_is_marked = False
+        if self._output_layer:
+            self._output_layer.begin_unit()
         self.unit = name
         for tensor_name in self.weights.tensors.within(layer):
             self.supply(tensor_name)
@@ -180,7 +199,15 @@ class Survey(Scope):
         self.rng_key.reseed("loss")  # do this first, or the loss's seeding would look like a random draw
         self._charge_outer()
         layer, call = functools.partial(loss_of, loss_fn=loss_fn), Call((output, target), {})
-        self._charge_and_run(layer, call, lambda: add_main_loss(self, output, target, loss_fn))
+        run = functools.partial(add_main_loss, self, output, target, loss_fn)
+        if not (self._output_layer and self._output_layer.is_held()):
+            self._charge_and_run(layer, call, run)
+            return
+        # Lazy logits cannot be copied for a rehearsal, so the real call comes first, and shows what it needs.
+        self._charge_and_run(_nothing, _NO_ARGUMENTS, run)
+        if self._output_layer.needs_whole():
+            self._make_logits_whole()
+            self._charge(layer, call)
 
     def _charge_and_run(self, layer: Callable[..., Any], call: Call, run: Callable[[], Any]) -> Any:
         """Add the cost of `layer` to the latest unit, and then make the real call with `run`."""
@@ -194,9 +221,14 @@ class Survey(Scope):
         self._seeds_python_rng |= randomness.python_numpy_state() != rng_state
         self._check_graph((result, self.losses), name if name == LOSS_FN else f"Unit {name}")
         if self._costs and name != LOSS_FN:
-            self._costs.footprints.add(position, Footprint(result=bytes_in(result)))
+            self._costs.footprints.add(position, Footprint(result=bytes_in(list(map(behind, tensors_in(result))))))
         self._outer_code_start = clock(self.rng_key.device)
         return result
+
+    def _charge(self, layer: Callable[..., Any], call: Call) -> None:
+        """Add the cost of a call that has been made already."""
+        if self._costs:
+            self._charge_and_run(layer, call, _nothing)
 
     def _charge_outer(self) -> None:
         if self._costs and self.front.has_outer_code:
@@ -204,14 +236,62 @@ class Survey(Scope):
 
     def _close_unit(self) -> None:
         """Record what the latest unit has used and saved, and free both."""
+        layer, position = self._output_layer, len(self._units) - 1
+        if layer and (layer.needs_whole() or layer.is_held()):
+            self._make_logits_whole()
         self._charge_outer()
+        for use in layer.take_uses() if layer else ():
+            self._charge(use.call, Call((use.input,), {}))
+            if self._costs:
+                scratch = self._costs.footprints.by_unit[position].scratch + use.bytes_beside()
+                self._costs.footprints.add(position, Footprint(scratch=scratch, result=use.result_bytes))
         if self._costs:
             weights = [self.weights.tensors[name] for name in self.weights.borrowed]
-            self._costs.footprints.add_saved(len(self._units) - 1, [t for box in self._saved for t in box], weights)
+            for boxes, outer in (self._saved, True), (self._saved_by_chunks, False):
+                self._costs.footprints.add_saved(position, [t for box in boxes for t in box], weights, outer)
+        self._saved += self._saved_by_chunks
+        self._saved_by_chunks.clear()
         while self._saved:
             self._saved.pop().clear()
         used = self.weights.release()
         self._units[-1] = dataclasses.replace(self._units[-1], tensors=self.weights.tensors.sizes(used))
+
+    @contextlib.contextmanager
+    def _with_lazy_logits(self, goal: Goal) -> Iterator[None]:
+        """Put off the output layer as a step would. The probe's observers must see the model's own operations."""
+        module = output_layer.find(self.front, self.options)
+        if module is None or goal == "output" or self.observer:
+            yield
+            return
+        self._output_layer = SurveyedLayer(module, self._run_output_layer)
+        try:
+            with self._output_layer.in_forward():
+                yield
+        finally:
+            self._output_layer.close()
+            self._output_layer = None
+
+    def _run_output_layer(self, run: Callable[[], Tensor], is_chunked: bool) -> Tensor:
+        """Make a late computation of the output layer. Its time is not the outer code's, since it will be rehearsed."""
+        saved_before, is_outer = len(self._saved), not self.unit
+        if is_outer:
+            self._charge_outer()
+        result = run()
+        if is_chunked:
+            self._saved_by_chunks += self._saved[saved_before:]
+            del self._saved[saved_before:]
+        if is_outer and self._costs:
+            # An estimate counts operations, and drops those since its last count whenever it rehearses.
+            self._costs.charge(len(self._units) - 1, _nothing, _NO_ARGUMENTS, self)
+            self._outer_code_start = clock(self.rng_key.device)
+        return result
+
+    def _make_logits_whole(self) -> None:
+        """Go on as a step does that has whole logits, and so has saved nothing for a chunked loss."""
+        while self._saved_by_chunks:
+            self._saved_by_chunks.pop().clear()
+        if self._output_layer:
+            self._output_layer.make_whole()
 
     def _saving_in_boxes(self) -> contextlib.AbstractContextManager[Any]:
         """Return hooks under which a unit's activations can be freed once it is done.
