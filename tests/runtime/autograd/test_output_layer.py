@@ -126,19 +126,11 @@ def test_with_a_loss_function(last, loss_fn, is_chunked):
         torch.testing.assert_close(pipe(x), model(x))
 
 
-def test_a_compiled_loss_runs_eagerly_on_lazy_logits_and_compiled_on_others():
-    runs = []
-
-    def backend(graph, inputs):
-        return lambda *arguments: runs.append(1) or graph(*arguments)
-
-    loss_fn = torch.compile(lambda logits, labels: flat(logits, labels), backend=backend, fullgraph=True)
+def test_a_compiled_loss_gets_whole_logits():
+    loss_fn = torch.compile(lambda logits, labels: flat(logits, labels), backend="eager", fullgraph=True)
     model, (x, labels) = layers(nn.Linear(6, CLASSES)), tokens()
     with pipeline(model, loss_fn=loss_fn, microbatches=1) as pipe:
-        assert ways_of(lambda: assert_matches(pipe, model, flat(model(x), labels), x, target=labels))
-    runs.clear()
-    loss_fn(model(x), labels)
-    assert runs
+        assert not ways_of(lambda: assert_matches(pipe, model, flat(model(x), labels), x, target=labels))
 
 
 def test_reading_the_logits_in_evaluation_does_not_cost_training_its_chunks():

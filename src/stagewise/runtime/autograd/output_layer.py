@@ -9,7 +9,7 @@ that the model keeps. The stage then *gives up*: it raises, and the pass runs ag
 
 import contextlib
 import functools
-import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,7 +21,7 @@ from stagewise.model import scope
 from stagewise.model.front import FrontEnd
 from stagewise.model.lazy_logits import Elementwise, LazyLogits, LogitsSource, Part, TensorFn
 from stagewise.model.overrides import Overrides
-from stagewise.model.state import absent
+from stagewise.model.state import absent, blueprint
 from stagewise.options import Options
 from stagewise.runtime.autograd.chunked_loss import CrossEntropy
 
@@ -36,6 +36,8 @@ def find(front: FrontEnd, options: Options) -> nn.Linear | None:
     """
     # An asynchronous schedule cannot run a pass again, and tensor parallelism has lazy logits of its own.
     if options.asynchronous or options.tensor_parallel > 1:
+        return None
+    if any(map(_is_compiled, blueprint.reachable(options.loss_fn))):  # the compiler cannot trace lazy logits
         return None
     layers: list[Any] = [module for module in front.root.modules() if type(module).forward is nn.Linear.forward]
     widest = max(reversed(layers), key=lambda layer: getattr(layer, "out_features", 0), default=None)
@@ -64,12 +66,7 @@ class OutputLayer:
             if any(source.alive() for source in self.sources):
                 self.give_up()
         finally:
-            self.forget()
-
-    def forget(self) -> None:
-        """End the time in which the model may hold lazy logits."""
-        self.sources = []
-        _eager.release(self)
+            self.sources = []
 
     def add(self, source: LogitsSource) -> None:
         self.sources.append(source)
@@ -99,7 +96,7 @@ class OutputLayer:
         running = scope.current()
         owner = self.owner_of_call(running) if running and not (running.outer or self.must_run_at_once()) else None
         with private.plain_tensors():
-            if owner and (dtype := self._dtype_if_lazy(args[0])) and _eager.hold(self):
+            if owner and (dtype := self._dtype_if_lazy(args[0])):
                 # This is a copy, since the model may go on to change the input in place.
                 input = args[0].to(dtype, copy=True, memory_format=torch.contiguous_format)
                 owner.add(source := _ChunkedSource(owner, input))
@@ -123,35 +120,6 @@ class OutputLayer:
             return None
         dtypes = {_dtype_in_linear(tensor) for tensor in (input, *parameters)}
         return dtypes.pop() if len(dtypes) == 1 and input.is_floating_point() else None
-
-
-class _Eager:
-    """Lets the user's compiled functions run eagerly while there are lazy logits, which the compiler cannot trace.
-
-    The setting is the process's, and the ranks of an inline launch may hold it at the same time.
-    """
-
-    def __init__(self) -> None:
-        self._holders: set[OutputLayer] = set()
-        self._stance = contextlib.ExitStack()
-
-    def hold(self, holder: OutputLayer) -> bool:
-        """Return False if the caller is itself within a compiled function, where the setting cannot be changed."""
-        if not self._holders and "torch._dynamo" in sys.modules:  # otherwise nothing has been compiled
-            try:
-                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
-            except RuntimeError:
-                return False
-        self._holders.add(holder)
-        return True
-
-    def release(self, holder: OutputLayer) -> None:
-        self._holders.discard(holder)
-        if not self._holders:
-            self._stance.close()
-
-
-_eager = _Eager()
 
 
 class _ChunkedSource(LogitsSource):
@@ -214,6 +182,11 @@ class _ChunkedSource(LogitsSource):
         with private.plain_tensors():
             parameters = private.parameter_table(self._module).values()
             return [(id(p), private.version(p), p.requires_grad) for p in parameters if p is not None]
+
+
+def _is_compiled(item: object) -> bool:
+    """Return whether this is a function that `torch.compile` has returned."""
+    return isinstance(item, types.FunctionType) and "_dynamo" in item.__code__.co_filename
 
 
 def _is_run_again() -> bool:

@@ -115,6 +115,5 @@ class SurveyedLayer(OutputLayer):
     def take_uses(self) -> list[Use]:
         """Return the computations that a step will make and that no rehearsal has covered, and forget all."""
         uses = [use for use in self._uses if not use.is_rehearsed]
-        self._uses, self._has_given_up, self._scope = [], False, None
-        self.forget()
+        self._uses, self.sources, self._has_given_up, self._scope = [], [], False, None
         return uses

@@ -259,8 +259,7 @@ class Survey(Scope):
     @contextlib.contextmanager
     def _with_lazy_logits(self, goal: Goal) -> Iterator[None]:
         """Put off the output layer as a step would. The probe's observers must see the model's own operations."""
-        module = output_layer.find(self.front, self.options)
-        if module is None or goal == "output" or self.observer:
+        if goal == "output" or self.observer or (module := output_layer.find(self.front, self.options)) is None:
             yield
             return
         self._output_layer = SurveyedLayer(module, self._run_output_layer)
