@@ -80,7 +80,7 @@ def main():
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--tokens", type=int, default=2048, help="tokens in a microbatch")
     parser.add_argument("--width", type=int, default=896)
-    parser.add_argument("--words", type=int, default=32768)
+    parser.add_argument("--words", type=int, default=151936)
     parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
     ids = torch.randint(given.words, (2 * given.tokens // 128, 128))
