@@ -174,15 +174,19 @@ class Normalizing(Classifier):
     def __init__(self):
         super().__init__()
         self.blocks[1].append(nn.BatchNorm1d(6))
-        self.register_buffer("correct", torch.zeros(()))
+        self.register_buffer("correct", torch.zeros(()), persistent=False)
         self.teacher = copy.deepcopy(self.head).requires_grad_(False)
 
     def forward(self, x):
         return super().forward(x) + self.teacher(x)
 
     def validation_step(self, batch, batch_idx):
-        self.correct += (self(batch[0]).argmax(-1) == batch[1]).sum()
         super().validation_step(batch, batch_idx)
+        self.correct += (self.outputs[-1].argmax(-1) == batch[1]).sum()
+
+    def on_validation_end(self):
+        self.seen.append([self.correct.item()])
+        self.correct.mul_(0.5)
 
     def on_train_epoch_end(self):
         self.teacher = copy.deepcopy(self.head).requires_grad_(False)
@@ -192,6 +196,7 @@ def test_steps_that_return_none(tmp_path):
     check(tmp_path, module=Skipping)
 
 
+@pytest.mark.filterwarnings("error:The pipeline does not follow")
 def test_buffers_and_children_with_validation_between_two_batches(tmp_path):
     check(tmp_path, module=Normalizing, val_check_interval=4)
 

@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 
 import stagewise as sw
 from stagewise.errors import ConfigError, unknown
+from stagewise.integrations import weights
 from stagewise.integrations.job import Job
 from stagewise.integrations.optimizer import MirroredOptimizer
-from stagewise.integrations.weights import Guard, stored_tensors
 
 HOST_CLASS = "pipeline_host_class"
 """The attribute under which the workers' copy of the model has the trainer's class. As a part of the model, that class
@@ -62,7 +62,7 @@ class PipelinedModel:
         self._pipe: sw.Pipeline | None = None
         self._is_behind = False
         """Whether the pipeline's weights may differ from the model's."""
-        self._guard = Guard(self._before_use, lambda: self.has_gradients)
+        self._guard = weights.Guard(self._before_use, lambda: self.has_gradients)
         self._proxies: dict[str, _Proxy] = {}
 
     @property
@@ -88,7 +88,7 @@ class PipelinedModel:
                     if self._pipe is None:
                         self._pipe = self._start()
                     elif was_gathered:
-                        self._pipe.load_state_dict(self.model.state_dict())
+                        weights.send(self.model, self._pipe)
                     was_gathered = False
                     if self.optimizer:
                         self.optimizer.send(self._pipe)
@@ -98,14 +98,14 @@ class PipelinedModel:
             del vars(self.model)[HOST_CLASS]
             self._show_proxies(proxies)
             if not was_gathered:
-                self._guard.put_up(stored_tensors(self.model))
+                self._guard.put_up([*self.model.parameters(), *self.model.buffers()])
 
     def gather(self) -> None:
         """Give the model the pipeline's weights, unless it is on the meta device. All processes must call this."""
         if self._guard.is_up and not self.is_hollow:
             if self._is_behind:
-                with self.calling() as pipe, torch.no_grad():
-                    pipe.copy_to(self.model)
+                with self.calling() as pipe:
+                    weights.fetch(self.model, pipe)
             self._is_behind = False
             self._guard.lower()
 

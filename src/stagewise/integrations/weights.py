@@ -1,15 +1,18 @@
-"""Notice when the loop's code reads or writes weights of which the pipeline has the current values.
+"""Move the weights between the loop's model and the pipeline, and notice when the loop's code needs them.
 
 The loop keeps its own model, whose values go out of date with the first step. A callback that read them would silently
 get old weights, so each tensor gets a subclass through which every use of its data is seen.
 """
 
 import copy
+import functools
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
+import stagewise as sw
 from stagewise import private
 from stagewise.errors import ConfigError
 
@@ -76,6 +79,39 @@ class Guard:
         return type(cls.__name__, (cls,), methods)
 
 
-def stored_tensors(model: nn.Module) -> list[Tensor]:
-    """Return the model's parameters and buffers, each once."""
-    return [*model.parameters(), *model.buffers()]
+def fetch(model: nn.Module, pipe: sw.Pipeline) -> None:
+    """Give the model the pipeline's parameters and buffers."""
+    pipe.copy_to(model)
+    if unsaved := _unsaved_buffers(model):
+        for share in pipe.on_ranks(functools.partial(_get_buffers, set(unsaved))):
+            for name, value in share.items():
+                _assign(model, name, value)
+
+
+def send(model: nn.Module, pipe: sw.Pipeline) -> None:
+    """Give the pipeline the model's parameters and buffers."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The pipeline does not follow the change to")  # it is about to get them
+        pipe.load_state_dict(model.state_dict())
+    if unsaved := _unsaved_buffers(model):
+        pipe.on_ranks(functools.partial(_set_buffers, unsaved))
+
+
+def _unsaved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    saved = model.state_dict().keys()
+    return {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if name not in saved}
+
+
+def _get_buffers(names: set[str], modules: nn.Module, _: Any) -> dict[str, Tensor]:
+    return {name: buffer.to("cpu", copy=True) for name, buffer in modules.named_buffers() if name in names}
+
+
+def _set_buffers(values: dict[str, Tensor], modules: nn.Module, _: Any) -> None:
+    for name, buffer in modules.named_buffers():
+        if name in values:
+            buffer.data = values[name].to(buffer.device, copy=True)
+
+
+def _assign(model: nn.Module, name: str, value: Tensor) -> None:
+    buffer = model.get_buffer(name)
+    buffer.data = value.to(buffer.device, copy=True)

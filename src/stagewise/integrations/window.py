@@ -24,7 +24,7 @@ from stagewise import private
 from stagewise.errors import ConfigError
 from stagewise.integrations.host import Call, RemoteMethod, Result
 from stagewise.integrations.model import PipelinedModel
-from stagewise.model.overrides import Overrides
+from stagewise.utils.overrides import Overrides
 
 _ONE_FACTOR = (
     "The pipeline runs the batches of one optimizer step together, so the trainer must call backward once for each, "

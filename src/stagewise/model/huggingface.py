@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from stagewise import private
-from stagewise.model.overrides import Overrides
+from stagewise.utils.overrides import Overrides
 
 
 def is_pretrained(module: nn.Module) -> bool:

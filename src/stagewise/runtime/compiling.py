@@ -17,7 +17,6 @@ from torch import fx, nn
 from stagewise import private
 from stagewise.errors import listing
 from stagewise.model.front import Forward
-from stagewise.model.overrides import Overrides
 from stagewise.model.scope import Call, Scope, add_loss, log_metric, pop, stash
 from stagewise.options import Options
 from stagewise.plan.plan import Plan
@@ -25,6 +24,7 @@ from stagewise.runtime.autograd import unused
 from stagewise.runtime.autograd.split_layers import KINDS
 from stagewise.runtime.engine.stage import Stage, StageRun, within
 from stagewise.transport.health.heartbeat import Activity
+from stagewise.utils.overrides import Overrides
 from stagewise.values.mutable import INTERCEPTIONS
 
 _RECOMPILES_PER_UNIT = 16

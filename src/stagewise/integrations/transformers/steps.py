@@ -14,7 +14,7 @@ from transformers import Cache
 from stagewise import private
 from stagewise.integrations.stand_in import Deferred, Invocation
 from stagewise.integrations.transformers.accelerators import WorkersAccelerator
-from stagewise.model.overrides import Overrides
+from stagewise.utils.overrides import Overrides
 
 PROVIDED = frozenset(("model", "model_wrapped", "args", "state", "accelerator", "optimizer", "log"))
 """What `as_in_trainer` gives each stand-in."""

@@ -13,7 +13,7 @@ from torch import nn
 
 from stagewise import private
 from stagewise.model import scope
-from stagewise.model.overrides import Overrides
+from stagewise.utils.overrides import Overrides
 from stagewise.values import mutable
 
 HookKey = tuple[int, int, int]
@@ -73,6 +73,7 @@ class Interceptors:
     """
 
     def __init__(self, blocks: Sequence[Block]) -> None:
+        self.blocks = blocks
         self._places = [(block, key) for block in blocks for key in mutable.INTERCEPTIONS]
         self._kept: dict[tuple[int, str], tuple[Any, Any]] = {}
         """By block and attribute, the `forward` of the block's class, and the interceptor that was made for that."""

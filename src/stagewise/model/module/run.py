@@ -24,7 +24,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from stagewise import private
 from stagewise.errors import ConfigError, PipelineError
 from stagewise.model import randomness
-from stagewise.model.module import journal
+from stagewise.model.module import journal, weight_writes
 from stagewise.model.module.blocks import Block, HookKey, Interceptors
 from stagewise.model.module.ledger import Ledger
 from stagewise.model.module.stand_in import QUERIES, StandIn
@@ -70,7 +70,7 @@ class JournalledForward(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._scope, self._before_new_unit, self._caching = scope, before_new_unit, caching
-        self._interceptors, self._watches = interceptors, watches
+        self._interceptors, self._watches, self._shared = interceptors, watches, shared
         self._ledger = Ledger(scope.rng_key.device)
         self._codec = journal.Codec(self._ledger, shared)
         self._to_replay: deque[journal.Entry] = deque()
@@ -167,6 +167,8 @@ class JournalledForward(TorchFunctionMode):
             name = _name_of(function)
             result = self._replay_lone_result(name)
             return self._replay(name, dict(enumerate(tensors))) if result is None else result
+        if args and weight_writes.is_write(function):
+            weight_writes.check(function, args[0], self._shared.by_key, self._interceptors.blocks)
         if function in _ESCAPES and private.in_custom_function():
             raise _untracked(self._latest_unit)
         inputs: journal.Inputs = {id(tensor): ((i,), tensor) for i, tensor in enumerate(tensors)}

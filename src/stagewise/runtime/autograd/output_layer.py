@@ -20,10 +20,10 @@ from stagewise import private
 from stagewise.model import scope
 from stagewise.model.front import FrontEnd
 from stagewise.model.lazy_logits import Elementwise, LazyLogits, LogitsSource, Part, TensorFn
-from stagewise.model.overrides import Overrides
 from stagewise.model.state import absent, blueprint
 from stagewise.options import Options
 from stagewise.runtime.autograd.chunked_loss import CrossEntropy
+from stagewise.utils.overrides import Overrides
 
 SMALLEST = 2**24
 """With fewer logits in a microbatch, the chunks would cost more time than their memory is worth."""

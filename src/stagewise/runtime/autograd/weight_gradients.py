@@ -20,10 +20,10 @@ from torch import Tensor, nn
 
 from stagewise import private
 from stagewise.errors import ConfigError
-from stagewise.model.overrides import Overrides
 from stagewise.plan.units import LARGE
 from stagewise.runtime.autograd.grad_pool import GradBufferPool
 from stagewise.runtime.autograd.split_layers import KINDS, DeferredWeightGrad, SplitBackwardLayer
+from stagewise.utils.overrides import Overrides
 
 _MIN_ROWS = 64
 """With fewer rows, a weight gradient's time goes into reading `.grad`, so it waits to be batched with the next."""

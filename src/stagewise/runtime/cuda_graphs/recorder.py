@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from stagewise import private
-from stagewise.model.overrides import Overrides
 from stagewise.utils import accelerator
+from stagewise.utils.overrides import Overrides
 
 
 class Recorder:

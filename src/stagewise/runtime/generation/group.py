@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from stagewise import private
 from stagewise.errors import PipelineError
 from stagewise.model import huggingface
-from stagewise.model.overrides import Overrides
 from stagewise.model.randomness import RngKey, RngTracker
 from stagewise.model.scope import Call, Scope
 from stagewise.runtime.generation import caches, sampling
@@ -22,6 +21,7 @@ from stagewise.runtime.generation.prompts import Prompts
 from stagewise.runtime.generation.relay import Relay
 from stagewise.runtime.generation.sizes import LEAST_ROWS
 from stagewise.runtime.generation.tasks import Tasks
+from stagewise.utils.overrides import Overrides
 from stagewise.values.nested import map_tensors, tensors_in
 
 _BY_ROW = {

@@ -168,6 +168,8 @@ class WholeRun(Tracer):
         self._unavailable = {id(tensor) for name, tensor in self._tensors.items() if name not in available}
         self.used: set[Use] = set()
         self.weights: set[str] = set()
+        self._with_buffers: set[Site] = set()
+        """The operations after the last unit that use a buffer, and so may update it."""
         self._draws: set[Site] = set()
         """The operations that have drawn random numbers."""
         self._python_rng: tuple[Any, ...] | None = None
@@ -189,8 +191,9 @@ class WholeRun(Tracer):
                 output = self._front.run_whole(batch.call(scope.rng_key.device), scope)
             add_main_loss(scope, output, copy_to_device(batch.target, scope.rng_key.device), loss_fn)
         scope.observer = None
-        # Besides the losses and metrics, count what was read into Python or passed to a unit that really ran.
+        # Besides the losses and metrics, count what went into Python, a buffer or a unit that really ran.
         consumers = [op for op in self.operations.values() if op.unit and op.unit not in self._join.layouts]
+        consumers += [self.operations[site] for site in self._with_buffers]
         roots = [node for _, node in self.losses] + self.metrics
         roots += [node for operation in self.reads + consumers for node in operation.inputs]
         upstream = set(ancestors(roots, self._is_joined))
@@ -211,7 +214,9 @@ class WholeRun(Tracer):
     def apply(self, site: Site, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.units.keys() >= self._join.layouts.keys():  # only this run can update a buffer after the last unit
             names = (self._weights.get(id(tensor)) for tensor in tensors_in((args, kwargs)))
-            self.weights.update(name for name in names if name and name not in self._tensors.parameters)
+            if buffers := {name for name in names if name and name not in self._tensors.parameters}:
+                self.weights |= buffers
+                self._with_buffers.add(site)
         # The trace keeps `with_zeros`, so the closures must not refer to `self`, which would make a reference cycle.
         unavailable, device = self._unavailable, self.scope.rng_key.device
 

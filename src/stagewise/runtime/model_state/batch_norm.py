@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from stagewise import private
 from stagewise.model import scope
-from stagewise.model.overrides import Overrides
 from stagewise.model.state.tensors import Tensors
 from stagewise.parallel.group import Group
 from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.tracking.snapshot import Snapshot
+from stagewise.utils.overrides import Overrides
 
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
