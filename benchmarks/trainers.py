@@ -53,6 +53,7 @@ def with_trainer(cls, replicas, rows, folder):
         lr_scheduler_type="constant",
         gradient_checkpointing=False,
         ddp_find_unused_parameters=False,
+        logging_steps=STEPS,  # only a logged loss is averaged over DDP's processes
         save_strategy="no",
         use_cpu=True,
         bf16=False,

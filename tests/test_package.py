@@ -50,7 +50,7 @@ def test_the_wheels_command_tunes_a_model_on_worker_processes(tmp_path, project)
     output = run([command, "train", name, "my notes.txt", "--output", "tuned", *settings], 400, **options)
     assert "step 3/3" in output and "tokens/s" in output
     assert loss_on(tmp_path / "tuned", text) < 0.5 * loss_on(name, text)
-    output = run([command, "generate", "tuned", "Every z", "--max-new-tokens", 3, "--ranks", 1], **options)
+    output = run([command, "generate", "tuned", "Every z", "--max-new-tokens", 3, "--ranks", 1], stderr=None, **options)
     assert output == f"{continued(tmp_path / 'tuned', 'Every z', 3)}\n"
 
 

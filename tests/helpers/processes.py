@@ -32,9 +32,9 @@ def write(folder, source):
     return script
 
 
-def run(command, timeout=150, cwd=None, **variables):
+def run(command, timeout=150, cwd=None, stderr=subprocess.STDOUT, **variables):
     """The output of a command that must succeed."""
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": cwd}
+    options = {"stdout": subprocess.PIPE, "stderr": stderr, "text": True, "cwd": cwd}
     with subprocess.Popen([str(word) for word in command], env=environment(**variables), **options) as process:
         try:
             output, _ = process.communicate(timeout=timeout)

@@ -140,7 +140,7 @@ def _loading_settings(args: Any, on_meta: bool) -> Iterator[None]:
     given = args.model_init_kwargs
     if on_meta:
         args.model_init_kwargs = {"use_kernels": False} | (given or {}) | {"device_map": "meta"}  # it has none
-    elif torch.cuda.is_available():
+    elif args.device.type != "cpu":
         args.model_init_kwargs = (given or {}) | {"device_map": None}
     try:
         yield

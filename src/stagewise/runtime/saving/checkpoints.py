@@ -65,7 +65,7 @@ class Checkpoints:
     def __init__(self, rank: RankState) -> None:
         self._rank, self._context = rank, rank.context
         self._saved_model = SavedModel(rank)
-        self.base = SavedBase(rank, self._progress)
+        self.base = SavedBase(rank)
         self._writing: CheckpointWriter | None = None
         """The save that is under way."""
         self._branch = rotation.Branch()

@@ -7,7 +7,7 @@ the files are as they were. A load reads the files only if the pipeline does not
 
 import hashlib
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -33,13 +33,10 @@ class Base(NamedTuple):
 
 
 class SavedBase:
-    """Knows which of the model's tensors came from files. All workers call its methods together.
+    """Knows which of the model's tensors came from files. All workers call its methods together."""
 
-    `progress` returns a callback that restarts a task's `timeout`.
-    """
-
-    def __init__(self, rank: RankState, progress: Callable[[str], Callable[[], None]]) -> None:
-        self._rank, self._context, self._progress = rank, rank.context, progress
+    def __init__(self, rank: RankState) -> None:
+        self._rank, self._context = rank, rank.context
         self._read = Base("", {})
         """What this worker has read, whichever workers hold those tensors now."""
         self._stamps: Stamps = {}
@@ -89,7 +86,7 @@ class SavedBase:
 
     def _verified(self, checkpoint: Checkpoint, base: Base, remember: bool = False) -> Iterator[tuple[str, Tensor]]:
         """Read the tensors of which this worker stores any part, and raise `ConfigError` at one that differs."""
-        model, progress = self._rank.model, self._progress("reading the base")
+        model = self._rank.model
         wanted = base.digests.keys() & {*model.param_placement.held, *model.param_placement.stored_shards()}
         try:
             weight_files = files.weight_files_at(self._rank, base.path, base.digests)
@@ -99,7 +96,7 @@ class SavedBase:
                 if _digest(tensor.to(model.tensors[name].dtype)) != base.digests[name]:
                     raise ConfigError(f"Its {name} has other values, or is quantised with other bits here.")
                 yield name, tensor
-                progress()
+                self._context.activity.begin("reading the base")
         except ConfigError as error:
             raise ConfigError(
                 f"The checkpoint {checkpoint.folder} needs the base model that was in {base.path}, which has moved or "
@@ -128,7 +125,7 @@ class SavedBase:
 
     def _present(self, names: Collection[str]) -> Digests:
         """Return the digests of the pipeline's tensors with these names, except those that are not loaded yet."""
-        placement, progress = self._rank.model.param_placement, self._progress("comparing the base")
+        placement = self._rank.model.param_placement
 
         def local() -> Digests:
             digests = {}
@@ -136,7 +133,7 @@ class SavedBase:
                 if name in names and not absent.is_absent(part):
                     if name in (gathered := placement.gather({name: part.detach()})):
                         digests[name] = _digest(gathered[name])
-                    progress()
+                    self._context.activity.begin("comparing the base")
             return digests
 
         return _merged(self._context.all_gather("comparing the base", local)) if names else {}
