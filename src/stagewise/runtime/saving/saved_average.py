@@ -3,17 +3,16 @@
 import warnings
 
 from stagewise.checkpoint.manifest import Checkpoint, Sections
-from stagewise.model.state.gradients import laid_out_like
 from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.optim.average import Average
+from stagewise.runtime.saving import shadows
 
 
 def sections(model: LocalModel, average: Average | None) -> Sections:
     """Return the averages that this worker writes. A weight that is its own average has no entry."""
     if average is None:
         return {}
-    owned = model.param_placement.owned()
-    return {"average": {name: average.values[weight] for name, weight in owned.items() if weight in average.values}}
+    return {"average": shadows.entries(model, average.values)}
 
 
 def check(model: LocalModel, average: Average | None, checkpoint: Checkpoint, resuming: bool) -> None:
@@ -30,10 +29,5 @@ def check(model: LocalModel, average: Average | None, checkpoint: Checkpoint, re
 
 def load(model: LocalModel, average: Average | None, checkpoint: Checkpoint) -> None:
     """Replace this worker's averages. Where the checkpoint has none, the average begins at the loaded weight."""
-    if average is None:
-        return
-    placement = model.param_placement
-    average.values.clear()
-    for name, weight in placement.updated.items():
-        if (value := checkpoint.read("average", name, placement.region(name))) is not None:
-            average.values[weight] = laid_out_like(weight, value.to(weight.device))
+    if average is not None:
+        shadows.read(model, checkpoint, "average", average.values)

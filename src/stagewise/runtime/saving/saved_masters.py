@@ -3,15 +3,14 @@
 import warnings
 
 from stagewise.checkpoint.manifest import Checkpoint, Sections
-from stagewise.model.state.gradients import laid_out_like
 from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.optim.masters import Masters
+from stagewise.runtime.saving import shadows
 
 
 def sections(model: LocalModel, masters: Masters) -> Sections:
     """Return the masters that this worker writes. A model without any gets no section."""
-    owned = model.param_placement.owned()
-    entries = {name: masters.values[weight] for name, weight in owned.items() if weight in masters.values}
+    entries = shadows.entries(model, masters.values)
     return {"masters": entries} if entries else {}
 
 
@@ -29,10 +28,5 @@ def check(model: LocalModel, checkpoint: Checkpoint, resuming: bool) -> None:
 
 def load(model: LocalModel, masters: Masters, checkpoint: Checkpoint) -> None:
     """Replace this worker's masters. Where the checkpoint has none, the master begins at the loaded weight."""
-    if not model.options.precision:
-        return
-    placement = model.param_placement
-    masters.values.clear()
-    for name, weight in placement.updated.items():
-        if (value := checkpoint.read("masters", name, placement.region(name))) is not None:
-            masters.values[weight] = laid_out_like(weight, value.to(weight.device))
+    if model.options.precision:
+        shadows.read(model, checkpoint, "masters", masters.values)
