@@ -28,6 +28,7 @@ from stagewise.runtime.losses.sums import UnprobedPath
 from stagewise.runtime.tracing.samples import SAME, Layout
 from stagewise.runtime.tracing.trace import Blank, Node, Tracer, ancestors
 from stagewise.runtime.tracing.watching import Site
+from stagewise.values import mutable
 from stagewise.values.nested import leaves, map_leaves, map_tensors, tensors_in
 
 OUTPUT = "the model's output"
@@ -191,10 +192,10 @@ class WholeRun(Tracer):
                 output = self._front.run_whole(batch.call(scope.rng_key.device), scope)
             add_main_loss(scope, output, copy_to_device(batch.target, scope.rng_key.device), loss_fn)
         scope.observer = None
-        # Besides the losses and metrics, count what went into Python, a buffer or a unit that really ran.
+        # Besides the losses and metrics, count what went into Python, a module or a unit that really ran.
         consumers = [op for op in self.operations.values() if op.unit and op.unit not in self._join.layouts]
         consumers += [self.operations[site] for site in self._with_buffers]
-        roots = [node for _, node in self.losses] + self.metrics
+        roots = [node for _, node in self.losses] + self.metrics + self._kept_by_modules()
         roots += [node for operation in self.reads + consumers for node in operation.inputs]
         upstream = set(ancestors(roots, self._is_joined))
         self._check_draws(upstream)
@@ -240,6 +241,14 @@ class WholeRun(Tracer):
         if tensor.grad_fn is not None and self._known(tensor) is None and (node := self._known(tensor.detach())):
             return node
         return super().node_of(tensor, key)
+
+    def _kept_by_modules(self) -> list[Node]:
+        """Return the nodes of the tensors that this run has left in the modules' attributes and buffers."""
+        root = self._front.root
+        reached = mutable.walk(enumerate(filter(mutable.may_write, root.modules())))
+        tensors = [*root.buffers(), *(value for _, value in reached.values() if isinstance(value, Tensor))]
+        with private.no_modes():
+            return [node for tensor in tensors if id(tensor) not in self._weights and (node := self._known(tensor))]
 
     def _is_joined(self, node: Node) -> bool:
         return node.origin is not None and node.origin.unit in self._join.layouts
