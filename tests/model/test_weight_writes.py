@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers as hf
 from oracle import assert_matches, mlp, pipeline, rows
 from torch import nn
 
@@ -50,3 +51,10 @@ def test_a_temperature_may_be_clamped(write):
     with pipeline(model, loss_fn=None) as pipe:
         assert_matches(pipe, model, model(x), x)
         assert pipe.state_dict()["scale"] == 2
+
+
+def test_rwkv_is_refused_where_it_would_rescale_its_weights():
+    config = hf.RwkvConfig(vocab_size=30, hidden_size=16, num_hidden_layers=4, rescale_every=1)
+    tokens = torch.randint(30, (8, 5))
+    with pipeline(hf.RwkvForCausalLM(config), loss_fn=None) as pipe, pytest.raises(sw.ConfigError, match="writes to"):
+        pipe.eval_step(input_ids=tokens, labels=tokens)

@@ -377,7 +377,8 @@ def test_a_rotary_embedding_that_depends_on_the_longest_row_gets_the_whole_batch
 
 
 def test_a_model_with_its_own_kind_of_cache_gets_the_whole_batch():
-    model = hf.RwkvForCausalLM(hf.RwkvConfig(vocab_size=30, hidden_size=16, num_hidden_layers=2)).float().eval()
+    config = hf.RwkvConfig(vocab_size=30, hidden_size=16, num_hidden_layers=2, rescale_every=0)
+    model = hf.RwkvForCausalLM(config).float().eval()
     for parameter in model.parameters():
         nn.init.normal_(parameter)
     inputs = {"input_ids": prompts()["input_ids"], "max_new_tokens": 6}
