@@ -3,8 +3,6 @@
 torchrun --standalone --nproc-per-node 2 benchmarks/trainers.py
 
 It downloads SmolLM2-135M-Instruct. Every contender takes the same steps of 8 rows of 128 tokens, clips, and uses AdamW.
-SFTTrainer gives the model an output layer of its own, which computes the logits twice and adds the entropy. So
-`pipe.train_step` runs both with the model's output layer and with that one.
 """
 
 import argparse
@@ -21,7 +19,6 @@ import torch
 import torch.distributed as dist
 import transformers
 import trl
-from trl.trainer.utils import add_fused_lm_head
 from workloads import join, ratio
 
 import stagewise as sw
@@ -67,21 +64,18 @@ def with_trainer(cls, replicas, rows, folder):
     return lambda: (trainer.train().training_loss, clock.times)
 
 
-def with_own_loop(rows, trl_head):
+def with_own_loop(rows):
     def optimizer(parameters):
         return torch.optim.AdamW(parameters, RATE, weight_decay=0, fused=True)
 
     def train():
         losses, times = [], []
         for batch in rows.split(ROWS):
-            losses.append(pipe.train_step(input_ids=batch, labels=batch, use_cache=False, **flags).loss)
+            losses.append(pipe.train_step(input_ids=batch, labels=batch, use_cache=False).loss)
             times.append(time.perf_counter())
         return statistics.mean(losses), times
 
-    model, flags = load(), {"fused_lm_head": True} if trl_head else {}
-    if trl_head:
-        add_fused_lm_head(model, outputs=("log_probs", "entropy", "is_top1"))
-    pipe = sw.Pipeline(model, microbatches=MICROBATCHES, optimizer=optimizer, clip_norm=1.0, device="cpu")
+    pipe = sw.Pipeline(load(), microbatches=MICROBATCHES, optimizer=optimizer, clip_norm=1.0, device="cpu")
     return train
 
 
@@ -90,8 +84,7 @@ def main(rounds, folder):
     tokens = transformers.AutoTokenizer.from_pretrained(MODEL, model_max_length=10**6)(text, return_tensors="pt")
     rows = tokens["input_ids"][0, : STEPS * ROWS * TOKENS].view(-1, TOKENS)
     contenders = {
-        "pipe.train_step": with_own_loop(rows, trl_head=False),
-        "train_step, TRL's head": with_own_loop(rows, trl_head=True),
+        "pipe.train_step": with_own_loop(rows),
         "pipelined SFTTrainer": with_trainer(pipelined(trl.SFTTrainer), 1, rows, folder),
         "SFTTrainer under DDP": with_trainer(trl.SFTTrainer, 2, rows, folder),
     }
@@ -106,8 +99,7 @@ def main(rounds, folder):
         if not math.isclose(min(losses), max(losses), rel_tol=2e-3):
             raise RuntimeError(f"The contenders' losses differ: {losses}.")
     for name, own in seconds.items() if dist.get_rank() == 0 else ():
-        plain, same_work = ratio(own, seconds["pipe.train_step"]), ratio(own, seconds["train_step, TRL's head"])
-        print(f"{name:24} a step takes {plain:.2f} times train_step's, and {same_work:.2f} times that with TRL's head")
+        print(f"{name:24} a step takes {ratio(own, seconds['pipe.train_step']):.2f} times train_step's")
 
 
 huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # or TRL reports each trainer that is made
