@@ -14,13 +14,13 @@ that span a whole pass add their wrappers after these: deferred batch norm and t
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from stagewise.runtime.autograd.boundary import storage_of
 from stagewise.runtime.autograd.offload import Offload
 from stagewise.runtime.autograd.output_layer import OutputLayer
 from stagewise.runtime.compiling import Compiler
-from stagewise.runtime.engine.stage import Stage, StageRun, within
+from stagewise.runtime.engine.stage import Messages, Stage, StageRun, within
 from stagewise.runtime.engine.step import StepInputs, StepOutputs
 from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.tracing.no_randomness import NoRandomness
@@ -92,14 +92,14 @@ def _apply_lazy_logits(run: StageRun, model: LocalModel, stage: Stage, step_inpu
 def _apply_output_layer(run: StageRun, layer: OutputLayer, stage: Stage, step_inputs: StepInputs) -> None:
     """Put off the output layer. A chunked loss finds gradients in the forward, but only if that graph is to be used."""
 
-    @contextlib.contextmanager
-    def forward(microbatch: int) -> Iterator[None]:
+    def forward(action: Callable[..., Messages], microbatch: int, inputs: Messages) -> Messages:
         layer.has_backward = step_inputs.goal == "gradients" and not stage.recomputes(microbatch, step_inputs)
-        yield
+        outputs = action(microbatch, inputs)
         layer.has_backward = True  # for a recomputation
+        return outputs
 
-    run.around_forward.append(within(forward))
-    run.around_units.append(within(lambda _: layer.in_forward()))
+    run.around_forward.append(forward)
+    run.around_units.append(within(lambda _: layer))
 
 
 def _apply_saved_tensor_hooks(run: StageRun, stage: Stage, step_inputs: StepInputs) -> None:

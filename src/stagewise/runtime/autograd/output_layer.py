@@ -10,7 +10,7 @@ that the model keeps. The stage then *gives up*: it raises, and the pass runs ag
 import contextlib
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,7 +23,6 @@ from stagewise.model.lazy_logits import Elementwise, LazyLogits, LogitsSource, P
 from stagewise.model.state import absent, blueprint
 from stagewise.options import Options
 from stagewise.runtime.autograd.chunked_loss import CrossEntropy
-from stagewise.utils.overrides import Overrides
 
 SMALLEST = 2**24
 """With fewer logits in a microbatch, the chunks would cost more time than their memory is worth."""
@@ -46,7 +45,10 @@ def find(front: FrontEnd, options: Options) -> nn.Linear | None:
 
 
 class OutputLayer:
-    """Makes a linear layer return lazy logits when `unit` calls it. `weight` is the name of its weight."""
+    """Makes a linear layer return lazy logits when `unit` calls it. `weight` is the name of its weight.
+
+    Enter it around a forward and its loss, and drop the model's output before leaving.
+    """
 
     def __init__(self, module: nn.Linear, weight: str = "", unit: str = "") -> None:
         self.module, self._weight, self._unit = module, weight, unit
@@ -54,19 +56,20 @@ class OutputLayer:
         """The layer's calls in the forward that is running."""
         self.has_backward = True
         """Whether a backward will use the graph of the forward that is running."""
+        self._has_patched = False
 
-    @contextlib.contextmanager
-    def in_forward(self) -> Iterator[None]:
-        """Enter this around a forward and its loss, and drop the model's output before leaving."""
-        call = functools.partial(self._call, private.call_of(self.module))
-        is_replaced = "forward" in vars(self.module) or private.CALL in vars(self.module)
-        try:
-            with Overrides([] if is_replaced else [(self.module, private.CALL, call)]):
-                yield
-            if any(source.alive() for source in self.sources):
-                self.give_up()
-        finally:
-            self.sources = []
+    def __enter__(self) -> None:
+        attributes = vars(self.module)
+        self._has_patched = "forward" not in attributes and private.CALL not in attributes
+        if self._has_patched:
+            attributes[private.CALL] = functools.partial(self._call, private.call_of(self.module))
+
+    def __exit__(self, error_class: type[BaseException] | None, *_: object) -> None:
+        if self._has_patched:
+            del vars(self.module)[private.CALL]
+        sources, self.sources = self.sources, []
+        if sources and error_class is None and any(source.alive() for source in sources):
+            self.give_up()
 
     def add(self, source: LogitsSource) -> None:
         self.sources.append(source)
@@ -91,7 +94,7 @@ class OutputLayer:
         return self if running.unit == self._unit else None
 
     def _call(self, call: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        if kwargs or len(args) != 1 or torch.compiler.is_compiling():
+        if kwargs or len(args) != 1 or torch.compiler.is_compiling() or self._has_few_logits(args[0]):
             return call(*args, **kwargs)
         running = scope.current()
         owner = self.owner_of_call(running) if running and not (running.outer or self.must_run_at_once()) else None
@@ -103,13 +106,19 @@ class OutputLayer:
                 return source.logits(Part(input, input.ndim - 1, dtype))
         return call(*args)
 
+    def _has_few_logits(self, input: Any) -> bool:
+        weight = private.parameter_table(self.module).get("weight")
+        if weight is None or type(input) is not Tensor or input.is_nested:
+            return False
+        return (input.shape[:-1] + weight.shape[:1]).numel() < SMALLEST
+
     def _dtype_if_lazy(self, input: Any) -> torch.dtype | None:
         """Return the dtype of the logits for this input, or None if they must be computed at once."""
         table = private.parameter_table(self.module)
         weight, bias = table.get("weight"), table.get("bias")
         if weight is None or type(input) is not Tensor or input.is_nested or input.ndim < 2 or weight.ndim != 2:
             return None
-        if input.shape[:-1].numel() * len(weight) < SMALLEST or input.shape[-1] != weight.shape[1]:
+        if input.shape[-1] != weight.shape[1]:
             return None
         if "bias" not in table or (bias is not None and bias.shape != weight.shape[:1]):
             return None

@@ -264,7 +264,7 @@ class Survey(Scope):
             return
         self._output_layer = SurveyedLayer(module, self._run_output_layer)
         try:
-            with self._output_layer.in_forward():
+            with self._output_layer:
                 yield
         finally:
             self._output_layer.close()
