@@ -75,6 +75,22 @@ def test_settings(kind, settings, tmp_path):
     check(kind, tmp_path, **settings)
 
 
+@pytest.mark.parametrize("divides_later", [False, True])
+@pytest.mark.parametrize("has_filter", [True, False])
+def test_the_nan_filter_replaces_only_the_batch_whose_loss_is_not_finite(has_filter, divides_later, tmp_path):
+    class Spoiling(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            is_spoilt = self.state.global_step > 0 and inputs["input_ids"][0, 0] % 2 == 0
+            return model(**inputs).loss + (math.nan if is_spoilt else 0)
+
+        def training_step(self, *args, **kwargs):
+            return super().training_step(*args, **kwargs) / (4 if divides_later else 1)
+
+    settings = {"logging_nan_inf_filter": has_filter, "logging_steps": 2, "eval_strategy": "no"}
+    plain, _ = check("language", tmp_path, cls=Spoiling, **settings)
+    assert math.isfinite(plain.state.log_history[-1]["train_loss"]) == has_filter
+
+
 def test_precomputed_reference(tmp_path):
     def from_disk():  # TRL keeps the results beside the data set's files
         return {"train_dataset": data, "eval_dataset": data}

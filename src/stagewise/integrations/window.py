@@ -41,12 +41,14 @@ class Window:
         self._run_queue: Callable[[list[Call]], list[Result]] = lambda _: []
         self._results: list[Result] = []
         """The results of the calls that have run, and that `add` has yet to return."""
-        self._factor = 1.0
+        self.factor = 1.0
         """The factor of the latest backward."""
         self._passes = 0
         """How many passes have added to the pipeline's gradients."""
         self._awaited = 0
         """How many of the losses that were handed out have yet to get their backward."""
+        self.losses: list[float] = []
+        """The batches' own losses, of which the loop has got the sum most recently."""
         self.skipped = False
         """Whether the latest step was left out, because the scaled gradients overflowed."""
         model.use(optimizer)
@@ -74,7 +76,7 @@ class Window:
     ) -> list[Result]:
         """Queue a call. If it is the last, run all after `complete` has seen them, and return their results."""
         self.queue.append(call)
-        self._run_queue = lambda calls: method.run(complete(calls), self._factor)
+        self._run_queue = lambda calls: method.run(complete(calls), self.factor)
         if not (is_last or method.in_order):
             return []
         self.catch_up()
@@ -91,9 +93,9 @@ class Window:
     def loss(self, losses: list[Tensor], device: torch.device) -> Tensor:
         """Return the loss for the loop, after `add` has given these `losses`, which may be none."""
         # In float64 the factor is not rounded, and on the CPU the hook runs in the loop's own thread.
-        total = sum(loss.item() for loss in losses)
-        leaf = torch.tensor(total, dtype=torch.float64, device="cpu", requires_grad=True)
-        leaf.register_hook(functools.partial(self._backward, len(losses), self._factor))
+        self.losses = [loss.item() for loss in losses]
+        leaf = torch.tensor(sum(self.losses), dtype=torch.float64, device="cpu", requires_grad=True)
+        leaf.register_hook(functools.partial(self._backward, len(losses), self.factor))
         self._awaited += 1
         return leaf.to(device, copy=True)  # the loop may change it in place
 
@@ -141,9 +143,9 @@ class Window:
     def _backward(self, batches: int, guess: float, gradient: Tensor) -> None:
         """Note the factor of a loss. If that is the sum of some `batches`, their pass has assumed `guess`."""
         factor, is_first = gradient.item(), not self._model.has_gradients
-        if not math.isfinite(factor) or (factor != self._factor and not is_first):
+        if not math.isfinite(factor) or (factor != self.factor and not is_first):
             raise ConfigError(_ONE_FACTOR)
-        self._factor, self._model.has_gradients = factor, True
+        self.factor, self._model.has_gradients = factor, True
         self._awaited -= 1
         if batches and factor != guess:
             if self._passes > 1 or not guess:

@@ -30,6 +30,11 @@ def note_prepared(accelerator: Any, model: nn.Module) -> None:
     accelerator._models.append(model)
 
 
+def loss_since_log(trainer: Any) -> tuple[float, int]:
+    """Return the sum of the losses that a trainer has yet to log, and the number of finished steps among them."""
+    return trainer._tr_loss.item(), trainer.state.global_step - trainer._globalstep_last_logged
+
+
 def use_one_gpu(args: Any) -> None:
     """Keep a trainer with these `TrainingArguments` from multiplying its batch and its model by the number of GPUs."""
     args._n_gpu = min(args.n_gpu, 1)

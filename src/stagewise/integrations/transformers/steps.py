@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import convert_outputs_to_fp32
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import Cache
 
 from stagewise import private
@@ -72,9 +72,9 @@ def as_in_trainer(call: Invocation) -> Iterator[None]:
         yield
 
 
-def overridden(model: nn.Module, methods: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
-    """Return a context within which the model has these methods."""
-    return Overrides((model, name, method) for name, method in methods.items())
+def overridden(instance: object, methods: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """Return a context within which an object has these methods."""
+    return Overrides((instance, name, method) for name, method in methods.items())
 
 
 class _Optimizer(NamedTuple):

@@ -20,6 +20,7 @@ from stagewise.integrations.job import Job
 from stagewise.integrations.model import PipelinedModel
 from stagewise.integrations.stand_in import Invoke
 from stagewise.integrations.transformers import accelerators, refusals, steps
+from stagewise.integrations.transformers.nan_filter import FilteredStep
 from stagewise.integrations.window import Window
 
 _CHECKPOINT = "pipeline"
@@ -130,17 +131,17 @@ class PipelinedTrainer(Trainer):  # type: ignore[misc]
         if self._pipeline_depth:
             yield
             return
-        self._pipeline_depth, self.compute_loss = 1, self._compute_loss_on_pipeline
+        self._pipeline_depth = 1
+        methods = {"compute_loss": self._compute_loss_on_pipeline, "training_step": FilteredStep(self)}
         try:
             for model in self._models():
                 self._redirect(self._pipelined_model(model))
-            with accelerators.as_replica(self._pipeline_job):
+            with steps.overridden(self, methods), accelerators.as_replica(self._pipeline_job):
                 yield
                 for pipelined in self._pipelined.values():
                     pipelined.gather()
         finally:
             self._pipeline_depth = 0
-            del self.compute_loss
             for pipelined in self._pipelined.values():
                 if not pipelined.is_hollow:
                     pipelined.redirect({})
@@ -189,7 +190,8 @@ class PipelinedTrainer(Trainer):  # type: ignore[misc]
         return self._remote_methods[model, invoke]
 
     def _attributes_for_steps(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in (*steps.PROVIDED, "compute_loss")}
+        left_out = *steps.PROVIDED, "compute_loss", "training_step"
+        return {name: value for name, value in vars(self).items() if name not in left_out}
 
     def _compute_loss_on_pipeline(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         method = self._remote(self.model, steps.compute_loss, "compute_loss")
