@@ -113,6 +113,9 @@ class Pipeline:
         recompute: Activation checkpointing (activation recomputation). `"auto"` uses it only to fit `memory_limit`. The
             other choices are `"never"`, `"always"`, `"except_last"` (all but the last microbatch), and `"offload"`,
             which keeps the activations in host memory.
+        offload: What waits in host memory instead of on a GPU. With `"optimizer"`, the optimizer's state and the master
+            weights live and step there. With `"frozen"`, frozen weights come to the GPU just before their use. `"all"`
+            is both, `"never"` is neither, and `"auto"` uses them only to fit `memory_limit`.
         memory_limit: The memory that the plan may use on each rank: bytes, text such as `"20GiB"`, or a list with one
             of those for each rank. The default is the device's memory.
         batch_norm: `"microbatch"` updates running statistics with each microbatch. `"deferred"` updates them once a
@@ -173,6 +176,7 @@ class Pipeline:
         clip_norm: float | None = None,
         ema: float | None = None,
         recompute: str = "auto",
+        offload: str = "auto",
         memory_limit: float | str | Sequence[float | str] | None = None,
         batch_norm: str = "microbatch",
         precision: str | None = None,

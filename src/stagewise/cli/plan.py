@@ -18,7 +18,10 @@ def command(
     ranks: Annotated[int, options.count("Depth of the pipeline.", panel=options.PIPELINE)] = 2,
     memory_limit: options.MemoryLimit = None,
     output: Annotated[Path | None, Option(metavar="FILE", help="Also save it, as .html, .svg or .json.")] = None,
-    hardware: Annotated[str, Option(metavar="NAME", help="The GPU: A100-40GB, A100, H100 or H200.")] = "H100",
+    hardware: Annotated[str, Option(metavar="NAME", help="The GPU, such as H100, A100 or RTX4090.")] = "H100",
+    host_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="What a host has for offloading.", show_default="not checked")
+    ] = None,
     batch_size: Annotated[int | None, options.count("Rows in a step.", "one for each microbatch, at least 8")] = None,
     max_length: options.MaxLength = None,
     lora: options.Lora = False,
@@ -41,7 +44,7 @@ def command(
     from stagewise.cli import model, quantization
     from stagewise.cli.tuning import arithmetic
 
-    device = sw.Hardware.named(hardware)
+    device = dataclasses.replace(sw.Hardware.named(hardware), host_memory=host_memory)
     config = model.configuration(source, quantize and quantize.value)
     precision_name = precision.value if precision else "bf16"
     rows = batch_size or max(ROWS, replicas * (microbatches or 4 * ranks))

@@ -10,13 +10,17 @@ from stagewise.errors import ConfigError, unknown
 from stagewise.estimate.operations import Tally
 from stagewise.plan.amounts import read_bytes
 
-# These are NVIDIA's figures for the SXM boards. The columns are: GiB of memory; dense 16-bit and float32 operations a
-# second; and bytes a second of the memory, and in one direction of NVLink, of PCIe, and of a GPU's adapter in a DGX.
+# These are NVIDIA's figures, for the SXM boards where there are any. The columns are: GiB of memory; dense 16-bit and
+# float32 operations a second; and bytes a second of the memory, and in one direction to another GPU, of PCIe, and of a
+# GPU's network adapter. Consumer cards reach each other through the host, at half of PCIe's speed, and get 10 Gbit/s.
 _PUBLISHED = {
     "A100-40GB": (40, 312e12, 19.5e12, 1.555e12, 300e9, 32e9, 25e9),
     "A100": (80, 312e12, 19.5e12, 2.039e12, 300e9, 32e9, 25e9),
     "H100": (80, 989e12, 67e12, 3.35e12, 450e9, 64e9, 50e9),
     "H200": (141, 989e12, 67e12, 4.8e12, 450e9, 64e9, 50e9),
+    "RTX3090": (24, 71e12, 35.6e12, 0.936e12, 16e9, 32e9, 1.25e9),
+    "RTX4090": (24, 165e12, 82.6e12, 1.008e12, 16e9, 32e9, 1.25e9),
+    "RTX5090": (32, 210e12, 104.8e12, 1.792e12, 32e9, 64e9, 1.25e9),
 }
 _USABLE, _ARITHMETIC, _TRANSFER = 0.92, 0.65, 0.8  # the shares of those figures that a program is assumed to get
 
@@ -41,6 +45,8 @@ class Hardware:
         network: Bytes a second to a device of another host, if that is less than `link`.
         devices_per_host: The number of devices in a host.
         host_link: Bytes a second to the host's memory. The default of 0 rules out offloading.
+        host_memory: The memory of one host that its workers may offload to. By default it is not checked.
+        host_bandwidth: Bytes a second between a host's CPUs and its memory, which bound an offloaded optimizer.
         float32_flops: Operations a second in matrix products of wider numbers, if that is not `flops`.
         overhead: The seconds that each operation takes besides its arithmetic or its memory traffic.
 
@@ -57,6 +63,8 @@ class Hardware:
     network: float | None = None
     devices_per_host: int = 8
     host_link: float = 0.0
+    host_memory: float | str | None = None
+    host_bandwidth: float = 50e9
     float32_flops: float | None = None
     overhead: float = 3e-6
 
@@ -69,7 +77,8 @@ class Hardware:
         """Describe a built-in device, by the share of its maker's figures that a program is assumed to get.
 
         Args:
-            name: `"A100-40GB"`, `"A100"`, `"H100"` or `"H200"`, in upper or lower case.
+            name: `"A100-40GB"`, `"A100"`, `"H100"`, `"H200"`, `"RTX3090"`, `"RTX4090"` or `"RTX5090"`. Case and spaces
+                do not matter.
 
         Returns:
             The device, with 92% of the published memory, 65% of the arithmetic and 80% of each bandwidth.
@@ -77,7 +86,7 @@ class Hardware:
         Raises:
             ConfigError: There is no built-in device of that name.
         """
-        if (key := str(name).upper()) not in _PUBLISHED:
+        if (key := str(name).upper().replace(" ", "")) not in _PUBLISHED:
             raise ConfigError(f"{unknown('hardware', name, _PUBLISHED)} Or describe it with sw.Hardware(...).")
         memory, flops, float32_flops, bandwidth, link, host_link, network = _PUBLISHED[key]
         return cls(
@@ -96,9 +105,20 @@ class Hardware:
             yield f"name={self.name!r} does not name the hardware. Give some text."
         if read_bytes(self.memory) is None:
             yield f'memory={self.memory!r} is not an amount of memory. Give bytes, or text such as "80GiB".'
+        if self.host_memory is not None and read_bytes(self.host_memory) is None:
+            yield f'host_memory={self.host_memory!r} is not an amount of memory. Give bytes, or text such as "128GiB".'
         if type(self.devices_per_host) is not int or self.devices_per_host < 1:
             yield f"devices_per_host={self.devices_per_host!r} is not a count. Give a whole number from 1 up."
-        for name in ("flops", "bandwidth", "link", "network", "float32_flops", "host_link", "overhead"):
+        for name in (
+            "flops",
+            "bandwidth",
+            "link",
+            "network",
+            "float32_flops",
+            "host_link",
+            "host_bandwidth",
+            "overhead",
+        ):
             value, may_be_zero = getattr(self, name), name in ("host_link", "overhead")
             if value is None and name in ("network", "float32_flops"):
                 continue

@@ -58,6 +58,7 @@ def make_plan(
     optimizer: OptimizerFactory | None = None,
     ema: float | None = None,
     recompute: str = "auto",
+    offload: str = "auto",
     memory_limit: float | str | Sequence[float | str] | None = None,
     replicas: int = 1,
     shard: str | None = None,
@@ -92,6 +93,8 @@ def make_plan(
         ema: The decay of a moving average of the weights, whose memory then counts as optimizer state.
         recompute: Activation recomputation. `"auto"` uses it only to fit in memory. The other choices are `"never"`,
             `"always"`, `"except_last"` and `"offload"`.
+        offload: What waits in host memory: `"optimizer"`, `"frozen"` weights, `"all"` or `"never"`. `"auto"` uses them
+            only to fit in memory.
         memory_limit: The memory that the plan may use on each rank: bytes, text such as `"20GiB"`, or a list with one
             of those for each rank. The default is the hardware's memory.
         replicas: The degree of data parallelism.
@@ -142,6 +145,12 @@ def _machine(devices: list[Hardware], speeds: tuple[float, ...], options: Option
         update = with_average(update_on(devices[0], options.optimizer, trained, options.precision), options, trained)
         whole_owners = options.grid().shard is not None and needs_whole_parameters(options.optimizer, trained)
     workers, dp_size, tp_size = options.workers, options.replicas, options.tensor_parallel
+    per_host = [min(workers, device.devices_per_host) for device in devices]
+    host_limits = [(read_bytes(d.host_memory) or 0) // count for d, count in zip(devices, per_host, strict=True)]
+    host_update = None
+    if any(update) and devices[0].host_link:  # the step moves the same bytes there, at the speed of the host's memory
+        slowdown = devices[0].bandwidth * per_host[0] / devices[0].host_bandwidth
+        host_update = update._replace(byte_seconds=update.byte_seconds * slowdown, together=False)
     return Machine(
         speeds,
         options.limits() or tuple(read_bytes(device.memory) or 0 for device in devices),
@@ -153,4 +162,6 @@ def _machine(devices: list[Hardware], speeds: tuple[float, ...], options: Option
         slice_link=ring_within(devices, workers, tp_size, 1) if tp_size > 1 else 0.0,
         whole_owners=whole_owners,
         jitter=GPU_JITTER,
+        host_update=host_update,
+        host_limits=tuple(host_limits) if all(host_limits) else (),
     )

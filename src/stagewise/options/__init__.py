@@ -16,7 +16,7 @@ import torch
 from stagewise.errors import ConfigError, listing, unknown
 from stagewise.options.loss_scale import LossScale
 from stagewise.plan.amounts import read_bytes, show_bytes
-from stagewise.plan.grid import PRECISIONS, SHARDS, Grid
+from stagewise.plan.grid import OFFLOADS, PRECISIONS, SHARDS, Grid
 from stagewise.plan.named import NAMED
 from stagewise.plan.plan import Plan
 from stagewise.plan.planner.layouts import Request
@@ -30,6 +30,7 @@ _CHOICES = {
     "schedule": ("auto", *NAMED),
     "split": ("auto", "uniform", "parameters"),
     "recompute": ("auto", "never", "always", "except_last", "offload"),
+    "offload": ("auto", *OFFLOADS),
     "batch_norm": ("microbatch", "deferred"),
     "launch": ("auto", "inline", "local", "torchrun", "ray"),
     "data": ("batch", "first", "replica", "ends"),
@@ -71,6 +72,7 @@ class Options:
     clip_norm: float | None
     ema: float | None
     recompute: str
+    offload: str
     memory_limit: Any
     batch_norm: str
     copy: bool
@@ -97,9 +99,11 @@ class Options:
     """Whether the user has chosen the number of microbatches."""
     sliced: frozenset[str] = frozenset()
     """The names of the parameters that tensor parallelism divides. Start-up fills this in, once the model is known."""
+    early_offload: str = "never"
+    """What `offload="auto"` means until costs have been measured. Start-up fills this in, from the weights' sizes."""
 
     def __post_init__(self) -> None:
-        checks = _wrong_sizes, _wrong_values, _conflicts, _grid_conflicts, _asynchronous_conflicts
+        checks = _wrong_sizes, _wrong_values, _conflicts, _grid_conflicts, _asynchronous_conflicts, _offload_conflicts
         if mistakes := [mistake for check in checks for mistake in check(self)]:
             raise ConfigError("\n".join(mistakes))
 
@@ -169,8 +173,23 @@ class Options:
         if self.asynchronous == "pipedream_2bw":  # a plan has only as many microbatches as the batch it was made with
             update_every = Stream.of(self.asynchronous, self.ranks, microbatches, update_every).every
         return Request(
-            self.ranks, microbatches, schedule, split, recompute, lean=lean, grid=self.grid(), update_every=update_every
+            self.ranks,
+            microbatches,
+            schedule,
+            split,
+            recompute,
+            lean=lean,
+            grid=self.grid(),
+            update_every=update_every,
+            offloads=self.offloads(),
+            is_offload_given=self.offload != "auto",
         )
+
+    def offloads(self) -> tuple[str, ...]:
+        """Return the values that a plan's `offload` may have: the given one, or all that the other options allow."""
+        if self.offload != "auto":
+            return (self.offload,)
+        return tuple(offload for offload in OFFLOADS if not _offload_obstacle(self, offload))
 
     def limits(self) -> tuple[int, ...] | None:
         """Return each rank's `memory_limit` in bytes, with 0 for one that cannot be parsed, or None without a limit."""
@@ -182,7 +201,7 @@ class Options:
     def summary(self) -> dict[str, str]:
         """Return, as text, the options that all processes of a job must agree on."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        del values["seed"], values["launch"], values["sliced"]
+        del values["seed"], values["launch"], values["sliced"], values["early_offload"]
         values["plan"] = f"checksum {zlib.crc32(self.plan.to_json().encode()):08x}" if self.plan else None
         return {name: "given" if name in _FUNCTIONS and value else repr(value) for name, value in values.items()}
 
@@ -245,7 +264,7 @@ def _plan_conflicts(options: Options, plan: Plan) -> Iterator[str]:
             f"The plan is for {plan.ranks} ranks and {plan.microbatches} microbatches, but there are {options.ranks} "
             f"ranks and {options.microbatches} microbatches. Match those, or leave plan= out, to plan anew."
         )
-    for name in ("schedule", "split", "recompute"):
+    for name in ("schedule", "split", "recompute", "offload"):
         if getattr(options, name) != "auto":
             yield f"The plan has settled the {name} already. Leave out {name}= or plan=."
     needs = [memory.total for memory in plan.predicted.memory] if plan.predicted else []
@@ -312,6 +331,25 @@ def _asynchronous_conflicts(options: Options) -> Iterator[str]:
             yield f"The asynchronous schedule {name} does not go with {what}. Leave that out, or use another schedule."
     if name and options.optimizer is None:
         yield f"{name} updates the weights as it goes. Add optimizer={_FUNCTIONS['optimizer']}."
+
+
+def _offload_conflicts(options: Options) -> Iterator[str]:
+    offload = options.plan.offload if options.plan else options.offload
+    if obstacle := _offload_obstacle(options, offload):
+        yield f"offload={offload!r} does not go with {obstacle}. Leave one of them out."
+
+
+def _offload_obstacle(options: Options, offload: str) -> str:
+    """Return the option that rules out this value of `offload`, with the reason, or "" if there is none."""
+    if offload in OFFLOADS[1:] and options.asynchronous:
+        return f"{options.asynchronous}, which updates the weights between microbatches"
+    if offload not in ("frozen", "all"):
+        return ""
+    if options.cuda_graphs:
+        return "cuda_graphs, whose weights must stay in place"
+    if options.grid().shard == "parameters":
+        return 'shard="parameters", which divides the frozen weights among the replicas'
+    return "" if options.copy else "copy=False, which leaves the weights in the caller's model"
 
 
 def _is_count(value: object) -> bool:

@@ -134,7 +134,7 @@ def all_gather(
         dtype = wholes[names[0]].dtype
         rows = _as_rows({name: wholes[name] for name in names}, divisions)
         if rows is not None:
-            row = shards[names[0]].to(dtype).reshape(-1)
+            row = shards[names[0]].to(rows.device, dtype).reshape(-1)
         else:
             rows = _empty_rows(names, divisions, dtype, device)
             row = rows[group.rank]
@@ -147,9 +147,15 @@ def all_gather(
 
 
 def one_at_a_time(group: Collectives, tensors: Named, device: torch.device, start: Callable[[Named], Pending]) -> None:
-    """Start a collective and wait for it, bucket by bucket, so that only one bucket's copy takes memory."""
+    """Start a collective and wait for it, bucket by bucket, so that only one bucket's copy takes memory.
+
+    A tensor that has been offloaded to host memory takes part through a copy on the device.
+    """
     for names in _buckets(specs_of(tensors), group.size, device):
-        start({name: tensors[name] for name in names})()
+        offloaded = {name: tensors[name].to(device) for name in names if tensors[name].device.type != device.type}
+        start({name: tensors[name] for name in names} | offloaded)()
+        for name in list(offloaded):
+            tensors[name].copy_(offloaded.pop(name))
 
 
 def _buckets(

@@ -18,7 +18,8 @@ from torch import Tensor, nn
 
 from stagewise import private
 from stagewise.model.state import absent
-from stagewise.model.state.gradients import accumulate, keep_wide, laid_out_like
+from stagewise.model.state.gradients import accumulate, keep_wide, laid_out_like, set_data
+from stagewise.model.state.offloaded import OffloadedWeights
 from stagewise.model.state.tensors import Tensors
 from stagewise.parallel.context import ParallelContext
 from stagewise.parallel.group import Group
@@ -72,6 +73,7 @@ class ParameterPlacement:
         """Those of the `local` tensors that this worker's optimizer updates."""
         self.ties: dict[tuple[int, ...], list[str]] = {}
         """The names of this rank's tied weights, by their holders."""
+        self.offloaded = OffloadedWeights(tensors.parameters, context.device)
 
     def holders_under(self, plan: Plan) -> Holders:
         """Return the holders that the plan calls for. A tensor that no stage uses stays with its first holder."""
@@ -184,7 +186,14 @@ class ParameterPlacement:
         """Under ZeRO-1 and ZeRO-2, give each shard its parameter's present values. Mostly it is a view of them."""
         if self.shard != "parameters":
             for name, division in self.divisions.items():
-                self.local[name].data = division.view(self.parameters[name].data, self._context.dp_rank).contiguous()
+                set_data(
+                    self.local[name], division.view(self.parameters[name].data, self._context.dp_rank).contiguous()
+                )
+
+    def settle_offloaded(self) -> None:
+        """Put each weight in host memory or on the device, as the plan and its `requires_grad` now say."""
+        if self.offloaded.settle(self.local):
+            self.refresh_shards()
 
     def release_gathered(self, name: str) -> None:
         """Free a weight that ZeRO-3 has gathered. The model may have written to its `.data`, so its shard is kept."""
@@ -284,10 +293,10 @@ class ParameterPlacement:
         data = self.tensor_parallel.shard_of(name, data)
         if (
             absent.is_absent(tensor)
-            or (tensor.device, tensor.shape) != (self._context.device, data.shape)
+            or (tensor.device, tensor.shape) != (self.offloaded.device_for(tensor), data.shape)
             or data.is_sparse
         ):
-            absent.fill(tensor, data.to(self._context.device, tensor.dtype))
+            absent.fill(tensor, self.offloaded.placed(tensor, data))
         else:
             tensor.data.copy_(data)
 
@@ -298,6 +307,7 @@ class ParameterPlacement:
         then, under ZeRO, between replicas.
         """
         holders, owners = self.holders_under(plan), self.owners_under(plan)
+        self.offloaded.enabled = plan.offloads_frozen
         old_replicas = {name: self._replicas_storing(name, self.owners) for name in holders}
         old_holders = {name: self.holders[name] for name in self.holders if self._context.dp_rank in old_replicas[name]}
         self._move_within(self._context.pp_group, old_holders, holders, state)
@@ -306,19 +316,21 @@ class ParameterPlacement:
             after = {name: self._replicas_storing(name, owners) for name in before}
             self._move_within(self._context.dp_group, before, after, state)
         self.assign(holders, owners)
+        self.settle_offloaded()
         self._context.connect_ties(self.ties)
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
-        """Make any use of another rank's tensor raise within the block, as it does for an emptied tensor.
+        """Make any use of another rank's tensor, or of one in host memory, raise as it does for an emptied tensor.
 
-        This matters only with `in_place`: there the tensors that other ranks train keep their data, which is stale.
+        With `in_place`, the tensors that other ranks train keep their data outside the block, although it is stale.
         """
         stale = self.holders.keys() - self.held if self.in_place and not self.one_model else ()
         for name in stale:
             absent.guard(self.tensors[name], name)
         try:
-            yield
+            with self.offloaded.away():
+                yield
         finally:
             for name in stale:
                 absent.unguard(self.tensors[name])
@@ -346,8 +358,11 @@ class ParameterPlacement:
                     group.send_object(target, [tensor.data, tensor.requires_grad, grad, entry])
                 elif group.rank == target:
                     data, requires_grad, grad, entry = group.recv_object(source)
+                    tensor.requires_grad = requires_grad
                     self.store(name, data)
-                    tensor.requires_grad, tensor.grad = requires_grad, grad
+                    if grad is not None:  # a frozen weight with a gradient is not offloaded
+                        tensor.data = tensor.data.to(grad.device)
+                    tensor.grad = grad
                     if entry is not None:
                         state[tensor] = entry
             if group.rank != first:

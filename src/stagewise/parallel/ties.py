@@ -70,7 +70,7 @@ def align(placement: ParameterPlacement, context: ParallelContext, names: Collec
     names = {name for name in names if name in placement.memory_orders or name not in dense}
     for name in names.intersection(dense, placement.held):
         if absent.is_absent(parameter := placement.parameters[name]):
-            absent.fill(parameter, placement.empty_whole(name, parameter.dtype))
+            absent.fill(parameter, placement.offloaded.placed(parameter, placement.empty_whole(name, parameter.dtype)))
     stored = [name for name in placement.held if name in names]
     _spread_sharded(placement, context, names)
     if context.dp_size > 1:

@@ -9,10 +9,13 @@ SINCE_VERSION_2 = {"version": 2}
 SINCE_VERSION_3 = {"version": 3}
 SINCE_VERSION_4 = {"version": 4}
 SINCE_VERSION_5 = {"version": 5}
+SINCE_VERSION_6 = {"version": 6}
 
 SHARDS = ("optimizer", "gradients", "parameters")
 """The values of `shard`, which correspond to ZeRO stages 1, 2 and 3."""
 PRECISIONS = ("bf16", "fp16")
+OFFLOADS = ("never", "optimizer", "frozen", "all")
+"""The values of a plan's `offload`, which say what waits in host memory."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Cut a resharding plan's stages into parts, which run as stages of their own.
+"""Cut the stages of a plan that reshards or offloads its weights into parts, which run as stages of their own.
 
 Weights are gathered, and gradients reduced, only between actions. For less than a whole stage's to be held at once,
 each action must therefore become several. If stage 0 has two parts and stage 1 has one:

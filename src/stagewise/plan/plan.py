@@ -39,6 +39,8 @@ class Plan(PlanSpec, Stored, Pictured):
         update_every: For an asynchronous schedule, the microbatches between updates, or None for its default.
         reshard: Under ZeRO-2 and ZeRO-3, 0 keeps gradients and weights whole for the step, so that they travel once.
             Any other number cuts each stage into at most that many parts, which are whole only while they run.
+            Offloaded frozen weights come to the device in those parts too, and with 0 a stage at a time.
+        offload: What waits in host memory: "never", "optimizer", "frozen" or "all".
 
     Example:
         >>> pipe.plan.save("plan.json")

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from stagewise.plan.actions import Action, Edge, Orders
 from stagewise.plan.costs.machine import Machine
 from stagewise.plan.costs.tensor_parallel import per_tp_rank
-from stagewise.plan.grid import SINCE_VERSION_2, SINCE_VERSION_4, Grid, owners
+from stagewise.plan.grid import SINCE_VERSION_2, SINCE_VERSION_4, SINCE_VERSION_6, Grid, owners
 from stagewise.plan.named import NAMED
 from stagewise.plan.programs.collectives import WeightGroups
 from stagewise.plan.programs.streams import ASYNCHRONOUS, Stream
@@ -37,6 +37,7 @@ class PlanSpec:
     grid: Grid = field(default=Grid(), metadata=SINCE_VERSION_2)
     update_every: int | None = field(default=None, metadata=SINCE_VERSION_2)
     reshard: int = field(default=16, metadata=SINCE_VERSION_4)
+    offload: str = field(default="never", metadata=SINCE_VERSION_6)
 
     def __post_init__(self) -> None:
         if self.tuned is not None:  # Equal orders must compare equal, whether they came as lists or as tuples.
@@ -129,17 +130,28 @@ class PlanSpec:
         """Whether ZeRO holds gradients, and under ZeRO-3 weights, whole only while their part of a stage runs."""
         return self.reshard > 0 and self.grid.shards_gradients
 
+    @property
+    def offloads_optimizer(self) -> bool:
+        """Whether the optimizer's state and the masters live and step in host memory."""
+        return self.offload in ("optimizer", "all")
+
+    @property
+    def offloads_frozen(self) -> bool:
+        """Whether frozen weights wait in host memory, and are on the device only while their part of a stage runs."""
+        return self.offload in ("frozen", "all")
+
     @functools.cached_property
     def parts(self) -> list[list[range]]:
-        """For each stage, the positions of the units of each part that it is resharded in, or else of all its units."""
-        return [_parts(self.units, stage, self.reshard) if self.reshards else [stage] for stage in self.stages]
+        """For each stage, the positions of the units of each part whose weights come and go together."""
+        is_cut = self.reshards or (self.offloads_frozen and self.reshard > 0)
+        return [_parts(self.units, stage, self.reshard) if is_cut else [stage] for stage in self.stages]
 
     @functools.cached_property
     def weight_groups(self) -> WeightGroups:
         """The groups of parameters that are gathered and reduced together."""
         names = (name for name, size in tensors_of(self.units).items() if size.parameters)
         holders = {self.users[name]: self.holders[name] for name in names}
-        return WeightGroups(holders, self.grid.replicas, self.grid.shard, self.reshards)
+        return WeightGroups(holders, self.grid.replicas, self.grid.shard, self.reshards, self.offloads_frozen)
 
     @property
     def holds_activations(self) -> bool:

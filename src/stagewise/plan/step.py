@@ -38,6 +38,8 @@ class Step:
     """Each rank's spans in order, timed in seconds from the start of the call."""
     memory: list[Memory]
     """Each rank's peak memory."""
+    host_memory: tuple[int, ...] = ()
+    """The peak bytes that each rank offloads from its GPU to host memory. A measured step has no such figures."""
 
     @property
     def seconds(self) -> float:

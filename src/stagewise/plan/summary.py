@@ -31,6 +31,14 @@ def plan_sheet(plan: PlanSpec, predicted: Step | None, measured: Step | None = N
     if plan.reshards:
         parts = counted(max(map(len, plan.parts)), "part")
         facts.append(f"To save memory, a stage runs in up to {parts}, and each is resharded after its actions.")
+    if plan.offloads_frozen:
+        parts = counted(max(map(len, plan.parts)), "part")
+        facts.append(f"Frozen weights wait in host memory. A stage runs in up to {parts}, whose weights come ahead.")
+    if plan.offloads_optimizer:
+        facts.append("The optimizer's state and any master weights live and step in host memory.")
+    if predicted and any(predicted.host_memory):
+        total = sum(predicted.host_memory) * plan.grid.replicas * plan.grid.slices
+        facts.append(f"Offloading takes {show_bytes(total)} of host memory, for all workers together.")
     if plan.stream:
         facts.append(stream_fact(plan.stream))
     if assumed:

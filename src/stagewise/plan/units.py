@@ -53,6 +53,15 @@ class Size(NamedTuple):
         """Whether this is a trained 16-bit parameter, whose gradient, and any master, has twice its bytes."""
         return self.trained and self.bytes == 2 * self.parameters
 
+    @property
+    def is_frozen(self) -> bool:
+        """Whether this is a parameter that is not trained."""
+        return self.parameters > 0 and not self.trained
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.is_frozen and self.bytes < 2 * self.parameters
+
 
 class Value(NamedTuple):
     """A value that the unit at position `source` produces and a later unit reads. Its return value has no name."""

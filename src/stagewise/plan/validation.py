@@ -6,7 +6,7 @@ from collections import Counter
 from stagewise.errors import ConfigError, listing, unknown
 from stagewise.plan.actions import Orders, ranks_of
 from stagewise.plan.forecast import Forecast
-from stagewise.plan.grid import PRECISIONS, SHARDS
+from stagewise.plan.grid import OFFLOADS, PRECISIONS, SHARDS
 from stagewise.plan.named import NAMED
 from stagewise.plan.schedule import work_faults
 from stagewise.plan.spec import PlanSpec
@@ -112,6 +112,11 @@ def _check_hardware(plan: PlanSpec) -> None:
                     f"machine.{name} is [{listing(figures)}], "
                     f"but needs a number above 0 for each of {plan.ranks} ranks."
                 )
+        if len(machine.host_limits) not in (0, plan.ranks):
+            raise ConfigError(
+                f"machine.host_limits is [{listing(machine.host_limits)}], "
+                f"but needs a number for each of {plan.ranks} ranks, or none."
+            )
         if not machine.link:
             raise ConfigError("machine.link is 0, but must be more.")
     for name, count in {"replicas": plan.grid.replicas, "slices": plan.grid.slices}.items():
@@ -120,3 +125,5 @@ def _check_hardware(plan: PlanSpec) -> None:
     for name, value, allowed in ("shard", plan.grid.shard, SHARDS), ("precision", plan.grid.precision, PRECISIONS):
         if value is not None and value not in allowed:
             raise ConfigError(unknown(f"grid.{name}", value[:60], allowed))
+    if plan.offload not in OFFLOADS:
+        raise ConfigError(unknown("offload", plan.offload[:60], OFFLOADS))

@@ -68,6 +68,7 @@ class RankState:
         with self.undivided(), self.following.external_changes():
             self.model.param_placement.move(plan, self._optimizer_state())
             self._narrow()
+            self._place_optimizer(plan)
         state_checks = functools.partial(StateChecks, self.model, replica_buffers=self._replica_buffers)
         self.partition = Partition(self.model, plan, state_checks, self._compiler, seeds_python_rng)
         indices = [stage.index for stage in self.partition.stages]
@@ -79,6 +80,7 @@ class RankState:
         if self.options.copy or self.training.optimization:  # otherwise the caller's optimizer reads `.grad`
             gradients.keep_wide(self.model.tensors.parameters.values())
         self._narrow()
+        self._place_optimizer(self.plan)
         self._divide()
 
     @contextlib.contextmanager
@@ -117,6 +119,10 @@ class RankState:
                 groups.merge(edits[index], [worker[index] for worker in everyones])
             optimization.narrow({placement.parameters[name]: part for name, part in placement.updated.items()})
 
+    def _place_optimizer(self, plan: Plan) -> None:
+        if self.training.optimization:
+            self.training.optimization.set_offloaded(plan.offloads_optimizer)
+
     def _optimizer_state(self) -> MutableMapping[Tensor, Any]:
         return self.training.optimization.state() if self.training.optimization else {}
 
@@ -132,11 +138,15 @@ class RankState:
         key = self.options.seed, self.training.calls, dp_rank
         return RngKey(key, self.context.device, self.partition.seeds_python_rng)
 
-    def held_bytes(self) -> int:
-        """Return the bytes that this worker's weights, buffers, gradients and optimizer state take at present."""
+    def held_bytes(self, with_offloaded: bool = False) -> int:
+        """Return the bytes that this worker's weights, buffers, gradients and optimizer state take on its device.
+
+        `with_offloaded` adds what a backup of the optimizer's step would copy from host memory.
+        """
         placement = self.model.param_placement
         pending = [tensor.grad for tensor in placement.local.values()]
-        return bytes_in([placement.stored(), pending, list(self._optimizer_state().values())])
+        state, device = list(self._optimizer_state().values()), self.context.device
+        return bytes_in([placement.stored(), pending], device) + bytes_in(state, None if with_offloaded else device)
 
     def modules(self) -> nn.ModuleDict:
         """Return this rank's modules, and the tensors that it holds outside them, under the unsplit model's names."""

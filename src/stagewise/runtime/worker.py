@@ -113,7 +113,7 @@ class Worker:
         rank, options = self._rank, self._rank.options
         with self.context.activity.long_timeout():
             if options.optimizer is not None:
-                build = functools.partial(Optimization, options, self._model.tensors.parameters)
+                build = functools.partial(Optimization, options, self._model.tensors.parameters, self.context.device)
                 self._training.optimization = self.context.run_on_all("optimizer=", build)
                 optimizer_trial.check(rank)
             rank.begin_training()

@@ -130,6 +130,17 @@ def host_buffer(size: int, device: torch.device) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
 
 
+def pinned(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return a dense tensor's values in host memory that `device` can read without the host waiting."""
+    if is_pinned(tensor, device):
+        return tensor
+    return torch.empty_like(tensor, device="cpu", pin_memory=device.type == "cuda").copy_(tensor)
+
+
+def is_pinned(tensor: Tensor, device: torch.device) -> bool:
+    return tensor.is_cpu and (device.type != "cuda" or not tensor.numel() or tensor.is_pinned())
+
+
 def staged(tensor: Tensor, device: torch.device) -> Tensor:
     """Return a dense tensor from which a copy to `device` can be made with `non_blocking=True`.
 

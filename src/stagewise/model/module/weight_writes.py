@@ -46,7 +46,7 @@ def check(function: Callable[..., Any], target: Any, shared: dict[Any, Any], blo
 
 
 def _memory(tensor: Tensor) -> int:
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and not (absent.is_absent(tensor) or tensor.is_sparse)
+    is_plain = type(tensor) in absent.PLAIN_CLASSES and not tensor.is_sparse
     return (is_plain and tensor.untyped_storage().data_ptr()) or id(tensor)
 
 

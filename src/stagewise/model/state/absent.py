@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from stagewise import private
 from stagewise.errors import PipelineError
@@ -45,6 +45,25 @@ _BOOKKEEPING = frozenset(
 _NAME = "_stagewise_absent"
 """The attribute that marks a tensor as absent, and holds its name."""
 _LOWERED = "_stagewise_lowered"
+DATA_USED = "_stagewise_data_used"
+
+
+class WatchedParameter(nn.Parameter):
+    """A parameter that notes any use of its `.data`, through which a write would not change its version counter."""
+
+    @property
+    def data(self) -> Tensor:
+        self.__dict__[DATA_USED] = True
+        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.__dict__[DATA_USED] = True
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
+
+PLAIN_CLASSES = (Tensor, nn.Parameter, WatchedParameter)
+"""The classes of the tensors that have their own data, and leave every operation to torch."""
 
 
 def placeholder(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str) -> Tensor:
@@ -63,13 +82,14 @@ def name_of(tensor: Tensor) -> str:
 
 
 def true_class(tensor: Tensor) -> type[Tensor]:
-    """Return the class that a tensor has when it is not guarded."""
-    return type(tensor).__base__ if is_absent(tensor) else type(tensor)  # type: ignore[return-value]
+    """Return the class that a tensor has when it is neither guarded nor watched."""
+    cls = type(tensor)
+    return cls.__base__ if is_absent(tensor) or cls is WatchedParameter else cls  # type: ignore[return-value]
 
 
 def attributes(tensor: Tensor) -> dict[str, Any]:
     """Return a tensor's Python attributes, without the mark of absence."""
-    return {key: value for key, value in tensor.__dict__.items() if key not in (_NAME, _LOWERED)}
+    return {key: value for key, value in tensor.__dict__.items() if key not in (_NAME, _LOWERED, DATA_USED)}
 
 
 def guard(tensor: Tensor, name: str) -> None:

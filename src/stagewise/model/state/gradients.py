@@ -42,6 +42,16 @@ def set_dtype(parameter: Tensor, dtype: torch.dtype | None) -> None:
             parameter.grad = gradient.to(dtype or gradient.dtype)
 
 
+def set_data(parameter: Tensor, data: Tensor) -> None:
+    """Assign to a parameter's `.data`. If that is on another device, the gradient moves there too."""
+    if parameter.grad is None or parameter.device == data.device:
+        parameter.data = data
+        return
+    gradient, parameter.grad = parameter.grad, None
+    parameter.data = data
+    parameter.grad = gradient.to(data.device)
+
+
 def keep_wide(parameters: Iterable[Tensor]) -> None:
     """Let the 16-bit ones among the parameters keep float32 gradients between passes."""
     for parameter in filter(is_narrow, parameters):

@@ -19,6 +19,8 @@ class StageActivations(NamedTuple):
     """The peak during an F or a BW."""
     split_peak: int
     """The peak during a B, in which the deferred bytes grow while the saved bytes shrink."""
+    part: "StageActivations | None" = None
+    """If the stage runs in parts, the most that any of them needs, since each is recomputed or offloaded by itself."""
 
     @classmethod
     def of(cls, units: Sequence[Unit], inputs: int) -> "StageActivations":
@@ -35,6 +37,23 @@ class StageActivations(NamedTuple):
         # The incoming gradient, which is as large as the last result, is held until the B ends.
         return cls(inputs, saved[-1], deferred[0], waiting, whole_peak, split_peak + footprints[-1].result)
 
+    def in_parts(self, parts: Sequence["StageActivations"]) -> "StageActivations":
+        """Return the figures for the stage when it runs as these parts, each of which keeps its own input."""
+        later = list(itertools.accumulate((part.deferred for part in reversed(parts)), initial=0))[-2::-1]
+        most = self._replace(
+            saved=max(part.saved for part in parts),
+            whole_peak=max(part.inputs + part.whole_peak for part in parts),
+            split_peak=max(part.inputs + part.split_peak + after for part, after in zip(parts, later, strict=True)),
+        )
+        inner = sum(part.inputs for part in parts[1:])
+        return self._replace(
+            inputs=self.inputs + inner,
+            saved=self.saved + inner,
+            whole_peak=self.whole_peak + inner,
+            split_peak=self.split_peak + inner,
+            part=most,
+        )
+
     def kept(self, mode: str, last: bool = False) -> int:
         """Return the bytes kept from F until B under a recomputation mode. `last` marks a batch's last microbatch."""
         if mode == "never" or (last and mode == "except_last"):
@@ -45,10 +64,12 @@ class StageActivations(NamedTuple):
         """Return the bytes that each kind of action adds to its rank: at its peak, and after it has ended."""
         kept = self.kept(mode, last)
         # Offloading has another microbatch's activations in transit, and recomputation a second copy of the inputs.
-        extra = {"never": 0, "offload": self.saved}.get(mode, self.inputs)
+        keeps_all = mode == "never" or (last and mode == "except_last")
+        at_once = self if keeps_all or self.part is None else self.part
+        extra = {"never": 0, "offload": at_once.saved}.get(mode, self.inputs)
         return {
-            "F": (extra + self.whole_peak, kept),
-            "BW": (extra + self.whole_peak - kept, -kept),
-            "B": (extra + self.split_peak - kept, self.deferred - kept),
+            "F": (extra + at_once.whole_peak, kept),
+            "BW": (extra + at_once.whole_peak - kept, -kept),
+            "B": (extra + at_once.split_peak - kept, self.deferred - kept),
             "W": (0, -self.deferred),
         }

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from stagewise.plan.actions import KINDS, Action, ranks_of
 from stagewise.plan.costs.activations import StageActivations
 from stagewise.plan.costs.machine import Machine
-from stagewise.plan.forecast.replicas import ReplicaCosts, ReplicaLink, Traffic, added
+from stagewise.plan.forecast.links import Links
+from stagewise.plan.forecast.offloading import OffloadCosts
+from stagewise.plan.forecast.replicas import ReplicaCosts, Traffic, added
 from stagewise.plan.programs.timeline import Timeline, simulate
 from stagewise.plan.spec import PlanSpec
 from stagewise.plan.step import Memory, Span, Step
@@ -69,6 +71,7 @@ class Forecast:
         self._stage_units = [plan.tp_units[stage.start : stage.stop] for stage in plan.stages]
         self._unit_costs = [total(unit.cost or _UNMEASURED for unit in units) for units in self._stage_units]
         self._replicas = ReplicaCosts(plan, self.machine)
+        self._offload = OffloadCosts(plan, self.machine, self._replicas)
         self._variances: dict[tuple[str, int], float] = {}
         self.cost = functools.cache(self._stage_cost)
         self._cached_peak = functools.cache(self._activation_peak)
@@ -122,12 +125,16 @@ class Forecast:
     @functools.cached_property
     def update_seconds(self) -> list[float]:
         """The time that each rank needs to update its weights, once the gradients are reduced over the replicas."""
-        update = self.machine.update
+        update = self._offload.update
         seconds = []
         for rank, speed in enumerate(self.machine.speeds):
             sizes = self._replicas.updated_bytes(rank)
             optimizer = sum(update.tensor_seconds + update.byte_seconds * size for size in sizes)
-            seconds.append(optimizer / speed + self._replicas.seconds(self._replicas.update_traffic(rank)))
+            if self._offload.moves_optimizer:
+                optimizer += self._offload.update_copy_seconds(rank)
+            else:
+                optimizer /= speed
+            seconds.append(optimizer + self._replicas.seconds(self._replicas.update_traffic(rank)))
         # A tied weight's gradients go to its first holder, and the new weight comes back.
         shards = self._plan.grid.replicas if self._plan.grid.shard and not self.machine.whole_owners else 1
         for name, (first, *copies) in self._plan.holders.items():
@@ -144,10 +151,10 @@ class Forecast:
         return added([*traffic, self._replicas.update_traffic(rank)])
 
     @functools.cached_property
-    def _links(self) -> list[ReplicaLink]:
-        if self._plan.grid.replicas == 1 or self._plan.stream:
+    def _links(self) -> list[Links]:
+        if self._plan.stream or (self._plan.grid.replicas == 1 and not self._offload.moves_frozen):
             return []
-        return [ReplicaLink(self._plan, self._replicas, *of_rank) for of_rank in enumerate(self._timed_orders)]
+        return [Links(self._plan, self._replicas, self._offload, *of_rank) for of_rank in enumerate(self._timed_orders)]
 
     @functools.cached_property
     def _timeline(self) -> Timeline:
@@ -176,10 +183,17 @@ class Forecast:
     @functools.cached_property
     def activations(self) -> list[StageActivations]:
         """Each stage's activation memory for one microbatch."""
-        activations = list(map(StageActivations.of, self._stage_units, self._input_bytes))
+        activations = []
         for stage, parts in enumerate(self._plan.parts):
-            if inner := sum(self._plan.units[part.start - 1].footprint.result for part in parts[1:]):
-                activations[stage] = activations[stage]._replace(inputs=self._input_bytes[stage] + inner)
+            units, first = self._stage_units[stage], parts[0].start
+            if self._offload.moves_frozen:
+                units = list(map(self._offload.with_kept_weights, units))
+            whole = StageActivations.of(units, self._input_bytes[stage])
+            if len(parts) > 1:
+                inputs = [whole.inputs, *(self._plan.units[part.start - 1].footprint.result for part in parts[1:])]
+                in_parts = (units[part.start - first : part.stop - first] for part in parts)
+                whole = whole.in_parts(list(map(StageActivations.of, in_parts, inputs)))
+            activations.append(whole)
         return activations
 
     @functools.cached_property
@@ -198,16 +212,19 @@ class Forecast:
     @functools.cached_property
     def lasting(self) -> list[Memory]:
         """The memory that each rank needs under any order of actions. `activations` holds the optimizer's workspace."""
-        update, replicas = self.machine.update, self._replicas
+        replicas, offload = self._replicas, self._offload
         memories = []
         for rank, stages in enumerate(self._plan.rank_stages):
             versions = self._plan.stream.copies(rank) * replicas.version_bytes(rank) if self._plan.stream else 0
+            optimizer = workspace = 0
+            if not offload.moves_optimizer:
+                optimizer, workspace = offload.optimizer_bytes(rank), replicas.workspace_bytes(rank, offload.update)
             memories.append(
                 Memory(
-                    weights=replicas.weight_bytes(rank) + versions,
+                    weights=replicas.weight_bytes(rank) + versions - offload.saved_weight_bytes(rank),
                     gradients=replicas.gradient_bytes(rank, self._memory_orders[rank]),
-                    optimizer=round(update.state * sum(replicas.updated_bytes(rank))) + replicas.master_bytes(rank),
-                    activations=max(replicas.workspace_bytes(rank), replicas.reduced_bytes(rank)),
+                    optimizer=optimizer,
+                    activations=max(workspace, replicas.reduced_bytes(rank)),
                     messages=_MESSAGES_IN_FLIGHT * sum(self._transfer_bytes[stage] for stage in stages),
                 )
             )
@@ -224,6 +241,24 @@ class Forecast:
         # The graphs keep their memory, with gradients of their own, while a batch of another shape runs eagerly.
         slots = sum(self._slot_bytes(rank, stage) for stage in captured)
         return lasting._replace(activations=peak + slots, gradients=2 * lasting.gradients)
+
+    def host_bytes(self, rank: int, modes: Sequence[str]) -> int:
+        """Return the most that one of the rank's workers offloads to host memory, under these recomputation modes."""
+        size = self._offload.host_bytes(rank)
+        for stage in self._plan.rank_stages[rank]:
+            if modes[stage] == "offload" and self.machine.host_link:
+                changes = ({"F": 1, "W": 0}.get(a.kind, -1) for a in self._memory_orders[rank] if a.stage == stage)
+                size += max(itertools.accumulate(changes), default=0) * self.activations[stage].saved
+        return size
+
+    def host_excess(self, rank: int, modes: Sequence[str]) -> int:
+        """Return the bytes by which a rank would exceed its share of host memory."""
+        limits = self.machine.host_limits
+        return max(0, self.host_bytes(rank, modes) - limits[rank]) if limits else 0
+
+    def rank_excess(self, rank: int, modes: Sequence[str]) -> int:
+        """Return the bytes by which a rank would exceed its limits on the device and on the host, added up."""
+        return max(0, self.memory(rank, modes).total - self.machine.limits[rank]) + self.host_excess(rank, modes)
 
     def _slot_bytes(self, rank: int, stage: int) -> int:
         """Return the memory of a stage's CUDA graphs. Each microbatch that is between F and W needs its own."""
@@ -259,10 +294,10 @@ class Forecast:
         """Each rank's peak memory."""
         return [self.memory(rank, self._plan.recompute) for rank in range(self._plan.ranks)]
 
-    @property
+    @functools.cached_property
     def excess(self) -> int:
         """The bytes by which the ranks exceed their memory limits, added up."""
-        return sum(max(0, peak.total - limit) for peak, limit in zip(self.memories, self.machine.limits, strict=True))
+        return sum(self.rank_excess(rank, self._plan.recompute) for rank in range(self._plan.ranks))
 
     @functools.cached_property
     def score(self) -> Score:
@@ -281,4 +316,5 @@ class Forecast:
             if end > start:
                 spans.append(Span(None, offset + start, offset + end))
             all_spans.append([*spans, Span(None, update_start, update_start + update)])
-        return Step(all_spans, self.memories)
+        host = [self.host_bytes(rank, self._plan.recompute) for rank in range(self._plan.ranks)]
+        return Step(all_spans, self.memories, tuple(host))

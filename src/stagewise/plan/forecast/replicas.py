@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from stagewise.plan.actions import Action
-from stagewise.plan.costs.machine import MASTER_CHUNK, Machine
+from stagewise.plan.costs.machine import MASTER_CHUNK, Machine, Update
 from stagewise.plan.programs.buckets import buckets
-from stagewise.plan.programs.collectives import Collective, Gather, Reduce, ReduceTied, Stages, collectives_between
+from stagewise.plan.programs.collectives import Collective, Gather, Reduce, ReduceTied, Stages
 from stagewise.plan.spec import PlanSpec
 from stagewise.plan.units import tensors_of
 
@@ -47,6 +47,10 @@ class ReplicaCosts:
         self._traffic: dict[tuple[Collective, int], Traffic] = {}
 
     # Memory
+
+    def held(self, rank: int) -> list[str]:
+        """Return the names of the rank's parameters and buffers."""
+        return self._held[rank]
 
     def weight_bytes(self, rank: int) -> int:
         """Return the peak bytes of weights and buffers, with autocast's 16-bit copies of the trained weights.
@@ -98,9 +102,9 @@ class ReplicaCosts:
             return 0
         return sum(self._shards(self._narrow(self._updated(rank)), self._wide))
 
-    def workspace_bytes(self, rank: int) -> int:
+    def workspace_bytes(self, rank: int, update: Update) -> int:
         """Return the temporary bytes of the optimizer's step, with those that its 16-bit weights add."""
-        update, updated = self._machine.update, self.updated_bytes(rank) or [0]
+        updated = self.updated_bytes(rank) or [0]
         scratch = round(update.scratch * (sum(updated) if update.together else max(updated)))
         narrow = self._shards(self._narrow(self._updated(rank)), self._plain)
         if not (narrow and any(update)):
@@ -108,6 +112,10 @@ class ReplicaCosts:
         if self._grid.precision:
             return max(scratch, _COMPARISON_BYTES * min(max(narrow) // 2, MASTER_CHUNK))
         return scratch + sum(narrow)  # the optimizer gets the gradients in 16 bits
+
+    def updated_gradient_bytes(self, rank: int) -> int:
+        """Return the bytes of the gradients that the rank's optimizer reads."""
+        return sum(self._shards(self._updated(rank), self._wide))
 
     def version_bytes(self, rank: int) -> int:
         """Return the bytes of a version of the weights that an asynchronous schedule stashes or predicts."""
@@ -136,7 +144,7 @@ class ReplicaCosts:
         return self._machine.collective_seconds(traffic.calls, traffic.hops) + traffic.bytes / link
 
     def _traffic_of(self, collective: Collective, rank: int) -> Traffic:
-        if isinstance(collective, Gather):
+        if isinstance(collective, Gather) and self._shard == "parameters":
             sizes = {name: self.sizes[name] for name in self._groups[collective.stages]}
             if self._grid.precision:
                 return self._ring({name: min(size.bytes, 2 * size.parameters) for name, size in sizes.items()})
@@ -179,8 +187,10 @@ class ReplicaCosts:
 
         With resharding, they are those of the part of a stage that runs, and of one that is under way on the link.
         """
-        if not self._plan.reshards:
-            return self._bytes(names, sizes)
+        return self.in_two_parts(rank, names, sizes) if self._plan.reshards else self._bytes(names, sizes)
+
+    def in_two_parts(self, rank: int, names: Sequence[str], sizes: _Bytes | None = None) -> int:
+        """Return the most bytes of these tensors that any two parts of the rank's stages use."""
         plan, counted = self._plan, set(names)
         parts = (
             plan.tp_units[part.start : part.stop] for stage in plan.rank_stages[rank] for part in plan.parts[stage]
@@ -213,35 +223,3 @@ class ReplicaCosts:
 
     def _trained(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if self.sizes[name].trained]
-
-
-class ReplicaLink:
-    """Times one rank's collectives with its replicas, which run one after the other, beside the rank's actions.
-
-    Through a CPU's shared memory, they take the rank's own time instead, since its own core does the copying.
-    """
-
-    def __init__(self, plan: PlanSpec, costs: ReplicaCosts, rank: int, order: Sequence[Action]) -> None:
-        self._costs, self._rank, self._order, self._reshards = costs, rank, order, plan.reshards
-        self._overlaps = bool(plan.machine and (plan.machine.host_link or plan.machine.replica_link))
-        in_parts = any(len(plan.parts[stage]) > 1 for stage in plan.rank_stages[rank])
-        self.collectives = collectives_between(order, rank, plan.weight_groups, in_parts)
-        self._gathered_at: dict[int, float] = {}
-        self._reduced_at = self.free_at = 0.0
-
-    def start(self, position: int, clock: float) -> float:
-        """Start the collectives before an action at the time `clock`, and return when that action may begin."""
-        for collective in self.collectives[position]:
-            if isinstance(collective, Reduce) and self._reshards:
-                clock = max(clock, self._reduced_at)
-            traffic = self._costs.traffic(collective, self._rank)
-            if traffic.calls:
-                self.free_at = max(self.free_at, clock) + self._costs.seconds(traffic)
-            if isinstance(collective, Gather):
-                self._gathered_at.update(dict.fromkeys(collective.stages, self.free_at))
-            elif isinstance(collective, Reduce):
-                self._reduced_at = self.free_at
-        if position == len(self._order) or not self._overlaps:
-            return max(clock, self.free_at)
-        kind, stage, _ = self._order[position]
-        return clock if kind == "W" else max(clock, self._gathered_at.get(stage, 0.0))

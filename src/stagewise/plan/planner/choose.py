@@ -9,6 +9,7 @@ import dataclasses
 import itertools
 import logging
 import math
+import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from stagewise.errors import ConfigError
@@ -22,7 +23,7 @@ from stagewise.plan.planner.spreading import with_an_end_spread, with_heaviest_s
 from stagewise.plan.planner.tuning import step_lower_bound, tuned
 from stagewise.plan.programs.timeline import makespan, simulate
 from stagewise.plan.search import QUICK
-from stagewise.plan.units import Unit, unit_seconds
+from stagewise.plan.units import Unit, tensors_of, unit_seconds
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ _SPREAD_GAIN = 0.98  # A plan with a spread stage, which copies weights, must cu
 _SPREAD_MIN_STEP = 0.05  # In a step of fewer seconds, the executor's overheads swamp the gain from spreading.
 _PROMISING = 4  # This many partitions get a closer look.
 _NEAR = 1.08  # A step within this factor of the best is close to it.
+_HOPELESS = 1.5  # Cuts change the bytes that all ranks store by less than this factor, through tied weights.
 
 
 def best_plan(variants: Mapping[int, Sequence[Unit]], request: Request, machine: Machine) -> Plan:
@@ -40,6 +42,36 @@ def best_plan(variants: Mapping[int, Sequence[Unit]], request: Request, machine:
 
     `variants` maps each count of microbatches that may be chosen to the units with their costs at that count.
     """
+    plan = _search(variants, request, machine)
+    for offload in request.offloads[1:]:
+        if _may_gain(plan, offload):
+            other = _search(variants, dataclasses.replace(request, offloads=(offload,)), machine)
+            if other.forecast.score < plan.forecast.score._replace(seconds=_GAIN * plan.forecast.score.seconds):
+                plan = other
+    if plan.forecast.excess:
+        raise out_of_memory_error(plan, request)
+    _log(logging.INFO, "Chose", plan, plan.reason)
+    return plan
+
+
+def _may_gain(plan: Plan, offload: str) -> bool:
+    """Tell whether a search with this `offload` could beat the best plan so far. It is tried only to fit in memory."""
+    machine, other = plan.forecast.machine, dataclasses.replace(plan, offload=offload)
+    is_squeezed = plan.forecast.excess or plan.offload != "never" or plan.reshards or set(plan.recompute) != {"never"}
+    if not (machine.host_link and is_squeezed):
+        return False
+    sizes = tensors_of(plan.units).values()
+    if other.offloads_frozen and not any(size.is_frozen for size in sizes):
+        return False
+    if other.offloads_optimizer and not (machine.host_update and any(size.trained for size in sizes)):
+        return False
+    busy = sum(unit_seconds(plan.tp_units)) * plan.microbatches / sum(machine.speeds)
+    return busy + statistics.mean(other.forecast.update_seconds) < _GAIN * plan.forecast.score.seconds
+
+
+def _search(variants: Mapping[int, Sequence[Unit]], request: Request, machine: Machine) -> Plan:
+    """Return the fastest plan with the request's first `offload`, or else the one that comes nearest to fitting."""
+    may_offload = len(request.offloads) > 1 and machine.host_link > 0
     searches: list[_Search] = []
     for count in sorted(variants, reverse=True):  # The most microbatches usually win, and so rule out the others.
         search = _Search(variants[count], dataclasses.replace(request, microbatches=count), machine)
@@ -47,7 +79,7 @@ def best_plan(variants: Mapping[int, Sequence[Unit]], request: Request, machine:
         search.partition(search.budget // len(variants), _fastest(searches))
         if search.score.seconds > _NEAR * _fastest(searches):  # With still fewer, the bubble only grows.
             break
-    if all(search.score.excess for search in searches):
+    if all(search.score.excess for search in searches) and not (may_offload and _is_hopeless(searches[0].best)):
         logger.debug("No plan fits in memory so far, so the planner tries more partitions before it refuses.")
         for search in searches:
             search.partition(_MAX_BUDGET // 4 // len(searches), math.inf)
@@ -56,12 +88,15 @@ def best_plan(variants: Mapping[int, Sequence[Unit]], request: Request, machine:
         if request.schedule == "auto" and sum(s.spent for s in searches) <= _MAX_BUDGET // 2:
             search.reorder(_fastest(searches))
     winner = min(searches, key=lambda search: search.score)
-    if winner.score.excess:
-        raise out_of_memory_error(winner.best, request)
     plan = winner.best
     reason = " ".join(filter(None, [plan.reason, *_reasons(plan, winner, searches)]))
-    _log(logging.INFO, "Chose", plan, reason)
     return dataclasses.replace(plan, reason=reason)
+
+
+def _is_hopeless(plan: Plan) -> bool:
+    """Tell whether weights, gradients and optimizer state alone are so far over all limits that no cut can help."""
+    lasting = sum(memory.weights + memory.gradients + memory.optimizer for memory in plan.forecast.lasting)
+    return lasting > _HOPELESS * sum(plan.forecast.machine.limits)
 
 
 def best_plan_for_whole_loss(variants: Mapping[int, Sequence[Unit]], request: Request, machine: Machine) -> Plan:
@@ -172,13 +207,14 @@ class _Search:
 def _log(level: int, verb: str, plan: Plan, reason: str = "") -> None:
     logger.log(
         level,
-        "%s %s%s with %s microbatches, split=%s and recompute=%s: %s. %s",
+        "%s %s%s with %s microbatches, split=%s, recompute=%s and offload=%s: %s. %s",
         verb,
         plan.schedule if isinstance(plan.schedule, str) else "the given schedule",
         " (reordered)" if plan.tuned else "",
         plan.microbatches,
         plan.split,
         plan.recompute,
+        plan.offload,
         plan.forecast.score,
         reason,
     )

@@ -16,8 +16,11 @@ from stagewise.plan.units import Unit, parameters, unit_seconds
 
 # The simplest come first. GPipe is left out, since zb_h2 absorbs jitter as well and holds less.
 _AUTO = ("1f1b", "zb_h1", "zb_v", "dualpipe_v", "interleaved_zb", "interleaved", "zb_h2", "v_half", "v_min")
-_AUTO_WITH_REPLICAS = (*_AUTO, "breadth_first")  # its later stages finish early, which hides their reduction
+# Under breadth_first, later stages finish early, which hides their reduction, and weights come once for many actions.
+_AUTO_IF_WEIGHTS_MOVE = (*_AUTO, "breadth_first")
 _MORE_LAPS = (3, 4, 6, 8)
+MOST_PARTS = 128
+"""The most parts that a stage is cut into, for resharding or offloading."""
 
 _Choice = tuple[str | Schedule, Sequence[int]]
 """A schedule with its placement."""
@@ -40,6 +43,9 @@ class Request:
     update_every: int | None = None
     spreads: bool = True
     """Whether several ranks may share a stage's microbatches."""
+    offloads: tuple[str, ...] = ("never",)
+    """The values of `offload` that the plan may have. Layouts get the first."""
+    is_offload_given: bool = False
 
 
 def layouts(units: Sequence[Unit], request: Request) -> list[Plan]:
@@ -50,7 +56,8 @@ def layouts(units: Sequence[Unit], request: Request) -> list[Plan]:
     if isinstance(request.schedule, Schedule):
         choices: list[_Choice] = [(request.schedule, request.schedule.placement)]
     else:
-        candidates = _AUTO_WITH_REPLICAS if request.grid.replicas > 1 else _AUTO
+        moves_weights = request.grid.replicas > 1 or request.offloads[0] in ("frozen", "all")
+        candidates = _AUTO_IF_WEIGHTS_MOVE if moves_weights else _AUTO
         names = candidates if request.schedule == "auto" else [request.schedule]
         choices = [(name, NAMED[name].place(request.ranks)) for name in names]
     if any(unit.rank is not None for unit in units):
@@ -114,7 +121,7 @@ def _plan(units: Sequence[Unit], request: Request, choice: _Choice, cuts: Cuts, 
         if units[cut].joined:
             raise ConfigError(f"A stage cannot begin at {units[cut].name}: {units[cut].joined}")
     schedule, placement = choice
-    return Plan(
+    plan = Plan(
         units=tuple(units),
         split=split_of(cuts, len(units)),
         placement=tuple(placement),
@@ -124,7 +131,9 @@ def _plan(units: Sequence[Unit], request: Request, choice: _Choice, cuts: Cuts, 
         reason=reason,
         grid=request.grid,
         update_every=request.update_every,
+        offload=request.offloads[0],
     )
+    return dataclasses.replace(plan, reshard=MOST_PARTS) if plan.offloads_frozen else plan
 
 
 def _split_by_hand(

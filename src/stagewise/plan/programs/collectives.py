@@ -30,7 +30,7 @@ class _OfGroup:
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Gather(_OfGroup):
-    """Start to all-gather a group's weights from the replicas. The first action that uses them waits for that."""
+    """Start to bring a group's weights from the replicas or from host memory. Their first action waits for that."""
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -65,10 +65,12 @@ class WeightGroups(NamedTuple):
     shard: str | None = None
     reshards: bool = False
     """Whether weights and gradients are whole only while their stage runs, and not for the whole step."""
+    offloaded: bool = False
+    """Whether frozen weights are on the device only while their stage runs."""
 
     def gathered(self) -> list[Stages]:
         """Return the groups that an action can use only between a `Gather` and a `Release`."""
-        return list(self.holders) if self.replicas > 1 and self.shard == "parameters" else []
+        return list(self.holders) if self.offloaded or (self.replicas > 1 and self.shard == "parameters") else []
 
     def reduced(self) -> list[Stages]:
         """Return the groups that need a `Reduce`.
@@ -100,17 +102,19 @@ def collectives_between(
         if kind[-1] == "W":
             adding.setdefault(stage, []).append(position)
 
-    def runs(positions: dict[int, list[int]], group: Stages, follows: dict[int, int]) -> list[list[int]]:
-        """Divide the positions of a group's actions into runs. One goes on if `follows` reaches the next position."""
+    def runs(positions: dict[int, list[int]], group: Stages, follows: dict[int, int] | None) -> list[list[int]]:
+        """Divide the positions of a group's actions into runs. One ends if `follows` does not reach the next one."""
         found: list[list[int]] = []
         for position in sorted(itertools.chain(*(positions.get(stage, ()) for stage in group))):
-            if not found or (groups.reshards and (in_parts or position > follows[found[-1][-1]])):
+            if not found or (follows is not None and (in_parts or position > follows[found[-1][-1]])):
                 found.append([])
             found[-1].append(position)
         return found
 
     # Weights are gathered one action ahead, so to release them for a single action would free nothing.
-    next_but_one = {position: position + 2 for position in range(len(order))}
+    next_but_one: dict[int, int] | None = {position: position + 2 for position in range(len(order))}
+    if not (groups.reshards or groups.offloaded):
+        next_but_one = None
     stays = sorted((run[0], run[-1], group) for group in groups.gathered() for run in runs(using, group, next_but_one))
     for _, last, group in stays:
         between[last + 1].append(Release(group))
@@ -118,7 +122,7 @@ def collectives_between(
         between[max(first - 1, 0)].append(Gather(group))
     next_adding = dict(itertools.pairwise(sorted(itertools.chain(*adding.values()))))
     for group in groups.reduced():
-        for run in runs(adding, group, next_adding):
+        for run in runs(adding, group, next_adding if groups.reshards else None):
             between[run[-1] + 1].append(Reduce(group))
     if any(action.kind != "F" for action in order):
         between[-1] += [ReduceTied(ranks) for ranks in groups.ties() if rank in ranks]

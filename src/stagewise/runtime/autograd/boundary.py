@@ -16,6 +16,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from stagewise import private
 from stagewise.errors import ConfigError
 from stagewise.model.scope import ANCHOR
+from stagewise.model.state.absent import PLAIN_CLASSES
 from stagewise.values.message import Message, pack, unpack
 
 _Extent = tuple[int, int, tuple[int, ...], tuple[int, ...]]
@@ -127,7 +128,7 @@ _enter = super(torch.autograd.Function, _Enter).apply  # skips the Python in `ap
 
 def storage_of(tensor: Tensor) -> int:
     """Return the address of the tensor's storage, or 0 for an empty, sparse or nested tensor or a subclass."""
-    plain = tensor.layout == torch.strided and not tensor.is_nested and type(tensor) in (Tensor, torch.nn.Parameter)
+    plain = tensor.layout == torch.strided and not tensor.is_nested and type(tensor) in PLAIN_CLASSES
     return tensor.untyped_storage().data_ptr() if plain and tensor.numel() else 0
 
 

@@ -148,11 +148,14 @@ class Planning:
             if machine:
                 result, units_by_count = survey_for_each_count(survey, rows, microbatches, options)
                 trained = [parameter for parameter in model.tensors.parameters.values() if parameter.requires_grad]
-                update = calibration.update(options.optimizer, trained, options.from_files, options.precision)
+                frugal = options.from_files or model.context.device.type != "cpu"
+                update = calibration.update(options.optimizer, trained, frugal, options.precision)
                 update = calibration.with_average(update, options, trained)
                 planner = best_plan_for_whole_loss if join else best_plan
                 whole_owners = bool(model.param_placement.shard) and not model.param_placement.divides
                 measured = dataclasses.replace(machine, update=update, whole_owners=whole_owners)
+                if machine.host_link:
+                    measured = dataclasses.replace(measured, host_update=calibration.host_update(options, trained))
                 # A step function may keep state from batch to batch, which one rank must then see in order.
                 request = dataclasses.replace(model.options.request(), spreads=not local_batch.given.has_step)
                 plan = planner(units_by_count, request, measured)

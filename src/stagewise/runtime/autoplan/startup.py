@@ -1,6 +1,7 @@
 """Start a worker: check the model and the options, build the lazy layers, and make a first plan without a batch."""
 
 import dataclasses
+import operator
 from typing import Any
 
 import torch
@@ -17,13 +18,17 @@ from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
 from stagewise.parallel.context import ParallelContext
 from stagewise.parallel.placement import Holders
+from stagewise.plan.costs.machine import Machine, Update
 from stagewise.plan.given import check_outline
 from stagewise.plan.plan import Plan
-from stagewise.plan.planner.layouts import cuts_are_free, layouts
+from stagewise.plan.planner.layouts import MOST_PARTS, cuts_are_free, layouts
 from stagewise.plan.units import Unit, parameters
 from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.rank import RankState
+from stagewise.runtime.surveying import calibration
 from stagewise.runtime.surveying.failures import MayFail
+
+_EARLY_SHARE = 0.9  # of a device's memory; the rest is for the unit that planning borrows and runs
 
 
 def start(front: FrontEnd, options: Options, context: ParallelContext) -> RankState:
@@ -51,6 +56,9 @@ def start(front: FrontEnd, options: Options, context: ParallelContext) -> RankSt
     context.connect()
 
     plan = _first_plan(front, options)
+    if options.offload == "auto" and not options.plan and context.device.type != "cpu":
+        options = dataclasses.replace(options, early_offload=_early_offload(plan, options, context))
+        plan = _first_plan(front, options)
     origins: Holders = {}
     if front.lazy():
         origins = _build_lazy(front, plan, options.seed, context)
@@ -81,14 +89,38 @@ def options_for_built(front: FrontEnd, options: Options) -> Options:
 
 def unmeasured_plan(units: list[Unit], options: Options, fallback_split: str) -> Plan:
     """Plan without costs. If the planner was to choose the split, `fallback_split` is used in its place."""
-    if not cuts_are_free(units, options.request()):
-        return layouts(units, options.request())[0]
+    request = options.request()
+    if options.offload == "auto":
+        request = dataclasses.replace(request, offloads=(options.early_offload,))
+    if not cuts_are_free(units, request):
+        return layouts(units, request)[0]
     # If no process can hold the model, rank 0 needs room for the unit that it borrows during a survey.
     reserve = max(parameters([unit]) for unit in units) if options.from_files else 0
-    plan = layouts(units, dataclasses.replace(options.request(), split=fallback_split, reserve=reserve))[0]
+    plan = layouts(units, dataclasses.replace(request, split=fallback_split, reserve=reserve))[0]
     if not options.survey:
         return plan
     return dataclasses.replace(plan, reason="For the time being: the first training batch will be planned with.")
+
+
+def _early_offload(plan: Plan, options: Options, context: ParallelContext) -> str:
+    """Return what must wait in host memory for the weights, or a checkpoint, to be loaded before planning.
+
+    Until the optimizer has been measured, it is taken to have Adam's state. All workers must call this together.
+    """
+    limits, rank = options.limits(), context.pp_rank
+    limit = limits[rank] if limits else calibration.memory_share(context, held=0)
+    machine = Machine((1.0,) * plan.ranks, (limit,) * plan.ranks, host_link=1.0)
+    if options.optimizer is not None and options.survey:
+        machine = dataclasses.replace(machine, update=Update(state=2.0))
+    plan = dataclasses.replace(plan, machine=machine)
+
+    def fits(offload: str) -> bool:
+        memory = dataclasses.replace(plan, offload=offload, reshard=MOST_PARTS).forecast.lasting[rank]
+        return memory.weights + memory.optimizer <= _EARLY_SHARE * limit
+
+    allowed = [offload for offload in options.offloads() if any(machine.update) or offload in ("never", "frozen")]
+    fitting = context.all_reduce("start-up", lambda: set(filter(fits, allowed)), operator.and_)
+    return next((offload for offload in allowed if offload in fitting), allowed[-1])
 
 
 def _first_plan(front: FrontEnd, options: Options) -> Plan:
@@ -151,6 +183,7 @@ def _build_lazy(front: FrontEnd, plan: Plan, seed: int, context: ParallelContext
         for name in tensors.within(built[unit]):
             if id(tensors[name]) not in eager_ids and name not in origins:
                 origins[name] = (plan.unit_ranks[unit],)
-                if plan.unit_ranks[unit] == context.pp_rank:
+                is_offloaded = plan.offloads_frozen and name in tensors.parameters and not tensors[name].requires_grad
+                if plan.unit_ranks[unit] == context.pp_rank and not is_offloaded:
                     tensors[name].data = tensors[name].data.to(context.device)
     return origins

@@ -65,8 +65,8 @@ def profile(rank: RankState, first: StepInputs, prepare: Callable[[], StepInputs
         steps = sorted((timed_step() for _ in range(_TIMED)), key=lambda ranks: max(spans[-1].end for spans in ranks))
         with Meter(context.device) as meter:
             gradient_bytes = step()
-        state_bytes = bytes_in(list(optimization.state().values())) if optimization else 0
-        weight_bytes = bytes_in(placement.stored())
+        state_bytes = bytes_in(list(optimization.state().values()), context.device) if optimization else 0
+        weight_bytes = bytes_in(placement.stored(), context.device)
         pooled = rank.partition.grad_pool.bytes
         gradient_bytes = min(max(gradient_bytes, pooled), meter.peak + pooled)
         used = Memory(weight_bytes, gradient_bytes, state_bytes, meter.peak + pooled - gradient_bytes)

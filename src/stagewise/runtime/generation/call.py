@@ -91,6 +91,7 @@ def _attempt(
     # A streamer is not copied like the other arguments. Where all workers serve one caller, only the first feeds it.
     if "streamer" in batch.kwargs and (context.global_rank == 0 or rank.options.launch == "torchrun"):
         call.kwargs["streamer"] = batch.kwargs["streamer"]
+    rank.model.param_placement.settle_offloaded()
     try:
         with replicas.gathered(rank.model.param_placement, context):
             free = sizes.free_bytes(rank) if may_cut else []

@@ -15,7 +15,7 @@ from stagewise import private
 from stagewise.errors import PipelineError
 from stagewise.model import huggingface
 from stagewise.model.randomness import RngKey, RngTracker
-from stagewise.model.scope import Call, Scope
+from stagewise.model.scope import Call
 from stagewise.runtime.generation import caches, sampling
 from stagewise.runtime.generation.prompts import Prompts
 from stagewise.runtime.generation.relay import Relay
@@ -100,7 +100,7 @@ class Group:
         token = _current.set(self)
         try:
             with contextlib.ExitStack() as stack:
-                stack.enter_context(Scope(self._rng_key))
+                stack.enter_context(self._relay.new_scope(self._rng_key))
                 if huggingface.is_pretrained(huggingface.unwrapped(root)):
                     stack.enter_context(sampling.KeyedSampling(self._rng_key, self._first_row or 0))
                 return huggingface.without_cache(root.generate(*call.args, **call.kwargs))
@@ -125,7 +125,8 @@ class Group:
 
     def _relayed(self, module: nn.Module, call: Call, part: int = 0) -> Any:
         draws = RngTracker(self._rng_key._replace(seeds_python_rng=False))  # the journal shows them to all ranks
-        output = self._relay.forward((self._forwards, part, self._index), Scope(self._rng_key), module, call)
+        scope = self._relay.new_scope(self._rng_key)
+        output = self._relay.forward((self._forwards, part, self._index), scope, module, call)
         if self._first_row is not None and any(draws.changes(with_python_rng=False)):
             raise DrawsRandomNumbers
         return output

@@ -23,10 +23,12 @@ from stagewise.errors import ConfigError, PipelineError
 from stagewise.model.module.front import ModuleFrontEnd
 from stagewise.model.module.run import Handover, JournalledForward
 from stagewise.model.module.watching import lasting
+from stagewise.model.randomness import RngKey
 from stagewise.model.scope import Call, Scope
 from stagewise.runtime.generation.sizes import rounds_in_lap
 from stagewise.runtime.generation.tasks import Tasks
 from stagewise.runtime.rank import RankState
+from stagewise.runtime.weights.from_host import FetchingScope
 
 TOPIC = "generate"
 DIVERGED = "The ranks chose different tokens. To sample, give all ranks the same kind of device."
@@ -67,6 +69,9 @@ class Relay:
         """Whether a forward has begun in this round."""
         self._unit_ranks = [rank.plan.unit_ranks, _with_last_unit_shared(rank)]
         """Where the units run, for the even groups and for the odd ones."""
+
+    def new_scope(self, rng_key: RngKey) -> Scope:
+        return FetchingScope(rng_key, self._rank.model) if self._rank.plan.offloads_frozen else Scope(rng_key)
 
     def forward(self, forward_id: ForwardId, scope: Scope, module: nn.Module, call: Call) -> Any:
         """Run an outermost call of the model, or of a part such as its encoder, on all ranks in turn."""

@@ -3,6 +3,8 @@
 The optimizers keep the model's own parameters, and so all their state keeps its keys. While an optimizer works, each
 parameter's `.data` is its master, and afterwards the master is rounded into the 16-bit data.
 
+An offloaded optimizer works in the same way. Its masters are in host memory, and a weight without one is copied there.
+
 Much else writes to the 16-bit data: loads, `on_ranks`, a forward that clamps a weight, and with `copy=False` the
 caller. None of them has to say so, because an element of a master counts only while it rounds to the weight's element.
 """
@@ -17,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stagewise.model.state.gradients import is_narrow
+from stagewise.model.state.gradients import is_narrow, set_data
 from stagewise.plan.costs.machine import MASTER_CHUNK
 from stagewise.values.nested import map_tensors
 
@@ -46,11 +48,20 @@ def convert_state(state: dict[Any, Any], weight: Tensor, old: torch.dtype, new: 
     state.update({key: map_tensors(converted, value) for key, value in state.items() if key != "step"})
 
 
+def move_state(state: dict[Any, Any], group: dict[str, Any], device: torch.device) -> None:
+    """Move a parameter's state to a device. Torch keeps "step" on the CPU unless the group is fused or capturable."""
+    stay_on_cpu = () if group.get("fused") or group.get("capturable") else ("step",)
+    for key in state.keys() - stay_on_cpu:
+        state[key] = map_tensors(lambda tensor: tensor.to(device), state[key])
+
+
 class Masters:
     """The masters of the weights that one worker updates. Without a `precision`, there are none."""
 
-    def __init__(self, precision: str | None, optimizers: Sequence[Optimizer]) -> None:
+    def __init__(self, precision: str | None, optimizers: Sequence[Optimizer], device: torch.device) -> None:
         self._precision, self._optimizers = precision, optimizers
+        self.device = device
+        """The device on which the optimizers work, and which has their state and the masters."""
         self.values: dict[Tensor, Tensor] = {}
         """It has the same keys as an optimizer's state: the parameters, or under ZeRO their shards."""
         if precision:
@@ -61,30 +72,35 @@ class Masters:
         """Make a master for each of these weights that needs one and has none yet."""
         for weight in weights:
             if weight not in self.values and stepped_dtype(weight, self._precision) != weight.dtype:
-                self.values[weight] = weight.data.float()
+                self.values[weight] = weight.data.to(self.device).float()
                 for optimizer in self._optimizers:  # its constructor, or a run without masters, may have made state
                     convert_state(optimizer.state.get(weight, {}), weight, weight.dtype, torch.float32)
 
     def value_of(self, weight: Tensor) -> Tensor:
-        """Return a weight's master, or its data if it has none."""
+        """Return a weight's master, or its data if it has none, on the optimizers' device."""
+        data = weight.data if weight.device.type == self.device.type else weight.data.to(self.device)
         if weight not in self.values:
-            return weight.data
-        take_writes(self.values[weight], weight.data)
+            return data
+        take_writes(self.values[weight], data)
         return self.values[weight]
 
     @contextlib.contextmanager
-    def in_place(self) -> Iterator[None]:
-        """For the block, let the weights be their masters. Afterwards, round the masters into the weights."""
-        narrow = {weight: weight.data for weight in self.values}
+    def in_place(self, others: Iterable[Tensor]) -> Iterator[None]:
+        """For the block, let the weights be their masters, and bring the `others` to the optimizers' device.
+
+        Afterwards, round the masters into the weights, and copy the others back.
+        """
+        elsewhere = [weight for weight in others if weight.device.type != self.device.type]
+        stored = {weight: weight.data for weight in [*self.values, *elsewhere]}
         try:
-            for weight in narrow:
-                weight.data = self.value_of(weight)
+            for weight in stored:
+                set_data(weight, self.value_of(weight))
             yield
         finally:
-            for weight, data in narrow.items():
-                if weight.dtype != data.dtype:  # the block may have assigned to `.data`
+            for weight, data in stored.items():
+                if weight.dtype != data.dtype and weight in self.values:  # the block may have assigned to `.data`
                     self.values[weight] = weight.data
-                weight.data = data.copy_(weight.data)
+                set_data(weight, data.copy_(weight.data))
 
 
 def _load_without_rounding(optimizer: Optimizer) -> None:

@@ -20,7 +20,7 @@ from stagewise.model.state import absent, blueprint, gradients
 from stagewise.options import Options
 from stagewise.runtime.optim.average import Average
 from stagewise.runtime.optim.groups import Groups
-from stagewise.runtime.optim.masters import Masters
+from stagewise.runtime.optim.masters import Masters, move_state
 from stagewise.runtime.optim.stores import Stores
 
 _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adagrad", "Adadelta", "RMSprop", "Rprop", "ASGD")
@@ -67,7 +67,7 @@ def set_mode(optimizers: Iterable[Any], training: bool) -> None:
 class Optimization:
     """Builds the optimizers and their schedulers from the user's factories, and records what is known about them."""
 
-    def __init__(self, options: Options, parameters: dict[str, Tensor]) -> None:
+    def __init__(self, options: Options, parameters: dict[str, Tensor], device: torch.device) -> None:
         assert options.optimizer is not None
         groups = groups_of(options.param_groups, parameters)
         elsewhere = {name: parameter for name, parameter in parameters.items() if absent.is_absent(parameter)}
@@ -79,7 +79,8 @@ class Optimization:
             absent.guard(parameter, name)
         self.optimizers = listed(self.optimizer)
         _check(self.optimizers, parameters)
-        self.masters = Masters(options.precision, self.optimizers)
+        self.masters = Masters(options.precision, self.optimizers, device)
+        self._device, self._is_offloaded = device, False
         self.is_stock = all(map(_is_stock, self.optimizers))
         """Whether all are unpatched optimizers of torch's, without hooks. Those treat each parameter by itself."""
         identities = set(map(id, self.optimizers))
@@ -127,6 +128,13 @@ class Optimization:
         for groups in self.groups:
             groups.narrow(updated)
 
+    def set_offloaded(self, offloaded: bool) -> None:
+        """Keep the state, the masters and the average in host memory and step there, or do so on the device again."""
+        if offloaded != self._is_offloaded:
+            self._is_offloaded = offloaded
+            self.masters.device = torch.device("cpu") if offloaded else self._device
+            self._move_stores()
+
     def can_update_shards(self) -> bool:
         """Return whether all optimizers are elementwise, and the user has changed neither a step nor a group."""
         are_plain = all(_is_unpatched(optimizer) and is_elementwise(optimizer) for optimizer in self.optimizers)
@@ -158,6 +166,9 @@ class Optimization:
                 optimizer.step()
             if self.average:
                 self.average.update()
+            if self._is_offloaded:  # or they would be copied back to the device
+                for weight in self._updated.values():
+                    weight.grad = None
 
     @contextlib.contextmanager
     def on_masters(self) -> Iterator[None]:
@@ -165,9 +176,36 @@ class Optimization:
 
         This is the one place where a master gets its gradient, and where it is written back to its weight.
         """
+        if self._is_offloaded:
+            self._move_stores()  # an optimizer's own `load_state_dict` puts the state on its weights' device
         self.masters.begin(self._trained())
-        with self.masters.in_place(), gradients.like_their_weights(self._updated.values()):
+        weights = [*self._trained(), *(self.average.values if self.average else ())]
+        with self.masters.in_place(weights), gradients.like_their_weights(self._updated.values()):
             yield
+
+    def switch(self, training: bool) -> list[Tensor]:
+        """Give the optimizers that have modes this one, and return the weights that they may have rewritten."""
+        # A parameter that has been frozen since its last step still has state, and so is switched too.
+        weights = [
+            weight
+            for weight in self._updated.values()
+            if weight.requires_grad or any(optimizer.state.get(weight) for optimizer in self.optimizers)
+        ]
+        if self._is_offloaded:
+            self._move_stores()
+        with self.masters.in_place(weights):
+            set_mode(self.optimizers, training)
+        return weights
+
+    def _move_stores(self) -> None:
+        device, updated = self.masters.device, set(self._updated.values())
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                for weight in updated.intersection(group["params"]):
+                    move_state(optimizer.state.get(weight, {}), group, device)
+        for store in (self.masters.values, self.average.values if self.average else {}):
+            for weight in store:
+                store[weight] = store[weight].to(device)
 
     def _trained(self) -> Iterator[Tensor]:
         """Yield the parameters or shards that the next step would update on this worker."""

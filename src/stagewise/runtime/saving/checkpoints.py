@@ -141,7 +141,7 @@ class Checkpoints:
                 self.base.load(checkpoint, base)
             self._saved_model.load(checkpoint)
             if optimization:
-                saved_average.load(model, optimization.average, checkpoint)
+                saved_average.load(model, optimization.average, checkpoint, optimization.masters.device)
                 saved_masters.load(model, optimization.masters, checkpoint)
             if not model_only:
                 self._saved_model.load_gradients(checkpoint)

@@ -2,6 +2,8 @@
 
 import warnings
 
+import torch
+
 from stagewise.checkpoint.manifest import Checkpoint, Sections
 from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.optim.average import Average
@@ -27,7 +29,7 @@ def check(model: LocalModel, average: Average | None, checkpoint: Checkpoint, re
         )
 
 
-def load(model: LocalModel, average: Average | None, checkpoint: Checkpoint) -> None:
+def load(model: LocalModel, average: Average | None, checkpoint: Checkpoint, device: torch.device) -> None:
     """Replace this worker's averages. Where the checkpoint has none, the average begins at the loaded weight."""
     if average is not None:
-        shadows.read(model, checkpoint, "average", average.values)
+        shadows.read(model, checkpoint, "average", average.values, device)

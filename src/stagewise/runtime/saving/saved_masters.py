@@ -29,4 +29,4 @@ def check(model: LocalModel, checkpoint: Checkpoint, resuming: bool) -> None:
 def load(model: LocalModel, masters: Masters, checkpoint: Checkpoint) -> None:
     """Replace this worker's masters. Where the checkpoint has none, the master begins at the loaded weight."""
     if model.options.precision:
-        shadows.read(model, checkpoint, "masters", masters.values)
+        shadows.read(model, checkpoint, "masters", masters.values, masters.device)

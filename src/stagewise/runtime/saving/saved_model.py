@@ -118,6 +118,7 @@ class SavedModel:
         changed = checkpoint.section("requires_grad")
         for name, parameter in self._tensors.parameters.items():
             parameter.requires_grad_(changed.get(name, self._trainable[name]))
+        self._placement.settle_offloaded()
         for name, parameter in self._with_gradients().items():
             parameter.grad = None
             if name in checkpoint.names("gradients"):

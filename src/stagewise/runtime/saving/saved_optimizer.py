@@ -20,7 +20,7 @@ from stagewise.checkpoint.manifest import Checkpoint, Sections
 from stagewise.errors import ConfigError, listing
 from stagewise.model.state.gradients import is_narrow, laid_out_like
 from stagewise.runtime.local_model import LocalModel
-from stagewise.runtime.optim.masters import convert_state
+from stagewise.runtime.optim.masters import convert_state, move_state
 from stagewise.runtime.optim.optimizer import Optimization, kind_of
 from stagewise.runtime.rank import RankState
 from stagewise.values.nested import leaves, map_tensors
@@ -141,7 +141,8 @@ def load(model: LocalModel, optimization: Optimization, checkpoint: Checkpoint) 
             if state is not None:
                 if has_lost_masters and is_narrow(parameter):
                     convert_state(state, parameter, torch.float32, parameter.dtype)
-                optimizer.state[parameter] = _placed(state, parameter, group)
+                move_state(state, group, optimization.masters.device)
+                optimizer.state[parameter] = laid_out_like(parameter, state)
 
 
 def _stored(values: list[Any]) -> Any:
@@ -179,14 +180,6 @@ def _check_scheduler(scheduler: Any, saved: Any, checkpoint: Checkpoint) -> None
         raise _misfit(checkpoint, f"the scheduler refuses its state with {type(error).__name__}: {error}") from None
     finally:
         scheduler.load_state_dict(current)
-
-
-def _placed(state: dict[Any, Any], parameter: Tensor, group: dict[str, Any]) -> dict[Any, Any]:
-    """Move a parameter's state to its device. Torch keeps "step" on the CPU unless the group is fused or capturable."""
-    stay_on_cpu = () if group.get("fused") or group.get("capturable") else ("step",)
-    for key in state.keys() - stay_on_cpu:
-        state[key] = map_tensors(lambda tensor: tensor.to(parameter.device), state[key])
-    return laid_out_like(parameter, state)
 
 
 def _on_device_of(old: Any, new: Any) -> Any:

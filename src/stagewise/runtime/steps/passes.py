@@ -33,7 +33,9 @@ from stagewise.runtime.rank import RankState
 from stagewise.runtime.steps import tally, whole_batch
 from stagewise.runtime.tracking.attributes import Attributes
 from stagewise.runtime.tracking.snapshot import Snapshot
-from stagewise.runtime.weights.zero import provider_for
+from stagewise.runtime.weights.from_host import FetchedWeights
+from stagewise.runtime.weights.provider import WeightProvider
+from stagewise.runtime.weights.zero import GatheredWeights, TensorParallelActions
 from stagewise.values import mutable
 from stagewise.values.message import Message
 
@@ -169,14 +171,11 @@ class Pass:
         self._rank, self._unscaled_inputs, self._repeated = rank, step_inputs, repeated
         self._needs_audit = False
         self.scale = scaler.scale if scaler and training else 1.0
-        in_halves = step_inputs.pauses or isinstance(step_inputs.objective, JoinObjective)
-        counts = step_inputs.counts if training else ()
         self.step_inputs = dataclasses.replace(
             step_inputs,
             loss_weights=[weight * self.scale for weight in step_inputs.loss_weights],
             loss_input_gradients={},
-            weight_provider=step_inputs.weight_provider
-            or provider_for(model, rank.plan, step_inputs.mixed, in_halves, counts),
+            weight_provider=step_inputs.weight_provider or _provider_for(rank, step_inputs),
         )
         self.step_outputs = StepOutputs()
         # A list's stages share no modules, so their writes to attributes are kept apart only for a recomputation.
@@ -300,6 +299,19 @@ class Pass:
         if backward and self.step_inputs.pauses:
             return None
         return Rerun(self._rank.model, start, lambda: results(outcome), run_again)
+
+
+def _provider_for(rank: RankState, step_inputs: StepInputs) -> WeightProvider | None:
+    """Return the provider for one pass, or None if its weights stay in place and whole."""
+    model, plan = rank.model, rank.plan
+    if plan.offloads_frozen:
+        model.param_placement.settle_offloaded()
+        return FetchedWeights(model, plan)
+    if model.param_placement.shard == "parameters":
+        in_halves = step_inputs.pauses or isinstance(step_inputs.objective, JoinObjective)
+        counts = step_inputs.counts if step_inputs.goal == "gradients" else ()
+        return GatheredWeights(model, plan, step_inputs.mixed, counts, moves_weights=plan.reshards or in_halves)
+    return TensorParallelActions(model) if model.context.tp_size > 1 else None
 
 
 def _recomputes(rank: RankState) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from torch import Tensor
 
 from stagewise.parallel import ties
-from stagewise.runtime.optim.optimizer import has_modes, set_mode
+from stagewise.runtime.optim.optimizer import has_modes
 from stagewise.runtime.rank import RankState
 
 
@@ -21,18 +21,9 @@ def switch_mode(rank: RankState, training: bool) -> bool:
     if not any(map(has_modes, optimization.optimizers)):
         return False
 
-    def switch() -> list[Tensor]:
-        with optimization.masters.in_place():
-            set_mode(optimization.optimizers, training)
-        # A parameter that has been frozen since its last step still has state, and so is switched too.
-        return [
-            weight
-            for weight in rank.model.param_placement.updated.values()
-            if weight.requires_grad or any(optimizer.state.get(weight) for optimizer in optimization.optimizers)
-        ]
-
     optimization.in_train_mode = None
-    rewrite(rank, "the optimizer's train()" if training else "the optimizer's eval()", switch)
+    task = "the optimizer's train()" if training else "the optimizer's eval()"
+    rewrite(rank, task, lambda: optimization.switch(training))
     optimization.in_train_mode = training
     return True
 

@@ -83,6 +83,7 @@ def step(rank: RankState, scheduling: bool = True) -> float:
     def local_step() -> tuple[float, set[str]]:
         """Return this worker's squared norm, and the weights that it has updated although they have been frozen."""
         square = 0.0 if needs_norm else gradients.squared_norm(placement.counted())
+        frozen = {name for name, part in placement.local.items() if name not in changed and part.grad is not None}
         placement.refresh_shards()
         if not _overflows(rank, norm):
             if limit is not None:
@@ -91,7 +92,8 @@ def step(rank: RankState, scheduling: bool = True) -> float:
             optimization.step()
             if scheduling:
                 optimization.step_schedulers()
-        return square, gradients.pop_all(placement.local).keys() - changed
+        gradients.pop_all(placement.local)
+        return square, frozen
 
     with ties.afterwards(lambda: ties.spread(placement, context, changed)):
         square, frozen = context.all_reduce("the optimizer's step", local_step, lambda a, b: (a[0] + b[0], a[1] | b[1]))
@@ -119,7 +121,7 @@ def _has_room_for_backup(rank: RankState) -> bool:
     def need() -> tuple[str, int, int]:
         """Return a name for the memory that this worker's backup would take, its size, and the room there."""
         if context.device.type != "cpu":  # the script, and the model that it has built, need the host's memory too
-            return socket.gethostname(), rank.held_bytes(), calibration.host_memory() // 4
+            return socket.gethostname(), rank.held_bytes(with_offloaded=True), calibration.host_memory() // 4
         if plan.machine is None:
             return "", 0, 0
         lasting = plan.forecast.lasting[context.pp_rank]

@@ -31,6 +31,7 @@ from stagewise.values.message import Message
 _SAMPLE = 2**21  # elements; enough to overflow the caches that a real model would overflow
 _NCCL_SAMPLE = 2**24  # elements; NVLink carries fewer in less time than it takes to start a transfer
 _USABLE = 0.92  # the share of a GPU's free memory that a plan may use; workspaces and fragmentation take the rest
+_HOST_USABLE = 0.9  # the share of a host's memory that its workers may offload to
 _ALIKE = 1.15  # speeds within this factor count as equal
 _ACTION, _REPLAY, _STEP = 5, 10, 250
 """The engine's overhead for an action, for replaying outer code, and for a step, as multiples of an empty backward."""
@@ -47,6 +48,7 @@ class _Worker(NamedTuple):
     available: int
     """The bytes of that memory that a plan may use, besides those that are `held`."""
     held: int
+    host_memory: int
 
 
 def machine(
@@ -61,9 +63,12 @@ def machine(
     workers = context.all_gather("planning", lambda: _describe(context.device, held))
     hosts = [workers[rank].host for rank in context.pp_group.members]
     kinds = [workers[rank].kind for rank in context.pp_group.members]
-    shares = _memory_shares(workers)
     per_rank = context.dp_size * context.tp_size  # the workers of one pipeline rank all follow the same plan
-    shares = [min(shares[start : start + per_rank]) for start in range(0, len(shares), per_rank)]
+
+    def least_by_rank(shares: list[int]) -> tuple[int, ...]:
+        return tuple(min(shares[start : start + per_rank]) for start in range(0, len(shares), per_rank))
+
+    on_hosts = [w._replace(memory=w.host, available=int(_HOST_USABLE * w.host_memory), held=0) for w in workers]
 
     speeds = [1.0] * context.pp_size
     # Look at the workers of all replicas, since all of them must make the same collective calls.
@@ -84,15 +89,16 @@ def machine(
     empty = empty_backward(context.device)  # this is mostly Python, like the engine, so the two scale together
     return Machine(
         tuple(speeds),
-        tuple(limits or shares),
+        tuple(limits or least_by_rank(_memory_shares(workers))),
         action_seconds=(_ACTION + _REPLAY if replaying else _ACTION) * empty,
         step_seconds=_STEP * empty,
         latency=latency,
         link=_speed(elements, large_seconds, latency),
-        host_link=_host_link(context.device),
+        host_link=_host_link(context.device, largest),
         jitter=CPU_JITTER if context.device.type == "cpu" else GPU_JITTER,
         replica_link=replica_link,
         slice_link=slice_link,
+        host_limits=least_by_rank(_memory_shares(on_hosts)) if context.device.type != "cpu" else (),
     )
 
 
@@ -106,15 +112,30 @@ def update(
     """
     if factory is None or not weights:
         return Update()
-    like = max(weights, key=Tensor.numel)
-    side = math.isqrt(min(sum(map(Tensor.numel, weights)) // (64 if frugal else 2), 2 * _SAMPLE) + 64) + 1
-    size = side * side * stepped_dtype(like, precision).itemsize
+    device = max(weights, key=Tensor.numel).device
     with MayFail("The optimizer refuses stand-in weights, so planning assumes that it takes Adam's memory"):
-        overhead, _, _ = _try_optimizer(factory, weights, precision, side=2, count=8)
-        seconds, state, scratch = _try_optimizer(factory, weights, precision, side, count=1)
-        byte_seconds = max(0.0, seconds - overhead) / size
-        return Update(overhead / 8, byte_seconds, round(state / size, 2), round(scratch / size, 2), like.is_cuda)
-    return Update(state=2.0, scratch=2.0, together=like.is_cuda)
+        return _measured_update(factory, weights, frugal, precision, device)
+    return Update(state=2.0, scratch=2.0, together=device.type == "cuda")
+
+
+def host_update(options: Options, weights: Sequence[Tensor]) -> Update | None:
+    """Measure the optimizer on the CPU. Return None if the options rule out offloading it, or if it fails there."""
+    if options.optimizer is not None and weights and {"optimizer", "all"}.intersection(options.offloads()):
+        with MayFail("The optimizer refuses stand-in weights on the CPU, so planning does not choose to offload it"):
+            update = _measured_update(options.optimizer, weights, False, options.precision, torch.device("cpu"))
+            return with_average(update, options, weights)
+    return None
+
+
+def _measured_update(
+    factory: OptimizerFactory, weights: Sequence[Tensor], frugal: bool, precision: str | None, device: torch.device
+) -> Update:
+    side = math.isqrt(min(sum(map(Tensor.numel, weights)) // (64 if frugal else 2), 2 * _SAMPLE) + 64) + 1
+    size = side * side * stepped_dtype(max(weights, key=Tensor.numel), precision).itemsize
+    overhead, _, _ = _try_optimizer(factory, weights, precision, device, side=2, count=8)
+    seconds, state, scratch = _try_optimizer(factory, weights, precision, device, side, count=1)
+    byte_seconds = max(0.0, seconds - overhead) / size
+    return Update(overhead / 8, byte_seconds, round(state / size, 2), round(scratch / size, 2), device.type == "cuda")
 
 
 def with_average(update: Update, options: Options, weights: Sequence[Tensor]) -> Update:
@@ -145,12 +166,17 @@ def optimizers_for(factory: OptimizerFactory, parameters: Sequence[Tensor]) -> l
 
 
 def _try_optimizer(
-    factory: OptimizerFactory, weights: Sequence[Tensor], precision: str | None, side: int, count: int
+    factory: OptimizerFactory,
+    weights: Sequence[Tensor],
+    precision: str | None,
+    device: torch.device,
+    side: int,
+    count: int,
 ) -> tuple[float, int, int]:
     """Train `count` square matrices. Return a step's seconds, the bytes of the state, and the temporary bytes."""
     like = max(weights, key=Tensor.numel)
     dtype = stepped_dtype(like, precision)
-    parameters = [nn.Parameter(torch.ones(side, side, dtype=dtype, device=like.device)) for _ in range(count)]
+    parameters = [nn.Parameter(torch.ones(side, side, dtype=dtype, device=device)) for _ in range(count)]
     for parameter in parameters:
         parameter.grad = torch.ones_like(parameter)
     given = with_other_ndims(parameters, weights)
@@ -169,7 +195,7 @@ def _try_optimizer(
         for master, weight in rounded.items():
             take_writes(master.data, weight.copy_(master.data))
 
-    seconds = quickest(like.device, whole_update)
+    seconds = quickest(device, whole_update)
     return seconds, meter.live, meter.peak - meter.live
 
 
@@ -178,8 +204,8 @@ def _describe(device: torch.device, held: int) -> _Worker:
     host = socket.gethostname()
     if device.type == "cuda":
         gpu = accelerator.describe(device)
-        return _Worker(host, gpu.name, gpu.uuid, int(_USABLE * accelerator.free_memory(device)), held)
-    return _Worker(host, f"{host}, {torch.get_num_threads()} threads", host, host_memory(), 0)
+        return _Worker(host, gpu.name, gpu.uuid, int(_USABLE * accelerator.free_memory(device)), held, host_memory())
+    return _Worker(host, f"{host}, {torch.get_num_threads()} threads", host, host_memory(), 0, host_memory())
 
 
 def memory_share(context: ParallelContext, held: int) -> int:
@@ -263,10 +289,10 @@ def _speed(elements: int, seconds: float, latency: float) -> float:
     return min(1e12, elements * torch.float32.itemsize / max(seconds - latency, latency / 4, 1e-9))
 
 
-def _host_link(device: torch.device) -> float:
+def _host_link(device: torch.device, largest: int) -> float:
     """Return the bytes a second from a GPU to pinned host memory, or 0 for a CPU."""
     if device.type != "cuda":
         return 0.0
-    source = torch.empty(2**24, dtype=torch.uint8, device=device)
+    source = torch.empty(min(2**24, 4 * max(largest, 2**14)), dtype=torch.uint8, device=device)
     target = accelerator.host_buffer(len(source), device)
     return len(source) / quickest(device, lambda: target.copy_(source, non_blocking=True))

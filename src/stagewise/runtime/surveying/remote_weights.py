@@ -51,7 +51,8 @@ def run_on_rank_zero(model: LocalModel, topic: str, function: Callable[[Borrow],
             world.broadcast_object(topic, name)
         own = local_part(name)
         parts = [world.recv_object(lender) if lender else own.clone() for lender in lenders(name)]
-        return torch.cat(parts, cuts[name]) if name in cuts else parts[0]
+        whole = torch.cat(parts, cuts[name]) if name in cuts else parts[0]
+        return whole.to(context.device) if placement.offloaded.enabled else whole
 
     def lead() -> Any:
         try:

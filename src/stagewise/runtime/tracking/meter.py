@@ -17,10 +17,11 @@ def storages_in(value: Any) -> dict[int, torch.UntypedStorage]:
     return {id(storage): storage for storage in storages}
 
 
-def bytes_in(value: Any) -> int:
-    """Return the bytes that dense copies of the tensors in a nested value would take."""
+def bytes_in(value: Any, device: torch.device | None = None) -> int:
+    """Return the bytes that dense copies of the tensors in a nested value would take, or of those on a device."""
     with private.plain_tensors():
-        return sum({id(t): t.numel() * t.element_size() for t in tensors_in(value)}.values())
+        tensors = (tensor for tensor in tensors_in(value) if device is None or tensor.device.type == device.type)
+        return sum({id(tensor): tensor.numel() * tensor.element_size() for tensor in tensors}.values())
 
 
 class Meter(private.DispatchMode):

@@ -5,7 +5,7 @@ that touches a weight which they have not provided fails as it would for another
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,20 +24,7 @@ from stagewise.runtime.weights.provider import WeightProvider
 from stagewise.values.nested import map_tensors
 
 
-def provider_for(
-    model: LocalModel, plan: Plan, mixed: bool, in_halves: bool, counts: Sequence[int]
-) -> WeightProvider | None:
-    """Return the provider for one pass, or None if its weights stay in place and whole.
-
-    `mixed` says that `precision=` applies, and `in_halves` that the forwards and the backwards are two programs.
-    `counts` are the replicas' numbers of microbatches if the pass trains, and are otherwise empty.
-    """
-    if model.param_placement.shard == "parameters":
-        return _GatheredWeights(model, plan, mixed, counts, moves_weights=plan.reshards or in_halves)
-    return _TensorParallelActions(model) if model.context.tp_size > 1 else None
-
-
-class _TensorParallelActions(WeightProvider):
+class TensorParallelActions(WeightProvider):
     """Keeps a tensor-parallel rank that has given up from leaving the others in a collective."""
 
     def __init__(self, model: LocalModel) -> None:
@@ -54,13 +41,51 @@ class _TensorParallelActions(WeightProvider):
         self._placement.tensor_parallel.end_action()
 
 
-class _GatheredWeights(_TensorParallelActions):
-    """Carries out the `Gather` and `Release` instructions of one pass."""
+class MovingWeights(TensorParallelActions):
+    """The base of a provider that carries out the `Gather` and `Release` instructions of one pass."""
+
+    def __init__(self, model: LocalModel, moves_weights: bool) -> None:
+        super().__init__(model)
+        self.moves_weights, self._parameters = moves_weights, self._placement.parameters
+        self._filled: dict[Stages, list[str]] = {}
+        """The parameters of each group that have their data until the group is released."""
+
+    @contextlib.contextmanager
+    def gathered(self, stage: int) -> Iterator[None]:
+        groups = [stages for stages in self._groups() if stage in stages]
+        for stages in groups:
+            self.gather(stages)
+        self.await_weights(stage)
+        try:
+            yield
+        finally:
+            for stages in groups:
+                self.release(stages)
+
+    def saving(self, offload: Offload | None) -> contextlib.AbstractContextManager[Any]:
+        return self._saving_by_name(offload) if self.moves_weights else super().saving(offload)
+
+    def stationary(self) -> set[int]:
+        return set(self._moving)
+
+    def leaving(self, value: Any) -> Any:
+        """Replace each gathered parameter among the results by a view, which keeps its data after it is freed."""
+        gathered = {id(self._parameters[name]) for names in self._filled.values() for name in names}
+        return map_tensors(lambda tensor: tensor.view_as(tensor) if id(tensor) in gathered else tensor, value)
+
+    def _groups(self) -> Iterable[Stages]:
+        raise NotImplementedError
+
+
+class GatheredWeights(MovingWeights):
+    """Gathers ZeRO-3's weights from the replicas.
+
+    `mixed` says that `precision=` applies. `counts` are the replicas' numbers of microbatches if the pass trains.
+    """
 
     def __init__(self, model: LocalModel, plan: Plan, mixed: bool, counts: Sequence[int], moves_weights: bool) -> None:
-        super().__init__(model)
-        self.moves_weights, self._counts = moves_weights, counts
-        self._parameters = self._placement.parameters
+        super().__init__(model, moves_weights)
+        self._counts = counts
         low_dtype, lowered = model.options.autocast_dtype, model.lowered_weights if mixed else ()
         self._dtypes: dict[Stages, dict[str, torch.dtype]] = {}
         """Each group's parameters, with the dtypes in which they are gathered."""
@@ -69,7 +94,6 @@ class _GatheredWeights(_TensorParallelActions):
                 dtype = low_dtype if low_dtype and name in lowered else parameter.dtype
                 self._dtypes.setdefault(plan.users.get(name, ()), {})[name] = dtype
         self._pending: dict[Stages, Pending] = {}
-        self._filled: dict[Stages, list[str]] = {}
 
     def gather(self, stages: Stages) -> None:
         self._pending[stages] = replicas.gather_new(self._placement, self._context, self._dtypes.get(stages, {}))
@@ -100,28 +124,8 @@ class _GatheredWeights(_TensorParallelActions):
                 self._placement.release_gathered(name)
                 parameter.grad = gradient
 
-    @contextlib.contextmanager
-    def gathered(self, stage: int) -> Iterator[None]:
-        groups = [stages for stages in self._dtypes if stage in stages]
-        for stages in groups:
-            self.gather(stages)
-        self.await_weights(stage)
-        try:
-            yield
-        finally:
-            for stages in groups:
-                self.release(stages)
-
-    def saving(self, offload: Offload | None) -> contextlib.AbstractContextManager[Any]:
-        return self._saving_by_name(offload) if self.moves_weights else super().saving(offload)
-
-    def stationary(self) -> set[int]:
-        return set(self._moving)
-
-    def leaving(self, value: Any) -> Any:
-        """Replace each gathered parameter among the results by a view, which keeps its data after it is freed."""
-        gathered = {id(self._parameters[name]) for names in self._filled.values() for name in names}
-        return map_tensors(lambda tensor: tensor.view_as(tensor) if id(tensor) in gathered else tensor, value)
+    def _groups(self) -> Iterable[Stages]:
+        return self._dtypes
 
     def _data(self, name: str) -> Tensor:
         lowered = absent.lowered(self._parameters[name])

@@ -1,0 +1,81 @@
+"""What it saves and costs to keep the optimizer or the frozen weights in host memory."""
+
+import dataclasses
+import functools
+from collections import Counter
+
+from stagewise.plan.costs.machine import Machine
+from stagewise.plan.forecast.replicas import ReplicaCosts
+from stagewise.plan.programs.collectives import Stages
+from stagewise.plan.spec import PlanSpec
+from stagewise.plan.units import Unit
+
+_PAGEABLE = 0.5  # the share of the link's speed that is assumed for a copy to or from memory that is not pinned
+
+
+class OffloadCosts:
+    """The figures for a plan's `offload`. On a machine without a `host_link`, such as a CPU, nothing is saved."""
+
+    def __init__(self, plan: PlanSpec, machine: Machine, replicas: ReplicaCosts) -> None:
+        self._plan, self._machine, self._replicas = plan, machine, replicas
+        self.moves_frozen = plan.offloads_frozen and machine.host_link > 0
+        self.moves_optimizer = plan.offloads_optimizer and machine.host_link > 0 and any(machine.update)
+        self.update = machine.host_update or machine.update if self.moves_optimizer else machine.update
+        """The optimizer's step, on the processor that takes it."""
+
+    def saved_weight_bytes(self, rank: int) -> int:
+        """Return the bytes of frozen weights that are away even at the peak, when one part runs and another arrives."""
+        if not self.moves_frozen:
+            return 0
+        frozen = self._frozen(rank)
+        return sum(frozen.values()) - self._replicas.in_two_parts(rank, list(frozen))
+
+    def with_kept_weights(self, unit: Unit) -> Unit:
+        """Count a unit's quantised weights among its activations. Their libraries hold on to them until backward."""
+        if not self.moves_frozen:
+            return unit
+        kept = sum(size.bytes for size in unit.tensors.values() if size.is_quantized)
+        return dataclasses.replace(unit, footprint=unit.footprint._replace(saved=unit.footprint.saved + kept))
+
+    def optimizer_bytes(self, rank: int) -> int:
+        """Return the bytes of the optimizer's state and the masters, wherever they are."""
+        return round(self.update.state * sum(self._replicas.updated_bytes(rank))) + self._replicas.master_bytes(rank)
+
+    def host_bytes(self, rank: int) -> int:
+        """Return the peak bytes that the optimizer and the frozen weights take in host memory."""
+        size, replicas = 0, self._replicas
+        if self.moves_frozen:
+            size += sum(map(_pinned_bytes, self._frozen(rank).values()))
+        if self.moves_optimizer:  # For the step, the gradients come too, as do the weights that have no masters.
+            weights = sum(replicas.updated_bytes(rank)) - replicas.master_bytes(rank)
+            size += self.optimizer_bytes(rank) + replicas.updated_gradient_bytes(rank) + weights
+            size += replicas.workspace_bytes(rank, self.update)
+        return size
+
+    def fetch_seconds(self, group: Stages) -> float:
+        """Return the time that a group's frozen weights take to reach the device."""
+        return self._group_bytes[group] / self._machine.host_link if self.moves_frozen else 0.0
+
+    def update_copy_seconds(self, rank: int) -> float:
+        """Return the time in which a step's gradients and weights go to the host, and the new weights come back."""
+        if not self.moves_optimizer:
+            return 0.0
+        size = self._replicas.updated_gradient_bytes(rank) + 2 * self._replicas.version_bytes(rank)
+        return size / (_PAGEABLE * self._machine.host_link)
+
+    def _frozen(self, rank: int) -> dict[str, int]:
+        sizes = self._replicas.sizes
+        return {name: sizes[name].bytes for name in self._replicas.held(rank) if sizes[name].is_frozen}
+
+    @functools.cached_property
+    def _group_bytes(self) -> Counter[Stages]:
+        sizes: Counter[Stages] = Counter()
+        for name, size in self._replicas.sizes.items():
+            if size.is_frozen:
+                sizes[self._plan.users[name]] += size.bytes
+        return sizes
+
+
+def _pinned_bytes(size: int) -> int:
+    """Return what torch's allocator of pinned memory takes for a tensor, which is the next power of two."""
+    return 1 << (size - 1).bit_length()
