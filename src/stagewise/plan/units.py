@@ -3,6 +3,7 @@
 The field names of these records are part of the stored format of a plan.
 """
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -58,10 +59,6 @@ class Size(NamedTuple):
         """Whether this is a parameter that is not trained."""
         return self.parameters > 0 and not self.trained
 
-    @property
-    def is_quantized(self) -> bool:
-        return self.is_frozen and self.bytes < 2 * self.parameters
-
 
 class Value(NamedTuple):
     """A value that the unit at position `source` produces and a later unit reads. Its return value has no name."""
@@ -89,6 +86,11 @@ class Unit:
     """Whether `sw.cut()` stands before the unit."""
     rank: int | None = None
     """The rank on which the user placed the unit, if any."""
+
+    @functools.cached_property
+    def quantized_bytes(self) -> int:
+        """The bytes of the frozen weights that have fewer than 16 bits for each element."""
+        return sum(size.bytes for size in self.tensors.values() if size.is_frozen and size.bytes < 2 * size.parameters)
 
 
 def tensors_of(units: Iterable[Unit]) -> dict[str, Size]:

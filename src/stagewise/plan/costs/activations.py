@@ -19,6 +19,8 @@ class StageActivations(NamedTuple):
     """The peak during an F or a BW."""
     split_peak: int
     """The peak during a B, in which the deferred bytes grow while the saved bytes shrink."""
+    held: int = 0
+    """The part of `saved` that stays on the device even if the activations are offloaded."""
     part: "StageActivations | None" = None
     """If the stage runs in parts, the most that any of them needs, since each is recomputed or offloaded by itself."""
 
@@ -54,11 +56,16 @@ class StageActivations(NamedTuple):
             part=most,
         )
 
+    @property
+    def offloaded(self) -> int:
+        """The bytes that go to host memory and back if the activations are offloaded."""
+        return self.saved - self.held
+
     def kept(self, mode: str, last: bool = False) -> int:
         """Return the bytes kept from F until B under a recomputation mode. `last` marks a batch's last microbatch."""
         if mode == "never" or (last and mode == "except_last"):
             return self.saved
-        return 0 if mode == "offload" else self.inputs
+        return self.held if mode == "offload" else self.inputs
 
     def effects(self, mode: str, last: bool = False) -> dict[str, tuple[int, int]]:
         """Return the bytes that each kind of action adds to its rank: at its peak, and after it has ended."""
@@ -66,7 +73,7 @@ class StageActivations(NamedTuple):
         # Offloading has another microbatch's activations in transit, and recomputation a second copy of the inputs.
         keeps_all = mode == "never" or (last and mode == "except_last")
         at_once = self if keeps_all or self.part is None else self.part
-        extra = {"never": 0, "offload": at_once.saved}.get(mode, self.inputs)
+        extra = {"never": 0, "offload": at_once.saved + self.held}.get(mode, self.inputs)
         return {
             "F": (extra + at_once.whole_peak, kept),
             "BW": (extra + at_once.whole_peak - kept, -kept),

@@ -19,6 +19,7 @@ from stagewise.plan.units import LARGE, Cost, Unit, total
 
 _UNMEASURED = Cost(1e-3, 1e-3, 1e-3, 2e-3)
 _MESSAGES_IN_FLIGHT = 2  # on each edge, as a rule
+_PINNED = 1.5  # what offloaded activations take for each of their bytes, since sizes are rounded up to powers of two
 _SLOT_OVERHEAD = 2**26  # bytes for cuBLAS's workspace, and for rounding, in each memory pool of CUDA graphs
 
 
@@ -111,7 +112,8 @@ class Forecast:
         overhead = action_seconds + self._transfer_bytes[stage] / machine.link / 2
         before_backward = after_forward = 0.0
         if mode == "offload" and machine.host_link:  # The copies overlap the computation, so only their excess counts.
-            before_backward = after_forward = max(0.0, self.activations[stage].saved / machine.host_link - forward)
+            copies = self.activations[stage].offloaded + self._offload.stage_bytes(stage)  # They share one stream.
+            before_backward = after_forward = max(0.0, copies / machine.host_link - forward)
         elif mode in ("always", "except_last"):
             before_backward = forward + action_seconds
         before_backward += overhead
@@ -186,13 +188,11 @@ class Forecast:
         activations = []
         for stage, parts in enumerate(self._plan.parts):
             units, first = self._stage_units[stage], parts[0].start
-            if self._offload.moves_frozen:
-                units = list(map(self._offload.with_kept_weights, units))
-            whole = StageActivations.of(units, self._input_bytes[stage])
+            whole = self._offload.activations(units, self._input_bytes[stage])
             if len(parts) > 1:
                 inputs = [whole.inputs, *(self._plan.units[part.start - 1].footprint.result for part in parts[1:])]
                 in_parts = (units[part.start - first : part.stop - first] for part in parts)
-                whole = whole.in_parts(list(map(StageActivations.of, in_parts, inputs)))
+                whole = whole.in_parts(list(map(self._offload.activations, in_parts, inputs)))
             activations.append(whole)
         return activations
 
@@ -248,7 +248,8 @@ class Forecast:
         for stage in self._plan.rank_stages[rank]:
             if modes[stage] == "offload" and self.machine.host_link:
                 changes = ({"F": 1, "W": 0}.get(a.kind, -1) for a in self._memory_orders[rank] if a.stage == stage)
-                size += max(itertools.accumulate(changes), default=0) * self.activations[stage].saved
+                in_flight = max(itertools.accumulate(changes), default=0)
+                size += round(_PINNED * in_flight * self.activations[stage].offloaded)
         return size
 
     def host_excess(self, rank: int, modes: Sequence[str]) -> int:

@@ -1,9 +1,10 @@
 """What it saves and costs to keep the optimizer or the frozen weights in host memory."""
 
-import dataclasses
 import functools
 from collections import Counter
+from collections.abc import Sequence
 
+from stagewise.plan.costs.activations import StageActivations
 from stagewise.plan.costs.machine import Machine
 from stagewise.plan.forecast.replicas import ReplicaCosts
 from stagewise.plan.programs.collectives import Stages
@@ -22,6 +23,7 @@ class OffloadCosts:
         self.moves_optimizer = plan.offloads_optimizer and machine.host_link > 0 and any(machine.update)
         self.update = machine.host_update or machine.update if self.moves_optimizer else machine.update
         """The optimizer's step, on the processor that takes it."""
+        self.host_bytes = functools.cache(self._host_bytes)
 
     def saved_weight_bytes(self, rank: int) -> int:
         """Return the bytes of frozen weights that are away even at the peak, when one part runs and another arrives."""
@@ -30,18 +32,27 @@ class OffloadCosts:
         frozen = self._frozen(rank)
         return sum(frozen.values()) - self._replicas.in_two_parts(rank, list(frozen))
 
-    def with_kept_weights(self, unit: Unit) -> Unit:
-        """Count a unit's quantised weights among its activations. Their libraries hold on to them until backward."""
+    def activations(self, units: Sequence[Unit], inputs: int) -> StageActivations:
+        """Return the activations of some units. An offloaded weight is one of them if it is quantised.
+
+        That is because bitsandbytes holds on to a weight from the forward until the backward.
+        """
+        figures = StageActivations.of(units, inputs)
         if not self.moves_frozen:
-            return unit
-        kept = sum(size.bytes for size in unit.tensors.values() if size.is_quantized)
-        return dataclasses.replace(unit, footprint=unit.footprint._replace(saved=unit.footprint.saved + kept))
+            return figures
+        held = sum(unit.quantized_bytes for unit in units)
+        return figures._replace(
+            saved=figures.saved + held,
+            whole_peak=figures.whole_peak + held,
+            split_peak=figures.split_peak + held,
+            held=held,
+        )
 
     def optimizer_bytes(self, rank: int) -> int:
         """Return the bytes of the optimizer's state and the masters, wherever they are."""
         return round(self.update.state * sum(self._replicas.updated_bytes(rank))) + self._replicas.master_bytes(rank)
 
-    def host_bytes(self, rank: int) -> int:
+    def _host_bytes(self, rank: int) -> int:
         """Return the peak bytes that the optimizer and the frozen weights take in host memory."""
         size, replicas = 0, self._replicas
         if self.moves_frozen:
@@ -55,6 +66,10 @@ class OffloadCosts:
     def fetch_seconds(self, group: Stages) -> float:
         """Return the time that a group's frozen weights take to reach the device."""
         return self._group_bytes[group] / self._machine.host_link if self.moves_frozen else 0.0
+
+    def stage_bytes(self, stage: int) -> int:
+        """Return the bytes of frozen weights that come to the device for one of a stage's actions."""
+        return sum(size for group, size in self._group_bytes.items() if stage in group) if self.moves_frozen else 0
 
     def update_copy_seconds(self, rank: int) -> float:
         """Return the time in which a step's gradients and weights go to the host, and the new weights come back."""

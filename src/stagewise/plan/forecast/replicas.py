@@ -44,6 +44,7 @@ class ReplicaCosts:
         for name in self.sizes:
             for rank in plan.holders[name]:
                 self._held[rank].append(name)
+        self._updated = functools.cache(self._updated_by)
         self._traffic: dict[tuple[Collective, int], Traffic] = {}
 
     # Memory
@@ -215,7 +216,7 @@ class ReplicaCosts:
     def _narrow(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if self._wide[name] != self._plain[name]]
 
-    def _updated(self, rank: int) -> list[str]:
+    def _updated_by(self, rank: int) -> list[str]:
         return [name for name in self._trained(self._held[rank]) if self._plan.holders[name][0] == rank]
 
     def _parameters(self, names: Iterable[str]) -> list[str]:

@@ -18,12 +18,12 @@ from stagewise.plan.forecast import Score
 from stagewise.plan.plan import Plan
 from stagewise.plan.planner.cutting import PartitionSearch
 from stagewise.plan.planner.fitting import fitted, out_of_memory_error
-from stagewise.plan.planner.layouts import Request, cuts_are_free, layouts, with_more_laps
+from stagewise.plan.planner.layouts import MOST_PARTS, Request, cuts_are_free, layouts, with_more_laps
 from stagewise.plan.planner.spreading import with_an_end_spread, with_heaviest_spread
 from stagewise.plan.planner.tuning import step_lower_bound, tuned
 from stagewise.plan.programs.timeline import makespan, simulate
 from stagewise.plan.search import QUICK
-from stagewise.plan.units import Unit, tensors_of, unit_seconds
+from stagewise.plan.units import Unit, unit_seconds
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ _SPREAD_GAIN = 0.98  # A plan with a spread stage, which copies weights, must cu
 _SPREAD_MIN_STEP = 0.05  # In a step of fewer seconds, the executor's overheads swamp the gain from spreading.
 _PROMISING = 4  # This many partitions get a closer look.
 _NEAR = 1.08  # A step within this factor of the best is close to it.
-_HOPELESS = 1.5  # Cuts change the bytes that all ranks store by less than this factor, through tied weights.
+_WORTH_OFFLOADING = 0.1  # Once a plan fits, more offloading is tried only if it frees this share of the memory.
 
 
 def best_plan(variants: Mapping[int, Sequence[Unit]], request: Request, machine: Machine) -> Plan:
@@ -42,12 +42,19 @@ def best_plan(variants: Mapping[int, Sequence[Unit]], request: Request, machine:
 
     `variants` maps each count of microbatches that may be chosen to the units with their costs at that count.
     """
-    plan = _search(variants, request, machine)
-    for offload in request.offloads[1:]:
+    offloads = request.offloads if machine.host_link else request.offloads[:1]
+
+    def search(offload: str, persists: bool) -> Plan:
+        return _search(variants, dataclasses.replace(request, offloads=(offload,)), machine, persists)
+
+    plan = search(offloads[0], persists=len(offloads) == 1)
+    for offload in offloads[1:]:
         if _may_gain(plan, offload):
-            other = _search(variants, dataclasses.replace(request, offloads=(offload,)), machine)
-            if other.forecast.score < plan.forecast.score._replace(seconds=_GAIN * plan.forecast.score.seconds):
+            other, score = search(offload, persists=False), plan.forecast.score
+            if other.forecast.score < Score(score.excess, _GAIN * score.seconds):
                 plan = other
+    if plan.forecast.excess and len(offloads) > 1:
+        plan = search(plan.offload, persists=True)
     if plan.forecast.excess:
         raise out_of_memory_error(plan, request)
     _log(logging.INFO, "Chose", plan, plan.reason)
@@ -56,22 +63,29 @@ def best_plan(variants: Mapping[int, Sequence[Unit]], request: Request, machine:
 
 def _may_gain(plan: Plan, offload: str) -> bool:
     """Tell whether a search with this `offload` could beat the best plan so far. It is tried only to fit in memory."""
-    machine, other = plan.forecast.machine, dataclasses.replace(plan, offload=offload)
-    is_squeezed = plan.forecast.excess or plan.offload != "never" or plan.reshards or set(plan.recompute) != {"never"}
-    if not (machine.host_link and is_squeezed):
+    machine, other = plan.forecast.machine, dataclasses.replace(plan, offload=offload, reshard=MOST_PARTS)
+    if other.offloads_optimizer and not machine.host_update:
         return False
-    sizes = tensors_of(plan.units).values()
-    if other.offloads_frozen and not any(size.is_frozen for size in sizes):
-        return False
-    if other.offloads_optimizer and not (machine.host_update and any(size.trained for size in sizes)):
+
+    def lasting_bytes(kind: str) -> int:
+        return sum(memory.total for memory in dataclasses.replace(other, offload=kind).forecast.lasting)
+
+    kinds = ("optimizer", "frozen") if offload == "all" else (offload,)
+    freed = lasting_bytes("never") - max(map(lasting_bytes, kinds))  # by the kind that frees less
+    if plan.forecast.excess:
+        return freed > 0
+    pays_for_memory = plan.offload != "never" or plan.reshards or set(plan.recompute) != {"never"}
+    if not pays_for_memory or freed < _WORTH_OFFLOADING * sum(machine.limits):
         return False
     busy = sum(unit_seconds(plan.tp_units)) * plan.microbatches / sum(machine.speeds)
     return busy + statistics.mean(other.forecast.update_seconds) < _GAIN * plan.forecast.score.seconds
 
 
-def _search(variants: Mapping[int, Sequence[Unit]], request: Request, machine: Machine) -> Plan:
-    """Return the fastest plan with the request's first `offload`, or else the one that comes nearest to fitting."""
-    may_offload = len(request.offloads) > 1 and machine.host_link > 0
+def _search(variants: Mapping[int, Sequence[Unit]], request: Request, machine: Machine, persists: bool) -> Plan:
+    """Return the fastest plan with the request's first `offload`, or else the one that comes nearest to fitting.
+
+    If none fits and the search `persists`, it tries many more partitions.
+    """
     searches: list[_Search] = []
     for count in sorted(variants, reverse=True):  # The most microbatches usually win, and so rule out the others.
         search = _Search(variants[count], dataclasses.replace(request, microbatches=count), machine)
@@ -79,7 +93,7 @@ def _search(variants: Mapping[int, Sequence[Unit]], request: Request, machine: M
         search.partition(search.budget // len(variants), _fastest(searches))
         if search.score.seconds > _NEAR * _fastest(searches):  # With still fewer, the bubble only grows.
             break
-    if all(search.score.excess for search in searches) and not (may_offload and _is_hopeless(searches[0].best)):
+    if persists and all(search.score.excess for search in searches):
         logger.debug("No plan fits in memory so far, so the planner tries more partitions before it refuses.")
         for search in searches:
             search.partition(_MAX_BUDGET // 4 // len(searches), math.inf)
@@ -91,12 +105,6 @@ def _search(variants: Mapping[int, Sequence[Unit]], request: Request, machine: M
     plan = winner.best
     reason = " ".join(filter(None, [plan.reason, *_reasons(plan, winner, searches)]))
     return dataclasses.replace(plan, reason=reason)
-
-
-def _is_hopeless(plan: Plan) -> bool:
-    """Tell whether weights, gradients and optimizer state alone are so far over all limits that no cut can help."""
-    lasting = sum(memory.weights + memory.gradients + memory.optimizer for memory in plan.forecast.lasting)
-    return lasting > _HOPELESS * sum(plan.forecast.machine.limits)
 
 
 def best_plan_for_whole_loss(variants: Mapping[int, Sequence[Unit]], request: Request, machine: Machine) -> Plan:
