@@ -392,6 +392,16 @@ def test_generate_ignores_settings_that_it_cannot_follow(stagewise, model):
     assert stagewise("generate", "own", "a", "--max-new-tokens", 3)[::2] == (0, "")
 
 
+def test_eight_billion_parameters_fit_four_consumer_cards_if_the_host_has_room(stagewise):
+    sizes = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
+    hf.LlamaConfig(**sizes, num_hidden_layers=32, num_attention_heads=32).save_pretrained("8b")
+    arguments = ["plan", "8b", "--ranks", 4, "--hardware", "rtx 4090", "--schedule", "1f1b", "--max-length", 512]
+    answer = " ".join(stagewise(*arguments, "--host-memory", "192GiB").out.split())
+    assert "It fits on 4 x RTX4090" in answer and "live and step in host memory" in answer
+    refusal = stagewise(*arguments, "--host-memory", "64GiB")
+    assert refusal.status == 1 and "of host memory for rank" in " ".join(refusal.err.split())
+
+
 def test_planning_draws_no_adapter(stagewise, model, monkeypatch):
     drawn = []
     monkeypatch.setattr(torch.nn.init, "kaiming_uniform_", lambda tensor, **_: drawn.append(tensor.is_meta))

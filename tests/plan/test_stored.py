@@ -115,6 +115,13 @@ def test_only_a_plan_that_expects_jitter_is_of_format_5():
     assert plan.to_json() == text
 
 
+def test_a_plan_that_offloads_is_of_format_6():
+    text = (DATA / "plan_6.json").read_text()
+    plan = sw.Plan.from_json(text)
+    assert (plan.offload, plan.machine.host_limits, plan.machine.host_update.state) == ("all", (2**35, 2**35), 2.0)
+    assert plan.units[1].carried > 0 and plan.to_json() == text
+
+
 def test_absent_fields_take_their_defaults():
     text = edited("machine", {"speeds": [1, 1], "limits": [5, 5.0]}, edited("units.0.footprint", GONE))
     plan = sw.Plan.from_json(text)
@@ -143,7 +150,9 @@ def test_a_file_as_an_editor_saves_it(mark, encoding, tmp_path):
     [
         ("format", GONE, 'other JSON, without "format": "stagewise plan"'),
         ("format", [], "other JSON"),
-        ("version", 6, "version 6, and this Stagewise reads 5. Upgrade"),
+        ("version", 7, "version 7, and this Stagewise reads 6. Upgrade"),
+        ("offload", "weights", "offload"),
+        ("machine.host_limits", [1], "needs a number for each of 2 ranks"),
         ("reshard", -1, "reshard"),
         ("version", "1", 'version is "1", but must be a whole number'),
         ("version", float("nan"), "version is NaN"),

@@ -31,6 +31,10 @@ def test_a_quantised_base(tmp_path, method):
             language_models.assert_matches_unsplit(pipe, model, language_models.batch())
 
 
+def test_compiled_units():
+    CASES["forwards_that_write_to_frozen_weights"](functools.partial(pipeline, offload="frozen", compile=True))
+
+
 def test_a_saved_plan_keeps_its_offloading():
     plan = sw.Plan.from_json(check(half_frozen(), *rows(), offload="all").to_json())
     assert plan.offload == "all" and '"version": 6' in plan.to_json()

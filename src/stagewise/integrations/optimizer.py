@@ -66,7 +66,7 @@ class MirroredOptimizer:
             pipe.on_ranks(functools.partial(_regroup, self._group_numbers(), self._sent))
         if (state := self.optimizer.state) or self._has_loaded:
             by_name = {name: state[parameter] for name, parameter in _named(self._model) if parameter in state}
-            pipe.on_ranks(functools.partial(_load_state, by_name))
+            pipe.on_ranks(functools.partial(_load_state, by_name), masters=True)  # it may step in host memory
             state.clear()
             self._has_loaded = False
             self.resend_settings()

@@ -159,6 +159,9 @@ class Scope:
     def keep_together(self, since: str | None, why: str) -> None:
         """Tell planning that the next unit must share a stage with the unit `since`, or if None with the latest one."""
 
+    def note_crossing(self, tensors: Callable[[], Any]) -> None:
+        """Tell planning how to find the tensors that would cross a cut before the next unit."""
+
     def mark(self) -> None:
         """Tell planning that the user wants a stage to begin at the next unit."""
 

@@ -44,9 +44,10 @@ def followed(plan: Plan, units: Sequence[Unit]) -> Plan:
     ]
     refuse_faults(_MISFIT, obstacles(plan, units) | {"parameters that the plan lacks": unplanned})
     pairs = zip(units, plan.units, strict=True)
-    return dataclasses.replace(
-        plan, units=tuple(dataclasses.replace(new, cost=old.cost, footprint=old.footprint) for new, old in pairs)
+    merged = (
+        dataclasses.replace(new, cost=old.cost, footprint=old.footprint, carried=old.carried) for new, old in pairs
     )
+    return dataclasses.replace(plan, units=tuple(merged))
 
 
 def obstacles(plan: Plan, units: Sequence[Unit]) -> dict[str, list[str]]:

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from stagewise.plan.grid import SINCE_VERSION_6
+
 LARGE = 2**21
 """A weight gradient of at least this many bytes outgrows a core's private cache, so it is never left to autograd."""
 
@@ -86,6 +88,13 @@ class Unit:
     """Whether `sw.cut()` stands before the unit."""
     rank: int | None = None
     """The rank on which the user placed the unit, if any."""
+    carried: int = field(default=0, metadata=SINCE_VERSION_6)
+    """The bytes besides its result that cross a cut after the unit, since the model's own forward still holds them."""
+
+    @property
+    def sent_bytes(self) -> int:
+        """The bytes that a later stage gets from the unit, for one microbatch."""
+        return self.footprint.result + self.carried
 
     @functools.cached_property
     def quantized_bytes(self) -> int:

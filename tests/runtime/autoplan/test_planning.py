@@ -140,9 +140,13 @@ def test_like_blocks_are_measured_once(monkeypatch):
     assert all(unit.cost.F > 0 and unit.footprint.saved > 0 for unit in plan.units)
 
 
+def worker_of(kind):
+    return calibration._Worker("host", kind, "host", 2**40, 0, 2**40)
+
+
 def test_ranks_of_other_kinds_are_timed(monkeypatch):
     kinds, seconds = iter(["slow", "fast"]), iter([3.0, 1.0])
-    monkeypatch.setattr(calibration, "_describe", lambda *_: calibration._Worker("host", next(kinds), "host", 2**40, 0))
+    monkeypatch.setattr(calibration, "_describe", lambda *_: worker_of(next(kinds)))
     monkeypatch.setattr("stagewise.runtime.surveying.calibration._matmul_seconds", lambda device: next(seconds))
     machine = check(mlp(), *rows(), "auto").machine
     assert machine.speeds == (1.0, 3.0) and machine.limits == (2**39, 2**39)
@@ -151,7 +155,7 @@ def test_ranks_of_other_kinds_are_timed(monkeypatch):
 def test_replicas_whose_ranks_differ_in_kind_in_only_one_of_them(monkeypatch):
     """This happens on two hosts with 1 and 3 processes."""
     kinds = iter(["first", "second", "second", "second"])
-    monkeypatch.setattr(calibration, "_describe", lambda *_: calibration._Worker("host", next(kinds), "host", 2**40, 0))
+    monkeypatch.setattr(calibration, "_describe", lambda *_: worker_of(next(kinds)))
     check(mlp(), *rows(), replicas=2)
 
 

@@ -119,6 +119,7 @@ class ModuleFrontEnd(FrontEnd):
         def before_new_unit(unit: str) -> None:
             if why := run.cut_obstacle():
                 scope.keep_together(None, why)
+            scope.note_crossing(functools.partial(run.crossing, self.wanted))
 
         run = self.start(scope, before_new_unit)
         try:

@@ -100,8 +100,12 @@ class JournalledForward(TorchFunctionMode):
             raise ConfigError(f"A stage cannot begin at {resume}: {why}")
         entries = journal.dumps(self._recorded)
         self._recorded = []
+        return Handover([entries], self.crossing(wanted), resume or _RETURNED)
+
+    def crossing(self, wanted: Collection[str] | None) -> dict[int, Tensor]:
+        """Return the tensors that a cut at this moment would have to send."""
         with private.plain_tensors():
-            return Handover([entries], self._ledger.reachable(wanted), resume or _RETURNED)
+            return self._ledger.reachable(wanted)
 
     def cut_obstacle(self) -> str:
         """Return why the forward cannot be cut at this moment, or "" if it can."""

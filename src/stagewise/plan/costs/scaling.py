@@ -30,6 +30,7 @@ def scaled(small: tuple[int, Sequence[Unit]], large: tuple[int, Sequence[Unit]],
         larger = large_by_name.get(unit.name, unit)
         cost = Cost(*map(extrapolate, unit.cost or Cost(), larger.cost or Cost()))
         footprint = Footprint(*map(round, map(extrapolate, unit.footprint, larger.footprint)))
-        return dataclasses.replace(unit, cost=cost, footprint=footprint)
+        carried = round(extrapolate(unit.carried, larger.carried))
+        return dataclasses.replace(unit, cost=cost, footprint=footprint, carried=carried)
 
     return [scale(unit) for unit in small_units]

@@ -64,7 +64,7 @@ class Forecast:
         # For one microbatch: the bytes that each stage reads from other stages, and those that it sends or receives.
         self._input_bytes, self._transfer_bytes = [0] * len(plan.split), [0] * len(plan.split)
         for (source, reader), values in plan.crossings.items():
-            size = sum(plan.units[position].footprint.result for position in {value.source for value in values})
+            size = sum(plan.units[position].sent_bytes for position in {value.source for value in values})
             self._input_bytes[reader] += size
             if len({*plan.stage_ranks[source], *plan.stage_ranks[reader]}) > 1:
                 self._transfer_bytes[source] += size
@@ -190,7 +190,7 @@ class Forecast:
             units, first = self._stage_units[stage], parts[0].start
             whole = self._offload.activations(units, self._input_bytes[stage])
             if len(parts) > 1:
-                inputs = [whole.inputs, *(self._plan.units[part.start - 1].footprint.result for part in parts[1:])]
+                inputs = [whole.inputs, *(self._plan.units[part.start - 1].sent_bytes for part in parts[1:])]
                 in_parts = (units[part.start - first : part.stop - first] for part in parts)
                 whole = whole.in_parts(list(map(self._offload.activations, in_parts, inputs)))
             activations.append(whole)
@@ -266,7 +266,7 @@ class Forecast:
         changes = ({"F": 1, "B": 0}.get(a.kind, -1) for a in self._memory_orders[rank] if a.stage == stage)
         activations = self.activations[stage]
         # The inputs, the results and the gradients of both are copied to and from tensors that stay in place.
-        static = 2 * (activations.inputs + self._stage_units[stage][-1].footprint.result)
+        static = 2 * (activations.inputs + self._stage_units[stage][-1].sent_bytes)
         peak = max(activations.whole_peak, activations.split_peak)
         return max(itertools.accumulate(changes)) * (peak + static + _SLOT_OVERHEAD)
 
@@ -294,6 +294,11 @@ class Forecast:
     def memories(self) -> list[Memory]:
         """Each rank's peak memory."""
         return [self.memory(rank, self._plan.recompute) for rank in range(self._plan.ranks)]
+
+    @property
+    def device_excess(self) -> int:
+        """The part of `excess` that is not in host memory."""
+        return self.excess - sum(self.host_excess(rank, self._plan.recompute) for rank in range(self._plan.ranks))
 
     @functools.cached_property
     def excess(self) -> int:

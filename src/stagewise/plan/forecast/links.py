@@ -28,20 +28,22 @@ class Links:
 
     def start(self, position: int, clock: float) -> float:
         """Start the transfers before an action at the time `clock`, and return when that action may begin."""
+        gathered_at = self._gathered_at.copy()  # Except at the start, a gather that begins now is for the next action.
         for collective in self.collectives[position]:
             if isinstance(collective, Reduce) and self._reshards:
                 clock = max(clock, self._reduced_at)
             traffic = self._replicas.traffic(collective, self._rank)
             if traffic.calls:
                 self.free_at = max(self.free_at, clock) + self._replicas.seconds(traffic)
-            if isinstance(collective, Gather) and self._fetches:
+            if isinstance(collective, Gather):
                 self._fetched_at = max(self._fetched_at, clock) + self._offload.fetch_seconds(collective.stages)
-                self._gathered_at.update(dict.fromkeys(collective.stages, self._fetched_at))
-            elif isinstance(collective, Gather):
-                self._gathered_at.update(dict.fromkeys(collective.stages, self.free_at))
+                arrival = self._fetched_at if self._fetches else self.free_at
+                self._gathered_at.update(dict.fromkeys(collective.stages, arrival))
             elif isinstance(collective, Reduce):
                 self._reduced_at = self.free_at
         if position == len(self._order) or not self._overlaps:
             return max(clock, self.free_at)
         kind, stage, _ = self._order[position]
-        return clock if kind == "W" else max(clock, self._gathered_at.get(stage, 0.0))
+        if kind == "W":
+            return clock
+        return max(clock, (gathered_at if position else self._gathered_at).get(stage, 0.0))

@@ -50,8 +50,8 @@ def best_plan(variants: Mapping[int, Sequence[Unit]], request: Request, machine:
     plan = search(offloads[0], persists=len(offloads) == 1)
     for offload in offloads[1:]:
         if _may_gain(plan, offload):
-            other, score = search(offload, persists=False), plan.forecast.score
-            if other.forecast.score < Score(score.excess, _GAIN * score.seconds):
+            other = search(offload, persists=False)
+            if _is_better(other, plan):
                 plan = other
     if plan.forecast.excess and len(offloads) > 1:
         plan = search(plan.offload, persists=True)
@@ -59,6 +59,14 @@ def best_plan(variants: Mapping[int, Sequence[Unit]], request: Request, machine:
         raise out_of_memory_error(plan, request)
     _log(logging.INFO, "Chose", plan, plan.reason)
     return plan
+
+
+def _is_better(offloading: Plan, plan: Plan) -> bool:
+    """Tell whether a plan that offloads more is clearly faster, or if neither fits, comes nearer on the devices."""
+    ours, theirs = offloading.forecast, plan.forecast
+    if ours.excess and theirs.excess:
+        return (ours.device_excess, ours.excess) < (theirs.device_excess, theirs.excess)
+    return ours.score.seconds < _GAIN * theirs.score.seconds
 
 
 def _may_gain(plan: Plan, offload: str) -> bool:

@@ -171,6 +171,11 @@ class Survey(Scope):
             first = names.index(since) if since in names else 0
         self._barred_cuts.append((range(first + 1, len(names) + 1), why))
 
+    def note_crossing(self, tensors: Callable[[], Any]) -> None:
+        if self._costs and self._units:
+            result = self._costs.footprints.by_unit[len(self._units) - 1].result
+            self._units[-1] = dataclasses.replace(self._units[-1], carried=max(0, bytes_in(tensors()) - result))
+
     def mark(self) -> None:
         if self.unit:
             raise ConfigError(f"sw.cut() stands within unit {self.unit}. Name the module that follows it in split=.")
