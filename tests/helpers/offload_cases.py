@@ -133,6 +133,46 @@ def forwards_that_write_to_frozen_weights(make):
             assert_same(pipe.state_dict(), model.state_dict())
 
 
+class Normalising(nn.Module):
+    """Keeps its running statistics in frozen parameters."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean, self.variance = (nn.Parameter(torch.ones(6), requires_grad=False) for _ in range(2))
+
+    def forward(self, x):
+        return F.batch_norm(x, self.mean, self.variance, training=True)
+
+
+def statistics_in_frozen_weights(make):
+    model = copy.deepcopy(plain(layers := [*half_frozen(4), Normalising(), *mlp(1)]))
+    with make(layers, microbatches=1, recompute="never", replicas=1, shard=None) as pipe:
+        for _ in range(2):
+            x, y = rows()
+            assert_matches(pipe, model, F.mse_loss(model(x), y), x, target=y)
+            assert_same(pipe.state_dict(), model.state_dict())
+
+
+class Positioned(nn.Module):
+    """Uses a view of a frozen weight between all of its blocks."""
+
+    def __init__(self):
+        super().__init__()
+        self.positions = nn.Parameter(torch.randn(3, 6), requires_grad=False)
+        self.blocks = nn.ModuleList(half_frozen(6))
+
+    def forward(self, x):
+        position = self.positions[1]
+        for block in self.blocks:
+            x = block(x) * position
+        return x
+
+
+def a_view_of_a_frozen_weight_crosses_the_cuts(make):
+    with make(model := Positioned(), optimizer=adam, clip_norm=0.05) as pipe:
+        train(pipe, model, adam(model.parameters()))
+
+
 def a_loss_on_the_whole_batch(make):
     def contrastive(output, target):
         return F.cross_entropy(output @ target.T, torch.arange(len(output), device=output.device))
@@ -180,6 +220,8 @@ CASES = {
         loading_and_on_ranks,
         resuming_with_and_without,
         forwards_that_write_to_frozen_weights,
+        statistics_in_frozen_weights,
+        a_view_of_a_frozen_weight_crosses_the_cuts,
         a_loss_on_the_whole_batch,
         a_failed_step,
         lora_and_generation,

@@ -83,6 +83,8 @@ class OffloadedWeights:
                 self.take_back(name)
             for name, data in self.on_host.items():
                 absent.fill(self._parameters[name], data)
+            if self.on_host and (stream := accelerator.current_stream(self._device)):
+                stream.synchronize()  # for the copies that `take_back` has started
             self.on_host = {}
 
     def fetch(self, name: str) -> accelerator.Copy:
@@ -108,4 +110,6 @@ class OffloadedWeights:
                     self.on_host[name].copy_(parameter.data)
                 else:
                     self.on_host[name] = accelerator.pinned(parameter.data, self._device)
+            elif parameter.ndim == 1:  # batch norm's kernels update their statistics without counting a version
+                self.on_host[name].copy_(loan.data, non_blocking=True)
             absent.empty(parameter, name, self._device)

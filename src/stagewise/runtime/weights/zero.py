@@ -69,9 +69,15 @@ class MovingWeights(TensorParallelActions):
         return set(self._moving)
 
     def leaving(self, value: Any) -> Any:
-        """Replace each gathered parameter among the results by a view, which keeps its data after it is freed."""
+        """Give the results that are gathered parameters, or views of them, data that outlasts the release."""
         gathered = {id(self._parameters[name]) for names in self._filled.values() for name in names}
-        return map_tensors(lambda tensor: tensor.view_as(tensor) if id(tensor) in gathered else tensor, value)
+
+        def lasting(tensor: Tensor) -> Tensor:
+            if self.moves_weights and storage_of(tensor) in self._moving:
+                return tensor.clone()  # or a later stage of this rank would save it by name, and lack it in backward
+            return tensor.view_as(tensor) if id(tensor) in gathered else tensor
+
+        return map_tensors(lasting, value)
 
     def _groups(self) -> Iterable[Stages]:
         raise NotImplementedError
