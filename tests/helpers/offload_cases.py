@@ -133,6 +133,15 @@ def forwards_that_write_to_frozen_weights(make):
             assert_same(pipe.state_dict(), model.state_dict())
 
 
+class Shrinking(nn.Linear):
+    """Replaces its weight's data after it has used it, so backward needs the earlier data."""
+
+    def forward(self, x):
+        output = super().forward(x)
+        self.weight.data = self.weight.data * 0.5
+        return output
+
+
 class Normalising(nn.Module):
     """Keeps its running statistics in frozen parameters."""
 
@@ -144,8 +153,9 @@ class Normalising(nn.Module):
         return F.batch_norm(x, self.mean, self.variance, training=True)
 
 
-def statistics_in_frozen_weights(make):
-    model = copy.deepcopy(plain(layers := [*half_frozen(4), Normalising(), *mlp(1)]))
+def statistics_and_replaced_data_in_frozen_weights(make):
+    layers = [*mlp(1), Shrinking(6, 6).requires_grad_(False), *half_frozen(4), Normalising(), *mlp(1)]
+    model = copy.deepcopy(plain(layers))
     with make(layers, microbatches=1, recompute="never", replicas=1, shard=None) as pipe:
         for _ in range(2):
             x, y = rows()
@@ -220,7 +230,7 @@ CASES = {
         loading_and_on_ranks,
         resuming_with_and_without,
         forwards_that_write_to_frozen_weights,
-        statistics_in_frozen_weights,
+        statistics_and_replaced_data_in_frozen_weights,
         a_view_of_a_frozen_weight_crosses_the_cuts,
         a_loss_on_the_whole_batch,
         a_failed_step,

@@ -42,7 +42,10 @@ class FetchedWeights(MovingWeights):
     def release(self, stages: Stages) -> None:
         self.await_weights(stages[0])
         for name in self._filled.pop(stages):
-            self._moving.pop(storage_of(self._data(name)), None)
+            parameter, lent = self._parameters[name], self._data(name)
+            if (parameter.data_ptr(), parameter.stride()) != (lent.data_ptr(), lent.stride()):
+                self._replaced.pop(name, []).append(lent)
+            self._moving.pop(storage_of(lent), None)
             self._offloaded.take_back(name)
 
     def _groups(self) -> Iterable[Stages]:

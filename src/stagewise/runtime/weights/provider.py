@@ -9,7 +9,7 @@ import contextlib
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from stagewise import private
 from stagewise.plan.programs.collectives import Stages
@@ -28,6 +28,8 @@ class _SavedWeight(NamedTuple):
     dtype: torch.dtype
     conjugated: bool
     negated: bool
+    replaced: list[Tensor]
+    """The data that the view was of, if a forward has since assigned to the parameter's `.data`."""
 
 
 class WeightProvider:
@@ -39,6 +41,8 @@ class WeightProvider:
     def __init__(self) -> None:
         self._moving: dict[int, str] = {}
         """The names of the parameters whose data may be replaced before backward, by `storage_of` or by `id`."""
+        self._replaced: dict[str, list[Tensor]] = {}
+        """For each parameter, the empty list that its saved views share as `replaced`."""
 
     def gather(self, stages: Stages) -> None:
         """Carry out a `Gather` instruction."""
@@ -85,15 +89,16 @@ class WeightProvider:
             with private.plain_tensors():
                 if name := self._moving.get(id(private.base(tensor))) or self._moving.get(storage_of(tensor)):
                     offset = _byte_offset(tensor) - _byte_offset(self._data(name))
-                    return _SavedWeight(
-                        name, tensor.shape, tensor.stride(), offset, tensor.dtype, tensor.is_conj(), tensor.is_neg()
-                    )
+                    view = tensor.shape, tensor.stride(), offset, tensor.dtype, tensor.is_conj(), tensor.is_neg()
+                    # Plain autograd keeps a view's data, but follows a parameter that it has saved as itself.
+                    replaced = [] if isinstance(tensor, nn.Parameter) else self._replaced.setdefault(name, [])
+                    return _SavedWeight(name, *view, replaced)
             return fallback.pack(tensor)
 
         def unpack(saved: Any) -> Tensor:
             if not isinstance(saved, _SavedWeight):
                 return fallback.unpack(saved)
-            data = self._data(saved.name)
+            data = saved.replaced[0] if saved.replaced else self._data(saved.name)
             offset = (_byte_offset(data) + saved.offset) // saved.dtype.itemsize
             view = data.new_empty(0, dtype=saved.dtype).set_(data.untyped_storage(), offset, saved.shape, saved.stride)
             view = view.conj() if saved.conjugated else view
