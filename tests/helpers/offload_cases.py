@@ -183,6 +183,29 @@ def a_view_of_a_frozen_weight_crosses_the_cuts(make):
         train(pipe, model, adam(model.parameters()))
 
 
+class Caching(nn.Linear):
+    transposed = None
+
+    def forward(self, x):
+        if self.transposed is None:
+            self.transposed = self.weight.t()
+        return x @ self.transposed + self.bias
+
+
+def a_kept_view_of_a_frozen_weight_follows_a_load(make):
+    def layers():
+        caching = Caching(6, 6)
+        caching.weight.requires_grad_(False)
+        return [*half_frozen(2), caching, *half_frozen(2)]
+
+    x = rows()[0]
+    with make(layers(), replicas=1, shard=None) as pipe:
+        for _ in range(2):
+            pipe(x)
+            pipe.load_state_dict((model := plain(layers())).state_dict())
+            torch.testing.assert_close(pipe(x).cpu(), model(x))
+
+
 def a_loss_on_the_whole_batch(make):
     def contrastive(output, target):
         return F.cross_entropy(output @ target.T, torch.arange(len(output), device=output.device))
@@ -232,6 +255,7 @@ CASES = {
         forwards_that_write_to_frozen_weights,
         statistics_and_replaced_data_in_frozen_weights,
         a_view_of_a_frozen_weight_crosses_the_cuts,
+        a_kept_view_of_a_frozen_weight_follows_a_load,
         a_loss_on_the_whole_batch,
         a_failed_step,
         lora_and_generation,

@@ -8,6 +8,7 @@ A forward may write to a frozen weight, as a codebook's update does, so a copy t
 """
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -34,6 +35,8 @@ class OffloadedWeights:
         self.on_host: dict[str, Tensor] = {}
         """During a call, the data of each offloaded weight."""
         self.loans: dict[str, _Loan] = {}
+        self._copies: list[tuple[str, weakref.ref[torch.UntypedStorage]]] = []
+        """The copies that have been lent. One outlives its loan if a module has kept a view of its weight."""
 
     def belongs_on_host(self, tensor: Tensor) -> bool:
         if not self.enabled or absent.true_class(tensor) is not nn.Parameter:
@@ -76,6 +79,7 @@ class OffloadedWeights:
         for name in self._names:
             self.on_host[name] = self._parameters[name].data
             absent.empty(self._parameters[name], name, self._device)
+        self._refresh_kept_copies()
         try:
             yield
         finally:
@@ -98,6 +102,7 @@ class OffloadedWeights:
         with private.no_modes():
             absent.fill(parameter, copy.result())
             self.loans[name] = _Loan(copy.target, private.version(parameter))
+            self._copies.append((name, weakref.ref(copy.target.untyped_storage())))
         parameter.__class__ = absent.WatchedParameter
 
     def take_back(self, name: str) -> None:
@@ -113,3 +118,13 @@ class OffloadedWeights:
             elif parameter.ndim == 1:  # batch norm's kernels update their statistics without counting a version
                 self.on_host[name].copy_(loan.data, non_blocking=True)
             absent.empty(parameter, name, self._device)
+
+    def _refresh_kept_copies(self) -> None:
+        """Give the copies that are still alive their weights' present values, as a view of a weight would have."""
+        self._copies = [(name, reference) for name, reference in self._copies if reference() is not None]
+        for name, reference in self._copies:
+            data, storage = self.on_host.get(name, self._parameters[name]), reference()
+            if storage is not None and not absent.is_absent(data) and storage.nbytes() == data.nbytes:
+                stride = torch.empty_like(data, device="meta").stride()
+                view = torch.empty(0, dtype=data.dtype, device=self._device).set_(storage, 0, data.shape, stride)
+                view.copy_(data.detach())

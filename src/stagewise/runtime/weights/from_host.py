@@ -66,7 +66,7 @@ class FetchingScope(Scope):
     def run_unit(self, name: str, layer: Callable[..., Any], call: Call, run: Callable[..., Any] | None = None) -> Any:
         for lent in list(self._offloaded.loans):
             self._offloaded.take_back(lent)
-        for weight in self._tensors.within(layer):  # TorchScript would not ask for them
+        for weight in self._tensors.within(layer):  # a scripted function would not ask for them
             if weight in self._offloaded.on_host:
                 self.supply(weight)
         return super().run_unit(name, layer, call, run)
