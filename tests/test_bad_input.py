@@ -182,3 +182,9 @@ class TestRefusals:
 
         with pytest.raises(sw.ConfigError, match="differentiates, at 2, through an earlier unit"):
             check([dense(), lambda x: (x, x.sin()), energy], *rows())
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+def test_a_scripted_layer_is_refused_by_name():
+    with pytest.raises(sw.ConfigError, match="2 is a TorchScript module"):
+        pipeline([*mlp(2), torch.jit.script(torch.nn.Linear(6, 6))])

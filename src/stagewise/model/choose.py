@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 def front_for(model: Any, split: Any = "auto", copy: bool = True) -> FrontEnd:
     """Return the front end for a model. `split` is the pipeline's option of that name, or a `Plan`."""
+    _refuse_scripted(model)
     named = _required_units(model, split)
     front: FrontEnd
     if isinstance(model, Graph):
@@ -40,6 +41,17 @@ def front_for(model: Any, split: Any = "auto", copy: bool = True) -> FrontEnd:
     reachable = (item for layer in front.lazy().values() for item in blueprint.reachable(layer.factory))
     front.captured = list({id(item): item for item in reachable if isinstance(item, nn.Module | nn.Parameter)}.values())
     return front
+
+
+def _refuse_scripted(model: Any) -> None:
+    layers = {f"layer {at}": layer for at, layer in enumerate(model)} if _is_list(model) else {"": model}
+    for prefix, layer in layers.items():
+        for name, module in layer.named_modules(prefix=prefix) if isinstance(layer, nn.Module) else ():
+            if isinstance(module, torch.jit.ScriptModule):
+                raise ConfigError(
+                    f"{name or 'The model'} is a TorchScript module, which cannot be copied for the workers. Give the "
+                    "module that it was made from."
+                )
 
 
 def _required_units(model: Any, split: Any) -> list[str]:
