@@ -38,7 +38,8 @@ lint: $(DEV)/ready
 
 floors: $(FLOORS)/ready $(TRAINER_FLOORS)/ready
 	$(FLOORS)/bin/python -m pytest $(FLOOR_TESTS) -k 'not resnet and not t5-small and not busy_cluster' $(ARGS)
-	$(TRAINER_FLOORS)/bin/python -m pytest tests/integrations tests/private/test_private_trainers.py $(ARGS)
+	$(TRAINER_FLOORS)/bin/python -m pytest tests/integrations tests/private/test_private_trainers.py \
+		tests/cli/test_records.py tests/cli/test_recipes.py $(ARGS)
 
 differential: $(BENCH)/peers
 	PATH="$(CURDIR)/$(BENCH)/bin:$$PATH" python -m pytest -o addopts= tests/differential $(ARGS)
@@ -50,6 +51,7 @@ bench: $(BENCH)/peers
 		benchmarks/jobs.py
 	PATH="$(CURDIR)/$(BENCH)/bin:$$PATH" torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
 		benchmarks/trainers.py
+	$(BENCH)/bin/python benchmarks/padding.py
 
 clean:
 	rm -rf .venv-* build dist

@@ -8,7 +8,7 @@ import sys
 import tomllib
 from pathlib import Path
 
-TRAINERS = {"trainer", "trl", "lightning"}
+TRAINERS = {"trainer", "trl", "lightning", "datasets", "tensorboard"}
 
 if __name__ == "__main__":
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from stagewise.batch.arguments import Along as Along
     from stagewise.batch.arguments import Microbatches as Microbatches
     from stagewise.batch.arguments import Whole as Whole
+    from stagewise.checkpoint.merging import merge_adapter as merge_adapter
     from stagewise.errors import ConfigError as ConfigError
     from stagewise.errors import PipelineError as PipelineError
     from stagewise.errors import RankError as RankError
@@ -49,6 +50,7 @@ _MODULES = {
     "log_metric": "model.scope",
     "make_plan": "estimate.make",
     "make_schedule": "plan.make",
+    "merge_adapter": "checkpoint.merging",
     "pop": "model.scope",
     "stash": "model.scope",
 }

@@ -652,6 +652,16 @@ class Pipeline:
             self._original.note(changes[0])
             return list(results)
 
+    def peak_memory(self) -> list[int]:
+        """Report how much memory the workers have needed so far. It waits for no device, and changes nothing.
+
+        Returns:
+            Each worker's peak bytes, in the order of the global ranks: those of its process's tensors on a GPU, or on
+            a CPU its process's resident memory. Inline workers share a process.
+        """
+        with self._launch.uninterrupted("peak_memory"):
+            return self._launch.gather(Worker.peak_memory)
+
     def gradients(self) -> dict[str, Tensor]:
         """Collect the pending gradients from all ranks.
 

@@ -156,7 +156,7 @@ def test_ctrl_c_saves_and_resuming_is_exact(train, tmp_path, monkeypatch, lora):
     assert "the data was" in train(model, "--resume", data="other.jsonl", status=1).err
     train(model, "--resume")
     assert_same(loaded("out").state_dict(), loaded("whole").state_dict(), exact=True)
-    varying = {"tokens_per_second": 0, "grad_norm": 0}  # the norm's last bit depends on the split
+    varying = {"tokens_per_second": 0, "peak_memory": 0, "grad_norm": 0}  # the norm's last bit depends on the split
     resumed, whole = ([row | varying for row in metrics(tmp_path / n)] for n in ("out", "whole"))
     assert resumed == whole and len(whole) == 6
 
@@ -274,6 +274,7 @@ def test_mistakes_get_one_message_before_any_weight_is_read(stagewise, model, tm
         lines_of([chat("a", "b"), chat("a", "b", "c")]).replace('"user", "content": "c"', '"system", "content": "c"')
     )
     (tmp_path / "a.parquet").write_text("PAR1")
+    (tmp_path / "bare").mkdir()
     good = ["my pairs.jsonl", "--output", "out"]
     for message, arguments in {
         "\\x1b[2J[red].jsonl, line 2: this is not valid JSON": [light, "\x1b[2J[red].jsonl", *good[1:]],
@@ -285,7 +286,7 @@ def test_mistakes_get_one_message_before_any_weight_is_read(stagewise, model, tm
         ],
         "wanted is 'body', but the fields found are 'prompt', 'completion'": [light, *good, "--field", "body"],
         "Cannot find the file lost.txt": [light, "lost.txt", *good[1:]],
-        "is a folder": [light, light, *good[1:]],
+        "has no data files": [light, "bare", *good[1:]],
         "Unknown --encoding": [light, *good, "--encoding", "klingon"],
         "Cannot find the model './lost'": ["./lost", *good],
         "has no config.json": [".", *good],
@@ -338,7 +339,7 @@ def test_a_folder_that_is_in_use_or_damaged_is_left_alone(train, model, tmp_path
     before, record = metrics(tmp_path / "out"), tmp_path / "out" / "stagewise-run.json"
     with locks.for_run(tmp_path / "out"):
         assert "Another run is using" in train(model, "--ranks", 1, "--overwrite", "--lr", 1, status=1).err
-    for content, message in {'{"format": 3}': "Upgrade Stagewise", "{": "is damaged"}.items():
+    for content, message in {'{"format": 4}': "Upgrade Stagewise", "{": "is damaged"}.items():
         record.write_text(content)
         assert message in train(model, "--resume", status=1).err
     shutil.rmtree(tmp_path / "out" / "checkpoints")

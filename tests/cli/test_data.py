@@ -20,13 +20,14 @@ from stagewise.cli.data.fields import Fields
 from stagewise.cli.data.file import LIMIT, File
 from stagewise.cli.data.reading import Data
 from stagewise.cli.data.rows import IGNORED, rows_of
+from stagewise.cli.data.template import Template
 
 TEXTS = ["Café, s'il vous plaît", ' She said "no"; he | left', "Two\n\nlines\tand \u2028 晨 🎨"]
 RECORDS = {
     "text": ([{"id": i, "text": text} for i, text in enumerate(TEXTS)], [("", text, True) for text in TEXTS]),
     "one column": ([{"text": text} for text in TEXTS], [("", text, True) for text in TEXTS]),
     "pairs": ([{"prompt": text, "completion": " yes"} for text in TEXTS], [(text, " yes", True) for text in TEXTS]),
-    "chat": ([chat(text, "Yes") for text in TEXTS], [(chat(text, "Yes")["messages"], None) for text in TEXTS]),
+    "chat": ([chat(text, "Yes") for text in TEXTS], [(chat(text, "Yes")["messages"], None, None) for text in TEXTS]),
 }
 SAVED = {
     "clean": str.encode,
@@ -67,7 +68,7 @@ FORMS = {
 
 def data(folder, name, content, encoding=None, **fields):
     (path := folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return Data(File(path, encoding), Fields(**fields))
+    return Data([File(path, encoding)], Fields(**fields))
 
 
 def read(*args, **kwargs):
@@ -98,10 +99,10 @@ def test_every_form_gives_the_same(tmp_path, kind):
 
 
 def test_plain_text_is_one_document(tmp_path):
-    text = "Café\n  indented, [and] {so}\nlast\n"
+    text = "Café  \n\n  indented, [and] {so}\n\t\n\n\nlast\n"
+    written = {"no last line break": text[:-1], "blank lines": f"\n \n{text}\n\n  \n"}
     for way, save in SAVED.items():
-        for content in (text, text.replace("\n", " \n\n")):
-            assert read(tmp_path, "My Notes.TXT", save(content)) == [("", text, True)], way
+        assert read(tmp_path, "My Notes.TXT", save(text)) == [("", written.get(way, text), True)], way
     *passages, last = read(tmp_path, "book", text * 9000)
     assert "".join(passage[1] for passage in [*passages, last]) == text * 9000
     assert {passage[2] for passage in passages} == {False} and last[2]
@@ -116,7 +117,7 @@ def test_fields_and_encodings_that_the_user_names(tmp_path):
     }.items():
         assert read(tmp_path, name, content, text="body") == [("", "é", True)]
         assert read(tmp_path, name, content, prompt="q", completion="r") == [("a", "b", True)]
-    assert read(tmp_path, "a.json", json.dumps(records), text="talk") == [(records[0]["talk"], None)]
+    assert read(tmp_path, "a.json", json.dumps(records), text="talk") == [(records[0]["talk"], None, None)]
     assert read(tmp_path, "a.csv", "text\né, unquoted".encode("cp1252"), "cp1252") == [("", "é, unquoted", True)]
     assert read(tmp_path, "a.json", '["a", " ", {"text": ""}]') == [("", "a", True)]
 
@@ -126,7 +127,7 @@ BROKEN = [
     ("a.jsonl", GOOD * 2 + '{"text": "cut\n' + GOOD, "line 3: this is not valid JSON .the line ends within a string"),
     ("a.jsonl", GOOD + '\n{"text": "open"\n' + GOOD, "line 3: this is not valid JSON.*goes on in line 4"),
     ("a.jsonl", GOOD + "{'text': 1}\n", "line 2: .*double quotes, at character 2"),
-    ("a.jsonl", GOOD + '{"body": "x", "id": 1}', "line 2: the field wanted is .*'text', but .* found are 'body', 'id'"),
+    ("a.jsonl", GOOD + '{"body": "x", "id": 1}', "line 2: the field wanted is .*'text', .* found are 'body', 'id'"),
     ("a.jsonl", GOOD + '{"prompt": "x"}', "line 2: .*'prompt' and 'completion'.* found are 'prompt'"),
     ("a.jsonl", GOOD + '{"text": null}', "line 2: the field 'text' is null"),
     ("a.jsonl", GOOD + '{"text": 4}', "line 2: the field 'text' is a number"),
@@ -181,7 +182,7 @@ def test_a_large_file_is_not_held_whole(tmp_path, name, parts):
     with (tmp_path / name).open("w") as file:
         file.writelines([parts[0], *[parts[1] % ("x" * 50_000)] * 1600, parts[2]])
     tracemalloc.start()
-    size = Data(File(tmp_path / name), Fields()).size
+    size = Data([File(tmp_path / name)], Fields()).size
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert size > 80_000_000 > 2 * peak
@@ -190,7 +191,7 @@ def test_a_large_file_is_not_held_whole(tmp_path, name, parts):
 def learnt(example, length=1000, template=TEMPLATE):
     """Return each row's text, and the part of it that has labels."""
     byte_tokenizer = tokenizer(template)
-    rows = list(rows_of(example, byte_tokenizer, length))
+    rows = list(rows_of(example, byte_tokenizer, Template(byte_tokenizer), length))
     assert all(len(row.ids) <= length and row.labels[0] == IGNORED for row in rows)
     assert all(label in (IGNORED, token) for row in rows for token, label in zip(*row, strict=True))
     return [

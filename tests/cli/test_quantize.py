@@ -70,15 +70,16 @@ def test_it_trains_resumes_and_generates(stagewise, train, model, stored, tmp_pa
     assert expected != continued(peft.PeftModel.from_pretrained(loaded(model), tmp_path / "out"))
 
 
-def test_the_record_of_a_run_has_format_2_only_with_the_flag(train, model, tmp_path):  # noqa: F811
+def test_the_record_of_a_run_has_the_flag_and_resumes_from_format_2(train, model, tmp_path):  # noqa: F811
     record = tmp_path / "out" / "stagewise-run.json"
     train(model, "--steps", 1, "--lora", "--ranks", 1)
-    first = json.loads(record.read_text())
-    assert first["format"] == 1 and "quantize" not in first["recipe"]
     assert "--quantize was left out and is nf4" in train(model, "--resume", "--quantize", "nf4", status=1).err
     train(model, "--overwrite", "--steps", 1, "--quantize", "nf4", "--ranks", 1, "--precision", "bf16")
-    second = json.loads(record.read_text())
-    assert second["format"] == 2 and second["recipe"]["quantize"] == "nf4"
+    recipe = dict(list(json.loads(record.read_text())["recipe"].items())[:14])
+    assert list(recipe.items())[-1] == ("quantize", "nf4")
+    record.write_text(json.dumps({"format": 2, "recipe": recipe}))
+    assert "step 2/2" in train(model, "--resume", "--steps", 2, "--ranks", 1).out
+    assert json.loads(record.read_text()) == {"format": 2, "recipe": recipe | {"steps": 2}}
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from stagewise.errors import ConfigError, listing
 from stagewise.utils.moving import move_files
 from stagewise.utils.weight_files import FileNames
 
-_SHARD_BYTES = 2**30
+SHARD_BYTES = 2**30
 
 Shards = dict[str, dict[str, int]]
 """For each shard's temporary name, the size in bytes of each tensor in it."""
@@ -50,7 +50,7 @@ def write_shards(scratch: Path, rank: int, tensors: dict[str, Tensor]) -> Shards
     if not scratch.is_dir():
         raise ConfigError(f"Rank {rank} does not see {scratch.parent}. Save to a folder that all hosts share.")
     shards: Shards = {}
-    for number, group in enumerate(group_by_size(tensors.items(), _SHARD_BYTES)):
+    for number, group in enumerate(group_by_size(tensors.items(), SHARD_BYTES)):
         on_cpu = for_safetensors(group)
         name = f"{rank}-{number}"
         save_file(on_cpu, scratch / name, metadata={"format": "pt"})

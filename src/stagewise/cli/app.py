@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from stagewise.cli import doctor, generate, launch, plan, schedule, train
+from stagewise.cli import doctor, generate, launch, merge, plan, schedule, train
 from stagewise.cli.terminal import complain, is_first, say, warn
 from stagewise.errors import PipelineError
 
@@ -23,6 +23,7 @@ app = typer.Typer(
 )
 app.command("train")(train.command)
 app.command("generate")(generate.command)
+app.command("merge")(merge.command)
 app.command("plan")(plan.command)
 app.command("schedule")(schedule.command)
 app.command("launch", context_settings=launch.SETTINGS)(launch.command)

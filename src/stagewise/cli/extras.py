@@ -11,6 +11,10 @@ _EXTRAS = {
     "peft": "lora",
     "pyarrow": "parquet",
     "bitsandbytes": "bitsandbytes",
+    "yaml": "hf",
+    "datasets": "datasets",
+    "accelerate": "tensorboard",
+    "tensorboard": "tensorboard",
 }
 _VERBOSITY = {"huggingface_hub": "HF_HUB_VERBOSITY", "transformers": "TRANSFORMERS_VERBOSITY"}
 

@@ -5,7 +5,7 @@ import copy
 import logging
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,7 +14,7 @@ from stagewise.cli import quantization
 from stagewise.cli.extras import require
 from stagewise.cli.source import Source
 from stagewise.cli.terminal import warn
-from stagewise.errors import ConfigError, PipelineError
+from stagewise.errors import ConfigError, PipelineError, unknown
 from stagewise.utils import saved_adapters
 from stagewise.utils.weight_files import StoredTensors
 
@@ -79,10 +79,19 @@ def row_length(config: Any, wanted: int | None) -> int:
     return min(length, limit) if limit else length
 
 
-def empty_model(source: Source, config: Any, dtype: torch.dtype | None, lora_rank: int | None = None) -> Any:
+class Lora(NamedTuple):
+    """The settings of a new adapter. Alpha is twice the rank by default, and the targets are all linear layers."""
+
+    rank: int
+    alpha: float | None = None
+    dropout: float = 0.0
+    targets: str | None = None
+
+
+def empty_model(source: Source, config: Any, dtype: torch.dtype | None, lora: Lora | None = None) -> Any:
     """Return the model on the meta device, for `sw.Pipeline(weights=...)` to fill.
 
-    If the source is an adapter, the model has that adapter, with its values. Otherwise `lora_rank` adds a new one.
+    If the source is an adapter, the model has that adapter, with its values. Otherwise `lora` adds a new one.
     """
     import transformers as hf
 
@@ -96,8 +105,8 @@ def empty_model(source: Source, config: Any, dtype: torch.dtype | None, lora_ran
         logger.info("Using the default generation settings, since %s gives none: %s", source.base.name, error)
     if source.is_adapter:
         return _with_saved_adapter(model, source)
-    if lora_rank:
-        return _with_new_adapter(model, source, lora_rank)
+    if lora:
+        return _with_new_adapter(model, source, lora)
     return model
 
 
@@ -135,11 +144,23 @@ def _savable(settings: Any) -> Any:
     return settings
 
 
-def _with_new_adapter(model: Any, source: Source, rank: int) -> Any:
+def _with_new_adapter(model: Any, source: Source, lora: Lora) -> Any:
     require("peft", "--lora")
     import peft
 
-    settings = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    targets = lora.targets.split(",") if lora.targets else []
+    paths = [f".{name}" for name, module in model.named_modules() if hasattr(module, "weight")]
+    for target in targets:
+        if not any(path.endswith(f".{target}") for path in paths):  # PEFT objects only if none of them is found.
+            names = dict.fromkeys(path.rpartition(".")[2] for path in paths)
+            raise ConfigError(unknown("layer in --lora-targets:", target, names))
+    settings = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.rank,
+        lora_alpha=lora.alpha or 2 * lora.rank,
+        lora_dropout=lora.dropout,
+        target_modules=targets or "all-linear",
+    )
     with _loading("adapter", source), warnings.catch_warnings(action="ignore"):  # PEFT warns of what it corrects.
         with torch.device("meta"):  # Otherwise PEFT would initialise the whole adapter here, only to drop the values.
             return peft.get_peft_model(model, settings)

@@ -13,6 +13,7 @@ from stagewise.cli.terminal import in_job
 # These are the titles of the panels in --help.
 DATA = "Data"
 PIPELINE = "Pipeline"
+RECIPE = "Optimizer"
 
 _REMEDIES = {
     "No plan fits": (
@@ -37,6 +38,14 @@ class Quantizations(enum.StrEnum):
     nf4 = "nf4"
 
 
+class Decays(enum.StrEnum):
+    """The values of --decay."""
+
+    none = "none"
+    linear = "linear"
+    cosine = "cosine"
+
+
 class Shards(enum.StrEnum):
     """The values of --shard, which are ZeRO's stages 1, 2 and 3."""
 
@@ -58,8 +67,12 @@ Model = Annotated[
     str, Argument(metavar="MODEL", help="A causal language model: its name on Hugging Face, or a folder.")
 ]
 MaxLength = Annotated[int | None, count("Tokens in a row.", "1024, or the model's limit", least=2)]
-Lora = Annotated[bool, Option("--lora", help="Train a LoRA adapter on every linear layer, and not the model.")]
-LoraRank = Annotated[int | None, count("The adapter's rank. It implies --lora.", "16")]
+Lora = Annotated[bool, Option("--lora", help="Train a LoRA adapter, and not the model. Any --lora-* flag implies it.")]
+LoraRank = Annotated[int | None, count("The adapter's rank.", "16")]
+LoraTargets = Annotated[
+    list[str] | None,
+    Option(metavar="NAMES", help="The layers to adapt, as in q_proj,v_proj.", show_default="every linear layer"),
+]
 Quantize = Annotated[
     Quantizations | None,
     Option(help="Hold the linear layers in 4 bits. For training, it implies --lora.", case_sensitive=False),
@@ -77,6 +90,17 @@ MemoryLimit = Annotated[
     str | None,
     Option(metavar="SIZE", help="For each device, as in 80GiB.", show_default="its memory", rich_help_panel=PIPELINE),
 ]
+
+
+def names_in(values: list[str] | None) -> list[str]:
+    """Return the names that an option has been given, whether repeatedly or with commas, in order and each once."""
+    return sorted({name for value in values or () for name in value.replace(",", " ").split()})
+
+
+def lora_targets(values: list[str] | None) -> str | None:
+    """Return --lora-targets as a recipe has it, which is None for the default."""
+    joined = ",".join(names_in(values))
+    return None if joined in ("", "all-linear") else joined
 
 
 def layout(

@@ -26,6 +26,7 @@ def command(
     max_length: options.MaxLength = None,
     lora: options.Lora = False,
     lora_rank: options.LoraRank = None,
+    lora_targets: options.LoraTargets = None,
     quantize: options.Quantize = None,
     replicas: options.Replicas = 1,
     shard: options.Shard = None,
@@ -49,11 +50,12 @@ def command(
     precision_name = precision.value if precision else "bf16"
     rows = batch_size or max(ROWS, replicas * (microbatches or 4 * ranks))
     ids = torch.zeros(rows, model.row_length(config, max_length), dtype=torch.long)
-    if lora_rank is None and (lora or quantize or source.is_adapter):
+    if lora_rank is None and (lora or lora_targets or quantize or source.is_adapter):
         lora_rank = LORA_RANK
     quantization.prepare_training(config, name, precision_name, lora_rank is not None, layout)
     dtype = arithmetic.weight_dtype(config, precision_name, lora=lora_rank is not None)
-    empty = model.empty_model(source, config, dtype, lora_rank)
+    adapter = model.Lora(lora_rank, targets=options.lora_targets(lora_targets)) if lora_rank else None
+    empty = model.empty_model(source, config, dtype, adapter)
     with options.advice_as_flags():
         plan = sw.make_plan(
             empty,

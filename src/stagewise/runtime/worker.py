@@ -54,6 +54,7 @@ from stagewise.runtime.steps.passes import Outcome, Replan
 from stagewise.runtime.tracking.release import drop_tracebacks
 from stagewise.runtime.weights import stash
 from stagewise.transport.base import Transport
+from stagewise.utils import accelerator
 from stagewise.values.message import Message
 from stagewise.values.nested import map_tensors
 
@@ -427,6 +428,9 @@ class Worker:
     def transport(self) -> str:
         return self.context.pp_group.name
 
+    def peak_memory(self) -> int:
+        return accelerator.peak_memory(self.context.device)
+
     def device_type(self) -> str:
         return self.context.device.type
 
@@ -545,4 +549,5 @@ _WITHOUT_DRAINING = {
     *(Worker.start, Worker.train_step, Worker.share, Worker.batch_of, Worker.wait_for_save, Worker.follow),
     *(Worker.set_lr, Worker.set_loss_scale, Worker.lr, Worker.loss_scale, Worker.plan, Worker.steps),
     *(Worker.transport, Worker.device_type, Worker.nonfinite, Worker.initial_settings, Worker.plateau_modes),
+    Worker.peak_memory,
 }

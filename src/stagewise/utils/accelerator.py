@@ -5,6 +5,8 @@ Unless it says otherwise, each function also takes the CPU as its device, so tha
 
 import contextlib
 import functools
+import resource
+import sys
 import time
 import weakref
 from collections.abc import Iterator
@@ -57,6 +59,13 @@ def free_memory(device: torch.device) -> int:
 def reserved_memory(device: torch.device) -> int:
     """Return the bytes of a GPU that torch has taken for this process, including those that it only caches."""
     return torch.accelerator.memory_reserved(device)
+
+
+def peak_memory(device: torch.device) -> int:
+    """Return the most bytes that this process's tensors have taken on a GPU, or the most that it has had resident."""
+    if device.type == "cuda":
+        return torch.accelerator.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def fault(device: torch.device) -> str:

@@ -14,6 +14,7 @@ from stagewise.errors import ConfigError
 
 LIMIT = 5_000_000
 """The most characters that one record may have."""
+TOO_LONG = f"the record is longer than the limit of {LIMIT:,} characters. Split it up."
 
 
 class Record(NamedTuple):
@@ -38,20 +39,14 @@ class File:
 
     def too_long(self, place: str) -> ConfigError:
         """Return the error for a record that exceeds `LIMIT`."""
-        return self.broken(place, f"the record is longer than the limit of {LIMIT:,} characters. Split it up.")
-
-    def empty(self) -> ConfigError:
-        """Return the error for a file with nothing to train on."""
-        return ConfigError(f"{self.path} is empty: it has no text to train on. Give a file with at least one record.")
+        return self.broken(place, TOO_LONG)
 
     def check(self) -> None:
-        """Raise `ConfigError` unless this is a regular file that is not empty."""
+        """Raise `ConfigError` unless this is a regular file."""
         with self._reading():
-            size = self.path.stat().st_size
+            self.path.stat()
         if not self.path.is_file():
             raise ConfigError(f"{self.path} is a folder or a pipe. Give a file, which can be read again in each epoch.")
-        if not size:
-            raise self.empty()
 
     def lines(self) -> Iterator[str]:
         """Yield the lines with their line breaks, and refuse one that is longer than `LIMIT`."""

@@ -27,6 +27,15 @@ def records(file: File) -> Iterator[Record]:
             yield window.record()
 
 
+def is_one_object(file: File) -> bool:
+    """Return whether the whole file is a single object."""
+    window = _Window(file)
+    if window.peek() != "{":
+        return False
+    window.record()
+    return not window.peek()
+
+
 def _array_items(window: "_Window") -> Iterator[Record]:
     """Yield the items of the array whose opening bracket is the next character."""
     window.skip()

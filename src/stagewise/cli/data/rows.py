@@ -3,18 +3,12 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from stagewise.cli.data.examples import Chat, Example, Fault, Text
-from stagewise.cli.terminal import warn
+from stagewise.cli.data.chats import Fault, is_learnt
+from stagewise.cli.data.examples import Chat, Example, Text
+from stagewise.cli.data.template import Template, common_prefix_length
 
 IGNORED = -100
 """The label of a token that does not count in the loss."""
-
-_PLAIN_TEMPLATE = (
-    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
-    "{% if message.tool_calls %}{{ message.tool_calls | tojson }}{% endif %}"
-    "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}Assistant:{% endif %}"
-)
 
 
 class Row(NamedTuple):
@@ -22,30 +16,6 @@ class Row(NamedTuple):
 
     ids: list[int]
     labels: list[int]
-
-
-def ensure_template(tokenizer: Any) -> None:
-    """Give the tokenizer a plain chat template, with a warning, if it has none."""
-    if not tokenizer.chat_template:
-        adds_bos = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
-        prefix = "{{ bos_token }}" if adds_bos else ""
-        tokenizer.chat_template = prefix + _PLAIN_TEMPLATE
-        warn('The tokenizer has no chat template, so it gets one: "User: ...", "Assistant: ...".')
-
-
-def rendered(tokenizer: Any, chat: Chat, count: int | None = None, prompting: bool = False) -> str:
-    """Return the chat's first `count` messages, or all, as the tokenizer's chat template writes them.
-
-    With `prompting`, the text ends with the opening of the assistant's next message.
-    """
-    messages = chat.messages[:count]
-    if not messages:  # The assistant speaks first, but templates refuse an empty chat.
-        messages = [{"role": "assistant", "content": ""}]
-        prompting = False
-    try:
-        return tokenizer.apply_chat_template(messages, chat.tools, add_generation_prompt=prompting, tokenize=False)
-    except Exception as error:  # A template is a program, and may raise anything.
-        raise Fault(f"the tokenizer's chat template refuses these messages: {error}") from None
 
 
 def check_known(ids: list[int], tokenizer: Any, vocabulary: int | None) -> None:
@@ -61,10 +31,11 @@ def check_known(ids: list[int], tokenizer: Any, vocabulary: int | None) -> None:
         )
 
 
-def rows_of(example: Example, tokenizer: Any, length: int) -> Iterator[Row]:
+def rows_of(example: Example, tokenizer: Any, template: Template | None, length: int) -> Iterator[Row]:
     """Yield the example's rows of at most `length` tokens. A long example takes several, so nothing is cut off."""
     if isinstance(example, Chat):
-        for row in _chat_rows(example, tokenizer):
+        assert template is not None
+        for row in _chat_rows(example, tokenizer, template):
             yield from _windows(row, length, context=length // 2)
     else:
         context = length // 2 if example.prompt else 1
@@ -77,39 +48,32 @@ def _text_row(text: Text, tokenizer: Any) -> Row:
     The prompt and the completion are tokenized together, as the model will meet them: a token may span the boundary.
     """
     prompt, ids = tokenizer([text.prompt, text.prompt + text.completion], verbose=False).input_ids
-    start = _common_prefix_length(prompt, ids)
+    start = common_prefix_length(prompt, ids)
     eos = tokenizer.eos_token_id
     if text.ends and eos is not None and ids[-1:] != [eos]:
         ids.append(eos)
     return Row(ids, [IGNORED] * start + ids[start:])
 
 
-def _chat_rows(chat: Chat, tokenizer: Any) -> Iterator[Row]:
-    """Yield rows of any length in which only the assistant's messages have labels.
+def _chat_rows(chat: Chat, tokenizer: Any, template: Template) -> Iterator[Row]:
+    """Yield rows of any length in which only the learnt messages have labels.
 
     A chat is usually one row. A new row starts wherever the template writes a message differently once another follows
     it, as templates that drop earlier reasoning do.
     """
     row = Row([], [])
     for count, message in enumerate(chat.messages):
-        if message["role"] != "assistant":
+        if not is_learnt(message):
             continue
-        texts = [rendered(tokenizer, chat, count, prompting=True), rendered(tokenizer, chat, count + 1)]
+        texts = [template.prompt(chat, count), template.with_reply(chat, count)]
         prompt, ids = tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
-        start = _common_prefix_length(prompt, ids)
+        start = common_prefix_length(prompt, ids)
         earlier = row.labels
         if ids[: len(row.ids)] != row.ids or start < len(earlier):
             yield row
             earlier = []
         row = Row(ids, earlier + [IGNORED] * (start - len(earlier)) + ids[start:])
     yield row
-
-
-def _common_prefix_length(first: list[int], second: list[int]) -> int:
-    for position, (a, b) in enumerate(zip(first, second, strict=False)):
-        if a != b:
-            return position
-    return min(len(first), len(second))
 
 
 def _windows(row: Row, length: int, context: int) -> Iterator[Row]:

@@ -2,7 +2,7 @@
 
 import csv
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from stagewise.cli.data.fields import Fields
@@ -27,7 +27,8 @@ class _Header(NamedTuple):
 def csv_records(file: File, fields: Fields) -> Iterator[Record]:
     """Yield the rows below the header as dicts, and skip blank ones."""
     csv.field_size_limit(LIMIT)
-    header = _find_header(file, fields)
+    if (header := _find_header(file, fields)) is None:
+        return
     reader = csv.reader(itertools.islice(file.lines(), header.line, None), strict=True, **header.dialect)
     width = len(header.names)
     place = f"line {header.line + 1}"
@@ -48,10 +49,11 @@ def csv_records(file: File, fields: Fields) -> Iterator[Record]:
         raise file.broken(place, f"this is not valid CSV: a quote is left open or stray ({error}). {remedy}") from None
 
 
-def _find_header(file: File, fields: Fields) -> _Header:
+def _find_header(file: File, fields: Fields) -> _Header | None:
     """Return the first line that names the wanted fields under one of the separators, which settles the separator too.
 
-    Only titles may lie above the header. A title has one filled cell, or fewer than the header.
+    Only titles may lie above the header. A title has one filled cell, or fewer than the header. A file
+    that has only blank lines gives None.
     """
     nonblank = ((number, line) for number, line in enumerate(file.lines(), start=1) if line.strip(f' "\n{_SEPARATORS}'))
     above: list[_Header] = []
@@ -66,7 +68,7 @@ def _find_header(file: File, fields: Fields) -> _Header:
                 return header
         above.append(candidates[0])
     if not above:
-        raise file.empty()
+        return None
     raise file.broken(f"line {above[0].line}", fields.missing(above[0].names))
 
 
@@ -84,10 +86,12 @@ def _filled_cells(header: _Header) -> int:
 
 
 def parquet_records(file: File, fields: Fields) -> Iterator[Record]:
-    """Yield the rows as dicts. Only the wanted columns and `tools` are read, a few rows at a time."""
+    """Yield the rows as dicts. Only the wanted columns are read, a few rows at a time."""
     require("pyarrow", "Reading Parquet")
     import pyarrow.parquet
 
+    if not file.path.stat().st_size:
+        return
     try:
         with (
             file.path.open("rb") as raw,
@@ -95,13 +99,23 @@ def parquet_records(file: File, fields: Fields) -> Iterator[Record]:
         ):
             names = table.schema_arrow.names
             if not table.metadata.num_rows:
-                raise file.empty()
-            wanted = fields.among(names)
-            if not wanted:
+                return
+            if not fields.among(names):
                 raise file.broken("row 1", fields.missing(names))
-            columns = [name for name in names if name in wanted or name.strip().lower() == "tools"]
-            batches = table.iter_batches(batch_size=32, columns=columns, use_threads=False)
+            batches = table.iter_batches(batch_size=32, columns=fields.columns(names), use_threads=False)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
-                yield Record(f"row {number}", row)
+                yield Record(f"row {number}", record_of(row, names))
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise ConfigError(f"Cannot read {file.path} as Parquet: {str(error).strip()} Save or copy it again.") from None
+
+
+def record_of(row: dict[str, Any], columns: Sequence[str]) -> dict[str, Any]:
+    """Return the record for a row of a table in Arrow's format. A column that was not read has the value `...`."""
+    return dict.fromkeys(columns, ...) | {name: _without_nulls(value) for name, value in row.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Drop the keys that Arrow has added to an object, because another object in its column has them."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -4,6 +4,7 @@ Nothing in the folder changes before training starts, and an earlier model stays
 
     stagewise-run.json    the format's version, and the recipe
     metrics.jsonl         a line for each step and each evaluation
+    logs/                 what --report-to writes
     checkpoints/          the checkpoints that `fit` saves
     ...                   the model or adapter, and the tokenizer
 """
@@ -14,7 +15,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,11 @@ from stagewise.errors import ConfigError, listing
 from stagewise.utils import locks
 from stagewise.utils.moving import move_files
 
-_FORMAT = 2
+_FORMAT = 3
+_FIRST_FIELDS = ("model", "data", "lr", "steps", "epochs", "batch_size", "max_length", "warmup", "lora", "lora_rank")
+_FIELDS: dict[int, tuple[str, ...]] = {1: (*_FIRST_FIELDS, "seed", "precision", "schedule")}
+"""The recipe's fields in each earlier format. A run keeps its format, since that says how its data was summed up."""
+_FIELDS[2] = (*_FIELDS[1], "quantize")
 # If an earlier model left any of the following files behind, they would be loaded together with the new model.
 _MODEL = ["config.json", "generation_config.json", "model.safetensors", "model.safetensors.index.json"]
 _SHARDS = "model-?????-of-?????.safetensors"
@@ -49,9 +54,11 @@ class Folder:
         self._record = path / "stagewise-run.json"
         self.metrics = path / "metrics.jsonl"
         self.checkpoints = path / "checkpoints"
+        self.logs = path / "logs"
         nearest = next(folder for folder in (path.absolute(), *path.absolute().parents) if os.path.lexists(folder))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise ConfigError(f"Cannot write to {path}: {nearest} is not a folder that you may change. Give another.")
+        self.format = _FORMAT
         self.recipe = self._recipe_to_resume()
         """The recipe of the run to resume, or None if a new run starts."""
 
@@ -59,6 +66,14 @@ class Folder:
         """Refuse to write into the folder of the model that the run starts from."""
         if self.path.resolve() in (source.folder.resolve(), source.base.folder.resolve()):
             raise ConfigError(f"--output {self.path} is the folder of the model to start from. Give another.")
+
+    def check_apart_from_data(self, names: Iterable[str], sources: Iterable[Any]) -> None:
+        """Refuse to write over a data file, or into a folder whose files are all read as data."""
+        if any(Path(source.path).resolve() == self.metrics.resolve() for source in sources):
+            raise ConfigError(f"The run would write its metrics over the data, {self.metrics}. Give another --output.")
+        for folder in (Path(name).expanduser() for name in names):
+            if folder.is_dir() and self.path.resolve().is_relative_to(folder.resolve()):
+                raise ConfigError(f"--output {self.path} lies within the data's folder, {folder}. Give another.")
 
     @contextlib.contextmanager
     def claimed(self, recipe: Recipe) -> Iterator[None]:
@@ -126,19 +141,20 @@ class Folder:
     def _has_no_step(self, names: list[str]) -> bool:
         """Return whether the folder, whose entries are `names`, holds only a run that failed before its first step."""
         run_files = {self._record.name, self.metrics.name}
-        return set(names) - {self.checkpoints.name} == run_files and not self.metrics.stat().st_size
+        return set(names) - {self.checkpoints.name, self.logs.name} == run_files and not self.metrics.stat().st_size
 
     def _saved_recipe(self) -> Recipe:
         try:
             record = json.loads(self._record.read_bytes())
             if record["format"] in range(1, _FORMAT + 1):
+                self.format = record["format"]
                 return Recipe(**record["recipe"])
         except (ValueError, KeyError, TypeError) as error:
             raise ConfigError(f"{self._record} is damaged: {error}. Restore it, or give another --output.") from None
-        raise ConfigError(f"{self._record} has format {record['format']!r}, not 1 or 2. Upgrade Stagewise.")
+        raise ConfigError(f"{self._record} has format {record['format']!r}, not 1 to {_FORMAT}. Upgrade Stagewise.")
 
     def _begin(self, recipe: Recipe) -> None:
-        """Write the run's record. A new run first removes any earlier checkpoints and metrics."""
+        """Write the run's record. A new run first removes any earlier checkpoints, metrics and curves."""
         if self.recipe is None:
             for checkpoint in list(self.checkpoints.glob("save-[0-9][0-9][0-9][0-9][0-9][0-9]")):
                 if checkpoint.is_symlink():
@@ -146,10 +162,10 @@ class Folder:
                 else:
                     shutil.rmtree(checkpoint)
             self.metrics.write_bytes(b"")
+            for events in list(self.logs.glob("stagewise/**/events.out.tfevents.*")):
+                events.unlink()
         draft = self.path / ".stagewise-run.draft"
-        record: dict[str, Any] = {"format": _FORMAT, "recipe": dataclasses.asdict(recipe)}
-        if recipe.quantize is None:  # then older releases can read it
-            record["format"] = 1
-            del record["recipe"]["quantize"]
+        fields = dataclasses.asdict(recipe)
+        record = {"format": self.format, "recipe": {name: fields[name] for name in _FIELDS.get(self.format, fields)}}
         draft.write_text(json.dumps(record, indent=2) + "\n")
         draft.replace(self._record)

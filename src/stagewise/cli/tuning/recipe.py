@@ -25,7 +25,8 @@ class Recipe:
     epochs: int | None = None
     batch_size: int = ROWS
     max_length: int | None = None
-    warmup: int = 0
+    warmup: float = 0
+    """A number of steps, or a share of all steps if it is below 1."""
     lora: bool = False
     lora_rank: int = LORA_RANK
     seed: int = 0
@@ -33,7 +34,22 @@ class Recipe:
     schedule: str | None = None
     """The schedule's name if it is asynchronous. The synchronous ones all give the same result."""
     quantize: str | None = None
-    """Format 2 has added this. A recipe without it is stored as format 1."""
+    """Format 2 has added this field, and format 3 those that follow."""
+    decay: str = "none"
+    weight_decay: float = 0.0
+    clip_norm: float | None = None
+    """It is 0 for no clipping, and None for the default."""
+    lora_alpha: float | None = None
+    lora_dropout: float = 0.0
+    lora_targets: str | None = None
+    """The names of the layers, sorted and joined by commas."""
+    pack: bool = False
+    eval_share: float | None = None
+
+    @property
+    def needs_total_steps(self) -> bool:
+        """Whether the learning rate depends on the length of the whole run."""
+        return self.decay != "none" or 0 < self.warmup < 1
 
 
 def recipe_for(options: dict[str, Any], saved: Recipe | None) -> Recipe:
@@ -56,12 +72,20 @@ def recipe_for(options: dict[str, Any], saved: Recipe | None) -> Recipe:
         )
     if explicit.keys().isdisjoint(_ENDS):
         return saved
-    return dataclasses.replace(saved, steps=explicit.get("steps"), epochs=explicit.get("epochs"))
+    recipe = dataclasses.replace(saved, steps=explicit.get("steps"), epochs=explicit.get("epochs"))
+    if recipe != saved and saved.needs_total_steps:
+        raise ConfigError(
+            "This run's learning rate follows from its length, through --decay or a share for --warmup, so --steps and "
+            "--epochs must stay. Leave them out, or start a new run from this one's model, with another --output."
+        )
+    return recipe
 
 
 def _flag(name: str) -> str:
     """Return what a message calls the recipe's field `name`."""
-    return f"the {name}" if name in ("model", "data") else f"--{name.replace('_', '-')}"
+    if name in ("model", "data"):
+        return f"the {name}"
+    return "--eval's share" if name == "eval_share" else f"--{name.replace('_', '-')}"
 
 
 def _shown(value: object) -> object:
