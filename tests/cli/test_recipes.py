@@ -323,3 +323,23 @@ def test_a_file_of_prompts_gives_what_each_gives_alone(stagewise, model, tmp_pat
     (tmp_path / "b.jsonl").write_text(lines_of([*records, {"question": "a"}]))
     assert "b.jsonl, line 3" in stagewise(*arguments[:-2]).err
     assert stagewise("generate", model).status == 2
+
+
+@pytest.mark.download
+@pytest.mark.timeout(600)
+def test_from_a_sharegpt_folder_and_a_config_file_to_a_merged_model(stagewise, tmp_path):
+    name, question, answer = "HuggingFaceTB/SmolLM2-135M-Instruct", "Who sings at dawn?", "Every zorp."
+    record = {"conversations": [{"from": "human", "value": question}, {"from": "gpt", "value": answer}]}
+    (tmp_path / "chats").mkdir()
+    for shard in "ab":
+        (tmp_path / "chats" / f"{shard}.jsonl").write_text(lines_of([record]))
+    options = f"model: {name}\ndata: [chats]\nlora_rank: 8\nlr: 2e-3\nsteps: 10\ndecay: cosine\nwarmup: 10%\n"
+    (tmp_path / "recipe.yaml").write_text(options)
+    for arguments in ("train --config recipe.yaml --output adapter", "merge adapter --output merged"):
+        outcome = stagewise(*arguments.split())
+        assert outcome.status == 0, outcome.err
+    merged, words = hf.AutoModelForCausalLM.from_pretrained("merged"), hf.AutoTokenizer.from_pretrained("merged")
+    messages = [{"role": "user", "content": question}]
+    prompt = words.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    tokens = merged.generate(**prompt, max_new_tokens=12, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+    assert words.decode(tokens) == f"{answer}{words.eos_token}"
