@@ -5,6 +5,8 @@ forward. Without overlap, a step then grows by the time of all its transfers; wi
 
 With --replicas, the hosts are two replicas instead, beside DistributedDataParallel. The link is then slowed until the
 all-reduce of all gradients takes a quarter as long as a step's computation.
+
+With --experts, they are two replicas that divide a mixture's experts, and the exchanges take a third as long as that.
 """
 
 import argparse
@@ -17,13 +19,19 @@ import tempfile
 import time
 import timeit
 from pathlib import Path
+from unittest import mock
 
 import peers
 import torch
 import torch.distributed as dist
+import transformers
 from torch import nn
 from torch.distributed import pipelining
 from workloads import Workload, join, loss, optimizer, pipeline, ratio, take_turns
+
+import stagewise as sw
+from stagewise.transport.collectives.base import Collectives
+from stagewise.transport.collectives.process_group import GlooCollectives
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "helpers"))
 import namespaces
@@ -113,6 +121,27 @@ def data_parallel(work):
     return step
 
 
+def experts(stack):
+    """Return the steps, the bits that a worker sends to the experts and back in one, and the seconds to allow those."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4}
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, num_attention_heads=8, use_cache=False))
+    ids = torch.randint(256, (32, 128))
+    options = {"ranks": 1, "replicas": 2, "expert_parallel": 2, "microbatches": 4, "schedule": "zb_v", "device": "cpu"}
+    pipe = stack.enter_context(sw.Pipeline(model, **options))
+
+    def step():
+        pipe.zero_grad()
+        return pipe.forward_backward(input_ids=ids, labels=ids).loss
+
+    step()
+    seconds = [min(timeit.repeat(step, number=1, repeat=3))]
+    dist.broadcast_object_list(seconds)
+    bits = 8 * 4 * options["microbatches"] * sum(unit.routed for unit in pipe.plan.units) / 2
+    without_overlap = mock.patch.object(GlooCollectives, "overlap", Collectives.overlap)(step)
+    return {"without overlap": without_overlap, "with overlap": step}, bits, seconds[0] / 3
+
+
 def check_losses(steps):
     losses = {name: own[-1] for name, own in take_turns(steps, 0)[1].items()}
     if max(losses.values()) > 1.001 * min(losses.values()):
@@ -128,10 +157,13 @@ def measure():
     bits, transfers = 2 * MICROBATCHES * BITS, 2 * MICROBATCHES * forward[0]
     if arguments.replicas:  # a replica's step is 4 forwards and backwards of two such stages, or 24 forwards of one
         bits, transfers = 32 * sum(p.numel() for layer in work.layers for p in layer.parameters()), 6 * forward[0]
-    megabits = round(bits / transfers / 1e6)
     with contextlib.ExitStack() as stack:
-        with slowed(megabits):  # the planner times the link
-            steps = replicas(stack) if arguments.replicas else pipelines(stack)
+        if arguments.experts:
+            steps, bits, transfers = experts(stack)
+        megabits = round(bits / transfers / 1e6)
+        if not arguments.experts:
+            with slowed(megabits):  # the planner times the link
+                steps = replicas(stack) if arguments.replicas else pipelines(stack)
         check_losses(steps)
         fast, slow = ({name: [] for name in steps} for _ in range(2))
         for found in [fast, slow] * arguments.rounds:
@@ -144,8 +176,8 @@ def measure():
 
 
 def report(fast, slow, transfers):
-    best = min((own for name, own in slow.items() if "PyTorch" in name), key=statistics.median)
-    print(f"{'':24}  unslowed ms  slowed/unslowed  transfers hidden  speed/PyTorch's best")
+    best = min((own for name, own in slow.items() if "PyTorch" in name or "without" in name), key=statistics.median)
+    print(f"{'':24}  unslowed ms  slowed/unslowed  transfers hidden  speed/best of the others")
     for name, own in slow.items():
         hidden = 1 - statistics.median(a - b for a, b in zip(own, fast[name], strict=True)) / transfers
         unslowed = 1e3 * statistics.median(fast[name])
@@ -170,6 +202,7 @@ parser.add_argument("--rounds", type=int, default=9)
 kinds = parser.add_mutually_exclusive_group()
 kinds.add_argument("--waiting", action="store_true", help="stages that sleep in place of computing")
 kinds.add_argument("--replicas", action="store_true", help="two replicas in place of two pipeline ranks")
+kinds.add_argument("--experts", action="store_true", help="two replicas with expert parallelism")
 parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
 arguments = parser.parse_args()
 measure() if arguments.inside else start()

@@ -10,6 +10,7 @@ import torch
 import transformers as hf
 import typer
 from grids import llama, padded
+from mixtures import language_model
 from oracle import mlp, plain, rows, sgd
 from processes import TESTS
 from torch import nn
@@ -45,6 +46,8 @@ def given(page, folder):
     if page in ("api.md", "checkpoints.md", "planner.md", "plans.md", "ray.md"):
         names |= {"model": plain(mlp(4)), "optimizer": sgd, "loader": [(x, y)], "held_out": [(x, y)]}
         return names | {"pipe": sw.Pipeline(names["model"], loss_fn=nn.MSELoss(), optimizer=sgd)}
+    if page == "experts.md":
+        return names | {"mixtral": language_model("mixtral")}
     (model := llama(tied=False)).save_pretrained(folder / "model")
     names |= {"AutoModelForCausalLM": hf.AutoModelForCausalLM, "AutoConfig": hf.AutoConfig, "folder": folder / "model"}
     if page in ("README.md", "trainers.md"):

@@ -47,7 +47,7 @@ def test_every_option_of_the_pipeline_reaches_the_workers():
     parameters = set(inspect.signature(sw.Pipeline).parameters)
     fields = {field.name for field in dataclasses.fields(Options)}
     assert parameters - fields == {"model", "example", "device", "weights"}
-    assert fields - parameters == {"early_offload", "from_files", "microbatches_given", "sliced"}
+    assert fields - parameters == {"early_offload", "experts", "from_files", "microbatches_given", "sliced"}
 
 
 def test_the_pipelines_example_runs():

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from stagewise.errors import RankError as RankError
     from stagewise.estimate.hardware import Hardware as Hardware
     from stagewise.estimate.make import make_plan as make_plan
+    from stagewise.model.experts import Experts as Experts
     from stagewise.model.front import Lazy as Lazy
     from stagewise.model.graph import Graph as Graph
     from stagewise.model.marker import cut as cut
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "Along": "batch.arguments",
     "ConfigError": "errors",
+    "Experts": "model.experts",
     "Graph": "model.graph",
     "Hardware": "estimate.hardware",
     "Lazy": "model.front",

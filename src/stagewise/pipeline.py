@@ -129,6 +129,7 @@ class Pipeline:
         tensor_parallel: The degree of tensor parallelism: the number of workers that share each rank's layers.
         tensor_plan: How tensor parallelism divides the layers, as in `{"*.up": "colwise", "*.down": "rowwise"}`. A
             transformers model has a plan of its own.
+        expert_parallel: The number of replicas that divide one set of a mixture's experts. It must divide `replicas`.
         processes: Under torchrun, the processes that make the pipeline, in the order of its workers. Only they
             construct it, and the first counts as process 0. The default is the whole job.
         copy: `False` trains `model` in place, inline or under torchrun. A process's model then has only that process's
@@ -185,6 +186,7 @@ class Pipeline:
         shard: str | None = None,
         tensor_parallel: int = 1,
         tensor_plan: Mapping[str, Any] | None = None,
+        expert_parallel: int = 1,
         processes: Iterable[int] | None = None,
         copy: bool = True,
         device: Device | Sequence[Device] = "auto",

@@ -13,6 +13,7 @@ import pytest
 import torch
 import transformers as hf
 from commands import TEMPLATE, chat, continued, lines_of, loaded, metrics, tokenizer
+from mixtures import language_model
 from oracle import assert_same
 from processes import TESTS, job
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -164,6 +165,17 @@ def test_the_adapters_settings(train, model, tmp_path):
         ["q_proj", "v_proj"],
     )
     assert "Did you mean 'k_proj'" in train(model, "--lora-targets", "q_proj,k_prj", output="b", status=1).err
+
+
+def test_a_mixture_trains_and_is_planned_with_its_experts_divided(stagewise, train, tmp_path, texts):
+    language_model("mixtral", vocab_size=258, output_router_logits=False).save_pretrained("mixture")
+    tokenizer().save_pretrained("mixture")
+    flags = "--ranks", 1, "--replicas", 2, "--expert-parallel", 2
+    outcome = train("mixture", "--steps", 2, "--lr", 0.01, "--batch-size", 9, *flags, data=texts)
+    expected, _ = plain_losses(tmp_path / "mixture", TEXTS, [0.01] * 2)
+    assert losses(tmp_path / "out") == pytest.approx(expected, rel=1e-4)
+    for output in (outcome.out, stagewise("plan", "mixture", "--max-length", 32, *flags).out):
+        assert "experts are divided among 2 replicas" in output
 
 
 def test_a_preview_reads_no_weights_and_writes_nothing(stagewise, model, tmp_path):

@@ -250,3 +250,16 @@ def test_replicas_and_slices_wait_for_the_device_no_more_often_with_more_microba
         print("finished on " + transport, flush=True)
         """
     over_nccl(tmp_path, 4, source)
+
+
+def test_expert_parallelism(tmp_path):
+    source = """
+        import mixtures
+        for family in ("mixtral", "deepseek_v3"):
+            mixtures.transformers_mixture(make, family)
+        mixtures.own_layers_train(make, schedule="zb_v", replicas=4, expert_parallel=2, shard="optimizer")
+        mixtures.failures_are_named(make)
+        with make(mlp()) as pipe:
+            finished(pipe)
+        """
+    over_nccl(tmp_path, 4, source)

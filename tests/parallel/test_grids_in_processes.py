@@ -135,3 +135,27 @@ def test_asynchronous_runs_are_the_same_to_the_bit_however_the_timing_falls(tmp_
 @pytest.mark.parametrize(("options", "signal", "message"), lost_workers.CASES, ids=str)
 def test_no_worker_waits_for_ever_in_a_collective(tmp_path, transport, options, signal, message):
     assert message in lost_workers.error_of_the_first(tmp_path, options, signal, STAGEWISE_TRANSPORT=transport)
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("transport", ["auto", "gloo"])
+def test_expert_parallelism(tmp_path, transport):
+    source = """
+    import mixtures
+    for family in ("mixtral", "deepseek_v3"):
+        mixtures.transformers_mixture(make, family)
+    mixtures.own_layers_train(make, ranks=1, replicas=4, expert_parallel=2, shard="parameters")
+    mixtures.failures_are_named(make)
+
+    # The replicas generate for different numbers of steps, or not at all.
+    model, replica = mixtures.language_model("mixtral", output_router_logits=False).eval(), process % 2
+    with make(model, loss_fn=None, replicas=2, expert_parallel=2, data="replica") as pipe:
+        ids = mixtures.text(4 + replica)["input_ids"]
+        settings = {"max_new_tokens": 2 + 5 * replica, "do_sample": False}
+        assert torch.equal(pipe.generate(ids, **settings), model.generate(ids, **settings))
+        if replica:
+            assert torch.equal(pipe.generate(ids, **settings), model.generate(ids, **settings))
+        else:
+            assert pipe.generate() is None
+    """
+    check(tmp_path, 4, source, STAGEWISE_TRANSPORT=transport)

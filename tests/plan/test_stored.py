@@ -122,6 +122,13 @@ def test_a_plan_that_offloads_is_of_format_6():
     assert plan.units[1].carried > 0 and plan.to_json() == text
 
 
+def test_a_plan_with_expert_parallelism_is_of_format_7():
+    text = (DATA / "plan_7.json").read_text()
+    plan = sw.Plan.from_json(text)
+    assert (plan.grid.expert_parallel, len(plan.grid.experts), plan.machine.expert_link) == (2, 4, 360e9)
+    assert plan.units[1].routed > 0 and plan.to_json() == text
+
+
 def test_absent_fields_take_their_defaults():
     text = edited("machine", {"speeds": [1, 1], "limits": [5, 5.0]}, edited("units.0.footprint", GONE))
     plan = sw.Plan.from_json(text)
@@ -150,7 +157,7 @@ def test_a_file_as_an_editor_saves_it(mark, encoding, tmp_path):
     [
         ("format", GONE, 'other JSON, without "format": "stagewise plan"'),
         ("format", [], "other JSON"),
-        ("version", 7, "version 7, and this Stagewise reads 6. Upgrade"),
+        ("version", 8, "version 8, and this Stagewise reads 7. Upgrade"),
         ("offload", "weights", "offload"),
         ("machine.host_limits", [1], "needs a number for each of 2 ranks"),
         ("reshard", -1, "reshard"),

@@ -2,7 +2,8 @@
 
 import copy
 import logging
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -19,6 +20,11 @@ from stagewise.utils.saved_adapters import loaded_names
 from stagewise.utils.weight_files import StoredTensors, warn_of_extra
 
 logger = logging.getLogger(__name__)
+
+_EXPERT = re.compile(r"experts\.(\d+)\.")
+
+Share = tuple[range, int]
+"""Some of a layer's experts, and the number of all."""
 
 
 class WeightFiles:
@@ -96,14 +102,19 @@ class WeightFiles:
                 limit=30,
             )
 
-    def read(self, wanted: Collection[str], device: torch.device | str = "cpu") -> Iterator[tuple[str, Tensor]]:
+    def read(
+        self, wanted: Collection[str], device: torch.device | str = "cpu", shares: Mapping[str, Share] | None = None
+    ) -> Iterator[tuple[str, Tensor]]:
         """Read and yield each `wanted` name with its tensor. A tied tensor that is stored twice comes twice.
 
-        The tensors are on the CPU, but are quantised on `device`, as their library would do.
+        The tensors are on the CPU, but are quantised on `device`, as their library would do. Of the experts'
+        parameters in `shares`, only those experts are read if the files' layout allows it.
         """
         for conversion, names in self._conversions:
             if not names.isdisjoint(wanted):
-                for key, tensor in conversion.convert(self._read_key).items():
+                share = (shares or {}).get(min(names))
+                converted = self._read_share(conversion, *share) if share else None
+                for key, tensor in (converted or conversion.convert(self._read_key)).items():
                     for count, name in enumerate(self._targets.get(key, set()).intersection(wanted)):
                         if name in self._forms:
                             yield name, self._packed(name, tensor, device)
@@ -118,6 +129,18 @@ class WeightFiles:
         if fault := quantizing.mismatch(form, own):
             raise ConfigError(f"The stored {key} does not fit the model, since {fault}.")
         return form
+
+    def _read_share(self, conversion: Conversion, experts: range, total: int) -> dict[str, Tensor] | None:
+        """Convert only some experts, which are stored either each by itself or stacked. Otherwise return None."""
+        numbers = {key: int(match[1]) for key in conversion.keys if (match := _EXPERT.search(key))}
+        is_stacked = all(self._stored.shapes[key][:1] == [total] for key in conversion.keys)
+        if len(numbers) == len(conversion.keys) and set(numbers.values()) == set(range(total)):
+            converted = conversion.convert(lambda key: self._stored.read(key) if numbers[key] in experts else None)
+        elif is_stacked and not numbers:
+            converted = conversion.convert(lambda key: self._stored.read(key, slice(experts.start, experts.stop)))
+        else:
+            return None
+        return converted if all(len(tensor) == len(experts) for tensor in converted.values()) else None
 
     def _read_key(self, key: str) -> Tensor:
         return quantizing.stored_weight(key, self._companions.get(key, []), self._stored.read)

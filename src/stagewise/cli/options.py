@@ -80,6 +80,7 @@ Quantize = Annotated[
 Ranks = Annotated[int | None, count("Depth of the pipeline.", "the job's processes, else the GPUs, else 2", PIPELINE)]
 Replicas = Annotated[int, count("Pipelines that share each batch.", panel=PIPELINE)]
 TensorParallel = Annotated[int, count("Devices that share each layer.", panel=PIPELINE)]
+ExpertParallel = Annotated[int, count("Replicas that divide a mixture's experts.", panel=PIPELINE)]
 Microbatches = Annotated[int | None, count("Parts of a replica's batch.", "4 for each rank", PIPELINE)]
 Shard = Annotated[Shards | None, _choice("What the replicas shard, as in ZeRO 1 to 3.")]
 Precision = Annotated[
@@ -107,6 +108,7 @@ def layout(
     ranks: int | None,
     replicas: int,
     tensor_parallel: int,
+    expert_parallel: int,
     shard: Shards | None,
     microbatches: int | None,
     schedule: str,
@@ -118,6 +120,7 @@ def layout(
         "ranks": ranks,
         "replicas": replicas if replicas > 1 else None,
         "tensor_parallel": tensor_parallel if tensor_parallel > 1 else None,
+        "expert_parallel": expert_parallel if expert_parallel > 1 else None,
         "shard": shard.value if shard else None,
         "microbatches": microbatches,
         "schedule": schedule.lower(),

@@ -31,6 +31,7 @@ def command(
     replicas: options.Replicas = 1,
     shard: options.Shard = None,
     tensor_parallel: options.TensorParallel = 1,
+    expert_parallel: options.ExpertParallel = 1,
     microbatches: options.Microbatches = None,
     schedule: options.Schedule = "auto",
     precision: options.Precision = None,
@@ -38,7 +39,9 @@ def command(
     """Will training fit, and how fast will it be? An estimate, from the model's configuration alone."""
     if output and output.suffix.lower() not in (".html", ".svg", ".json"):
         raise sw.ConfigError(f"Cannot tell in which form to save {output}. End its name with .html, .svg or .json.")
-    layout = options.layout(ranks, replicas, tensor_parallel, shard, microbatches, schedule, memory_limit)
+    layout = options.layout(
+        ranks, replicas, tensor_parallel, expert_parallel, shard, microbatches, schedule, memory_limit
+    )
     source = Source(name)
     import torch
 

@@ -122,6 +122,7 @@ def command(
     replicas: options.Replicas = 1,
     shard: options.Shard = None,
     tensor_parallel: options.TensorParallel = 1,
+    expert_parallel: options.ExpertParallel = 1,
     microbatches: options.Microbatches = None,
     schedule: options.Schedule = "auto",
     precision: options.Precision = None,
@@ -161,7 +162,9 @@ def command(
     if mistakes:
         raise ConfigError("\n".join(mistakes))
     warmup_value = _warmup(warmup)
-    layout = options.layout(ranks, replicas, tensor_parallel, shard, microbatches, schedule, memory_limit)
+    layout = options.layout(
+        ranks, replicas, tensor_parallel, expert_parallel, shard, microbatches, schedule, memory_limit
+    )
     folder = None if output is None or preview else Folder(output.expanduser(), resume, overwrite)
     saved = folder.recipe if folder else None
     if eval_every and not (evaluation or eval_split or (saved and saved.eval_share)):

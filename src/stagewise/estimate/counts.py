@@ -42,11 +42,12 @@ class CountedCosts(Costs):
         root: nn.Module,
         remote_weights: RemoteWeights,
         microbatches: int,
+        expert_parallel: int,
         counter: OperationCounter,
         kernels: GpuKernels,
         device: Hardware,
     ) -> None:
-        super().__init__(root, remote_weights, microbatches)
+        super().__init__(root, remote_weights, microbatches, expert_parallel)
         self._counter, self._kernels, self._device = counter, kernels, device
         self._actions: dict[int, list[_Actions]] = defaultdict(list)
         self._latest_rehearsal: _Actions | None = None

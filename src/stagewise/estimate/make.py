@@ -64,6 +64,7 @@ def make_plan(
     shard: str | None = None,
     tensor_parallel: int = 1,
     tensor_plan: Mapping[str, Any] | None = None,
+    expert_parallel: int = 1,
     precision: str | None = None,
 ) -> Plan:
     """Plan the training of a model on hardware that need not be here, to see whether it fits and how fast it runs.
@@ -101,6 +102,7 @@ def make_plan(
         shard: The ZeRO stage among the replicas: `"optimizer"`, `"gradients"` or `"parameters"`.
         tensor_parallel: The degree of tensor parallelism.
         tensor_plan: How tensor parallelism divides the layers, as in `{"*.up": "colwise", "*.down": "rowwise"}`.
+        expert_parallel: The number of replicas that divide one set of a mixture's experts.
         precision: `"bf16"` or `"fp16"` for mixed precision, with float32 masters for trained 16-bit weights.
 
     Returns:
@@ -160,6 +162,7 @@ def _machine(devices: list[Hardware], speeds: tuple[float, ...], options: Option
         assumed=", ".join(dict.fromkeys(device.name for device in devices)),
         replica_link=ring_within(devices, workers, dp_size * tp_size, tp_size) if dp_size > 1 else 0.0,
         slice_link=ring_within(devices, workers, tp_size, 1) if tp_size > 1 else 0.0,
+        expert_link=link_within(devices, workers, options.expert_parallel) if options.experts else 0.0,
         whole_owners=whole_owners,
         jitter=GPU_JITTER,
         host_update=host_update,

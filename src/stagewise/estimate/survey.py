@@ -62,7 +62,9 @@ class HollowSurvey:
             weights = _HollowWeights(front.root, Tensors(self._front.root), self._hollow)
             counter = OperationCounter()
             kernels = GpuKernels(self._hollow, counter)
-            costs = CountedCosts(front.root, weights, microbatches, counter, kernels, self._devices[0])
+            costs = CountedCosts(
+                front.root, weights, microbatches, options.expert_parallel, counter, kernels, self._devices[0]
+            )
             survey = Survey(front, options, RngKey((0,), _CPU), weights, costs, costs.around_unit)
             # Without values, no change of Python state can be shown to bar a cut, so the real pipeline checks that.
             # Given no results to compare, `bar_cuts` only marks the stateful units and puts the state back.

@@ -71,6 +71,11 @@ def python_numpy_state() -> tuple[Any, ...]:
     return random.getstate(), name, np.asarray(keys).tobytes(), *rest
 
 
+def torch_state(device: torch.device) -> list[bytes]:
+    """Return the states of torch's generators for this device and for the CPU, to tell whether any has drawn."""
+    return [state_of(generator) for generator in _generators(device)]
+
+
 def _set_python_numpy_state(state: tuple[Any, ...]) -> None:
     """Give Python's and NumPy's global generators the state that `python_numpy_state` returned."""
     python, name, keys, *rest = state

@@ -86,6 +86,7 @@ class Options:
     shard: str | None
     tensor_parallel: int
     tensor_plan: Mapping[str, Any] | None
+    expert_parallel: int
     precision: str | None
     loss_scale: LossScale | None
     processes: tuple[int, ...] | None
@@ -99,11 +100,21 @@ class Options:
     """Whether the user has chosen the number of microbatches."""
     sliced: frozenset[str] = frozenset()
     """The names of the parameters that tensor parallelism divides. Start-up fills this in, once the model is known."""
+    experts: frozenset[str] = frozenset()
+    """Likewise, the names of the parameters that expert parallelism divides."""
     early_offload: str = "never"
     """What `offload="auto"` means until costs have been measured. Start-up fills this in, from the weights' sizes."""
 
     def __post_init__(self) -> None:
-        checks = _wrong_sizes, _wrong_values, _conflicts, _grid_conflicts, _asynchronous_conflicts, _offload_conflicts
+        checks = (
+            _wrong_sizes,
+            _wrong_values,
+            _conflicts,
+            _grid_conflicts,
+            _expert_conflicts,
+            _asynchronous_conflicts,
+            _offload_conflicts,
+        )
         if mistakes := [mistake for check in checks for mistake in check(self)]:
             raise ConfigError("\n".join(mistakes))
 
@@ -159,7 +170,16 @@ class Options:
     def grid(self) -> Grid:
         """Return the options of data and tensor parallelism, as a plan records them. One replica shards nothing."""
         shard = self.shard if self.replicas != 1 else None
-        return Grid(self.replicas, shard, self.tensor_parallel, self.sliced, self.precision, self.cuda_graphs)
+        return Grid(
+            self.replicas,
+            shard,
+            self.tensor_parallel,
+            self.sliced,
+            self.precision,
+            self.cuda_graphs,
+            self.expert_parallel,
+            self.experts,
+        )
 
     def request(self) -> Request:
         """Return what the planner needs to know of the options."""
@@ -201,7 +221,7 @@ class Options:
     def summary(self) -> dict[str, str]:
         """Return, as text, the options that all processes of a job must agree on."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        del values["seed"], values["launch"], values["sliced"], values["early_offload"]
+        del values["seed"], values["launch"], values["sliced"], values["experts"], values["early_offload"]
         values["plan"] = f"checksum {zlib.crc32(self.plan.to_json().encode()):08x}" if self.plan else None
         return {name: "given" if name in _FUNCTIONS and value else repr(value) for name, value in values.items()}
 
@@ -210,7 +230,7 @@ class Options:
 
 
 def _wrong_sizes(options: Options) -> Iterator[str]:
-    sizes = {name: getattr(options, name) for name in ("replicas", "tensor_parallel", "ranks")}
+    sizes = {name: getattr(options, name) for name in ("replicas", "tensor_parallel", "expert_parallel", "ranks")}
     if not all(map(_is_count, sizes.values())):
         yield from (
             f"{name}={size!r} is not a count. Give a whole number from 1 up."
@@ -310,6 +330,23 @@ def _grid_conflicts(options: Options) -> Iterator[str]:
         yield "With copy=False, inline replicas would all be the same model. Keep copy=True, or use torchrun."
 
 
+def _expert_conflicts(options: Options) -> Iterator[str]:
+    count = options.expert_parallel
+    if not (_is_count(count) and _is_count(options.replicas)) or count == 1:
+        return
+    if options.replicas % count:
+        yield f"expert_parallel={count} must divide replicas={options.replicas}. Give replicas={count} or a multiple."
+    refused = {
+        "tensor_parallel": options.tensor_parallel != 1,
+        "an asynchronous schedule": options.asynchronous,
+        "cuda_graphs, since the tokens' numbers change with each microbatch": options.cuda_graphs,
+        "copy=False, since it would take experts out of the caller's model": not options.copy,
+    }
+    for what, is_given in refused.items():
+        if is_given:
+            yield f"expert_parallel does not go with {what}. Leave one of them out."
+
+
 def _asynchronous_conflicts(options: Options) -> Iterator[str]:
     name, every = options.asynchronous, options.update_every
     if every is not None and not (_is_count(every) and name and not options.plan):
@@ -347,6 +384,8 @@ def _offload_obstacle(options: Options, offload: str) -> str:
         return ""
     if options.cuda_graphs:
         return "cuda_graphs, whose weights must stay in place"
+    if options.expert_parallel != 1:
+        return "expert_parallel, under which other replicas use a worker's weights"
     if options.grid().shard == "parameters":
         return 'shard="parameters", which divides the frozen weights among the replicas'
     return "" if options.copy else "copy=False, which leaves the weights in the caller's model"

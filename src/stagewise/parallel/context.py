@@ -42,8 +42,10 @@ class ParallelContext:
 
     dp_collectives: Collectives
     tp_collectives: Collectives
+    ep_collectives: Collectives
+    expert_dp_collectives: Collectives
 
-    def __init__(self, transport: Transport, dp_size: int = 1, tp_size: int = 1) -> None:
+    def __init__(self, transport: Transport, dp_size: int = 1, tp_size: int = 1, ep_size: int = 1) -> None:
         self.global_rank, self.world_size, self.device = transport.rank, transport.ranks, transport.device
         self.pp_size, self.dp_size, self.tp_size = self.world_size // (dp_size * tp_size), dp_size, tp_size
         self.pp_rank, self.dp_rank, self.tp_rank = pp_rank, dp_rank, tp_rank = self.coordinates_of(self.global_rank)
@@ -52,6 +54,11 @@ class ParallelContext:
         self.pp_group = Group(transport, [self.global_rank_of(pp, dp_rank, tp_rank) for pp in range(self.pp_size)])
         self.dp_group = Group(transport, [self.global_rank_of(pp_rank, dp, tp_rank) for dp in range(dp_size)])
         self.tp_group = Group(transport, [self.global_rank_of(pp_rank, dp_rank, tp) for tp in range(tp_size)])
+        self.ep_size, self.ep_rank = ep_size, dp_rank % ep_size
+        self.ep_group = self.dp_group.subgroup(range(dp_rank - self.ep_rank, dp_rank - self.ep_rank + ep_size))
+        """The neighbouring replicas that divide one set of experts."""
+        self.expert_dp_group = self.dp_group.subgroup(range(self.ep_rank, dp_size, ep_size))
+        """The replicas that have the same experts as this one."""
         self._inner_groups = [group for group in (self.tp_group, self.dp_group) if group.ranks > 1]
         """The tensor-parallel and the data-parallel group, in that order, if they have more than one member."""
         self.tie_collectives: dict[tuple[int, ...], Collectives] = {}
@@ -60,12 +67,16 @@ class ParallelContext:
         """Collectives whose results nobody needs. They are waited for when the workers next meet."""
 
     def connect(self) -> None:
-        """Connect the collectives of the data-parallel and the tensor-parallel axis. All workers must call this."""
+        """Connect the collectives of each axis. All workers must call this."""
         if self.tp_size > 1:
             self.tp_collectives = self._transport.collectives(self.tp_group.members)
             self.activity.log.group = self.tp_group.members[0]
         if self.dp_size > 1:
             self.dp_collectives = self._transport.collectives(self.dp_group.members)
+        if self.ep_size > 1:
+            self.ep_collectives = self._transport.collectives(self.ep_group.members)
+        if 1 < self.ep_size < self.dp_size:
+            self.expert_dp_collectives = self._transport.collectives(self.expert_dp_group.members)
 
     def connect_ties(self, ties: Iterable[tuple[int, ...]]) -> None:
         """Connect each set of pipeline ranks that is not connected yet. All workers must call this."""

@@ -81,6 +81,8 @@ class GradientReducer:
             else:
                 self._pending.append(self._buckets_of(stages).all_reduce(self._take))
                 del self._buckets[stages]
+                if experts := [name for name in names if name in self._placement.experts.cuts]:
+                    self._pending.append(replicas.reduce(self._placement, self._context, experts, self._take))
                 for name in names:
                     self._all_reduced.pop(id(self._placement.parameters[name]), None)
 
@@ -139,7 +141,10 @@ class GradientReducer:
     def _summed_as_objects(self, gradients: Named, unreduced: frozenset[str]) -> Named:
         """Sum the few gradients that no bucket has taken, and return this worker's part of them and of the others."""
         placement, context = self._placement, self._context
+        experts = {name: gradients.pop(name) for name in list(gradients) if name in placement.experts.cuts}
         sums = context.dp_group.all_reduce_object("summing gradients", gradients, _added, bulk=True)
+        if context.ep_size > 1:
+            sums |= context.expert_dp_group.all_reduce_object("summing gradients", experts, _added, bulk=True)
         for holders, names in placement.ties.items():
             if unreduced.isdisjoint(names):
                 continue
@@ -163,11 +168,12 @@ class GradientReducer:
         if self._context.dp_size == 1 or placement.shard:
             return {}
         untied = (name for name in placement.parameters if len(self._plan.holders.get(name, ())) == 1)
-        return {id(placement.parameters[name]): name for name in self._dense(untied)}
+        return {id(placement.parameters[name]): name for name in self._replicated(untied)}
 
     def _buckets_of(self, stages: Stages) -> buckets.GradientBuckets:
         if stages not in self._buckets:
-            parameters = {name: self._placement.parameters[name] for name in self._dense(self._groups.get(stages, ()))}
+            names = self._replicated(self._groups.get(stages, ()))
+            parameters = {name: self._placement.parameters[name] for name in names}
             group, specs = self._context.dp_collectives, buckets.specs_of(parameters)
             self._buckets[stages] = buckets.GradientBuckets(group, specs, self._context.device, self._allocate)
         return self._buckets[stages]
@@ -181,6 +187,10 @@ class GradientReducer:
     def _dense(self, names: Iterable[str]) -> list[str]:
         """Return those of the names whose gradients go into buckets."""
         return [name for name in names if name in self._trained and name not in self._placement.sparse]
+
+    def _replicated(self, names: Iterable[str]) -> list[str]:
+        """Return those of the names whose gradients go into buckets that all replicas share."""
+        return [name for name in self._dense(names) if name not in self._placement.experts.cuts]
 
     def _take(self, name: str) -> Tensor:
         parameter = self._placement.parameters[name]

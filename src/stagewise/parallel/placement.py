@@ -10,7 +10,7 @@ import contextlib
 import functools
 import operator
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from stagewise.model.state.offloaded import OffloadedWeights
 from stagewise.model.state.tensors import Tensors
 from stagewise.parallel.context import ParallelContext
 from stagewise.parallel.group import Group
-from stagewise.parallel.shards import Division
+from stagewise.parallel.shards import Division, SplitParameters
 from stagewise.parallel.tensor_parallel import TensorParallel
 from stagewise.plan.plan import Plan
 from stagewise.utils import heap
@@ -47,12 +47,18 @@ class ParameterPlacement:
         tensors: Tensors,
         context: ParallelContext,
         tensor_parallel: TensorParallel,
+        experts: SplitParameters,
         shard: str | None,
         in_place: bool,
         one_model: bool,
         sparse: set[str],
     ) -> None:
         self.tensors, self._context, self.tensor_parallel = tensors, context, tensor_parallel
+        self.experts = experts
+        """The experts' parameters that expert parallelism splits among the replicas. ZeRO leaves those alone."""
+        self.cuts = {**tensor_parallel.cuts, **experts.cuts}
+        self.whole_shapes = tensor_parallel.shapes | experts.shapes
+        """These two give the dimension and the whole shape of each parameter that is split in either way."""
         self.shard = shard if context.dp_size > 1 else None
         self.in_place, self.one_model, self.sparse = in_place, one_model, sparse
         self.holders: Holders = {}
@@ -86,7 +92,7 @@ class ParameterPlacement:
             return {}
         with private.plain_tensors():
             dense = [name for name, parameter in self.tensors.parameters.items() if parameter.layout == torch.strided]
-        return {name: plan.owners.get(name, 0) for name in dense}
+        return {name: plan.owners.get(name, 0) for name in dense if name not in self.experts.cuts}
 
     def assign(self, holders: Holders, owners: dict[str, int]) -> None:
         """Record a new placement, and free the tensors that this worker no longer stores. Nothing is transferred."""
@@ -102,8 +108,19 @@ class ParameterPlacement:
             self._release(name)
 
     def source(self, name: str) -> int:
-        """Return the data-parallel rank whose whole copy of a tensor counts: its owner if it has one, or else 0."""
-        return self.owners.get(name, 0)
+        """Return the data-parallel rank whose whole copy of a tensor counts: its owner if it has one, or else 0.
+
+        For experts, it is the first replica that has the same ones as this replica.
+        """
+        return self._context.ep_rank if name in self.experts.cuts else self.owners.get(name, 0)
+
+    def sources(self, name: str) -> Sequence[int]:
+        """Return the `source` of each part of a tensor."""
+        return range(self._context.ep_size) if name in self.experts.cuts else [self.source(name)]
+
+    def shard_of(self, name: str, value: Any) -> Any:
+        """Return the part of a whole value that tensor parallelism or expert parallelism leaves to this worker."""
+        return self.experts.shard_of(name, self.tensor_parallel.shard_of(name, value))
 
     def is_kept(self, name: str) -> bool:
         """Return whether this replica keeps a parameter's gradient, or a shard of it."""
@@ -129,13 +146,15 @@ class ParameterPlacement:
     def counted(self) -> list[Tensor]:
         """Return this worker's part of the gradient norm: over all workers, each parameter element occurs once."""
         context = self._context
-        return [
-            tensor
-            for name, tensor in self.updated.items()
+
+        def counts(name: str) -> bool:
+            if name in self.experts.cuts:
+                return self.source(name) == context.dp_rank
             # The replicas divide up what they all update. Of the tensor-parallel ranks, the first counts it.
-            if (name in self.owners or zlib.crc32(name.encode()) % context.dp_size == context.dp_rank)
-            and (context.tp_rank == 0 or name in self.tensor_parallel.cuts)
-        ]
+            in_replica = name in self.owners or zlib.crc32(name.encode()) % context.dp_size == context.dp_rank
+            return in_replica and (context.tp_rank == 0 or name in self.tensor_parallel.cuts)
+
+        return [tensor for name, tensor in self.updated.items() if counts(name)]
 
     def cut(self, name: str, value: Any) -> Any:
         """Return this replica's shard of a value that has the parameter's shape on this tensor-parallel rank."""
@@ -144,9 +163,12 @@ class ParameterPlacement:
     def region(self, name: str, of_replica: bool = True) -> Region | None:
         """Return which part of a parameter `local[name]` is, or None if it is all of it.
 
-        With `of_replica=False`, return the part that this tensor-parallel rank's replicas have together.
+        With `of_replica=False`, leave out ZeRO's division among the replicas.
         """
-        cuts = [(self.tensor_parallel.divisions, self._context.tp_rank)]
+        cuts = [
+            (self.tensor_parallel.divisions, self._context.tp_rank),
+            (self.experts.divisions, self._context.ep_rank),
+        ]
         if of_replica:
             cuts.append((self.divisions, self._context.dp_rank))
         region = None
@@ -179,7 +201,8 @@ class ParameterPlacement:
             if self.source(name) == self._context.dp_rank:
                 if name in self.divisions:  # the device may have no room for all that this replica gets
                     whole = map_tensors(Tensor.cpu, whole)
-                gathered |= self.tensor_parallel.gather({name: whole})
+                split = self.experts if name in self.experts.cuts else self.tensor_parallel
+                gathered |= split.gather({name: whole})
         return gathered
 
     def refresh_shards(self) -> None:
@@ -288,9 +311,9 @@ class ParameterPlacement:
         return {name: self.local[name] for name in self.divisions if self.is_zero3_sharded(name)}
 
     def store(self, name: str, data: Tensor) -> None:
-        """Give a tensor new data, which it may keep without a copy. Whole data is cut to this `tp_rank`'s shard."""
+        """Give a tensor new data, which it may keep without a copy. Whole data is cut to this worker's part."""
         tensor = self.tensors[name]
-        data = self.tensor_parallel.shard_of(name, data)
+        data = self.shard_of(name, data)
         if (
             absent.is_absent(tensor)
             or (tensor.device, tensor.shape) != (self.offloaded.device_for(tensor), data.shape)
@@ -325,7 +348,8 @@ class ParameterPlacement:
 
         With `in_place`, the tensors that other ranks train keep their data outside the block, although it is stale.
         """
-        stale = self.holders.keys() - self.held if self.in_place and not self.one_model else ()
+        stale = self.holders.keys() - self.held if self.in_place and not self.one_model else set()
+        stale |= self.experts.cuts.keys() & self.held  # only the exchange may use them, since they are not whole
         for name in stale:
             absent.guard(self.tensors[name], name)
         try:

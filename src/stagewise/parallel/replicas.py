@@ -27,8 +27,10 @@ from stagewise.parallel.placement import ParameterPlacement
 
 def reduce(placement: ParameterPlacement, context: ParallelContext, names: Iterable[str], take: Take) -> Pending:
     """Start to sum whole gradients over the replicas. The result has the part of each sum that this replica keeps."""
-    group, pending = context.dp_collectives, []
-    divided, by_owner = _by_layout(placement, names)
+    group, pending, names = context.dp_collectives, [], list(names)
+    if experts := [name for name in names if name in placement.experts.cuts]:
+        pending.append(_reduce_experts(placement, context, experts, take))
+    divided, by_owner = _by_layout(placement, (name for name in names if name not in placement.experts.cuts))
     if divided:
         specs = buckets.specs_of({name: placement.parameters[name] for name in divided})
         pending.append(buckets.reduce_scatter(group, specs, context.device, take, placement.divisions))
@@ -36,6 +38,15 @@ def reduce(placement: ParameterPlacement, context: ParallelContext, names: Itera
         specs = buckets.specs_of({name: placement.parameters[name] for name in owned})
         pending.append(buckets.reduce(group, specs, context.device, take, owner))
     return _together(pending)
+
+
+def _reduce_experts(placement: ParameterPlacement, context: ParallelContext, names: list[str], take: Take) -> Pending:
+    """Start to all-reduce the experts' gradients among their copies, which have each seen all tokens of their group."""
+    if context.expert_dp_group.ranks == 1:
+        gradients = {name: take(name) for name in names}
+        return lambda: gradients
+    specs = buckets.specs_of({name: placement.parameters[name] for name in names})
+    return buckets.reduce(context.expert_dp_collectives, specs, context.device, take, None)
 
 
 def all_gather(placement: ParameterPlacement, context: ParallelContext, wholes: Named) -> Pending:
@@ -93,7 +104,7 @@ def catch_up(
     replicas' numbers of microbatches.
     """
     if 0 in counts:
-        parameters = {name: placement.parameters[name] for name in names}
+        parameters = {name: placement.parameters[name] for name in names if name not in placement.experts.cuts}
         trained = {name: p.data for name, p in parameters.items() if p.requires_grad and p.layout == torch.strided}
         root = next(dp_rank for dp_rank, count in enumerate(counts) if count)
         buckets.broadcast(context.dp_collectives, trained, context.device, root)()

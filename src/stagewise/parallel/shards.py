@@ -4,12 +4,17 @@ A shard is a range along one dimension, and not a range of the flattened tensor.
 dimensions, and is a rectangle, which a checkpoint can store as it is.
 """
 
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from stagewise import private
+from stagewise.model.state import absent
+from stagewise.model.state.tensors import Tensors
+from stagewise.parallel.group import Group
 from stagewise.values.nested import map_tensors, tensors_in
 
 _PADDING_STEPS = 32  # a dimension that needs less padding than 1 / this counts as even
@@ -87,3 +92,39 @@ class Division(NamedTuple):
                 shards = whole.narrow(self.dim, self.start(first), self.start(stop) - self.start(first))
                 in_whole = shards.unflatten(self.dim, (stop - first, -1)).movedim(self.dim, 0)
                 yield rows[first:stop, : shape.numel()].unflatten(1, shape), in_whole
+
+
+class SplitParameters:
+    """The parameters that a group's members split for good. Making this replaces their data with this member's shards.
+
+    `cuts` gives the dimension along which each is cut.
+    """
+
+    def __init__(self, group: Group, tensors: Tensors, cuts: Mapping[str, int]) -> None:
+        self._group, self.cuts = group, cuts
+        self.shapes = {name: tensors[name].shape for name in cuts}
+        """The shape that each split parameter has when it is whole."""
+        self.divisions = {name: Division(self.shapes[name], dim, group.ranks) for name, dim in cuts.items()}
+        with private.plain_tensors():
+            for name, division in self.divisions.items():
+                data = tensors[name].data
+                is_absent = absent.is_absent(tensors[name])
+                tensors[name].data = division.view(data, group.rank) if is_absent else self.shard_of(name, data)
+
+    def shard_of(self, name: str, value: Any) -> Any:
+        """Return the value with this rank's shard in place of each tensor that has the whole parameter's shape."""
+        return self.divisions[name].cut(value, self._group.rank) if name in self.cuts else value
+
+    def gather(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Undo `shard_of`: gather each entry on one rank, chosen by its name, and return those that this rank gets.
+
+        All members must pass the same names. Tensors that are joined from shards are on the CPU.
+        """
+        gathered = {}
+        for name, value in values.items():
+            root = zlib.crc32(name.encode()) % self._group.ranks
+            if name in self.cuts and (shards := self._group.gather_object([value], root)):
+                (gathered[name],) = self.divisions[name].joined(map_tensors(Tensor.cpu, shards))
+            elif self._group.rank == root:
+                gathered[name] = value
+        return gathered

@@ -11,59 +11,27 @@ Its heartbeat then publishes the log, and every rank that has done fewer makes u
 """
 
 import contextlib
-import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from stagewise import private
 from stagewise.errors import RankLost
-from stagewise.model.state import absent
 from stagewise.model.state.tensors import Tensors
 from stagewise.parallel.context import ParallelContext, PeerLeftAction
-from stagewise.parallel.shards import Division
+from stagewise.parallel.shards import SplitParameters
 from stagewise.transport.collectives.base import Wait
-from stagewise.values.nested import map_tensors
 
 
-class TensorParallel:
-    """One worker's part in tensor parallelism. Making it replaces each split parameter's data with this rank's shard.
-
-    `cuts` gives the dimension along which each split parameter is cut.
-    """
+class TensorParallel(SplitParameters):
+    """One worker's part in tensor parallelism."""
 
     def __init__(self, context: ParallelContext, tensors: Tensors, cuts: Mapping[str, int]) -> None:
-        self._context, self._group, self._log, self.cuts = context, context.tp_group, context.activity.log, cuts
-        self.shapes = {name: tensors[name].shape for name in cuts}
-        """The shape that each split parameter has when it is whole."""
-        self.divisions = {name: Division(self.shapes[name], dim, context.tp_size) for name, dim in cuts.items()}
+        super().__init__(context.tp_group, tensors, cuts)
+        self._context, self._log = context, context.activity.log
         self._abandoned_at = -1
         """The latest count of meetings at which this rank has made up for its missing collectives."""
-        with private.plain_tensors():
-            for name, division in self.divisions.items():
-                data = tensors[name].data
-                is_absent = absent.is_absent(tensors[name])
-                tensors[name].data = division.view(data, context.tp_rank) if is_absent else self.shard_of(name, data)
-
-    def shard_of(self, name: str, value: Any) -> Any:
-        """Return the value with this rank's shard in place of each tensor that has the whole parameter's shape."""
-        return self.divisions[name].cut(value, self._group.rank) if name in self.cuts else value
-
-    def gather(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Undo `shard_of`: gather each entry on one rank, chosen by its name, and return those that this rank gets.
-
-        All tensor-parallel ranks must pass the same names. Tensors that are joined from shards are on the CPU.
-        """
-        gathered = {}
-        for name, value in values.items():
-            root = zlib.crc32(name.encode()) % self._group.ranks
-            if name in self.cuts and (shards := self._group.gather_object([value], root)):
-                (gathered[name],) = self.divisions[name].joined(map_tensors(Tensor.cpu, shards))
-            elif self._group.rank == root:
-                gathered[name] = value
-        return gathered
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Within an action, return the sum over the tensor-parallel ranks, which is the same to the bit on all."""

@@ -74,8 +74,11 @@ def align(placement: ParameterPlacement, context: ParallelContext, names: Collec
     stored = [name for name in placement.held if name in names]
     _spread_sharded(placement, context, names)
     if context.dp_size > 1:
-        replicated = [name for name in stored if name not in placement.owners]
+        replicated = [name for name in stored if name not in placement.owners and name not in placement.experts.cuts]
         _broadcast(placement, context.dp_group, context.dp_collectives, context.device, replicated)
+    if 1 < context.ep_size < context.dp_size:
+        experts = [name for name in stored if name in placement.experts.cuts]
+        _broadcast(placement, context.expert_dp_group, context.expert_dp_collectives, context.device, experts)
     if context.tp_size > 1:
         whole = [name for name in stored if name not in placement.tensor_parallel.cuts]
         _broadcast(placement, context.tp_group, context.tp_collectives, context.device, whole)
@@ -84,6 +87,9 @@ def align(placement: ParameterPlacement, context: ParallelContext, names: Collec
 def align_masters(placement: ParameterPlacement, context: ParallelContext, masters: Mapping[Tensor, Tensor]) -> None:
     """Like `align`, for the `masters` of the weights that several replicas or tensor-parallel ranks update alike."""
     named = {name: masters[weight] for name, weight in placement.updated.items() if weight in masters}
+    experts = {name: named.pop(name) for name in list(named) if name in placement.experts.cuts}
+    if 1 < context.ep_size < context.dp_size:
+        _broadcast_dense(context.expert_dp_collectives, context.device, experts)
     if context.dp_size > 1:
         replicated = {name: master for name, master in named.items() if name not in placement.owners}
         _broadcast_dense(context.dp_collectives, context.device, replicated)

@@ -10,6 +10,7 @@ SINCE_VERSION_3 = {"version": 3}
 SINCE_VERSION_4 = {"version": 4}
 SINCE_VERSION_5 = {"version": 5}
 SINCE_VERSION_6 = {"version": 6}
+SINCE_VERSION_7 = {"version": 7}
 
 SHARDS = ("optimizer", "gradients", "parameters")
 """The values of `shard`, which correspond to ZeRO stages 1, 2 and 3."""
@@ -35,6 +36,10 @@ class Grid:
     """The names of the parameters that are divided among the tensor-parallel ranks."""
     precision: str | None = None
     cuda_graphs: bool = field(default=False, metadata=SINCE_VERSION_3)
+    expert_parallel: int = field(default=1, metadata=SINCE_VERSION_7)
+    """The number of replicas that divide one set of experts."""
+    experts: frozenset[str] = field(default=frozenset(), metadata=SINCE_VERSION_7)
+    """The names of the parameters that those replicas divide."""
 
     @property
     def shards_gradients(self) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from stagewise.plan.actions import Action, Edge, Orders
+from stagewise.plan.costs.experts import per_ep_rank
 from stagewise.plan.costs.machine import Machine
 from stagewise.plan.costs.tensor_parallel import per_tp_rank
 from stagewise.plan.grid import SINCE_VERSION_2, SINCE_VERSION_4, SINCE_VERSION_6, Grid, owners
@@ -112,8 +113,8 @@ class PlanSpec:
 
     @functools.cached_property
     def tp_units(self) -> Sequence[Unit]:
-        """The units with the sizes, costs and footprints that they have on one tensor-parallel rank."""
-        return per_tp_rank(self.units, self.grid, self.machine)
+        """The units with the sizes, costs and footprints that they have on one worker."""
+        return per_ep_rank(per_tp_rank(self.units, self.grid, self.machine), self.grid, self.machine)
 
     @functools.cached_property
     def owners(self) -> dict[str, int]:
@@ -121,7 +122,7 @@ class PlanSpec:
         sizes = {
             name: size.bytes
             for name, size in tensors_of(self.tp_units).items()
-            if size.trained or (self.grid.shard == "parameters" and size.parameters)
+            if (size.trained or (self.grid.shard == "parameters" and size.parameters)) and name not in self.grid.experts
         }
         return owners(sizes, self.holders, self.grid.replicas)
 

@@ -74,6 +74,8 @@ def _grid_facts(grid: Grid, ranks: int) -> Iterator[str]:
         yield f"{ranks * pipelines:,} workers: {product}. A rank's figures are those of its fullest worker."
     if grid.shard and grid.replicas > 1:
         yield f"The replicas shard the {_SHARDED[grid.shard]}."
+    if grid.expert_parallel > 1:
+        yield f"Each layer's experts are divided among {grid.expert_parallel} replicas."
     if grid.precision:
         yield f"Mixed precision: {grid.precision}."
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from stagewise.plan.grid import SINCE_VERSION_6
+from stagewise.plan.grid import SINCE_VERSION_6, SINCE_VERSION_7
 
 LARGE = 2**21
 """A weight gradient of at least this many bytes outgrows a core's private cache, so it is never left to autograd."""
@@ -90,6 +90,8 @@ class Unit:
     """The rank on which the user placed the unit, if any."""
     carried: int = field(default=0, metadata=SINCE_VERSION_6)
     """The bytes besides its result that cross a cut after the unit, since the model's own forward still holds them."""
+    routed: int = field(default=0, metadata=SINCE_VERSION_7)
+    """Under expert parallelism, the bytes of the tokens that a microbatch sends to the unit's experts."""
 
     @property
     def sent_bytes(self) -> int:

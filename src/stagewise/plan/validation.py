@@ -119,9 +119,15 @@ def _check_hardware(plan: PlanSpec) -> None:
             )
         if not machine.link:
             raise ConfigError("machine.link is 0, but must be more.")
-    for name, count in {"replicas": plan.grid.replicas, "slices": plan.grid.slices}.items():
+    for name, count in {
+        "replicas": plan.grid.replicas,
+        "slices": plan.grid.slices,
+        "expert_parallel": plan.grid.expert_parallel,
+    }.items():
         if not 1 <= count <= _MAX_GROUP_SIZE:
             raise ConfigError(f"grid.{name} is {count}, but must be from 1 to {_MAX_GROUP_SIZE:,}.")
+    if plan.grid.replicas % plan.grid.expert_parallel:
+        raise ConfigError(f"grid.expert_parallel is {plan.grid.expert_parallel}, but must divide grid.replicas.")
     for name, value, allowed in ("shard", plan.grid.shard, SHARDS), ("precision", plan.grid.precision, PRECISIONS):
         if value is not None and value not in allowed:
             raise ConfigError(unknown(f"grid.{name}", value[:60], allowed))

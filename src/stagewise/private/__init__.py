@@ -310,6 +310,8 @@ def flop_formula(operator: Any) -> Callable[..., int] | None:
 
 GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default
 """The operator that `F.grouped_mm` runs."""
+grouped_product = torch._grouped_mm
+"""The function that a `TorchFunctionMode` sees for `F.grouped_mm`."""
 
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default

@@ -116,8 +116,11 @@ class Conversion(NamedTuple):
     """Some keys of a checkpoint, and the function that turns their tensors into the model's."""
 
     keys: list[str]
-    convert: Callable[[Callable[[str], Tensor]], dict[str, Tensor]]
-    """Takes a function that reads a stored tensor by its key, and returns the model's tensors by name."""
+    convert: Callable[[Callable[[str], Any]], dict[str, Tensor]]
+    """Takes a function that reads a stored tensor by its key, and returns the model's tensors by name.
+
+    Of several keys, those for which that function returns None are left out.
+    """
 
 
 def conversions(model: Any, keys: Iterable[str], state: Mapping[str, Any]) -> list[Conversion]:
@@ -143,7 +146,8 @@ def conversions(model: Any, keys: Iterable[str], state: Mapping[str, Any]) -> li
             return {name: read(sources[0][0])}
         converter: Any = copy.deepcopy(next(rule for rule in converters if sources[0][1] in rule.source_patterns))
         for key, pattern in sources:
-            converter.add_tensor(name, key, pattern, read(key))
+            if (tensor := read(key)) is not None:
+                converter.add_tensor(name, key, pattern, tensor)
         converted = converter.convert(name, model=model, config=model.config)
         return {target: value[0] if isinstance(value, list) else value for target, value in converted.items()}
 

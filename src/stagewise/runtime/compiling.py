@@ -21,7 +21,7 @@ from stagewise.model.scope import Call, Scope, add_loss, log_metric, pop, stash
 from stagewise.options import Options
 from stagewise.plan.plan import Plan
 from stagewise.runtime.autograd import unused
-from stagewise.runtime.autograd.split_layers import KINDS
+from stagewise.runtime.autograd.split_layers import kind_of
 from stagewise.runtime.engine.stage import Stage, StageRun, within
 from stagewise.transport.health.heartbeat import Activity
 from stagewise.utils.overrides import Overrides
@@ -34,7 +34,7 @@ _RECOMPILES_PER_UNIT = 16
 def compiles(layer: Any, options: Options) -> bool:
     """Return whether a unit is compiled, and so computes its weight gradients in `B`."""
     # A bare linear layer, convolution or embedding is one kernel, and gains more from keeping its `W`.
-    is_one_kernel = isinstance(layer, nn.Module) and type(layer).forward in KINDS
+    is_one_kernel = isinstance(layer, nn.Module) and kind_of(layer) is not None
     return options.compile and not is_one_kernel and not _obstacle(layer, options)
 
 

@@ -9,14 +9,16 @@ import torch
 from torch import nn
 
 from stagewise import private
-from stagewise.model import slicing
+from stagewise.model import experts, slicing
 from stagewise.model.front import FrontEnd
 from stagewise.model.state import absent
 from stagewise.model.state.modes import Modes
 from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
 from stagewise.parallel.context import ParallelContext
+from stagewise.parallel.experts import ExpertExchange
 from stagewise.parallel.placement import Holders, ParameterPlacement
+from stagewise.parallel.shards import SplitParameters
 from stagewise.parallel.sliced_layers import SlicedLayers
 from stagewise.parallel.tensor_parallel import TensorParallel
 from stagewise.plan.plan import Plan
@@ -42,12 +44,15 @@ class LocalModel:
         cuts = slicing.cuts(front.root, options.tensor_plan, context.tp_size)
         tensor_parallel = TensorParallel(context, self.tensors, cuts)
         self.sliced_layers = SlicedLayers(front.root, styles, tensor_parallel, context.tp_rank, context.tp_size)
+        expert_cuts = dict.fromkeys(experts.divided_names(front.root, context.ep_size), 0)
+        split_experts = SplitParameters(context.ep_group, self.tensors, expert_cuts)
         one_model = not options.copy and options.launch == "inline"
         sparse_layers = (module for module in front.root.modules() if getattr(module, "sparse", None) is True)
         sparse = {name for module in sparse_layers for name in self.tensors.within(module)}
         placement = self.param_placement = ParameterPlacement(
-            self.tensors, context, tensor_parallel, options.shard, not options.copy, one_model, sparse
+            self.tensors, context, tensor_parallel, split_experts, options.shard, not options.copy, one_model, sparse
         )
+        self.experts = ExpertExchange(front.root, placement, context)
         plan = dataclasses.replace(plan, grid=options.grid())
         placement.assign(placement.holders_under(plan) | origins, placement.owners_under(plan))
         self.built_lazily = bool(origins)
@@ -104,11 +109,11 @@ class LocalModel:
         }
 
     def whole_sizes(self, names: Iterable[str]) -> dict[str, Size]:
-        """Return the tensors' sizes as a plan counts them, which is before tensor parallelism divides them."""
-        sizes, tp_size = self.tensors.sizes(names), self.context.tp_size
-        for name in sizes.keys() & self.param_placement.tensor_parallel.cuts:
-            parameters, size, trained = sizes[name]
-            sizes[name] = Size(parameters * tp_size, size * tp_size, trained)
+        """Return the tensors' sizes as a plan counts them, which is before they are split among workers."""
+        sizes, whole_shapes = self.tensors.sizes(names), self.param_placement.whole_shapes
+        for name in sizes.keys() & whole_shapes:
+            elements = whole_shapes[name].numel()
+            sizes[name] = Size(elements, elements * self.tensors[name].element_size(), sizes[name].trained)
         return sizes
 
     def set_mode(self, training: bool) -> None:

@@ -72,7 +72,7 @@ class Worker:
     """
 
     def __init__(self, transport: Transport, front: FrontEnd, options: Options) -> None:
-        self.context = ParallelContext(transport, options.replicas, options.tensor_parallel)
+        self.context = ParallelContext(transport, options.replicas, options.tensor_parallel, options.expert_parallel)
         self._front, self._options = front, options
         self._stream: asynchronous.AsyncStream | None = None
         """The microbatches that an asynchronous schedule has under way."""
@@ -385,7 +385,7 @@ class Worker:
 
         def call() -> Any:
             weights = optimization.on_masters() if optimization and masters else contextlib.nullcontext()
-            with placement.tensor_parallel.abandoned_on_failure(), weights:
+            with placement.tensor_parallel.abandoned_on_failure(), self._model.experts.serving(), weights:
                 return function(self._rank.modules(), optimizer)
 
         def make_copies_equal() -> None:

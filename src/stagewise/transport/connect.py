@@ -14,6 +14,7 @@ import os
 import secrets
 import socket
 import struct
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -59,13 +60,22 @@ def connect(
                 rank, f"Rank {rank} waited {waited:.0f} s for the others. Every process must make each call."
             )
 
+    made: Counter[tuple[str, tuple[int, ...]]] = Counter()
+
+    def store_for(name: str, members: Sequence[int]) -> dist.Store:
+        """Return a part of the store for a new process group. The same members may have several."""
+        key = name, tuple(members)
+        made[key] += 1
+        digest = hashlib.blake2b(repr(list(members)).encode(), digest_size=8).hexdigest()
+        return dist.PrefixStore(f"{name}/{digest}/{made[key]}", store)
+
     def gloo_group(name: str, members: Sequence[int] = range(ranks)) -> Any:
         options = private.gloo_options(address, timeout) if address else timeout
         with _explain_store_errors(rank):
-            return dist.ProcessGroupGloo(_store_of(store, name, members), members.index(rank), len(members), options)
+            return dist.ProcessGroupGloo(store_for(name, members), members.index(rank), len(members), options)
 
     def new_nccl_group(name: str, members: Sequence[int] = range(ranks)) -> Any:
-        return nccl_group(_store_of(store, name, members), members.index(rank), len(members))
+        return nccl_group(store_for(name, members), members.index(rank), len(members))
 
     with socket.socket(socket.AF_UNIX) as listener, contextlib.ExitStack() as close_unless_used:
         if host := liveness.host():
@@ -115,12 +125,6 @@ def connect(
         requested.count("gloo"),
     )
     return transport
-
-
-def _store_of(store: dist.Store, name: str, members: Sequence[int]) -> dist.Store:
-    """Return a part of the store for one process group."""
-    digest = hashlib.blake2b(repr(list(members)).encode(), digest_size=8).hexdigest()
-    return dist.PrefixStore(f"{name}/{digest}", store)
 
 
 def own_address(store: dist.Store, rank: int, ranks: int, timeout: datetime.timedelta) -> str | None:

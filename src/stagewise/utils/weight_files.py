@@ -125,13 +125,13 @@ class StoredTensors:
             self.shapes |= shapes
             self._files |= dict.fromkeys(shapes, file)
 
-    def read(self, key: str) -> Tensor:
-        """Return a copy of the stored tensor on the CPU."""
+    def read(self, key: str, rows: slice | None = None) -> Tensor:
+        """Return a copy on the CPU of the stored tensor, or of these rows of it."""
         if _is_torch_file(file := self._files[key]):
-            return self._load(file)[key].detach().clone()
+            return self._load(file)[key].detach()[rows or ...].clone()
         # The file is opened anew for each tensor. Otherwise, all the tensors read so far would stay mapped.
         with _open(file) as stored:
-            return stored.get_tensor(key).clone()
+            return (stored.get_slice(key)[rows] if rows else stored.get_tensor(key)).clone()
 
     def outline(self, key: str) -> Tensor:
         """Return a stored tensor if it is small, and otherwise a meta tensor of its shape and dtype."""

@@ -1,11 +1,14 @@
 """Splitting backward must never change a gradient, whatever a layer does."""
 
 import copy
+import re
 
+import mixtures
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import assert_same, check, dense, mlp, pipeline, plain, rows
+import transformers
+from oracle import assert_same, check, dense, gradients_of, mlp, pipeline, plain, rows
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -145,3 +148,23 @@ def test_the_weight_gradient_is_deferred_and_computed_once():
     with FlopCounterMode(display=False) as second:
         deferral.apply(products)
     assert first.get_total_flops() == second.get_total_flops() == 2 * 128 * 64**2
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "gpt2"])
+def test_all_matrix_products_of_a_transformers_block_are_put_off(family):
+    """Mixtral's experts transpose their weights, gpt-oss's do not, and GPT-2 has `Conv1D` for its linear layers."""
+    if family == "gpt2":
+        config = transformers.GPT2Config(vocab_size=64, n_embd=16, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+        model = transformers.GPT2LMHeadModel(config).eval()
+    else:
+        model = mixtures.language_model(family)
+    expected = gradients_of(model, model(**mixtures.text(20)).loss)
+    weight_gradients = WeightGradients(model.modules())
+    with weight_gradients:
+        loss = model(**mixtures.text(20)).loss
+    deferred = weight_gradients.collect(loss.backward, split=True)
+    matrices = [p for name, p in model.named_parameters() if p.ndim > 1 and not re.search("bias|gate.w|router", name)]
+    assert len(matrices) > 8 and all(matrix.grad is None for matrix in matrices)
+    weight_gradients.apply(deferred)
+    weight_gradients.flush()
+    mixtures.assert_close({name: p.grad for name, p in model.named_parameters()}, expected)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from stagewise.plan.grid import SINCE_VERSION_2, SINCE_VERSION_4, SINCE_VERSION_5, SINCE_VERSION_6
+from stagewise.plan.grid import SINCE_VERSION_2, SINCE_VERSION_4, SINCE_VERSION_5, SINCE_VERSION_6, SINCE_VERSION_7
 
 _HOP_SECONDS = 3e-6  # assumed for each step round a collective's ring, besides the time of its bytes
 CPU_JITTER, GPU_JITTER = 0.1, 0.02
@@ -63,6 +63,8 @@ class Machine:
     """The optimizer's step on the CPU of a GPU's host, or None if it is not known to work there."""
     host_limits: tuple[int, ...] = field(default=(), metadata=SINCE_VERSION_6)
     """The bytes of host memory that each rank's workers may each offload to. It is empty if that is unknown."""
+    expert_link: float = field(default=0.0, metadata=SINCE_VERSION_7)
+    """The bytes per second of a worker's all-to-all with the experts. 0 means those between the replicas."""
 
     def collective_seconds(self, calls: int, hops: int) -> float:
         """Return the time that collectives take regardless of their size, given their steps round the ring."""

@@ -60,7 +60,7 @@ class ReplicaCosts:
         """
         held = self._held[rank]
         if self._shard == "parameters":
-            parameters = self._parameters(held)
+            parameters = self._replicated(self._parameters(held))
             buffers = self._bytes(held) - self._bytes(parameters)
             whole = self._whole_at_once(rank, parameters, self._plain)
             return buffers + sum(self._shards(parameters, self._plain)) + whole
@@ -89,8 +89,10 @@ class ReplicaCosts:
         """Return the bytes that come on top of the whole gradients as a step ends: shards, or 16-bit buckets."""
         trained = self._trained(self._held[rank])
         if self._shard:
-            return 0 if self._plan.reshards else sum(self._shards(trained, self._wide))
-        shared = (name for name in trained if self._grid.replicas > 1 or len(self._plan.holders[name]) > 1)
+            return 0 if self._plan.reshards else sum(self._shards(self._replicated(trained), self._wide))
+        shared = (
+            name for name in self._replicated(trained) if self._grid.replicas > 1 or len(self._plan.holders[name]) > 1
+        )
         return self._bytes(self._narrow(shared))
 
     def updated_bytes(self, rank: int) -> list[int]:
@@ -134,7 +136,7 @@ class ReplicaCosts:
         """Return the traffic of the all-gather that follows the update under ZeRO-1 and ZeRO-2."""
         if self._shard not in ("optimizer", "gradients"):
             return Traffic()
-        return self._ring({name: self.sizes[name].bytes for name in self._trained(self._held[rank])})
+        return self._ring({name: self.sizes[name].bytes for name in self._replicated(self._trained(self._held[rank]))})
 
     def all_reduce_traffic(self, rank: int) -> Traffic:
         """Return the traffic of an asynchronous schedule's update, which reduces all of the rank's gradients."""
@@ -146,7 +148,7 @@ class ReplicaCosts:
 
     def _traffic_of(self, collective: Collective, rank: int) -> Traffic:
         if isinstance(collective, Gather) and self._shard == "parameters":
-            sizes = {name: self.sizes[name] for name in self._groups[collective.stages]}
+            sizes = {name: self.sizes[name] for name in self._replicated(self._groups[collective.stages])}
             if self._grid.precision:
                 return self._ring({name: min(size.bytes, 2 * size.parameters) for name, size in sizes.items()})
             return self._ring({name: size.bytes for name, size in sizes.items()})
@@ -158,9 +160,14 @@ class ReplicaCosts:
 
     def _reduction(self, names: Iterable[str]) -> Traffic:
         """Return the traffic of a reduce-scatter under ZeRO, and otherwise of an all-reduce, which is twice that."""
-        sizes = {name: self.sizes[name].bytes for name in self._trained(names)}
+        trained = self._trained(names)
+        sizes = {name: self.sizes[name].bytes for name in self._replicated(trained)}
         calls, size, hops = self._ring(sizes, in_place=not self._shard)
-        return Traffic(calls, size, hops) if self._shard else Traffic(calls, 2 * size, 2 * hops)
+        traffic = Traffic(calls, size, hops) if self._shard else Traffic(calls, 2 * size, 2 * hops)
+        copies = self._grid.replicas // self._grid.expert_parallel
+        experts = [name for name in trained if name not in sizes and copies > 1]  # each is all-reduced among its copies
+        size = 2 * self._bytes(experts) * (1 - 1 / copies)
+        return added([traffic, Traffic(len(experts), size, 2 * len(experts) * (copies - 1))])
 
     def _ring(self, sizes: dict[str, int], in_place: bool = False) -> Traffic:
         """Return the traffic of a reduce-scatter or an all-gather of tensors with these bytes."""
@@ -203,12 +210,18 @@ class ReplicaCosts:
         """Return the sizes of what the fullest replica stores of these tensors."""
         if not self._shard:
             return [sizes[name] for name in names]
+        names = list(names)
+        experts = [sizes[name] for name in names if name in self._grid.experts]
         if not self._machine.whole_owners:
-            return [-(-sizes[name] // self._grid.replicas) for name in names]
+            return experts + [-(-sizes[name] // self._grid.replicas) for name in self._replicated(names)]
         by_owner: dict[int, list[int]] = {}
-        for name in names:
+        for name in self._replicated(names):
             by_owner.setdefault(self._plan.owners[name], []).append(sizes[name])
-        return max(by_owner.values(), key=sum, default=[])
+        return experts + max(by_owner.values(), key=sum, default=[])
+
+    def _replicated(self, names: Iterable[str]) -> list[str]:
+        """Leave out the experts that expert parallelism divides."""
+        return [name for name in names if name not in self._grid.experts]
 
     def _bytes(self, names: Iterable[str], sizes: _Bytes | None = None) -> int:
         return sum(map((sizes or self._plain).__getitem__, names))

@@ -9,7 +9,7 @@ from stagewise.plan.stored.files import PathLike, path_of, read
 from stagewise.plan.stored.values import excerpt, from_data, to_data, version_of
 
 MAX_BYTES = 32 * 2**20
-_NEWEST_VERSION = 6
+_NEWEST_VERSION = 7
 
 _USES = {"stagewise plan": "sw.Plan.load and plan=", "stagewise schedule": "sw.Schedule.load and schedule="}
 

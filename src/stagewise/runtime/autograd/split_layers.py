@@ -42,11 +42,15 @@ class SplitBackwardLayer(ABC):
     """Whether the weight gradients of several calls are quicker to compute as one matrix product."""
     has_bias_slot = True
     """Whether modules of this kind have a `bias` entry, even if it is None."""
+    output_dim = 0
+    """The weight's dimension that has the output features."""
     compute_output: Callable[[Tensor, Tensor, Tensor | None], Tensor]
     """Computes the layer's output from the input, the weight and the bias."""
 
-    def __init__(self, module: Any, defer: Callable[[DeferredWeightGrad], bool]) -> None:
-        self.module, self._parameters = module, private.parameter_table(module)
+    def __init__(
+        self, module: Any, defer: Callable[[DeferredWeightGrad], bool], parameters: dict[str, Any] | None = None
+    ) -> None:
+        self.module, self._parameters = module, parameters or private.parameter_table(module)
         self.defer = weakref.WeakMethod(defer)  # its object holds this layer, and a cycle would keep the weight's cast
         weight: Any = self._parameters.get("weight")  # not through the module, where a parametrization would run
         bias: Any = self._parameters.get("bias")
@@ -54,7 +58,10 @@ class SplitBackwardLayer(ABC):
         self._has_plain_parameters = (
             weight is not None
             and absent.true_class(weight) is nn.Parameter
-            and (bias is None or (absent.true_class(bias) is nn.Parameter and bias.shape == weight.shape[:1]))
+            and (
+                bias is None
+                or (absent.true_class(bias) is nn.Parameter and bias.shape == weight.shape[self.output_dim :][:1])
+            )
             and ("bias" in self._parameters) == self.has_bias_slot
             and weight.is_floating_point()
             and weight.layout == torch.strided
@@ -103,6 +110,10 @@ class SplitBackwardLayer(ABC):
                 or (autocast and weight.dtype == torch.float32)
             ):
                 return _apply(input, weight, bias, self)
+        return self.unsplit(input)
+
+    def unsplit(self, input: Tensor) -> Tensor:
+        """Run the layer under plain autograd."""
         return type(self.module).forward(self.module, input)
 
     def cast_weight(self, weight: Tensor, input: Tensor) -> Tensor:
@@ -214,18 +225,42 @@ class _Linear(SplitBackwardLayer):
         return rows.mm(weight).view(input.shape) if needed else None, input.reshape(-1, weight.shape[1]), rows
 
     def weight_grad(self, weight: Tensor, input: Tensor, gradient: Tensor) -> Tensor:
-        return gradient.t().mm(input)
+        return torch.mm(*self._factors(input, gradient))
 
     def first_weight_grad(self, input: Tensor, gradient: Tensor, grad_pool: GradBufferPool) -> Tensor:
         if input.dtype != dtype_of(self.weight):
             return super().first_weight_grad(input, gradient, grad_pool)
-        return torch.mm(gradient.t(), input, out=grad_pool.like(self.weight))
+        return torch.mm(*self._factors(input, gradient), out=grad_pool.like(self.weight))
 
     def add_weight_grad(self, input: Tensor, gradient: Tensor) -> None:
         if input.dtype != self.weight.grad.dtype:
             super().add_weight_grad(input, gradient)
         else:
-            self.weight.grad.addmm_(gradient.t(), input)
+            self.weight.grad.addmm_(*self._factors(input, gradient))
+
+    def _factors(self, input: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the two matrices whose product is the weight gradient."""
+        return gradient.t(), input
+
+
+class _TransposedLinear(_Linear):
+    """GPT-2's `Conv1D`. Its weight gradient is a linear layer's, with the two operands swapped."""
+
+    output_dim = 1
+
+    def forward(self, x: Tensor, *, numel_limit: int | None = None) -> Tensor:
+        return super().forward(x, numel_limit=numel_limit) if self.bias is not None else self.unsplit(x)
+
+    def compute_output(self, input: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
+        return torch.addmm(bias, input.reshape(-1, weight.shape[0]), weight).view(*input.shape[:-1], -1).detach()
+
+    def input_grad_and_operands(
+        self, input: Tensor, weight: Tensor, gradient: Tensor, needed: bool
+    ) -> tuple[Any, Tensor, Tensor]:
+        return super().input_grad_and_operands(input, weight.t(), gradient, needed)
+
+    def _factors(self, input: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        return input.t(), gradient
 
 
 class _Convolution(SplitBackwardLayer):
@@ -294,7 +329,7 @@ class _Embedding(SplitBackwardLayer):
         self.weight.grad.index_add_(0, input, gradient.to(self.weight.grad.dtype))
 
 
-KINDS: dict[Any, type[SplitBackwardLayer]] = {
+_KINDS: dict[Any, type[SplitBackwardLayer]] = {
     nn.Linear.forward: _Linear,
     nn.Conv1d.forward: _Convolution,
     nn.Conv2d.forward: _Convolution,
@@ -302,3 +337,12 @@ KINDS: dict[Any, type[SplitBackwardLayer]] = {
     nn.Embedding.forward: _Embedding,
 }
 """The class for each kind of module, by the `forward` of the module's type, so that subclasses that keep it match."""
+
+
+def kind_of(module: object) -> type[SplitBackwardLayer] | None:
+    """Return the class that can split a module's backward, or None."""
+    forward = getattr(type(module), "forward", None)
+    if forward in _KINDS:
+        return _KINDS[forward]
+    name = getattr(forward, "__module__", ""), getattr(forward, "__qualname__", "")
+    return _TransposedLinear if name == ("transformers.pytorch_utils", "Conv1D.forward") else None

@@ -1,6 +1,6 @@
 """Split backward, as zero-bubble schedules need it: the input gradients now (`B`), the weight gradients later (`W`).
 
-    F    `patched`        linear layers, convolutions and embeddings run as `SplitBackwardLayer`s
+    F    `patched`        linear layers, convolutions, embeddings and experts' products run as `SplitBackwardLayer`s
     B    `collect`        one ordinary backward, in which those layers only queue a `DeferredWeightGrad`
     W    `apply`          the queued weight gradients are computed and added to `.grad`
 
@@ -20,9 +20,11 @@ from torch import Tensor, nn
 
 from stagewise import private
 from stagewise.errors import ConfigError
+from stagewise.model.experts import is_experts
 from stagewise.plan.units import LARGE
 from stagewise.runtime.autograd.grad_pool import GradBufferPool
-from stagewise.runtime.autograd.split_layers import KINDS, DeferredWeightGrad, SplitBackwardLayer
+from stagewise.runtime.autograd.grouped_products import GroupedProducts
+from stagewise.runtime.autograd.split_layers import DeferredWeightGrad, SplitBackwardLayer, kind_of
 from stagewise.utils.overrides import Overrides
 
 _MIN_ROWS = 64
@@ -40,7 +42,7 @@ def _bw_forward(layer: SplitBackwardLayer) -> Callable[[Tensor], Tensor]:
     Autograd is quicker for a linear layer whose `.grad` fits the cache, unless the input has few enough rows to batch.
     """
     if layer.batchable and 0 < layer.weight_bytes < LARGE:
-        return functools.partial(layer.forward, numel_limit=_MIN_ROWS * layer.weight.shape[1])
+        return functools.partial(layer.forward, numel_limit=_MIN_ROWS * layer.weight.shape[1 - layer.output_dim])
     return layer.forward
 
 
@@ -51,14 +53,12 @@ class WeightGradients(Overrides):
     """
 
     def __init__(self, modules: Iterable[nn.Module], grad_pool: GradBufferPool | None = None) -> None:
-        kinds = ((module, KINDS.get(type(module).forward)) for module in modules)
-        self._layers = [
-            kind(module, self._defer)
-            for module, kind in kinds
-            if kind and "forward" not in vars(module) and kind.supports_module(module)
-        ]
-        super().__init__((layer.module, "forward", layer.forward) for layer in self._layers)
-        self._for_bw = Overrides((layer.module, "forward", _bw_forward(layer)) for layer in self._layers)
+        unpatched = [module for module in modules if "forward" not in vars(module)]
+        kinds = ((module, kind_of(module)) for module in unpatched)
+        self._layers = [kind(module, self._defer) for module, kind in kinds if kind and kind.supports_module(module)]
+        experts = [(m, "forward", GroupedProducts(m, self._defer).forward) for m in unpatched if is_experts(m)]
+        super().__init__([*((layer.module, "forward", layer.forward) for layer in self._layers), *experts])
+        self._for_bw = Overrides([*((layer.module, "forward", _bw_forward(layer)) for layer in self._layers), *experts])
         self._grad_pool = grad_pool or GradBufferPool()
         self._queue: list[DeferredWeightGrad] | None = None
         """What the running backward has deferred to `W`. It is None outside `collect`."""
@@ -101,6 +101,14 @@ class WeightGradients(Overrides):
         deferred.reverse()
         while deferred:
             self._add_to_batch(deferred.pop())
+
+    def apply_one(self, earlier: Iterable[list[DeferredWeightGrad]]) -> bool:
+        """Compute the first weight gradient in these lists, or else of the running backward. Return False for none."""
+        for deferred in (*earlier, self._queue):
+            if deferred:
+                self._add_to_batch(deferred.pop(0))
+                return True
+        return False
 
     def waiting(self) -> list[DeferredWeightGrad]:
         """Return the weight gradients that wait to be batched with later ones."""

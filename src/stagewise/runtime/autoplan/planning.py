@@ -202,7 +202,11 @@ class Planning:
 
         remote_weights = RemoteWeights(front.root, borrow, rng_key.device)
         # Costs need to be precise only if they decide the split.
-        costs = Costs(front.root, remote_weights, microbatches, options.split == "auto") if microbatches else None
+        costs = (
+            Costs(front.root, remote_weights, microbatches, options.expert_parallel, options.split == "auto")
+            if microbatches
+            else None
+        )
         hidden_state = HiddenState(front, options.loss_fn)
         survey = Survey(front, options, rng_key, remote_weights, costs, hidden_state.recording, hidden_state.restoring)
         try:

@@ -8,7 +8,7 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from stagewise.errors import ConfigError, unknown
-from stagewise.model import huggingface, slicing
+from stagewise.model import experts, huggingface, slicing
 from stagewise.model.exported import ExportedFrontEnd
 from stagewise.model.front import FrontEnd, Lazy
 from stagewise.model.randomness import RngKey
@@ -77,14 +77,18 @@ def check(front: FrontEnd, options: Options) -> None:
 
 
 def options_for_built(front: FrontEnd, options: Options) -> Options:
-    """Check the options that name modules, and return the options with `sliced` set. No layer may be lazy any more."""
+    """Check the options that name modules, and return the options with `sliced` and `experts` set.
+
+    No layer may be lazy any more.
+    """
     names = [name for name, _ in front.root.named_modules(remove_duplicate=False)]
     if wrong := [name for name in options.keep_eval if name not in names]:
         raise ConfigError("\n".join(unknown("module in keep_eval:", name, filter(None, names)) for name in wrong))
     if options.tensor_parallel > 1 and isinstance(front, ExportedFrontEnd):
         raise ConfigError("tensor_parallel slices modules, which export removes. Give the model itself.")
     sliced = slicing.cuts(front.root, options.tensor_plan, options.tensor_parallel)
-    return dataclasses.replace(options, sliced=frozenset(sliced))
+    divided = experts.divided_names(front.root, options.expert_parallel)
+    return dataclasses.replace(options, sliced=frozenset(sliced), experts=frozenset(divided))
 
 
 def unmeasured_plan(units: list[Unit], options: Options, fallback_split: str) -> Plan:

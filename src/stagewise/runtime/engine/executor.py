@@ -144,12 +144,28 @@ class Executor:
                 self._fail(error, instruction, inputs)
             finally:
                 self._activity.end()
+        if self._context.ep_size > 1 and instruction.action.kind != "W":
+            self._serve_replicas(instruction)
         if exchange:
             exchange.end_forward()
         if self._weight_provider:
             self._weight_provider.end_action(self._abandoned or self._activity.alarm == self._activity.round)
         for transfer in instruction.gives:
             self._ready[transfer] = _FAILED if outputs is None else outputs[transfer.target]
+
+    def _serve_replicas(self, instruction: Compute) -> None:
+        """Other replicas need this worker's experts, even in an action that it has skipped or failed in."""
+        assert self._weight_provider is not None
+        self._activity.begin(instruction)
+        try:
+            self._weight_provider.serve_replicas()
+        except RankLost:
+            raise
+        except (Exception, AbsentTensorUsed) as error:
+            if not self._abandoned:
+                self._fail(error, instruction, {})
+        finally:
+            self._activity.end()
 
     def _take_inputs(self, instruction: Compute) -> Messages:
         """Wait for the action's messages, and note whether another rank has failed."""

@@ -159,6 +159,10 @@ class StageRun:
         """Add the weight gradients that the microbatch's backward queued. Small ones may wait for `flush`."""
         _wrapped(self._add_deferred, self.around_weight_gradients)(microbatch)
 
+    def work_ahead(self) -> bool:
+        """Compute one layer's weight gradient ahead of its `W`, and return whether any was queued."""
+        return self._weight_gradients.apply_one(self._deferred.values())
+
     def flush(self) -> None:
         """Add the small weight gradients that were waiting to be computed together with later ones."""
         self._weight_gradients.flush()

@@ -95,11 +95,15 @@ def _attempt(
     try:
         with replicas.gathered(rank.model.param_placement, context):
             free = sizes.free_bytes(rank) if may_cut else []
-            run = functools.partial(_run, rank, front, call, prompts, free)
+
+            def run() -> Any:
+                with rank.model.experts.serving(until_finished=True):
+                    return _run(rank, front, call, prompts, free) if local_batch.microbatches else None
+
             if local_batch.microbatches and context.dp_size == 1:
                 return run()
             # The replicas may need different numbers of forwards, so they meet only at the end.
-            return context.run_on_all(TOPIC, lambda: run() if local_batch.microbatches else None)
+            return context.run_on_all(TOPIC, run)
     except Unplanned as unplanned:
         return Unplanned(*unplanned.args)  # without the traceback, which would keep the KV cache
 
@@ -183,8 +187,9 @@ def _check(rank: RankState, output: Any, failures: list[PipelineError]) -> None:
     """
 
     def tokens() -> Any:
-        if failures:
-            raise failures.pop()
+        with rank.model.experts.serving():  # as at the end of a round
+            if failures:
+                raise failures.pop()
         return [tensor.tolist() for tensor in tensors_in(getattr(output, "sequences", output))[:1]]
 
     context = rank.context

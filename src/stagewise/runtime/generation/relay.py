@@ -141,8 +141,13 @@ class Relay:
         outgoing, self._outbox, self._has_begun = self._outbox, [], False
         self._phase = (self._phase + 1) % self._lap
         self._rank.model.param_placement.tensor_parallel.end_action()
+
+        def end_round() -> list[tuple[ForwardId, int, Handover]]:
+            self._rank.model.experts.end()  # another replica may need them before its own round can end
+            return outgoing
+
         try:
-            by_rank = self._context.all_gather_pp(TOPIC, lambda: outgoing, apart=True)
+            by_rank = self._context.all_gather_pp(TOPIC, end_round, apart=True)
         except PipelineError as error:
             raise SharedFailure([error]) from None
         self._context.activity.begin(TOPIC)

@@ -25,17 +25,24 @@ from stagewise.utils import locks, weight_files
 def weight_files_at(rank: RankState, path: str, names: Collection[str]) -> WeightFiles:
     """Match the weight files at `path` to this worker's model. They must have the tensors `names`."""
     model = rank.model
-    # Without tensor parallelism, the tensors have the files' shapes.
-    unsharded = throwaway_copy(model)[0] if model.param_placement.tensor_parallel.cuts else model.front
+    # Unless they are split, the tensors have the files' shapes.
+    unsharded = throwaway_copy(model)[0] if model.param_placement.cuts else model.front
     return WeightFiles(path, unsharded.root, names)
 
 
-def read(rank: RankState, files: WeightFiles, names: set[str]) -> Iterator[tuple[str, Tensor]]:
-    """Fill the tensors among `names` that this worker holds, and yield each name with the whole tensor as read."""
+def read(rank: RankState, files: WeightFiles, names: set[str], whole: bool) -> Iterator[tuple[str, Tensor]]:
+    """Fill the tensors among `names` that this worker holds, and yield each name with the tensor as read.
+
+    Unless those must be `whole`, other replicas' experts are not read.
+    """
     model, placement = rank.model, rank.model.param_placement
-    seen = set()
-    for name, tensor in files.read(names.intersection(placement.held), rank.context.device):
-        shard = placement.tensor_parallel.shard_of(name, tensor)
+    seen, ep_rank = set(), rank.context.ep_rank
+    shares = {
+        name: (range(division.start(ep_rank), division.start(ep_rank + 1)), division.shape[0])
+        for name, division in placement.experts.divisions.items()
+    }
+    for name, tensor in files.read(names.intersection(placement.held), rank.context.device, {} if whole else shares):
+        shard = placement.shard_of(name, tensor)
         if name in seen and not torch.equal(model.tensors[name], shard.to(model.tensors[name])):
             raise ConfigError(
                 f"The model ties {name} to another weight, but in {files.path} the two differ. Untie them."

@@ -46,7 +46,7 @@ class SavedBase:
         model, digests = self._rank.model, {}
         has_adapter = huggingface.adapter_configs(model.front.root)
         weight_files = files.weight_files_at(self._rank, path, names)
-        for name, tensor in files.read(self._rank, weight_files, names):
+        for name, tensor in files.read(self._rank, weight_files, names, whole=bool(has_adapter)):
             if has_adapter and name in model.tensors.parameters and not model.tensors[name].requires_grad:
                 digests[name] = _digest(tensor.to(model.tensors[name].dtype))
         self._read, self._stamps = Base(path, digests), weight_files.stamps
@@ -80,7 +80,7 @@ class SavedBase:
         shards = placement.stored_shards()
         for name, tensor in self._verified(checkpoint, base, remember=True):
             if name in shards:
-                shards[name].data.copy_(placement.cut(name, placement.tensor_parallel.shard_of(name, tensor)))
+                shards[name].data.copy_(placement.cut(name, placement.shard_of(name, tensor)))
             else:
                 placement.store(name, tensor)
 

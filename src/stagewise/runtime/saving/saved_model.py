@@ -140,7 +140,7 @@ class SavedModel:
     def _describe(self, name: str, tensor: Tensor) -> dict[str, Any]:
         """Return a tensor's entry in the "outline" section."""
         kind = "parameter" if name in self._tensors.parameters else "buffer"
-        shape = self._placement.tensor_parallel.shapes.get(name, tensor.shape)
+        shape = self._placement.whole_shapes.get(name, tensor.shape)
         entry = {"kind": kind, "dtype": dtype_name(tensor.dtype), "shape": list(shape)}
         return entry | {"quantized": form.summary()} if (form := quantized.form_of(tensor)) else entry
 

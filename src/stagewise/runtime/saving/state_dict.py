@@ -68,13 +68,12 @@ def contents(rank: RankState) -> Contents:
     context, tensors, placement = rank.context, rank.model.tensors, rank.model.param_placement
     first_names = {id(tensor): name for name, tensor in tensors.items() if tensor is not None}
     names = {key: first_names.get(id(value)) for key, value in rank.model.front.root.state_dict(keep_vars=True).items()}
-    shapes = {
-        name: tuple(placement.tensor_parallel.shapes.get(name, tensors[name].shape)) for name in first_names.values()
-    }
+    shapes = {name: tuple(placement.whole_shapes.get(name, tensors[name].shape)) for name in first_names.values()}
     recipients = {
         name: [
-            context.global_rank_of(pp_rank, placement.source(name), tp_rank)
+            context.global_rank_of(pp_rank, dp_rank, tp_rank)
             for pp_rank in holders
+            for dp_rank in placement.sources(name)
             for tp_rank in range(context.tp_size)
         ]
         for name, holders in placement.holders.items()

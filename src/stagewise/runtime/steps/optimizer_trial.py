@@ -56,7 +56,7 @@ def check(rank: RankState) -> None:
     may_couple = count > 1 and is_divided and not optimization.is_stock
     # With survey=False, a prebuilt optimizer is one that each process has made for its own stage.
     is_per_stage = optimization.is_prebuilt and not rank.options.survey
-    if (may_couple or (count and context.tp_size > 1)) and not is_per_stage:
+    if (may_couple or (count and model.param_placement.cuts)) and not is_per_stage:
         optimization.coupled = context.broadcast("optimizer=", lambda: _couples(model, optimization))
 
 
@@ -71,7 +71,7 @@ def check_placement(rank: RankState) -> None:
         return {name for name, weight in placement.updated.items() if weight.requires_grad and id(weight) in members}
 
     shares = [share for share in rank.context.all_gather("optimizer=", updated) if share]
-    if any(share != shares[0] or share & placement.tensor_parallel.cuts.keys() for share in shares):
+    if any(share != shares[0] or share & placement.cuts.keys() for share in shares):
         raise ConfigError(
             f"{kind_of(optimization.optimizers)} couples its parameters: in a trial, the update of one depended "
             "on the others, as it does with a global gradient norm or step size. But each worker updates only its "
@@ -94,8 +94,9 @@ def _couples(model: LocalModel, optimization: Optimization) -> bool:
             "without a closure, on parameters of any size."
         ) from error
     if needs_whole:
+        option = "tensor_parallel" if model.context.tp_size > 1 else "expert_parallel"
         raise ConfigError(
-            f"{kind} looks at a whole parameter at once, of which tensor_parallel gives each rank a part. "
+            f"{kind} looks at a whole parameter at once, of which {option} gives each rank a part. "
             "Use one that treats each element by itself, such as AdamW, or use replicas with shard=."
         )
     logger.info("In a trial, %s %s.", kind, "couples its parameters" if coupled else "treats each parameter by itself")
@@ -108,7 +109,7 @@ class _Trial:
     def __init__(self, model: LocalModel, optimization: Optimization) -> None:
         options, optimizers, root = model.options, optimization.optimizers, model.front.root
         self._device = model.context.device
-        self._parameters, self._cuts = model.tensors.parameters, model.param_placement.tensor_parallel.cuts
+        self._parameters, self._cuts = model.tensors.parameters, model.param_placement.cuts
         self._dtypes = {name: stepped_dtype(weight, options.precision) for name, weight in self._parameters.items()}
         self._steps = _FEW_STEPS if optimization.is_stock else _MANY_STEPS
         self._groups = _names_by_group(optimizers, self._parameters)

@@ -35,7 +35,7 @@ from stagewise.runtime.tracking.attributes import Attributes
 from stagewise.runtime.tracking.snapshot import Snapshot
 from stagewise.runtime.weights.from_host import FetchedWeights
 from stagewise.runtime.weights.provider import WeightProvider
-from stagewise.runtime.weights.zero import GatheredWeights, TensorParallelActions
+from stagewise.runtime.weights.zero import CollectiveActions, GatheredWeights
 from stagewise.values import mutable
 from stagewise.values.message import Message
 
@@ -134,6 +134,11 @@ def supply(rank: RankState, unplanned: Unplanned) -> None:
         front.wanted |= {name}
         return
     if stage in plan.users.get(rank.model.tensors.names.get(name, name), ()):
+        if name in rank.model.param_placement.experts.cuts:
+            raise ConfigError(
+                f"The model reads {name} other than by calling its layer, but under expert_parallel no worker has all "
+                "of it. Use it only within that call, or leave the option out."
+            )
         if rank.model.give_up_shortcut(name):
             logger.info("Stage %d needs %s, or that layer's output, whole and in full precision.", stage, name)
             return
@@ -231,7 +236,11 @@ class Pass:
                 check_weights = replicas.weight_change_check(placement, context)
                 model.sliced_layers.gradients = None if partition.tp_verified else {}
                 with_graph = step_inputs.goal == "gradients" or step_inputs.as_in_training
-                with torch.set_grad_enabled(with_graph), placement.guarded():
+                with (
+                    torch.set_grad_enabled(with_graph),
+                    placement.guarded(),
+                    model.experts.overlapping(self._work_ahead),
+                ):
                     if forwards_program is not None:
                         executor.run(forwards_program)
                         context.all_gather_pp("the forwards", executor.finish)
@@ -257,6 +266,10 @@ class Pass:
             rerun = self._rerun(program, backward, forwards_program, start, outcome)
             partition.state_checks.end(rerun, start, step_inputs.counts, self._needs_audit, commit_state)
         return outcome
+
+    def _work_ahead(self) -> bool:
+        """Compute a queued weight gradient, if there is one. Under resharding, the plan has no room for it yet."""
+        return not self._rank.plan.reshards and any(stage.work_ahead() for stage in self.stages.values())
 
     def conclude(
         self, finish: Callable[[], Presence], before: Snapshot, keep: bool
@@ -311,7 +324,7 @@ def _provider_for(rank: RankState, step_inputs: StepInputs) -> WeightProvider | 
         in_halves = step_inputs.pauses or isinstance(step_inputs.objective, JoinObjective)
         counts = step_inputs.counts if step_inputs.goal == "gradients" else ()
         return GatheredWeights(model, plan, step_inputs.mixed, counts, moves_weights=plan.reshards or in_halves)
-    return TensorParallelActions(model) if model.context.tp_size > 1 else None
+    return CollectiveActions(model) if model.param_placement.cuts else None
 
 
 def _recomputes(rank: RankState) -> bool:

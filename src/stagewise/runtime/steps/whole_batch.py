@@ -52,7 +52,7 @@ def run(model: LocalModel, plan: Plan, step_inputs: StepInputs, step_outputs: St
 
     def compute() -> dict[tuple[int, int, int], Message]:
         try:
-            with model.param_placement.tensor_parallel.abandoned_on_failure():
+            with model.param_placement.tensor_parallel.abandoned_on_failure(), model.experts.serving():
                 return _compute(model, plan, step_inputs, deliveries, step_outputs, scale) if deliveries else {}
         except AbsentTensorUsed as missing:
             raise Unplanned(missing.args[0], False, len(plan.stages) - 1, "") from None

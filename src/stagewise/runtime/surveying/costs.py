@@ -17,13 +17,13 @@ from torch import Tensor, nn
 
 from stagewise import private
 from stagewise.errors import PipelineError
-from stagewise.model import randomness
+from stagewise.model import experts, randomness
 from stagewise.model.lazy_logits import behind
 from stagewise.model.module.blocks import is_only_intercepted, prepares_weight
 from stagewise.model.scope import Call, Scope
 from stagewise.model.state import blueprint
 from stagewise.plan.units import LARGE, Cost, Footprint, Unit, total
-from stagewise.runtime.autograd.split_layers import KINDS
+from stagewise.runtime.autograd.split_layers import kind_of
 from stagewise.runtime.surveying.failures import MayFail
 from stagewise.runtime.surveying.measure import Pace, Prepare, Timing, temporary_memory, time_actions, work_key
 from stagewise.runtime.surveying.remote_weights import RemoteWeights
@@ -38,12 +38,19 @@ class Costs:
     """Collects the units' costs by timing their rehearsals. `sw.make_plan` has a subclass that counts operations."""
 
     def __init__(
-        self, root: nn.Module, remote_weights: RemoteWeights, microbatches: int, careful: bool = False
+        self,
+        root: nn.Module,
+        remote_weights: RemoteWeights,
+        microbatches: int,
+        expert_parallel: int,
+        careful: bool = False,
     ) -> None:
         self._root, self._remote_weights = root, remote_weights
         self._microbatches, self._careful = microbatches, careful
-        self._rehearsed: dict[Hashable, tuple[Any, Footprint]] = {}
-        """What `_measure` has returned for each kind of call."""
+        self._rehearsed: dict[Hashable, tuple[Any, Footprint, int]] = {}
+        """What `_measure` has returned for each kind of call, and the bytes that the call sends to experts."""
+        self._expert_parallel = expert_parallel
+        self._routed: Counter[int] = Counter()
         self._timings: dict[int, list[Timing]] = defaultdict(list)
         self._outer_seconds: dict[int, float] = defaultdict(float)
         self._pace = Pace(sum(size.bytes for size in remote_weights.tensors.sizes(remote_weights.tensors).values()))
@@ -64,7 +71,12 @@ class Costs:
     def apply_to(self, units: Sequence[Unit]) -> list[Unit]:
         """Return the units with their costs and footprints filled in."""
         return [
-            dataclasses.replace(unit, cost=self._cost(position), footprint=self.footprints.by_unit[position])
+            dataclasses.replace(
+                unit,
+                cost=self._cost(position),
+                footprint=self.footprints.by_unit[position],
+                routed=self._routed[position],
+            )
             for position, unit in enumerate(units)
         ]
 
@@ -86,11 +98,22 @@ class Costs:
         with private.no_modes(), private.no_saved_tensor_hooks():  # or the survey's own hooks would be timed too
             key = work_key(layer, call) or object()
             if key not in self._rehearsed:
-                self._rehearsed[key] = None, Footprint()
-                with self._leaving_no_trace(layer, device), may_fail:
+                self._rehearsed[key] = None, Footprint(), 0
+                sent: list[int] = []
+                with (
+                    experts.as_one_share(layer, self._expert_parallel, sent),
+                    self._leaving_no_trace(layer, device),
+                    may_fail,
+                ):
                     copy = blueprint.for_arguments((call, survey.stashed), [*self._root.modules(), *tensors.values()])
-                    self._rehearsed[key] = self._measure(lambda: _forward_of(layer, survey, *copy()), layer, device)
-        time, footprint = self._rehearsed[key]
+
+                    def prepare() -> Callable[[], Any]:
+                        sent.clear()
+                        return _forward_of(layer, survey, *copy())
+
+                    self._rehearsed[key] = *self._measure(prepare, layer, device), sum(sent)
+        time, footprint, routed = self._rehearsed[key]
+        self._routed[position] += routed
         self.footprints.add(position, footprint)
         return time
 
@@ -122,7 +145,7 @@ class Footprints:
     """Adds up each unit's memory, from its rehearsal and from what autograd saves in the survey's real pass."""
 
     def __init__(self, root: nn.Module) -> None:
-        layers = (m for m in root.modules() if type(m).forward in KINDS and not isinstance(m, nn.Embedding))
+        layers = (m for m in root.modules() if kind_of(m) and not isinstance(m, nn.Embedding))
         self._cast_once = {id(private.parameter_table(layer).get("weight")) for layer in layers}
         """The ids of the weights of which a stage keeps one 16-bit copy for all microbatches under autocast."""
         self._counted: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()

@@ -32,11 +32,12 @@ def run_on_rank_zero(model: LocalModel, topic: str, function: Callable[[Borrow],
     All workers must call this together. Afterwards, the throwaway copies that were made can no longer be used.
     """
     context, world, placement = model.context, model.context.world_group, model.param_placement
-    cuts = placement.tensor_parallel.cuts
+    cuts = placement.cuts
 
     def lenders(name: str) -> list[int]:
         tp_ranks = range(context.tp_size if name in cuts else 1)
-        return [context.global_rank_of(placement.holders[name][0], placement.source(name), tp) for tp in tp_ranks]
+        pp_rank = placement.holders[name][0]
+        return [context.global_rank_of(pp_rank, dp, tp) for dp in placement.sources(name) for tp in tp_ranks]
 
     def local_part(name: str) -> Any:
         """Return what this worker has of a tensor, once the lender's replicas have given it their shards."""
@@ -75,14 +76,14 @@ def run_on_rank_zero(model: LocalModel, topic: str, function: Callable[[Borrow],
 
 
 def throwaway_copy(model: LocalModel) -> tuple[FrontEnd, Options]:
-    """Copy the model, with every tensor absent and in the shape that it has without tensor parallelism.
+    """Copy the model, with every tensor absent and in its whole shape.
 
     The options are copied too, since their functions, such as `loss_fn`, may refer to the model.
     """
     recipe = blueprint.for_this_process((model.front, model.options), model.tensors, model.front.root.modules())
     front, options = recipe.build(blueprint.copier(model.context.device))
     model.throwaways.update(set(front.root.modules()) - set(model.front.root.modules()))
-    whole_shapes = model.param_placement.tensor_parallel.shapes
+    whole_shapes = model.param_placement.whole_shapes
     for name, tensor in Tensors(front.root).items():
         if name in whole_shapes:
             absent.fill(tensor, absent.placeholder(whole_shapes[name], tensor.dtype, "cpu"))

@@ -73,6 +73,9 @@ class WeightProvider:
         """Return a forward's results in a form that stays valid when the weights move."""
         return value
 
+    def serve_replicas(self) -> None:
+        """Lend this worker's experts to the other replicas until their forward or backward has ended too."""
+
     def end_action(self, abandoned: bool) -> None:
         """End an action. The executor calls this after every action, even one that has failed or was skipped."""
 

@@ -20,6 +20,9 @@ class Collectives(ABC):
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
 
+    def overlap(self, work: Callable[[], bool]) -> None:  # noqa: B027
+        """Call `work` for as long as the latest collective is under way by itself, or until it returns False."""
+
     @abstractmethod
     def all_reduce(self, tensor: Tensor) -> Wait:
         """Replace the tensor by the sum of all members' tensors, which is the same to the bit on all of them."""

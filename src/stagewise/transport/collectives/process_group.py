@@ -66,6 +66,10 @@ class NcclCollectives(ProcessGroupCollectives):
         super().__init__(rank, size)
         self._guarded = guarded
 
+    def overlap(self, work: Callable[[], bool]) -> None:
+        """Call it once. The host runs ahead of the GPU, and would queue all work in the time of one collective."""
+        work()
+
     def _start(self, post: _Post, output: Tensor, input: Tensor) -> Wait:
         in_flight: list[Any] = [self._guarded(lambda group: post(group, output, input)), output, input]
 
@@ -86,6 +90,11 @@ class GlooCollectives(ProcessGroupCollectives):
     def __init__(self, group: Callable[[], Any], thread: CommThread, result: Callable[[Future[Any]], Any]) -> None:
         super().__init__(group().rank(), group().size())
         self._group, self._thread, self._result = group, thread, result
+        self._latest: Future[Any] | None = None
+
+    def overlap(self, work: Callable[[], bool]) -> None:
+        while self._latest is not None and not self._latest.done() and work():
+            pass
 
     def reduce_scatter(self, output: Tensor, input: Tensor) -> Wait:
         """Exchange the parts and add them here, since gloo's own reduce-scatter is an all-reduce of the whole."""
@@ -100,7 +109,7 @@ class GlooCollectives(ProcessGroupCollectives):
 
     def _after(self, work: Any, finish: Callable[[], object], output: Tensor, host_output: Tensor) -> Wait:
         """Have the thread call `finish` once `work` has ended. It keeps the group, whose destructor would wait too."""
-        future = self._thread.submit(functools.partial(_wait_and_finish, self._group(), work, finish))
+        future = self._latest = self._thread.submit(functools.partial(_wait_and_finish, self._group(), work, finish))
 
         def wait() -> None:
             self._result(future)

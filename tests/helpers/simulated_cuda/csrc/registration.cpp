@@ -3,7 +3,9 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/histc.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
@@ -67,10 +69,17 @@ std::tuple<Tensor, Tensor> native_dropout(const Tensor& input, double probabilit
   return {input.mul(mask).mul_(kept == 0 ? 0 : 1 / kept), mask};
 }
 
+// The CPU kernel takes no integers.
+Tensor histc(const Tensor& input, int64_t bins, const c10::Scalar& min, const c10::Scalar& max) {
+  Tensor counts = at::empty({bins}, input.options().dtype(c10::kDouble));
+  return at::histc_out(counts, input.to(c10::kDouble), bins, min, max).to(input.scalar_type());
+}
+
 void register_kernels() {
   auto& library = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__);
   library.impl("empty.memory_format", empty);
   library.impl("empty_strided", empty_strided);
+  library.impl("histc", histc);
   library.impl("native_dropout", native_dropout);
   library.impl("record_stream", record_tensor_stream);
   library.impl("set_", set_empty);
