@@ -259,6 +259,14 @@ def test_is_compiled():
     assert not private.is_compiled(x.sin().grad_fn)
 
 
+def test_is_compiled_module():
+    in_place, by_forward, eager = nn.ReLU(), nn.ReLU(), nn.ReLU()
+    in_place.compile(backend="eager")
+    by_forward.forward = torch.compile(by_forward.forward, backend="eager")
+    assert all(map(private.is_compiled_module, [in_place, by_forward, torch.compile(eager, backend="eager")]))
+    assert not private.is_compiled_module(eager)
+
+
 def test_never_compile():
     def inner(x):
         return x + torch.compiler.is_dynamo_compiling()

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import threading
 
 import pytest
@@ -46,6 +47,21 @@ def test_inductor_draws_as_eager_code_does():
         assert pipe.verify(x, target=y)
         assert pipe.forward_backward(x, target=y).loss == pytest.approx(eager.forward_backward(x, target=y).loss)
         assert_same(pipe.gradients(), eager.gradients())
+
+
+def test_a_layer_that_the_user_has_compiled_is_compiled_once():
+    class Block(nn.Sequential):
+        def forward(self, x):
+            return self[0](x).tanh()
+
+    seen, layers, (x, y) = [], [Block(nn.Linear(6, 6))], rows()
+    model = copy.deepcopy(plain(layers))
+    layers[0].compile(backend=lambda graph, _: seen.append(graph) or graph)
+    with pipeline(layers, "1f1b", ranks=1, microbatches=2, copy=False, survey=False) as pipe:
+        for _ in range(3):
+            assert_matches(pipe, model, F.mse_loss(model(x), y), x, target=y)
+            gc.collect()  # compiled code that depends on a pass's patches is dropped with them
+    assert len(seen) == 1
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)

@@ -350,6 +350,12 @@ def is_compiled(node: object) -> bool:
     return type(node).__name__ == "CompiledFunctionBackward"
 
 
+def is_compiled_module(module: nn.Module) -> bool:
+    """Return whether `module.compile()` has been called, or `torch.compile` has made the module or its `forward`."""
+    attributes = vars(module)
+    return any(hasattr(attributes.get(name), "_torchdynamo_orig_callable") for name in (CALL, "forward"))
+
+
 def never_compile(function: Any) -> None:
     """Act as `torch.compiler.disable`, but in place, so that defining the function does not import the compiler."""
     from torch._dynamo import eval_frame, types

@@ -51,7 +51,10 @@ class WeightGradients(Overrides):
     """
 
     def __init__(self, modules: Iterable[nn.Module], grad_pool: GradBufferPool | None = None) -> None:
-        kinds = ((module, KINDS.get(type(module).forward)) for module in modules)
+        modules = list(modules)
+        # Compiled code cannot defer anything, and would be compiled again for each pass's patches.
+        compiled = {inner for module in filter(private.is_compiled_module, modules) for inner in module.modules()}
+        kinds = ((module, KINDS.get(type(module).forward)) for module in modules if module not in compiled)
         self._layers = [
             kind(module, self._defer)
             for module, kind in kinds
