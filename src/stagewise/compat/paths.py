@@ -21,7 +21,9 @@ _TEST_HELPERS = {"rpc_test_utils": "colossalai.rpc_test_utils"}
 Names = Mapping[str, Any] | Iterable[Any]
 
 
-def mirror(package: str, table: Mapping[str, Names], *, native: str, original: str | None = None) -> None:
+def mirror(
+    package: str, table: Mapping[str, Names], *, native: str, original: str | None = None, sealed: Iterable[str] = ()
+) -> None:
     """Give an adapter a submodule for each dotted path of `table`, and make it refuse all other names.
 
     Args:
@@ -29,8 +31,11 @@ def mirror(package: str, table: Mapping[str, Names], *, native: str, original: s
         table: The contents of each path: a list of classes and functions, or a mapping from names to any values.
         native: A sentence for the refusal, which says what to use in place of a name that is not covered.
         original: The original library's import name, if it is not the last part of `package`.
+        sealed: The dotted paths in which the original's own code looks names up. The adapter would not see a patch
+            there, so an assignment to one of them, or to anything below it, is refused.
     """
-    refuser = _RefusingFinder(package, original or package.rpartition(".")[2], native)
+    prefixes = tuple(f"{package}.{path}." for path in sealed)
+    refuser = _RefusingFinder(package, original or package.rpartition(".")[2], native, prefixes)
     refuser.guard(sys.modules[package])
     for path, names in table.items():
         module = sys.modules[package]
@@ -66,6 +71,8 @@ class _RefusingFinder(MetaPathFinder):
     package: str
     original: str
     native: str
+    sealed: tuple[str, ...]
+    """How the full names of the sealed attributes begin, each with a dot at its end."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> None:
         if name.startswith(f"{self.package}."):
@@ -73,12 +80,26 @@ class _RefusingFinder(MetaPathFinder):
             raise ModuleNotFoundError(self._refusal(name), name=self._original_name(name))
 
     def guard(self, module: ModuleType) -> None:
-        """Make a missing attribute of `module` raise the same explanation."""
+        """Make a missing attribute of `module` raise the same explanation, and refuse patches of sealed ones."""
 
         def refuse(name: str) -> NoReturn:
             raise AttributeError(self._refusal(f"{module.__name__}.{name}"))
 
+        def assign(_: ModuleType, name: str, value: Any) -> None:
+            path = f"{module.__name__}.{name}"
+            is_import = isinstance(value, ModuleType) and value.__name__ == path
+            is_patch = not (is_import or name.startswith("__")) and value is not vars(module).get(name)
+            if is_patch and f"{path}.".startswith(self.sealed):
+                # It is imported only now, because it needs torch, and every child process imports this file.
+                from stagewise.compat.overrides import OverrideError
+
+                replaced = f"The program replaces {self._original_name(path)}, which Stagewise's adapter would ignore."
+                raise OverrideError(f"{replaced} {self.native}")
+            vars(module)[name] = value
+
         vars(module).setdefault("__getattr__", refuse)
+        if self.sealed and type(module) is ModuleType:
+            module.__class__ = type("module", (ModuleType,), {"__setattr__": assign})
 
     def _original_name(self, name: str) -> str:
         return self.original + name.removeprefix(self.package)
