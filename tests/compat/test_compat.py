@@ -45,7 +45,7 @@ def test_the_originals_paths_work_below_the_adapter():
     ("code", "error", "name"),
     [
         ("import stagewise.compat.deepspeed.moe.layer", ImportError, "deepspeed.moe"),
-        ("from stagewise.compat.deepspeed import zero", ImportError, "deepspeed.zero"),
+        ("from stagewise.compat.deepspeed import linear", ImportError, "deepspeed.linear"),
         ("from stagewise.compat.deepspeed.ops.adam import ZenFlow", ImportError, "deepspeed.ops.adam.ZenFlow"),
         ("import stagewise.compat.deepspeed.checkpoint.utils", ImportError, "deepspeed.checkpoint"),
         ("deepspeed.init_inference", AttributeError, "deepspeed.init_inference"),

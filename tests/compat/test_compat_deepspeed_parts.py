@@ -1,6 +1,7 @@
 """The parts of the DeepSpeed adapter that need no process group."""
 
 import base64
+import functools
 import math
 import os
 
@@ -17,6 +18,7 @@ from stagewise.compat.deepspeed.model.partition import (
     partition,
     partition_balanced,
     partition_uniform,
+    positions_of_type,
     trainable_elements,
 )
 from stagewise.compat.deepspeed.optim import schedulers
@@ -92,6 +94,16 @@ def test_two_batch_sizes_give_the_third():
         ({"gradient_clipping": "auto"}, TypeError, "gradient_clipping"),
         ({"optimizer": {"type": "SGD", "params": {"nesterov": "False,"}}}, TypeError, "optimizer.params.nesterov"),
         ({"optimizer": {"params": {"lr": 1}}}, TypeError, "optimizer.type is missing"),
+        ({"gradient_clipping": None}, TypeError, "gradient_clipping is None"),
+        ({"gradient_clipping": math.nan}, TypeError, "gradient_clipping is nan"),
+        ({COUNT: math.inf}, TypeError, f"{COUNT} is inf"),
+        ({"scheduler": None}, TypeError, "scheduler is None"),
+        ({"fp16": {"enabled": True, "loss_scale": None}}, TypeError, "fp16.loss_scale is None"),
+        ({"optimizer": {"type": "Adam", "params": {"lr": None}}}, TypeError, "optimizer.params.lr is None"),
+        ({"optimizer": {"type": "Lion", "params": {"lr": math.inf}}}, TypeError, "optimizer.params.lr is inf"),
+        ({"optimizer": {"type": "Lion", "params": {"lr": "NaN,"}}}, TypeError, "optimizer.params.lr is 'NaN,'"),
+        ({"optimizer": {"type": "Lamb", "params": {"betas": [0.9, math.nan]}}}, TypeError, "optimizer.params.betas"),
+        ({"zero_optimization": {"offload_optimizer": {"device": "disk"}}}, ValueError, "offload_optimizer.device"),
         ({"fp16": {"enabld": True}}, ValueError, "fp16.enabld"),
         ({"fp16": {"enabled": True}, "bfloat16": {"enabled": True}}, AssertionError, "Both"),
         ({"zero_optimization": {"stage": 2}}, AssertionError, "shard="),
@@ -125,15 +137,31 @@ def test_settings_that_change_no_result():
         config(tensorboard={"enabled": True})
 
 
+def test_values_that_mean_no_limit_or_the_default():
+    assert {config(gradient_clipping=value).clip_norm for value in (0, -1, False, math.inf)} == {0}
+    assert optimizer("Lamb", nn.Linear(1, 1), max_coeff=math.inf).defaults["max_coeff"] == math.inf
+    adam = optimizer("Adam", nn.Linear(1, 1), torch_adam=True, foreach=None, lr=0.5)
+    warmup = config(scheduler={"type": "WarmupLR", "params": {"warmup_max_lr": None}})
+    assert make_scheduler(None, warmup, adam).max_lrs == [0.5]
+
+
+def test_the_settings_that_offload_the_optimizer():
+    offloading = [{"cpu_offload": True}, *({"offload_optimizer": {"device": device}} for device in ("cpu", "nvme"))]
+    staying = [{}, {"offload_optimizer": None}, {"offload_optimizer": {"pin_memory": True}}]
+    found = [config(zero_optimization={"stage": 1} | zero).offload_optimizer for zero in offloading + staying]
+    assert found == [True] * 3 + [False] * 3
+
+
 def test_partitions():
     assert [partition_balanced(weights, 2) for weights in ([5, 0, 5, 0], [1, 1, 1])] == [[0, 2, 4], [0, 2, 3]]
     assert (partition_uniform(7, 3), partition_balanced([9, 1], 4)) == ([0, 3, 5, 7], [0, 1, 2, 2, 2])
     layers = [nn.Linear(9, 9).requires_grad_(False), LayerSpec(nn.Linear, 2, 2), torch.relu, nn.ReLU(), nn.Linear(2, 2)]
     assert [*map(trainable_elements, layers)] == [0, 6, 0, 0, 6]
-    assert [partition(layers, 2, method, list) for method in ("Uniform", "type:relu$")] == [[0, 3, 5]] * 2
+    find = functools.partial(positions_of_type, layers)
+    assert [partition(method, 5, 2, list, find) for method in ("Uniform", "type:relu$")] == [[0, 3, 5]] * 2
     for method, error in (("type:conv", RuntimeError), ("profile", NotImplementedError)):
         with pytest.raises(error):
-            partition(layers, 2, method, list)
+            partition(method, 5, 2, list, find)
     with pytest.raises(RuntimeError, match="subclass"):
         LayerSpec(int)
 

@@ -22,7 +22,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
+from deepspeed.pipe import DualPipeVModule, LayerSpec, PipelineModule, TiedLayerSpec
 from deepspeed.runtime.pipe.module import PipelineError
 from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology, ProcessTopology
 from deepspeed.utils import RepeatingLoader
@@ -90,7 +90,9 @@ def sgd(groups):
 @precise()
 def check_ties_replicas_and_clipping():
     for stages in (1, 2, 4):
-        assert_trains_as_plain(model.engine(SGD | {"gradient_clipping": None}, num_stages=stages), sgd, limit=1.0)
+        with mock.patch.dict(model.SIZES):
+            del model.SIZES["gradient_clipping"]
+            assert_trains_as_plain(model.engine(SGD, num_stages=stages), sgd, limit=1.0)
 
 
 @precise()
@@ -433,6 +435,86 @@ def check_checkpoints_of_the_original():
     engine.load_checkpoint(FOLDER / "original/fp32", load_optimizer_states=False)
     engine.load_checkpoint(FOLDER / "original/zero")
     assert len(engine.optimizer.state) == sum(len(group["params"]) for group in engine.optimizer.param_groups)
+
+
+@precise()
+def check_dualpipe_v():
+    """The tied embedding is in both stages of rank 0. With 4 ranks, the last stage has only the loss."""
+
+    def engine(config, stages, **options):
+        options |= {"loss_fn": model.loss, "seed_layers": True, "seed_fn": torch.manual_seed}
+        module = DualPipeVModule(model.specs(), stages, partition_method="uniform", **options)
+        return deepspeed.initialize(model=module, model_parameters=model.groups(module), config=model.SIZES | config)[0]
+
+    for stages in (1, 2, 4):
+        clipped = engine(SGD | {"gradient_clipping": 0.5}, stages, activation_checkpoint_interval=stages % 2)
+        assert_trains_as_plain(clipped, sgd, limit=0.5)
+    saved, line = engine(model.ADAM | ZERO, 2), model.engine(model.ADAM, base_seed=1)
+    assert_trains_as_plain(saved, lambda groups: torch.optim.AdamW(groups, 0.02, weight_decay=0.1))
+    saved.save_checkpoint(FOLDER / "v")
+    resumed = engine(model.ADAM, 2, base_seed=1)
+    for other in (line, resumed):
+        other.load_checkpoint(FOLDER / "v")
+    assert_close([model.train(line, 2), model.train(resumed, 2)], [model.train(saved, 2)] * 2)
+
+
+def check_batch_norm_in_both_phases():
+    torch.manual_seed(0)
+    plain, x = nn.Sequential(*[nn.BatchNorm1d(2) for _ in range(8)]), torch.randn(4, 2)
+    module = DualPipeVModule(copy.deepcopy(plain), 4, loss_fn=F.mse_loss)
+    engine = deepspeed.initialize(model=module, config=SGD | {"train_batch_size": 4, "gradient_clipping": 0})[0]
+    engine.train_batch(iter([(x, x)]))
+    F.mse_loss(plain(x), x).backward()
+    sgd(plain.parameters()).step()
+    assert_same_weights(engine, plain)
+
+
+def check_a_new_optimizer_keeps_the_master_weights():
+    """As in `check_bf16_keeps_small_updates`. The weight is rounded to 1 whenever the optimizer is replaced."""
+    layers = [nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)]
+    for layer in layers:
+        nn.init.ones_(layer.weight)
+    module = PipelineModule(layers, 2, loss_fn=lambda output, _: output.sum())
+    engine = deepspeed.initialize(model=module, config={"train_batch_size": 2, "gradient_clipping": 0} | BF16)[0]
+    for _ in range(4):
+        engine._configure_optimizer(lambda parameters: torch.optim.SGD(parameters, 2**-10), None)
+        engine.train_batch(iter([(torch.ones(1, 1), None)]))
+    assert next(module.parameters()).item() == 1 - 2**-8
+
+
+@precise()
+def check_parameters_that_are_added_later():
+    engine = model.engine(SGD)
+    if engine.is_last_stage():
+        layer = engine.module.get_submodule("5")
+        layer.bias = nn.Parameter(layer.bias.detach().clone())
+    with pytest.raises((sw.ConfigError, sw.RankError), match=r"5\.bias is newer than the engine's optimizer"):
+        model.train(engine, 1)
+    engine.optimizer = sgd(model.groups(engine.module))
+    assert_trains_as_plain(engine, sgd)
+
+
+def check_inputs_and_labels_stay_paired():
+    """Both ends shuffle with the global generator, while only one has dropout, and after a step that failed."""
+
+    def fail_once(x):
+        if failures and failures.pop():
+            raise ArithmeticError("once")
+        return x
+
+    def paired(output, labels):
+        assert torch.equal(output[1], labels)
+        return output[0].sum()
+
+    failures = [True]
+    layers = [lambda x: (F.dropout(x), x), fail_once, lambda pair: pair, lambda pair: pair]
+    module = PipelineModule(layers, 4, loss_fn=paired, partition_method="uniform")
+    engine = deepspeed.initialize(model=module, config=model.SIZES)[0]
+    torch.manual_seed(0)
+    data = RepeatingLoader(torch.utils.data.DataLoader([(x, x) for x in torch.arange(8.0)], 2, shuffle=True))
+    with pytest.raises(sw.RankError, match="once"):
+        engine.train_batch(data)
+    assert all(engine.train_batch(data).isfinite() for _ in range(4))
 
 
 if __name__ == "__main__":

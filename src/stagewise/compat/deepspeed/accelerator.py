@@ -1,25 +1,32 @@
 """The part of DeepSpeed's accelerator that programs use to pick a device and a backend."""
 
+import functools
 import os
 import random
 
 import numpy as np
 import torch
 
+from stagewise.utils import accelerator
+
 
 class Accelerator:
     """Stands for CUDA if there is a GPU, and otherwise for the CPU."""
 
     def device_name(self, device_index: int | None = None) -> str:
-        if not torch.cuda.is_available():
+        if not accelerator.count():
             return "cpu"
         return "cuda" if device_index is None else f"cuda:{device_index}"
 
     def device_count(self) -> int:
-        return torch.get_device_module(self.device_name()).device_count()
+        return accelerator.count() or 1
+
+    def current_device(self) -> int:
+        """Return the index of the current GPU. Without one, DeepSpeed returns the local rank."""
+        return torch.accelerator.current_device_index() if accelerator.count() else get_local_rank()
 
     def current_device_name(self) -> str:
-        return self.device_name(torch.cuda.current_device() if torch.cuda.is_available() else None)
+        return self.device_name(self.current_device())
 
     def set_device(self, device_index: int) -> None:
         torch.get_device_module(self.device_name()).set_device(device_index)
@@ -28,17 +35,16 @@ class Accelerator:
         torch.get_device_module(self.device_name()).synchronize(device_index)
 
     def empty_cache(self) -> None:
-        torch.cuda.empty_cache()
+        if accelerator.count():
+            torch.accelerator.empty_cache()
 
     def manual_seed(self, seed: int) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.manual_seed(seed)
-        else:
-            torch.manual_seed(seed)
+        module = torch.get_device_module("cuda") if accelerator.count() else torch
+        module.manual_seed(seed)
 
     def manual_seed_all(self, seed: int) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.manual_seed_all(seed)
+        if accelerator.count():
+            torch.get_device_module("cuda").manual_seed_all(seed)
         else:
             torch.manual_seed(seed)
 
@@ -46,9 +52,10 @@ class Accelerator:
         return True
 
     def communication_backend_name(self) -> str:
-        return "nccl" if torch.cuda.is_available() else "gloo"
+        return "nccl" if accelerator.count() else "gloo"
 
 
+@functools.cache
 def get_accelerator() -> Accelerator:
     return Accelerator()
 
@@ -60,8 +67,7 @@ def get_local_rank() -> int:
 
 def local_device() -> torch.device:
     """Return the GPU of this process's local rank, or the CPU. Processes share GPUs if there are too few."""
-    accelerator = Accelerator()
-    return torch.device(accelerator.device_name(get_local_rank() % accelerator.device_count()))
+    return torch.device(get_accelerator().device_name(get_local_rank() % get_accelerator().device_count()))
 
 
 def set_random_seed(seed: int) -> None:

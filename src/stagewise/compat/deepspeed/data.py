@@ -1,6 +1,6 @@
 """Load microbatches, and transform the tensors within them."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import torch
@@ -46,11 +46,11 @@ def replica_loader(
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Apply `function` to each tensor within `value`. Lists become tuples, and mappings become dicts."""
+    """Apply `function` to each tensor within `value`. Lists become tuples. A program's own mapping is left alone."""
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, list | tuple):
         return tuple(map_tensors(function, item) for item in value)
-    if isinstance(value, Mapping):
+    if type(value) is dict:
         return {key: map_tensors(function, item) for key, item in value.items()}
     return value

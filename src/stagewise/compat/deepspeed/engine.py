@@ -9,19 +9,27 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 import stagewise as sw
-from stagewise.compat.deepspeed.accelerator import local_device
-from stagewise.compat.deepspeed.config.settings import Config
-from stagewise.compat.deepspeed.data import map_tensors
+from stagewise.compat.deepspeed.accelerator import get_local_rank, local_device
+from stagewise.compat.deepspeed.config.settings import Config, configure
+from stagewise.compat.deepspeed.data import RepeatingLoader, map_tensors, replica_loader
+from stagewise.compat.deepspeed.distributed.grid import GRID_GUARD
+from stagewise.compat.deepspeed.distributed.job import in_any_process, run_on_all
 from stagewise.compat.deepspeed.errors import ConfigAssertionError, ConfigRuntimeError, NotCoveredError
 from stagewise.compat.deepspeed.execution.driver import Driver, StepSummary
+from stagewise.compat.deepspeed.execution.generators import ProgramsGenerators
 from stagewise.compat.deepspeed.execution.stage import LocalBatch
-from stagewise.compat.deepspeed.model.module import PipelineModule
+from stagewise.compat.deepspeed.execution.wrapper import check_optimizer, publish
+from stagewise.compat.deepspeed.guards import ENGINE_FIXED, ENGINE_UNUSED
+from stagewise.compat.deepspeed.model.checkpointing import checkpoint
+from stagewise.compat.deepspeed.model.dualpipev import DualPipeVModule
+from stagewise.compat.deepspeed.model.module import MODULE_GUARD, PipelineModule
+from stagewise.compat.deepspeed.optim.factories import make_optimizer, make_scheduler
 from stagewise.compat.deepspeed.saving.layout import Folder, Location
 from stagewise.compat.deepspeed.saving.load import find_folder, load
 from stagewise.compat.deepspeed.saving.save import save
+from stagewise.compat.overrides import Guard
 
 logger = logging.getLogger(__name__)
 
@@ -32,19 +40,42 @@ class PipelineEngine(nn.Module):
     """Trains and evaluates a `PipelineModule`, one whole batch at a time.
 
     Each process has an engine, and all must make the same calls to run a batch, to save and to load. The public names
-    are DeepSpeed's. The engine reads the data and keeps the counters, and leaves the running of batches to a `Driver`.
+    are DeepSpeed's, and so are those with one underscore. The engine supplies the data and keeps the counters, and
+    leaves the running of batches to a `Driver`.
+
+    The arguments are those of `initialize`. `config_class` is a configuration that has been read already, and `mpu`
+    may only be the model's own grid. The others change nothing.
     """
 
-    def __init__(self, module: PipelineModule, config: Config, optimizer: Optimizer | None, scheduler: Any) -> None:
+    def __init__(
+        self,
+        has_bool_tensors: bool = False,
+        args: Any = None,
+        model: Any = None,
+        optimizer: Any = None,
+        model_parameters: Any = None,
+        training_data: Any = None,
+        lr_scheduler: Any = None,
+        mpu: Any = None,
+        dist_init_required: bool | None = None,
+        collate_fn: Any = None,
+        config: Any = None,
+        config_class: Config | None = None,
+    ) -> None:
         super().__init__()
-        self.module = module
-        self.optimizer = optimizer
-        self.lr_scheduler = scheduler
-        self.config = config.raw
+        _check_model(model, mpu)
+        source = getattr(args, "deepspeed_config", None) if config is None else config
+        if source is None and config_class is None:
+            raise ConfigAssertionError("There is no configuration. Pass config=, or args with --deepspeed_config.")
+        if hasattr(args, "local_rank"):
+            args.local_rank = get_local_rank()
+        self.module: PipelineModule = model
         self.device = local_device()
+        self.client_optimizer = optimizer
+        self.client_lr_scheduler = lr_scheduler
 
-        self.grid = self.mpu = grid = module.mpu()
-        self.local_rank = module.local_rank
+        self.grid = self.mpu = grid = self.module.mpu()
+        self.local_rank = get_local_rank()
         self.global_rank = grid.global_rank
         self.stage_id = grid.stage_id
         self.num_stages = grid.pp.size
@@ -54,18 +85,39 @@ class PipelineEngine(nn.Module):
         self.is_pipe_parallel = grid.pp.size > 1
         self.is_data_parallel = grid.dp.size > 1
 
-        self.micro_batch_size = config.micro_batch_size
-        self.micro_batches = config.microbatches
         self.global_steps = self.global_samples = self.skipped_steps = 0
         self.training_dataloader: Iterable[Any] | None = None
         self.data_iterator: Iterator[Any] | None = None
         self.batch_fn: Callable[[Any], Any] | None = None
+        self.agg_additional_losses: dict[str, Tensor] | None = None
+        self.is_compiled = False
+        self.__seconds_since_report = 0.0
+        self.__last_step: StepSummary | None = None
+        # Under DualPipeV, the microbatches turn round at the last rank and end where they began.
+        self.__last_rank = 0 if isinstance(model, DualPipeVModule) else grid.pp.size - 1
 
-        self._settings = config
-        self._seconds_since_report = 0.0
-        self._last_step: StepSummary | None = None
-        # An engine without an optimizer can still evaluate, so its driver gets one that updates nothing.
-        self._driver = Driver(module, optimizer or torch.optim.SGD([{"params": []}]), config, self.device)
+        def set_up() -> Config:
+            self.__settings = settings = config_class or configure(source, grid.dp.size)
+            self.config = settings.raw
+            self.micro_batch_size = settings.micro_batch_size
+            self.micro_batches = settings.microbatches
+            _GUARD.fix(self)
+            MODULE_GUARD.fix(model)
+            model.to(self.device)
+            self._configure_optimizer(optimizer, model_parameters)
+            self._configure_lr_scheduler()
+            return settings
+
+        settings = run_on_all(set_up)
+        if settings.checkpoint_interval:
+            model.activation_checkpoint_interval = settings.checkpoint_interval
+        if not settings.reentrant:
+            model.activation_checkpoint_func = checkpoint
+        self.__driver: Driver = Driver(model, self.optimizer, settings, self.device, torch.initial_seed())
+        if training_data is not None:
+            self.training_dataloader = replica_loader(training_data, settings, grid.dp, collate_fn, self.device)
+            if self.__reads_data():
+                self.set_dataloader(RepeatingLoader(self.training_dataloader))
 
     def __getattr__(self, name: str) -> Any:
         """Look up other attributes on the module, since programs read those from the engine."""
@@ -73,7 +125,8 @@ class PipelineEngine(nn.Module):
             return super().__getattr__(name)
         if hasattr(self.module, name):
             return getattr(self.module, name)
-        raise AttributeError(f"engine.{name} is not covered by Stagewise's adapter. See stagewise.Pipeline.")
+        remedy = _GUARD.unused.get(name, "See stagewise.Pipeline.")
+        raise AttributeError(f"engine.{name} is not covered by Stagewise's adapter. {remedy}")
 
     def train_batch(self, data_iter: Iterator[Any] | None = None) -> Tensor:
         """Make one update from `gradient_accumulation_steps()` microbatches.
@@ -93,21 +146,19 @@ class PipelineEngine(nn.Module):
             raise ConfigRuntimeError("train_batch needs gradients, but they are disabled. Use eval_batch.")
         if data_iter is not None:
             self.set_dataiterator(data_iter)
-        self.module.train()
         start = time.perf_counter()
-        batch = self._read_batch(self.data_iterator, self.micro_batches)
-        if self.optimizer is None and any(parameter.requires_grad for parameter in self.module.parameters()):
-            batch.failure = ConfigAssertionError("There is no optimizer. Name one in the configuration, or pass one.")
-        self._last_step = step = self._driver.train(batch, self.micro_batches)
+        driver = self.__checked_driver(training=True)
+        self.module.train()
+        self.__last_step = step = driver.train(self.__batch(self.micro_batches))
         if step.skipped:
             self.skipped_steps += 1
         else:
-            self._advance_scheduler()
+            self.__advance_scheduler()
         self.global_steps += 1
         self.global_samples += self.train_batch_size()
-        self.agg_train_loss = self._scalar(step.loss)
-        self.agg_additional_losses = {name: self._scalar(value) for name, value in step.metrics.items()} or None
-        self._report(step.loss, time.perf_counter() - start)
+        self.agg_train_loss = self.__scalar(step.loss)
+        self.agg_additional_losses = {name: self.__scalar(value) for name, value in step.metrics.items()} or None
+        self.__report(step.loss, time.perf_counter() - start)
         return self.agg_train_loss
 
     def eval_batch(
@@ -135,15 +186,20 @@ class PipelineEngine(nn.Module):
         """
         if reduce_output is not None and reduce_output.lower() != "avg":
             raise NotCoveredError(f'There is no reduce_output={reduce_output!r}. Give "avg" or None.')
+        driver = self.__checked_driver()
         self.module.eval()
-        count = self.micro_batches if num_micro_batches is None else num_micro_batches
-        batch = self._read_batch(data_iter, count, compute_loss)
-        self._driver.evaluate(batch, count)
+        batch = self.__batch(self.micro_batches if num_micro_batches is None else num_micro_batches, compute_loss)
+        training_data = self.data_iterator, self.training_dataloader
+        self.set_dataiterator(data_iter)
+        try:
+            driver.evaluate(batch)
+        finally:
+            self.data_iterator, self.training_dataloader = training_data
         result = None
         if self.is_last_stage():
-            result = self._mean(batch.results) if reduce_output else batch.results
+            result = self.__mean(batch.results) if reduce_output else batch.results
         if compute_loss and bcast_loss:
-            result = self._broadcast_from_last_stage(result)
+            result = self.__broadcast_from_last_stage(result)
         return (result, batch.last_output) if return_logits else result
 
     def save_checkpoint(
@@ -166,7 +222,8 @@ class PipelineEngine(nn.Module):
         folder = Folder(save_dir, f"global_step{self.global_steps}" if tag is None else tag, self.grid)
         entries = {name: getattr(self, name) for name in _COUNTERS}
         entries["lr_scheduler"] = None if self.lr_scheduler is None else self.lr_scheduler.state_dict()
-        save(self._driver, folder, {**entries, **(client_state or {})}, save_latest, exclude_frozen_parameters)
+        entries.update(client_state or {})
+        save(self.__checked_driver(), folder, entries, save_latest, exclude_frozen_parameters)
         return True
 
     def load_checkpoint(
@@ -203,12 +260,26 @@ class PipelineEngine(nn.Module):
             return None, None
         scheduler = self.lr_scheduler if load_lr_scheduler_states and not load_module_only else None
         with_optimizer = load_optimizer_states and not load_module_only and self.optimizer is not None
-        path, entries = load(self._driver, folder, load_module_strict, with_optimizer, scheduler)
+        path, entries = load(self.__checked_driver(), folder, load_module_strict, with_optimizer, scheduler)
         if not load_module_only:
             self.global_steps = entries.pop("global_steps")
             self.skipped_steps = entries.pop("skipped_steps")
             self.global_samples = entries.get("global_samples", self.global_steps * self.train_batch_size())
         return str(path), entries
+
+    def compile(
+        self,
+        backend: Any = "inductor",
+        compile_kwargs: Mapping[str, Any] | None = None,
+        schedule: None = None,
+        compiled_autograd_enabled: bool = False,
+    ) -> None:
+        """Compile this process's layers, with `compile_kwargs` for `torch.compile`. A second call changes nothing."""
+        if schedule is not None or compiled_autograd_enabled:
+            raise NotCoveredError("engine.compile has no schedule and no compiled autograd. Leave those arguments out.")
+        if not self.is_compiled:
+            self.module.compile(**{**(compile_kwargs or {}), "backend": backend})
+            self.is_compiled = True
 
     def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise sw.PipelineError("A pipeline runs whole batches only. Call train_batch or eval_batch.")
@@ -216,12 +287,12 @@ class PipelineEngine(nn.Module):
     backward = step = forward
 
     def set_dataloader(self, loader: Iterable[Any]) -> None:
-        if self._reads_data():
+        if self.__reads_data():
             self.data_iterator = iter(loader)
             self.training_dataloader = loader
 
     def set_dataiterator(self, iterator: Iterator[Any] | None) -> None:
-        if self._reads_data():
+        if self.__reads_data():
             self.data_iterator = iterator
             self.training_dataloader = None
 
@@ -240,11 +311,21 @@ class PipelineEngine(nn.Module):
     def reset_activation_shape(self) -> None:
         """Do nothing, since shapes may change with every microbatch."""
 
+    def set_has_attention_mask(self, value: bool) -> None:
+        """Do nothing, since boolean tensors may always pass between stages."""
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        """Return False, as DeepSpeed does between batches and within forward and backward."""
+        return False
+
+    def wall_clock_breakdown(self) -> bool:
+        return False
+
     def is_first_stage(self) -> bool:
         return self.grid.is_first_stage
 
     def is_last_stage(self) -> bool:
-        return self.grid.is_last_stage
+        return self.stage_id == self.__last_rank
 
     def train_batch_size(self) -> int:
         return self.micro_batch_size * self.micro_batches * self.dp_world_size
@@ -256,55 +337,107 @@ class PipelineEngine(nn.Module):
         return self.micro_batches
 
     def gradient_clipping(self) -> float:
-        return self._settings.clip_norm
+        return self.__settings.clip_norm
 
     def steps_per_print(self) -> int | None:
-        return self._settings.steps_per_print or None
+        return self.__settings.steps_per_print or None
 
     def zero_optimization_stage(self) -> int:
-        return self._settings.zero_stage
+        return self.__settings.zero_stage
 
     def fp16_enabled(self) -> bool:
-        return self._settings.dtype == torch.float16
+        return self.__settings.dtype == torch.float16
 
     def bfloat16_enabled(self) -> bool:
-        return self._settings.dtype == torch.bfloat16
+        return self.__settings.dtype == torch.bfloat16
 
     def get_lr(self) -> list[float]:
         """Return the learning rate of each group that was given parameters, or of every group if none was."""
         groups = self.optimizer.param_groups if self.optimizer else []
         # A group that the program has added since `initialize` has no names, and counts as having parameters.
-        has_parameters = itertools.chain(self._driver.weights.group_names, itertools.repeat(True))
+        is_current = self.optimizer is self.__driver.optimizer
+        members = self.__driver.weights.group_names if is_current else [group["params"] for group in groups]
+        has_parameters = itertools.chain(members, itertools.repeat(True))
         filled_groups = list(itertools.compress(groups, has_parameters))
         return [group["lr"] for group in filled_groups or groups]
 
     def get_global_grad_norm(self) -> float | None:
         """Return the whole model's gradient norm in the last step, before clipping."""
-        return None if self._last_step is None else self._last_step.grad_norm
+        return None if self.__last_step is None else self.__last_step.grad_norm
+
+    def get_additional_losses(self) -> dict[str, Tensor] | None:
+        """Return the last batch's means of the values that the module's method of this name has returned."""
+        return self.agg_additional_losses
 
     def was_step_applied(self) -> bool:
         """Return whether the last `train_batch` updated the weights, which it does not after an overflow."""
-        return self._last_step is not None and not self._last_step.skipped
+        return self.__last_step is not None and not self.__last_step.skipped
 
-    def _reads_data(self) -> bool:
+    def _configure_optimizer(self, client_optimizer: Any, model_parameters: Any) -> None:
+        """Make the optimizer as `initialize` does. It takes the place of an earlier one from the next call on."""
+        settings = self.__settings
+        self.optimizer = self.basic_optimizer = make_optimizer(
+            client_optimizer, settings, self.module, model_parameters
+        )
+        if self.optimizer is not None:
+            publish(self.optimizer, settings, settings.loss_scale.initial if settings.loss_scale else 1.0)
+
+    def _configure_lr_scheduler(self) -> None:
+        self.lr_scheduler = make_scheduler(self.client_lr_scheduler, self.__settings, self.basic_optimizer)
+
+    def _next_batch(self) -> Any:
+        if self.data_iterator is None and self.batch_fn is None:
+            raise sw.ConfigError("There is no data. Pass an iterator, or give initialize training_data.")
+        item = None if self.data_iterator is None else next(self.data_iterator)
+        return self.batch_fn(item) if self.batch_fn else item
+
+    def __checked_driver(self, training: bool = False) -> Driver:
+        """Follow or refuse what the program has changed since the last call, in all processes alike."""
+        has_news = self.optimizer is not self.__driver.given_optimizer
+        try:
+            self.__check(training)
+        except sw.ConfigError:
+            has_news = True
+        if in_any_process(has_news):  # This is cheaper than `run_on_all`, and mostly false.
+            run_on_all(lambda: self.__check(training))
+            self.__driver = self.__driver.with_optimizer(self.optimizer, torch.initial_seed() + self.global_steps)
+        return self.__driver
+
+    def __check(self, training: bool) -> None:
+        """Refuse what the program has changed in this process, unless the adapter can follow it."""
+        _GUARD.check(self)
+        MODULE_GUARD.check(self.module)
+        GRID_GUARD.check(self.grid)
+        if self.optimizer is not None:
+            check_optimizer(self.optimizer, self.__settings)
+        if not training:
+            return
+        trained = {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
+        if self.optimizer is None and trained:
+            raise ConfigAssertionError("There is no optimizer. Name one in the configuration, or pass one.")
+        if self.optimizer is self.__driver.given_optimizer:
+            self.__driver.weights.check_known(trained)
+        dtype = getattr(self, "communication_data_type", None)
+        if dtype not in (None, torch.float32) and any(weight.dtype != dtype for weight in trained.values()):
+            raise NotCoveredError(f"engine.communication_data_type is {dtype}. Give that of the trained weights.")
+
+    def __reads_data(self) -> bool:
         return self.is_first_stage() or self.is_last_stage()
 
-    def _read_batch(self, iterator: Iterator[Any] | None, count: int, compute_loss: bool = True) -> LocalBatch:
-        """Read `count` microbatches, on the first and last stages. An error is kept in the result's `failure`."""
-        batch = LocalBatch(self.module, self.device, self._settings.dtype, compute_loss)
-        if not self._reads_data():
-            return batch
-        try:
-            for _ in range(count):
-                if iterator is None and self.batch_fn is None:
-                    raise sw.ConfigError("There is no data. Pass an iterator, or give initialize training_data.")
-                item = None if iterator is None else next(iterator)
-                batch.add(self.batch_fn(item) if self.batch_fn else item)
-        except Exception as error:
-            batch.failure = error
-        return batch
+    def __batch(self, count: int, compute_loss: bool = True) -> LocalBatch:
+        return LocalBatch(
+            module=self.module,
+            next_item=self._next_batch,
+            count=count,
+            has_first_stage=self.is_first_stage(),
+            has_last_stage=self.is_last_stage(),
+            device=self.device,
+            dtype=self.__settings.dtype,
+            compute_loss=compute_loss,
+            generators=ProgramsGenerators(self.device),
+        )
 
-    def _advance_scheduler(self) -> None:
+    def __advance_scheduler(self) -> None:
         if self.lr_scheduler is None:
             return
         try:
@@ -313,34 +446,49 @@ class PipelineEngine(nn.Module):
             logger.debug("Passing the batch size to the scheduler, whose step() without it raised: %s", error)
             self.lr_scheduler.step(self.train_batch_size())
 
-    def _scalar(self, value: float) -> Tensor:
+    def __scalar(self, value: float) -> Tensor:
         return torch.tensor(value, dtype=torch.float32, device=self.device)
 
-    def _mean(self, results: list[Any]) -> Any:
+    def __mean(self, results: list[Any]) -> Any:
         """Average over microbatches and replicas. Results that are tuples give a list of means."""
         if not isinstance(results[0], Tensor):
-            return [self._mean(list(column)) for column in zip(*results, strict=True)]
+            return [self.__mean(list(column)) for column in zip(*results, strict=True)]
         mean = (sum(results[1:], results[0]) / (len(results) * self.dp_world_size)).contiguous()
         if self.is_data_parallel:
             dist.all_reduce(mean, group=self.grid.dp.process_group)
         return mean
 
-    def _broadcast_from_last_stage(self, result: Any) -> Any:
+    def __broadcast_from_last_stage(self, result: Any) -> Any:
         """Return the last stage's `result` in fp32. As in DeepSpeed, a scalar has the shape [1] on other stages."""
         message = [map_tensors(Tensor.cpu, result)]
-        dist.broadcast_object_list(message, self.grid.pp.global_ranks[-1], self.grid.pp.process_group)
+        dist.broadcast_object_list(message, self.grid.pp.global_ranks[self.__last_rank], self.grid.pp.process_group)
         prepare = Tensor.detach if self.is_last_stage() else torch.atleast_1d
         received = map_tensors(lambda tensor: prepare(tensor).to(self.device, torch.float32), message[0])
         return list(received) if isinstance(received, tuple) else received
 
-    def _report(self, loss: float, seconds: float) -> None:
+    def __report(self, loss: float, seconds: float) -> None:
         """Print DeepSpeed's progress line on rank 0, every `steps_per_print` steps."""
-        self._seconds_since_report += seconds
-        interval = self._settings.steps_per_print
+        self.__seconds_since_report += seconds
+        interval = self.steps_per_print()
         if not interval or self.global_steps % interval:
             return
-        step_time = self._seconds_since_report / interval
-        self._seconds_since_report = 0.0
+        step_time = self.__seconds_since_report / interval
+        self.__seconds_since_report = 0.0
         if self.global_rank == 0:
             speed = f"iter time (s): {step_time:.3f} samples/sec: {self.train_batch_size() / step_time:.3f}"
             print(f"steps: {self.global_steps} loss: {loss:.4f} {speed}", flush=True)
+
+
+_GUARD = Guard(PipelineEngine, ENGINE_UNUSED, ENGINE_FIXED)
+
+
+def _check_model(model: Any, mpu: Any) -> None:
+    if model is None:
+        raise ConfigAssertionError("initialize got no model. Pass a PipelineModule as model=.")
+    if not isinstance(model, PipelineModule):
+        raise NotCoveredError(
+            f"The model is a {type(model).__name__}, and Stagewise's adapter covers DeepSpeed's pipelines only. "
+            "Give a PipelineModule, or use stagewise.Pipeline, which takes any model, with replicas= and shard=."
+        )
+    if mpu is not None and mpu is not model.mpu():
+        raise ConfigAssertionError("A PipelineModule's topology places the processes. Give mpu=model.mpu().")

@@ -5,14 +5,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from stagewise.compat.deepspeed.accelerator import local_device
-from stagewise.compat.deepspeed.config.settings import Config, configure
-from stagewise.compat.deepspeed.data import RepeatingLoader, replica_loader
-from stagewise.compat.deepspeed.distributed.job import run_on_all
 from stagewise.compat.deepspeed.engine import PipelineEngine
-from stagewise.compat.deepspeed.errors import ConfigAssertionError, NotCoveredError
-from stagewise.compat.deepspeed.model.module import PipelineModule, checkpoint
-from stagewise.compat.deepspeed.optim.factories import make_optimizer, make_scheduler
+from stagewise.compat.deepspeed.errors import ConfigAssertionError
 
 
 def add_config_arguments(parser: ArgumentParser) -> ArgumentParser:
@@ -41,7 +35,7 @@ def initialize(
     """Make the engine that trains `model`. Every process must call this.
 
     Args:
-        args: Parsed arguments, whose `deepspeed_config` is used if there is no `config`.
+        args: Parsed arguments, whose `deepspeed_config` is used if there is no `config`. Their `local_rank` is set.
         model: A `PipelineModule`.
         optimizer: An optimizer, or a function from parameters to one. It overrides the configuration's.
         model_parameters: The parameters or parameter groups to train. The default is all of the model's.
@@ -59,39 +53,16 @@ def initialize(
         sw.ConfigError: An argument or a setting is wrong, or is not covered by the adapter.
         sw.RankError: Another process failed to read the configuration, or to make its optimizer or scheduler.
     """
-    _check_arguments(model, mpu, mesh_param)
-    sources = config, config_params, getattr(args, "deepspeed_config", None)
-    source = next((candidate for candidate in sources if candidate is not None), None)
-    if source is None:
-        raise ConfigAssertionError("There is no configuration. Pass config=, or args with --deepspeed_config.")
-
-    def set_up() -> tuple[Config, Optimizer | None, Any]:
-        settings = configure(source, model.mpu().dp.size)
-        model.to(local_device())
-        local_optimizer = make_optimizer(optimizer, settings, model, model_parameters)
-        return settings, local_optimizer, make_scheduler(lr_scheduler, settings, local_optimizer)
-
-    settings, optimizer, lr_scheduler = run_on_all(set_up)
-    if settings.checkpoint_interval:
-        model.activation_checkpoint_interval = settings.checkpoint_interval
-    if not settings.reentrant:
-        model.activation_checkpoint_func = checkpoint
-    engine = PipelineEngine(model, settings, optimizer, lr_scheduler)
-    if training_data is not None:
-        loader = replica_loader(training_data, settings, engine.grid.dp, collate_fn, engine.device)
-        engine.training_dataloader = loader
-        if engine.is_first_stage() or engine.is_last_stage():
-            engine.set_dataloader(RepeatingLoader(loader))
-    return engine, optimizer, engine.training_dataloader, lr_scheduler
-
-
-def _check_arguments(model: Any, mpu: Any, mesh_param: Any) -> None:
-    if model is None:
-        raise ConfigAssertionError("initialize got no model. Pass a PipelineModule as model=.")
-    if not isinstance(model, PipelineModule):
-        raise NotCoveredError(
-            f"The model is a {type(model).__name__}, and Stagewise's adapter covers DeepSpeed's pipelines only. "
-            "Give a PipelineModule, or use stagewise.Pipeline, which takes any model, with replicas= and shard=."
-        )
     if mpu is not None or mesh_param:
         raise ConfigAssertionError("A PipelineModule's topology places the processes. Leave out mpu and mesh_param.")
+    engine = PipelineEngine(
+        args=args,
+        model=model,
+        optimizer=optimizer,
+        model_parameters=model_parameters,
+        training_data=training_data,
+        lr_scheduler=lr_scheduler,
+        collate_fn=collate_fn,
+        config=config_params if config is None else config,
+    )
+    return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler

@@ -24,7 +24,12 @@ _MAX_BYTES = 2**20
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 # Hjson reads an unquoted word such as Python's False as a string.
-_MISTAKEN_FOR_TEXT = re.compile(r"(auto|true|false|none)\b", re.IGNORECASE)
+_MISTAKEN_FOR_TEXT = re.compile(r"(auto|true|false|none|nan|[-+]?inf(inity)?)\b", re.IGNORECASE)
+# DeepSpeed takes a null for "left out" under these keys, and fails on it under the others that the adapter reads.
+_NULLABLE = """train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps steps_per_print bf16 params
+    dataloader_drop_last zero_allow_untested_optimizer communication_data_type sequence_parallel_size use_reentrant
+    offload_optimizer cpu_offload grad_accum_dtype buffer_dtype param_dtype foreach fused warmup_max_lr
+    cycle_second_step_size cycle_second_stair_count scale_fn total_steps epochs steps_per_epoch adjust_lr_fn"""
 
 
 def read(source: Any) -> Mapping[str, Any]:
@@ -89,14 +94,19 @@ def _parse_numbers(value: Any) -> Any:
     return value
 
 
+def _is_nonfinite(value: Any) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)
+
+
 class Section:
     """One JSON object within the configuration, with a getter for each type of value.
 
-    A null counts as left out. `path` is the prefix of the keys in error messages, such as "optimizer.params.".
+    `path` is the prefix of the keys in error messages, such as "optimizer.params.".
     """
 
     def __init__(self, values: Mapping[str, Any], path: str = "") -> None:
-        self.values = {key: value for key, value in values.items() if value is not None}
+        nullable = _NULLABLE.split()
+        self.values = {key: value for key, value in values.items() if value is not None or key not in nullable}
         self.path = path
 
     def section(self, key: str) -> "Section":
@@ -128,6 +138,13 @@ class Section:
             raise self._type_error(key, "a number from 0 up")
         return float(value)
 
+    def limit(self, key: str, default: float) -> float:
+        """Return a number from 0 up, where 0 means that there is no limit. So do false, infinity and negatives."""
+        value = _parse_numbers(self.values.get(key, default))
+        if isinstance(value, numbers.Real) and (float(value) <= 0 or value == math.inf):
+            return 0.0
+        return self.number(key, default)
+
     def count(self, key: str, default: int) -> int:
         """Return a whole number from 0 up."""
         value = self.number(key, default)
@@ -143,8 +160,12 @@ class Section:
         return value
 
     def arguments(self) -> dict[str, Any]:
-        """Return all values as keyword arguments. Refuse text such as "False", which a constructor takes for true."""
+        """Return all values as keyword arguments. Refuse those that a constructor may take, but misread."""
         for key, value in self.values.items():
+            items = value if isinstance(value, list | tuple) else [value]
+            is_unbounded = key == "max_coeff" and value == math.inf
+            if any(item is None or _is_nonfinite(item) for item in items) and not is_unbounded:
+                raise self._type_error(key, "a finite value, or leave the key out")
             if isinstance(value, str) and _MISTAKEN_FOR_TEXT.match(value):
                 raise self._type_error(key, "a number, or true or false in lower case without quotes")
         return {key: _parse_numbers(value) for key, value in self.values.items()}

@@ -3,7 +3,6 @@
 A setting that would change the results is either followed or refused, and never ignored.
 """
 
-import math
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -45,8 +44,9 @@ _UNSUPPORTED = """amp torch_autocast compression_training quantize_training weig
     zero_optimization.zero_quantized_weights zero_optimization.zero_quantized_nontrainable_weights
     zero_optimization.zero_quantized_gradients"""
 _WITHOUT_EFFECT = """tensorboard wandb comet csv_monitor flops_profiler comms_logger wall_clock_breakdown autotuning
-    compile.deepcompile activation_checkpointing.cpu_checkpointing zero_optimization.cpu_offload
-    zero_optimization.offload_optimizer.device"""
+    compile.deepcompile activation_checkpointing.cpu_checkpointing"""
+_WITHOUT_SWITCH = ("compression_training", "sparse_attention", "zenflow", "reflow")
+"""The sections that have no "enabled", and are on if they have any setting."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,8 @@ class Config:
     loss_scale: sw.LossScale | None
     dynamic_loss_scale: bool
     zero_stage: int
+    offload_optimizer: bool
+    """Whether the optimizer's state and the master weights live in host memory."""
     allow_untested_optimizer: bool
     """Whether ZeRO may shard an optimizer that DeepSpeed has not tried."""
     checkpoint_interval: int
@@ -99,18 +101,24 @@ def configure(source: Any, replicas: int) -> Config:
         microbatches=microbatches,
         optimizer=top.section("optimizer"),
         scheduler=top.section("scheduler"),
-        clip_norm=top.number("gradient_clipping", 1.0),
+        clip_norm=top.limit("gradient_clipping", 1.0),
         dtype=dtype,
         buffer_dtype=_dtype(top.section("data_types"), "buffer_dtype"),
         loss_scale=_loss_scale(fp16, bf16, zero_stage),
         dynamic_loss_scale=fp16.flag("enabled") and not fp16.number("loss_scale", 0),
         zero_stage=zero_stage,
+        offload_optimizer=_offloads_optimizer(zero),
         allow_untested_optimizer=top.flag("zero_allow_untested_optimizer"),
         checkpoint_interval=pipeline.count("activation_checkpoint_interval", 0),
         reentrant=pipeline.flag("use_reentrant", True),
         drop_last=top.flag("dataloader_drop_last"),
-        steps_per_print=0 if raw.get("steps_per_print") == math.inf else top.count("steps_per_print", 0),
+        steps_per_print=int(top.limit("steps_per_print", 0)),
     )
+
+
+def DeepSpeedConfig(config: Any, mpu: Any) -> Config:
+    """Read a configuration for the `config_class=` of an engine that a program constructs itself."""
+    return configure(config, mpu.get_data_parallel_world_size())
 
 
 def _normalize_spellings(raw: Mapping[str, Any]) -> dict[str, Any]:
@@ -182,6 +190,14 @@ def _zero_stage(zero: Section) -> int:
     return stage
 
 
+def _offloads_optimizer(zero: Section) -> bool:
+    """Return whether to offload. DeepSpeed's ZeRO-1 keeps the state in host memory even with the device "nvme"."""
+    device = zero.section("offload_optimizer").text("device", "none")
+    if device not in ("none", "auto", "cpu", "nvme"):
+        raise sw.ConfigError(f'zero_optimization.offload_optimizer.device is {device!r}. Give "cpu" or "none".')
+    return device in ("cpu", "nvme") or zero.flag("cpu_offload")
+
+
 def _dtype(section: Section, key: str) -> torch.dtype | None:
     if key in section.values and section.text(key).lower() not in _DTYPES:
         raise sw.ConfigError(f'{section.path}{key} is {section.text(key)!r}. Give "fp32", "fp16" or "bf16".')
@@ -195,6 +211,8 @@ def _switched_on(top: Section, paths: str) -> list[str]:
         value: Any = top.values
         for key in path.split("."):
             value = value.get(key) if isinstance(value, Mapping) else None
+        if isinstance(value, Mapping) and key not in _WITHOUT_SWITCH:
+            return value.get("enabled")
         return value
 
     return [path for path in paths.split() if _is_on(look_up(path))]

@@ -17,6 +17,8 @@ import torch.distributed as dist
 
 from stagewise.compat.deepspeed.distributed.topology import ProcessTopology
 from stagewise.compat.deepspeed.errors import ConfigAssertionError
+from stagewise.compat.deepspeed.guards import GRID_FIXED, GRID_UNUSED
+from stagewise.compat.overrides import Guard
 
 _AXES = ("pipe", "data", "model")
 
@@ -46,23 +48,24 @@ class PipelineParallelGrid:
         self._topo = topology
         self.global_rank = dist.get_rank()
         self.world_size = dist.get_world_size()
-        if topology.world_size() != self.world_size or not set(topology.axes) <= set(_AXES):
+        if topology.world_size() != self.world_size or not set(topology.get_axis_names()) <= set(_AXES):
             raise ConfigAssertionError(
                 f"The topology is {topology}, and the job has {self.world_size} processes. Give one with a place for "
                 f"each process, and axes among {_AXES}."
             )
         new_group = functools.cache(dist.new_group)
 
-        def group_along(*axes: str) -> ParallelGroup:
+        def own_group(lists: list[list[int]]) -> ParallelGroup:
             # Every process has to create every process group, including those that it is no member of.
-            groups = [(ranks, new_group(tuple(ranks))) for ranks in topology.groups_along(*axes)]
+            groups = [(ranks, new_group(tuple(ranks))) for ranks in lists]
             ranks, group = next((ranks, group) for ranks, group in groups if self.global_rank in ranks)
             return ParallelGroup(ranks, ranks.index(self.global_rank), group)
 
-        self.pp = group_along("pipe")
-        self.dp = group_along("data")
-        self.tp = group_along("model")
-        self.mp = group_along("pipe", "model")
+        everyone = list(range(self.world_size))
+        alone = [[rank] for rank in everyone]  # A missing axis counts as having the size 1.
+        self.pp, self.dp, self.tp = (own_group(topology.get_axis_comm_lists(axis) or alone) for axis in _AXES)
+        replicas = [sorted(topology.get_axis_list("data", index)) for index in range(topology.get_dim("data"))]
+        self.mp = own_group(replicas or [everyone])
 
         # The remaining attributes are DeepSpeed's.
         self.stage_id = self.pp.rank
@@ -74,6 +77,7 @@ class PipelineParallelGrid:
         self.dp_group = self.dp.global_ranks
         self.is_first_stage = self.stage_id == 0
         self.is_last_stage = self.stage_id == self.pp.size - 1
+        GRID_GUARD.fix(self)
 
     def topology(self) -> ProcessTopology:
         return self._topo
@@ -83,8 +87,8 @@ class PipelineParallelGrid:
 
     def stage_to_global(self, stage_id: int, **coords: int) -> int:
         """Return the global rank at stage `stage_id` whose other coordinates are `coords`, or else this process's."""
-        place = dict(zip(self._topo.axes, self._topo.get_coord(self.global_rank), strict=True))
-        return self._topo.get_rank(**place | coords | {"pipe": stage_id})
+        place = self._topo.get_coord(self.global_rank)._asdict() | coords | {"pipe": stage_id}
+        return self._topo.get_rank(**{axis: place[axis] for axis in self._topo.axes})
 
     get_stage_id = get_pipe_parallel_rank = get_pipeline_model_parallel_rank = _getter("pp", "rank")
     get_pipe_parallel_world_size = get_pipeline_model_parallel_world_size = _getter("pp", "size")
@@ -99,3 +103,6 @@ class PipelineParallelGrid:
     get_model_parallel_rank = _getter("mp", "rank")
     get_model_parallel_world_size = _getter("mp", "size")
     get_model_parallel_group = _getter("mp", "process_group")
+
+
+GRID_GUARD = Guard(PipelineParallelGrid, GRID_UNUSED, GRID_FIXED)

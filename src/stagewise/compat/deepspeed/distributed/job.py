@@ -12,6 +12,7 @@ import torch.distributed as dist
 import stagewise as sw
 from stagewise.compat.deepspeed.accelerator import get_accelerator, local_device
 from stagewise.compat.deepspeed.errors import ConfigAssertionError
+from stagewise.utils import accelerator
 
 logger = logging.getLogger(__name__)
 
@@ -42,9 +43,7 @@ def init_distributed(
         raise ConfigAssertionError("dist_init_required=False, but there is no process group. Leave the argument out.")
     if auto_mpi_discovery:
         _adopt_mpi_variables()
-    device = local_device()
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    accelerator.use(local_device())
     backend = _usable_backend(dist_backend)
     if init_method is None and world_size < 0 and os.environ.get("WORLD_SIZE", "1") == "1":
         logger.info("No launcher has set up other processes, so this one is the whole job.")
@@ -67,12 +66,20 @@ def _adopt_mpi_variables() -> None:
 
 def _usable_backend(backend: str | None) -> str:
     """Return `backend` if it can run here, or else the default. Programs often name the one for their author's GPUs."""
-    lacks_gpu = "nccl" in str(backend).lower() and not torch.cuda.is_available()
+    lacks_gpu = "nccl" in str(backend).lower() and not accelerator.count()
     if backend is None or lacks_gpu or not dist.is_backend_available(backend):
         default = get_accelerator().communication_backend_name()
         logger.info("Using the backend %s, where the program gave dist_backend=%r.", default, backend)
         return default
     return backend
+
+
+def in_any_process(condition: bool) -> bool:
+    """Return whether `condition` holds in some process. All processes must call this together."""
+    device = torch.device("cpu") if "gloo" in dist.get_backend() else local_device()
+    count = torch.tensor(int(condition), device=device)
+    dist.all_reduce(count)
+    return bool(count)
 
 
 def run_on_all(work: Callable[[], T]) -> T:

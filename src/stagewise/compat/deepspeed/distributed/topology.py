@@ -16,13 +16,16 @@ class ProcessTopology:
         self.axes = list(axes)
         self.dims = list(dims)
         coord_type: Any = collections.namedtuple("ProcessCoord", self.axes)  # type: ignore[misc]
-        self._coords: list[Any] = list(itertools.starmap(coord_type, itertools.product(*map(range, dims))))
+        self.ProcessCoord = coord_type
+        places = itertools.product(*map(range, dims))
+        self.mapping: dict[Any, int] = {self.ProcessCoord(*place): rank for rank, place in enumerate(places)}
+        """The global rank at each place. A program may put the processes in another order here."""
 
     def __str__(self) -> str:
         return " x ".join(f"{size} {axis}" for axis, size in zip(self.axes, self.dims, strict=True))
 
     def world_size(self) -> int:
-        return len(self._coords)
+        return len(self.mapping)
 
     def get_axis_names(self) -> list[str]:
         return self.axes
@@ -33,9 +36,10 @@ class ProcessTopology:
 
     def get_coord(self, rank: int) -> Any:
         """Return the coordinates of `rank`, as a named tuple with a field for each axis."""
-        if rank not in range(self.world_size()):
-            raise sw.ConfigError(f"There is no rank {rank} in a topology of {self}. Give one that it has.")
-        return self._coords[rank]
+        for coord, its_rank in self.mapping.items():
+            if its_rank == rank:
+                return coord
+        raise sw.ConfigError(f"There is no rank {rank} in a topology of {self}. Give one that it has.")
 
     def get_rank(self, **coords: int) -> int:
         """Return the rank at `coords`, which must name every axis."""
@@ -49,7 +53,7 @@ class ProcessTopology:
     def filter_match(self, **coords: int) -> list[int]:
         """Return the ranks that have the given coordinates along the given axes."""
         wanted = [(self.axes.index(axis), value) for axis, value in coords.items()]
-        return [rank for rank, coord in enumerate(self._coords) if all(coord[dim] == value for dim, value in wanted)]
+        return [rank for coord, rank in self.mapping.items() if all(coord[dim] == value for dim, value in wanted)]
 
     def get_axis_list(self, axis: str, idx: int) -> list[int]:
         """Return the ranks whose coordinate along `axis` is `idx`."""
@@ -57,14 +61,11 @@ class ProcessTopology:
 
     def get_axis_comm_lists(self, axis: str) -> list[list[int]]:
         """Return the groups of ranks that differ along `axis` only, or no groups if there is no such axis."""
-        return self.groups_along(axis) if axis in self.axes else []
-
-    def groups_along(self, *axes: str) -> list[list[int]]:
-        """Return the groups of ranks that differ along `axes` only. A missing axis counts as having the size 1."""
+        if axis not in self.axes:
+            return []
         groups = collections.defaultdict(list)
-        for rank, coord in enumerate(self._coords):
-            fixed = tuple(index for axis, index in zip(self.axes, coord, strict=True) if axis not in axes)
-            groups[fixed].append(rank)
+        for coord in sorted(self.mapping):
+            groups[coord._replace(**{axis: 0})].append(self.mapping[coord])
         return list(groups.values())
 
     def get_rank_repr(

@@ -4,6 +4,7 @@ The pipeline spans the topology's "pipe" and "data" axes. If there is a "model" 
 pipeline of its own, and the program's layers communicate between those.
 """
 
+import collections
 import functools
 import logging
 import math
@@ -20,11 +21,16 @@ import stagewise as sw
 from stagewise.compat.deepspeed.config.settings import Config
 from stagewise.compat.deepspeed.execution.stage import EXHAUSTED, LocalBatch, StageLayer
 from stagewise.compat.deepspeed.execution.weights import Weights
+from stagewise.compat.deepspeed.execution.wrapper import publish
+from stagewise.compat.deepspeed.model.dualpipev import DualPipeVModule
 from stagewise.compat.deepspeed.model.module import PipelineModule
+from stagewise.compat.deepspeed.model.ties import ties_of
 
 logger = logging.getLogger(__name__)
 
 _PRECISIONS: dict[torch.dtype | None, str] = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+_TIMEOUT = 1800
+"""The seconds that DeepSpeed's processes wait for each other. A forward includes loading its data, and compiling."""
 
 
 class StepSummary(NamedTuple):
@@ -39,8 +45,14 @@ class StepSummary(NamedTuple):
 class Driver:
     """Runs an engine's batches on a pipeline that has one layer for each stage, and trains the module in place."""
 
-    def __init__(self, module: PipelineModule, optimizer: Optimizer, config: Config, device: torch.device) -> None:
+    def __init__(
+        self, module: PipelineModule, optimizer: Optimizer | None, config: Config, device: torch.device, seed: int
+    ) -> None:
         self.module = module
+        self.given_optimizer = optimizer
+        # An engine without an optimizer can still evaluate, and a stage that trains nothing may have an empty one.
+        if optimizer is None or not optimizer.param_groups:
+            optimizer = torch.optim.SGD([{"params": []}])
         self.optimizer = optimizer
         self.config = config
         self.device = device
@@ -48,26 +60,30 @@ class Driver:
         if grid.dp.size > 1:
             for parameter in module.parameters():
                 dist.broadcast(parameter.detach(), grid.dp.global_ranks[0], grid.dp.process_group)
+        self._whole_groups = [(group, group["params"]) for group in optimizer.param_groups]
         self.weights = Weights(module, optimizer, config)
         self.sharded = config.zero_stage > 0 and grid.dp.size > 1
         if config.zero_stage and not self.sharded:
             logger.info("ZeRO shards nothing, since there is only one replica.")
-        self._layer = StageLayer(self.weights.tree)
+        self._layers = [StageLayer(tree, phase) for phase, tree in enumerate(self.weights.trees)]
         # The pipeline takes every module and parameter that a factory refers to as common to all processes. That is
-        # right for the tied weights, but not for this process's stage, which a weak reference therefore hides.
-        factory = functools.partial(_existing_layer, weakref.ref(self._layer), self._tied_weights())
+        # right for the tied weights, but not for this process's stages, which weak references therefore hide.
+        tied_weights = self._tied_weights()
+        factories = [functools.partial(_existing_layer, weakref.ref(layer), tied_weights) for layer in self._layers]
+        layers = [sw.Lazy(factory) for factory in factories for _ in range(grid.pp.size)]
         self.pipe = sw.Pipeline(
-            [sw.Lazy(factory) for _ in range(grid.pp.size)],
+            layers,
             ranks=grid.pp.size,
             replicas=grid.dp.size,
             processes=[process for stage in range(grid.pp.size) for process in self._replicas_of(stage)],
             shard="optimizer" if self.sharded else None,
             microbatches=config.microbatches,
-            schedule="1f1b",
-            split=[1] * grid.pp.size,
+            schedule="dualpipe_v" if isinstance(module, DualPipeVModule) else "1f1b",
+            split=[1] * len(layers),
             recompute="never",
+            offload="optimizer" if config.offload_optimizer else "auto",
             survey=False,
-            loss_fn=self._layer.loss,
+            loss_fn=self._layers[-1].loss,
             optimizer=lambda _: optimizer,
             clip_norm=config.clip_norm if config.clip_norm and grid.tp.size == 1 else None,
             precision=_PRECISIONS.get(config.dtype),
@@ -76,26 +92,37 @@ class Driver:
             data="replica",
             device=device,
             launch="torchrun",
-            seed=torch.initial_seed(),
+            seed=seed,
+            timeout=_TIMEOUT,
         )
         self.publish_loss_scale()
 
-    def train(self, batch: LocalBatch, count: int) -> StepSummary:
-        """Run forward, backward and the optimizer's step on `count` microbatches."""
+    def train(self, batch: LocalBatch) -> StepSummary:
+        """Run forward, backward and the optimizer's step."""
         step = self._plain_step if self.grid.tp.size == 1 else self._tensor_parallel_step
-        summary = self._run(step, batch, count)
+        summary = self._run(step, batch)
         self.publish_loss_scale(summary.skipped)
         return summary
 
-    def evaluate(self, batch: LocalBatch, count: int) -> None:
-        """Run `count` microbatches without gradients. The last stage's `batch` collects the results."""
-        self._run(self.pipe.eval_step, batch, count)
+    def evaluate(self, batch: LocalBatch) -> None:
+        """Run the microbatches without gradients. The last stage's `batch` collects the results."""
+        self._run(self.pipe.eval_step, batch)
 
     def publish_loss_scale(self, overflow: bool = False) -> None:
-        """Set the attributes that programs read from DeepSpeed's 16-bit wrapper of the optimizer."""
-        if self.config.loss_scale:
-            scale = self.pipe.loss_scale
-            vars(self.optimizer).update(cur_scale=scale, loss_scale=scale, overflow=overflow)
+        publish(self.optimizer, self.config, self.pipe.loss_scale, overflow)
+
+    def with_optimizer(self, optimizer: Optimizer | None, seed: int) -> "Driver":
+        """End this driver, and return one that goes on from its master weights. All processes must call this."""
+        masters = self.masters()
+        self.pipe.close()
+        for group, parameters in self._whole_groups:  # The program may come back to this optimizer.
+            group["params"] = parameters
+        successor = Driver(self.module, optimizer, self.config, self.device, seed)
+        # The program may have put another parameter under a name.
+        old, new = self.weights.parameters, successor.weights.parameters
+        masters = {name: master for name, master in masters.items() if new.get(name) is old[name]}
+        successor.on_masters(lambda: successor.write_masters(masters))
+        return successor
 
     def owned_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Yield the name and tensor of each weight that this process's optimizer updates.
@@ -106,28 +133,46 @@ class Driver:
         return ((name, tensor) for name, tensor in self.weights.parameters.items() if tensor in in_optimizer)
 
     def on_masters(self, function: Callable[[], None]) -> None:
-        """Call `function` while each of the `owned_weights` is its fp32 master, if it has one. All processes must."""
-        if self.config.dtype:
+        """Call `function` while the `owned_weights` are as the optimizer's step sees them. All processes must."""
+        if self.config.dtype or self.config.offload_optimizer:
             self.pipe.on_ranks(lambda *_: function(), masters=True)
         else:
             function()
 
-    def _run(self, step: Callable[..., Any], batch: LocalBatch, count: int) -> Any:
+    def masters(self) -> dict[str, Tensor]:
+        """Return the fp32 masters of the `owned_weights` that have one. All processes must call this."""
+        narrow = {name: tensor for name, tensor in self.owned_weights() if tensor.dtype == self.config.dtype}
+        masters: dict[str, Tensor] = {}
+        self.on_masters(lambda: masters.update({name: t.data for name, t in narrow.items() if t.itemsize == 4}))
+        return masters
+
+    def write_masters(self, masters: dict[str, Tensor]) -> None:
+        """Copy in those of `masters` that belong to this process's weights. Call this within `on_masters`."""
+        for name in masters.keys() & self.weights.parameters.keys():
+            self.weights.parameters[name].data.copy_(masters[name].detach())
+
+    def _run(self, step: Callable[..., Any], batch: LocalBatch) -> Any:
         """Call `step` with the microbatches' indices as both input and target. stage.py explains why."""
-        indices = sw.Microbatches(list(range(count)))
-        self._layer.batch = batch
+        indices = sw.Microbatches(list(range(batch.count)))
+        for layer in self._layers:
+            layer.batch = batch
         try:
             with batch.autocast.lifted():
                 return step(indices, target=indices)
         except sw.RankError as error:
+            # The first stage may have read further than the last. If the program goes on, they must be level again.
+            with batch.generators.resumed():
+                batch.read(batch.count)
             # A program expects its iterator's own exception. Other processes recognize the data's end by the text.
-            if batch.failure:
+            if batch.failure and not isinstance(batch.failure, StopIteration):
                 raise batch.failure from None
             if EXHAUSTED in str(error):
                 raise StopIteration(EXHAUSTED) from None
             raise
         finally:
-            del self._layer.batch
+            batch.generators.hand_back()
+            for layer in self._layers:
+                del layer.batch
 
     def _plain_step(self, *args: Any, **kwargs: Any) -> StepSummary:
         result = self.pipe.train_step(*args, **kwargs)
@@ -161,24 +206,18 @@ class Driver:
 
     def _replicas_of(self, stage: int) -> list[int]:
         """Return the global ranks of the replicas of `stage` that have this process's tensor-parallel rank."""
-        process = self.grid.stage_to_global(stage)
-        return next(ranks for ranks in self.grid.topology().groups_along("data") if process in ranks)
+        return [self.grid.stage_to_global(stage, data=replica) for replica in range(self.grid.dp.size)]
 
     def _tied_weights(self) -> list[Tensor]:
         """Return each weight that several stages have, with a placeholder for any that this stage lacks."""
         pp = self.grid.pp
-        ties = [tie for tie in self.module.ties() if len(tie.stages) > 1]
-        local = {}
-        for index, tie in enumerate(ties):
-            if pp.rank in tie.stages:
-                local[index] = self.module.tied_weight(tie)
+        ties = [tie for tie in ties_of(self.module) if len(tie.stages) > 1]
+        local = {index: tie.weight(self.module) for index, tie in enumerate(ties) if pp.rank in tie.stages}
         specs = {index: (weight.shape, weight.dtype, weight.requires_grad) for index, weight in local.items()}
         specs_by_stage: list[Any] = [None] * pp.size
         dist.all_gather_object(specs_by_stage, specs, pp.process_group)
-        return [
-            local[index] if index in local else _placeholder(*specs_by_stage[tie.stages[0]][index])
-            for index, tie in enumerate(ties)
-        ]
+        all_specs = collections.ChainMap(*specs_by_stage)
+        return [local[index] if index in local else _placeholder(*all_specs[index]) for index in range(len(ties))]
 
 
 def _existing_layer(reference: Callable[[], Any], tied_weights: list[Tensor]) -> StageLayer:

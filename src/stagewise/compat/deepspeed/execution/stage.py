@@ -1,12 +1,12 @@
 """Present a `PipelineModule`'s stage as one layer of a `sw.Pipeline`.
 
 DeepSpeed gives each process only its own layers and its own data, and does not require either to be picklable. So the
-pipeline's batch consists only of the microbatches' indices, by which the first and last stages look up the data that
-they have read. And when the pipeline pickles a stage for the other processes, they get its tensors without its code.
+pipeline's batch consists only of the microbatches' indices, and the first and last stages read each microbatch just
+before its forward. When the pipeline pickles a stage for the other processes, they get its tensors without its code.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,9 +14,12 @@ import torch
 from torch import Tensor, nn
 
 import stagewise as sw
-from stagewise.compat.ambient import Autocast, Drawing
+from stagewise.compat.ambient import Autocast
 from stagewise.compat.deepspeed.data import map_tensors
-from stagewise.compat.deepspeed.model.module import PipelineModule, checkpoint
+from stagewise.compat.deepspeed.execution.generators import ProgramsGenerators
+from stagewise.compat.deepspeed.model.checkpointing import checkpoint
+from stagewise.compat.deepspeed.model.dualpipev import DualPipeVModule
+from stagewise.compat.deepspeed.model.module import PipelineModule
 from stagewise.compat.outline import outline
 
 EXHAUSTED = "The data iterator has ended within a batch."
@@ -27,56 +30,64 @@ class LocalBatch:
     """This process's data and results for one batch, with the forward and the loss that use them."""
 
     module: PipelineModule
+    next_item: Callable[[], Any]
+    """Returns the next microbatch's `(inputs, labels)`."""
+    count: int
+    """The number of microbatches."""
+    has_first_stage: bool
+    has_last_stage: bool
     device: torch.device
     dtype: torch.dtype | None
     """The 16-bit type to which floating-point inputs are converted, if any."""
-    compute_loss: bool = True
+    compute_loss: bool
+    generators: ProgramsGenerators
     autocast: Autocast = field(default_factory=Autocast)
     inputs: list[Any] = field(default_factory=list)
-    """Each microbatch's inputs, on the first stage."""
+    """The inputs of each microbatch that has been read, on the first stage."""
     labels: list[Any] = field(default_factory=list)
-    """Each microbatch's labels, on the last stage if it computes a loss."""
+    """The labels of each microbatch that has been read, on the last stage if it computes a loss."""
     failure: Exception | None = None
-    """An error from preparing the batch. It is raised within the pipeline, so that no process is left waiting."""
+    """The error with which reading has failed, which the program is to get in place of the pipeline's."""
     results: list[Any] = field(default_factory=list)
     """In evaluation, each microbatch's loss or output."""
     last_output: Any = None
     """In evaluation, the last microbatch's output."""
 
-    def add(self, item: Any) -> None:
-        """Keep what this stage needs of `(inputs, labels)`, as copies, since an iterator may reuse its tensors."""
-        module = self.module
-        has_loss = module.stage_id == module.num_stages - 1 and self.compute_loss and module.loss_fn is not None
-        try:
-            inputs = item[0] if module.stage_id == 0 else None
-            labels = item[1] if has_loss else None
-        except (TypeError, LookupError):
-            raise sw.ConfigError(f"The data gave a {type(item).__name__}. Let it give (inputs, labels).") from None
-        self.inputs.append(map_tensors(Tensor.clone, inputs))
-        self.labels.append(map_tensors(Tensor.clone, labels))
+    def read(self, up_to: int) -> None:
+        """Read until there are `up_to` microbatches, if this process reads any. An error is kept in `failure`."""
+        reads_data = self.has_first_stage or self.has_last_stage
+        while reads_data and self.failure is None and len(self.inputs) < min(up_to, self.count):
+            try:
+                self._add(self.next_item())
+            except Exception as error:
+                self.failure = error
 
     @contextlib.contextmanager
-    def callers_autocast(self) -> Iterator[None]:
-        """Use the program's autocast in place of that of the pipeline's `precision`, which DeepSpeed lacks."""
-        with torch.autocast(self.device.type, enabled=False), self.autocast.resumed():
+    def as_in_the_program(self) -> Iterator[None]:
+        """Use the program's autocast in place of that of `precision`, and in evaluation also its random numbers."""
+        generators = contextlib.nullcontext() if torch.is_grad_enabled() else self.generators.resumed()
+        with torch.autocast(self.device.type, enabled=False), self.autocast.resumed(), generators:
             yield
 
-    def forward(self, value: Any) -> Any:
-        """Run the stage on the previous stage's output. On the first stage, `value` is the microbatch's index."""
-        if isinstance(self.failure, StopIteration):
-            raise EOFError(EXHAUSTED)  # The driver turns this back into StopIteration, in every process.
-        if self.failure:
-            raise self.failure
-        if self.module.stage_id == 0:
+    def forward(self, value: Any, phase: int) -> Any:
+        """Run a stage on the previous stage's output. On the first stage, `value` is the microbatch's index."""
+        if phase == 0 and self.has_first_stage:
+            self._read_for_forward(value + 1)
             value = map_tensors(self._prepare_input, self.inputs[value])
-        return self.module(value)
+        elif phase == 0 and self.has_last_stage:
+            self._read_for_forward(len(self.inputs) + 1)
+        if isinstance(self.module, DualPipeVModule):
+            self.module.activate_phase(phase)
+        with self.as_in_the_program():
+            return self.module(value)
 
     def loss(self, output: Any, microbatch: int) -> Tensor:
         """Return a microbatch's loss. In evaluation, keep the result and return zero, since it need be no scalar."""
         result = output
         if self.compute_loss and self.module.loss_fn is not None:
             labels = map_tensors(lambda tensor: tensor.to(self.device), self.labels[microbatch])
-            result = self.module.loss_fn(output, labels)
+            with self.as_in_the_program():
+                result = self.module.loss_fn(output, labels)
         if not torch.is_grad_enabled():
             self.results.append(result)
             self.last_output = output
@@ -90,6 +101,27 @@ class LocalBatch:
                 sw.log_metric(name, value)
         return result.reshape(()).float() if self.dtype else result.reshape(())
 
+    def _read_for_forward(self, up_to: int) -> None:
+        """Read within the pipeline's call, and raise a failure there, so that no process is left waiting."""
+        # A loader that shuffles with the global generator must do so alike on the first stage and the last.
+        with torch.autocast(self.device.type, enabled=False), self.autocast.resumed(), self.generators.resumed():
+            self.read(up_to)
+        if isinstance(self.failure, StopIteration):
+            raise EOFError(EXHAUSTED)  # The driver turns this back into StopIteration, in every process.
+        if self.failure:
+            raise self.failure
+
+    def _add(self, item: Any) -> None:
+        """Keep what this process needs of `(inputs, labels)`, as copies, since an iterator may reuse its tensors."""
+        has_loss = self.has_last_stage and self.compute_loss and self.module.loss_fn is not None
+        try:
+            inputs = item[0] if self.has_first_stage else None
+            labels = item[1] if has_loss else None
+        except (TypeError, LookupError):
+            raise sw.ConfigError(f"The data gave a {type(item).__name__}. Let it give (inputs, labels).") from None
+        self.inputs.append(inputs)  # Their forward begins at once, and `_prepare_input` copies them.
+        self.labels.append(map_tensors(Tensor.clone, labels))
+
     def _prepare_input(self, tensor: Tensor) -> Tensor:
         """Return a copy on the device and in the model's type. A layer may change its input in place."""
         if not tensor.is_floating_point():
@@ -100,24 +132,22 @@ class LocalBatch:
         return tensor.detach().requires_grad_(bool(may_be_reentrant)).to(self.device, self.dtype, copy=True)
 
 
-class StageLayer(Drawing):
-    """The layer that the pipeline runs for this stage. It holds the trained tensors, and calls the current batch."""
+class StageLayer(nn.Module):
+    """The layer that the pipeline runs for a stage. It holds the trained tensors, and calls the current batch."""
 
     batch: LocalBatch
     """The driver sets this while a batch runs."""
 
-    def __init__(self, tensors: nn.Module) -> None:
+    def __init__(self, tensors: nn.Module, phase: int) -> None:
         super().__init__()
         self.tensors = tensors
+        self.phase = phase
 
     def forward(self, value: Any) -> Any:
-        self.vary_draws()
-        with self.batch.callers_autocast():
-            return self.batch.forward(value)
+        return self.batch.forward(value, self.phase)
 
     def loss(self, output: Any, microbatch: int) -> Tensor:
-        with self.batch.callers_autocast():
-            return self.batch.loss(output, microbatch)
+        return self.batch.loss(output, microbatch)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return nn.ModuleDict, ({"tensors": outline(self.tensors)},)

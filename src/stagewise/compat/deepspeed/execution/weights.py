@@ -4,7 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+import stagewise as sw
 from stagewise.compat.deepspeed.config.settings import Config
+from stagewise.compat.deepspeed.model.dualpipev import DualPipeVModule
 from stagewise.compat.deepspeed.model.module import PipelineModule
 
 
@@ -17,20 +19,39 @@ class Weights:
 
     def __init__(self, module: PipelineModule, optimizer: Optimizer, config: Config) -> None:
         in_optimizer = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        in_layers = {*module.parameters(), *module.other_stages_parameters()}
+        built_layers = nn.ModuleList(layer for layer in module._layer_specs if isinstance(layer, nn.Module))
+        in_layers = {*module.parameters(), *built_layers.parameters()}  # Other stages run some of those layers.
         # The optimizer may also have parameters that no module registers, such as one in a function's closure.
         loose = nn.ParameterList(parameter for parameter in in_optimizer if parameter not in in_layers)
         self.parameters: dict[str, Tensor] = dict(module.named_parameters())
         self.parameters.update(loose.named_parameters("loose"))
         if config.dtype:
             _convert(module, config.dtype, config.buffer_dtype)
-        self.tree = nn.ModuleList([module, loose])
-        """The module through which the pipeline finds this stage's tensors."""
+        self.trees = [nn.ModuleList([module, loose])]
+        """For each of this process's stages, the module through which the pipeline finds its tensors."""
+        if isinstance(module, DualPipeVModule):
+            self.trees = _by_phase(module, nn.ParameterList(self.parameters.values()))
         names = {parameter: name for name, parameter in self.parameters.items()}
         self.group_names = [[names.get(parameter) for parameter in group["params"]] for group in optimizer.param_groups]
         """The names in each optimizer group, in the program's order, with None for another stage's parameter."""
         for group in optimizer.param_groups:
             group["params"] = [parameter for parameter in group["params"] if parameter in names]
+
+    def check_known(self, trained: dict[str, nn.Parameter]) -> None:
+        """Refuse trainable parameters that the module has got since, whose gradients the pipeline would not handle."""
+        known = set(self.parameters.values())
+        if new := [name for name, parameter in trained.items() if parameter not in known]:
+            raise sw.ConfigError(
+                f"The parameter {new[0]} is newer than the engine's optimizer. Assign a new optimizer to "
+                "engine.optimizer after adding or replacing parameters."
+            )
+
+
+def _by_phase(module: DualPipeVModule, parameters: nn.ParameterList) -> list[nn.ModuleList]:
+    """Divide the modules between the two phases. Both get all parameters, since a function or the loss may use any."""
+    way_up = [layer for layer in module.phase_funcs[1] if isinstance(layer, nn.Module)]
+    others = [child for child in module.children() if child not in way_up or child in module.phase_funcs[0]]
+    return [nn.ModuleList([*others, parameters]), nn.ModuleList([*way_up, parameters])]
 
 
 def _convert(module: nn.Module, dtype: torch.dtype, buffer_dtype: torch.dtype | None) -> None:

@@ -3,43 +3,25 @@
 import bisect
 import functools
 import logging
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from stagewise.compat.deepspeed.accelerator import get_local_rank, local_device, set_random_seed
 from stagewise.compat.deepspeed.distributed.grid import PipelineParallelGrid
 from stagewise.compat.deepspeed.distributed.topology import PipeDataParallelTopology, ProcessTopology
 from stagewise.compat.deepspeed.errors import ConfigAssertionError, ConfigRuntimeError, NotCoveredError
-from stagewise.compat.deepspeed.model.partition import partition, trainable_elements
+from stagewise.compat.deepspeed.guards import MODULE_FIXED, MODULE_UNUSED
+from stagewise.compat.deepspeed.model.checkpointing import checkpoint, unwrapped
+from stagewise.compat.deepspeed.model.partition import partition, positions_of_type, trainable_elements
 from stagewise.compat.deepspeed.model.specs import LayerSpec, TiedLayerSpec
+from stagewise.compat.deepspeed.model.ties import ties_of, warn_of_untied_sharing
+from stagewise.compat.overrides import Guard
 
 logger = logging.getLogger(__name__)
-
-
-def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
-    """Run `function` with activation recomputation.
-
-    This is the non-reentrant kind. The reentrant kind loses the gradients of layers whose inputs need none.
-    """
-    return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False)
-
-
-class Tie(NamedTuple):
-    """One tied weight: an attribute of the module that the `TiedLayerSpec`s of one key share."""
-
-    key: str
-    attribute: str
-    stages: list[int]
-    """The stages that have the module, in order."""
-    plain_positions: list[int]
-    """The positions of the layers that have no `forward_fn`. Only those get a file in a checkpoint."""
 
 
 class PipelineModule(nn.Module):
@@ -103,26 +85,40 @@ class PipelineModule(nn.Module):
         self.stage_id = grid.stage_id
 
         self._layer_specs = list(layers)
+        self._num_layers = len(self._layer_specs)
         self._partition_layers(method=partition_method)
-        self._warn_of_untied_sharing()
+        warn_of_untied_sharing(self)
         self.tied_modules = nn.ModuleDict()
-        self.forward_funcs = [self._make_layer(position) for position in range(self._local_start, self._local_stop)]
+        self.forward_funcs: list[Callable[[Any], Any]] = []
+        MODULE_GUARD.check(self)
+        self._build()
         self.to(local_device())
         self._synchronize_tied_weights()
 
     def forward(self, forward_input: Any) -> Any:
         """Run this stage's layers on one microbatch."""
         self.micro_offset += 1
+        interval = self.activation_checkpoint_interval
+        if not interval:
+            return self.__run(self.forward_funcs, self._local_start, self.micro_offset, forward_input)
         value = forward_input
-        count = len(self.forward_funcs)
-        interval = self.activation_checkpoint_interval if torch.is_grad_enabled() else 0
-        group_size = interval or max(count, 1)
-        for start in range(0, count, group_size):
-            layers = self.forward_funcs[start : start + group_size]
-            run = functools.partial(self._run_layers, layers, self._local_start + start, self.micro_offset)
-            recompute = interval and self._is_checkpointable(layers)
-            value = self._run_checkpointed(run, value) if recompute else run(value)
+        for start in range(0, len(self.forward_funcs), interval):
+            layers = self.forward_funcs[start : start + interval]
+            run = functools.partial(self.__run, layers, self._local_start + start, self.micro_offset)
+            # A checkpoint function finds tensors only among its direct arguments.
+            items = value if isinstance(value, tuple) else (value,)
+            value = self.activation_checkpoint_func(run, *items) if self._is_checkpointable(layers) else run(*items)
         return value
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Compile each of this stage's layers by itself, with the arguments of `torch.compile`."""
+        for module in self.tied_modules.values():  # A `forward_fn` may call it, and the pipeline must know.
+            module.compile(*args, **kwargs)
+        for index, layer in enumerate(self.forward_funcs):
+            if isinstance(layer, nn.Module):
+                layer.compile(*args, **kwargs)
+            else:
+                self.forward_funcs[index] = torch.compile(layer, *args, **kwargs)
 
     def topology(self) -> ProcessTopology:
         return self._topo
@@ -135,11 +131,11 @@ class PipelineModule(nn.Module):
         return self.parts
 
     def num_pipeline_stages(self) -> int:
-        return self.num_stages
+        return self._topo.get_dim("pipe")
 
     def stage_owner(self, layer_idx: int) -> int:
         """Return the stage that has the layer at `layer_idx`."""
-        if layer_idx not in range(len(self._layer_specs)):
+        if layer_idx not in range(self._num_layers):
             raise ConfigAssertionError(f"There is no layer {layer_idx}. Give a position in the list of layers.")
         return bisect.bisect_right(self.parts, layer_idx) - 1
 
@@ -150,36 +146,10 @@ class PipelineModule(nn.Module):
         """Override this to return named values of the latest microbatch. The engine reports their means."""
         return None
 
-    def local_modules(self) -> dict[int, nn.Module]:
-        """Return this stage's layers that are modules, by their position in the whole list."""
-        layers = enumerate(self.forward_funcs, self._local_start)
-        return {position: layer for position, layer in layers if isinstance(layer, nn.Module)}
-
-    def other_stages_parameters(self) -> set[nn.Parameter]:
-        """Return the parameters of the layers that were passed as built modules, and that only other stages run."""
-        built_layers = nn.ModuleList(layer for layer in self._layer_specs if isinstance(layer, nn.Module))
-        return set(built_layers.parameters()) - set(self.parameters())
-
-    def ties(self) -> list[Tie]:
-        """Return the whole model's tied weights. The list is the same in every process."""
-        specs_by_key: dict[str, dict[int, TiedLayerSpec]] = {}
-        for position, layer in enumerate(self._layer_specs):
-            if isinstance(layer, TiedLayerSpec):
-                specs_by_key.setdefault(layer.key, {})[position] = layer
-        ties = []
-        for key, specs in specs_by_key.items():
-            stages = sorted({self.stage_owner(position) for position in specs})
-            plain_positions = [position for position, spec in specs.items() if spec.forward_fn is None]
-            first_spec = specs[min(specs)]
-            ties += [Tie(key, attribute, stages, plain_positions) for attribute in first_spec.tied_weight_attr]
-        return ties
-
-    def tied_weight(self, tie: Tie) -> Tensor:
-        """Return this stage's copy of a tied weight."""
-        return attrgetter(tie.attribute)(self.tied_modules[tie.key])
-
     def _partition_layers(self, method: str = "uniform") -> None:
-        self.parts = partition(self._layer_specs, self.num_stages, method, self._count_layer_params)
+        self.parts = partition(
+            method, self._num_layers, self.num_stages, self._count_layer_params, self._find_layer_type
+        )
         logger.info("The partition method %r gives the stage boundaries %s.", method, self.parts)
         self._set_bounds(start=self.parts[self.stage_id], stop=self.parts[self.stage_id + 1])
 
@@ -190,24 +160,37 @@ class PipelineModule(nn.Module):
     def _count_layer_params(self) -> list[int]:
         return list(map(trainable_elements, self._layer_specs))
 
-    def _warn_of_untied_sharing(self) -> None:
-        """Warn if built modules on different stages share a trainable parameter."""
-        first_stage: dict[Tensor, int] = {}
-        for position, layer in enumerate(self._layer_specs):
-            stage = self.stage_owner(position)
-            if not isinstance(layer, nn.Module):
-                continue
-            trainable = [parameter for parameter in layer.parameters() if parameter.requires_grad]
-            for parameter in trainable:
-                first_stage.setdefault(parameter, stage)
-            if any(first_stage[parameter] != stage for parameter in trainable):
-                message = f"Layer {position} shares a parameter with an earlier stage, and each will train its own copy"
-                warnings.warn(f"{message}, as in DeepSpeed. Use TiedLayerSpec to keep them equal.", stacklevel=3)
+    def _find_layer_type(self, layername: str) -> list[int]:
+        return positions_of_type(self._layer_specs, layername)
 
-    def _make_layer(self, position: int) -> Callable[[Any], Any]:
+    def _build(self) -> None:
+        for position in range(self._local_start, self._local_stop):
+            self.forward_funcs.append(self.__make_layer(position))
+
+    def _synchronize_tied_weights(self) -> None:
+        """Copy each tied weight from the first stage that has it to the later ones."""
+        for tie in ties_of(self):
+            if self.stage_id not in tie.stages:
+                continue
+            source, *destinations = map(self._grid.stage_to_global, tie.stages)
+            weight = tie.weight(self).detach()
+            message = weight.to(local_device()).contiguous()
+            if self.global_rank == source:
+                for destination in destinations:
+                    dist.send(message, destination)
+            else:
+                dist.recv(message, source)
+                weight.copy_(message)
+
+    def _is_checkpointable(self, funcs: Sequence[Any]) -> bool:
+        if self.checkpointable_layers is not None:
+            return all(type(layer).__name__ in self.checkpointable_layers for layer in funcs)
+        return any(isinstance(layer, nn.Module) and list(layer.parameters()) for layer in funcs)
+
+    def __make_layer(self, position: int) -> Callable[[Any], Any]:
         """Build the layer at `position` if it is a spec, register it if it is a module, and return what to call."""
         layer = self._layer_specs[position]
-        self._seed(self.base_seed + position)
+        self.__seed(self.base_seed + position)
         if isinstance(layer, PipelineModule):
             raise NotCoveredError(f"Layer {position} is a PipelineModule. Put its layers into this one's list.")
         if isinstance(layer, TiedLayerSpec):
@@ -221,42 +204,21 @@ class PipelineModule(nn.Module):
             self.add_module(str(position), layer)
         return layer
 
-    def _synchronize_tied_weights(self) -> None:
-        """Copy each tied weight from the first stage that has it to the later ones."""
-        for tie in self.ties():
-            if self.stage_id not in tie.stages:
-                continue
-            source, *destinations = map(self._grid.stage_to_global, tie.stages)
-            weight = self.tied_weight(tie).detach()
-            message = weight.to(local_device()).contiguous()
-            if self.global_rank == source:
-                for destination in destinations:
-                    dist.send(message, destination)
-            else:
-                dist.recv(message, source)
-                weight.copy_(message)
-
-    def _seed(self, seed: int) -> None:
+    def __seed(self, seed: int) -> None:
         if self.seed_layers:
             seed_fn = self.seed_fn or set_random_seed
             seed_fn(seed)
 
-    def _run_layers(self, layers: Sequence[Callable[[Any], Any]], start: int, micro_offset: int, value: Any) -> Any:
+    def __run(self, layers: Sequence[Callable[[Any], Any]], start: int, micro_offset: int, *items: Any) -> Any:
         """Run consecutive layers. `micro_offset` is an argument, so that recomputation gets the forward's seeds."""
+        value = unwrapped(items)
         for position, layer in enumerate(layers, start):
-            self._seed(self.base_seed * (micro_offset + 1) + position)
+            self.__seed(self.base_seed * (micro_offset + 1) + position)
             value = layer(value)
         return value
 
-    def _run_checkpointed(self, run: Callable[[Any], Any], value: Any) -> Any:
-        if isinstance(value, tuple):  # A checkpoint function finds tensors only among its direct arguments.
-            return self.activation_checkpoint_func(lambda *items: run(items), *value)
-        return self.activation_checkpoint_func(run, value)
 
-    def _is_checkpointable(self, funcs: Sequence[Any]) -> bool:
-        if self.checkpointable_layers is not None:
-            return all(type(layer).__name__ in self.checkpointable_layers for layer in funcs)
-        return any(isinstance(layer, nn.Module) and list(layer.parameters()) for layer in funcs)
+MODULE_GUARD = Guard(PipelineModule, MODULE_UNUSED, MODULE_FIXED)
 
 
 def _resolve_topology(stages: int | None, topology: ProcessTopology | None) -> ProcessTopology:

@@ -15,15 +15,18 @@ from stagewise.compat.deepspeed.errors import ConfigRuntimeError, NotCoveredErro
 from stagewise.compat.deepspeed.model.specs import LayerSpec
 
 
-def partition(layers: Sequence[Any], stages: int, method: str, sizes: Callable[[], list[int]]) -> list[int]:
-    """Partition `layers` by `method`. `sizes` counts each layer's parameters, and is called only if needed."""
+def partition(
+    method: str, layers: int, stages: int, sizes: Callable[[], list[int]], find: Callable[[str], list[int]]
+) -> list[int]:
+    """Partition by `method`. `sizes` counts each layer's parameters, and `find` gives the positions of a type."""
     match method.lower().partition(":"):
         case "uniform", "", _:
-            return partition_uniform(len(layers), stages)
+            return partition_uniform(layers, stages)
         case "parameters", "", _:
             return partition_balanced(sizes(), stages)
         case "type", ":", _:
-            return partition_balanced(_type_matches(layers, method.partition(":")[2]), stages)
+            found = find(method.partition(":")[2])
+            return partition_balanced([position in found for position in range(layers)], stages)
     raise NotCoveredError(f'There is no partition_method={method!r}. Give "parameters", "uniform" or "type:REGEX".')
 
 
@@ -74,11 +77,11 @@ def trainable_elements(layer: Any) -> int:
     return sum(p.numel() for p in built.parameters() if p.requires_grad) if isinstance(built, nn.Module) else 0
 
 
-def _type_matches(layers: Sequence[Any], pattern: str) -> list[bool]:
-    """Return whether each layer's class or function name matches `pattern`. At least one must."""
+def positions_of_type(layers: Sequence[Any], pattern: str) -> list[int]:
+    """Return the positions of the layers whose class or function name matches `pattern`. At least one must."""
     names = [_type_name(layer) for layer in layers]
-    matches = [bool(name and re.search(pattern, name, re.IGNORECASE)) for name in names]
-    if not any(matches):
+    matches = [position for position, name in enumerate(names) if name and re.search(pattern, name, re.IGNORECASE)]
+    if not matches:
         known = ", ".join(filter(None, dict.fromkeys(names)))
         raise ConfigRuntimeError(f"No layer's name matches {pattern!r}. Give a pattern that matches one of: {known}.")
     return matches

@@ -52,17 +52,17 @@ class DeepSpeedCPUAdam(FusedAdam):
 
 
 class _PerParameterOptimizer(torch.optim.Optimizer):
-    """A base for optimizers that update each parameter independently, in `_update`."""
+    """A base for optimizers that update each parameter independently, in `_stagewise_update`."""
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    self._update(parameter.detach(), parameter.grad.detach(), self.state[parameter], group)
+                    self._stagewise_update(parameter.detach(), parameter.grad.detach(), self.state[parameter], group)
         return loss
 
-    def _update(self, weight: Tensor, gradient: Tensor, state: Entries, group: Entries) -> None:
+    def _stagewise_update(self, weight: Tensor, gradient: Tensor, state: Entries, group: Entries) -> None:
         raise NotImplementedError
 
 
@@ -86,7 +86,7 @@ class FusedLamb(_PerParameterOptimizer):
         lamb = {"eps_inside_sqrt": eps_inside_sqrt, "max_coeff": max_coeff, "min_coeff": min_coeff}
         super().__init__(params, adam | lamb)
 
-    def _update(self, weight: Tensor, gradient: Tensor, state: Entries, group: Entries) -> None:
+    def _stagewise_update(self, weight: Tensor, gradient: Tensor, state: Entries, group: Entries) -> None:
         mean, square = _update_moments(gradient, state, group["betas"])
         root = (square + group["eps"]).sqrt() if group["eps_inside_sqrt"] else square.sqrt() + group["eps"]
         direction = (mean / root).add_(weight, alpha=group["weight_decay"])
@@ -111,7 +111,7 @@ class FusedLion(_PerParameterOptimizer):
     ) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay})
 
-    def _update(self, weight: Tensor, gradient: Tensor, state: Entries, group: Entries) -> None:
+    def _stagewise_update(self, weight: Tensor, gradient: Tensor, state: Entries, group: Entries) -> None:
         mean = _state_tensor(state, "exp_avg", gradient)
         beta1, beta2 = group["betas"]
         _descend(weight, mean.lerp(gradient, 1 - beta1).sign_(), group["lr"], group["weight_decay"])
@@ -124,7 +124,7 @@ class Muon(_PerParameterOptimizer):
     def __init__(self, params: Iterable[Entries], adam_w_mode: bool = True) -> None:
         super().__init__(params, {"adam_w_mode": adam_w_mode, "weight_decay": 0.0})
 
-    def _update(self, weight: Tensor, gradient: Tensor, state: Entries, group: Entries) -> None:
+    def _stagewise_update(self, weight: Tensor, gradient: Tensor, state: Entries, group: Entries) -> None:
         decay = group["weight_decay"]
         if group["use_muon"]:
             mean = _state_tensor(state, "momentum_buffer", gradient).lerp_(gradient, 1 - group["momentum"])

@@ -1,9 +1,11 @@
 """DeepSpeed's learning-rate schedulers.
 
-Their counter, `last_batch_iteration`, is -1 during the first update, and advances after each update.
+Their counter, `last_batch_iteration`, is -1 during the first update, and advances after each update. The
+attributes and the underscored methods are DeepSpeed's, since subclasses use and override them.
 """
 
 import math
+import numbers
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +14,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 import stagewise as sw
+from stagewise.compat.deepspeed.guards import SCHEDULER_UNUSED
+from stagewise.compat.overrides import Guard
 
 PerGroup = float | Sequence[float]
 
@@ -31,6 +35,7 @@ class _Scheduler:
 
     def step(self, last_batch_iteration: int | None = None) -> None:
         """Advance the counter, or set it to the given value, and write the new rates into the optimizer."""
+        _GUARD.check(self)
         if last_batch_iteration is None:
             last_batch_iteration = self.last_batch_iteration + 1
         self.last_batch_iteration: int = last_batch_iteration
@@ -46,6 +51,9 @@ class _Scheduler:
 
     def load_state_dict(self, sd: dict[str, Any]) -> None:
         self.step(sd["last_batch_iteration"])
+
+
+_GUARD = Guard(_Scheduler, SCHEDULER_UNUSED)
 
 
 class WarmupLR(_Scheduler):
@@ -65,27 +73,24 @@ class WarmupLR(_Scheduler):
         rates = [float(group["lr"]) for group in optimizer.param_groups]
         self.min_lrs = _per_group(optimizer, warmup_min_lr)
         self.max_lrs = _per_group(optimizer, rates if warmup_max_lr is None else warmup_max_lr)
-        self.warmup_num_steps = max(2, _positive("warmup_num_steps", warmup_num_steps))
+        self.delta_lrs = [high - low for low, high in zip(self.min_lrs, self.max_lrs, strict=True)]
+        self.warmup_num_steps = max(2, _steps("warmup_num_steps", warmup_num_steps))
+        self.inverse_log_warm_up = 1 / math.log(self.warmup_num_steps)
         self.warmup_type = warmup_type
         super().__init__(optimizer, last_batch_iteration)
 
     def get_lr(self) -> list[float]:
-        t = self.last_batch_iteration
-        if t < 0:
-            factor = 0.0
-        elif t < self.warmup_num_steps:
-            factor = self._warmup_factor(t)
-        else:
-            factor = self._decay_factor(t)
-        return _interpolate(self.min_lrs, self.max_lrs, factor)
+        factor = 0.0 if self.last_batch_iteration < 0 else self._get_gamma()
+        return [low + delta * factor for low, delta in zip(self.min_lrs, self.delta_lrs, strict=True)]
 
-    def _warmup_factor(self, t: int) -> float:
+    def _get_gamma(self) -> float:
+        """Return how far the rate is on the way from its minimum to its maximum."""
+        t = self.last_batch_iteration
+        if t >= self.warmup_num_steps:
+            return 1.0
         if self.warmup_type == "linear":
             return t / self.warmup_num_steps
-        return math.log(t + 1, self.warmup_num_steps)
-
-    def _decay_factor(self, t: int) -> float:
-        return 1.0
+        return math.log(t + 1) * self.inverse_log_warm_up
 
 
 class WarmupDecayLR(WarmupLR):
@@ -104,7 +109,10 @@ class WarmupDecayLR(WarmupLR):
         self.total_num_steps = total_num_steps
         super().__init__(optimizer, warmup_min_lr, warmup_max_lr, warmup_num_steps, warmup_type, last_batch_iteration)
 
-    def _decay_factor(self, t: int) -> float:
+    def _get_gamma(self) -> float:
+        t = self.last_batch_iteration
+        if t < self.warmup_num_steps:
+            return super()._get_gamma()
         return max(0, self.total_num_steps - t) / max(1, self.total_num_steps - self.warmup_num_steps)
 
 
@@ -124,12 +132,19 @@ class WarmupCosineLR(WarmupLR):
         self.total_num_steps = total_num_steps
         self.warmup_min_ratio = warmup_min_ratio
         self.cos_min_ratio = cos_min_ratio
+        self.org_lrs = [float(group["lr"]) for group in optimizer.param_groups]
         super().__init__(optimizer, 0.0, None, warmup_num_steps, warmup_type, last_batch_iteration)
 
-    def _warmup_factor(self, t: int) -> float:
-        return self.warmup_min_ratio + (1 - self.warmup_min_ratio) * super()._warmup_factor(t)
+    def get_lr(self) -> list[float]:
+        return [rate * self.get_lr_ratio() for rate in self.org_lrs]
 
-    def _decay_factor(self, t: int) -> float:
+    def get_lr_ratio(self) -> float:
+        """Return the present rates as a share of the optimizer's initial ones."""
+        t = self.last_batch_iteration
+        if t < 0:
+            return 0.0
+        if t < self.warmup_num_steps:
+            return self.warmup_min_ratio + (1 - self.warmup_min_ratio) * WarmupLR._get_gamma(self)
         progress = min(1, (t - self.warmup_num_steps + 1) / max(1, self.total_num_steps - self.warmup_num_steps))
         return self.cos_min_ratio + (1 - self.cos_min_ratio) * math.cos(math.pi / 2 * progress) ** 2
 
@@ -147,7 +162,7 @@ class LRRangeTest(_Scheduler):
         last_batch_iteration: int = -1,
     ) -> None:
         self.min_lr = _per_group(optimizer, lr_range_test_min_lr)
-        self.step_size = _positive("lr_range_test_step_size", lr_range_test_step_size)
+        self.step_size = _steps("lr_range_test_step_size", lr_range_test_step_size)
         self.step_rate = lr_range_test_step_rate
         self.staircase = lr_range_test_staircase
         super().__init__(optimizer, last_batch_iteration)
@@ -184,12 +199,14 @@ class OneCycle(_Scheduler):
     ) -> None:
         self.min_lrs = _per_group(optimizer, cycle_min_lr)
         self.max_lrs = _per_group(optimizer, cycle_max_lr)
-        self._min_momenta = _per_group(optimizer, cycle_min_mom)
-        self._max_momenta = _per_group(optimizer, cycle_max_mom)
-        self._steps_up = _positive("cycle_first_step_size", cycle_first_step_size)
-        self._steps_down = self._steps_up if cycle_second_step_size is None else cycle_second_step_size
-        self._stairs_up = cycle_first_stair_count
-        self._stairs_down = self._stairs_up if cycle_second_stair_count is None else cycle_second_stair_count
+        self.min_moms = [(momentum, 0.99) for momentum in _per_group(optimizer, cycle_min_mom)]
+        self.max_moms = [(momentum, 0.99) for momentum in _per_group(optimizer, cycle_max_mom)]
+        self.first_step_size = self.second_step_size = _steps("cycle_first_step_size", cycle_first_step_size)
+        if cycle_second_step_size is not None:
+            self.second_step_size = _steps("cycle_second_step_size", cycle_second_step_size, least=0)
+        self.first_stair_count = self.second_stair_count = cycle_first_stair_count
+        if cycle_second_stair_count is not None:
+            self.second_stair_count = cycle_second_stair_count
         self.decay_step_size = decay_step_size
         self.decay_lr_rate = decay_lr_rate
         self.decay_mom_rate = decay_mom_rate
@@ -197,36 +214,38 @@ class OneCycle(_Scheduler):
         super().__init__(optimizer, last_batch_iteration)
 
     def get_lr(self) -> list[float]:
-        rates = _interpolate(self.min_lrs, self.max_lrs, self._height())
-        return [rate / (1 + self.decay_lr_rate * self._decay_intervals()) for rate in rates]
+        height, decay = self._get_scale_factor(), 1 + self.decay_lr_rate * self.__decay_intervals()
+        return [(low + (high - low) * height) / decay for low, high in zip(self.min_lrs, self.max_lrs, strict=True)]
 
     def get_mom(self) -> list[tuple[float, float]] | None:
         """Return each group's betas, or None if the momentum does not cycle."""
         if not self.cycle_momentum:
             return None
-        factor = 0 if self.last_batch_iteration < 0 else 1 - self._height()
-        momenta = _interpolate(self._min_momenta, self._max_momenta, factor)
-        return [(momentum * (1 + self.decay_mom_rate * self._decay_intervals()), 0.99) for momentum in momenta]
+        height, growth = self._get_scale_factor(), 1 + self.decay_mom_rate * self.__decay_intervals()
+        limits = zip(self.min_moms, self.max_moms, strict=True)
+        return [((high - (high - low) * height) * growth, second) for (low, second), (high, _) in limits]
 
     def step(self, last_batch_iteration: int | None = None) -> None:
         super().step(last_batch_iteration)
         if betas_by_group := self.get_mom():
+            if self.last_batch_iteration < 0:  # DeepSpeed makes the first update with the least momentum.
+                betas_by_group = self.min_moms
             for group, betas in zip(self.optimizer.param_groups, betas_by_group, strict=False):
                 group["betas"] = betas
 
-    def _height(self) -> float:
+    def _get_scale_factor(self) -> float:
         """Return how high the cycle is now: 0 at its start and its end, and 1 at its peak."""
         done = self.last_batch_iteration + 1
-        left = self._steps_up + self._steps_down - done
+        left = self.first_step_size + self.second_step_size - done
         if left <= 0:
             return 0.0
-        if done <= self._steps_up:
-            return _ramp(done, self._steps_up, self._stairs_up)
-        return _ramp(left, self._steps_down, self._stairs_down)
+        if done <= self.first_step_size:
+            return _ramp(done, self.first_step_size, self.first_stair_count)
+        return _ramp(left, self.second_step_size, self.second_stair_count)
 
-    def _decay_intervals(self) -> float:
+    def __decay_intervals(self) -> float:
         """Return how many intervals of `decay_step_size` have passed since the cycle ended."""
-        beyond = max(0, self.last_batch_iteration + 1 - self._steps_up - self._steps_down)
+        beyond = max(0, self.last_batch_iteration + 1 - self.first_step_size - self.second_step_size)
         return beyond / self.decay_step_size if self.decay_step_size else 0.0
 
 
@@ -246,11 +265,8 @@ def _per_group(optimizer: Optimizer, value: PerGroup) -> list[float]:
     return values
 
 
-def _interpolate(lows: list[float], highs: list[float], factor: float) -> list[float]:
-    return [low + (high - low) * factor for low, high in zip(lows, highs, strict=True)]
-
-
-def _positive(name: str, steps: int) -> int:
-    if not steps > 0:
-        raise sw.ConfigError(f"{name} is {steps!r}. Give a number of steps from 1 up.")
+def _steps(name: str, steps: Any, least: int = 1) -> int:
+    is_number = isinstance(steps, numbers.Real)
+    if not (is_number and least <= steps < math.inf):
+        raise sw.ConfigError(f"{name} is {steps!r}. Give a number of steps from {least} up.")
     return steps

@@ -14,7 +14,9 @@ from stagewise.compat.deepspeed.distributed.grid import PipelineParallelGrid
 from stagewise.compat.deepspeed.distributed.job import run_on_all
 from stagewise.compat.deepspeed.errors import ConfigAssertionError, ConfigRuntimeError
 from stagewise.compat.deepspeed.execution.driver import Driver
+from stagewise.compat.deepspeed.model.dualpipev import local_modules
 from stagewise.compat.deepspeed.model.module import PipelineModule
+from stagewise.compat.deepspeed.model.ties import ties_of
 from stagewise.compat.deepspeed.saving.layout import MARK, Folder, Location, read
 from stagewise.compat.deepspeed.saving.optimizer_state import OptimizerMismatch, SavedOptimizer, read_optimizer
 
@@ -96,9 +98,9 @@ def _saved_stage_count(folder: Folder, grid: PipelineParallelGrid) -> int:
 
 def _load_layers(module: PipelineModule, folder: Folder, strict: bool) -> None:
     """Load this stage's layers from their files, and each tied weight from the first layer that saved it."""
-    for position, layer in module.local_modules().items():
+    for position, layer in local_modules(module).items():
         _load_layer(layer, position, folder, strict)
-    for tie in module.ties():
+    for tie in ties_of(module):
         if module.stage_id not in tie.stages or not tie.plain_positions:
             continue
         if file := folder.find_layer_file(tie.plain_positions[0]):
@@ -147,8 +149,7 @@ def _load_masters_and_state(driver: Driver, saved: SavedOptimizer | None) -> Non
         for tensor in filter(Tensor.is_floating_point, driver.module.parameters()):
             tensor.data.copy_(tensor.data.to(driver.config.dtype))
     if saved:
-        for name in saved.masters.keys() & driver.weights.parameters.keys():
-            driver.weights.parameters[name].data.copy_(saved.masters[name].detach())
+        driver.write_masters(saved.masters)
         _load_optimizer(driver, saved)
 
 

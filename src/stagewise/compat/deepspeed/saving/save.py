@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 import stagewise as sw
 from stagewise.compat.deepspeed.distributed.job import run_on_all
 from stagewise.compat.deepspeed.execution.driver import Driver
+from stagewise.compat.deepspeed.model.dualpipev import local_modules
+from stagewise.compat.deepspeed.model.ties import ties_of
 from stagewise.compat.deepspeed.saving.layout import MARK, VERSION, Folder, unsafe_globals
 from stagewise.utils import locks
 
@@ -92,7 +94,7 @@ def _files(
         yield file, {MARK: {"version": VERSION}, "optimizer_state_dict": optimizer_state}
     if grid.dp.rank > 0:  # The first replica writes all that the replicas have in common.
         return
-    for position, layer in driver.module.local_modules().items():
+    for position, layer in local_modules(driver.module).items():
         yield folder.layer_file(position), _state_dict(layer, without_frozen)
     standard = {
         "module": None,
@@ -120,9 +122,9 @@ def _state_outside_layers(driver: Driver, without_frozen: bool) -> dict[str, Any
     Examples are the state of a loss module, and of a tied module that this stage uses only through a `forward_fn`.
     """
     module = driver.module
-    layers = set(module.local_modules().values())
+    layers = set(local_modules(module).values())
     prefixes = tuple(f"{name}." for name, layer in module.named_modules(remove_duplicate=False) if layer in layers)
-    saved_ties = {f"tied_modules.{tie.key}.{tie.attribute}" for tie in module.ties() if tie.plain_positions}
+    saved_ties = {f"tied_modules.{tie.key}.{tie.attribute}" for tie in ties_of(module) if tie.plain_positions}
     state = _state_dict(module, without_frozen)
     return {key: value for key, value in state.items() if not key.startswith(prefixes) and key not in saved_ties}
 
@@ -135,13 +137,10 @@ def _optimizer_state(driver: Driver) -> dict[str, Any]:
     optimizer = driver.optimizer
     weights = driver.weights
     owned = dict(driver.owned_weights())
-    narrow = [name for name, tensor in owned.items() if tensor.dtype == driver.config.dtype]
-    masters: dict[str, Tensor] = {}
-    driver.on_masters(lambda: masters.update({name: owned[name].data for name in narrow if owned[name].itemsize == 4}))
     groups = zip(optimizer.param_groups, weights.group_names, strict=False)
     return {
         "state": {name: optimizer.state[tensor] for name, tensor in owned.items() if tensor in optimizer.state},
         "param_groups": [group | {"params": names} for group, names in groups],
-        "masters": masters,
+        "masters": driver.masters(),
         "cur_scale": driver.pipe.loss_scale if driver.config.loss_scale else None,
     }
