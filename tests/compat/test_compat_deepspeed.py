@@ -1,18 +1,40 @@
 """Programs for DeepSpeed's API, in real processes."""
 
+import json
 import re
 import zipfile
 
+from deepspeed_records import ORIGINAL, REFUSED, assert_same_record
 from processes import TESTS, forked, job, python, write
 
 PROGRAMS = TESTS / "programs"
 
 
+def assert_all_passed(program, output):
+    assert re.findall(r"passed (\w+)", output) == re.findall(r"^def (check_\w+)", program.read_text(), re.MULTILINE)
+
+
 def test_the_engine(tmp_path):
     program = PROGRAMS / "deepspeed_checks.py"
     zipfile.ZipFile(TESTS / "data/deepspeed-0.20.3.zip").extractall(tmp_path / "original")
-    output = job("-m", 4, "stagewise.compat", program, tmp_path)
-    assert re.findall(r"passed (\w+)", output) == re.findall(r"^def (check_\w+)", program.read_text(), re.MULTILINE)
+    assert_all_passed(program, job("-m", 4, "stagewise.compat", program, tmp_path))
+
+
+def test_each_override_takes_effect_or_is_refused(tmp_path):
+    program = PROGRAMS / "deepspeed_overrides.py"
+    assert_all_passed(program, job("-m", 1, "stagewise.compat", program, tmp_path, cwd=tmp_path))
+
+
+def test_the_habits_of_real_projects_give_the_originals_results(tmp_path):
+    job("-m", 4, "stagewise.compat", PROGRAMS / "deepspeed_habits.py", tmp_path / "record.json")
+    record = json.loads((tmp_path / "record.json").read_text())
+    for habit, message in REFUSED.items():
+        assert all(re.search(message, result["refused"]) for result in record.pop(habit))
+    assert_same_record(record, {habit: results for habit, results in ORIGINAL.items() if habit not in REFUSED})
+
+
+def test_lora_training_in_the_manner_of_diffusion_pipe():
+    assert job("-m", 4, "stagewise.compat", PROGRAMS / "deepspeed_diffusion.py").count("LoRA weights match") == 4
 
 
 def test_alexnet_with_a_configuration_file_and_a_hostfile(tmp_path):
