@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 import stagewise as sw
 from stagewise.compat.deepspeed.accelerator import get_local_rank, local_device
@@ -73,6 +74,9 @@ class PipelineEngine(nn.Module):
         self.device = local_device()
         self.client_optimizer = optimizer
         self.client_lr_scheduler = lr_scheduler
+        self.optimizer: Optimizer | None = None
+        self.basic_optimizer: Optimizer | None = None
+        self.lr_scheduler: Any = None
 
         self.grid = self.mpu = grid = self.module.mpu()
         self.local_rank = get_local_rank()
@@ -104,8 +108,10 @@ class PipelineEngine(nn.Module):
             _GUARD.fix(self)
             MODULE_GUARD.fix(model)
             model.to(self.device)
-            self._configure_optimizer(optimizer, model_parameters)
-            self._configure_lr_scheduler()
+            if optimizer is not None or settings.optimizer.values:
+                parameters = model.parameters() if model_parameters is None else model_parameters
+                self._configure_optimizer(optimizer, list(parameters))
+                self._configure_lr_scheduler()
             return settings
 
         settings = run_on_all(set_up)
