@@ -53,7 +53,10 @@ class WeightGradients(Overrides):
     """
 
     def __init__(self, modules: Iterable[nn.Module], grad_pool: GradBufferPool | None = None) -> None:
-        unpatched = [module for module in modules if "forward" not in vars(module)]
+        modules = list(modules)
+        # Compiled code cannot defer anything, and would be compiled again for each pass's patches.
+        compiled = {inner for module in filter(private.is_compiled_module, modules) for inner in module.modules()}
+        unpatched = [module for module in modules if "forward" not in vars(module) and module not in compiled]
         kinds = ((module, kind_of(module)) for module in unpatched)
         self._layers = [kind(module, self._defer) for module, kind in kinds if kind and kind.supports_module(module)]
         experts = [(m, "forward", GroupedProducts(m, self._defer).forward) for m in unpatched if is_experts(m)]
