@@ -14,7 +14,7 @@ from stagewise.estimate.hollow import Hollow, ValuesNeeded
 from stagewise.estimate.kernels import GpuKernels
 from stagewise.estimate.operations import OperationCounter
 from stagewise.launch.base import copying
-from stagewise.model import huggingface, randomness
+from stagewise.model import huggingface, lazy_ties, randomness
 from stagewise.model.front import FrontEnd
 from stagewise.model.randomness import RngKey
 from stagewise.model.scope import LOSS_FN
@@ -38,8 +38,11 @@ def with_lazy_built(front: FrontEnd, options: Options) -> tuple[FrontEnd, Option
     front, options = _copy(front, options)
     with torch.device("meta"), randomness.preserved([_CPU]):
         layers = {lazy: lazy.factory() for lazy in dict.fromkeys(front.lazy().values())}
+    eager, ties = list(front.root.parameters()), []
     for name, lazy in front.lazy().items():
         front.built(name, layers[lazy])
+        ties.append(lazy_ties.declared(name, lazy, layers[lazy], eager))
+    lazy_ties.unite(front.root, ties)
     return front, options
 
 

@@ -1,10 +1,10 @@
 """The interface of a front end: what the planner and the executor need from a model, whatever form it was given in."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from stagewise.errors import ConfigError
 from stagewise.model.scope import Call, Scope
@@ -31,22 +31,33 @@ class Lazy:
 
     Args:
         factory: A function or a class that takes no arguments and returns the layer.
+        ties: `(layer) -> {key: parameter}`, which names the built layer's tied weights. The parameters that lazy layers
+            list under one key become one parameter, with the first layer's value. A key is a string, a number or a
+            tuple of those.
 
     Raises:
-        ConfigError: If `factory` is a module that is already built, or is not callable.
+        ConfigError: If `factory` is a module that is already built, or if it or `ties` is not callable.
 
     Example:
         layers = [sw.Lazy(lambda: nn.Linear(512, 512)) for _ in range(24)]
         pipe = sw.Pipeline(layers, ranks=4, loss_fn=F.mse_loss)
+        head = sw.Lazy(lambda: nn.Linear(512, 50_000), ties=lambda layer: {"vocabulary": layer.weight})
     """
 
-    def __init__(self, factory: Callable[[], nn.Module]) -> None:
+    def __init__(
+        self, factory: Callable[[], nn.Module], *, ties: Callable[[Any], Mapping[Hashable, Tensor]] | None = None
+    ) -> None:
         if isinstance(factory, nn.Module) or not callable(factory):
             raise ConfigError(
                 f"Lazy takes a function that builds a layer, but got a {type(factory).__name__}. "
                 "Write sw.Lazy(lambda: MyLayer(...))."
             )
+        if not (ties is None or callable(ties)):
+            raise ConfigError(
+                f'ties is a {type(ties).__name__}. Give a function: lambda layer: {{"key": layer.weight}}.'
+            )
         self.factory = factory
+        self.ties = ties
 
 
 def check_layer(name: str, layer: Any) -> None:

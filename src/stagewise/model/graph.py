@@ -1,5 +1,6 @@
 """`sw.Graph`, a model that is given as nodes and the values between them, and its front end."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -160,6 +161,13 @@ class Graph(nn.Module):
         if isinstance(layer, nn.Module | Lazy):  # a Lazy reserves its place in the order of parameters
             private.child_table(self)[name] = layer if isinstance(layer, nn.Module) else None
 
+    def _with_same_layers(self) -> "Graph":
+        """Return a copy that shares the layers, and in which a layer can be set without changing this graph."""
+        twin = copy.copy(self)
+        twin._layers = dict(self._layers)
+        private.set_child_table(twin, dict(private.child_table(self)))
+        return twin
+
     def _result(self) -> Any:
         return Node(self._token, len(self._steps) - 1) if self._output is None else self._output
 
@@ -190,8 +198,8 @@ class GraphFrontEnd(FrontEnd):
         if not graph._steps:
             raise ConfigError("The graph has no nodes. Add at least one for each rank.")
         self.root = self._graph = graph
-        if not copy and self.lazy():
-            raise ConfigError("A graph with lazy layers cannot be trained in place. Leave copy=False out.")
+        if not copy and self.lazy():  # the caller's graph keeps its lazy layers, as a list does
+            self.root = self._graph = graph._with_same_layers()
 
     def layers(self) -> dict[str, Any]:
         return self._graph._layers

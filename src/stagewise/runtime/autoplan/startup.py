@@ -8,9 +8,10 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from stagewise.errors import ConfigError, unknown
-from stagewise.model import huggingface, slicing
+from stagewise.model import huggingface, lazy_ties, slicing
 from stagewise.model.exported import ExportedFrontEnd
 from stagewise.model.front import FrontEnd, Lazy
+from stagewise.model.graph import GraphFrontEnd
 from stagewise.model.randomness import RngKey
 from stagewise.model.scope import describe
 from stagewise.model.state import absent, blueprint
@@ -71,6 +72,9 @@ def start(front: FrontEnd, options: Options, context: ParallelContext) -> RankSt
 
 def check(front: FrontEnd, options: Options) -> None:
     """Raise the errors of `start` that can be found before any worker exists."""
+    lazy = front.lazy().values()
+    if lazy and not options.copy and (isinstance(front, GraphFrontEnd) or any(layer.ties for layer in lazy)):
+        raise ConfigError("Lazy layers in a graph, or with ties, train in place only in a job. Leave copy=False out.")
     _first_plan(front, options)
     if not front.lazy():
         options_for_built(front, options)
@@ -159,6 +163,7 @@ def _build_lazy(front: FrontEnd, plan: Plan, seed: int, context: ParallelContext
     # A layer may refer to the rest of the model or to its factory's closure. Every rank has those objects already.
     common = [*front.root.modules(), *eager_tensors.values(), *front.captured]
     built: dict[str, Any] = {}
+    ties: dict[str, lazy_ties.Ties] = {}
 
     def build() -> Any:
         for layer, name in first_names.items():
@@ -168,13 +173,17 @@ def _build_lazy(front: FrontEnd, plan: Plan, seed: int, context: ParallelContext
                 if not callable(built[name]):
                     raise ConfigError(f"The factory of layer {name} returned {describe(built[name])}, not a layer.")
                 front.built(name, built[name])
-        return blueprint.for_peers(built, Tensors(front.root), common).message
+                ties[name] = lazy_ties.declared(name, layer, built[name], eager_tensors.values())
+        return blueprint.for_peers((built, ties), Tensors(front.root), common).message
 
     for pp_rank, message in enumerate(context.all_gather_pp("the building of lazy layers", build)):
         if pp_rank != context.pp_rank:
-            built |= blueprint.Blueprint(message, common).build(blueprint.copier(context.device))
+            peers_layers, peers_ties = blueprint.Blueprint(message, common).build(blueprint.copier(context.device))
+            built |= peers_layers
+            ties |= peers_ties
     for name, layer in lazy.items():
         front.built(name, built[first_names[layer]])
+    lazy_ties.unite(front.root, [ties[name] for name in first_names.values()])
 
     tensors = Tensors(front.root)
     eager_ids = set(map(id, eager_tensors.values()))
