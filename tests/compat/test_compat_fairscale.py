@@ -1,6 +1,7 @@
 """Test the FairScale adapter: whole programs run in real processes, and single parts run in this process."""
 
 import copy
+import pickle
 import warnings
 
 import pytest
@@ -76,6 +77,40 @@ def test_skips_work_without_a_pipe():
     model = nn.Sequential(outer, inner.isolate(space, only=["a"]), readers[0].isolate(space, only=["a"]), readers[1])
     verify_skippables(model)
     assert model(0) == 11 and model[:3](0) == 10 and type(outer.module).__name__ == type(outer).__name__ == "Layer"
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda space: pickle.loads(pickle.dumps(space))])
+def test_a_copy_of_a_namespace_is_the_same_namespace(duplicate):
+    space, writer, reader = Namespace(), skipping(["a"], [], stash("a", 5)), skipping([], ["a"], pop("a"))
+    model = nn.Sequential(writer.isolate(space), reader.isolate(duplicate(space)))
+    verify_skippables(model)
+    assert model(1) == 6
+    reader.isolate(Namespace())
+    with pytest.raises(TypeError, match="no earlier layer stashes it"):
+        verify_skippables(model)
+
+
+def test_a_skippable_layer_s_methods_may_be_overridden():
+    class Doubling(type(skipping(["a"], [], stash("a", 5)))):
+        def namespaced(self, name):
+            return None, "b"
+
+        def dispatch(self, input, handle_stash, handle_pop):
+            return super().dispatch(input, lambda name, value: handle_stash(name, 2 * value), handle_pop)
+
+    model = nn.Sequential(Doubling(), skipping([], ["b"], pop("b")))
+    verify_skippables(model)
+    assert model(1) == 11
+
+
+def test_a_deferred_batch_norm_s_methods_may_be_overridden():
+    class Eager(fairscale.DeferredBatchNorm):
+        def _track(self, input):
+            return not super()._track(input)
+
+    norm, x = Eager(2, momentum=1.0, chunks=9), torch.randn(4, 2, 3)
+    norm(x)
+    assert_close(norm.running_mean, x.mean((0, 2)))
 
 
 @pytest.mark.parametrize(

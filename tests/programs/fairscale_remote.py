@@ -217,6 +217,13 @@ def mistakes():
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         pipe(torch.ones(2, 3))
     assert pipe.to(torch.float64)(torch.ones(2, 2)).to_here().shape == (2, 2)
+    for name in ("partitions", "input_consumers"):
+        setattr(pipe := sequence(layer), name, [])
+        with pytest.raises(ValueError, match=rf"DistributedPipeline\.{name},.*stagewise\.Graph"):
+            pipe(torch.ones(2, 2))
+    pipe.graph.partition_graph = list
+    with pytest.raises(ValueError, match=r"PipelineModulesGraph\.partition_graph,.*stagewise\.Graph"):
+        DistributedPipeline(pipe.graph)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import os
 import random
 import sys
@@ -11,6 +12,7 @@ from collections import OrderedDict
 import pytest
 import torch
 import torch.distributed as dist
+from fairscale.experimental.nn.ampnet_pipe.pipe import AMPnetPipe
 from fairscale.nn import model_parallel
 from fairscale.nn.pipe import AsyncPipe, LazyModule, MultiProcessPipe, is_checkpointing, is_recomputing
 from fairscale.nn.pipe.skip import Namespace, pop, skippable, stash
@@ -116,6 +118,21 @@ def skips_and_ties():
     pipe.load_state_dict(pipe.state_dict() | pipe.partition.state_dict(prefix="partition."))
     blocks = [nn.Sequential(Down(3, 3), Up()) for _ in range(3)]  # No skip connection leaves its block.
     trains_alike(nn.Sequential(*blocks), lambda model: AsyncPipe(model, [2, 1], chunks=2), torch.randn(4, 3))
+
+
+def ties_between_later_stages():
+    """The first process has no part in these ties, so the value that it has built must not count."""
+
+    def make(model):
+        if RANK == 0:
+            nn.init.zeros_(model[1].weight)
+        return MultiProcessPipe(model, [1, 1, 1, 1])
+
+    for tied_layers, tolerance in (([1, 3], EXACT), ([1, 2, 3], {})):
+        model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(4)))
+        for index in tied_layers:
+            model[index].weight = model[1].weight
+        trains_alike(model, make, torch.randn(5, 3), **tolerance)
 
 
 def lazy_layers_and_tuples():
@@ -246,6 +263,91 @@ def failures():
             AsyncPipe(lazy, [1, 1])
 
 
+def gradients_match(pipe, plain, x):
+    """Run one batch through a pipe whose stages each have one block of `plain`, and compare the gradients."""
+    pipe.zero_grad()
+    plain.zero_grad()
+    backward(pipe, x)
+    plain(x).square().mean().backward()
+    assert_close([p.grad for p in pipe.parameters()], [p.grad for p in plain[RANK % 2].parameters()])
+
+
+def stages_with_their_own_settings():
+    """Each process's pipe has its own mode and options. None of that may leave the other process waiting."""
+    x = torch.randn(6, 4)
+    for in_eval, steps_before in itertools.product(range(2), range(2)):
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Dropout(stage == in_eval)) for stage in range(2)))
+        plain, pipe = copy.deepcopy(model), MultiProcessPipe(model, [1, 1], chunks=2)
+        for _ in range(steps_before):
+            backward(pipe, x)
+        pipe.train(in_eval != RANK % 2)
+        gradients_match(pipe, plain.eval(), x)
+    sizes = []
+    pipe[0].register_forward_hook(lambda _, args, output: sizes.append((len(output), is_recomputing())))
+    pipe.chunks, pipe.checkpoint = (5, "never") if pipe.final_stage else (3, "always")
+    gradients_match(pipe, plain, x)
+    assert sizes == [(2, False)] * 3 + [(2, True)] * 3
+
+    pipe = AsyncPipe(model.train(), [1, 1], chunks=2).train(in_eval != RANK % 2)
+    with pytest.raises(ValueError, match=r"Only the stages \[0\] are in train mode.*pipe\.partition\.eval"):
+        pipe(x)
+    pipe.train()
+    with pytest.raises(ValueError, match=r"Only the stages \[1\]"), torch.set_grad_enabled(pipe.final_stage):
+        pipe(x)
+    pipe.partition.train(in_eval != RANK % 2)
+    pipe.requires_grad_(pipe.final_stage)
+    plain[0].requires_grad_(False)
+    gradients_match(pipe, plain, x)
+
+
+def a_tied_weight_is_one_weight():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.randn(2, 6, 4)
+    model[1].weight = model[0].weight
+    plain, pipe = copy.deepcopy(model), MultiProcessPipe(model, [1, 1], chunks=2)
+    if pipe.final_stage:
+        nn.init.zeros_(pipe[0].weight)  # The first stage's value counts.
+    for trained in (False, True, False, True):
+        for weight in (pipe[0].weight, plain[0].weight):
+            weight.requires_grad_(trained)
+        gradients_match(pipe, plain, x[0])
+    for output in [pipe(x[0]), pipe(x[1])]:  # Both outputs are open at once.
+        if pipe.final_stage:
+            output.square().mean().backward()
+        else:
+            pipe.back_helper(output)
+    for batch in x:
+        plain(batch).square().mean().backward()
+    assert_close(pipe[0].weight.grad, plain[0].weight.grad)
+    with pytest.raises(ValueError, match=r"copies of a tied weight differ.*requires_grad=False"):
+        MultiProcessPipe(model, [1, 1]).requires_grad_(pipe.final_stage)(x[0])
+
+
+def changes_are_followed_or_refused():
+    class Own(MultiProcessPipe):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self._route = self._ties = self._processes = self._device = self._start_pipeline = "the subclass's"
+
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.randn(6, 4)
+    plain, pipe = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), Own(model, [1, 1])
+    backward(pipe, x)
+    pipe.partition[0] = copy.deepcopy(plain[RANK % 2])
+    gradients_match(pipe, plain, x)
+    names = "partition", "partitions", "pipeline", "group", "balance", "final_stage", "create_pipeline", "lock"
+    for kind, name in itertools.product((MultiProcessPipe, AsyncPipe), names):
+        setattr(pipe := kind(model, [1, 1]), name, nn.Sequential())
+        with pytest.raises(ValueError, match=rf"replaced MultiProcessPipe\.{name},"):
+            pipe(x)
+    (pipe := AsyncPipe(model, [1, 1])).partitions[0] = nn.Sequential()
+    with pytest.raises(ValueError, match=r"MultiProcessPipe\.partitions.*stagewise\.Pipeline"):
+        pipe(x)
+    (pipe := AMPnetPipe(module=model, balance=[1, 1])).pipeline.checkpoint_stop = 0
+    with pytest.raises(ValueError, match=r"checkpoint_stop.*stagewise\.Pipeline"):
+        pipe.interleave([], None, None, None)
+    with pytest.raises(ValueError, match=r"instantiate_partition.*stagewise\.Pipeline"):
+        type("Own", (AsyncPipe,), {"instantiate_partition": print})(model, [1, 1])
+
+
 def shards_are_neighbours():
     model_parallel.destroy_model_parallel()
     model_parallel.initialize_model_parallel(2, 2)
@@ -270,6 +372,7 @@ if __name__ == "__main__":
     one_chunk_is_exact()
     reused_layers()
     skips_and_ties()
+    ties_between_later_stages()
     lazy_layers_and_tuples()
     replicas_in_ddp()
     checkpoint_modes()
@@ -277,6 +380,10 @@ if __name__ == "__main__":
     deferred_batch_norm()
     autocast_and_a_scaler()
     failures()
+    set_random_seed(0)
+    stages_with_their_own_settings()
+    a_tied_weight_is_one_weight()
+    changes_are_followed_or_refused()
     shards_are_neighbours()
     dist.barrier()
     print("all alike")

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 import stagewise as sw
 from stagewise.compat.colossalai import worker
-from stagewise.compat.colossalai.ties import TiedWeights
-from stagewise.compat.pipelining.microbatch import leaves, map_leaves
+from stagewise.compat.nested import leaves, map_leaves
 
 
 class _Engine(nn.Module):
@@ -60,7 +59,6 @@ class _Engine(nn.Module):
             seed=torch.initial_seed(),
             survey=False,
         )
-        self._ties = TiedWeights(self._pipeline)
 
     def forward_backward(self, batch: Any, labels: Any = None, forward_only: bool = False) -> list[tuple[Any, ...]]:
         """Run a batch, and end with an optimizer step if it trains and `initialize_optimizer` has been called.
@@ -76,8 +74,7 @@ class _Engine(nn.Module):
         if forward_only:
             self._pipeline.eval_step(inputs, targets)
         else:
-            with self._ties.summing_gradients():
-                self._pipeline.forward_backward(inputs, targets)
+            self._pipeline.forward_backward(inputs, targets)
             if self._has_optimizer:
                 self.step()
         results = self._pipeline.on_ranks(worker.take_results)[-1]
@@ -107,7 +104,10 @@ class _Engine(nn.Module):
 
     def _fetch_tensors(self, gradients: bool) -> dict[int, list[Tensor]]:
         by_rank = self._pipeline.on_ranks(functools.partial(worker.copy_tensors, gradients))
-        return {stage: by_rank[stage % self.stage_num][stage] for stage in range(self._get_actual_stage_num())}
+        stages = [by_rank[stage % self.stage_num][stage] for stage in range(self._get_actual_stage_num())]
+        # Only one worker has a tied weight's gradient.
+        tied = {key: tensor for entries in stages for key, tensor in entries if key is not None and tensor is not None}
+        return {stage: [tied.get(key, tensor) for key, tensor in entries] for stage, entries in enumerate(stages)}
 
 
 class OneFOneBPipelineEngine(_Engine):
@@ -143,7 +143,7 @@ def _chain(recipe: worker.Recipe) -> sw.Graph:
     value = graph.input()
     target = graph.input()
     for stage in range(recipe.stages):
-        layer = sw.Lazy(functools.partial(worker.Partition, recipe, stage))
+        layer = sw.Lazy(functools.partial(worker.Partition, recipe, stage), ties=worker.Partition.ties)
         value = graph.add(layer, value, target if stage == recipe.stages - 1 else None)
     return graph
 

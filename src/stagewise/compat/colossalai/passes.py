@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from torch import fx, nn
 
 import stagewise as sw
+from stagewise.compat.nested import leaves
 from stagewise.compat.pipelining import partition
-from stagewise.compat.pipelining.microbatch import leaves
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class Topology(NamedTuple):
 
     routes: list[partition.Route]
     """The values that each partition receives and passes on."""
-    ties: list[list[partition.Place]]
+    ties: list[partition.Tie]
     """The places of each parameter that several partitions use."""
     defaults: dict[str, Any]
     """The default values of the model's inputs."""

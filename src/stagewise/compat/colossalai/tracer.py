@@ -16,7 +16,7 @@ from torch import Tensor, fx, nn
 from torch.fx.proxy import Attribute, TraceError
 
 import stagewise as sw
-from stagewise.compat.pipelining.microbatch import leaves, map_leaves
+from stagewise.compat.nested import leaves, map_leaves
 from stagewise.compat.pipelining.tracing import is_cache
 
 logger = logging.getLogger(__name__)

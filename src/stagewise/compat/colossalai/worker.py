@@ -1,6 +1,6 @@
 """The code that runs in the workers: a partition, and the functions that the engine passes to `on_ranks`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 import stagewise as sw
 from stagewise.compat.colossalai.passes import Topology, topology_of
-from stagewise.compat.pipelining.microbatch import leaves, map_leaves
-from stagewise.compat.pipelining.resident import Resident, weighted
+from stagewise.compat.nested import leaves, map_leaves
+from stagewise.compat.pipelining.partition import tied_parameters
+from stagewise.compat.resident import Resident, weighted
 
 Call = tuple[Any, dict[str, Any]]
 
@@ -44,6 +45,10 @@ class Partition(Resident):
         """On the last stage, each microbatch's outputs, or its loss and metric."""
         self.optimizer: torch.optim.Optimizer | None = None
         """The whole rank's optimizer, which only its first partition holds."""
+
+    def ties(self) -> dict[Hashable, nn.Parameter]:
+        """Each worker builds its partition from a model of its own, so only the topology knows what is tied."""
+        return tied_parameters(self.topology.ties if self.topology else (), self.stage, self.module)
 
     def forward(self, received: Any, target: tuple[int, int, Any] | None = None) -> Any:
         """Run one microbatch. Only the last stage gets `target`: the microbatch's index, the count and the labels."""
@@ -103,12 +108,13 @@ def take_results(partitions: Partitions, _: Any) -> list[list[Any]]:
     return results
 
 
-def copy_tensors(gradients: bool, partitions: Partitions, _: Any) -> dict[int, list[Any]]:
-    """Return CPU copies of this rank's parameters, or of their gradients, by stage."""
-    return {
-        partition.stage: [_cpu_copy(p.grad if gradients else p) for p in partition.module.parameters()]
-        for partition in partitions.values()
-    }
+def copy_tensors(gradients: bool, partitions: Partitions, _: Any) -> dict[int, list[tuple[Hashable, Any]]]:
+    """Return CPU copies of this rank's parameters, or of their gradients, by stage. Each has its tie's key, or None."""
+    copies = {}
+    for partition in partitions.values():
+        keys = {parameter: key for key, parameter in partition.ties().items()}
+        copies[partition.stage] = [(keys.get(p), _cpu_copy(p.grad if gradients else p)) for p in partition.parameters()]
+    return copies
 
 
 def make_optimizer(

@@ -10,6 +10,9 @@ from torch import Tensor, nn
 
 import stagewise as sw
 
+MODES = "never", "except_last", "always"
+"""These are the values of `checkpoint`, from the least recomputation to the most."""
+
 _phase = ContextVar("stagewise.fairscale.phase", default="")
 
 
@@ -25,7 +28,7 @@ def is_recomputing() -> bool:
 
 def checked_mode(checkpoint: str) -> str:
     """Return the `checkpoint` argument as a string, or raise `sw.ConfigError` if it names no mode."""
-    if str(checkpoint) not in ("always", "except_last", "never"):
+    if str(checkpoint) not in MODES:
         raise sw.ConfigError(f"checkpoint is not one of 'always', 'except_last', or 'never', but {checkpoint!r}.")
     return str(checkpoint)
 

@@ -1,12 +1,13 @@
 """Cut and join batches as FairScale does. A batch is a tensor or a tuple of tensors, and its rows are dimension 0."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import stagewise as sw
+from stagewise.compat.nested import map_tensors
 
 Value = Tensor | tuple[Any, ...]
 
@@ -20,18 +21,10 @@ def tensors_of(value: Any) -> list[Tensor]:
     return [value]
 
 
-def mapped(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """Apply `function` to each tensor in `value`. Named tuples keep their type, and other items pass unchanged."""
-    if isinstance(value, tuple):
-        items = [mapped(function, item) for item in value]
-        return getattr(value, "_make", tuple)(items)
-    return function(value) if isinstance(value, Tensor) else value
-
-
 def filled(value: Value, tensors: Sequence[Any]) -> Any:
     """Return a value with the structure of `value` that holds `tensors` instead. This undoes `tensors_of`."""
     remaining = iter(tensors)
-    return mapped(lambda _: next(remaining), value)
+    return map_tensors(lambda _: next(remaining), value)
 
 
 def scatter(value: Value, chunks: int) -> list[Any]:

@@ -1,6 +1,5 @@
 """Cut arguments into microbatches, and join the outputs."""
 
-import copy
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 import stagewise as sw
+from stagewise.compat.nested import items_of, map_leaves, rebuilt
 
 
 @dataclass(frozen=True)
@@ -66,9 +66,9 @@ def split_value(value: Any, count: int, spec: Any = _ROWS) -> list[Any]:
 
     `spec` is one spec for all tensors, or a container like `value`. Scalars and other objects go to every microbatch.
     """
-    if items := _items(value):
+    if items := items_of(value):
         columns = [split_value(item, count, _spec_of(spec, key)) for key, item in items.items()]
-        return [_rebuilt(value, parts) for parts in zip(*columns, strict=True)]
+        return [rebuilt(value, parts) for parts in zip(*columns, strict=True)]
     if type(value).__name__ == "BlockMask" and value.shape[0] > 1:
         raise sw.ConfigError("A BlockMask with several rows cannot be cut. Make each microbatch's inside the stage.")
     if not (isinstance(value, Tensor) and value.ndim and isinstance(spec, TensorChunkSpec)):
@@ -81,32 +81,11 @@ def split_value(value: Any, count: int, spec: Any = _ROWS) -> list[Any]:
     return list(value.tensor_split(count, spec.split_dim))
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """Apply `function` to each leaf of nested dicts, lists and tuples, and keep the containers' types."""
-    items = _items(value)
-    if items is None:
-        return function(value)
-    return _rebuilt(value, [map_leaves(function, item) for item in items.values()])
-
-
-def leaves(value: Any) -> list[Any]:
-    """Return the leaves of nested dicts, lists and tuples, in order."""
-    items = _items(value)
-    if items is None:
-        return [value]
-    return [leaf for item in items.values() for leaf in leaves(item)]
-
-
-def detached(value: Any) -> Any:
-    """Return `value` with every tensor in it detached."""
-    return map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, value)
-
-
 def _merge(parts: list[Any], spec: Any) -> Any:
     first = parts[0]
-    items = _items(first)
+    items = items_of(first)
     if items is not None:
-        return _rebuilt(first, [_merge([part[key] for part in parts], _spec_of(spec, key)) for key in items])
+        return rebuilt(first, [_merge([part[key] for part in parts], _spec_of(spec, key)) for key in items])
     if isinstance(spec, _CustomReducer):
         return functools.reduce(spec.reduce_fn, parts, spec.init_value)
     if not isinstance(first, Tensor):
@@ -122,24 +101,5 @@ def _merge(parts: list[Any], spec: Any) -> Any:
 
 def _spec_of(spec: Any, key: Any) -> Any:
     """Return the spec for one item of a container. An item that a container of specs leaves out is cut by rows."""
-    specs = _items(spec)
+    specs = items_of(spec)
     return spec if specs is None else specs.get(key, _ROWS)
-
-
-def _items(value: Any) -> dict[Any, Any] | None:
-    """Return a container's items by key or index, or None if `value` is a leaf."""
-    if isinstance(value, dict):
-        return dict(value.items())
-    if isinstance(value, tuple | list) and not isinstance(value, torch.Size):
-        return dict(enumerate(value))
-    return None
-
-
-def _rebuilt(like: Any, items: Sequence[Any]) -> Any:
-    """Return a container with the type and keys of `like` that holds `items`."""
-    if not isinstance(like, dict):
-        return type(like)(*items) if hasattr(like, "_fields") else type(like)(items)
-    result = copy.copy(like)
-    for key, item in zip(like, items, strict=True):
-        result[key] = item
-    return result

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +49,10 @@ class Place(NamedTuple):
 
     stage: int
     name: str
+
+
+Tie = list[Place]
+"""This lists the places of a parameter that several stages use."""
 
 
 def is_cut(node: fx.Node) -> bool:
@@ -112,13 +116,19 @@ def split(
     return fx.GraphModule(modules, top), routes
 
 
-def ties(top: nn.Module) -> list[list[Place]]:
+def ties(top: nn.Module) -> list[Tie]:
     """Return the places of each parameter that several stages use. `top` is a module that `split` returned."""
     places: dict[int, list[Place]] = {}
     for stage, module in enumerate(top.children()):
         for name, parameter in module.named_parameters(remove_duplicate=False):
             places.setdefault(id(parameter), []).append(Place(stage, name))
     return [tie for tie in places.values() if tie[0].stage != tie[-1].stage]
+
+
+def tied_parameters(ties: Sequence[Tie], stage: int, module: nn.Module) -> dict[Hashable, nn.Parameter]:
+    """Return the copies of tied parameters that a stage's module has, each under its tie's index."""
+    names = {index: place.name for index, tie in enumerate(ties) for place in tie if place.stage == stage}
+    return {index: operator.attrgetter(name)(module) for index, name in names.items()}
 
 
 def _stage_module(

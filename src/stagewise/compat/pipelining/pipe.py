@@ -24,13 +24,15 @@ class Pipe(nn.Module):
         self.split_gm = split_gm
         self.num_stages = len(routes)
         modules = dict(enumerate(split_gm.children()))
-        self._info = PipeInfo(routes, inputs, [ties.replicate(places, modules) for places in partition.ties(split_gm)])
-        self.replicated_params = [{f"submod_{stage}": name for stage, name in tie.places} for tie in self._info.ties]
+        self._info = PipeInfo(routes, inputs, partition.ties(split_gm))
+        for tie in self._info.ties:
+            ties.replicate(tie, modules)
+        self.replicated_params = [{f"submod_{stage}": name for stage, name in tie} for tie in self._info.ties]
 
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Run all stages in this process. The result is a flat tuple, even of one output."""
         values = self._info.inputs.bind(args, kwargs)
-        with ties.LocalTies(self._info.ties, dict(enumerate(self.split_gm.children()))).retied():
+        with ties.LocalCopies(self._info.ties, dict(enumerate(self.split_gm.children()))).retied():
             return self.split_gm(*[values.get(name) for name in self._info.routes[0].arrives])
 
     def get_stage_module(self, stage_idx: int) -> nn.Module:

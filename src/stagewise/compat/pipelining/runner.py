@@ -7,8 +7,7 @@ The pipeline's batch only says how many microbatches there are.
 import contextlib
 import copy
 import functools
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,10 +18,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 import stagewise as sw
 from stagewise.compat.ambient import Autocast
+from stagewise.compat.nested import map_tensors
 from stagewise.compat.pipelining import ties, wrappers
-from stagewise.compat.pipelining.microbatch import detached, split_value
-from stagewise.compat.pipelining.resident import Resident, weighted
+from stagewise.compat.pipelining.microbatch import split_value
+from stagewise.compat.pipelining.partition import tied_parameters
 from stagewise.compat.pipelining.stage import Stage
+from stagewise.compat.resident import Resident, lazy, weighted
 
 
 @dataclass
@@ -51,10 +52,10 @@ class Step:
     def finish(self, microbatch: int, output: Any) -> Tensor:
         """Record the last stage's output and loss. Return the loss for the backward, or zero in an evaluation."""
         if self.keeps_outputs:
-            self.outputs.append(detached(output))
+            self.outputs.append(map_tensors(Tensor.detach, output))
         if self.loss_fn is not None:
             loss = self.loss_fn(output, self.targets[microbatch])
-            self.losses.append(detached(loss))
+            self.losses.append(map_tensors(Tensor.detach, loss))
             if self.training:
                 return weighted(loss, self.count if self.sums_gradients else 1)
         return torch.zeros(())
@@ -68,6 +69,9 @@ class _StageLayer(Resident):
         # A copy without `runners` avoids a reference cycle, so that dropping the stage closes the pipeline at once.
         self._stage = copy.copy(stage)
         self._stage.runners = {}
+
+    def ties(self) -> dict[Hashable, nn.Parameter]:
+        return tied_parameters(self._stage.ties, self._stage.stage_index, self.module)
 
     @contextlib.contextmanager
     def running(self, step: Step, autocast: Autocast) -> Iterator[None]:
@@ -97,17 +101,15 @@ class Runner:
     def __init__(self, stages: Sequence[Stage], schedule: sw.Schedule) -> None:
         first = stages[0]
         self._layers = {stage.stage_index: _StageLayer(stage) for stage in stages}
+        self._has_ties = bool(first.ties)
         self._ddp_wrappers = [stage.submod for stage in stages if isinstance(stage.submod, DistributedDataParallel)]
-        self._ties = ties.LocalTies(first.ties, {index: layer.module for index, layer in self._layers.items()})
+        self._ties = ties.LocalCopies(first.ties, {index: layer.module for index, layer in self._layers.items()})
         for index, layer in self._layers.items():
             if any(parameter.is_meta for parameter in layer.parameters()):
                 raise sw.ConfigError(f"Stage {index} is on the meta device. Give it weights before the first step.")
-        # The pipeline treats whatever a lazy layer's factory refers to as common to all processes. That is right for
-        # the tied parameters, so the factory holds them. It is wrong for the layers, so a weak reference hides those.
-        factory = functools.partial(_local_layer, weakref.ref(self), self._ties.parameters)
         with self._ties.retied():
             self._pipeline = sw.Pipeline(
-                [sw.Lazy(functools.partial(factory, index)) for index in range(first.num_stages)],
+                [lazy(self._layers.get(index)) for index in range(first.num_stages)],
                 split=[1] * first.num_stages,
                 schedule=schedule,
                 recompute="never",
@@ -128,7 +130,7 @@ class Runner:
         with autocast.lifted(), self._ties.retied(), contextlib.ExitStack() as stack:
             for layer in self._layers.values():
                 stack.enter_context(layer.running(step, autocast))
-            if has_trained and self._ties.parameters:
+            if has_trained and self._has_ties:
                 # Each process clips and updates by itself, so the copies of a tied weight may have drifted apart.
                 # Any `on_ranks` call gives them the first holder's value.
                 self._pipeline.on_ranks(lambda *_: None)
@@ -141,8 +143,3 @@ class Runner:
         for wrapper in self._ddp_wrappers:
             if step.training and wrapper.require_backward_grad_sync:
                 wrappers.average_gradients(wrapper)
-
-
-def _local_layer(runner: Callable[[], Any], tied: list[nn.Parameter], index: int) -> nn.Module:
-    """Return the runner's layer for a stage. `tied` is unused, and only shows the tied parameters to the pipeline."""
-    return runner()._layers[index]

@@ -9,8 +9,7 @@ from torch import fx, nn
 
 import stagewise as sw
 from stagewise.compat.pipelining.inputs import Inputs
-from stagewise.compat.pipelining.partition import Route
-from stagewise.compat.pipelining.ties import Tie
+from stagewise.compat.pipelining.partition import Route, Tie
 
 
 class Stage:

@@ -1,7 +1,7 @@
 """Handle tied parameters, which several traced stages use.
 
 Each stage has a separate copy, so that a program with one optimizer for each stage does not update a tensor twice.
-While a step runs, the pipeline sees one parameter in all those places, and so gives each the sum of the gradients.
+The pipeline ties the copies of different processes. Those of one process are one parameter only while a step runs.
 """
 
 import contextlib
@@ -11,47 +11,33 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 import stagewise as sw
-from stagewise.compat.pipelining.partition import Place
+from stagewise.compat.pipelining.partition import Place, Tie
 
 Modules = Mapping[int, nn.Module]
 """This maps a stage's index to its module."""
 
 
-class Tie(NamedTuple):
-    """Describes a tied parameter without keeping its data alive."""
-
-    places: list[Place]
-    shape: torch.Size
-    dtype: torch.dtype
-
-
-def replicate(places: list[Place], modules: Modules) -> Tie:
-    """Give each stage but the first a separate copy of the parameter that is at `places`."""
-    parameter = _get(modules, places[0])
-    copies = {stage: copy.deepcopy(parameter) for stage, _ in places if stage != places[0].stage}
-    for place in places:
+def replicate(tie: Tie, modules: Modules) -> None:
+    """Give each stage but the first a separate copy of a tied parameter."""
+    parameter = _get(modules, tie[0])
+    copies = {stage: copy.deepcopy(parameter) for stage, _ in tie if stage != tie[0].stage}
+    for place in tie:
         _set(modules, place, copies.get(place.stage, parameter))
-    return Tie(places, parameter.shape, parameter.dtype)
 
 
-class LocalTies:
-    """Manages the copies of the tied parameters in this process's stages."""
+class LocalCopies:
+    """Manages the tied parameters of which this process has several copies, since it has several stages."""
 
     def __init__(self, ties: Sequence[Tie], modules: Modules) -> None:
         self._modules = modules
-        self.parameters: list[nn.Parameter] = []
-        """This has each tie's first local copy, or a placeholder of its shape if no local stage uses it."""
         self._later_copies: list[tuple[Place, nn.Parameter, nn.Parameter]] = []
         """Each entry is a place, the copy that belongs there, and the first local copy of the same tie."""
         for tie in ties:
-            local = {place: _get(modules, place) for place in tie.places if place.stage in modules}
-            placeholder = nn.Parameter(torch.empty((), dtype=tie.dtype).expand(tie.shape), requires_grad=False)
-            first = next(iter(local.values()), placeholder)
-            self.parameters.append(first)
+            local = {place: _get(modules, place) for place in tie if place.stage in modules}
+            first: Any = next(iter(local.values()), None)
             self._later_copies += [(place, later, first) for place, later in local.items() if later is not first]
 
     @contextlib.contextmanager

@@ -12,9 +12,9 @@ from torch import Tensor, fx, nn
 from torch.utils.hooks import RemovableHandle
 
 import stagewise as sw
+from stagewise.compat.nested import leaves, map_tensors
 from stagewise.compat.pipelining import partition
 from stagewise.compat.pipelining.inputs import Inputs
-from stagewise.compat.pipelining.microbatch import leaves, map_leaves
 from stagewise.compat.pipelining.pipe import Pipe
 
 logger = logging.getLogger(__name__)
@@ -126,7 +126,7 @@ def is_cache(value: Any) -> bool:
 
 def _export(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.export.ExportedProgram:
     # Export would treat a tensor that is passed twice, as in `labels=input_ids`, as one input. Views keep them apart.
-    args, kwargs = map_leaves(lambda leaf: leaf.view_as(leaf) if isinstance(leaf, Tensor) else leaf, (args, kwargs))
+    args, kwargs = map_tensors(lambda tensor: tensor.view_as(tensor), (args, kwargs))
     try:
         return torch.export.export(model, args, kwargs)
     except Exception as error:

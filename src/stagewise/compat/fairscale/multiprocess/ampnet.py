@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 import stagewise as sw
-from stagewise.compat.fairscale.chunks import checked_count, mapped, tensors_of
+from stagewise.compat.fairscale.chunks import checked_count, tensors_of
 from stagewise.compat.fairscale.multiprocess.calls import CallerContext
 from stagewise.compat.fairscale.multiprocess.nodes import Skips, run_layers
-from stagewise.compat.fairscale.multiprocess.pipes import AsyncPipe
+from stagewise.compat.fairscale.multiprocess.pipes import AsyncPipe, check_unchanged, device_of
+from stagewise.compat.nested import map_tensors
 
 
 class AMPnetPipe(AsyncPipe):
@@ -19,7 +20,6 @@ class AMPnetPipe(AsyncPipe):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._epochs = 0
 
     def interleave(
         self,
@@ -38,18 +38,19 @@ class AMPnetPipe(AsyncPipe):
         `transform_target`, `transform_output_before_loss`, `log_loss` and `check_and_save_weights`.
         """
         interval = self.chunks if weight_prediction else checked_count(min_update_interval, "min_update_interval")
-        if self._ties.count or len(self._route) > len(self.balance):
+        check_unchanged(self)
+        if self.pipeline is None:
+            return
+        if self.pipeline.shares_weights:
             raise sw.ConfigError(
                 "interleave cannot train reused layers or tied stages. Call the pipe, as an AsyncPipe."
             )
-        if self.pipeline is None:
-            return
-        self._epochs += 1
-        epoch = _Epoch(self, self._device(()), criterion, optimizer, transform_logger_object, weight_prediction)
+        device = device_of(self, ())
+        epoch = _Epoch(self, device, criterion, optimizer, transform_logger_object, weight_prediction)
         update = functools.partial(epoch.update, interval)
-        with self._start_pipeline(
+        with self.pipeline.start(
             epoch.visit,
-            serial=-self._epochs,  # The pipelines that `forward` starts count upwards from 0.
+            device,
             microbatches=1,
             schedule="ampnet",
             update_every=interval,
@@ -139,7 +140,7 @@ class _Epoch:
         return torch.func.functional_call(module, weights, (value,))
 
     def _loss(self, microbatch: int, output: Any) -> Tensor:
-        target = mapped(lambda tensor: tensor.to(self._device), self._targets.pop(microbatch))
+        target = map_tensors(lambda tensor: tensor.to(self._device), self._targets.pop(microbatch))
         loss = self._criterion(self._hooks.transform_output_before_loss(output), target)
         self._losses[microbatch] = loss.detach()
         # The pipeline would scale the backward to average the gradients of an update, but FairScale sums them.

@@ -33,16 +33,16 @@ class DeferredBatchNorm(nn.BatchNorm1d):
     ) -> None:
         super().__init__(num_features, eps, momentum, affine)
         self.chunks = chunks
-        self._calls = 0
-        self._values_per_feature = 0
+        self.tracked = 0
+        self.counter = 0
         for name in ("sum", "sum_squares"):
             self.register_buffer(name, torch.zeros(num_features))
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.training:
             return F.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
-        if not is_recomputing():
-            self._accumulate(input.detach().to(self.sum.dtype))
+        if not is_recomputing() and self._track(input):
+            self._commit()
         return F.batch_norm(input, None, None, self.weight, self.bias, training=True, momentum=0.0, eps=self.eps)
 
     @classmethod
@@ -59,22 +59,24 @@ class DeferredBatchNorm(nn.BatchNorm1d):
             setattr(deferred, name, getattr(module, name))
         return deferred.train(module.training)
 
-    def _accumulate(self, input: Tensor) -> None:
+    def _track(self, input: Tensor) -> bool:
+        """Add a microbatch to the sums, and return whether it ends a batch. `counter` counts each feature's values."""
+        input = input.detach().to(self.sum.dtype)
         reduced_dims = [0, *range(2, input.ndim)]
         self.sum.add_(input.sum(reduced_dims))
         self.sum_squares.add_(input.square().sum(reduced_dims))
-        self._calls += 1
-        self._values_per_feature += input.numel() // self.num_features
-        if self._calls == self.chunks:
-            self._update_running_stats()
+        self.tracked += 1
+        self.counter += input.numel() // self.num_features
+        return self.tracked == self.chunks
 
-    def _update_running_stats(self) -> None:
+    def _commit(self) -> None:
+        """Update the running statistics from the sums, and clear those."""
         self.num_batches_tracked.add_(1)
         weight = 1 / float(self.num_batches_tracked) if self.momentum is None else self.momentum
-        mean = self.sum / self._values_per_feature
+        mean = self.sum / self.counter
         self.running_mean.lerp_(mean, weight)
-        self.running_var.lerp_(self.sum_squares / self._values_per_feature - mean.square(), weight)
+        self.running_var.lerp_(self.sum_squares / self.counter - mean.square(), weight)
         self.sum.zero_()
         self.sum_squares.zero_()
-        self._calls = 0
-        self._values_per_feature = 0
+        self.tracked = 0
+        self.counter = 0

@@ -12,10 +12,10 @@ import stagewise as sw
 from stagewise import private
 from stagewise.compat.ambient import Autocast
 from stagewise.compat.fairscale.checkpointing import Checkpoint, recomputes
-from stagewise.compat.fairscale.chunks import Value, filled, gather, mapped, scatter, tensors_of
+from stagewise.compat.fairscale.chunks import Value, filled, gather, scatter, tensors_of
 from stagewise.compat.fairscale.multiprocess.layout import Partition
 from stagewise.compat.fairscale.multiprocess.nodes import Skips, run_layers
-from stagewise.compat.fairscale.multiprocess.ties import Ties
+from stagewise.compat.nested import map_tensors
 from stagewise.compat.pipelining.wrappers import average_gradients
 
 _current: ContextVar["Call"] = ContextVar("stagewise.fairscale.call")
@@ -67,35 +67,32 @@ class Call:
     gradient flow back into its arguments, and FairScale does.
     """
 
-    def __init__(
-        self, route: list[Partition], ties: Ties, device: torch.device, checkpoint: str, grad_enabled: bool
-    ) -> None:
+    def __init__(self, route: list[Partition], device: torch.device, checkpoint: str, grad_enabled: bool) -> None:
         self._route = route
-        self._ties = ties
         self._device = device
         self._checkpoint_mode = checkpoint
         self._caller = CallerContext(grad_enabled)
         self._checkpoints: dict[tuple[int, int], Checkpoint] = {}
         self._step: Any = None
+        self._count = 0
+        self._microbatches: list[Value] = []
+        self._inputs: list[Tensor] = []
+        self._leaves: list[Tensor] = []
         ddp = private.running_ddp()
         self._syncing_ddp = ddp if ddp and ddp.require_backward_grad_sync else None
 
     def forward(self, pipeline: sw.Pipeline, input: Value, chunks: int) -> int:
         """Run this process's forwards, and return the number of microbatches."""
-        leaves = mapped(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), input)
-        self._microbatches = scatter(leaves, chunks)
-        count = len(self._microbatches)
-        self._inputs: list[Tensor] = []
-        self._leaves: list[Tensor] = []
         args: tuple[Any, ...] = ()
         if self._route[0].module is not None:  # This process has the first stage.
+            leaves = map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), input)
+            self._microbatches = scatter(leaves, chunks)
             self._inputs = tensors_of(input)
             self._leaves = tensors_of(leaves)
-            args = sw.Microbatches(range(count)), count
+            args = sw.Microbatches(range(len(self._microbatches))), len(self._microbatches)
         with self._running():
             self._step = pipeline.forward(*args)
-        self._pipeline = pipeline
-        return count
+        return self._count
 
     def output(self) -> Value:
         """Return the whole batch's output, on the final stage. A backward through it continues through all stages."""
@@ -114,9 +111,9 @@ class Call:
         if step is None:
             raise RuntimeError("Each output of a pipe allows one backward. Add the losses up, or call the pipe again.")
         self._step = None
-        with self._running(), self._ties.summing_gradients(self._pipeline):
+        with self._running():
             step.backward()
-        if self._syncing_ddp and len(self._microbatches) > 1:
+        if self._syncing_ddp and self._count > 1:
             # DDP expects one backward for each forward, so it has all-reduced only one microbatch's gradients.
             average_gradients(self._syncing_ddp)
         gradients = [leaf.grad for leaf in self._leaves]
@@ -132,10 +129,11 @@ class Call:
         """Run one microbatch through the partition at `position` of the route. `graph_of` describes the arguments."""
         module = self._route[position].module
         assert module is not None
+        self._count = count
         with self._caller.around_layers(), self._checkpoint_phase(module, position, microbatch, count):
             if position == 0:
                 # Microbatches are views of one tensor, and may be run twice, so a layer must not change them.
-                value = mapped(Tensor.clone, self._microbatches[microbatch])
+                value = map_tensors(Tensor.clone, self._microbatches[microbatch])
             return run_layers(module, skips, value, popped, self._device)
 
     def _checkpoint_phase(

@@ -11,7 +11,7 @@ layers may repeat a layer, which then becomes a partition by itself and appears 
 
 import itertools
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,9 +43,11 @@ class Partition:
     """These skip connections come from earlier partitions."""
     stashes: list[Key] = field(default_factory=list)
     """These skip connections go to later partitions."""
+    ties: dict[Hashable, nn.Parameter] = field(default_factory=dict)
+    """Other partitions use these parameters too. Each is listed under the name that it has in the first of them."""
 
     def __post_init__(self) -> None:
-        modules = [module for layer in self.built_layers() for module in layer.modules()]
+        modules = [module for layer in self.built_layers().values() for module in layer.modules()]
         for module in modules:
             if not isinstance(module, Skippable):
                 continue
@@ -66,9 +68,9 @@ class Partition:
         self.module = nn.Sequential(OrderedDict(layers))
         return self.module
 
-    def built_layers(self) -> list[nn.Module]:
+    def built_layers(self) -> dict[str, nn.Module]:
         """Return the layers that are not lazy, and that every process can therefore inspect."""
-        return [layer for layer in self.layers.values() if isinstance(layer, nn.Module)]
+        return {name: layer for name, layer in self.layers.items() if isinstance(layer, nn.Module)}
 
 
 def route_of(module: Any, balance: list[int], reuse: bool) -> list[Partition]:
@@ -100,6 +102,7 @@ def route_of(module: Any, balance: list[int], reuse: bool) -> list[Partition]:
     if route and route[-1].rank != len(balance) - 1:
         # The model ends in a reused layer on an earlier rank. An empty partition brings the output to the last rank.
         route.append(Partition(len(balance) - 1))
+    _note_ties(route)
     return route
 
 
@@ -108,6 +111,18 @@ def checked_balance(balance: Iterable[int] | None) -> list[int]:
     if balance is None:
         raise _bad_balance("balance is required.")
     return list(balance)
+
+
+def _note_ties(route: list[Partition]) -> None:
+    names: dict[nn.Parameter, dict[Partition, str]] = {}
+    for partition in route:
+        for prefix, layer in partition.built_layers().items():
+            for name, parameter in layer.named_parameters(prefix):
+                names.setdefault(parameter, {}).setdefault(partition, name)
+    for parameter, by_partition in names.items():
+        if len(by_partition) > 1:
+            for partition in by_partition:
+                partition.ties[next(iter(by_partition.values()))] = parameter
 
 
 def _named_layers(module: Any) -> dict[str, Any]:

@@ -1,20 +1,24 @@
-"""Present a pipe's route to `sw.Pipeline` as an `sw.Graph` of plain functions, each of which is one stage.
+"""Present a pipe's route to `sw.Pipeline` as an `sw.Graph`, each of whose nodes is one stage.
 
 A FairScale program manages its layers itself: it moves them, sets their mode, hooks them and steps their optimizer, and
 they may call collectives. So the pipeline never sees the layers. They run under plain autograd, which also makes a
-single chunk equal the unsplit model bit for bit. The pipeline only schedules, transfers and recomputes.
+single chunk equal the unsplit model bit for bit. The pipeline schedules, transfers and recomputes. It sees
+only the parameters that several nodes use, so that it sums their gradients.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 import stagewise as sw
-from stagewise.compat.fairscale.chunks import mapped, tensors_of
+from stagewise.compat.fairscale.chunks import tensors_of
 from stagewise.compat.fairscale.multiprocess.layout import Partition
 from stagewise.compat.fairscale.multiprocess.skips import Key, use_skip_table
+from stagewise.compat.nested import map_tensors
+from stagewise.compat.resident import Resident, lazy
 
 
 class Skips(NamedTuple):
@@ -24,9 +28,26 @@ class Skips(NamedTuple):
     stashes: list[Key]
 
 
-def graph_of(route: list[Partition], visit: Callable[..., tuple[Any, ...]]) -> sw.Graph:
-    """Return a graph with one node for each entry of `route`. Its inputs are a microbatch's index and their count.
+class Node(Resident):
+    """Stands for one visit of a local partition, and holds those of its parameters that other visits use too."""
 
+    def __init__(self, partition: Partition, is_reused: bool, visit: Callable[..., tuple[Any, ...]]) -> None:
+        assert partition.module is not None
+        super().__init__(nn.ParameterList(partition.module.parameters() if is_reused else partition.ties.values()))
+        self._ties = partition.ties
+        self._visit = visit
+
+    def ties(self) -> dict[Hashable, nn.Parameter]:
+        return self._ties
+
+    def forward(self, *args: Any) -> tuple[Any, ...]:
+        return self._visit(*args)
+
+
+def graph_of(route: list[Partition], visit: Callable[..., tuple[Any, ...]]) -> tuple[sw.Graph, list[Node | None]]:
+    """Return a graph with one node for each entry of `route`, and those nodes, with None for another process's.
+
+    The graph's inputs are a microbatch's index and their count. The nodes must be kept until the pipeline has started.
     Each node calls `visit(position, skips, microbatch, count, value, *popped)`, which returns `(value, *stashed)`.
     `value` is the previous node's result, or None at the first node. `skips` has the keys of `popped` and `stashed`.
     """
@@ -34,15 +55,19 @@ def graph_of(route: list[Partition], visit: Callable[..., tuple[Any, ...]]) -> s
     microbatch = graph.input()
     count = graph.input()
     value = None
+    nodes: list[Node | None] = []
     in_flight: dict[Key, Any] = {}
     for position, partition in enumerate(route):
         skips = Skips([key for key in partition.pops if key in in_flight], partition.stashes)
         popped = [in_flight.pop(key) for key in skips.pops]
-        node = functools.partial(visit, position, skips)
-        value, *stashed = graph.add(node, microbatch, count, value, *popped, outputs=1 + len(skips.stashes))
+        node = None
+        if partition.module is not None:
+            node = Node(partition, route.count(partition) > 1, functools.partial(visit, position, skips))
+        nodes.append(node)
+        value, *stashed = graph.add(lazy(node), microbatch, count, value, *popped, outputs=1 + len(skips.stashes))
         in_flight.update(zip(skips.stashes, stashed, strict=True))
     graph.output(value)
-    return graph
+    return graph, nodes
 
 
 def schedule_of(route: list[Partition], chunks: int) -> sw.Schedule:
@@ -63,7 +88,7 @@ def run_layers(
     layers: Callable[[Any], Any], skips: Skips, value: Any, popped: tuple[Any, ...], device: torch.device
 ) -> tuple[Any, ...]:
     """Move a partition's inputs to `device` and run its layers. Return their result, followed by what they stashed."""
-    value, popped = mapped(lambda tensor: tensor.to(device), (value, popped))
+    value, popped = map_tensors(lambda tensor: tensor.to(device), (value, popped))
     skip_table = dict(zip(skips.pops, popped, strict=True))
     with use_skip_table(skip_table):
         value = layers(value)

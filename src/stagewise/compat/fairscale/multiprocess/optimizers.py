@@ -28,9 +28,9 @@ class _Optimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
         self.restore_weights()
-        for group, parameter in self._parameters():
+        for group, parameter in _parameters(self):
             if parameter.grad is not None:
-                self._update(parameter.data, parameter.grad.detach(), self.state[parameter], group)
+                self._stagewise_update(parameter.data, parameter.grad.detach(), self.state[parameter], group)
         return loss
 
     def restore_weights(self) -> None:
@@ -39,18 +39,7 @@ class _Optimizer(torch.optim.Optimizer):
             if "true_weight" in state:
                 parameter.data.copy_(state.pop("true_weight"))
 
-    def _predict(self, weight_of: Callable[[Tensor, dict[str, Any], ParamGroup], Tensor]) -> None:
-        """Set each parameter to `weight_of(true weight, state, group)`, and keep its true weight in the state."""
-        for group, parameter in self._parameters():
-            state = self.state[parameter]
-            if "true_weight" not in state:
-                state["true_weight"] = parameter.detach().clone()
-            parameter.data.copy_(weight_of(state["true_weight"], state, group))
-
-    def _parameters(self) -> Iterator[tuple[ParamGroup, Tensor]]:
-        return ((group, parameter) for group in self.param_groups for parameter in group["params"])
-
-    def _update(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: ParamGroup) -> None:
+    def _stagewise_update(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: ParamGroup) -> None:
         """Apply one step to `weight`, in place."""
         raise NotImplementedError
 
@@ -61,7 +50,7 @@ class MySGD(_Optimizer):
     def __init__(self, params: Any, lr: float) -> None:
         super().__init__(params, lr=lr)
 
-    def _update(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: ParamGroup) -> None:
+    def _stagewise_update(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: ParamGroup) -> None:
         weight.add_(gradient, alpha=-group["lr"])
 
 
@@ -78,9 +67,11 @@ class SpectrainSGDMomentum(_Optimizer):
         steps_ahead = model_index // 2
         if forward:
             steps_ahead += num_gpus - model_index - 1
-        self._predict(lambda weight, state, group: weight - group["lr"] * steps_ahead * state.get("momentum_buffer", 0))
+        _predict(
+            self, lambda weight, state, group: weight - group["lr"] * steps_ahead * state.get("momentum_buffer", 0)
+        )
 
-    def _update(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: ParamGroup) -> None:
+    def _stagewise_update(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: ParamGroup) -> None:
         average = _moment(state, "momentum_buffer", weight).lerp_(gradient, 1 - group["momentum"])
         weight.add_(average, alpha=-group["lr"])
 
@@ -124,9 +115,9 @@ class XpipeAdam(_Optimizer):
                 state[key] = weight - group["lr"] * steps_ahead * direction
             return state[key]
 
-        self._predict(predicted)
+        _predict(self, predicted)
 
-    def _update(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: ParamGroup) -> None:
+    def _stagewise_update(self, weight: Tensor, gradient: Tensor, state: dict[str, Any], group: ParamGroup) -> None:
         beta1, beta2 = group["betas"]
         step = state.get("step", 0) + 1
         state["step"] = step
@@ -137,6 +128,19 @@ class XpipeAdam(_Optimizer):
         step_size = group["lr"] * math.sqrt(1 - beta2**step) / (1 - beta1**step)
         weight.mul_(1 - group["lr"] * group["weight_decay"])
         weight.addcdiv_(exp_avg, exp_avg_sq.sqrt() + group["eps"], value=-step_size)
+
+
+def _predict(optimizer: _Optimizer, weight_of: Callable[[Tensor, dict[str, Any], ParamGroup], Tensor]) -> None:
+    """Set each parameter to `weight_of(true weight, state, group)`, and keep its true weight in the state."""
+    for group, parameter in _parameters(optimizer):
+        state = optimizer.state[parameter]
+        if "true_weight" not in state:
+            state["true_weight"] = parameter.detach().clone()
+        parameter.data.copy_(weight_of(state["true_weight"], state, group))
+
+
+def _parameters(optimizer: _Optimizer) -> Iterator[tuple[ParamGroup, Tensor]]:
+    return ((group, parameter) for group in optimizer.param_groups for parameter in group["params"])
 
 
 def _moment(state: dict[str, Any], name: str, weight: Tensor) -> Tensor:

@@ -12,9 +12,8 @@ The two styles differ in where an earlier stage runs its backward:
 
 import enum
 import itertools
-import logging
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -26,13 +25,12 @@ from stagewise.compat.fairscale.checkpointing import checked_mode
 from stagewise.compat.fairscale.chunks import Value, checked_count, tensors_of
 from stagewise.compat.fairscale.groups import get_pipeline_parallel_group
 from stagewise.compat.fairscale.multiprocess.batch_norm import DeferredBatchNorm
-from stagewise.compat.fairscale.multiprocess.calls import Call, visit_current_call
+from stagewise.compat.fairscale.multiprocess.calls import Call
+from stagewise.compat.fairscale.multiprocess.driver import Driver, Settings
 from stagewise.compat.fairscale.multiprocess.layout import checked_balance, route_of
-from stagewise.compat.fairscale.multiprocess.nodes import graph_of, schedule_of
-from stagewise.compat.fairscale.multiprocess.ties import Ties
-from stagewise.compat.fairscale.seeds import seed_of
+from stagewise.compat.overrides import Guard, OverrideError
 
-logger = logging.getLogger(__name__)
+_LAYERS = "Replace layers within pipe.partition, or choose the cuts with stagewise.Pipeline(model, split=...)."
 
 
 class PipelineStyle(enum.Enum):
@@ -80,7 +78,7 @@ class MultiProcessPipe(nn.Module):
         self.loss_fn = loss_fn
         self.pipelined_backward = pipelined_backward
         self.retain_graph = retain_graph
-        self._route = route_of(module, self.balance, reuse=style is self.AsyncSchedule)
+        route = route_of(module, self.balance, reuse=style is self.AsyncSchedule)
         self.group = get_pipeline_parallel_group() if group is None else group
         rank = self.group.rank()
         stages = len(self.balance)
@@ -89,22 +87,15 @@ class MultiProcessPipe(nn.Module):
         if rank >= stages:
             warnings.warn(f"More ranks than partitions, so rank {rank} has no layers.", stacklevel=2)
         self.final_stage = rank == stages - 1
-        self._processes = dist.get_process_group_ranks(self.group)[:stages]
-        local = [partition for partition in dict.fromkeys(self._route) if partition.rank == rank]
+        local = [partition for partition in dict.fromkeys(route) if partition.rank == rank]
         self.partitions = [partition.build(may_skip=isinstance(module, nn.Sequential)) for partition in local]
         for index, layers in enumerate(self.partitions):
             if deferred_batch_norm:
                 DeferredBatchNorm.convert_deferred_batch_norm(layers, self.chunks)
             self.add_module(str(index), layers)
-        self._ties = Ties(self._route, rank)
-        for partition in self._route:
-            partition.layers.clear()  # Otherwise the other stages' layers would stay in memory.
         self.register_load_state_dict_pre_hook(_drop_duplicate_keys)
-        self.pipeline: dict[tuple[str, int], sw.Pipeline] | None = {} if local else None
-        """This holds a pipeline for each checkpoint mode and number of chunks, and is None on a rank without layers.
-
-        Each pipeline starts at its first use, since a program moves the layers to their device after construction.
-        """
+        self.pipeline = Driver(route, dist.get_process_group_ranks(self.group)[:stages]) if local else None
+        _GUARD.fix(self)
 
     @property
     def partition(self) -> nn.Sequential | None:
@@ -126,27 +117,21 @@ class MultiProcessPipe(nn.Module):
         The final stage returns the output, and an earlier stage returns a list to pass to `back_helper`.
         A rank without layers returns `input`.
         """
+        check_unchanged(self)
         tensors_of(input)  # This raises TypeError for anything but tensors.
         if self.pipeline is None:
             return input
         # In the asynchronous style, earlier stages wait in this call for the backward. An evaluation may never start
         # one, so it must not build a graph.
-        waits_for_backward = self.style is self.AsyncSchedule and len(self.balance) > 1
-        grad_enabled = torch.is_grad_enabled() and (self.training or not waits_for_backward)
-        checkpoint = self.checkpoint if self.training else "never"
-        key = checkpoint, self.chunks
-        if key not in self.pipeline:
-            logger.debug("Starting a pipeline for checkpoint=%r and chunks=%s", checkpoint, self.chunks)
-            schedule = schedule_of(self._route, self.chunks)
-            self.pipeline[key] = self._start_pipeline(
-                visit_current_call, len(self.pipeline), schedule=schedule, recompute=checkpoint
-            )
-            self._ties.sync_weights(self.pipeline[key])
-        call = Call(self._route, self._ties, self._device(input), checkpoint, grad_enabled)
-        count = call.forward(self.pipeline[key], input, self.chunks)
+        is_async = self.style is self.AsyncSchedule and len(self.balance) > 1
+        grad_enabled = torch.is_grad_enabled() and (self.training or not is_async)
+        own = Settings(self.chunks, self.checkpoint if self.training else "never", is_async and grad_enabled)
+        settings = self.pipeline.agree(own)
+        call = Call(self.pipeline.route, device_of(self, input), settings.checkpoint, grad_enabled)
+        count = call.forward(self.pipeline.pipeline_for(settings, device_of(self, ())), input, settings.chunks)
         if self.final_stage:
             return call.output()
-        if waits_for_backward and grad_enabled:
+        if settings.waits_for_backward:
             call.help_backward()
         return [call] * count  # FairScale returns one item for each microbatch.
 
@@ -160,31 +145,23 @@ class MultiProcessPipe(nn.Module):
         if self.pipeline is not None and self.style is self.MultiProcess:
             output[0].help_backward()
 
-    def _start_pipeline(self, visit: Callable[..., Any], serial: int, **options: Any) -> sw.Pipeline:
-        """Start a pipeline whose stages call `visit`. Each pipeline of a pipe has its own `serial`, for its seed."""
-        return sw.Pipeline(
-            graph_of(self._route, visit),
-            split=[1] * len(self._route),
-            ranks=len(self._processes),
-            processes=self._processes,
-            launch="torchrun",
-            data="ends",
-            copy=False,
-            survey=False,
-            device=self._device(()),
-            seed=seed_of(serial),
-            **options,
-        )
 
-    def _device(self, input: Value) -> torch.device:
-        """Return the device to which this stage's inputs must be moved."""
-        state = next(itertools.chain(self.parameters(), self.buffers()), None)
-        if state is not None:
-            return state.device
-        if self.input_device is not None:
-            return torch.device(self.input_device)
-        tensors = tensors_of(input)
-        return tensors[0].device if tensors else torch.device("cpu")
+_GUARD = Guard(
+    MultiProcessPipe,
+    unused={
+        "instantiate_partition partition _skip_layout": _LAYERS,
+        "create_pipeline lock": "Give your own order of actions as stagewise.Pipeline(model, schedule=...).",
+    },
+    fixed={"partitions": _LAYERS, "balance final_stage group pipeline style": "Make a new pipe."},
+)
+_PIPELINE_GUARD = Guard(
+    Driver,
+    unused={
+        "checkpoint_stop final_stage group input_device partitions run skip_layout transport": (
+            "Set the pipe's checkpoint or input_device, or use stagewise.Pipeline(model, schedule=..., recompute=...)."
+        )
+    },
+)
 
 
 class AsyncPipe(MultiProcessPipe):
@@ -194,6 +171,26 @@ class AsyncPipe(MultiProcessPipe):
         if removed := options.keys() & {"style", "pipelined_backward", "retain_graph", "loss_fn"}:
             raise TypeError(f"AsyncPipe does not take {sorted(removed)}. Leave that out, or use MultiProcessPipe.")
         super().__init__(module, balance, style=self.AsyncSchedule, **options)
+
+
+def check_unchanged(pipe: MultiProcessPipe) -> None:
+    """Raise `OverrideError` if the program has replaced something in the pipe that the adapter does not follow."""
+    _GUARD.check(pipe)
+    if pipe.pipeline is not None:
+        _PIPELINE_GUARD.check(pipe.pipeline)
+        if pipe.partitions != [part.module for part in dict.fromkeys(pipe.pipeline.route) if part.module is not None]:
+            raise OverrideError(f"The program has changed MultiProcessPipe.partitions, which are fixed. {_LAYERS}")
+
+
+def device_of(pipe: MultiProcessPipe, input: Value) -> torch.device:
+    """Return the device to which the inputs of this process's stage must be moved."""
+    state = next(itertools.chain(pipe.parameters(), pipe.buffers()), None)
+    if state is not None:
+        return state.device
+    if pipe.input_device is not None:
+        return torch.device(pipe.input_device)
+    tensors = tensors_of(input)
+    return tensors[0].device if tensors else torch.device("cpu")
 
 
 def _drop_duplicate_keys(pipe: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

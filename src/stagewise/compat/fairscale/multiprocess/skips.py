@@ -1,18 +1,20 @@
 """FairScale's skip connections, in which a `@skippable` layer yields `stash(...)` and a later one yields `pop(...)`."""
 
 import contextlib
+import uuid
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from torch import Tensor, nn
 
 
+@dataclass(frozen=True, order=True)
 class Namespace:
-    """Keeps skip connections of the same name apart. See `Skippable.isolate`."""
+    """Keeps skip connections of the same name apart. See `Skippable.isolate`. A copy is the same namespace."""
 
-    def __deepcopy__(self, memo: Any) -> Self:
-        return self  # A copied layer must still pair up with the layer at the other end of its skip connection.
+    id: uuid.UUID = field(default_factory=uuid.uuid4)
 
 
 class stash(NamedTuple):
@@ -67,57 +69,61 @@ class Skippable(nn.Module):
         self.namespaces |= dict.fromkeys(only, ns)
         return self
 
+    def namespaced(self, name: str) -> Key:
+        return self.namespaces.get(name), name
+
     def stashable(self) -> list[Key]:
-        return [self._key(name) for name in sorted(self.stashable_names)]
+        return [self.namespaced(name) for name in sorted(self.stashable_names)]
 
     def poppable(self) -> list[Key]:
-        return [self._key(name) for name in sorted(self.poppable_names)]
+        return [self.namespaced(name) for name in sorted(self.poppable_names)]
+
+    def dispatch(self, input: Any, handle_stash: Callable[[str, Any], None], handle_pop: Callable[[str], Any]) -> Any:
+        """Run the module, and pass each command that it yields to its handler."""
+        commands = self.module(input)
+        if not isinstance(commands, Generator):
+            return commands
+        answer = None
+        while True:
+            try:
+                command = commands.send(answer)
+            except StopIteration as end:
+                return end.value
+            if isinstance(command, stash):
+                handle_stash(*command)
+                answer = None
+            elif isinstance(command, pop):
+                answer = handle_pop(command.name)
+            else:
+                raise TypeError(f"A skippable layer yielded {command!r}. Yield only stash(...) and pop(...).")
 
     def forward(self, input: Any) -> Any:
         """Run the module, carry out the commands that it yields, and check that it yielded all that it declared."""
-        pending: dict[type, set[str]] = {stash: set(self.stashable_names), pop: set(self.poppable_names)}
-        output = self.module(input)
-        if isinstance(output, Generator):
-            output = _run_generator(output, lambda command: self._execute(command, pending))
-        for names, verb in ((pending[stash], "stashed"), (pending[pop], "popped")):
+        # Outside a pipe there is no table at first, and each thread then gets a separate one.
+        table = _skip_table.get({})
+        _skip_table.set(table)
+        to_stash, to_pop = set(self.stashable_names), set(self.poppable_names)
+
+        def handle_stash(name: str, tensor: Tensor | None) -> None:
+            if name not in self.stashable_names:
+                raise RuntimeError(f"{name!r} has not been declared as stashable. List it in @skippable.")
+            to_stash.discard(name)
+            table[self.namespaced(name)] = tensor
+
+        def handle_pop(name: str) -> Tensor | None:
+            if name not in self.poppable_names:
+                raise RuntimeError(f"{name!r} has not been declared as poppable. List it in @skippable.")
+            if self.namespaced(name) not in table:
+                raise RuntimeError(f"{name!r} has not been stashed. Stash it in an earlier layer, and pop it once.")
+            to_pop.discard(name)
+            return table.pop(self.namespaced(name))
+
+        output = self.dispatch(input, handle_stash, handle_pop)
+        for names, verb in ((to_stash, "stashed"), (to_pop, "popped")):
             if names:
                 listed = ", ".join(map(repr, sorted(names)))
                 raise RuntimeError(f"{listed} must be {verb}, as @skippable declares. Yield that in every forward.")
         return output
-
-    def _execute(self, command: Any, pending: dict[type, set[str]]) -> Tensor | None:
-        """Carry out one `stash` or `pop`, remove its name from `pending`, and return the value of the `yield`."""
-        if not isinstance(command, stash | pop):
-            raise TypeError(f"A skippable layer yielded {command!r}. Yield only stash(...) and pop(...).")
-        name = command.name
-        if isinstance(command, stash) and name not in self.stashable_names:
-            raise RuntimeError(f"{name!r} has not been declared as stashable. List it in @skippable.")
-        if isinstance(command, pop) and name not in self.poppable_names:
-            raise RuntimeError(f"{name!r} has not been declared as poppable. List it in @skippable.")
-        pending[type(command)].discard(name)
-        # Outside a pipe there is no table at first, and each thread then gets a separate one.
-        table = _skip_table.get({})
-        _skip_table.set(table)
-        key = self._key(name)
-        if isinstance(command, stash):
-            table[key] = command.tensor
-            return None
-        if key not in table:
-            raise RuntimeError(f"{name!r} has not been stashed. Stash it in an earlier layer, and pop it once.")
-        return table.pop(key)
-
-    def _key(self, name: str) -> Key:
-        return self.namespaces.get(name), name
-
-
-def _run_generator(commands: Generator[Any, Any, Any], execute: Callable[[Any], Any]) -> Any:
-    """Answer each command that the generator yields with `execute(command)`, and return the generator's result."""
-    answer = None
-    try:
-        while True:
-            answer = execute(commands.send(answer))
-    except StopIteration as end:
-        return end.value
 
 
 def skippable(stash: Iterable[str] = (), pop: Iterable[str] = ()) -> Callable[[type[nn.Module]], type[Skippable]]:
@@ -137,7 +143,7 @@ def verify_skippables(module: nn.Sequential) -> None:
 def _pairing_faults(layers: list[tuple[str, Skippable]]) -> Iterator[str]:
     popped: dict[Key, bool] = {}  # A key enters when it is stashed, and becomes True when it is popped.
     for layer_name, layer in layers:
-        stashes, pops = layer.stashable(), layer.poppable()
+        stashes, pops = list(layer.stashable()), list(layer.poppable())
         for key in dict.fromkeys([*stashes, *pops]):
             _, name = key
             if key in stashes and key in pops:

@@ -47,7 +47,7 @@ class PipelineModulesGraph(nn.Module):
         """
         if not isinstance(module, RemoteModule):
             raise TypeError(f"A layer of the graph is a RemoteModule, but got a {type(module).__name__}.")
-        self.nodes.append(Node(module, [self._source(entry) for entry in inputs], num_outputs))
+        self.nodes.append(Node(module, [self.__source(entry) for entry in inputs], num_outputs))
 
     def add_sequence(
         self,
@@ -62,7 +62,7 @@ class PipelineModulesGraph(nn.Module):
             self.add_layer(module, inputs, last_module_num_outputs if is_last else None)
             inputs = [module]
 
-    def _source(self, entry: Any) -> Source:
+    def __source(self, entry: Any) -> Source:
         if isinstance(entry, int):
             return Source(None, entry)
         module, index = entry if isinstance(entry, tuple | list) else (entry, 0)

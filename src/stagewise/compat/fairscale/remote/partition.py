@@ -11,7 +11,8 @@ from torch.distributed import rpc
 from torch.utils.checkpoint import checkpoint
 
 from stagewise.compat.fairscale.checkpointing import Checkpoint
-from stagewise.compat.fairscale.chunks import filled, gather, mapped, tensors_of
+from stagewise.compat.fairscale.chunks import filled, gather, tensors_of
+from stagewise.compat.nested import map_tensors
 
 _RNG_LOCK = threading.Lock()
 """The random generators are global to the process, and several RPC threads may be running modules at once."""
@@ -54,7 +55,7 @@ class Chain(nn.ModuleList):
 
     def forward(self, *inputs: Any) -> Any:
         # The inputs are copied because a layer may change them in place.
-        inputs = mapped(lambda tensor: tensor.to(self._device, copy=True), inputs)
+        inputs = map_tensors(lambda tensor: tensor.to(self._device, copy=True), inputs)
         for module in self:
             inputs = (module(*inputs),)
         return inputs[0]
@@ -135,4 +136,4 @@ def compute_loss(function: Any, output: Any, target: Any) -> Tensor:
     """Return `function(output, target)`, computed on the output's device. Either argument may be an `RRef`."""
     output = _fetch(output)
     device = tensors_of(output)[0].device
-    return function(output, mapped(lambda tensor: tensor.to(device), _fetch(target)))
+    return function(output, map_tensors(lambda tensor: tensor.to(device), _fetch(target)))

@@ -16,6 +16,7 @@ from stagewise.compat.fairscale.chunks import Value, checked_count, scatter
 from stagewise.compat.fairscale.remote.graph import Node, PipelineModulesGraph, chains
 from stagewise.compat.fairscale.remote.partition import Chain, Task, compute_loss, gather_outputs
 from stagewise.compat.fairscale.seeds import seed_of
+from stagewise.compat.overrides import Guard
 
 logger = logging.getLogger(__name__)
 
@@ -37,22 +38,25 @@ class DistributedPipeline(nn.Module):
         self.chunks = checked_count(chunks)
         self.checkpoint = checked_mode(checkpoint)
         self.graph = graph
+        _GRAPH_GUARD.check(graph)
         if not graph.nodes:
             raise sw.ConfigError("The graph has no modules. Give it some, with add_layer or add_sequence.")
         self.partitions = [Partition(nodes, _remote_chain(nodes)) for nodes in chains(graph.nodes)]
-        self._needed = _needed_partitions(graph.nodes[-1], self.partitions)
-        logger.debug("The output depends on %s of %s partitions", len(self._needed), len(self.partitions))
-        self._calls = 0
+        self.__needed = _needed_partitions(graph.nodes[-1], self.partitions)
+        logger.debug("The output depends on %s of %s partitions", len(self.__needed), len(self.partitions))
+        self.__calls = 0
+        _GUARD.fix(self)
 
     def forward(self, *inputs: Value) -> Any:
         """Run a batch, and return an `RRef` to its output, which stays on the last partition's worker."""
+        _GUARD.check(self)
         sources = [source for node in self.graph.nodes for source in node.inputs]
         required = 1 + max((source.output_idx for source in sources if source.producer is None), default=0)
         if len(inputs) < required:
             raise TypeError(f"The graph reads {required} arguments, but got {len(inputs)}.")
-        self._calls += 1
-        outputs = self._run(scatter(inputs, self.chunks), seed_of(self._calls))
-        return rpc.remote(self._needed[-1].chain.owner(), gather_outputs, args=(outputs,))
+        self.__calls += 1
+        outputs = self.__run(scatter(inputs, self.chunks), seed_of(self.__calls))
+        return rpc.remote(self.__needed[-1].chain.owner(), gather_outputs, args=(outputs,))
 
     def parameter_rrefs(self) -> list[Any]:
         """Return an `RRef` to each parameter, for a `DistributedOptimizer`."""
@@ -76,22 +80,22 @@ class DistributedPipeline(nn.Module):
             _refuse_move()
         return super().to(*args, **kwargs)
 
-    def _run(self, microbatches: list[Any], seed: int) -> list[list[Any]]:
+    def __run(self, microbatches: list[Any], seed: int) -> list[list[Any]]:
         """Run every microbatch through the partitions, and return the `RRef`s to each microbatch's outputs.
 
         A task is sent only when its inputs exist and its device is free. A task that waited on its worker would hold
         an RPC thread, and enough waiting tasks would leave no thread to hand the inputs over.
         """
         # Each partition's results so far are listed under its last node, and the model's arguments under None.
-        results: dict[Node | None, list[Any]] = {partition.nodes[-1]: [] for partition in self._needed}
+        results: dict[Node | None, list[Any]] = {partition.nodes[-1]: [] for partition in self.__needed}
         results[None] = microbatches
-        outputs = results[self._needed[-1].nodes[-1]]
+        outputs = results[self.__needed[-1].nodes[-1]]
         count = len(microbatches)
         running: dict[tuple[str, str], tuple[Node, Any]] = {}
         finished = queue.SimpleQueue[tuple[str, str]]()
         while len(outputs) < count:
             # Where partitions share a device, the later one goes first.
-            for position, partition in reversed(list(enumerate(self._needed))):
+            for position, partition in reversed(list(enumerate(self.__needed))):
                 head, tail = partition.nodes[0], partition.nodes[-1]
                 place = head.place
                 microbatch = len(results[tail])
@@ -99,7 +103,7 @@ class DistributedPipeline(nn.Module):
                 if ready and place not in running:
                     task = Task(
                         inputs=[results[node][microbatch][output] for node, output in head.inputs],
-                        seed=seed + microbatch * len(self._needed) + position,
+                        seed=seed + microbatch * len(self.__needed) + position,
                         grad_enabled=torch.is_grad_enabled(),
                         recompute=self.training and recomputes(self.checkpoint, microbatch, count),
                     )
@@ -115,6 +119,17 @@ class DistributedPipeline(nn.Module):
                     finished.get()
                 raise
         return outputs
+
+
+_PLACE = "Place the modules through RemoteModule, or the nodes of a stagewise.Graph with rank=."
+_GUARD = Guard(DistributedPipeline, {"DataConsumer Partition input_consumers": _PLACE}, {"partitions": _PLACE})
+_GRAPH_GUARD = Guard(
+    PipelineModulesGraph,
+    unused={
+        "partition_graph model_input_consumers _compile _trace_modules": _PLACE,
+        "_data_source_spec_to_data_source _find_node _find_or_add": "Override add_layer, or build a stagewise.Graph.",
+    },
+)
 
 
 def DistributedLoss(loss: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[[Any, Any], Any]:

@@ -4,11 +4,14 @@ A pipeline pickles each layer for the other ranks, and sets its train or eval mo
 expect neither: a stage's module need not be picklable, runs only in its process, and keeps the mode that it was given.
 """
 
+import weakref
+from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+import stagewise as sw
 from stagewise.compat.ambient import Drawing
 from stagewise.compat.outline import outline
 
@@ -25,8 +28,22 @@ class Resident(Drawing):
         self.training = mode
         return self
 
+    def ties(self) -> Mapping[Hashable, Tensor]:
+        """Return this layer's copies of the weights that other stages use too, as `sw.Lazy` takes them."""
+        raise NotImplementedError
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _StandIn, (), vars(outline(self))
+
+
+def lazy(layer: Resident | None) -> sw.Lazy:
+    """Present a layer that this process has built, or with None one that another process has, to a pipeline.
+
+    The pipeline takes whatever a factory refers to as common to all processes, so a weak reference hides the layer.
+    The caller keeps it alive until the pipeline has started.
+    """
+    factory: Any = nn.Identity if layer is None else weakref.ref(layer)
+    return sw.Lazy(factory, ties=lambda built: built.ties())
 
 
 def weighted(loss: Tensor, factor: int) -> Tensor:
