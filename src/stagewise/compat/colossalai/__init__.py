@@ -7,6 +7,7 @@ function that builds one partition. The engine's workers call that function and 
 from typing import Any
 
 from stagewise.compat.colossalai.engines import ChimeraPipelineEngine, FillDrainPipelineEngine, OneFOneBPipelineEngine
+from stagewise.compat.colossalai.job import assert_close, disable_existing_loggers, launch, ppg
 from stagewise.compat.colossalai.passes import (
     avgnode_split_pass,
     balanced_split_pass,
@@ -29,6 +30,7 @@ __all__ = [
     "balanced_split_pass",
     "balanced_split_pass_v2",
     "get_fx_topology",
+    "launch",
     "parse_args",
     "rpc_run",
     "split_with_split_nodes_pass",
@@ -38,6 +40,8 @@ __all__ = [
 _ENGINES = [ChimeraPipelineEngine, FillDrainPipelineEngine, OneFOneBPipelineEngine]
 _PASSES: dict[str, Any] = {name: globals()[name] for name in __all__ if "_pass" in name}
 _PIPELINE: dict[str, Any] = {
+    "initialize": [launch],
+    "pipeline.pipeline_process_group": {"ppg": ppg},
     "pipeline.rpc": _ENGINES,
     "pipeline.rpc._pipeline_schedule": _ENGINES,
     "pipeline.rpc.utils": [parse_args, rpc_run],
@@ -53,6 +57,8 @@ mirror(
         "fx.tracer.tracer": [ColoTracer],
         "fx.passes": _PASSES,
         "fx.passes.adding_split_node_pass": _PASSES | {"pipe_split": pipe_split},
+        "logging": [disable_existing_loggers],
+        "testing": [assert_close],
         **_PIPELINE,
         **{f"legacy.{path}": names for path, names in _PIPELINE.items()},
     },

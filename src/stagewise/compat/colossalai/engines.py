@@ -11,6 +11,7 @@ from torch import Tensor, nn
 import stagewise as sw
 from stagewise.compat.colossalai import worker
 from stagewise.compat.nested import leaves, map_leaves
+from stagewise.compat.overrides import Guard
 
 
 class _Engine(nn.Module):
@@ -19,7 +20,7 @@ class _Engine(nn.Module):
     `stage_num` is the number of workers. A wrong call raises `AssertionError` wherever it does in ColossalAI.
     """
 
-    _schedules: tuple[str, str]
+    _stagewise_schedules: tuple[str, str]
     """The names of the schedules for one stage on each worker, and for several."""
 
     def __init__(
@@ -41,14 +42,19 @@ class _Engine(nn.Module):
         self.num_microbatches = num_microbatches
         self.device = device
         self.chunk = chunk
-        self._has_optimizer = False
-        plain, interleaved = self._schedules
+        self.partition_fn = partition_fn
+        self.criterion = criterion
+        self.metric = metric
+        self.checkpoint = checkpoint
+        self.data_process_func = data_process_func
+        _GUARD.fix(self)
+        plain, interleaved = self._stagewise_schedules
         if chunk == 1:
             schedule = sw.make_schedule(plain, stage_num, num_microbatches)
         else:
             schedule = sw.make_schedule(interleaved, stage_num, num_microbatches, laps=chunk)
         recipe = worker.Recipe(partition_fn, chunk, stage_num * chunk, criterion, metric, data_process_func)
-        self._pipeline = sw.Pipeline(
+        self.__pipeline = sw.Pipeline(
             _chain(recipe),
             split=[1] * recipe.stages,
             schedule=schedule,
@@ -66,60 +72,85 @@ class _Engine(nn.Module):
         The result has a tuple for each output of the model, with one value for each microbatch. With a criterion,
         it has two tuples: the losses and the metrics.
         """
-        if labels is not None and not (forward_only or self._has_optimizer):
+        _GUARD.check(self)
+        has_optimizer = hasattr(self, "optimizer_class")
+        if labels is not None and not (forward_only or has_optimizer):
             raise AssertionError("Training with labels needs an optimizer. Call initialize_optimizer first.")
         ranges = _row_ranges(batch, self.num_microbatches)
         inputs = sw.Microbatches([_take_rows(batch, rows) for rows in ranges])
         targets = sw.Microbatches([(index, len(ranges), _take_rows(labels, rows)) for index, rows in enumerate(ranges)])
         if forward_only:
-            self._pipeline.eval_step(inputs, targets)
+            self.__pipeline.eval_step(inputs, targets)
         else:
-            self._pipeline.forward_backward(inputs, targets)
-            if self._has_optimizer:
+            self.__pipeline.forward_backward(inputs, targets)
+            if has_optimizer:
                 self.step()
-        results = self._pipeline.on_ranks(worker.take_results)[-1]
+        results = self.__pipeline.on_ranks(worker.take_results)[-1]
         return list(zip(*results[: len(ranges)], strict=True))
 
     def initialize_optimizer(self, optimizer_class: Callable[..., torch.optim.Optimizer], **kwargs: Any) -> None:
         """Make an optimizer in each worker. From now on, every `forward_backward` that trains ends with a step."""
-        self._pipeline.on_ranks(functools.partial(worker.make_optimizer, functools.partial(optimizer_class, **kwargs)))
-        self._has_optimizer = True
+        _GUARD.check(self)
+        factory = functools.partial(optimizer_class, **kwargs)
+        self.__pipeline.on_ranks(functools.partial(worker.make_optimizer, factory))
+        self.optimizer_class = optimizer_class
+        _GUARD.fix(self)
 
     def step(self) -> None:
         """Step every worker's optimizer, and clear the gradients."""
-        if not self._has_optimizer:
+        if not hasattr(self, "optimizer_class"):
             raise sw.ConfigError("step() needs an optimizer. Call initialize_optimizer first.")
-        self._pipeline.on_ranks(worker.step)
+        self.__pipeline.on_ranks(worker.step)
 
     def remote_parameters(self) -> dict[int, list[Tensor]]:
         """Return CPU copies of each stage's parameters, by stage."""
-        return self._fetch_tensors(gradients=False)
+        return self.__fetch_tensors(gradients=False)
 
     def remote_grad(self) -> dict[int, list[Tensor]]:
         """Return CPU copies of each stage's gradients, by stage, with None for a parameter that has none."""
-        return self._fetch_tensors(gradients=True)
+        return self.__fetch_tensors(gradients=True)
 
     def _get_actual_stage_num(self) -> int:
         return self.stage_num * self.chunk
 
-    def _fetch_tensors(self, gradients: bool) -> dict[int, list[Tensor]]:
-        by_rank = self._pipeline.on_ranks(functools.partial(worker.copy_tensors, gradients))
+    def __fetch_tensors(self, gradients: bool) -> dict[int, list[Tensor]]:
+        by_rank = self.__pipeline.on_ranks(functools.partial(worker.copy_tensors, gradients))
         stages = [by_rank[stage % self.stage_num][stage] for stage in range(self._get_actual_stage_num())]
         # Only one worker has a tied weight's gradient.
         tied = {key: tensor for entries in stages for key, tensor in entries if key is not None and tensor is not None}
         return {stage: [tied.get(key, tensor) for key, tensor in entries] for stage, entries in enumerate(stages)}
 
 
+_GUARD = Guard(
+    _Engine,
+    unused={
+        """get_input_pp_ranks get_output_pp_ranks pp_rank_to_module_partition_id pp_rank_to_rpc_worker_id use_1F1B
+        _consume_constraint _create_pp_rank_to_module_partition_id _create_pp_rank_to_rpc_worker_id
+        _get_actual_stage_num""": "Place and order the stages with stagewise.Pipeline(model, schedule=...).",
+        """pp_rank_to_worker_rref virtual_stage_num worker_type _check_argument _collect_forward_result
+        _create_ret_future _ensure_backward _init_worker _reset_worker _set_input _set_labels _subscribe_forward""": (
+            "Override forward_backward, or use stagewise.Pipeline(model), whose on_ranks reaches the workers."
+        ),
+    },
+    fixed={
+        "checkpoint chunk criterion data_process_func device metric num_microbatches partition_fn stage_num": (
+            "Make a new engine, or use stagewise.Pipeline(model), which follows changes to its model and loss."
+        ),
+        "optimizer_class": "Call initialize_optimizer.",
+    },
+)
+
+
 class OneFOneBPipelineEngine(_Engine):
     """Runs the 1F1B schedule, which is interleaved if `chunk` is above 1."""
 
-    _schedules = "1f1b", "interleaved"
+    _stagewise_schedules = "1f1b", "interleaved"
 
 
 class FillDrainPipelineEngine(_Engine):
     """Runs all forwards and then all backwards, as GPipe does."""
 
-    _schedules = "gpipe", "breadth_first"
+    _stagewise_schedules = "gpipe", "breadth_first"
 
 
 class ChimeraPipelineEngine(OneFOneBPipelineEngine):

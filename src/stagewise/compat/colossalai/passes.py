@@ -106,7 +106,7 @@ def _insert_cuts(
     for node in list(graph.nodes)[:-1]:
         load += weight(node)
         if cuts_left and load >= total // stages:
-            _cut_before(node if node.next.op == "output" else node.next)
+            partition.cut_before(node if node.next.op == "output" else node.next)
             cuts_left -= 1
             load = cut_weight
     spare = [node for node in graph.nodes if node.op != "placeholder"][1::2]
@@ -115,14 +115,9 @@ def _insert_cuts(
     if cuts_left:
         logger.info("Balancing gave %s cuts too few, which go near the start of the graph.", cuts_left)
     for node in spare[:cuts_left]:
-        _cut_before(node)
+        partition.cut_before(node)
     gm.recompile()
     return gm
-
-
-def _cut_before(node: fx.Node) -> None:
-    with node.graph.inserting_before(node):
-        node.graph.call_function(partition.pipe_split)
 
 
 def _called_module(gm: fx.GraphModule, node: fx.Node) -> nn.Module | None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import stagewise as sw
+from stagewise.compat.colossalai.job import check_degrees
 
 _INTEGER_DEFAULTS = {
     "epoch": 1,
@@ -53,12 +53,7 @@ def rpc_run(args: Any, master_func: Callable[[Any], object]) -> None:
     """Call `master_func(args)` in this process. No RPC is needed, because an engine starts its own workers."""
     if args.num_microbatches < args.world_size:
         raise AssertionError(f"{args.num_microbatches} microbatches cannot fill {args.world_size} workers. Give more.")
-    for name in ("dp_degree", "tp_degree"):
-        if getattr(args, name, 1) != 1:
-            raise sw.ConfigError(
-                f"{name}={getattr(args, name)} is not covered. "
-                "Use stagewise.Pipeline(model, replicas=..., tensor_parallel=...)."
-            )
+    check_degrees(getattr(args, "dp_degree", 1), getattr(args, "tp_degree", 1))
     if getattr(args, "device", None) == "cuda" and not torch.cuda.is_available():
         warnings.warn('There is no GPU, so args.device is "cpu".', stacklevel=2)
         args = copy.copy(args)

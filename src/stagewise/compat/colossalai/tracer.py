@@ -17,6 +17,7 @@ from torch.fx.proxy import Attribute, TraceError
 
 import stagewise as sw
 from stagewise.compat.nested import leaves, map_leaves
+from stagewise.compat.overrides import Guard
 from stagewise.compat.pipelining.tracing import is_cache
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ class ColoTracer(fx.Tracer):
     def __init__(self, trace_act_ckpt: bool = False, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.trace_act_ckpt = trace_act_ckpt
-        self._evaluating = False
+        self.__evaluating = False
 
     def trace(  # type: ignore[override]
         self,
@@ -52,28 +53,29 @@ class ColoTracer(fx.Tracer):
         `concrete_args` are fixed in the graph. Its inputs are `meta_args`, which are example tensors on the meta
         device, and the arguments that have neither a default nor a concrete value.
         """
-        self._concrete = dict(concrete_args or {})
-        self._meta = dict(meta_args or {})
-        self._parameters = inspect.signature(root.forward).parameters
-        for name, value in [*self._concrete.items(), *self._meta.items()]:
-            if name not in self._parameters:
-                raise KeyError(f"{type(root).__name__}.forward has no argument {name}. It has {[*self._parameters]}.")
-            if (isinstance(value, Tensor) and value.is_meta) != (name in self._meta):
+        _GUARD.check(self)
+        self.__concrete = dict(concrete_args or {})
+        self.__meta = dict(meta_args or {})
+        self.__parameters = inspect.signature(root.forward).parameters
+        for name, value in [*self.__concrete.items(), *self.__meta.items()]:
+            if name not in self.__parameters:
+                raise KeyError(f"{type(root).__name__}.forward has no argument {name}. It has {[*self.__parameters]}.")
+            if (isinstance(value, Tensor) and value.is_meta) != (name in self.__meta):
                 raise AssertionError(f"{name} is misplaced: meta tensors go in meta_args, all else in concrete_args.")
-        self._values: dict[fx.Node, Any] = {}
-        self._registered = set(root.modules())
+        self.__values: dict[fx.Node, Any] = {}
+        self.__registered = set(root.modules())
         with contextlib.ExitStack() as patches:
             for name in _FACTORIES:
-                patches.enter_context(mock.patch.object(torch, name, self._recording(getattr(torch, name))))
+                patches.enter_context(mock.patch.object(torch, name, self.__recording(getattr(torch, name))))
             for name in ("finfo", "iinfo"):
-                patches.enter_context(mock.patch.object(torch, name, self._resolving_dtype(getattr(torch, name))))
+                patches.enter_context(mock.patch.object(torch, name, self.__resolving_dtype(getattr(torch, name))))
             return super().trace(root)
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
-        arguments = dict(self._concrete)
-        for name, parameter in self._parameters.items():
+        arguments = dict(self.__concrete)
+        for name, parameter in self.__parameters.items():
             required = parameter.default is parameter.empty and parameter.kind not in _VARIADIC
-            if name in self._meta or (required and name not in arguments):
+            if name in self.__meta or (required and name not in arguments):
                 arguments[name] = self.create_proxy("placeholder", name, (), {})
         return lambda: _plain_output(root_fn(self.root, **arguments)), []
 
@@ -81,10 +83,10 @@ class ColoTracer(fx.Tracer):
         return _Proxy(node, self)
 
     def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: dict[str, Any]) -> Any:
-        return attr_val if self._evaluating else super().getattr(attr, attr_val, parameter_proxy_cache)
+        return attr_val if self.__evaluating else super().getattr(attr, attr_val, parameter_proxy_cache)
 
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self._evaluating or m not in self._registered:
+        if self.__evaluating or m not in self.__registered:
             return forward(*args, **kwargs)
         return super().call_module(m, forward, args, kwargs)
 
@@ -99,19 +101,19 @@ class ColoTracer(fx.Tracer):
 
         The check is needed because a microbatch's shapes may differ from the example's.
         """
-        value = self._meta_value(proxy, convert)
+        value = self.__meta_value(proxy, convert)
         self.create_node("call_function", _expect, (proxy.node, convert.__name__, value), {})
         return value
 
-    def _meta_value(self, proxy: fx.Proxy, convert: Callable[[Any], Any]) -> Any:
+    def __meta_value(self, proxy: fx.Proxy, convert: Callable[[Any], Any]) -> Any:
         """Evaluate all new nodes on the meta device, and return `convert` of the proxy's value."""
         wanted = proxy.node  # An attribute's proxy creates its node on this access, which must come first.
-        self._evaluating = True
+        self.__evaluating = True
         try:
             with torch.device("meta"), torch.no_grad():
-                for node in list(self.graph.nodes)[len(self._values) :]:
-                    self._values[node] = self._evaluate(node)
-            value = self._values[wanted]
+                for node in list(self.graph.nodes)[len(self.__values) :]:
+                    self.__values[node] = self.__evaluate(node)
+            value = self.__values[wanted]
             if isinstance(value, Exception):
                 raise value
             return convert(value)
@@ -121,9 +123,9 @@ class ColoTracer(fx.Tracer):
                 "stagewise.Pipeline(model) does not trace, and allows any control flow."
             ) from error
         finally:
-            self._evaluating = False
+            self.__evaluating = False
 
-    def _recording(self, factory: Callable[..., Tensor]) -> Callable[..., Any]:
+    def __recording(self, factory: Callable[..., Tensor]) -> Callable[..., Any]:
         """Wrap a tensor factory, so that a call with a proxy among its arguments becomes a node."""
 
         @functools.wraps(factory)
@@ -136,33 +138,33 @@ class ColoTracer(fx.Tracer):
 
         return call
 
-    def _resolving_dtype(self, limits: Callable[..., Any]) -> Callable[..., Any]:
+    def __resolving_dtype(self, limits: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap `torch.finfo` or `torch.iinfo`, so that it also takes the proxy of a dtype."""
 
         def resolve(argument: Any) -> Any:
-            return self._meta_value(argument, lambda dtype: dtype) if isinstance(argument, fx.Proxy) else argument
+            return self.__meta_value(argument, lambda dtype: dtype) if isinstance(argument, fx.Proxy) else argument
 
         return lambda *args: limits(*map(resolve, args))
 
-    def _evaluate(self, node: fx.Node) -> Any:
+    def __evaluate(self, node: fx.Node) -> Any:
         """Return the node's value, or else the error, which is raised only if the model's code asks for the value."""
         for source in node.all_input_nodes:
-            if isinstance(self._values[source], Exception):
-                return self._values[source]
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._values.__getitem__)
+            if isinstance(self.__values[source], Exception):
+                return self.__values[source]
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.__values.__getitem__)
         try:
-            return map_leaves(_on_meta, self._function(node)(*args, **kwargs))
+            return map_leaves(_on_meta, self.__function(node)(*args, **kwargs))
         except Exception as error:
             logger.debug("The node %s has no value on the meta device: %s", node.name, error)
             return error
 
-    def _function(self, node: fx.Node) -> Callable[..., Any]:
+    def __function(self, node: fx.Node) -> Callable[..., Any]:
         """Return a function that computes `node` on the meta device from the values of its arguments."""
         target = node.target
         if not isinstance(target, str):
             return target
         if node.op == "placeholder":
-            return lambda: self._meta[target]
+            return lambda: self.__meta[target]
         if node.op == "call_method":
             return lambda receiver, *args, **kwargs: getattr(receiver, target)(*args, **kwargs)
         member = operator.attrgetter(target)(self.root)
@@ -170,6 +172,16 @@ class ColoTracer(fx.Tracer):
             return lambda: member
         tensors = {name: _on_meta(tensor) for name, tensor in (*member.named_parameters(), *member.named_buffers())}
         return lambda *args, **kwargs: torch.func.functional_call(member, tensors, args, kwargs)
+
+
+_GUARD = Guard(
+    ColoTracer,
+    unused={
+        "proxy_cls trace_activation_checkpoint _TORCH_METHODS_TO_PATCH _configure_tracer_type _module_getattr": (
+            "Override the methods of fx.Tracer, or use stagewise.Pipeline(model), which does not trace."
+        )
+    },
+)
 
 
 class _Proxy(fx.Proxy):

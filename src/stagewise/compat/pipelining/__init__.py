@@ -7,7 +7,7 @@ them on an `sw.Pipeline` through `runner`.
 
 from stagewise.compat.paths import mirror
 from stagewise.compat.pipelining.partition import CUT, pipe_split
-from stagewise.compat.pipelining.pipe import Pipe
+from stagewise.compat.pipelining.pipe import Pipe, pipeline
 from stagewise.compat.pipelining.schedules import (
     Schedule1F1B,
     ScheduleDualPipeV,
@@ -19,7 +19,7 @@ from stagewise.compat.pipelining.schedules import (
 )
 from stagewise.compat.pipelining.schedules import _ScheduleForwardOnly as _ScheduleForwardOnly
 from stagewise.compat.pipelining.stage import PipelineStage, build_stage
-from stagewise.compat.pipelining.tracing import SplitPoint, annotate_split_points, pipeline
+from stagewise.compat.pipelining.tracing import SplitPoint, annotate_split_points
 
 __all__ = [
     "Pipe",

@@ -1,21 +1,33 @@
-"""The base of all schedule classes, which checks a process's stages and runs a step on them."""
+"""The base of all schedule classes, which checks a process's stages and runs a step on them.
+
+The attributes and methods with one leading underscore are the original's, since programs assign and override those.
+"""
 
 import functools
-import logging
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import stagewise as sw
+from stagewise.compat.overrides import Guard
+from stagewise.compat.pipelining import originals, runner
 from stagewise.compat.pipelining.microbatch import merge_chunks, split_args_kwargs_into_chunks
-from stagewise.compat.pipelining.runner import Runner, Step
-from stagewise.compat.pipelining.stage import Stage
-
-logger = logging.getLogger(__name__)
+from stagewise.compat.pipelining.stage import STAGE_GUARD, Stage
 
 Loss = Callable[..., Tensor]
+
+
+class Kind(NamedTuple):
+    """Says which of Stagewise's schedules a schedule class runs."""
+
+    name: str
+    """`sw.make_schedule` knows the schedule by this name."""
+    loops: bool = False
+    """This is true if a process may have any number of stages."""
+    check_microbatches: Callable[[str, int, Stage], None] | None = None
+    """Stagewise can run any number of microbatches, but programs may rely on the errors that the original raises."""
 
 
 class Schedule:
@@ -25,10 +37,7 @@ class Schedule:
     joined. With `scale_grads` the microbatches' gradients are averaged, and without it they are summed.
     """
 
-    _name = ""
-    """`sw.make_schedule` knows the schedule by this name."""
-    _loops = False
-    """This is true if a process may have any number of stages."""
+    _stagewise_kind: Kind | None = None
 
     def __init__(
         self,
@@ -40,24 +49,36 @@ class Schedule:
         output_merge_spec: Any = None,
         scale_grads: bool = True,
     ) -> None:
-        if not self._name or hasattr(self, "_step_microbatches"):
-            raise sw.ConfigError(
-                f"{type(self).__name__} is not one of the schedules that are covered. "
-                "Give your own order of actions as stagewise.Pipeline(model, schedule=stagewise.Schedule(orders))."
-            )
+        name, kind = type(self).__name__, self._stagewise_kind
+        if kind is None:
+            raise sw.ConfigError(f"{name} is not one of the schedules that are covered. {originals.OWN_ORDER}")
         self._stages = sorted(stages, key=lambda stage: stage.stage_index)
         self._n_microbatches = n_microbatches
         self._loss_fn = loss_fn
-        self.scale_grads = scale_grads
-        self._chunk_specs = args_chunk_spec, kwargs_chunk_spec
+        self._has_backward = loss_fn is not None
+        self._args_chunk_spec = args_chunk_spec
+        self._kwargs_chunk_spec = kwargs_chunk_spec
         self._output_merge_spec = output_merge_spec
+        self.scale_grads = scale_grads
+        _GUARD.fix(self)
         first = self._stages[0]
-        laps = len(stages) if self._loops else None
-        self._schedule = sw.make_schedule(self._name, first.group_size, n_microbatches, laps=laps)
-        self._check_placement(first)
-        self._check_microbatches(n_microbatches, first.group_size, first.num_stages)
+        laps = len(stages) if kind.loops else None
+        self.__schedule = sw.make_schedule(kind.name, first.group_size, n_microbatches, laps=laps)
+        self.__key = kind.name, n_microbatches
+        _check_placement(name, self.__schedule, self._stages)
+        if kind.check_microbatches:
+            kind.check_microbatches(name, n_microbatches, first)
 
-    def step(self, *args: Any, **kwargs: Any) -> Any:
+    def step(
+        self,
+        /,
+        *args: Any,
+        target: Any = None,
+        losses: list[Tensor] | None = None,
+        return_outputs: bool = True,
+        loss_kwargs: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> Any:
         """Run a batch, and accumulate its gradients if there is a `loss_fn`.
 
         The process with the last stage returns the output, and the others return None. Positional arguments go to the
@@ -67,75 +88,63 @@ class Schedule:
         - `losses` is a list, which the last stage overwrites with each microbatch's loss.
         - `return_outputs=False` discards the outputs.
         """
-        if self._loss_fn is not None and not torch.is_grad_enabled():
+        _GUARD.check(self)
+        for stage in self._stages:
+            STAGE_GUARD.check(stage)
+        if self._has_backward and not torch.is_grad_enabled():
             raise RuntimeError("step() runs backward, so it cannot be called under torch.no_grad(). Call eval().")
-        return self._run(self._loss_fn is not None, *args, **kwargs)
-
-    def eval(self, *args: Any, **kwargs: Any) -> Any:
-        """Run a batch as `step` does, but without gradients. The modules stay in their train or eval mode."""
-        return self._run(False, *args, **kwargs)
-
-    def _run(
-        self,
-        training: bool,
-        /,
-        *args: Any,
-        target: Any = None,
-        losses: list[Tensor] | None = None,
-        return_outputs: bool = True,
-        loss_kwargs: dict[str, Any] | None = None,
-        **kwargs: Any,
-    ) -> Any:
         if not isinstance(losses, list | None):
             raise TypeError(f"losses is a {type(losses).__name__}. Give a list, which will be overwritten.")
-        count = self._n_microbatches
-        first = self._stages[0]
-        if not first.is_first:
+        if not self._stages[0].is_first:
             args = ()
-        loss_fn = self._loss_fn
-        if loss_fn is not None:
-            loss_fn = functools.partial(loss_fn, **(loss_kwargs or {}))
-        step = Step(
-            count=count,
-            split_arguments=functools.partial(split_args_kwargs_into_chunks, args, kwargs, count, *self._chunk_specs),
+        step = runner.Step(
+            count=self._n_microbatches,
+            split_arguments=functools.partial(self._split_inputs, args, kwargs),
             target=target,
-            loss_fn=loss_fn,
-            training=training,
+            loss_fn=None if self._loss_fn is None else self._compute_loss,
+            loss_kwargs=loss_kwargs,
+            training=self._has_backward,
             sums_gradients=not self.scale_grads,
             keeps_outputs=return_outputs,
         )
-        self._runner().run(step, first.has_trained)
-        first.has_trained |= training
+        runner.run(step, self._stages, self.__schedule, self.__key)
         if losses is not None and self._stages[-1].is_last:
             losses[:] = step.losses
-        return merge_chunks(step.outputs, self._output_merge_spec) if step.outputs else None
+        return self._merge_outputs(step.outputs) if step.outputs else None
 
-    def _runner(self) -> Runner:
-        """Return the runner for these stages and this schedule.
+    def eval(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run a batch as `step` does, but without gradients. The modules stay in their train or eval mode."""
+        has_backward = self._has_backward
+        self._has_backward = False
+        try:
+            return self.step(*args, **kwargs)
+        finally:
+            self._has_backward = has_backward
 
-        It is created at the first step, because until then a program may wrap a stage's module or give it weights.
-        """
-        runners = self._stages[0].runners
-        key = self._name, self._n_microbatches, *(stage.submod for stage in self._stages)
-        if key not in runners:
-            logger.debug("Starting a pipeline for the schedule %s, %s microbatches", self._name, self._n_microbatches)
-            runners[key] = Runner(self._stages, self._schedule)
-        return runners[key]
+    def _split_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> runner.Arguments:
+        specs = self._args_chunk_spec, self._kwargs_chunk_spec
+        return split_args_kwargs_into_chunks(args, kwargs, self._n_microbatches, *specs)
 
-    def _check_placement(self, first: Stage) -> None:
-        """Raise `sw.ConfigError` unless this process has exactly the stages that the schedule runs on its rank."""
-        ranks = {stage: rank for rank, order in enumerate(self._schedule.orders) for _, stage, _ in order}
-        expected = sorted(stage for stage, rank in ranks.items() if rank == first.group_rank)
-        actual = [stage.stage_index for stage in self._stages]
-        if actual != expected or first.num_stages != len(ranks):
-            raise sw.ConfigError(
-                f"{type(self).__name__} on {first.group_size} processes runs {len(ranks)} stages, with "
-                f"{expected} on rank {first.group_rank}; but it got {actual} of {first.num_stages}. "
-                "Give each process those stages, or choose another schedule."
-            )
+    def _compute_loss(self, output: Any, target: Any, loss_kwargs: dict[str, Any] | None = None) -> Tensor:
+        assert self._loss_fn is not None
+        return self._loss_fn(output, target, **(loss_kwargs or {}))
 
-    def _check_microbatches(self, count: int, ranks: int, stages: int) -> None:
-        """Refuse a number of microbatches that the original class refuses.
+    def _merge_outputs(self, output_chunks: list[Any]) -> Any:
+        return merge_chunks(output_chunks, self._output_merge_spec)
 
-        Stagewise can run any number, but programs may rely on the original's errors.
-        """
+
+_GUARD = Guard(Schedule, originals.SCHEDULE_UNUSED, originals.SCHEDULE_FIXED)
+
+
+def _check_placement(name: str, schedule: sw.Schedule, stages: Sequence[Stage]) -> None:
+    """Raise `sw.ConfigError` unless this process has exactly the stages that the schedule runs on its rank."""
+    first = stages[0]
+    ranks = {stage: rank for rank, order in enumerate(schedule.orders) for _, stage, _ in order}
+    expected = sorted(stage for stage, rank in ranks.items() if rank == first.group_rank)
+    actual = [stage.stage_index for stage in stages]
+    if actual != expected or first.num_stages != len(ranks):
+        raise sw.ConfigError(
+            f"{name} on {first.group_size} processes runs {len(ranks)} stages, with "
+            f"{expected} on rank {first.group_rank}; but it got {actual} of {first.num_stages}. "
+            "Give each process those stages, or choose another schedule."
+        )

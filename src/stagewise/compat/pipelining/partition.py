@@ -60,6 +60,12 @@ def is_cut(node: fx.Node) -> bool:
     return node.target is pipe_split or node.target is CUT
 
 
+def cut_before(node: fx.Node) -> None:
+    """Insert a split point before the node."""
+    with node.graph.inserting_before(node):
+        node.graph.call_function(pipe_split)
+
+
 def runs(graph: fx.Graph) -> list[list[fx.Node]]:
     """Divide the graph's operations at the split points. Some of the resulting lists may be empty.
 

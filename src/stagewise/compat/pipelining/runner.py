@@ -5,8 +5,8 @@ The pipeline's batch only says how many microbatches there are.
 """
 
 import contextlib
-import copy
 import functools
+import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,8 +22,13 @@ from stagewise.compat.nested import map_tensors
 from stagewise.compat.pipelining import ties, wrappers
 from stagewise.compat.pipelining.microbatch import split_value
 from stagewise.compat.pipelining.partition import tied_parameters
-from stagewise.compat.pipelining.stage import Stage
+from stagewise.compat.pipelining.stage import Stage, TracedStage
 from stagewise.compat.resident import Resident, lazy, weighted
+
+logger = logging.getLogger(__name__)
+
+Arguments = tuple[list[tuple[Any, ...]], list[dict[str, Any]]]
+"""These are each microbatch's positional arguments, and each one's keywords."""
 
 
 @dataclass
@@ -31,18 +36,20 @@ class Step:
     """Holds one process's arguments for one step, and collects the outputs and losses of its microbatches."""
 
     count: int
-    split_arguments: Callable[[], tuple[list[tuple[Any, ...]], list[dict[str, Any]]]]
+    split_arguments: Callable[[], Arguments]
     """The stages call this inside the pipeline, so that a batch that cannot be cut fails in every process."""
     target: Any
-    loss_fn: Callable[[Any, Any], Tensor] | None
+    loss_fn: Callable[..., Tensor] | None
+    loss_kwargs: dict[str, Any] | None
     training: bool
     sums_gradients: bool
     keeps_outputs: bool
+    has_new_modules: bool = False
     outputs: list[Any] = field(default_factory=list)
     losses: list[Tensor] = field(default_factory=list)
 
     @functools.cached_property
-    def arguments(self) -> tuple[list[tuple[Any, ...]], list[dict[str, Any]]]:
+    def arguments(self) -> Arguments:
         return self.split_arguments()
 
     @functools.cached_property
@@ -54,24 +61,32 @@ class Step:
         if self.keeps_outputs:
             self.outputs.append(map_tensors(Tensor.detach, output))
         if self.loss_fn is not None:
-            loss = self.loss_fn(output, self.targets[microbatch])
+            keywords = () if self.loss_kwargs is None else (self.loss_kwargs,)  # An override may not take them.
+            loss = self.loss_fn(output, self.targets[microbatch], *keywords)
             self.losses.append(map_tensors(Tensor.detach, loss))
             if self.training:
                 return weighted(loss, self.count if self.sums_gradients else 1)
         return torch.zeros(())
 
 
+class _Replaced(sw.ConfigError):
+    """A process has another `submod` than its runner. The pipeline raises this in all, so that all start anew."""
+
+
 class _StageLayer(Resident):
-    """Presents one of the program's stages to the pipeline as a layer."""
+    """Presents one of the program's stages to the pipeline as a layer.
+
+    It does not refer to the stage, which keeps the runner, so that dropping the stage closes the pipeline at once.
+    """
 
     def __init__(self, stage: Stage) -> None:
         super().__init__(wrappers.unwrap(stage.submod, stage.stage_index))
-        # A copy without `runners` avoids a reference cycle, so that dropping the stage closes the pipeline at once.
-        self._stage = copy.copy(stage)
-        self._stage.runners = {}
+        self._index = stage.stage_index
+        self._is_last = stage.is_last
+        self._info = stage.pipe_info if isinstance(stage, TracedStage) else None
 
     def ties(self) -> dict[Hashable, nn.Parameter]:
-        return tied_parameters(self._stage.ties, self._stage.stage_index, self.module)
+        return tied_parameters(self._info.ties if self._info else (), self._index, self.module)
 
     @contextlib.contextmanager
     def running(self, step: Step, autocast: Autocast) -> Iterator[None]:
@@ -83,16 +98,22 @@ class _StageLayer(Resident):
             del self._current
 
     def forward(self, received: Any) -> Any:
-        stage = self._stage
         step, microbatches, autocast = self._current
+        if step.has_new_modules:
+            raise _Replaced("A stage's submod has been replaced.")
         microbatch = next(microbatches)  # Every schedule runs a stage's forwards in the order of the microbatches.
         args, kwargs = step.arguments
-        if stage.is_first:
+        if self._index == 0:
             received = args[microbatch]
         self.vary_draws()
         with autocast.resumed():
-            result = stage.run(self.module, received, kwargs[microbatch])
-            return step.finish(microbatch, result) if stage.is_last else result
+            if self._info:
+                result = self._info.run_stage(self._index, self.module, received, kwargs[microbatch])
+            else:
+                result = self.module(*received, **kwargs[microbatch])
+            if self._is_last:
+                return step.finish(microbatch, result)
+        return tuple(result) if type(result) in (tuple, list) else (result,)
 
 
 class Runner:
@@ -101,9 +122,12 @@ class Runner:
     def __init__(self, stages: Sequence[Stage], schedule: sw.Schedule) -> None:
         first = stages[0]
         self._layers = {stage.stage_index: _StageLayer(stage) for stage in stages}
-        self._has_ties = bool(first.ties)
+        self.submods = [stage.submod for stage in stages]
+        self.has_trained = False
+        tied = first.pipe_info.ties if isinstance(first, TracedStage) else []
+        self._has_ties = bool(tied)
         self._ddp_wrappers = [stage.submod for stage in stages if isinstance(stage.submod, DistributedDataParallel)]
-        self._ties = ties.LocalCopies(first.ties, {index: layer.module for index, layer in self._layers.items()})
+        self._ties = ties.LocalCopies(tied, {index: layer.module for index, layer in self._layers.items()})
         for index, layer in self._layers.items():
             if any(parameter.is_meta for parameter in layer.parameters()):
                 raise sw.ConfigError(f"Stage {index} is on the meta device. Give it weights before the first step.")
@@ -143,3 +167,22 @@ class Runner:
         for wrapper in self._ddp_wrappers:
             if step.training and wrapper.require_backward_grad_sync:
                 wrappers.average_gradients(wrapper)
+        self.has_trained |= step.training
+
+
+def run(step: Step, stages: Sequence[Stage], schedule: sw.Schedule, key: Hashable) -> None:
+    """Run a step on the stages' runner for `schedule`, which `key` identifies.
+
+    A runner starts at its first step, because until then a program may wrap a stage's module or give it weights.
+    """
+    runners: dict[Hashable, Runner] = stages[0]._stagewise_runners
+    has_trained = any(runner.has_trained for runner in runners.values())
+    if key in runners:
+        step.has_new_modules = runners[key].submods != [stage.submod for stage in stages]
+        with contextlib.suppress(_Replaced):
+            runners[key].run(step, has_trained)
+            return
+        step.has_new_modules = False
+    logger.debug("Starting a pipeline for the schedule %s", key)
+    runners[key] = Runner(stages, schedule)
+    runners[key].run(step, has_trained)

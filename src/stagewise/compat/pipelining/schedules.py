@@ -4,14 +4,30 @@ from collections.abc import Sequence
 from typing import Any
 
 import stagewise as sw
-from stagewise.compat.pipelining.base import Loss, Schedule
+from stagewise.compat.pipelining.base import Kind, Loss, Schedule
 from stagewise.compat.pipelining.stage import Stage
+
+
+def _check_one_for_each_stage(name: str, count: int, stage: Stage) -> None:
+    stages = stage.num_stages
+    if count < stages:
+        raise sw.ConfigError(f"{name} got {count} microbatches for {stages} stages. Give at least {stages}.")
+
+
+def _check_rounds(name: str, count: int, stage: Stage) -> None:
+    rounds = max(1, count // stage.group_size)
+    if count % rounds:
+        raise sw.ConfigError(
+            f"{name} cannot divide {count} microbatches into {rounds} equal rounds. "
+            f"Give a multiple of the {stage.group_size} processes."
+        )
 
 
 class PipelineScheduleSingle(Schedule):
     """The base of the schedules with one stage in each process. `Schedule` describes the arguments after `stage`."""
 
     def __init__(self, stage: Stage, *args: Any, **kwargs: Any) -> None:
+        self._stage = stage
         super().__init__([stage], *args, **kwargs)
 
 
@@ -35,29 +51,27 @@ class PipelineScheduleMulti(Schedule):
 class ScheduleGPipe(PipelineScheduleSingle):
     """Runs all forwards, and then all backwards."""
 
-    _name = "gpipe"
+    _stagewise_kind = Kind("gpipe")
 
 
 class _ScheduleForwardOnly(ScheduleGPipe):
     """Runs no backward, even in `step`. Programs import it from the original under this private name."""
 
-    step = Schedule.eval
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._has_backward = False
 
 
 class Schedule1F1B(PipelineScheduleSingle):
     """Alternates one forward with one backward, once the pipeline is full."""
 
-    _name = "1f1b"
-
-    def _check_microbatches(self, count: int, ranks: int, stages: int) -> None:
-        _check_one_for_each_stage(self, count, stages)
+    _stagewise_kind = Kind("1f1b", check_microbatches=_check_one_for_each_stage)
 
 
 class ScheduleLoopedBFS(PipelineScheduleMulti):
     """Runs all microbatches through one of a process's stages before it turns to the next."""
 
-    _name = "breadth_first"
-    _loops = True
+    _stagewise_kind = Kind("breadth_first", loops=True)
 
     def __init__(
         self,
@@ -74,36 +88,25 @@ class ScheduleLoopedBFS(PipelineScheduleMulti):
 class ScheduleInterleaved1F1B(PipelineScheduleMulti):
     """Runs 1F1B on stages that are dealt out to the processes in a loop."""
 
-    _name = "interleaved"
-    _loops = True
-
-    def _check_microbatches(self, count: int, ranks: int, stages: int) -> None:
-        _check_rounds(self, count, ranks)
+    _stagewise_kind = Kind("interleaved", loops=True, check_microbatches=_check_rounds)
 
 
 class ScheduleInterleavedZeroBubble(PipelineScheduleMulti):
     """Runs interleaved 1F1B, and defers weight gradients to fill the bubbles."""
 
-    _name = "interleaved_zb"
-    _loops = True
-
-    def _check_microbatches(self, count: int, ranks: int, stages: int) -> None:
-        _check_rounds(self, count, ranks)
+    _stagewise_kind = Kind("interleaved_zb", loops=True, check_microbatches=_check_rounds)
 
 
 class ScheduleZBVZeroBubble(PipelineScheduleMulti):
     """Runs a zero-bubble schedule on two stages in each process, which are placed in a V."""
 
-    _name = "zb_v"
+    _stagewise_kind = Kind("zb_v")
 
 
 class ScheduleDualPipeV(PipelineScheduleMulti):
     """Runs DualPipeV on two stages in each process, which are placed in a V."""
 
-    _name = "dualpipe_v"
-
-    def _check_microbatches(self, count: int, ranks: int, stages: int) -> None:
-        _check_one_for_each_stage(self, count, stages)
+    _stagewise_kind = Kind("dualpipe_v", check_microbatches=_check_one_for_each_stage)
 
 
 def get_schedule_class(schedule_name: str) -> type[Schedule]:
@@ -115,19 +118,3 @@ def get_schedule_class(schedule_name: str) -> type[Schedule]:
         if name.lower() == schedule_name.lower():
             return kind
     raise sw.ConfigError(f"There is no schedule {schedule_name!r}. Choose from: {', '.join(classes)}.")
-
-
-def _check_one_for_each_stage(schedule: Schedule, count: int, stages: int) -> None:
-    if count < stages:
-        raise sw.ConfigError(
-            f"{type(schedule).__name__} got {count} microbatches for {stages} stages. Give at least {stages}."
-        )
-
-
-def _check_rounds(schedule: Schedule, count: int, ranks: int) -> None:
-    rounds = max(1, count // ranks)
-    if count % rounds:
-        raise sw.ConfigError(
-            f"{type(schedule).__name__} cannot divide {count} microbatches into {rounds} equal rounds. "
-            f"Give a multiple of the {ranks} processes."
-        )

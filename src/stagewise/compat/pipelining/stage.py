@@ -1,6 +1,5 @@
-"""The stage classes, which pair a module with its position in the pipeline, and know how to call it."""
+"""The stage classes, which pair a module with its position in the pipeline."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,14 +7,14 @@ import torch.distributed as dist
 from torch import fx, nn
 
 import stagewise as sw
+from stagewise.compat.overrides import Guard
+from stagewise.compat.pipelining import originals
 from stagewise.compat.pipelining.inputs import Inputs
 from stagewise.compat.pipelining.partition import Route, Tie
 
 
 class Stage:
-    """The base of all stages. It passes the module's results to the next stage as positional arguments."""
-
-    ties: Sequence[Tie] = ()
+    """The base of all stages. The module's results go to the next stage as positional arguments."""
 
     def __init__(
         self,
@@ -39,21 +38,20 @@ class Stage:
                 f"The group has {self.group_size} processes, but there are only {num_stages} stages. "
                 "Cut the model into more stages, or give a smaller group."
             )
-        self.is_first = stage_index == 0
-        self.is_last = stage_index == num_stages - 1
-        self.has_trained = False
-        self.runners: dict[Any, Any] = {}
-        """The schedules cache their `Runner`s here, because a program may make a new schedule for every batch."""
+        self._stagewise_runners: dict[Any, Any] = {}
+        """The `Runner`s are kept here, because a program may make a new schedule for every batch."""
+        STAGE_GUARD.fix(self)
 
-    def run(self, module: nn.Module, received: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run one microbatch. Return the next stage's arguments, or at the last stage the output.
+    @property
+    def is_first(self) -> bool:
+        return self.stage_index == 0
 
-        `module` is `submod` without its DDP wrapper, and `kwargs` come from this process's call of `step`.
-        """
-        result = module(*received, **kwargs)
-        if self.is_last:
-            return result
-        return tuple(result) if type(result) in (tuple, list) else (result,)
+    @property
+    def is_last(self) -> bool:
+        return self.stage_index == self.num_stages - 1
+
+
+STAGE_GUARD = Guard(Stage, originals.STAGE_UNUSED, originals.STAGE_FIXED)
 
 
 class PipelineStage(Stage):
@@ -92,6 +90,19 @@ class PipeInfo(NamedTuple):
     def num_stages(self) -> int:
         return len(self.routes)
 
+    def run_stage(self, index: int, module: nn.Module, received: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run one microbatch, with the keywords of this process's call. Return what the stage sends, or the output."""
+        route = self.routes[index]
+        if index == 0:
+            from_caller = self.inputs.bind(received, kwargs)
+            values = dict.fromkeys(route.arrives)  # An input that is left out travels as None until a stage fills it.
+        else:
+            from_caller = self.inputs.bind((), kwargs)
+            values = dict(zip(route.arrives, received, strict=True))
+        values |= from_caller
+        self.inputs.check({name: values[name] for name in (*from_caller, *route.inputs)})
+        return route.run(module, values)
+
 
 class TracedStage(Stage):
     """A stage of a `Pipe`.
@@ -108,27 +119,13 @@ class TracedStage(Stage):
         device: torch.device | str | int,
         group: dist.ProcessGroup | None = None,
     ) -> None:
-        super().__init__(stage_module, stage_index, pipe_info.num_stages, device, group)
         self.pipe_info = pipe_info
-        self.ties = pipe_info.ties
+        super().__init__(stage_module, stage_index, pipe_info.num_stages, device, group)
         if not any(parameter.is_meta for parameter in stage_module.parameters()):
             stage_module.to(self.device)
         for module in stage_module.modules():
             if isinstance(module, fx.GraphModule):
                 _retarget(module, self.device)
-
-    def run(self, module: nn.Module, received: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        route = self.pipe_info.routes[self.stage_index]
-        inputs = self.pipe_info.inputs
-        if self.is_first:
-            from_caller = inputs.bind(received, kwargs)
-            values = dict.fromkeys(route.arrives)  # An input that is left out travels as None until a stage fills it.
-        else:
-            from_caller = inputs.bind((), kwargs)
-            values = dict(zip(route.arrives, received, strict=True))
-        values |= from_caller
-        inputs.check({name: values[name] for name in (*from_caller, *route.inputs)})
-        return route.run(module, values)
 
 
 def build_stage(

@@ -1,10 +1,10 @@
-"""Trace a model with `torch.export`, and cut it at its split points into a `Pipe`."""
+"""Trace a model with `torch.export`, and cut it at its split points."""
 
 import contextlib
 import enum
 import logging
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +15,6 @@ import stagewise as sw
 from stagewise.compat.nested import leaves, map_tensors
 from stagewise.compat.pipelining import partition
 from stagewise.compat.pipelining.inputs import Inputs
-from stagewise.compat.pipelining.pipe import Pipe
 
 logger = logging.getLogger(__name__)
 
@@ -35,39 +34,33 @@ def annotate_split_points(mod: nn.Module, spec: Mapping[str, SplitPoint]) -> Non
     _add_split_hooks(mod, spec)
 
 
-def pipeline(
-    module: nn.Module,
-    mb_args: tuple[Any, ...],
-    mb_kwargs: dict[str, Any] | None = None,
-    split_spec: Mapping[str, SplitPoint] | None = None,
-    split_policy: Policy | None = None,
-) -> Pipe:
-    """Export `module` with one example microbatch, and cut it into stages that use the module's parameters.
-
-    A stage begins at each `pipe_split()` in the forward, and wherever `split_spec` or `split_policy` says. Empty
-    stages are dropped. Tracing fixes the example's shapes and the module's train or eval mode.
-
-    This raises `RuntimeError` if the model cannot be exported, and `sw.ConfigError` if it cannot be cut as asked.
-    """
-    if split_spec is not None and split_policy is not None:
+@contextlib.contextmanager
+def split_points(module: nn.Module, spec: Mapping[str, SplitPoint] | None, policy: Policy | None) -> Iterator[None]:
+    """Give `module` the split points of `spec` for the length of this context. `policy` is its alternative."""
+    if spec is not None and policy is not None:
         raise sw.ConfigError("Both split_spec and split_policy are given. Leave one of them out.")
-    args, kwargs = tuple(mb_args), dict(mb_kwargs or {})
     with contextlib.ExitStack() as hooks:
-        for hook in _add_split_hooks(module, split_spec or {}):
+        for hook in _add_split_hooks(module, spec or {}):
             hooks.enter_context(hook)
-        hooks.enter_context(module.register_forward_hook(_flatten_caches))
+        yield
+
+
+def trace(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], policy: Policy | None
+) -> tuple[fx.GraphModule, list[partition.Route], Inputs]:
+    """Export `module` with one example microbatch and cut it. Return the arguments for a `Pipe`."""
+    with module.register_forward_hook(_flatten_caches):
         program = _export(module, args, kwargs)
     traced = program.module(check_guards=False)
     _refuse_nested_cuts(traced)
     traced.training = module.training
     inputs = Inputs(module, args, kwargs, program, [node.name for node in traced.graph.find_nodes(op="placeholder")])
-    if split_policy:
-        traced = split_policy(traced)
+    if policy:
+        traced = policy(traced)
     # A model without any operation still needs one stage.
     stages = [nodes for nodes in partition.runs(traced.graph) if nodes] or [[]]
     logger.info("Cut the traced model into stages of %s operations", [len(nodes) for nodes in stages])
-    split_module, routes = partition.split(traced, stages, _original_names(module), merge_output=True)
-    return Pipe(split_module, routes, inputs)
+    return *partition.split(traced, stages, _original_names(module), merge_output=True), inputs
 
 
 def _refuse_nested_cuts(traced: fx.GraphModule) -> None:

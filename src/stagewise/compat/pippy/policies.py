@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from torch import Tensor, fx
 
 import stagewise as sw
-from stagewise.compat.pipelining.partition import CUT
+from stagewise.compat.pipelining.partition import cut_before, is_cut
 from stagewise.compat.pipelining.tracing import Policy
 
 logger = logging.getLogger(__name__)
@@ -40,6 +40,20 @@ def split_into_equal_size(nstages: int = 1) -> Policy:
     return policy
 
 
+def split_by_graph(nstages: int) -> Policy:
+    """Return a policy that replaces the model's split points by those of `split_into_equal_size`.
+
+    PiPPy solves an integer program for these cuts. The results of a step do not depend on them.
+    """
+
+    def policy(traced: fx.GraphModule) -> fx.GraphModule:
+        for node in list(filter(is_cut, traced.graph.nodes)):
+            traced.graph.erase_node(node)
+        return split_into_equal_size(nstages)(traced)
+
+    return policy
+
+
 def _stage_starts(traced: fx.GraphModule, threshold: int) -> Iterator[fx.Node]:
     """Yield the operations that begin a new stage. An operation that exceeds `threshold` alone gets a whole stage."""
     stage_sizes: dict[str, int] = {}
@@ -68,7 +82,6 @@ def _weight_sizes(traced: fx.GraphModule) -> dict[fx.Node, dict[str, int]]:
 
 def _cut_before(traced: fx.GraphModule, starts: list[fx.Node]) -> fx.GraphModule:
     for node in starts:
-        with traced.graph.inserting_before(node):
-            traced.graph.call_function(CUT)
+        cut_before(node)
     traced.recompile()
     return traced

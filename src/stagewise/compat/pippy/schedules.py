@@ -4,8 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import stagewise as sw
-from stagewise.compat.pipelining.base import Loss, Schedule
+from stagewise.compat.pipelining.base import Kind, Loss, Schedule
 from stagewise.compat.pipelining.stage import Stage, TracedStage
+
+
+def _check_multiple(name: str, count: int, stage: Stage) -> None:
+    if count % stage.group_size:
+        raise sw.ConfigError(f"{name} got {count} microbatches. Give a multiple of {stage.group_size} ranks.")
 
 
 class _PippySchedule(Schedule):
@@ -24,13 +29,12 @@ class PipelineScheduleSingle(_PippySchedule):
     def __init__(
         self, stage: Stage, n_microbatches: int, loss_fn: Loss | None = None, output_merge_spec: Any = None
     ) -> None:
+        self._stage = stage
         super().__init__([stage], n_microbatches, loss_fn, output_merge_spec)
 
 
 class PipelineScheduleMulti(_PippySchedule):
     """The base of the schedules with at least two stages in each process."""
-
-    _loops = True
 
     def __init__(
         self, stages: Sequence[Stage], n_microbatches: int, loss_fn: Loss | None = None, output_merge_spec: Any = None
@@ -45,26 +49,22 @@ class PipelineScheduleMulti(_PippySchedule):
 class ScheduleGPipe(PipelineScheduleSingle):
     """Runs all forwards, and then all backwards."""
 
-    _name = "gpipe"
+    _stagewise_kind = Kind("gpipe")
 
 
 class Schedule1F1B(PipelineScheduleSingle):
     """Alternates one forward with one backward, once the pipeline is full."""
 
-    _name = "1f1b"
+    _stagewise_kind = Kind("1f1b")
 
 
 class ScheduleLoopedBFS(PipelineScheduleMulti):
     """Runs all microbatches through one of a process's stages before it turns to the next."""
 
-    _name = "breadth_first"
+    _stagewise_kind = Kind("breadth_first", loops=True)
 
 
 class ScheduleInterleaved1F1B(PipelineScheduleMulti):
     """Runs 1F1B on stages that are dealt out to the processes in a loop."""
 
-    _name = "interleaved"
-
-    def _check_microbatches(self, count: int, ranks: int, stages: int) -> None:
-        if count % ranks:
-            raise sw.ConfigError(f"ScheduleInterleaved1F1B got {count} microbatches. Give a multiple of {ranks} ranks.")
+    _stagewise_kind = Kind("interleaved", loops=True, check_microbatches=_check_multiple)
