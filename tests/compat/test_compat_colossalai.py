@@ -3,6 +3,7 @@
 import argparse
 import copy
 import itertools
+import logging
 import pickle
 import sys
 
@@ -49,6 +50,42 @@ class Branching(nn.Module):
 def test_a_program_matches_the_plain_model():
     program = TESTS / "programs/colossalai_training.py"
     assert "match" in python("-m", "stagewise.compat", program, "--device", "cpu", "--chunk", 3, "--use_checkpoint")
+
+
+def test_a_program_with_its_own_helper():
+    assert "the engine matches" in python("-m", "stagewise.compat", TESTS / "programs/colossalai_spawning.py")
+
+
+def test_the_calls_of_such_a_helper():
+    with pytest.raises(ValueError, match=r"config is not covered.*stagewise\.Pipeline"):
+        colossalai.launch({"parallel": {"tensor": 2}}, 0, 2, "localhost", 0)
+    ppg = colossalai.legacy.pipeline.pipeline_process_group.ppg
+    with pytest.raises(ValueError, match=r"dp_degree=2.*replicas="):
+        ppg.set_global_info(0, 4, dp_degree=2)
+    with pytest.raises(AttributeError, match=r"ppg\.get_local_pp_rank is not covered"):
+        ppg.get_local_pp_rank()
+    loggers = [logging.getLogger(f"test_compat_colossalai_{name}") for name in "ab"]
+    colossalai.logging.disable_existing_loggers(include=[loggers[0].name])
+    assert [logger.level for logger in loggers] == [logging.WARNING, logging.NOTSET]
+    colossalai.testing.assert_close(torch.ones(2), torch.full((2,), 1.01), 0.1, 0)
+    with pytest.raises(AssertionError, match="not close"):
+        colossalai.testing.assert_close(torch.ones(2), torch.full((2,), 1.01))
+
+
+def test_a_subclass_of_the_tracer():
+    class Own(ColoTracer):
+        _values = _meta = _evaluate = _function = _recording = "the subclass's"
+
+        def is_leaf_module(self, module, name):
+            return name == "a"
+
+    model, x = Branching(), torch.randn(4, 3)
+    graph = (tracer := Own()).trace(model, meta_args={"x": x.to("meta")})
+    assert [node.target for node in graph.nodes if node.op == "call_module"] == ["a"]
+    assert_close(fx.GraphModule(model, graph)(x), model(x))
+    tracer.proxy_cls = fx.Proxy
+    with pytest.raises(ValueError, match=r"ColoTracer\.proxy_cls,.*stagewise\.Pipeline"):
+        tracer.trace(model)
 
 
 class Idioms(nn.Module):

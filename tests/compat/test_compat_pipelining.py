@@ -8,7 +8,7 @@ from processes import TESTS, job
 from torch import nn
 from torch.testing import assert_close
 
-from stagewise.compat.pipelining import SplitPoint, annotate_split_points, pipe_split, pipeline
+from stagewise.compat.pipelining import Pipe, SplitPoint, annotate_split_points, pipe_split, pipeline
 from stagewise.compat.pipelining.microbatch import (
     TensorChunkSpec,
     merge_chunks,
@@ -42,6 +42,7 @@ def test_split_points_make_no_empty_stage_and_leave_no_trace():
     pipe = pipeline(model, (x,))
     assert names(pipe) == [["0.weight", "1.weight"], ["2.weight"]]
     assert_close(pipe(x), (model(x),))
+    assert names(Pipe.from_tracing(model, (x,))) == names(pipe)
 
 
 def test_a_policy_may_insert_pipe_split():

@@ -1,7 +1,9 @@
 """A program for ColossalAI's RPC pipeline. It compares everything with the plain model."""
 
 import functools
+from unittest import mock
 
+import pytest
 import torch
 import torch.nn.functional as F
 from colossalai.fx import ColoTracer
@@ -55,6 +57,16 @@ def metric(outputs, labels):
     return (outputs[0] > labels).sum()
 
 
+def without_labels(outputs, labels):
+    return outputs[0].square().sum()
+
+
+class OwnEngine(FillDrainPipelineEngine):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self._pipeline = self._ties = self._has_optimizer = self._fetch_tensors = "the subclass's"
+
+
 def fails(kind, call, *args):
     try:
         call(*args)
@@ -96,6 +108,24 @@ class Part(nn.Module):
         return x.square().sum() if self.last else (x, bias * 2)
 
 
+def tied_gradients(args):
+    """Without an optimizer, each copy of the tied weight shows the gradients of both batches and of both stages."""
+    plain, batch = build(2), {"x": torch.randn(4, 6), "gate": torch.randn(4, 6)}
+    engine = OwnEngine(functools.partial(traced, batch), 2, 2, args.device, criterion=without_labels)
+    for _ in range(2):
+        engine.forward_backward(batch)
+        without_labels(plain(**batch), None).backward()
+    assert_close(
+        engine.remote_grad(), dict(enumerate([p.grad for p in layer.parameters()] for layer in plain.children()))
+    )
+    for name in ("criterion", "num_microbatches", "get_input_pp_ranks", "_set_input"):
+        with (
+            mock.patch.object(engine, name, print, create=True),
+            pytest.raises(ValueError, match=rf"\.{name},.*stagewise"),
+        ):
+            engine.forward_backward(batch)
+
+
 def train_by_hand(args):
     """With no criterion and no optimizer, gradients add up. Nine rows fill only three of four microbatches."""
     plain, x, bias = [Part(stage, 1, 2) for stage in range(2)], torch.randn(9, 6), torch.randn(9, 6)
@@ -113,6 +143,7 @@ def train_by_hand(args):
 
 def main(args):
     train_traced(args)
+    tied_gradients(args)
     train_by_hand(args)
     print("the engines match")
 

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from stagewise.compat.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe, SplitPoint, build_stage, pipeline
+from stagewise.compat.pipelining.originals import SCHEDULE_FIXED, SCHEDULE_UNUSED, STAGE_FIXED, STAGE_UNUSED
 from stagewise.compat.pipelining.schedules import get_schedule_class
 
 torch.set_default_dtype(torch.float64)
@@ -138,6 +139,65 @@ def under_autocast():
     assert_same_gradients(module, plain[rank])
 
 
+class OwnSchedule(Schedule1F1B):
+    """It overrides what the original lets a subclass override, and has private names of its own."""
+
+    _name = _run = _runner = _schedule = "the subclass's"
+    steps = 0
+
+    def step(self, *args, **kwargs):
+        self.steps += 1
+        return super().step(*args, **kwargs)
+
+    def _split_inputs(self, args, kwargs=None):
+        return super()._split_inputs(tuple(2 * arg for arg in args), kwargs)
+
+    def _compute_loss(self, output, target, loss_kwargs=None):
+        return 3 * super()._compute_loss(output, target, loss_kwargs)
+
+    def _merge_outputs(self, output_chunks):
+        return super()._merge_outputs(output_chunks[::-1])
+
+
+def overrides_take_effect():
+    plain, (x, y) = nn.Sequential(Block(), Block()), batch()
+    stage = stage_of(copy.deepcopy(plain[rank]))
+    stage.run = stage.ties = stage.runners = "the program's"
+    schedule = OwnSchedule(stage, 2, F.l1_loss)
+    schedule._loss_fn = F.mse_loss
+    for replaced in ([], [0], [1], [0, 1]):  # A process may replace its module while the other keeps its own.
+        for index in replaced:
+            plain[index] = Block()
+        if rank in replaced:
+            stage.submod = copy.deepcopy(plain[rank])
+        output, expected = step(schedule.step, [rank], 2, x, y), plain(2 * x)
+        (3 * F.mse_loss(expected, y)).backward()
+        assert_close(output, expected.roll(4, 0) if rank else None)
+        assert_same_gradients(stage.submod, plain[rank])
+    step(schedule.eval, [rank], 2, x, y)
+    schedule._has_backward = False
+    step(schedule.step, [rank], 2, x, y)
+    assert schedule.steps == 6
+    assert_same_gradients(stage.submod, plain[rank])
+
+
+def other_overrides_are_refused():
+    pipe = pipeline(nn.Sequential(Block(), Block()), (batch()[0],), split_spec={"0": SplitPoint.END})
+    for owner, tables in (("Schedule", (SCHEDULE_UNUSED, SCHEDULE_FIXED)), ("Stage", (STAGE_UNUSED, STAGE_FIXED))):
+        for name in (name for table in tables for names in table for name in names.split()):
+            schedule = ScheduleGPipe(stage := pipe.build_stage(rank, "cpu", group), 1)
+            vars(schedule if owner == "Schedule" else stage)[name] = "the program's"
+            with pytest.raises(ValueError, match=rf"replaced {owner}\.{name},"):
+                schedule.step()
+    with pytest.raises(ValueError, match=r"Schedule\._step_microbatches,.*stagewise\.Schedule"):
+        type("Own", (ScheduleGPipe,), {"_step_microbatches": print})(stage_of(Block()), 1)
+    with pytest.raises(ValueError, match=r"Stage\.forward_one_chunk,.*stagewise\.Pipeline"):
+        type("Own", (PipelineStage,), {"forward_one_chunk": print})(Block(), rank, 2, "cpu", group=group)
+    pipe.split_gm = copy.deepcopy(pipe.split_gm)
+    with pytest.raises(ValueError, match=r"Pipe\.split_gm,.*stagewise\.Pipeline"):
+        pipe.build_stage(rank, "cpu", group)
+
+
 def mistakes():
     schedule, x = ScheduleGPipe(stage_of(Block()), 4, F.mse_loss), torch.randn(8, 6)
     with pytest.raises(ValueError, match="cannot be cut into 4 microbatches"):
@@ -167,6 +227,8 @@ for name in ("InterleavedZeroBubble", "ZBVZeroBubble"):
 with_ddp()
 left_as_it_is()
 under_autocast()
+overrides_take_effect()
+other_overrides_are_refused()
 mistakes()
 dist.barrier()
 dist.destroy_process_group()

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from pippy import (
     ArgsChunkSpec,
     KwargsChunkSpec,
-    ManualPipelineStage,
     PipelineStage,
     Schedule1F1B,
     ScheduleGPipe,
@@ -19,6 +18,7 @@ from pippy import (
     pipe_split,
     pipeline,
 )
+from pippy.ManualPipelineStage import ManualPipelineStage
 from pippy.microbatch import TensorChunkSpec
 from torch import nn
 from torch.testing import assert_close
@@ -84,7 +84,8 @@ def by_hand():
     plain = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 5), nn.Linear(5, 2))
     module, x, y = copy.deepcopy(plain[rank]), torch.randn(7, 4), torch.randn(7, 2)
     stage = ManualPipelineStage(module, rank, 3, device, 2, torch.empty(4, module.in_features))
-    schedule = Schedule1F1B(stage, 2, nn.MSELoss(reduction="sum"))
+    schedule = Schedule1F1B(stage, 2, nn.L1Loss())
+    schedule._compute_loss = lambda output, target: F.mse_loss(output, target, reduction="sum")
     for _ in range(2):
         if rank == 0:
             schedule.step(x)

@@ -1,13 +1,14 @@
-"""Give layers the caller's autocast settings and fresh random numbers, as the original libraries do.
+"""Handle the state that surrounds a program's layers: the autocast settings and the global generators.
 
-Those libraries run layers directly in the caller's context, whereas a `sw.Pipeline` isolates its layers from it.
+The original libraries run layers directly in the caller's context, whereas a `sw.Pipeline` isolates them from it.
 """
 
 import contextlib
+import random
 from collections.abc import Iterator
 
+import numpy as np
 import torch
-from torch import nn
 
 
 class Autocast:
@@ -37,20 +38,8 @@ class Autocast:
             yield
 
 
-class Drawing(nn.Module):
-    """A base for layers whose random numbers must differ from one evaluation to the next.
-
-    A pipeline's RNG key advances only with training, so every evaluation would draw the same numbers. Programs for
-    the original libraries may draw random numbers without gradients too, and expect new ones each time.
-    """
-
-    _evaluations = 0
-
-    def vary_draws(self) -> None:
-        """Reseed torch's generators if gradients are disabled. Call this at the start of `forward`."""
-        if not torch.is_grad_enabled():
-            self._evaluations += 1
-            seed = torch.initial_seed() + self._evaluations
-            torch.default_generator.manual_seed(seed)
-            if torch.cuda.is_initialized():
-                torch.cuda.manual_seed(seed)
+def seed_generators(seed: int) -> None:
+    """Seed Python's, NumPy's and torch's generators."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)

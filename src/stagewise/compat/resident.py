@@ -12,16 +12,28 @@ import torch
 from torch import Tensor, nn
 
 import stagewise as sw
-from stagewise.compat.ambient import Drawing
 from stagewise.compat.outline import outline
 
 
-class Resident(Drawing):
+class Resident(nn.Module):
     """A layer whose `module` stays in this process. It pickles as a stand-in with the tensors and none of the code."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
+        self._evaluations = 0
+
+    def vary_draws(self) -> None:
+        """Reseed torch's generators if gradients are disabled. Call this at the start of `forward`.
+
+        A pipeline's RNG key advances only with training, but programs expect new random numbers in each evaluation.
+        """
+        if not torch.is_grad_enabled():
+            self._evaluations += 1
+            seed = torch.initial_seed() + self._evaluations
+            torch.default_generator.manual_seed(seed)
+            if torch.cuda.is_initialized():
+                torch.cuda.manual_seed(seed)
 
     def train(self, mode: bool = True) -> Self:
         """Set the mode of this wrapper only, and leave `module` in the mode that the program gave it."""

@@ -63,4 +63,5 @@ mirror(
         **{f"legacy.{path}": names for path, names in _PIPELINE.items()},
     },
     native="Use stagewise.Pipeline(model); see docs/compat.md.",
+    sealed=["fx.passes", "fx.tracer", "legacy.pipeline", "pipeline"],
 )

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 
 import stagewise as sw
-from stagewise.compat.fairscale.spawning import set_random_seed
+from stagewise.compat.ambient import seed_generators
 
 
 def launch(
@@ -31,7 +31,7 @@ def launch(
             "launch's config is not covered. Pass an empty one, or use stagewise.Pipeline(model), which has "
             "replicas=, tensor_parallel= and precision=."
         )
-    set_random_seed(seed)
+    seed_generators(seed)
 
 
 class PipelineProcessGroup:

@@ -97,4 +97,10 @@ mirror(
         "utils.testing": _TESTING,
     },
     native="Use stagewise.Pipeline, which also has replicas=, shard= and tensor_parallel=; see docs/compat.md.",
+    sealed=[
+        "experimental.nn.ampnet_pipe.pipe",
+        *(f"experimental.nn.distributed_pipeline.{name}" for name in ("graph", "loss", "pipeline", "trace")),
+        "nn.model_parallel.initialize",
+        *(f"nn.pipe.{name}" for name in ("async_pipe", "batchnorm", "checkpoint", "multiprocess_pipe")),
+    ],
 )

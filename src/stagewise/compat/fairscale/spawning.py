@@ -4,19 +4,18 @@ import functools
 import inspect
 import logging
 import os
-import random
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed import rpc
 
 import stagewise as sw
+from stagewise.compat.ambient import seed_generators
 from stagewise.compat.fairscale.groups import destroy_model_parallel, initialize_model_parallel
 
 logger = logging.getLogger(__name__)
@@ -24,9 +23,7 @@ logger = logging.getLogger(__name__)
 
 def set_random_seed(seed: int, model_parallel: bool = True) -> None:
     """Seed Python's, NumPy's and torch's generators. `model_parallel` has no effect."""
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
+    seed_generators(seed)
 
 
 def get_worker_map() -> dict[int, str]:

@@ -56,4 +56,5 @@ mirror(
     },
     native="Use stagewise.Pipeline(model); see docs/compat.md.",
     original="torch.distributed.pipelining",
+    sealed=["_IR", "microbatch", "schedules", "stage"],
 )

@@ -40,6 +40,8 @@ class _Replicate:
 
 
 sum_reducer = _CustomReducer(0.0, operator.add)
+_debug_mask_minibatches = False
+"""The originals' switch pads each microbatch to the whole batch. `mirror` refuses an assignment to it."""
 _ROWS = TensorChunkSpec(0)
 
 

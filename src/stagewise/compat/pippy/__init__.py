@@ -27,7 +27,7 @@ __all__ = [
 ]
 
 _TRACING = "ArgsChunkSpec", "KwargsChunkSpec", "Pipe", "SplitPoint", "annotate_split_points", "pipe_split", "pipeline"
-_CHUNKS = "TensorChunkSpec", "merge_chunks", "split_args_kwargs_into_chunks", "sum_reducer"
+_CHUNKS = "TensorChunkSpec", "_debug_mask_minibatches", "merge_chunks", "split_args_kwargs_into_chunks", "sum_reducer"
 
 mirror(
     __name__,
@@ -49,6 +49,7 @@ mirror(
         "microbatch": {name: getattr(microbatch, name) for name in _CHUNKS},
     },
     native="Use stagewise.Pipeline(model); see docs/compat.md.",
+    sealed=["IR", "_IR", "ModelSplit", "PipelineSchedule", "_PipelineStage", "microbatch"],
 )
 # `mirror` has just bound these names to modules, but programs expect the classes.
 ManualPipelineStage = stages.ManualPipelineStage
