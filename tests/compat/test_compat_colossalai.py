@@ -9,7 +9,7 @@ import sys
 
 import pytest
 import torch
-from processes import TESTS, python
+from processes import TESTS, forked, python
 from torch import fx, nn
 from torch.fx.passes.shape_prop import ShapeProp
 from torch.testing import assert_close
@@ -53,7 +53,7 @@ def test_a_program_matches_the_plain_model():
 
 
 def test_a_program_with_its_own_helper():
-    assert "the engine matches" in python("-m", "stagewise.compat", TESTS / "programs/colossalai_spawning.py")
+    assert "the engine matches" in forked("-m", "stagewise.compat", TESTS / "programs/colossalai_spawning.py")
 
 
 def test_the_calls_of_such_a_helper():

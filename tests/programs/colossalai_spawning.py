@@ -9,9 +9,13 @@ from colossalai.testing import assert_close
 from torch import nn
 
 
+class Layer(nn.Linear):
+    """In a spawned process, the script's classes and functions belong to `__mp_main__`, which workers cannot import."""
+
+
 def layer(stage, chunk=1, stages=2):
     torch.manual_seed(stage)
-    return nn.Linear(3, 3, dtype=torch.float64)
+    return Layer(3, 3, dtype=torch.float64)
 
 
 def total(output, labels):

@@ -22,11 +22,19 @@ _references: weakref.WeakKeyDictionary[type, tuple[str, bytes | None]] = weakref
 """Each class's token, with its pickled definition if that must go along with every reference."""
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 """The classes by their tokens."""
+SCRIPT_MODULES = "__main__", "__mp_main__"
+"""The script's module has the second name in a process that `multiprocessing` has spawned."""
+
+
+def send_spawned_script_by_value() -> None:
+    """Make cloudpickle treat a spawned process's script as it treats `__main__`, since workers cannot import it."""
+    if sys.modules["__main__"].__name__ == "__mp_main__":
+        cloudpickle.register_pickle_by_value(sys.modules["__main__"])
 
 
 def importable(cls: Any, same_script: bool) -> bool:
     """Return whether the receiver can find a class or function by name. Builtin types count: cloudpickle knows them."""
-    if cls.__module__ == "__main__" and not same_script:
+    if cls.__module__ in SCRIPT_MODULES and not same_script:
         return False
     target: Any = sys.modules.get(cls.__module__)
     for part in cls.__qualname__.split("."):

@@ -39,7 +39,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return _generator, (value.device, value.get_state().numpy().tobytes())
         if isinstance(value, type) and not classes.importable(value, same_script=not self.stranger):
             return classes.reference(value, self.stranger)
-        if isinstance(value, type) and value.__module__ == "__main__":
+        if isinstance(value, type) and value.__module__ in classes.SCRIPT_MODULES:
             return NotImplemented  # pickle it by name, since cloudpickle would give the receiver a second class
         return super().reducer_override(value)
 

@@ -51,6 +51,7 @@ def for_this_process(value: Any, weights: Mapping[str, Tensor], parts: Iterable[
 
 def for_workers(value: Any, weights: Mapping[str, Tensor]) -> Blueprint:
     """Return a blueprint for new worker processes, which have none of this script's classes. `weights` are absent."""
+    classes.send_spawned_script_by_value()
     message = _RemotePacker(weights).blueprint(value).message
     return Blueprint(message._replace(note=tuple(tensor.is_cpu for tensor in message.tensors)))
 
