@@ -54,5 +54,5 @@ def test_the_adapter_does_as_the_original(seen, part):
 )
 def test_each_name_in_the_original_s_classes_is_followed_or_refused(file, name, guards, followed):
     pytest.importorskip("fairscale")
-    # `worker_map` only names RPC workers, and the adapter's pipes need none.
-    assert members("fairscale", f"{file}.py", name) - refused(*guards) - {"worker_map"} == set(followed.split())
+    no_effect = {"balance", "worker_map"}  # The original reads these only during construction.
+    assert members("fairscale", f"{file}.py", name) - refused(*guards) - no_effect == set(followed.split())

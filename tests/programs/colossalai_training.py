@@ -118,7 +118,7 @@ def tied_gradients(args):
     assert_close(
         engine.remote_grad(), dict(enumerate([p.grad for p in layer.parameters()] for layer in plain.children()))
     )
-    for name in ("criterion", "num_microbatches", "get_input_pp_ranks", "_set_input"):
+    for name in ("criterion", "num_microbatches", "optimizer_class", "get_input_pp_ranks", "_set_input"):
         with (
             mock.patch.object(engine, name, print, create=True),
             pytest.raises(ValueError, match=rf"\.{name},.*stagewise"),

@@ -327,13 +327,14 @@ def changes_are_followed_or_refused():
         def __init__(self, *args):
             super().__init__(*args)
             self._route = self._ties = self._processes = self._device = self._start_pipeline = "the subclass's"
+            self.balance = [1, 1]
 
     model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.randn(6, 4)
     plain, pipe = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), Own(model, [1, 1])
     backward(pipe, x)
     pipe.partition[0] = copy.deepcopy(plain[RANK % 2])
     gradients_match(pipe, plain, x)
-    names = "partition", "partitions", "pipeline", "group", "balance", "final_stage", "create_pipeline", "lock"
+    names = "partition", "partitions", "pipeline", "group", "final_stage", "create_pipeline", "lock"
     for kind, name in itertools.product((MultiProcessPipe, AsyncPipe), names):
         setattr(pipe := kind(model, [1, 1]), name, nn.Sequential())
         with pytest.raises(ValueError, match=rf"replaced MultiProcessPipe\.{name},"):

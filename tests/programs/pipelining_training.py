@@ -181,6 +181,18 @@ def overrides_take_effect():
     assert_same_gradients(stage.submod, plain[rank])
 
 
+def a_subclass_may_repeat_its_arguments():
+    class Looped(get_schedule_class("LoopedBFS")):
+        def __init__(self, stages):
+            super().__init__(stages, 2)
+            self._stages, self._n_microbatches, self.rank = stages, 2, rank
+
+    device, (x, y) = torch.device("cpu"), batch()
+    stages = [PipelineStage(nn.Tanh(), index, 4, device, group=group) for index in (rank + 2, rank)]
+    stages[0].device = device
+    assert_close(step(Looped(stages).step, [rank], 2, x, y), x.tanh().tanh().tanh().tanh() if rank else None)
+
+
 def other_overrides_are_refused():
     pipe = pipeline(nn.Sequential(Block(), Block()), (batch()[0],), split_spec={"0": SplitPoint.END})
     for owner, tables in (("Schedule", (SCHEDULE_UNUSED, SCHEDULE_FIXED)), ("Stage", (STAGE_UNUSED, STAGE_FIXED))):
@@ -228,6 +240,7 @@ with_ddp()
 left_as_it_is()
 under_autocast()
 overrides_take_effect()
+a_subclass_may_repeat_its_arguments()
 other_overrides_are_refused()
 mistakes()
 dist.barrier()

@@ -47,6 +47,7 @@ class _Engine(nn.Module):
         self.metric = metric
         self.checkpoint = checkpoint
         self.data_process_func = data_process_func
+        self.optimizer_class: Callable[..., torch.optim.Optimizer] | None = None
         _GUARD.fix(self)
         plain, interleaved = self._stagewise_schedules
         if chunk == 1:
@@ -73,7 +74,7 @@ class _Engine(nn.Module):
         it has two tuples: the losses and the metrics.
         """
         _GUARD.check(self)
-        has_optimizer = hasattr(self, "optimizer_class")
+        has_optimizer = self.optimizer_class is not None
         if labels is not None and not (forward_only or has_optimizer):
             raise AssertionError("Training with labels needs an optimizer. Call initialize_optimizer first.")
         ranges = _row_ranges(batch, self.num_microbatches)
@@ -98,7 +99,8 @@ class _Engine(nn.Module):
 
     def step(self) -> None:
         """Step every worker's optimizer, and clear the gradients."""
-        if not hasattr(self, "optimizer_class"):
+        _GUARD.check(self)
+        if self.optimizer_class is None:
             raise sw.ConfigError("step() needs an optimizer. Call initialize_optimizer first.")
         self.__pipeline.on_ranks(worker.step)
 
@@ -136,7 +138,7 @@ _GUARD = Guard(
         "checkpoint chunk criterion data_process_func device metric num_microbatches partition_fn stage_num": (
             "Make a new engine, or use stagewise.Pipeline(model), which follows changes to its model and loss."
         ),
-        "optimizer_class": "Call initialize_optimizer.",
+        "optimizer_class": "Call initialize_optimizer, or give stagewise.Pipeline optimizer=.",
     },
 )
 

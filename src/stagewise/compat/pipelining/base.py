@@ -52,7 +52,8 @@ class Schedule:
         name, kind = type(self).__name__, self._stagewise_kind
         if kind is None:
             raise sw.ConfigError(f"{name} is not one of the schedules that are covered. {originals.OWN_ORDER}")
-        self._stages = sorted(stages, key=lambda stage: stage.stage_index)
+        self._stages = stages
+        self.__stages = sorted(stages, key=lambda stage: stage.stage_index)
         self._n_microbatches = n_microbatches
         self._loss_fn = loss_fn
         self._has_backward = loss_fn is not None
@@ -61,11 +62,11 @@ class Schedule:
         self._output_merge_spec = output_merge_spec
         self.scale_grads = scale_grads
         _GUARD.fix(self)
-        first = self._stages[0]
+        first = self.__stages[0]
         laps = len(stages) if kind.loops else None
         self.__schedule = sw.make_schedule(kind.name, first.group_size, n_microbatches, laps=laps)
         self.__key = kind.name, n_microbatches
-        _check_placement(name, self.__schedule, self._stages)
+        _check_placement(name, self.__schedule, self.__stages)
         if kind.check_microbatches:
             kind.check_microbatches(name, n_microbatches, first)
 
@@ -89,13 +90,13 @@ class Schedule:
         - `return_outputs=False` discards the outputs.
         """
         _GUARD.check(self)
-        for stage in self._stages:
+        for stage in self.__stages:
             STAGE_GUARD.check(stage)
         if self._has_backward and not torch.is_grad_enabled():
             raise RuntimeError("step() runs backward, so it cannot be called under torch.no_grad(). Call eval().")
         if not isinstance(losses, list | None):
             raise TypeError(f"losses is a {type(losses).__name__}. Give a list, which will be overwritten.")
-        if not self._stages[0].is_first:
+        if not self.__stages[0].is_first:
             args = ()
         step = runner.Step(
             count=self._n_microbatches,
@@ -107,8 +108,8 @@ class Schedule:
             sums_gradients=not self.scale_grads,
             keeps_outputs=return_outputs,
         )
-        runner.run(step, self._stages, self.__schedule, self.__key)
-        if losses is not None and self._stages[-1].is_last:
+        runner.run(step, self.__stages, self.__schedule, self.__key)
+        if losses is not None and self.__stages[-1].is_last:
             losses[:] = step.losses
         return self._merge_outputs(step.outputs) if step.outputs else None
 

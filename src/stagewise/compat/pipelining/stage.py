@@ -29,7 +29,7 @@ class Stage:
         self.submod = submodule
         self.stage_index = stage_index
         self.num_stages = num_stages
-        self.device = torch.device(device)
+        self.device = device if isinstance(device, torch.device) else torch.device(device)
         self.group = group
         self.group_rank = dist.get_rank(group)
         self.group_size = dist.get_world_size(group)

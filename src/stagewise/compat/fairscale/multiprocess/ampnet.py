@@ -153,9 +153,9 @@ class _Epoch:
 
     def _predict(self, microbatch: int, forward: bool) -> None:
         pipe = self._pipe
-        if self._predicts and self._optimizer is not None:
+        if self._predicts and self._optimizer is not None and pipe.pipeline is not None:
             predict = self._optimizer.update_weight_using_future_predictions
-            predict(pipe.group.rank(), len(pipe.balance), microbatch, pipe.chunks, forward=forward)
+            predict(pipe.group.rank(), len(pipe.pipeline.processes), microbatch, pipe.chunks, forward=forward)
 
 
 class _LiveWeight(torch.autograd.Function):

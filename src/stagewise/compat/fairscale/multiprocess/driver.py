@@ -41,7 +41,7 @@ class Driver:
             if partition.module is None:  # Otherwise the other stages' layers would stay in memory.
                 partition.ties.clear()
             partition.layers.clear()
-        self._processes = processes
+        self.processes = processes
         self._serials = itertools.count()
         self._pipelines: dict[tuple[int, str], sw.Pipeline] = {}
         self._control: sw.Pipeline | None = None
@@ -50,7 +50,7 @@ class Driver:
     def agree(self, own: Settings) -> Settings:
         """Return the settings of all stages: the first one's `chunks`, and the most recomputation that any asks for."""
         if self._control is None:
-            layers = [nn.Identity() for _ in self._processes]
+            layers = [nn.Identity() for _ in self.processes]
             self._control = self._start(layers, len(layers), schedule="gpipe", device="cpu", seed=0)
         by_stage: list[Settings] = self._control.on_ranks(lambda *_: own)
         waiting = [stage for stage, settings in enumerate(by_stage) if settings.waits_for_backward]
@@ -81,8 +81,8 @@ class Driver:
         return sw.Pipeline(
             model,
             split=[1] * stages,
-            ranks=len(self._processes),
-            processes=self._processes,
+            ranks=len(self.processes),
+            processes=self.processes,
             launch="torchrun",
             data="ends",
             copy=False,

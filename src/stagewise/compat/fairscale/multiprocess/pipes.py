@@ -123,7 +123,7 @@ class MultiProcessPipe(nn.Module):
             return input
         # In the asynchronous style, earlier stages wait in this call for the backward. An evaluation may never start
         # one, so it must not build a graph.
-        is_async = self.style is self.AsyncSchedule and len(self.balance) > 1
+        is_async = self.style is self.AsyncSchedule and len(self.pipeline.processes) > 1
         grad_enabled = torch.is_grad_enabled() and (self.training or not is_async)
         own = Settings(self.chunks, self.checkpoint if self.training else "never", is_async and grad_enabled)
         settings = self.pipeline.agree(own)
@@ -152,7 +152,10 @@ _GUARD = Guard(
         "instantiate_partition partition _skip_layout": _LAYERS,
         "create_pipeline lock": "Give your own order of actions as stagewise.Pipeline(model, schedule=...).",
     },
-    fixed={"partitions": _LAYERS, "balance final_stage group pipeline style": "Make a new pipe."},
+    fixed={
+        "partitions": _LAYERS,
+        "final_stage group pipeline style": "Make a new pipe, or give stagewise.Pipeline other processes=.",
+    },
 )
 _PIPELINE_GUARD = Guard(
     Driver,
