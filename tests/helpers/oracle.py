@@ -35,6 +35,14 @@ def plain(model):
     return nn.Sequential(*(layer if isinstance(layer, nn.Module) else Function(layer) for layer in model))
 
 
+def as_graph(layers):
+    graph = sw.Graph()
+    node = graph.input()
+    for layer in layers:
+        node = graph.add(layer, node)
+    return graph
+
+
 def dense(width=6):
     return nn.Sequential(nn.Linear(width, width), nn.Tanh())
 

@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import assert_matches, assert_same, dense, pipeline, plain, rows, sgd
+from oracle import as_graph, assert_matches, assert_same, dense, pipeline, plain, rows, sgd
 from processes import job, write
 from torch import nn
 
@@ -76,14 +76,6 @@ def test_a_plan_made_ahead_knows_the_ties():
 def test_wrong_ties(make, text):
     with pytest.raises(sw.ConfigError, match=text):
         pipeline(make())
-
-
-def as_graph(layers):
-    graph = sw.Graph()
-    value = graph.input()
-    for layer in layers:
-        value = graph.add(layer, value)
-    return graph
 
 
 @pytest.mark.parametrize("model", [layers, lambda: as_graph([sw.Lazy(dense), sw.Lazy(dense)])])

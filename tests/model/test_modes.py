@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import assert_matches, dense, mlp, pipeline, plain, rows
+from oracle import as_graph, assert_matches, dense, mlp, pipeline, plain, rows
 from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -43,14 +43,6 @@ def test_a_frozen_teacher_stays_in_eval_mode(launch):
         pipe.eval_step(ids)
         assert_matches(pipe, model, model(ids), ids)
         pipe.verify(ids)
-
-
-def as_graph(layers):
-    graph = sw.Graph()
-    node = graph.input()
-    for layer in layers:
-        node = graph.add(layer, node)
-    return graph
 
 
 @pytest.mark.parametrize(

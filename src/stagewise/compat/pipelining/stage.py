@@ -128,15 +128,8 @@ class TracedStage(Stage):
                 _retarget(module, self.device)
 
 
-def build_stage(
-    stage_module: nn.Module,
-    stage_index: int,
-    pipe_info: PipeInfo,
-    device: torch.device | str | int,
-    group: dist.ProcessGroup | None = None,
-) -> TracedStage:
-    """Build a stage as `Pipe.build_stage` does, from a stage module that the program may have wrapped, as in DDP."""
-    return TracedStage(stage_module, stage_index, pipe_info, device, group)
+build_stage = TracedStage
+"""This builds a stage as `Pipe.build_stage` does, from a stage module that the program may have wrapped, as in DDP."""
 
 
 def _retarget(module: fx.GraphModule, device: torch.device) -> None:
