@@ -55,8 +55,9 @@ class PipelineStrategy(ParallelStrategy):  # type: ignore[misc]
 
     def __init__(self, **options: Any) -> None:
         check_options(options)
-        if options.get("tensor_parallel", 1) != 1:
-            raise ConfigError("Lightning's checkpoints need whole weights on each rank. Leave out tensor_parallel=.")
+        for option in ("tensor_parallel", "expert_parallel"):
+            if options.get(option, 1) != 1:
+                raise ConfigError(f"Lightning's checkpoints need whole weights on each rank. Leave out {option}=.")
         super().__init__()
         self.num_nodes, self._options, self._replicas = 1, options, options.get("replicas", 1)
         self._job: Job | None = None
