@@ -226,6 +226,13 @@ def test_weight_gradients_fill_the_wait_for_an_exchange(monkeypatch):
     assert any(done) and not all(done)
 
 
+@pytest.mark.parametrize("shard", ["optimizer", "parameters"])
+def test_a_new_plan_moves_weights_between_replicas(shard):
+    model, (x, y) = mixtures.mixtures(), rows()
+    with divided(model, split="auto", shard=shard, schedule="auto") as pipe:
+        assert_matches(pipe, model, F.mse_loss(model(x), y), x, target=y)
+
+
 def test_a_failure_is_named():
     mixtures.failures_are_named(pipeline)
 

@@ -335,7 +335,8 @@ class ParameterPlacement:
         old_holders = {name: self.holders[name] for name in self.holders if self._context.dp_rank in old_replicas[name]}
         self._move_within(self._context.pp_group, old_holders, holders, state)
         if self.shard:
-            before = {name: old_replicas[name] for name, ranks in holders.items() if self._context.pp_rank in ranks}
+            # A tensor without an owner is left out, since each replica would count it as its own in choosing the order.
+            before = {name: old_replicas[name] for name in owners if self._context.pp_rank in holders[name]}
             after = {name: self._replicas_storing(name, owners) for name in before}
             self._move_within(self._context.dp_group, before, after, state)
         self.assign(holders, owners)
