@@ -168,3 +168,10 @@ def test_all_matrix_products_of_a_transformers_block_are_put_off(family):
     weight_gradients.apply(deferred)
     weight_gradients.flush()
     mixtures.assert_close({name: p.grad for name, p in model.named_parameters()}, expected)
+
+
+def test_a_conv1d_may_get_no_rows():
+    def on_no_rows(layer, x):
+        return x.index_add(0, torch.arange(0), layer(x[:0]))
+
+    check([dense(), Wrapped(on_no_rows, transformers.Conv1D(6, 6)), dense(), dense()], *rows(), "zb_h1")

@@ -252,7 +252,8 @@ class _TransposedLinear(_Linear):
         return super().forward(x, numel_limit=numel_limit) if self.bias is not None else self.unsplit(x)
 
     def compute_output(self, input: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
-        return torch.addmm(bias, input.reshape(-1, weight.shape[0]), weight).view(*input.shape[:-1], -1).detach()
+        rows = torch.addmm(bias, input.reshape(-1, weight.shape[0]), weight)
+        return rows.view(*input.shape[:-1], weight.shape[1]).detach()
 
     def input_grad_and_operands(
         self, input: Tensor, weight: Tensor, gradient: Tensor, needed: bool
