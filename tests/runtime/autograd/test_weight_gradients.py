@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+import stagewise as sw
 from stagewise.runtime.autograd.weight_gradients import WeightGradients
 
 
@@ -175,3 +176,23 @@ def test_a_conv1d_may_get_no_rows():
         return x.index_add(0, torch.arange(0), layer(x[:0]))
 
     check([dense(), Wrapped(on_no_rows, transformers.Conv1D(6, 6)), dense(), dense()], *rows(), "zb_h1")
+
+
+def test_a_checkpoint_within_experts():
+    class Checkpointed(sw.Experts):
+        def __init__(self):
+            super().__init__(2)
+            self.weight = nn.Parameter(torch.randn(2, 8, 8, dtype=torch.float32))
+
+        def compute(self, tokens, counts):
+            offsets = counts.cumsum(0).int()
+            return checkpoint(lambda x: F.grouped_mm(x, self.weight, offs=offsets).tanh(), tokens, use_reentrant=False)
+
+    layer, x = Checkpointed(), torch.randn(4, 8, dtype=torch.float32, requires_grad=True)
+    call = x, torch.tensor([[0], [1], [1], [0]]), torch.ones(4, 1)
+    expected = gradients_of(layer, layer(*call).sum())
+    weight_gradients = WeightGradients([layer])
+    with weight_gradients:
+        loss = layer(*call).sum()
+    weight_gradients.apply(weight_gradients.collect(loss.backward, split=True))
+    assert_same({"weight": layer.weight.grad}, expected)

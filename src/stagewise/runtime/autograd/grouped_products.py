@@ -20,10 +20,13 @@ class GroupedProducts(TorchFunctionMode):
     def __init__(self, module: nn.Module, defer: Callable[[DeferredWeightGrad], bool]) -> None:
         super().__init__()
         self.module, self._defer = module, weakref.WeakMethod(defer)
+        self._region: int | None = None
+        """The id of the checkpoint, or of None, within which the layer has been called."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return type(self.module).forward(self.module, *args, **kwargs)
+        self._region = id(private.checkpoint_region())
         with self:
             return type(self.module).forward(self.module, *args, **kwargs)
 
@@ -37,6 +40,8 @@ class GroupedProducts(TorchFunctionMode):
     def _product_for(self, args: Any, kwargs: dict[str, Any]) -> "_GroupedProduct | None":
         """Return the layer for a product of tokens with a parameter or its transpose, and None for any other."""
         if len(args) != 2 or [key for key, value in kwargs.items() if value is not None] != ["offs"]:
+            return None
+        if id(private.checkpoint_region()) != self._region:  # a checkpoint within the layer recomputes without this
             return None
         (input, operand), defer = args, self._defer()
         weight = private.base(operand)
