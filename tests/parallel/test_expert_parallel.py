@@ -233,6 +233,38 @@ def test_a_new_plan_moves_weights_between_replicas(shard):
         assert_matches(pipe, model, F.mse_loss(model(x), y), x, target=y)
 
 
+def test_a_steps_all_gather_with_replicas_that_skip_the_experts_or_fail():
+    class Skipping(mixtures.FailingMixture):
+        def forward(self, x):
+            return self.shared(x) if x[0, 0] == 3 else super().forward(x)
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = Skipping(), Mixture()
+
+        def forward(self, x, gather=id):
+            x = self.first(x)
+            gather(x.sum())
+            return self.second(x).square().mean()
+
+    def step(model, x, context):
+        return model(x, context.all_gather), None
+
+    model, batches = Net(), [rows(3)[0] for _ in range(4)]
+    with divided(model, loss_fn=None) as pipe:
+        for position, mark in (0, 0), (0, 3), (1, 103), (2, 103), (3, 3):
+            marked = [x.clone() for x in batches]
+            marked[position][0, 0] = mark
+            pipe.zero_grad()
+            if mark == 103:
+                with pytest.raises(sw.RankError, match="the router is broken"):
+                    pipe.run(step, marked)
+            else:
+                pipe.run(step, marked)
+                assert_same(pipe.gradients(), gradients_of(model, sum(map(model, marked)) / 2))
+
+
 def test_a_failure_is_named():
     mixtures.failures_are_named(pipeline)
 

@@ -20,10 +20,13 @@ _TOPIC = "a step's all_gather"
 
 
 class ReplicaExchange:
-    """The exchanges of one worker in one pass."""
+    """The exchanges of one worker in one pass.
 
-    def __init__(self, dp_group: Group) -> None:
-        self._group = dp_group
+    Another replica may need this worker's experts before it reaches a round, so they are served once before each.
+    """
+
+    def __init__(self, dp_group: Group, serve_experts: Callable[[], None]) -> None:
+        self._group, self._serve_experts = dp_group, serve_experts
         self._in_forward = False
         self._received: dict[tuple[int, int], list[list[Any]]] = {}
 
@@ -38,6 +41,7 @@ class ReplicaExchange:
         received = self._received[stage, microbatch] = []
 
         def all_gather(value: Any) -> list[Any]:
+            self._serve_experts()
             values = self._group.all_gather_object(_TOPIC, [map_tensors(Tensor.cpu, value)])
             if not all(values):
                 raise PeerLeftAction("Only some replicas call all_gather in this step. Let all make the same calls.")
@@ -46,8 +50,8 @@ class ReplicaExchange:
 
         return all_gather
 
-    def end_forward(self) -> None:
-        """Wait until the other replicas have ended this forward too."""
+    def end_forward(self, serve_again: Callable[[], None]) -> None:
+        """Wait until the other replicas have ended this forward too. The caller has just served the experts."""
         self._in_forward = False
         while any(self._group.all_gather_object(_TOPIC, [])):
-            pass
+            serve_again()

@@ -122,12 +122,14 @@ class ExpertExchange:
 
         With `until_finished`, go on until each has called it in that way, however often it has called it otherwise.
         """
-        if not self._layers:
-            return
-        own, awaited = (_FINISHED, {_FINISHED}) if until_finished else (_ENDED, {_ENDED, _FINISHED})
-        while not awaited.issuperset(self._round(own)[0]):
-            pass
+        self.serve(until_finished)
         self._raise_failure()
+
+    def serve(self, until_finished: bool = False) -> None:
+        """Like `end`, but keep a failure for the next call to raise."""
+        own, awaited = (_FINISHED, {_FINISHED}) if until_finished else (_ENDED, {_ENDED, _FINISHED})
+        while self._layers and not awaited.issuperset(self._round(own)[0]):
+            pass
 
     def forward(self, request: _Forward, tokens: Tensor, counts: list[int]) -> tuple[Tensor, Tensor]:
         """Return the experts' results for tokens that are sorted by expert, and the ticket for their backward."""

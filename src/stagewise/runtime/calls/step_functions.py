@@ -59,7 +59,7 @@ def run(rank: RankState, runner: BatchRunner, request: Request) -> tuple[Outcome
                 step_inputs, loss_weights=[1 / context.dp_size] * len(local_batch.microbatches)
             )
         if context.dp_size > 1:
-            step_inputs.exchange = ReplicaExchange(context.dp_group)
+            step_inputs.exchange = ReplicaExchange(context.dp_group, rank.model.experts.serve)
         outcome = passes.attempt(rank, step_inputs)
         if not isinstance(outcome, Outcome):
             return outcome

@@ -144,10 +144,9 @@ class Executor:
                 self._fail(error, instruction, inputs)
             finally:
                 self._activity.end()
-        if self._context.ep_size > 1 and instruction.action.kind != "W":
-            self._serve_replicas(instruction)
+        self._serve_replicas(instruction)
         if exchange:
-            exchange.end_forward()
+            exchange.end_forward(lambda: self._serve_replicas(instruction))
         if self._weight_provider:
             self._weight_provider.end_action(self._abandoned or self._activity.alarm == self._activity.round)
         for transfer in instruction.gives:
@@ -155,6 +154,8 @@ class Executor:
 
     def _serve_replicas(self, instruction: Compute) -> None:
         """Other replicas need this worker's experts, even in an action that it has skipped or failed in."""
+        if self._context.ep_size == 1 or instruction.action.kind == "W":
+            return
         assert self._weight_provider is not None
         self._activity.begin(instruction)
         try:
