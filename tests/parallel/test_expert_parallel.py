@@ -265,6 +265,14 @@ def test_a_steps_all_gather_with_replicas_that_skip_the_experts_or_fail():
                 assert_same(pipe.gradients(), gradients_of(model, sum(map(model, marked)) / 2))
 
 
+def test_a_layer_that_gets_no_tokens_on_any_replica():
+    class Idle(Mixture):
+        def forward(self, x):
+            return self.shared(x).index_add(0, torch.arange(0), super().forward(x[:0]))
+
+    check(nn.Sequential(Mixture(), Idle()), *rows())
+
+
 def test_a_failure_is_named():
     mixtures.failures_are_named(pipeline)
 

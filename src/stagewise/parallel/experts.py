@@ -205,7 +205,8 @@ class ExpertExchange:
         anchor, results, edge = torch.empty(0, device="cpu", requires_grad=True), None, None
         gradients: list[Tensor] = []
         with self._noting_failure(), torch.set_grad_enabled(request.with_graph):
-            if len(tokens):
+            # If no replica has tokens, a user's layer still decides between gradients of zero and none.
+            if len(tokens) or (isinstance(layer, experts.Experts) and not counts.any()):
                 index = torch.arange(counts.shape[2], device="cpu").repeat(size)
                 index = index.repeat_interleave(counts[:, rank].flatten()).to(tokens.device)
                 results = self._apply(request, _Entrance.apply(tokens, anchor, gradients), index)
