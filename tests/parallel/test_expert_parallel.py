@@ -273,6 +273,12 @@ def test_a_layer_that_gets_no_tokens_on_any_replica():
     check(nn.Sequential(Mixture(), Idle()), *rows())
 
 
+def test_experts_with_a_parametrization():
+    model = mixtures.mixtures(2)
+    nn.utils.parametrizations.weight_norm(model[0].experts, "up", dim=0)
+    check(model, *rows())
+
+
 def test_a_failure_is_named():
     mixtures.failures_are_named(pipeline)
 

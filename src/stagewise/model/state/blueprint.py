@@ -142,7 +142,7 @@ class _BlueprintPacker(Packer):
         if self.forms and isinstance(value, nn.Module) and (state := quantized.module_state(value, self.forms)):
             return object.__new__, (type(value),), state
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):  # these refuse to be pickled
-            return object.__new__, (type(value),), value.__dict__
+            return object.__new__, (type(value),), nn.Module.__getstate__(value)
         reduction = super().reducer_override(value)
         if isinstance(value, types.FunctionType) and value.__closure__ and isinstance(reduction, tuple):
             # cloudpickle gives each function new cells, so one would not see what another assigns with `nonlocal`.
