@@ -279,6 +279,15 @@ def test_experts_with_a_parametrization():
     check(model, *rows())
 
 
+def test_code_around_the_experts_sees_their_whole_shape():
+    class Scaled(Mixture):
+        def forward(self, x):
+            up = self.experts.up
+            return super().forward(x / len(up)) * (up.shape[0] + up.size(0)) / up.numel()
+
+    check(nn.Sequential(Scaled(), Scaled()), *rows())
+
+
 def test_a_failure_is_named():
     mixtures.failures_are_named(pipeline)
 

@@ -269,7 +269,7 @@ class ExpertExchange:
             yield
         finally:
             for name in guarded:
-                absent.guard(parameters[name], name)
+                absent.guard(parameters[name], name, self._placement.experts.shapes[name])
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:

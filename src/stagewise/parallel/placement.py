@@ -352,7 +352,7 @@ class ParameterPlacement:
         stale = self.holders.keys() - self.held if self.in_place and not self.one_model else set()
         stale |= self.experts.cuts.keys() & self.held  # only the exchange may use them, since they are not whole
         for name in stale:
-            absent.guard(self.tensors[name], name)
+            absent.guard(self.tensors[name], name, self.experts.shapes.get(name))
         try:
             with self.offloaded.away():
                 yield

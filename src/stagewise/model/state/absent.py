@@ -33,6 +33,10 @@ SHAPE_QUERIES = frozenset(
 )
 """Operations that read no data, and give the same answer for a placeholder as for the real tensor."""
 
+_SIZE_QUERIES = frozenset(
+    [*(getattr(Tensor, name) for name in ("size", "numel", "nelement", "__len__")), torch.numel, Tensor.shape.__get__]  # type: ignore[attr-defined]
+)
+
 _BOOKKEEPING = frozenset(
     [
         *(getattr(Tensor, name).__get__ for name in ("requires_grad", "grad", "grad_fn", "is_leaf")),
@@ -45,6 +49,7 @@ _BOOKKEEPING = frozenset(
 _NAME = "_stagewise_absent"
 """The attribute that marks a tensor as absent, and holds its name."""
 _LOWERED = "_stagewise_lowered"
+_WHOLE_SHAPE = "_stagewise_whole_shape"
 DATA_USED = "_stagewise_data_used"
 
 
@@ -89,13 +94,19 @@ def true_class(tensor: Tensor) -> type[Tensor]:
 
 def attributes(tensor: Tensor) -> dict[str, Any]:
     """Return a tensor's Python attributes, without the mark of absence."""
-    return {key: value for key, value in tensor.__dict__.items() if key not in (_NAME, _LOWERED, DATA_USED)}
+    marks = _NAME, _LOWERED, _WHOLE_SHAPE, DATA_USED
+    return {key: value for key, value in tensor.__dict__.items() if key not in marks}
 
 
-def guard(tensor: Tensor, name: str) -> None:
-    """Intercept every use of a tensor's data, but keep the data. A use calls the running scope's `supply(name)`."""
+def guard(tensor: Tensor, name: str, whole_shape: torch.Size | None = None) -> None:
+    """Intercept every use of a tensor's data, but keep the data. A use calls the running scope's `supply(name)`.
+
+    A tensor that is only a part reports the `whole_shape`, if that is given.
+    """
     tensor.__class__ = _guarded(true_class(tensor))
     tensor.__dict__[_NAME] = name
+    if whole_shape is not None:
+        tensor.__dict__[_WHOLE_SHAPE] = whole_shape
 
 
 def unguard(tensor: Tensor) -> None:
@@ -103,6 +114,7 @@ def unguard(tensor: Tensor) -> None:
     tensor.__class__ = true_class(tensor)
     tensor.__dict__.pop(_NAME, None)
     tensor.__dict__.pop(_LOWERED, None)
+    tensor.__dict__.pop(_WHOLE_SHAPE, None)
 
 
 def fill(tensor: Tensor, data: Tensor) -> None:
@@ -147,6 +159,8 @@ def _intercept(cls: type, function: Callable[..., Any], types: Any, args: Any = 
     needed = [] if function in SHAPE_QUERIES or function in _BOOKKEEPING else tensors_in((args, kwargs))
     names = [tensor.__dict__[_NAME] for tensor in needed if is_absent(tensor)]
     if not names:
+        if function in _SIZE_QUERIES and args and (whole_shape := args[0].__dict__.get(_WHOLE_SHAPE)):
+            args = torch.empty(whole_shape, device="meta"), *args[1:]
         with private.plain_tensors():
             return function(*args, **(kwargs or {}))
     if (position := _position_of_lowered(function, args, kwargs)) is not None:
