@@ -226,6 +226,68 @@ def test_weight_gradients_fill_the_wait_for_an_exchange(monkeypatch):
     assert any(done) and not all(done)
 
 
+@pytest.mark.parametrize("shard", ["optimizer", "parameters"])
+def test_a_new_plan_moves_weights_between_replicas(shard):
+    model, (x, y) = mixtures.mixtures(), rows()
+    with divided(model, split="auto", shard=shard, schedule="auto") as pipe:
+        assert_matches(pipe, model, F.mse_loss(model(x), y), x, target=y)
+
+
+def test_a_steps_all_gather_with_replicas_that_skip_the_experts_or_fail():
+    class Skipping(mixtures.FailingMixture):
+        def forward(self, x):
+            return self.shared(x) if x[0, 0] == 3 else super().forward(x)
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = Skipping(), Mixture()
+
+        def forward(self, x, gather=id):
+            x = self.first(x)
+            gather(x.sum())
+            return self.second(x).square().mean()
+
+    def step(model, x, context):
+        return model(x, context.all_gather), None
+
+    model, batches = Net(), [rows(3)[0] for _ in range(4)]
+    with divided(model, loss_fn=None) as pipe:
+        for position, mark in (0, 0), (0, 3), (1, 103), (2, 103), (3, 3):
+            marked = [x.clone() for x in batches]
+            marked[position][0, 0] = mark
+            pipe.zero_grad()
+            if mark == 103:
+                with pytest.raises(sw.RankError, match="the router is broken"):
+                    pipe.run(step, marked)
+            else:
+                pipe.run(step, marked)
+                assert_same(pipe.gradients(), gradients_of(model, sum(map(model, marked)) / 2))
+
+
+def test_a_layer_that_gets_no_tokens_on_any_replica():
+    class Idle(Mixture):
+        def forward(self, x):
+            return self.shared(x).index_add(0, torch.arange(0), super().forward(x[:0]))
+
+    check(nn.Sequential(Mixture(), Idle()), *rows())
+
+
+def test_experts_with_a_parametrization():
+    model = mixtures.mixtures(2)
+    nn.utils.parametrizations.weight_norm(model[0].experts, "up", dim=0)
+    check(model, *rows())
+
+
+def test_code_around_the_experts_sees_their_whole_shape():
+    class Scaled(Mixture):
+        def forward(self, x):
+            up = self.experts.up
+            return super().forward(x / len(up)) * (up.shape[0] + up.size(0)) / up.numel()
+
+    check(nn.Sequential(Scaled(), Scaled()), *rows())
+
+
 def test_a_failure_is_named():
     mixtures.failures_are_named(pipeline)
 

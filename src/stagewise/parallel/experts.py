@@ -122,12 +122,14 @@ class ExpertExchange:
 
         With `until_finished`, go on until each has called it in that way, however often it has called it otherwise.
         """
-        if not self._layers:
-            return
-        own, awaited = (_FINISHED, {_FINISHED}) if until_finished else (_ENDED, {_ENDED, _FINISHED})
-        while not awaited.issuperset(self._round(own)[0]):
-            pass
+        self.serve(until_finished)
         self._raise_failure()
+
+    def serve(self, until_finished: bool = False) -> None:
+        """Like `end`, but keep a failure for the next call to raise."""
+        own, awaited = (_FINISHED, {_FINISHED}) if until_finished else (_ENDED, {_ENDED, _FINISHED})
+        while self._layers and not awaited.issuperset(self._round(own)[0]):
+            pass
 
     def forward(self, request: _Forward, tokens: Tensor, counts: list[int]) -> tuple[Tensor, Tensor]:
         """Return the experts' results for tokens that are sorted by expert, and the ticket for their backward."""
@@ -203,7 +205,8 @@ class ExpertExchange:
         anchor, results, edge = torch.empty(0, device="cpu", requires_grad=True), None, None
         gradients: list[Tensor] = []
         with self._noting_failure(), torch.set_grad_enabled(request.with_graph):
-            if len(tokens):
+            # If no replica has tokens, a user's layer still decides between gradients of zero and none.
+            if len(tokens) or (isinstance(layer, experts.Experts) and not counts.any()):
                 index = torch.arange(counts.shape[2], device="cpu").repeat(size)
                 index = index.repeat_interleave(counts[:, rank].flatten()).to(tokens.device)
                 results = self._apply(request, _Entrance.apply(tokens, anchor, gradients), index)
@@ -266,7 +269,7 @@ class ExpertExchange:
             yield
         finally:
             for name in guarded:
-                absent.guard(parameters[name], name)
+                absent.guard(parameters[name], name, self._placement.experts.shapes[name])
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:
