@@ -15,6 +15,7 @@ from typing import ClassVar
 import torch
 from cases import token_loss
 from grids import SHARDS, adam, padded, resharding, step_plain
+from mixtures import Mlps
 from oracle import SCHEDULES, assert_same
 from torch import nn
 
@@ -51,12 +52,32 @@ class Block(nn.Module):
         return torch.where(is_rare[:, None, None], self.rare(x), x) if is_rare.any() else x
 
 
-class Tower(nn.Module):
-    """Its sizes divide unevenly. Some parameters are tied, frozen, unused, or used only for a few rows."""
+class FaultyMlps(Mlps):
+    def compute(self, tokens, counts):
+        Fault.passed()
+        return super().compute(tokens, counts) / 20
+
+
+class MixtureBlock(Block):
+    """Its experts run only for the rare rows, so the replicas call them unequally often."""
 
     def __init__(self):
         super().__init__()
-        self.embedding, self.blocks = nn.Embedding(12, 7), nn.ModuleList(Block() for _ in range(8))
+        self.router, self.experts = nn.Linear(7, 12), FaultyMlps(12, 7)
+
+    def forward(self, x, is_rare):
+        if is_rare.any():
+            weights, index = self.router(x).softmax(-1).topk(2)
+            x = x + self.experts(x, index, weights) * is_rare[:, None, None]
+        return super().forward(x, is_rare)
+
+
+class Tower(nn.Module):
+    """Its sizes divide unevenly. Some parameters are tied, frozen, unused, or used only for a few rows."""
+
+    def __init__(self, block=Block):
+        super().__init__()
+        self.embedding, self.blocks = nn.Embedding(12, 7), nn.ModuleList(block() for _ in range(8))
         self.head = nn.Linear(7, 12)
         self.head.weight = self.embedding.weight
 
@@ -82,15 +103,19 @@ def random_layout(rng, workers):
     }
 
 
-def train(seed, make, folder, workers, layouts=4):
+def train(seed, make, folder, workers, layouts=4, experts=False):
     """Return the number of faults that struck. `workers` lists the sizes of job to choose from."""
     rng, faults = random.Random(seed), 0
     torch.manual_seed(seed)
-    model = Tower()
+    model = Tower(MixtureBlock if experts else Block)
     fresh, optimizer = copy.deepcopy(model), adam(model.parameters())
     for position in range(layouts):
         size = rng.choice(workers)
         layout, reshard = random_layout(rng, size), rng.choice([0, 2, 16])
+        if experts:
+            replicas = size // layout["ranks"]
+            counts = [count for count in (2, 3, 4, 6) if replicas % count == 0]
+            layout |= {"replicas": replicas, "tensor_parallel": 1, "expert_parallel": rng.choice(counts)}
         with resharding(reshard), make(fresh, loss_fn=token_loss, optimizer=adam, clip_norm=0.05, **layout) as pipe:
             if position:
                 pipe.load(folder)

@@ -368,5 +368,7 @@ def test_options_that_are_refused(tmp_path):
         PipelineStrategy(clip_norm=1.0)
     with pytest.raises(sw.ConfigError, match="replicas"):
         PipelineStrategy(replica=2)
+    with pytest.raises(sw.ConfigError, match="Leave out expert_parallel"):
+        PipelineStrategy(replicas=2, expert_parallel=2)
     with pytest.raises(sw.ConfigError, match="sync_batchnorm"):
         trainer_for(tmp_path, {}, sync_batchnorm=True)

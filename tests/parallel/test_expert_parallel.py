@@ -16,6 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 import stagewise as sw
 from stagewise.parallel.experts import ExpertExchange
+from stagewise.plan.planner.spreading import with_heaviest_spread
+from stagewise.plan.units import Cost
 from stagewise.transport.collectives.base import Collectives
 from stagewise.utils.weight_files import StoredTensors
 
@@ -112,6 +114,22 @@ def test_tied_experts():
     model[3].experts = model[0].experts
     for options in {}, {"shard": "optimizer"}, {"replicas": 4}, {"replicas": 4, "shard": "gradients"}:
         check(model, *rows(9), **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"replicas": 4, "shard": "optimizer"}], ids=str)
+def test_a_stage_with_experts_that_is_spread_over_ranks(options):
+    class Stateless(Mixture):
+        def forward(self, x):
+            weights, index = self.router(x).softmax(-1).topk(2)
+            return self.experts(x, index, weights) + self.shared(x)
+
+    model, (x, y) = nn.Sequential(*(Stateless() for _ in range(4))), rows(16)
+    with pipeline(model, microbatches=4, example=(x, y)) as pipe:
+        units = [dataclasses.replace(unit, cost=Cost(0.1, 0.1, 0.1, 0.2)) for unit in pipe.plan.units]
+        units[-1] = dataclasses.replace(units[-1], cost=Cost(1.0, 1.0, 1.0, 2.0))
+        plan = next(with_heaviest_spread(dataclasses.replace(pipe.plan, units=tuple(units))))
+    assert any(len(ranks) > 1 for ranks in plan.stage_ranks)
+    check(model, x, y, "auto", plan=plan, microbatches=4, **options)
 
 
 def test_a_loss_on_the_whole_batch_and_a_step_that_pauses():

@@ -11,6 +11,11 @@ def test_inline(seed, tmp_path):
     assert random_layouts.train(seed, pipeline, tmp_path, workers=(2, 3, 4, 6, 8))
 
 
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(n, marks=pytest.mark.thorough) for n in range(3, 20))])
+def test_with_expert_parallelism(seed, tmp_path):
+    assert random_layouts.train(seed, pipeline, tmp_path, workers=(2, 4, 6, 8), experts=True)
+
+
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(("transport", "seed"), [("auto", 100), ("gloo", 101)])
 def test_in_processes(transport, seed, tmp_path):
