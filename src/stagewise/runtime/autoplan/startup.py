@@ -51,13 +51,14 @@ def start(front: FrontEnd, options: Options, context: ParallelContext) -> RankSt
 
     shapes = {name: f"{list(tensor.shape)} {tensor.dtype}" for name, tensor in Tensors(front.root).items()}
     summary = options.summary() | {"units": ", ".join(front.layers())} | shapes
-    summaries, seeds = zip(*context.all_gather("start-up", lambda: (summary, options.seed)), strict=True)
+    own = summary, options.seed, context.device.type != "cpu"
+    summaries, seeds, on_gpu = zip(*context.all_gather("start-up", lambda: own), strict=True)
     context.check_same("the options or the model", list(summaries), "Give each the same.")
     options = dataclasses.replace(options, seed=seeds[0])
     context.connect()
 
     plan = _first_plan(front, options)
-    if options.offload == "auto" and not options.plan and context.device.type != "cpu":
+    if options.offload == "auto" and not options.plan and any(on_gpu):
         options = dataclasses.replace(options, early_offload=_early_offload(plan, options, context))
         plan = _first_plan(front, options)
     origins: Holders = {}
