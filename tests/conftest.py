@@ -50,7 +50,31 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+SLOW = {
+    "test_recipes.py::test_from_a_sharegpt_folder_and_a_config_file_to_a_merged_model",
+    "test_examples.py::test_a_loss_over_the_whole_batch_follows_plain_pytorch[dpo]",
+    "test_examples.py::test_a_loss_over_the_whole_batch_follows_plain_pytorch[embeddings]",
+    "test_examples.py::test_a_trl_example_with_its_ranks_in_this_process[grpo-config]",
+    "test_trainer_jobs.py::test_a_launchers_processes_are_one_replica[accelerate]",
+    "test_trainer_jobs.py::test_a_launchers_processes_are_one_replica[stagewise]",
+    "test_package.py::test_the_wheels_command_tunes_a_model_on_worker_processes",
+    "test_ray.py::test_on_the_users_cluster",
+    "test_random_layouts.py::test_in_processes[gloo-101]",
+    "test_torchrun.py::test_every_hard_case[4-schedules3-gloo-gloo]",
+    "test_torchrun.py::test_a_stuck_rank_and_one_that_leaves_are_named[gloo]",
+    "test_grids_in_processes.py::test_two_ranks_by_two_replicas_or_tensor_parallel_ranks[gloo]",
+    "test_nccl.py::test_random_layouts_with_checkpoints_and_faults",
+    "test_nccl.py::test_the_hard_cases[4]",
+    "test_nccl.py::test_every_schedule[4-{}]",
+}
+"""These count as `thorough`, so that the usual run stays under 40 minutes on a slow machine, unless it has a GPU."""
+
+
 def pytest_collection_modifyitems(config, items):
+    has_real_gpu = torch.cuda.is_available() and not simulated_cuda.is_active()
+    for item in items:
+        if f"{item.path.name}::{item.name}" in SLOW and not has_real_gpu:
+            item.add_marker(pytest.mark.thorough)
     # A file that is named on the command line is collected even if it is ignored.
     items[:] = [item for item in items if _is_in_part(item.path, config)]
     if not torch.cuda.is_available():
