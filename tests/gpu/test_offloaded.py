@@ -10,7 +10,7 @@ import torch
 from gpu_jobs import over_nccl
 from grids import adam, gradients_match, llama, padded, small_llama
 from mastered import Mastered, masters_of
-from offload_cases import CASES, LAYOUTS, half_frozen, lora_and_generation, train
+from offload_cases import CASES, LAYOUTS, half_frozen, lora_and_generation, train, writes_through_a_raw_pointer
 from oracle import assert_same, dense, gradients_of, mlp, pipeline, plain, rows
 from quantized_models import loaded, save_base
 
@@ -30,6 +30,10 @@ def test_inline(name, layout):
 @pytest.mark.parametrize("case", [small_llama, functools.partial(lora_and_generation, checkpointing=True)])
 def test_tensor_parallelism_and_the_models_own_checkpoints(case):
     case(functools.partial(on_gpus, offload="all", tensor_parallel=2 if case is small_llama else 1))
+
+
+def test_a_write_through_a_raw_pointer_is_refused_unless_it_is_announced():
+    writes_through_a_raw_pointer(on_gpus)
 
 
 def test_over_nccl(tmp_path):

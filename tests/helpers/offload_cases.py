@@ -163,6 +163,34 @@ def statistics_and_replaced_data_in_frozen_weights(make):
             assert_same(pipe.state_dict(), model.state_dict())
 
 
+class Conditioned(nn.Module):
+    """Keeps its running statistics in the rows of a frozen matrix, which batch norm's kernel changes unannounced."""
+
+    def __init__(self, announces, rows):
+        super().__init__()
+        self.announces, self.statistics = announces, nn.Parameter(torch.ones(rows, 6), requires_grad=False)
+
+    def forward(self, x):
+        output = F.batch_norm(x, self.statistics[0], self.statistics[1], training=True)
+        if self.announces:
+            torch.autograd.graph.increment_version(self.statistics)
+        return output.detach() + x
+
+
+def writes_through_a_raw_pointer(make):
+    options = {"microbatches": 1, "recompute": "never", "offload": "frozen"}
+    x, y = rows()
+    for size in (2, 200):  # the checksum treats a tensor's last bytes apart
+        with make([*half_frozen(4), Conditioned(False, size), *mlp(1)], **options) as pipe:
+            with pytest.raises(sw.ConfigError, match=r"writes to 4\.statistics .*increment_version"):
+                pipe.forward_backward(x, target=y)
+    layers = [*half_frozen(4), Conditioned(True, 2), *mlp(1)]
+    model = copy.deepcopy(plain(layers))
+    with make(layers, **options) as pipe:
+        assert_matches(pipe, model, F.mse_loss(model(x), y), x, target=y)
+        assert_same(pipe.state_dict(), model.state_dict())
+
+
 class Positioned(nn.Module):
     """Uses a view of a frozen weight between all of its blocks."""
 

@@ -5,7 +5,7 @@ import functools
 import language_models
 import pytest
 from grids import adam
-from offload_cases import CASES, LAYOUTS, half_frozen
+from offload_cases import CASES, LAYOUTS, half_frozen, writes_through_a_raw_pointer
 from oracle import check, mlp, pipeline, rows
 from quantized_models import loaded, piped, save_base, with_lora
 
@@ -16,6 +16,10 @@ import stagewise as sw
 @pytest.mark.parametrize("name", CASES)
 def test_inline(name, layout):
     CASES[name](functools.partial(pipeline, **layout))
+
+
+def test_a_write_through_a_raw_pointer_is_refused_unless_it_is_announced():
+    writes_through_a_raw_pointer(pipeline)
 
 
 def test_in_worker_processes():

@@ -1,11 +1,15 @@
-"""Set a stage up for one pass, by wrapping its actions in the features that the pass needs.
+"""Set the stages and the executor up for one pass, by wrapping their actions in the features that the pass needs.
 
-Every feature does that in the same way: it adds a wrapper to one of the five lists of a `StageRun`. A wrapper is called
-as `wrapper(action, microbatch, *arguments)`, and the first of a list is the outermost. The lists nest like this:
+Every feature does that in the same way: it adds a wrapper to a list. A wrapper is called as
+`wrapper(action, *arguments)`, and the first of a list is the outermost. The five lists of a `StageRun` nest like this,
+and the first of their arguments is the microbatch:
 
     F:  around_forward ( around_units ( the units and the loss ) )
     B:  around_backward ( around_units ( the recomputation, if any ), around_autograd ( backward ) )
     W:  around_weight_gradients ( the deferred weight gradients )
+
+Around all three lies the executor's `around_actions`, whose arguments are the executor and the instruction. It is for
+what other workers wait for, and so must happen even if this one skips the action or fails in it.
 
 Most wrappers run their action `within` a context. Those of CUDA graphs may replay the action instead. The features
 that span a whole pass add their wrappers after these: deferred batch norm and the checks of shared state in
@@ -16,16 +20,39 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 
+import torch
+
+from stagewise.parallel.exchange import ReplicaExchange
+from stagewise.parallel.gradients import GradientReducer
+from stagewise.plan.programs.lowering import Compute
 from stagewise.runtime.autograd.boundary import storage_of
 from stagewise.runtime.autograd.offload import Offload
 from stagewise.runtime.autograd.output_layer import OutputLayer
 from stagewise.runtime.compiling import Compiler
-from stagewise.runtime.engine.stage import Messages, Stage, StageRun, within
+from stagewise.runtime.engine.executor import Executor
+from stagewise.runtime.engine.stage import Stage, StageRun, within
 from stagewise.runtime.engine.step import StepInputs, StepOutputs
 from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.tracing.no_randomness import NoRandomness
 from stagewise.runtime.tracking.attributes import Attributes, Writes
 from stagewise.runtime.weights.provider import WeightProvider
+
+_Compute = Callable[[Executor, Compute], None]
+
+
+def executor(model: LocalModel, step_inputs: StepInputs, reducer: GradientReducer) -> Executor:
+    """Return the executor for one pass."""
+    provider = step_inputs.weight_provider
+    executor = Executor(model.context, reducer, provider, spans=step_inputs.spans)
+    if provider:
+        executor.around_actions.append(functools.partial(_await_weights, provider))
+    if model.param_placement.tensor_parallel.cuts:
+        executor.around_actions.append(functools.partial(_end_all_reduces, model))
+    if step_inputs.exchange:
+        executor.around_actions.append(functools.partial(_end_exchange, model, step_inputs.exchange))
+    if model.context.ep_size > 1:
+        executor.around_actions.append(functools.partial(_serve_experts, model))
+    return executor
 
 
 def stage_run(
@@ -51,11 +78,49 @@ def stage_run(
         run.around_backward.append(within(lambda _: NoRandomness()))
     _apply_lazy_logits(run, model, stage, step_inputs)
     _apply_saved_tensor_hooks(run, stage, step_inputs)
+    if model.param_placement.cuts:
+        # Autograd has one thread for each GPU, which an inline rank would block while it waits in a collective.
+        run.around_autograd.append(within(lambda _: torch.autograd.set_multithreading_enabled(False)))
     if step_inputs.goal == "gradients" and "offload" in stage.plan.recompute:
         _free_offloaded_activations(run, step_outputs)
     if compiler:
         compiler.apply(run)
     return run
+
+
+def _await_weights(provider: WeightProvider, compute: _Compute, executor: Executor, instruction: Compute) -> None:
+    """Wait for the weights that are being gathered or fetched. A `W` needs only their shapes."""
+    if instruction.action.kind != "W":
+        provider.await_weights(instruction.action.stage)
+    compute(executor, instruction)
+
+
+def _end_all_reduces(model: LocalModel, compute: _Compute, executor: Executor, instruction: Compute) -> None:
+    """After a failure, make up for the all-reduces in which the other tensor-parallel ranks wait."""
+    activity, tensor_parallel = model.context.activity, model.param_placement.tensor_parallel
+    compute(executor, instruction)
+    if executor.is_abandoned or activity.alarm == activity.round:
+        tensor_parallel.abandon()
+    tensor_parallel.end_action()
+
+
+def _end_exchange(
+    model: LocalModel, exchange: ReplicaExchange, compute: _Compute, executor: Executor, instruction: Compute
+) -> None:
+    """Let a step function's forward exchange values with the other replicas, and wait until theirs have ended too."""
+    if instruction.action.kind != "F":
+        compute(executor, instruction)
+        return
+    exchange.begin_forward()
+    compute(executor, instruction)
+    exchange.end_forward(lambda: executor.attempt(instruction, model.experts.end))
+
+
+def _serve_experts(model: LocalModel, compute: _Compute, executor: Executor, instruction: Compute) -> None:
+    """Lend this worker's experts to the other replicas until their forward or backward has ended too."""
+    compute(executor, instruction)
+    if instruction.action.kind != "W":
+        executor.attempt(instruction, model.experts.end)
 
 
 def _isolate_attribute_writes(run: StageRun, stage: Stage, step_inputs: StepInputs, attributes: Attributes) -> None:
@@ -91,15 +156,15 @@ def _apply_lazy_logits(run: StageRun, model: LocalModel, stage: Stage, step_inpu
 
 def _apply_output_layer(run: StageRun, layer: OutputLayer, stage: Stage, step_inputs: StepInputs) -> None:
     """Put off the output layer. A chunked loss finds gradients in the forward, but only if that graph is to be used."""
+    begun: set[int] = set()
 
-    def forward(action: Callable[..., Messages], microbatch: int, inputs: Messages) -> Messages:
-        layer.has_backward = step_inputs.goal == "gradients" and not stage.recomputes(microbatch, step_inputs)
-        outputs = action(microbatch, inputs)
-        layer.has_backward = True  # for a recomputation
-        return outputs
+    def layer_for(microbatch: int) -> OutputLayer:
+        will_run_again = microbatch not in begun and stage.recomputes(microbatch, step_inputs)
+        begun.add(microbatch)
+        layer.has_backward = step_inputs.goal == "gradients" and not will_run_again
+        return layer
 
-    run.around_forward.append(forward)
-    run.around_units.append(within(lambda _: layer))
+    run.around_units.append(within(layer_for))
 
 
 def _apply_saved_tensor_hooks(run: StageRun, stage: Stage, step_inputs: StepInputs) -> None:
@@ -116,7 +181,6 @@ def _apply_saved_tensor_hooks(run: StageRun, stage: Stage, step_inputs: StepInpu
 
     if offloading or step_inputs.weight_provider:
         run.around_units.append(within(saving))
-        run.around_autograd.append(within(lambda _: provider.in_backward()))
 
 
 def _free_offloaded_activations(run: StageRun, step_outputs: StepOutputs) -> None:

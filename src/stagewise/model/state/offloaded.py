@@ -5,6 +5,8 @@
     while it is lent   the parameter's data is a copy on the device
 
 A forward may write to a frozen weight, as a codebook's update does, so a copy that may have changed is copied back.
+A kernel that writes through a raw pointer leaves no sign of that. Checksums on the device reveal such a write once the
+pass is over, and it is then refused. To copy every weight back instead would double the traffic.
 """
 
 import contextlib
@@ -16,8 +18,11 @@ import torch
 from torch import Tensor, nn
 
 from stagewise import private
+from stagewise.errors import ConfigError, listing
 from stagewise.model.state import absent, gradients
 from stagewise.utils import accelerator
+
+_CHECKSUM_WORDS = 251  # a prime, so that rows which swap places add to other words
 
 
 class _Loan(NamedTuple):
@@ -37,6 +42,10 @@ class OffloadedWeights:
         self.loans: dict[str, _Loan] = {}
         self._copies: list[tuple[str, weakref.ref[torch.UntypedStorage]]] = []
         """The copies that have been lent. One outlives its loan if a module has kept a view of its weight."""
+        self._checksums: dict[str, Tensor] = {}
+        """During a call, the checksum of each matrix as it was lent."""
+        self._has_lost_write: dict[str, Tensor] = {}
+        """For each matrix, a flag on the device that says whether a copy was changed and not copied back."""
 
     def belongs_on_host(self, tensor: Tensor) -> bool:
         if not self.enabled or absent.true_class(tensor) is not nn.Parameter:
@@ -80,6 +89,7 @@ class OffloadedWeights:
             self.on_host[name] = self._parameters[name].data
             absent.empty(self._parameters[name], name, self._device)
         self._refresh_kept_copies()
+        self._has_lost_write = {}
         try:
             yield
         finally:
@@ -89,7 +99,7 @@ class OffloadedWeights:
                 absent.fill(self._parameters[name], data)
             if self.on_host and (stream := accelerator.current_stream(self._device)):
                 stream.synchronize()  # for the copies that `take_back` has started
-            self.on_host = {}
+            self.on_host, self._checksums = {}, {}
 
     def fetch(self, name: str) -> accelerator.Copy:
         """Start to copy a weight to the device."""
@@ -103,6 +113,8 @@ class OffloadedWeights:
             absent.fill(parameter, copy.result())
             self.loans[name] = _Loan(copy.target, private.version(parameter))
             self._copies.append((name, weakref.ref(copy.target.untyped_storage())))
+            if parameter.ndim != 1 and name not in self._checksums:
+                self._checksums[name] = _checksum(copy.target)
         parameter.__class__ = absent.WatchedParameter
 
     def take_back(self, name: str) -> None:
@@ -111,13 +123,28 @@ class OffloadedWeights:
         parameter.__class__ = nn.Parameter
         with private.no_modes():
             if vars(parameter).pop(absent.DATA_USED, False) or private.version(parameter) != loan.version:
+                self._checksums.pop(name, None)
                 if parameter.shape == loan.data.shape:
                     self.on_host[name].copy_(parameter.data)
                 else:
                     self.on_host[name] = accelerator.pinned(parameter.data, self._device)
             elif parameter.ndim == 1:  # batch norm's kernels update their statistics without counting a version
                 self.on_host[name].copy_(loan.data, non_blocking=True)
+            else:
+                differs = (_checksum(loan.data) != self._checksums[name]).any()
+                self._has_lost_write[name] = differs | self._has_lost_write.get(name, False)
             absent.empty(parameter, name, self._device)
+
+    def check_writes(self) -> None:
+        """After `away`, raise if a write to a lent weight was lost. The host waits for the device once."""
+        flags, self._has_lost_write = self._has_lost_write, {}
+        if flags and torch.stack(list(flags.values())).any():
+            lost = [name for name, flag in flags.items() if flag]
+            raise ConfigError(
+                f"A kernel writes to {listing(lost, 3)} without telling torch, so the write is lost when that frozen "
+                "weight goes back to host memory. Call torch.autograd.graph.increment_version on the weight after the "
+                'write, or give offload="never" or "optimizer".'
+            )
 
     def _refresh_kept_copies(self) -> None:
         """Give the copies that are still alive their weights' present values, as a view of a weight would have."""
@@ -128,3 +155,12 @@ class OffloadedWeights:
                 stride = torch.empty_like(data, device="meta").stride()
                 view = torch.empty(0, dtype=data.dtype, device=self._device).set_(storage, 0, data.shape, stride)
                 view.copy_(data.detach())
+
+
+def _checksum(copy: Tensor) -> Tensor:
+    """Cut the tensor's memory into pieces of `_CHECKSUM_WORDS` integers, and return the bytes of their sum."""
+    memory = copy.new_empty(0, dtype=torch.uint8).set_(copy.untyped_storage())
+    end = len(memory) - len(memory) % (8 * _CHECKSUM_WORDS)
+    total = memory[:end].view(torch.int64).view(-1, _CHECKSUM_WORDS).sum(0).view(torch.uint8)
+    total[: len(memory) - end] += memory[end:]
+    return total

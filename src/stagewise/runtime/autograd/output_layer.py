@@ -40,6 +40,8 @@ def find(front: FrontEnd, options: Options) -> nn.Linear | None:
         return None
     layers: list[Any] = [module for module in front.root.modules() if type(module).forward is nn.Linear.forward]
     widest = max(reversed(layers), key=lambda layer: getattr(layer, "out_features", 0), default=None)
+    if getattr(widest, "out_features", 0) <= getattr(widest, "in_features", 0):  # its input would be kept instead
+        return None
     is_compiled = options.compile and not any(widest is layer for layer in front.layers().values())
     return None if is_compiled else widest
 

@@ -10,7 +10,8 @@ stages, which no mark would reach for a while, stop computing when the heartbeat
     rank 2           F0  x   x   x        passes the marks on
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 import torch
@@ -24,8 +25,8 @@ from stagewise.plan.actions import Action, Weights
 from stagewise.plan.programs.collectives import Collective, Gather, Reduce, Release
 from stagewise.plan.programs.lowering import Change, Compute, Instruction, Receive, Send, Transfer
 from stagewise.plan.step import Span
-from stagewise.runtime.engine.stage import Messages, StageRun
-from stagewise.runtime.engine.step import StepInputs
+from stagewise.runtime.engine.stage import Messages, StageRun, Wrapper, wrapped
+from stagewise.runtime.weights.provider import WeightProvider
 from stagewise.transport.base import Pending
 from stagewise.utils.accelerator import clock
 from stagewise.values.message import Message
@@ -33,6 +34,7 @@ from stagewise.values.message import Message
 _MARK = "a failed step"
 _FAILED = Message(b"", (), _MARK)
 _NOTHING = Message(b"", ())
+"""What is sent for a microbatch that only other replicas have."""
 
 
 class Unplanned(PipelineError):
@@ -67,38 +69,43 @@ class WeightChanges(Protocol):
 
 
 class Executor:
-    """Runs one rank's program. It keeps its state between calls of `run`, so a program may be run in pieces."""
+    """Runs one rank's program. It keeps its state between calls of `run`, so a program may be run in pieces.
+
+    If `spans` is given, each action's times are added to it.
+    """
 
     def __init__(
         self,
         context: ParallelContext,
-        step_inputs: StepInputs | None = None,
         reducer: GradientReducer | None = None,
+        weight_provider: WeightProvider | None = None,
         changes: WeightChanges | None = None,
+        spans: list[Span] | None = None,
     ) -> None:
-        self._context, self._reducer, self._changes, self._activity = context, reducer, changes, context.activity
+        self._context, self._activity, self._spans = context, context.activity, spans
+        self._reducer, self._weight_provider, self._changes = reducer, weight_provider, changes
         self.batches: dict[int, Mapping[int, StageRun]] = {}
         """The stages of each batch under way, by the number that the program gives the batch's first microbatch.
 
         The caller fills this in. Only an asynchronous schedule has more than one batch.
         """
-        self._spans = step_inputs.spans if step_inputs else None
-        self._weight_provider = step_inputs.weight_provider if step_inputs else None
-        self._exchange = step_inputs.exchange if step_inputs else None
+        self.around_actions: list[Wrapper] = []
+        """The wrappers that run even for an action that is skipped or fails. See `runtime/features.py`."""
+        self.is_abandoned = False
+        """Whether this rank computes no more, because it has failed or has heard that another one has."""
         self._ready: dict[Transfer, Message] = {}
         """The messages that wait on this rank to be sent or used."""
         self._posted: dict[Transfer, Pending] = {}
         """The receives that have been started."""
-        self._abandoned = False
         self._failure: PipelineError | None = None
 
     def run(self, instructions: Sequence[Instruction]) -> None:
         """Carry out the instructions. A failure is kept for `finish` to raise."""
-        transport = self._context.pp_group
+        transport, compute = self._context.pp_group, wrapped(Executor._compute, self.around_actions)
         # A named range costs several microseconds even when no profiler listens.
         for instruction in _in_named_ranges(instructions) if private.profiler_enabled() else instructions:
             if isinstance(instruction, Compute):
-                self._compute(instruction)
+                compute(self, instruction)
             elif isinstance(instruction, Send):
                 transport.send(instruction.peer, self._ready.pop(instruction.transfer))
             elif isinstance(instruction, Receive):
@@ -121,52 +128,40 @@ class Executor:
                 raise self._failure
             finally:  # its traceback leads back to this executor, and the cycle would keep the stages' tensors
                 self._failure = None
-        return not self._abandoned
+        return not self.is_abandoned
+
+    def attempt(self, instruction: Compute | Change, work: Callable[[], None]) -> None:
+        """Do some work for an instruction, under the timeout and the error handling of an action."""
+        self._activity.begin(instruction)
+        try:
+            work()
+        except (Exception, AbsentTensorUsed) as error:
+            self._fail(error, instruction, {})
+        finally:
+            self._activity.end()
 
     def _compute(self, instruction: Compute) -> None:
         """Take an action's inputs, run it unless the step has been abandoned, and keep its outputs for sending."""
-        if self._weight_provider and instruction.action.kind != "W":
-            self._weight_provider.await_weights(instruction.action.stage)
-        inputs, outputs = self._take_inputs(instruction), None
-        exchange = self._exchange if instruction.action.kind == "F" else None
-        if exchange:
-            exchange.begin_forward()
-        if not self._abandoned:
+        inputs, outputs = self._take_inputs(instruction), {}
+        if not self.is_abandoned:
             self._activity.begin(instruction)
             try:
                 start = 0.0 if self._spans is None else clock(self._context.device)
-                outputs = self._act(instruction, inputs)
+                stage, microbatch = self._prepare(instruction)
+                if stage.has(microbatch):
+                    outputs = _ACTIONS[instruction.action.kind](stage, microbatch, inputs)
+                else:
+                    outputs = {transfer.target: _NOTHING for transfer in instruction.gives}
+                if instruction.flushes:
+                    stage.flush()
                 if self._spans is not None:
                     self._spans.append(Span(instruction.action, start, clock(self._context.device)))
-            except RankLost:
-                raise
             except (Exception, AbsentTensorUsed) as error:
                 self._fail(error, instruction, inputs)
             finally:
                 self._activity.end()
-        self._serve_replicas(instruction)
-        if exchange:
-            exchange.end_forward(lambda: self._serve_replicas(instruction))
-        if self._weight_provider:
-            self._weight_provider.end_action(self._abandoned or self._activity.alarm == self._activity.round)
         for transfer in instruction.gives:
-            self._ready[transfer] = _FAILED if outputs is None else outputs[transfer.target]
-
-    def _serve_replicas(self, instruction: Compute) -> None:
-        """Other replicas need this worker's experts, even in an action that it has skipped or failed in."""
-        if self._context.ep_size == 1 or instruction.action.kind == "W":
-            return
-        assert self._weight_provider is not None
-        self._activity.begin(instruction)
-        try:
-            self._weight_provider.serve_replicas()
-        except RankLost:
-            raise
-        except (Exception, AbsentTensorUsed) as error:
-            if not self._abandoned:
-                self._fail(error, instruction, {})
-        finally:
-            self._activity.end()
+            self._ready[transfer] = _FAILED if self.is_abandoned else outputs[transfer.target]
 
     def _take_inputs(self, instruction: Compute) -> Messages:
         """Wait for the action's messages, and note whether another rank has failed."""
@@ -174,52 +169,44 @@ class Executor:
         for transfer in instruction.takes:
             message = ready.pop(transfer) if transfer in ready else self._posted.pop(transfer)()
             inputs[transfer.source] = message
-            self._abandoned |= message.note == _MARK
-        self._abandoned |= self._activity.alarm == self._activity.round  # the heartbeat has news of a failure
+            self.is_abandoned |= message.note == _MARK
+        self.is_abandoned |= self._activity.alarm == self._activity.round  # the heartbeat has news of a failure
         return inputs
 
-    def _act(self, instruction: Compute, inputs: Messages) -> Messages:
-        kind = instruction.action.kind
-        stage, microbatch = self._locate(instruction.action)
+    def _prepare(self, instruction: Compute) -> tuple[StageRun, int]:
+        """Put the action's version of the weights in place, prefetch for the next backward, and locate the action."""
         if self._changes:
             self._changes.use(instruction.weight_version)
         if instruction.next_backward:
             next_stage, next_microbatch = self._locate(instruction.next_backward)
             next_stage.expect_backward(next_microbatch)
-        if not stage.has(microbatch):  # only other replicas have it
-            outputs = {transfer.target: _NOTHING for transfer in instruction.gives}
-        elif kind == "F":
-            outputs = stage.forward(microbatch, inputs)
-        else:
-            outputs = {}
-            if kind in ("B", "BW"):
-                outputs = stage.backward(microbatch, inputs, split=kind == "B")
-            if kind in ("W", "BW"):
-                stage.weight_gradients(microbatch)
-        if instruction.flushes:
-            stage.flush()
-        return outputs
+        return self._locate(instruction.action)
 
     def _locate(self, action: Action) -> tuple[StageRun, int]:
         """Return the stage that runs an action, and the number of the action's microbatch within its batch."""
         start = max(start for start in self.batches if start <= action.microbatch) if self._changes else 0
         return self.batches[start][action.stage], action.microbatch - start
 
-    def _fail(self, error: BaseException, instruction: Compute, inputs: Messages) -> None:
-        scope = self._locate(instruction.action)[0].scope
+    def _fail(self, error: BaseException, instruction: Compute | Change, inputs: Messages) -> None:
+        """Abandon the step, and keep the first error for `finish`. Only a lost rank ends the program at once."""
+        if isinstance(error, RankLost):
+            raise error
+        if self.is_abandoned:
+            return
+        scope = self._locate(instruction.action)[0].scope if isinstance(instruction, Compute) else None
         doing = f"{instruction}, unit {scope.unit}" if scope and scope.unit else str(instruction)
         if shapes := [list(tensor.shape) for message in inputs.values() for tensor in message.tensors]:
             doing += f", given shapes {shapes}"
         self._failure = failure_of(error, self._context, doing, instruction.action.stage, scope)
-        self._abandoned = True
+        self.is_abandoned = True
 
     def _communicate(self, instruction: Collective) -> None:
         if isinstance(instruction, Gather | Release):
             assert self._weight_provider is not None
-            carry_out = (
-                self._weight_provider.gather if isinstance(instruction, Gather) else self._weight_provider.release
-            )
-            carry_out(instruction.stages)
+            if isinstance(instruction, Gather):
+                self._weight_provider.gather(instruction.stages)
+            else:
+                self._weight_provider.release(instruction.stages)
             return
         assert self._reducer is not None
         if isinstance(instruction, Reduce):
@@ -230,12 +217,29 @@ class Executor:
     def _change(self, instruction: Change) -> None:
         assert self._changes is not None
         if instruction.action.kind == "U":
-            self._abandoned = not self._changes.reduce_gradients(healthy=not self._abandoned)
-        try:
-            self._activity.begin(instruction)
-            if not self._abandoned:
-                self._changes.change(instruction.action)
-        except Exception as error:
-            self._failure, self._abandoned = self._context.report_failure(error, instruction), True
-        finally:
-            self._activity.end()
+            self.is_abandoned = not self._changes.reduce_gradients(healthy=not self.is_abandoned)
+        if not self.is_abandoned:
+            self.attempt(instruction, functools.partial(self._changes.change, instruction.action))
+
+
+def _input_gradients(stage: StageRun, microbatch: int, gradients: Messages) -> Messages:
+    return stage.backward(microbatch, gradients, split=True)
+
+
+def _weight_gradients(stage: StageRun, microbatch: int, _: Messages) -> Messages:
+    stage.weight_gradients(microbatch)
+    return {}
+
+
+def _both_gradients(stage: StageRun, microbatch: int, gradients: Messages) -> Messages:
+    input_gradients = stage.backward(microbatch, gradients, split=False)
+    stage.weight_gradients(microbatch)
+    return input_gradients
+
+
+_ACTIONS: dict[str, Callable[[StageRun, int, Messages], Messages]] = {
+    "F": StageRun.forward,
+    "B": _input_gradients,
+    "W": _weight_gradients,
+    "BW": _both_gradients,
+}

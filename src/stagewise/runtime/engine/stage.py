@@ -143,7 +143,7 @@ class StageRun:
 
     def forward(self, microbatch: int, inputs: Messages) -> Messages:
         """Run the units on one microbatch, note its loss and metrics, and return what later stages read."""
-        return _wrapped(self._forward, self.around_forward)(microbatch, inputs)
+        return wrapped(self._forward, self.around_forward)(microbatch, inputs)
 
     def expect_backward(self, microbatch: int) -> None:
         """Start to bring the microbatch's offloaded activations back to the device."""
@@ -153,11 +153,11 @@ class StageRun:
 
     def backward(self, microbatch: int, gradients: Messages, split: bool) -> Messages:
         """Return the gradients of the inputs. If `split`, the weights' gradients wait for `weight_gradients`."""
-        return _wrapped(self._backward, self.around_backward)(microbatch, gradients, split)
+        return wrapped(self._backward, self.around_backward)(microbatch, gradients, split)
 
     def weight_gradients(self, microbatch: int) -> None:
         """Add the weight gradients that the microbatch's backward queued. Small ones may wait for `flush`."""
-        _wrapped(self._add_deferred, self.around_weight_gradients)(microbatch)
+        wrapped(self._add_deferred, self.around_weight_gradients)(microbatch)
 
     def work_ahead(self) -> bool:
         """Compute one layer's weight gradient ahead of its `W`, and return whether any was queued."""
@@ -177,7 +177,7 @@ class StageRun:
         if stage.recomputes(microbatch, self._inputs):
             copies = {source: _cloned(message) for source, message in inputs.items()}  # a unit may work in place
             checkpoint = _Checkpoint(copies, Snapshot(stage.tensors, stage.names))
-        graph, scope = _wrapped(self._run_units, self.around_units)(microbatch, inputs)
+        graph, scope = wrapped(self._run_units, self.around_units)(microbatch, inputs)
         if self._training:
             self._kept[microbatch] = checkpoint or graph
         if scope.value and self.stage.last:
@@ -201,13 +201,13 @@ class StageRun:
             tensors = [tensor.to(self._inputs.rng_key.device, copy=True) for tensor in from_loss.tensors]
             gradients = gradients | {_OUTSIDE: from_loss._replace(tensors=tensors)}
         self.expect_backward(microbatch)
-        run_autograd = _wrapped(self._run_autograd, self.around_autograd)
+        run_autograd = wrapped(self._run_autograd, self.around_autograd)
         if isinstance(kept, _Graph):
             return run_autograd(microbatch, kept, gradients, split)
         latest = Snapshot(self.stage.tensors, self.stage.names)
         try:
             kept.state.restore()
-            kept, scope = _wrapped(self._run_units, self.around_units)(microbatch, kept.inputs)
+            kept, scope = wrapped(self._run_units, self.around_units)(microbatch, kept.inputs)
             scope.observer = None
             input_gradients = run_autograd(microbatch, kept, gradients, split)
             self._finish_reading_buffers(microbatch)
@@ -317,7 +317,7 @@ def within(context_for: Callable[[int], contextlib.AbstractContextManager[Any]])
     return wrapper
 
 
-def _wrapped(action: Callable[..., T], wrappers: list[Wrapper]) -> Callable[..., T]:
+def wrapped(action: Callable[..., T], wrappers: list[Wrapper]) -> Callable[..., T]:
     """Return the action within its wrappers, of which the first is the outermost."""
     for wrapper in reversed(wrappers):
         action = functools.partial(wrapper, action)

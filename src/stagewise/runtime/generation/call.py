@@ -190,6 +190,7 @@ def _check(rank: RankState, output: Any, failures: list[PipelineError]) -> None:
         with rank.model.experts.serving():  # as at the end of a round
             if failures:
                 raise failures.pop()
+        rank.model.param_placement.offloaded.check_writes()
         return [tensor.tolist() for tensor in tensors_in(getattr(output, "sequences", output))[:1]]
 
     context = rank.context

@@ -20,8 +20,9 @@ from stagewise.model.state import blueprint
 from stagewise.parallel import replicas
 from stagewise.parallel.gradients import Presence
 from stagewise.plan.programs.lowering import Program
+from stagewise.runtime import features
 from stagewise.runtime.cuda_graphs.replay import CudaGraphMismatch
-from stagewise.runtime.engine.executor import Executor, Unplanned
+from stagewise.runtime.engine.executor import Unplanned
 from stagewise.runtime.engine.stage import within
 from stagewise.runtime.engine.step import StepInputs, StepOutputs
 from stagewise.runtime.losses.joining import JoinObjective, NeedsMoreResults, Unjoinable
@@ -35,7 +36,7 @@ from stagewise.runtime.tracking.attributes import Attributes
 from stagewise.runtime.tracking.snapshot import Snapshot
 from stagewise.runtime.weights.from_host import FetchedWeights
 from stagewise.runtime.weights.provider import WeightProvider
-from stagewise.runtime.weights.zero import CollectiveActions, GatheredWeights
+from stagewise.runtime.weights.zero import GatheredWeights
 from stagewise.values import mutable
 from stagewise.values.message import Message
 
@@ -217,11 +218,12 @@ class Pass:
         placement, step_inputs = model.param_placement, self.step_inputs
         start = partition.state_checks.begin(self.attributes, not commit_state, self._repeated)
         reducer = self._rank.gradient_reducer()
-        executor = Executor(context, step_inputs, reducer)
+        executor = features.executor(model, step_inputs, reducer)
         executor.batches[0] = self.stages
 
         def finish() -> Presence:
             check_weights()
+            placement.offloaded.check_writes()
             if executor.finish() and backward:
                 assert all(stage.is_finished for stage in self.stages.values()), "Every forward has a backward."
             return reducer.presence() if backward else Presence()
@@ -324,7 +326,7 @@ def _provider_for(rank: RankState, step_inputs: StepInputs) -> WeightProvider | 
         in_halves = step_inputs.pauses or isinstance(step_inputs.objective, JoinObjective)
         counts = step_inputs.counts if step_inputs.goal == "gradients" else ()
         return GatheredWeights(model, plan, step_inputs.mixed, counts, moves_weights=plan.reshards or in_halves)
-    return CollectiveActions(model) if model.param_placement.cuts else None
+    return None
 
 
 def _recomputes(rank: RankState) -> bool:

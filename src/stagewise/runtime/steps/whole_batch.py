@@ -119,7 +119,7 @@ def _compute(
             raise AbsentTensorUsed(min(not_available))
         loss = functools.reduce(torch.add, scope.losses)
         if step_inputs.goal == "gradients" and loss.requires_grad:
-            with provider.in_backward():
+            with torch.autograd.set_multithreading_enabled(False):  # as for a stage with collectives in its backward
                 (loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale).backward()
     step_outputs.losses.append((scale, loss.detach()))
     if scope.value:

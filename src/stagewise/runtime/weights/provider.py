@@ -65,19 +65,9 @@ class WeightProvider:
         """Return the context for a forward, which decides how autograd saves tensors for backward."""
         return offload.saving() if offload else contextlib.nullcontext()
 
-    def in_backward(self) -> contextlib.AbstractContextManager[Any]:
-        """Return the context for a run of autograd's engine."""
-        return contextlib.nullcontext()
-
     def leaving(self, value: Any) -> Any:
         """Return a forward's results in a form that stays valid when the weights move."""
         return value
-
-    def serve_replicas(self) -> None:
-        """Lend this worker's experts to the other replicas until their forward or backward has ended too."""
-
-    def end_action(self, abandoned: bool) -> None:
-        """End an action. The executor calls this after every action, even one that has failed or was skipped."""
 
     def _data(self, name: str) -> Tensor:
         """Return the data that a parameter in `_moving` has now."""

@@ -1,4 +1,4 @@
-"""What split and sharded weights add to a pass: the end of each action, and under ZeRO-3 the gathering of weights.
+"""Gather ZeRO-3's weights for the actions that need them, and free them afterwards.
 
 Weights are gathered only by a program's `Gather` instructions, and freed only by its `Release` instructions. A stage
 that touches a weight which they have not provided fails as it would for another rank's, and the pass is planned anew.
@@ -24,31 +24,12 @@ from stagewise.runtime.weights.provider import WeightProvider
 from stagewise.values.nested import map_tensors
 
 
-class CollectiveActions(WeightProvider):
-    """For actions with collectives in them. It keeps a worker that ends one early from leaving the others waiting."""
-
-    def __init__(self, model: LocalModel) -> None:
-        super().__init__()
-        self._placement, self._context, self._experts = model.param_placement, model.context, model.experts
-
-    def in_backward(self) -> contextlib.AbstractContextManager[Any]:
-        # Autograd has one thread for each GPU, which an inline rank would block while it waits in a collective.
-        return torch.autograd.set_multithreading_enabled(False)
-
-    def serve_replicas(self) -> None:
-        self._experts.end()
-
-    def end_action(self, abandoned: bool) -> None:
-        if abandoned:
-            self._placement.tensor_parallel.abandon()
-        self._placement.tensor_parallel.end_action()
-
-
-class MovingWeights(CollectiveActions):
+class MovingWeights(WeightProvider):
     """The base of a provider that carries out the `Gather` and `Release` instructions of one pass."""
 
     def __init__(self, model: LocalModel, moves_weights: bool) -> None:
-        super().__init__(model)
+        super().__init__()
+        self._placement, self._context = model.param_placement, model.context
         self.moves_weights, self._parameters = moves_weights, self._placement.parameters
         self._filled: dict[Stages, list[str]] = {}
         """The parameters of each group that have their data until the group is released."""
