@@ -364,9 +364,9 @@ class Locking(nn.Linear):
 def test_a_unit_that_stores_something_unpicklable_is_logged_once(caplog):
     model, (x, y) = Net(through), rows()
     model.blocks[5] = Locking(6, 6)
-    with caplog.at_level(logging.DEBUG, "stagewise.model.module.run"), pipeline(model, microbatches=4) as pipe:
+    with caplog.at_level(logging.DEBUG, "stagewise.model.module.recording"), pipeline(model, microbatches=4) as pipe:
         pipe.forward_backward(x, target=y)
-    (message,) = [record.getMessage() for record in caplog.records if record.name == "stagewise.model.module.run"]
+    (message,) = [record.getMessage() for record in caplog.records if record.name == "stagewise.model.module.recording"]
     assert "blocks.5" in message and "_thread.lock" in message
 
 

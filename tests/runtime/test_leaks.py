@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import peft  # noqa: F401  # its import makes some tensors for good
 import pytest
 import torch
 import torch._dynamo  # its import leaves the importing frames in a cycle, once

@@ -4,10 +4,8 @@ A launch does no more than start a `Worker` for each device and call the same me
 methods here are that protocol: callers name them as `Worker.train_step`, so mypy checks their arguments and results.
 """
 
-import contextlib
 import dataclasses
 import functools
-import logging
 import math
 import sys
 import warnings
@@ -22,18 +20,15 @@ from torch import Tensor
 from stagewise.batch.arguments import Batch
 from stagewise.changes.watch import Change
 from stagewise.errors import ConfigError, PipelineError, RankError, RankLost
-from stagewise.model import huggingface
 from stagewise.model.front import FrontEnd
 from stagewise.model.state import gradients
 from stagewise.options import Options
-from stagewise.parallel import replicas, ties
 from stagewise.parallel.context import ParallelContext, rank_error
 from stagewise.plan.plan import Plan
 from stagewise.plan.profile import Profile
-from stagewise.plan.step import Step
 from stagewise.results import EvalResult, StepResult, Verification
 from stagewise.runtime.autoplan import startup
-from stagewise.runtime.calls import step_functions
+from stagewise.runtime.calls import on_ranks, step_functions
 from stagewise.runtime.calls.decisions import CallSpec
 from stagewise.runtime.calls.inference import Inference
 from stagewise.runtime.calls.pauses import Output, Pauses
@@ -41,9 +36,8 @@ from stagewise.runtime.calls.profiling import profile
 from stagewise.runtime.calls.runner import BatchRunner
 from stagewise.runtime.calls.verify import verify
 from stagewise.runtime.engine.step import StepInputs
-from stagewise.runtime.generation.call import generate
+from stagewise.runtime.generation.call import generate, try_tensor_plan
 from stagewise.runtime.model_state.rollback import Backup
-from stagewise.runtime.model_state.tensor_parallel_checks import WrongPlan
 from stagewise.runtime.optim.optimizer import Optimization
 from stagewise.runtime.saving import files, nonfinite, saved_optimizer, state_dict
 from stagewise.runtime.saving.checkpoints import Checkpoints, Loaded, SaveRequest
@@ -58,11 +52,7 @@ from stagewise.utils import accelerator
 from stagewise.values.message import Message
 from stagewise.values.nested import map_tensors
 
-logger = logging.getLogger(__name__)
-
 T = TypeVar("T")
-
-_GENERATE = CallSpec("generate", "output", purpose="output")
 
 
 class Worker:
@@ -266,22 +256,19 @@ class Worker:
         return self._runner.run(CallSpec("verify", "gradients"), batch, functools.partial(verify, self._rank))
 
     def profile(self, batch: Batch) -> Profile:
-        def attempt(local_batch: LocalBatch, step_inputs: StepInputs) -> Step | Replan:
-            return profile(self._rank, step_inputs, lambda: self._runner.weighing.step_inputs(local_batch, "gradients"))
-
         self._use_live_weights("profile", training=True)
-        measured = self._runner.run(CallSpec("profile", "gradients"), batch, attempt)
-        return Profile(self._rank.partition.chosen, measured)
+        return profile(self._rank, self._runner, batch)
 
     def generate(self, batch: Batch) -> Any:
         """Return what the model's own `generate` does, or None on a replica that was given no rows."""
         self._use_eval_weights()
         local_batch = intake.cut_batch(self._rank, "generate", batch, training=False, decision_for=None)
         assert isinstance(local_batch, LocalBatch)
+        probe = functools.partial(self._runner.local_batch, CallSpec("generate", "output", purpose="output"))
         if self._options.tensor_plan and self.context.tp_size > 1 and not self._runner.planning.begun:
-            self._try_tensor_plan(local_batch.given)
+            try_tensor_plan(self._rank, local_batch.given, probe)
         self._training.generations += 1
-        return generate(self._rank, local_batch, functools.partial(self._runner.local_batch, _GENERATE))
+        return generate(self._rank, local_batch, probe)
 
     # Weights and checkpoints
 
@@ -377,25 +364,8 @@ class Worker:
 
     def on_ranks(self, function: Callable[[Any, Any], Any], masters: bool) -> tuple[Any, list[Change]]:
         """Call the user's function with this rank's modules and optimizer. Return its result and what it has set."""
-        optimization, placement = self._training.optimization, self._model.param_placement
-        optimizer = optimization.optimizer if optimization else None
         self._training.weights_version += 1  # the function may change weights
-        if optimization:
-            optimization.in_train_mode = None  # it may also switch the optimizer
-
-        def call() -> Any:
-            weights = optimization.on_masters() if optimization and masters else contextlib.nullcontext()
-            with placement.tensor_parallel.abandoned_on_failure(), self._model.experts.serving(), weights:
-                return function(self._rank.modules(), optimizer)
-
-        def make_copies_equal() -> None:
-            ties.spread_tied(placement, self.context, placement.parameters)
-            ties.align(placement, self.context, placement.parameters)
-            if optimization and masters:
-                ties.align_masters(placement, self.context, optimization.masters.values)
-
-        with self._rank.undivided(), ties.afterwards(make_copies_equal), replicas.gathered(placement, self.context):
-            return self._rank.following.sharing(call)
+        return on_ranks.run(self._rank, function, masters)
 
     def share(self, topic: str, outcome: Callable[[], T]) -> list[T]:
         """Return every worker's `outcome()`. If that raises on any worker, raise on all."""
@@ -529,16 +499,6 @@ class Worker:
                 "torch.optim.AdamW(parameters), or use forward_backward for the gradients alone."
             )
         return self._training.optimization
-
-    def _try_tensor_plan(self, batch: Batch) -> None:
-        """Check the tensor-parallel plan on the prompt, which is only a guess at what `forward` takes."""
-        prompt = Batch(*huggingface.prompt_of(self._model.front.root, batch.args, batch.kwargs))
-        try:
-            self._runner.local_batch(_GENERATE, prompt)
-        except (WrongPlan, RankLost):
-            raise
-        except PipelineError as error:
-            logger.info("The model refuses the prompt, so a later call checks the tensor-parallel plan: %s", error)
 
 
 _SYNCHRONOUS_ONLY = {

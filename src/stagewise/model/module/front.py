@@ -12,7 +12,8 @@ from stagewise.model import huggingface
 from stagewise.model.front import Forward, FrontEnd
 from stagewise.model.module.blocks import Block, Interceptors
 from stagewise.model.module.journal import SharedObjects
-from stagewise.model.module.run import Handover, JournalledForward
+from stagewise.model.module.replay import Handover
+from stagewise.model.module.run import JournalledForward
 from stagewise.model.module.step import Step
 from stagewise.model.module.units import find_units
 from stagewise.model.module.watching import BlockWatches
@@ -148,7 +149,7 @@ class ModuleFrontEnd(FrontEnd):
         scope.rng_key._replace(seeds_python_rng=True).reseed("forward")  # all stages' outer code must draw alike
         run = self.start(scope, before_new_unit)
         if earlier:
-            run.start_replay(earlier)
+            run.replay.start(earlier)
         try:
             output = run.call(self._forward, get_call())
             if stage == len(plan.stages) - 1:

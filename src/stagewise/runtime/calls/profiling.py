@@ -1,26 +1,35 @@
 """`pipe.profile`: measure real training steps, and then put everything back as it was."""
 
-from collections.abc import Callable
+import functools
 
+from stagewise.batch.arguments import Batch
 from stagewise.model.state import gradients
 from stagewise.plan.parts import joined_spans
+from stagewise.plan.profile import Profile
 from stagewise.plan.step import Memory, Span, Step
+from stagewise.runtime.calls.decisions import CallSpec
+from stagewise.runtime.calls.runner import BatchRunner
 from stagewise.runtime.engine.step import StepInputs
 from stagewise.runtime.model_state.rollback import Backup
 from stagewise.runtime.rank import RankState
 from stagewise.runtime.steps import passes, update
+from stagewise.runtime.steps.intake import LocalBatch
 from stagewise.runtime.steps.passes import Outcome, Replan
+from stagewise.runtime.steps.weighing import Weighing
 from stagewise.runtime.tracking.meter import Meter, bytes_in
 from stagewise.utils.accelerator import clock
 
 _TIMED = 3  # steps, of which the median counts
 
 
-def profile(rank: RankState, first: StepInputs, prepare: Callable[[], StepInputs | Replan]) -> Step | Replan:
-    """Warm up with one step, time a few, and count memory in a last one, since counting slows it down.
+def profile(rank: RankState, runner: BatchRunner, batch: Batch) -> Profile:
+    """Return the plan with a measured step. All workers must call this."""
+    measured = runner.run(CallSpec("profile", "gradients"), batch, functools.partial(_measure, rank, runner.weighing))
+    return Profile(rank.partition.chosen, measured)
 
-    `prepare` weighs the microbatches anew, as each real step does.
-    """
+
+def _measure(rank: RankState, weighing: Weighing, local_batch: LocalBatch, first: StepInputs) -> Step | Replan:
+    """Warm up with one step, time a few, and count memory in a last one, since counting slows it down."""
     context, optimization, placement = rank.context, rank.training.optimization, rank.model.param_placement
     # The first pass may ask for tensors to be moved, after which a backup would be of no use.
     if isinstance(result := passes.attempt(rank, first, commit_state=False), Replan):
@@ -30,7 +39,7 @@ def profile(rank: RankState, first: StepInputs, prepare: Callable[[], StepInputs
 
     def step(spans: list[Span] | None = None) -> int:
         """Run a training step, and return the bytes of its gradients."""
-        result: StepInputs | Outcome | Replan = prepare()
+        result: StepInputs | Outcome | Replan = weighing.step_inputs(local_batch, "gradients")
         if isinstance(result, StepInputs):
             result.spans = spans
             result = passes.attempt(rank, result, commit_state=False)

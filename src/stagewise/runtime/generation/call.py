@@ -60,6 +60,16 @@ def generate(rank: RankState, local_batch: LocalBatch, probe: Callable[[Batch], 
     return passes.until_supplied(rank, lambda: _attempt(rank, front, local_batch, None, False))
 
 
+def try_tensor_plan(rank: RankState, batch: Batch, probe: Callable[[Batch], LocalBatch]) -> None:
+    """Check the tensor-parallel plan on the prompt, which is only a guess at what `forward` takes."""
+    try:
+        probe(Batch(*huggingface.prompt_of(rank.model.front.root, batch.args, batch.kwargs)))
+    except (WrongPlan, RankLost):
+        raise
+    except PipelineError as error:
+        logger.info("The model refuses the prompt, so a later call checks the tensor-parallel plan: %s", error)
+
+
 def _why_rows_mix(rank: RankState, probe: Callable[[Batch], LocalBatch]) -> str:
     """Return why the model's forward needs all rows together, or "" if it does not.
 

@@ -21,7 +21,8 @@ from torch import nn
 
 from stagewise.errors import ConfigError, PipelineError
 from stagewise.model.module.front import ModuleFrontEnd
-from stagewise.model.module.run import Handover, JournalledForward
+from stagewise.model.module.replay import Handover
+from stagewise.model.module.run import JournalledForward
 from stagewise.model.module.watching import lasting
 from stagewise.model.randomness import RngKey
 from stagewise.model.scope import Call, Scope
@@ -124,7 +125,7 @@ class Relay:
         inbox = self._inbox[forward_id]
         self._wait(scope, functools.partial(bool, inbox))
         self._leaders[forward_id], handover = inbox.popleft()
-        run.start_replay(handover)
+        run.replay.start(handover)
 
     def _wait(self, scope: Scope, condition: Callable[[], bool], priority: tuple[int, ...] = ()) -> None:
         self.tasks.wait(condition, priority)
