@@ -355,6 +355,18 @@ def check_what_has_no_layer_file():
     assert_same_weights(resumed, saved.module)
 
 
+def check_a_tied_weight_with_two_names():
+    class Aliased(nn.Linear):
+        def __init__(self):
+            super().__init__(1, 1, bias=False)
+            self.alias = nn.init.ones_(self.weight)
+
+    layers = [TiedLayerSpec("tied", Aliased, tied_weight_attr=["weight", "alias"])] * 2
+    engine = model.engine(SGD, layers, loss_fn=lambda output, _: output.sum())
+    engine.train_batch(itertools.repeat((torch.ones(1, 1), None)))
+    assert_close(list(engine.module.parameters()), [torch.tensor([[1 - 0.1 * 2]])])
+
+
 def check_a_save_waits_for_another_jobs():
     def finish():
         time.sleep(0.5)

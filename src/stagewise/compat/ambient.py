@@ -6,9 +6,12 @@ The original libraries run layers directly in the caller's context, whereas a `s
 import contextlib
 import random
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
+
+from stagewise.utils import accelerator
 
 
 class Autocast:
@@ -38,8 +41,43 @@ class Autocast:
             yield
 
 
+class Generators:
+    """The state that the global generators have for the program, beginning with the one that they have now.
+
+    A pipeline seeds them anew for each stage and microbatch, and puts them back when its call ends. So an adapter runs
+    the program's code within `resumed()`, and calls `swap` after the pipeline's call.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._generators = [torch.default_generator]
+        if device.type == "cuda":
+            self._generators.append(accelerator.generator(device))
+        self._kept = self._current()
+
+    @contextlib.contextmanager
+    def resumed(self) -> Iterator[None]:
+        """Within the block, go on with the program's draws where the previous block has left off."""
+        self.swap()
+        try:
+            yield
+        finally:
+            self.swap()
+
+    def swap(self) -> None:
+        """Give the generators the state that this object keeps, and keep the one that they had."""
+        python_state, numpy_state, torch_states = self._kept
+        self._kept = self._current()
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for generator, torch_state in zip(self._generators, torch_states, strict=True):
+            generator.set_state(torch_state)
+
+    def _current(self) -> tuple[Any, ...]:
+        return random.getstate(), np.random.get_state(), [generator.get_state() for generator in self._generators]
+
+
 def seed_generators(seed: int) -> None:
     """Seed Python's, NumPy's and torch's generators."""
     random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed % 2**63)

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 import stagewise as sw
-from stagewise.compat.outline import outline
 
 
 class Resident(nn.Module):
@@ -45,7 +44,7 @@ class Resident(nn.Module):
         raise NotImplementedError
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _StandIn, (), vars(outline(self))
+        return _StandIn, (), vars(_outline(self))
 
 
 def lazy(layer: Resident | None) -> sw.Lazy:
@@ -71,3 +70,15 @@ class _StandIn(nn.Module):
 
     def forward(self, *_: Any) -> Tensor:
         return torch.zeros(())
+
+
+def _outline(module: nn.Module) -> nn.Module:
+    """Return a tree of plain `nn.Module`s that has the parameters and buffers of `module` under the same names."""
+    skeleton = nn.Module()
+    for name, parameter in module.named_parameters(recurse=False):
+        skeleton.register_parameter(name, parameter)
+    for name, buffer in module.named_buffers(recurse=False):
+        skeleton.register_buffer(name, buffer)
+    for name, child in module.named_children():
+        skeleton.add_module(name, _outline(child))
+    return skeleton

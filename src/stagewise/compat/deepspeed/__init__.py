@@ -14,6 +14,7 @@ a new module here after one of DeepSpeed's, or importing that would no longer sa
 import torch.distributed as dist
 
 import stagewise as sw
+from stagewise.compat.ambient import seed_generators
 from stagewise.compat.deepspeed import accelerator, logs
 from stagewise.compat.deepspeed.accelerator import get_accelerator
 from stagewise.compat.deepspeed.config.settings import DeepSpeedConfig
@@ -29,7 +30,7 @@ from stagewise.compat.deepspeed.model.dualpipev import DualPipeVModule
 from stagewise.compat.deepspeed.model.module import PipelineModule
 from stagewise.compat.deepspeed.model.specs import LayerSpec, TiedLayerSpec
 from stagewise.compat.deepspeed.optim import optimizers
-from stagewise.compat.deepspeed.optim.factories import SCHEDULERS
+from stagewise.compat.deepspeed.optim.schedulers import SCHEDULERS
 from stagewise.compat.deepspeed.saving.save import RELEASE
 from stagewise.compat.paths import mirror
 
@@ -98,12 +99,12 @@ mirror(
             topology.PipeModelDataParallelTopology,
             PipelineParallelGrid,
         ],
-        "runtime.utils": [
-            accelerator.set_random_seed,
-            partition.partition_uniform,
-            partition.partition_balanced,
-            logs.see_memory_usage,
-        ],
+        "runtime.utils": {
+            "set_random_seed": seed_generators,
+            "partition_uniform": partition.partition_uniform,
+            "partition_balanced": partition.partition_balanced,
+            "see_memory_usage": logs.see_memory_usage,
+        },
         "utils": {"RepeatingLoader": RepeatingLoader, **_LOGGING},
         "utils.logging": _LOGGING,
         "zero": [zero3.Init, zero3.GatheredParameters],

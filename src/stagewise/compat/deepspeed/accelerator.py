@@ -2,9 +2,7 @@
 
 import functools
 import os
-import random
 
-import numpy as np
 import torch
 
 from stagewise.utils import accelerator
@@ -68,10 +66,3 @@ def get_local_rank() -> int:
 def local_device() -> torch.device:
     """Return the GPU of this process's local rank, or the CPU. Processes share GPUs if there are too few."""
     return torch.device(get_accelerator().device_name(get_local_rank() % get_accelerator().device_count()))
-
-
-def set_random_seed(seed: int) -> None:
-    """Seed the generators of Python, NumPy and torch."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.manual_seed(seed % 2**63)

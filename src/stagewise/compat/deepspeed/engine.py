@@ -7,24 +7,22 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import stagewise as sw
 from stagewise.compat.deepspeed.accelerator import get_local_rank, local_device
 from stagewise.compat.deepspeed.config.settings import Config, configure
-from stagewise.compat.deepspeed.data import RepeatingLoader, map_tensors, replica_loader
+from stagewise.compat.deepspeed.data import RepeatingLoader, replica_loader
 from stagewise.compat.deepspeed.distributed.grid import GRID_GUARD
 from stagewise.compat.deepspeed.distributed.job import in_any_process, run_on_all
 from stagewise.compat.deepspeed.errors import ConfigAssertionError, ConfigRuntimeError, NotCoveredError
-from stagewise.compat.deepspeed.execution.driver import Driver, StepSummary
-from stagewise.compat.deepspeed.execution.generators import ProgramsGenerators
+from stagewise.compat.deepspeed.execution.driver import Driver
 from stagewise.compat.deepspeed.execution.stage import LocalBatch
 from stagewise.compat.deepspeed.execution.wrapper import check_optimizer, publish
 from stagewise.compat.deepspeed.guards import ENGINE_FIXED, ENGINE_UNUSED
 from stagewise.compat.deepspeed.model.checkpointing import checkpoint
-from stagewise.compat.deepspeed.model.dualpipev import DualPipeVModule
+from stagewise.compat.deepspeed.model.dualpipev import last_rank
 from stagewise.compat.deepspeed.model.module import MODULE_GUARD, PipelineModule
 from stagewise.compat.deepspeed.optim.factories import make_optimizer, make_scheduler
 from stagewise.compat.deepspeed.saving.layout import Folder, Location
@@ -96,9 +94,7 @@ class PipelineEngine(nn.Module):
         self.agg_additional_losses: dict[str, Tensor] | None = None
         self.is_compiled = False
         self.__seconds_since_report = 0.0
-        self.__last_step: StepSummary | None = None
-        # Under DualPipeV, the microbatches turn round at the last rank and end where they began.
-        self.__last_rank = 0 if isinstance(model, DualPipeVModule) else grid.pp.size - 1
+        self.__last_step: Any = None
 
         def set_up() -> Config:
             self.__settings = settings = config_class or configure(source, grid.dp.size)
@@ -119,7 +115,7 @@ class PipelineEngine(nn.Module):
             model.activation_checkpoint_interval = settings.checkpoint_interval
         if not settings.reentrant:
             model.activation_checkpoint_func = checkpoint
-        self.__driver: Driver = Driver(model, self.optimizer, settings, self.device, torch.initial_seed())
+        self.__driver: Driver = Driver(model, self.optimizer, settings, torch.initial_seed())
         if training_data is not None:
             self.training_dataloader = replica_loader(training_data, settings, grid.dp, collate_fn, self.device)
             if self.__reads_data():
@@ -155,7 +151,8 @@ class PipelineEngine(nn.Module):
         start = time.perf_counter()
         driver = self.__checked_driver(training=True)
         self.module.train()
-        self.__last_step = step = driver.train(self.__batch(self.micro_batches))
+        batch = LocalBatch(self.module, self.__settings, self._next_batch, self.micro_batches, compute_loss=True)
+        self.__last_step = step = driver.train(batch)
         if step.skipped:
             self.skipped_steps += 1
         else:
@@ -194,18 +191,14 @@ class PipelineEngine(nn.Module):
             raise NotCoveredError(f'There is no reduce_output={reduce_output!r}. Give "avg" or None.')
         driver = self.__checked_driver()
         self.module.eval()
-        batch = self.__batch(self.micro_batches if num_micro_batches is None else num_micro_batches, compute_loss)
+        count = self.micro_batches if num_micro_batches is None else num_micro_batches
+        batch = LocalBatch(self.module, self.__settings, self._next_batch, count, compute_loss)
         training_data = self.data_iterator, self.training_dataloader
         self.set_dataiterator(data_iter)
         try:
-            driver.evaluate(batch)
+            result = driver.evaluate(batch, average=reduce_output is not None, broadcast=compute_loss and bcast_loss)
         finally:
             self.data_iterator, self.training_dataloader = training_data
-        result = None
-        if self.is_last_stage():
-            result = self.__mean(batch.results) if reduce_output else batch.results
-        if compute_loss and bcast_loss:
-            result = self.__broadcast_from_last_stage(result)
         return (result, batch.last_output) if return_logits else result
 
     def save_checkpoint(
@@ -331,7 +324,7 @@ class PipelineEngine(nn.Module):
         return self.grid.is_first_stage
 
     def is_last_stage(self) -> bool:
-        return self.stage_id == self.__last_rank
+        return self.stage_id == last_rank(self.module)
 
     def train_batch_size(self) -> int:
         return self.micro_batch_size * self.micro_batches * self.dp_world_size
@@ -416,32 +409,11 @@ class PipelineEngine(nn.Module):
         GRID_GUARD.check(self.grid)
         if self.optimizer is not None:
             check_optimizer(self.optimizer, self.__settings)
-        if not training:
-            return
-        trained = {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
-        if self.optimizer is None and trained:
-            raise ConfigAssertionError("There is no optimizer. Name one in the configuration, or pass one.")
-        if self.optimizer is self.__driver.given_optimizer:
-            self.__driver.weights.check_known(trained)
-        dtype = getattr(self, "communication_data_type", None)
-        if dtype not in (None, torch.float32) and any(weight.dtype != dtype for weight in trained.values()):
-            raise NotCoveredError(f"engine.communication_data_type is {dtype}. Give that of the trained weights.")
+        if training:
+            self.__driver.check_trainable(self.optimizer, getattr(self, "communication_data_type", None))
 
     def __reads_data(self) -> bool:
         return self.is_first_stage() or self.is_last_stage()
-
-    def __batch(self, count: int, compute_loss: bool = True) -> LocalBatch:
-        return LocalBatch(
-            module=self.module,
-            next_item=self._next_batch,
-            count=count,
-            has_first_stage=self.is_first_stage(),
-            has_last_stage=self.is_last_stage(),
-            device=self.device,
-            dtype=self.__settings.dtype,
-            compute_loss=compute_loss,
-            generators=ProgramsGenerators(self.device),
-        )
 
     def __advance_scheduler(self) -> None:
         if self.lr_scheduler is None:
@@ -454,23 +426,6 @@ class PipelineEngine(nn.Module):
 
     def __scalar(self, value: float) -> Tensor:
         return torch.tensor(value, dtype=torch.float32, device=self.device)
-
-    def __mean(self, results: list[Any]) -> Any:
-        """Average over microbatches and replicas. Results that are tuples give a list of means."""
-        if not isinstance(results[0], Tensor):
-            return [self.__mean(list(column)) for column in zip(*results, strict=True)]
-        mean = (sum(results[1:], results[0]) / (len(results) * self.dp_world_size)).contiguous()
-        if self.is_data_parallel:
-            dist.all_reduce(mean, group=self.grid.dp.process_group)
-        return mean
-
-    def __broadcast_from_last_stage(self, result: Any) -> Any:
-        """Return the last stage's `result` in fp32. As in DeepSpeed, a scalar has the shape [1] on other stages."""
-        message = [map_tensors(Tensor.cpu, result)]
-        dist.broadcast_object_list(message, self.grid.pp.global_ranks[self.__last_rank], self.grid.pp.process_group)
-        prepare = Tensor.detach if self.is_last_stage() else torch.atleast_1d
-        received = map_tensors(lambda tensor: prepare(tensor).to(self.device, torch.float32), message[0])
-        return list(received) if isinstance(received, tuple) else received
 
     def __report(self, loss: float, seconds: float) -> None:
         """Print DeepSpeed's progress line on rank 0, every `steps_per_print` steps."""

@@ -68,7 +68,6 @@ class Config:
     """The 16-bit type to which the model is converted, if any."""
     buffer_dtype: torch.dtype | None
     loss_scale: sw.LossScale | None
-    dynamic_loss_scale: bool
     zero_stage: int
     offload_optimizer: bool
     """Whether the optimizer's state and the master weights live in host memory."""
@@ -105,7 +104,6 @@ def configure(source: Any, replicas: int) -> Config:
         dtype=dtype,
         buffer_dtype=_dtype(top.section("data_types"), "buffer_dtype"),
         loss_scale=_loss_scale(fp16, bf16, zero_stage),
-        dynamic_loss_scale=fp16.flag("enabled") and not fp16.number("loss_scale", 0),
         zero_stage=zero_stage,
         offload_optimizer=_offloads_optimizer(zero),
         allow_untested_optimizer=top.flag("zero_allow_untested_optimizer"),

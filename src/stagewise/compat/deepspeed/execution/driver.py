@@ -4,50 +4,37 @@ The pipeline spans the topology's "pipe" and "data" axes. If there is a "model" 
 pipeline of its own, and the program's layers communicate between those.
 """
 
-import collections
-import functools
-import logging
+import dataclasses
 import math
-import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 import stagewise as sw
+from stagewise.compat.deepspeed.accelerator import local_device
 from stagewise.compat.deepspeed.config.settings import Config
+from stagewise.compat.deepspeed.data import map_tensors
+from stagewise.compat.deepspeed.errors import ConfigAssertionError, NotCoveredError
 from stagewise.compat.deepspeed.execution.stage import EXHAUSTED, LocalBatch, StageLayer
 from stagewise.compat.deepspeed.execution.weights import Weights
 from stagewise.compat.deepspeed.execution.wrapper import publish
-from stagewise.compat.deepspeed.model.dualpipev import DualPipeVModule
+from stagewise.compat.deepspeed.model.dualpipev import DualPipeVModule, last_rank
 from stagewise.compat.deepspeed.model.module import PipelineModule
-from stagewise.compat.deepspeed.model.ties import ties_of
-
-logger = logging.getLogger(__name__)
+from stagewise.compat.resident import lazy
 
 _PRECISIONS: dict[torch.dtype | None, str] = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _TIMEOUT = 1800
 """The seconds that DeepSpeed's processes wait for each other. A forward includes loading its data, and compiling."""
 
 
-class StepSummary(NamedTuple):
-    """The outcome of a training step, which is the same in every process of a pipeline."""
-
-    loss: float
-    grad_norm: float | None
-    skipped: bool
-    metrics: dict[str, float]
-
-
 class Driver:
     """Runs an engine's batches on a pipeline that has one layer for each stage, and trains the module in place."""
 
-    def __init__(
-        self, module: PipelineModule, optimizer: Optimizer | None, config: Config, device: torch.device, seed: int
-    ) -> None:
+    def __init__(self, module: PipelineModule, optimizer: Optimizer | None, config: Config, seed: int) -> None:
         self.module = module
         self.given_optimizer = optimizer
         # An engine without an optimizer can still evaluate, and a stage that trains nothing may have an empty one.
@@ -55,28 +42,21 @@ class Driver:
             optimizer = torch.optim.SGD([{"params": []}])
         self.optimizer = optimizer
         self.config = config
-        self.device = device
+        self.device = local_device()
         self.grid = grid = module.mpu()
-        if grid.dp.size > 1:
+        if grid.dp.size > 1:  # Under ZeRO, the pipeline would start each weight from the replica that owns it.
             for parameter in module.parameters():
                 dist.broadcast(parameter.detach(), grid.dp.global_ranks[0], grid.dp.process_group)
         self._whole_groups = [(group, group["params"]) for group in optimizer.param_groups]
         self.weights = Weights(module, optimizer, config)
-        self.sharded = config.zero_stage > 0 and grid.dp.size > 1
-        if config.zero_stage and not self.sharded:
-            logger.info("ZeRO shards nothing, since there is only one replica.")
-        self._layers = [StageLayer(tree, phase) for phase, tree in enumerate(self.weights.trees)]
-        # The pipeline takes every module and parameter that a factory refers to as common to all processes. That is
-        # right for the tied weights, but not for this process's stages, which weak references therefore hide.
-        tied_weights = self._tied_weights()
-        factories = [functools.partial(_existing_layer, weakref.ref(layer), tied_weights) for layer in self._layers]
-        layers = [sw.Lazy(factory) for factory in factories for _ in range(grid.pp.size)]
+        self._layers = [StageLayer(tree, phase, self.weights.tied) for phase, tree in enumerate(self.weights.trees)]
+        layers = [lazy(layer) for layer in self._layers for _ in range(grid.pp.size)]
         self.pipe = sw.Pipeline(
             layers,
             ranks=grid.pp.size,
             replicas=grid.dp.size,
             processes=[process for stage in range(grid.pp.size) for process in self._replicas_of(stage)],
-            shard="optimizer" if self.sharded else None,
+            shard="optimizer" if config.zero_stage else None,
             microbatches=config.microbatches,
             schedule="dualpipe_v" if isinstance(module, DualPipeVModule) else "1f1b",
             split=[1] * len(layers),
@@ -90,23 +70,50 @@ class Driver:
             loss_scale=config.loss_scale,
             copy=False,
             data="replica",
-            device=device,
+            device=self.device,
             launch="torchrun",
             seed=seed,
             timeout=_TIMEOUT,
         )
         self.publish_loss_scale()
 
-    def train(self, batch: LocalBatch) -> StepSummary:
-        """Run forward, backward and the optimizer's step."""
-        step = self._plain_step if self.grid.tp.size == 1 else self._tensor_parallel_step
-        summary = self._run(step, batch)
-        self.publish_loss_scale(summary.skipped)
-        return summary
+    def check_trainable(self, optimizer: Optimizer | None, dtype: torch.dtype | None) -> None:
+        """Refuse the module as it is now, unless `optimizer` can train it with gradients that travel as `dtype`."""
+        trained = {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
+        if optimizer is None and trained:
+            raise ConfigAssertionError("There is no optimizer. Name one in the configuration, or pass one.")
+        known = set(self.weights.parameters.values())
+        new = [name for name, weight in trained.items() if weight not in known]
+        if new and optimizer is self.given_optimizer:
+            raise sw.ConfigError(
+                f"The parameter {new[0]} is newer than the engine's optimizer. Assign a new optimizer to "
+                "engine.optimizer after adding or replacing parameters."
+            )
+        if dtype not in (None, torch.float32) and any(weight.dtype != dtype for weight in trained.values()):
+            raise NotCoveredError(f"engine.communication_data_type is {dtype}. Give that of the trained weights.")
 
-    def evaluate(self, batch: LocalBatch) -> None:
-        """Run the microbatches without gradients. The last stage's `batch` collects the results."""
+    def train(self, batch: LocalBatch) -> Any:
+        """Run forward, backward and the optimizer's step, and return what `sw.Pipeline.train_step` does."""
+        step = self.pipe.train_step if self.grid.tp.size == 1 else self._tensor_parallel_step
+        result = self._run(step, batch)
+        self.publish_loss_scale(result.skipped)
+        return result
+
+    def evaluate(self, batch: LocalBatch, average: bool, broadcast: bool) -> Any:
+        """Return the last stage's results or their mean. The other stages get None, unless `broadcast` is set."""
         self._run(self.pipe.eval_step, batch)
+        result = None
+        if batch.has_last_stage:
+            result = self._mean(batch.results) if average else batch.results
+        if not broadcast:
+            return result
+        message = [map_tensors(Tensor.cpu, result)]
+        pp = self.grid.pp
+        dist.broadcast_object_list(message, pp.global_ranks[last_rank(self.module)], pp.process_group)
+        # As in DeepSpeed, the result is in fp32, and a scalar has the shape [1] on the other stages.
+        prepare = Tensor.detach if batch.has_last_stage else torch.atleast_1d
+        received = map_tensors(lambda tensor: prepare(tensor).to(self.device, torch.float32), message[0])
+        return list(received) if isinstance(received, tuple) else received
 
     def publish_loss_scale(self, overflow: bool = False) -> None:
         publish(self.optimizer, self.config, self.pipe.loss_scale, overflow)
@@ -117,7 +124,7 @@ class Driver:
         self.pipe.close()
         for group, parameters in self._whole_groups:  # The program may come back to this optimizer.
             group["params"] = parameters
-        successor = Driver(self.module, optimizer, self.config, self.device, seed)
+        successor = Driver(self.module, optimizer, self.config, seed)
         # The program may have put another parameter under a name.
         old, new = self.weights.parameters, successor.weights.parameters
         masters = {name: master for name, master in masters.items() if new.get(name) is old[name]}
@@ -170,15 +177,20 @@ class Driver:
                 raise StopIteration(EXHAUSTED) from None
             raise
         finally:
-            batch.generators.hand_back()
+            batch.generators.swap()
             for layer in self._layers:
                 del layer.batch
 
-    def _plain_step(self, *args: Any, **kwargs: Any) -> StepSummary:
-        result = self.pipe.train_step(*args, **kwargs)
-        return StepSummary(result.loss, result.grad_norm, result.skipped, result.metrics)
+    def _mean(self, results: list[Any]) -> Any:
+        """Average over microbatches and replicas. Results that are tuples give a list of means."""
+        if not isinstance(results[0], Tensor):
+            return [self._mean(list(column)) for column in zip(*results, strict=True)]
+        mean = (sum(results[1:], results[0]) / (len(results) * self.grid.dp.size)).contiguous()
+        if self.grid.dp.size > 1:
+            dist.all_reduce(mean, group=self.grid.dp.process_group)
+        return mean
 
-    def _tensor_parallel_step(self, *args: Any, **kwargs: Any) -> StepSummary:
+    def _tensor_parallel_step(self, *args: Any, **kwargs: Any) -> Any:
         """Train as `train_step` does, but clip by one norm over the pipelines of all tensor-parallel ranks."""
         self.pipe.forward_backward(*args, **kwargs)
         norm = self._global_grad_norm()
@@ -190,15 +202,14 @@ class Driver:
         for tensor in self.weights.parameters.values():
             if tensor.grad is not None:
                 tensor.grad.mul_(factor)
-        result = self.pipe.optimizer_step()
-        return StepSummary(result.loss, norm, result.skipped, result.metrics)
+        return dataclasses.replace(self.pipe.optimizer_step(), grad_norm=norm)
 
     def _global_grad_norm(self) -> float:
         """Return the gradient norm over all processes, in which each weight counts once."""
-        copies = 1 if self.sharded else self.grid.dp.size
+        copies = 1 if self.config.zero_stage else self.grid.dp.size
         squares = torch.zeros((), device=self.device)
-        for name, tensor in self.owned_weights():
-            counts_here = self.grid.tp.rank == 0 or _is_tensor_parallel(self.weights.parameters[name])
+        for _, tensor in self.owned_weights():
+            counts_here = self.grid.tp.rank == 0 or _is_tensor_parallel(tensor)
             if tensor.grad is not None and counts_here:
                 squares += tensor.grad.square().sum() / copies
         dist.all_reduce(squares)
@@ -207,27 +218,6 @@ class Driver:
     def _replicas_of(self, stage: int) -> list[int]:
         """Return the global ranks of the replicas of `stage` that have this process's tensor-parallel rank."""
         return [self.grid.stage_to_global(stage, data=replica) for replica in range(self.grid.dp.size)]
-
-    def _tied_weights(self) -> list[Tensor]:
-        """Return each weight that several stages have, with a placeholder for any that this stage lacks."""
-        pp = self.grid.pp
-        ties = [tie for tie in ties_of(self.module) if len(tie.stages) > 1]
-        local = {index: tie.weight(self.module) for index, tie in enumerate(ties) if pp.rank in tie.stages}
-        specs = {index: (weight.shape, weight.dtype, weight.requires_grad) for index, weight in local.items()}
-        specs_by_stage: list[Any] = [None] * pp.size
-        dist.all_gather_object(specs_by_stage, specs, pp.process_group)
-        all_specs = collections.ChainMap(*specs_by_stage)
-        return [local[index] if index in local else _placeholder(*all_specs[index]) for index in range(len(ties))]
-
-
-def _existing_layer(reference: Callable[[], Any], tied_weights: list[Tensor]) -> StageLayer:
-    """Return this process's stage. `tied_weights` is an argument only so that the factory refers to them."""
-    return reference()
-
-
-def _placeholder(shape: torch.Size, dtype: torch.dtype, requires_grad: bool) -> Tensor:
-    """Return a parameter of that shape which takes the memory of a single element."""
-    return nn.Parameter(torch.empty((), dtype=dtype).expand(shape), requires_grad)
 
 
 def _is_tensor_parallel(parameter: Tensor) -> bool:

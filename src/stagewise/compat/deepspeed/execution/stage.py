@@ -2,56 +2,56 @@
 
 DeepSpeed gives each process only its own layers and its own data, and does not require either to be picklable. So the
 pipeline's batch consists only of the microbatches' indices, and the first and last stages read each microbatch just
-before its forward. When the pipeline pickles a stage for the other processes, they get its tensors without its code.
+before its forward.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import stagewise as sw
-from stagewise.compat.ambient import Autocast
+from stagewise.compat.ambient import Autocast, Generators
+from stagewise.compat.deepspeed.accelerator import local_device
+from stagewise.compat.deepspeed.config.settings import Config
 from stagewise.compat.deepspeed.data import map_tensors
-from stagewise.compat.deepspeed.execution.generators import ProgramsGenerators
 from stagewise.compat.deepspeed.model.checkpointing import checkpoint
-from stagewise.compat.deepspeed.model.dualpipev import DualPipeVModule
+from stagewise.compat.deepspeed.model.dualpipev import DualPipeVModule, last_rank
 from stagewise.compat.deepspeed.model.module import PipelineModule
-from stagewise.compat.outline import outline
+from stagewise.compat.resident import Resident
 
 EXHAUSTED = "The data iterator has ended within a batch."
 
 
-@dataclass
 class LocalBatch:
     """This process's data and results for one batch, with the forward and the loss that use them."""
 
-    module: PipelineModule
-    next_item: Callable[[], Any]
-    """Returns the next microbatch's `(inputs, labels)`."""
-    count: int
-    """The number of microbatches."""
-    has_first_stage: bool
-    has_last_stage: bool
-    device: torch.device
-    dtype: torch.dtype | None
-    """The 16-bit type to which floating-point inputs are converted, if any."""
-    compute_loss: bool
-    generators: ProgramsGenerators
-    autocast: Autocast = field(default_factory=Autocast)
-    inputs: list[Any] = field(default_factory=list)
-    """The inputs of each microbatch that has been read, on the first stage."""
-    labels: list[Any] = field(default_factory=list)
-    """The labels of each microbatch that has been read, on the last stage if it computes a loss."""
-    failure: Exception | None = None
-    """The error with which reading has failed, which the program is to get in place of the pipeline's."""
-    results: list[Any] = field(default_factory=list)
-    """In evaluation, each microbatch's loss or output."""
-    last_output: Any = None
-    """In evaluation, the last microbatch's output."""
+    def __init__(
+        self, module: PipelineModule, config: Config, next_item: Callable[[], Any], count: int, compute_loss: bool
+    ) -> None:
+        """Prepare for `count` microbatches, of which `next_item` returns the next one's `(inputs, labels)`."""
+        self.module = module
+        self.next_item = next_item
+        self.count = count
+        self.has_first_stage = module.mpu().stage_id == 0
+        self.has_last_stage = module.mpu().stage_id == last_rank(module)
+        self.compute_loss = compute_loss
+        self.device = local_device()
+        self.dtype = config.dtype
+        self.generators = Generators(self.device)
+        self.autocast = Autocast()
+        self.inputs: list[Any] = []
+        """The inputs of each microbatch that has been read, on the first stage."""
+        self.labels: list[Any] = []
+        """The labels of each microbatch that has been read, on the last stage if it computes a loss."""
+        self.failure: Exception | None = None
+        """The error with which reading has failed, which the program is to get in place of the pipeline's."""
+        self.results: list[Any] = []
+        """In evaluation, each microbatch's loss or output."""
+        self.last_output: Any = None
+        """In evaluation, the last microbatch's output."""
 
     def read(self, up_to: int) -> None:
         """Read until there are `up_to` microbatches, if this process reads any. An error is kept in `failure`."""
@@ -132,22 +132,22 @@ class LocalBatch:
         return tensor.detach().requires_grad_(bool(may_be_reentrant)).to(self.device, self.dtype, copy=True)
 
 
-class StageLayer(nn.Module):
+class StageLayer(Resident):
     """The layer that the pipeline runs for a stage. It holds the trained tensors, and calls the current batch."""
 
     batch: LocalBatch
     """The driver sets this while a batch runs."""
 
-    def __init__(self, tensors: nn.Module, phase: int) -> None:
-        super().__init__()
-        self.tensors = tensors
-        self.phase = phase
+    def __init__(self, tensors: nn.Module, phase: int, tied: Mapping[Hashable, Tensor]) -> None:
+        super().__init__(tensors)
+        self._phase = phase
+        self._tied = tied
+
+    def ties(self) -> Mapping[Hashable, Tensor]:
+        return self._tied
 
     def forward(self, value: Any) -> Any:
-        return self.batch.forward(value, self.phase)
+        return self.batch.forward(value, self._phase)
 
     def loss(self, output: Any, microbatch: int) -> Tensor:
         return self.batch.loss(output, microbatch)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return nn.ModuleDict, ({"tensors": outline(self.tensors)},)

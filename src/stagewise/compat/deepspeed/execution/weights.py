@@ -1,13 +1,15 @@
 """The tensors that the pipeline trains for a stage."""
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-import stagewise as sw
 from stagewise.compat.deepspeed.config.settings import Config
 from stagewise.compat.deepspeed.model.dualpipev import DualPipeVModule
 from stagewise.compat.deepspeed.model.module import PipelineModule
+from stagewise.compat.deepspeed.model.ties import ties_of
 
 
 class Weights:
@@ -32,19 +34,14 @@ class Weights:
         if isinstance(module, DualPipeVModule):
             self.trees = _by_phase(module, nn.ParameterList(self.parameters.values()))
         names = {parameter: name for name, parameter in self.parameters.items()}
+        ties = [tie for tie in ties_of(module) if len(tie.stages) > 1 and module.stage_id in tie.stages]
+        keys = {tie.weight(module): (tie.key, tie.attribute) for tie in ties}  # A weight may have only one key.
+        self.tied: dict[Hashable, Tensor] = {key: weight for weight, key in keys.items() if weight in names}
+        """This stage's copies of the parameters that other stages have too."""
         self.group_names = [[names.get(parameter) for parameter in group["params"]] for group in optimizer.param_groups]
         """The names in each optimizer group, in the program's order, with None for another stage's parameter."""
         for group in optimizer.param_groups:
             group["params"] = [parameter for parameter in group["params"] if parameter in names]
-
-    def check_known(self, trained: dict[str, nn.Parameter]) -> None:
-        """Refuse trainable parameters that the module has got since, whose gradients the pipeline would not handle."""
-        known = set(self.parameters.values())
-        if new := [name for name, parameter in trained.items() if parameter not in known]:
-            raise sw.ConfigError(
-                f"The parameter {new[0]} is newer than the engine's optimizer. Assign a new optimizer to "
-                "engine.optimizer after adding or replacing parameters."
-            )
 
 
 def _by_phase(module: DualPipeVModule, parameters: nn.ParameterList) -> list[nn.ModuleList]:

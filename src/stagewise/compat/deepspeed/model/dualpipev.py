@@ -44,6 +44,11 @@ class DualPipeVModule(PipelineModule):
         self.activate_phase(0)
 
 
+def last_rank(module: PipelineModule) -> int:
+    """Return the pipeline rank that has the last stage, and so computes the loss."""
+    return 0 if isinstance(module, DualPipeVModule) else module.mpu().pp.size - 1
+
+
 def local_modules(module: PipelineModule) -> dict[int, nn.Module]:
     """Return this process's layers that are modules, by their position in the whole list."""
     layers = dict(enumerate(module.forward_funcs, module._local_start))

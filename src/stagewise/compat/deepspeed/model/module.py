@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from stagewise.compat.deepspeed.accelerator import get_local_rank, local_device, set_random_seed
+from stagewise.compat.ambient import seed_generators
+from stagewise.compat.deepspeed.accelerator import get_local_rank, local_device
 from stagewise.compat.deepspeed.distributed.grid import PipelineParallelGrid
 from stagewise.compat.deepspeed.distributed.topology import PipeDataParallelTopology, ProcessTopology
 from stagewise.compat.deepspeed.errors import ConfigAssertionError, ConfigRuntimeError, NotCoveredError
@@ -206,7 +207,7 @@ class PipelineModule(nn.Module):
 
     def __seed(self, seed: int) -> None:
         if self.seed_layers:
-            seed_fn = self.seed_fn or set_random_seed
+            seed_fn = self.seed_fn or seed_generators
             seed_fn(seed)
 
     def __run(self, layers: Sequence[Callable[[Any], Any]], start: int, micro_offset: int, *items: Any) -> Any:

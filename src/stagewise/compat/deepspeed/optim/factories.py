@@ -14,18 +14,11 @@ import stagewise as sw
 from stagewise.compat.deepspeed.config.sections import Section
 from stagewise.compat.deepspeed.config.settings import Config
 from stagewise.compat.deepspeed.errors import ConfigAssertionError
-from stagewise.compat.deepspeed.optim import schedulers
 from stagewise.compat.deepspeed.optim.optimizers import DeepSpeedCPUAdam, FusedAdam, FusedLamb, FusedLion, Muon
+from stagewise.compat.deepspeed.optim.schedulers import SCHEDULERS
 
 logger = logging.getLogger(__name__)
 
-SCHEDULERS = [
-    schedulers.WarmupLR,
-    schedulers.WarmupDecayLR,
-    schedulers.WarmupCosineLR,
-    schedulers.OneCycle,
-    schedulers.LRRangeTest,
-]
 _OPTIMIZERS = {"adagrad": torch.optim.Adagrad, "lamb": FusedLamb, "lion": FusedLion}
 _SHARDABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad, FusedAdam, DeepSpeedCPUAdam, FusedLion, Muon)
 _MUON_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -72,13 +65,11 @@ def make_scheduler(client_scheduler: Any, config: Config, optimizer: Optimizer |
         return client_scheduler(optimizer) if callable(client_scheduler) else client_scheduler
     if not config.scheduler.values or optimizer is None:
         return None
-    by_name = {scheduler_class.__name__: scheduler_class for scheduler_class in SCHEDULERS}
     with _constructing(config.scheduler) as (name, arguments):
-        scheduler_class = by_name.get(name) or getattr(torch.optim.lr_scheduler, name, None)
+        scheduler_class = SCHEDULERS.get(name) or getattr(torch.optim.lr_scheduler, name, None)
         if scheduler_class is None:
-            raise ConfigAssertionError(
-                f"There is no scheduler {name!r}. Give {', '.join(by_name)}, or a name from torch.optim.lr_scheduler."
-            )
+            known = f"{', '.join(SCHEDULERS)}, or a name from torch.optim.lr_scheduler"
+            raise ConfigAssertionError(f"There is no scheduler {name!r}. Give {known}.")
         return scheduler_class(optimizer, **arguments)
 
 

@@ -249,6 +249,9 @@ class OneCycle(_Scheduler):
         return beyond / self.decay_step_size if self.decay_step_size else 0.0
 
 
+SCHEDULERS = {cls.__name__: cls for cls in (WarmupLR, WarmupDecayLR, WarmupCosineLR, OneCycle, LRRangeTest)}
+
+
 def _ramp(steps: int, length: int, stairs: int) -> float:
     """Return `steps / length`, rounded down to one of `stairs` equal stairs if there are any."""
     if stairs:

@@ -80,7 +80,7 @@ def load(
             group["lr"] = rate
         raise
     driver.on_masters(lambda: _load_masters_and_state(driver, saved))
-    if saved and saved.loss_scale and driver.config.dynamic_loss_scale:
+    if saved and saved.loss_scale and driver.config.loss_scale and driver.config.loss_scale.dynamic:
         driver.pipe.loss_scale = saved.loss_scale
         driver.publish_loss_scale()
     return file, copy.deepcopy({key: value for key, value in content.items() if key not in _ENGINE_KEYS})
