@@ -18,7 +18,7 @@ from stagewise.compat.deepspeed.model.dualpipev import local_modules
 from stagewise.compat.deepspeed.model.module import PipelineModule
 from stagewise.compat.deepspeed.model.ties import ties_of
 from stagewise.compat.deepspeed.saving.layout import MARK, Folder, Location, read
-from stagewise.compat.deepspeed.saving.optimizer_state import OptimizerMismatch, SavedOptimizer, read_optimizer
+from stagewise.compat.deepspeed.saving.optimizer_state import SavedOptimizer
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def load(
         file = folder.stage_file(stages[0])
         logger.info("Loading stage %s from a checkpoint of %s stages, with %s.", driver.grid.stage_id, count, file)
         content = read(file)
-        saved = _read_checked_optimizer(driver, folder, stages) if with_optimizer else None
+        saved = SavedOptimizer(folder, stages, driver.weights, count == driver.grid.pp.size) if with_optimizer else None
         if MARK in content:
             for stage in reversed(stages):  # The nearest stage comes last, so that its values win.
                 module.load_state_dict(read(folder.stage_file(stage))[MARK]["rest"], strict=False)
@@ -79,7 +79,7 @@ def load(
         for group, rate in zip(driver.optimizer.param_groups, lr_backup, strict=True):
             group["lr"] = rate
         raise
-    driver.on_masters(lambda: _load_masters_and_state(driver, saved))
+    driver.on_masters(lambda: _load_optimizer(driver, saved))
     if saved and saved.loss_scale and driver.config.loss_scale and driver.config.loss_scale.dynamic:
         driver.pipe.loss_scale = saved.loss_scale
         driver.publish_loss_scale()
@@ -120,44 +120,16 @@ def _load_layer(layer: nn.Module, position: int, folder: Folder, strict: bool) -
         ) from None
 
 
-def _read_checked_optimizer(driver: Driver, folder: Folder, stages: list[int]) -> SavedOptimizer:
-    """Read the saved optimizer, and check that its tensors have the shapes of this stage's weights."""
-    try:
-        saved = read_optimizer(folder, stages, driver.weights, same_stages=len(stages) == driver.grid.pp.size)
-        for name, tensor in driver.weights.parameters.items():
-            values = [*saved.state.get(name, {}).values(), saved.masters.get(name)]
-            if not all(_shape_fits(value, tensor) for value in values if isinstance(value, Tensor)):
-                raise OptimizerMismatch(f"its state for {name} has another shape")
-    except OptimizerMismatch as mismatch:
-        raise sw.ConfigError(
-            f"Nothing was loaded: the optimizer does not fit {folder.path}, since {mismatch}. Set the program up as it "
-            "was, or give load_optimizer_states=False."
-        ) from None
-    return saved
-
-
-def _shape_fits(state: Tensor, weight: Tensor) -> bool:
-    """Accept a scalar, and the weight's shape with any sizes replaced by 1, as for a statistic of each row."""
-    if state.ndim != weight.ndim:
-        return state.ndim == 0
-    return all(size in (1, full) for size, full in zip(state.shape, weight.shape, strict=True))
-
-
-def _load_masters_and_state(driver: Driver, saved: SavedOptimizer | None) -> None:
+def _load_optimizer(driver: Driver, saved: SavedOptimizer | None) -> None:
     """Apply what was saved of the optimizer. A master that was not saved begins at the loaded weight."""
     if driver.config.dtype:
-        for tensor in filter(Tensor.is_floating_point, driver.module.parameters()):
-            tensor.data.copy_(tensor.data.to(driver.config.dtype))
-    if saved:
-        driver.write_masters(saved.masters)
-        _load_optimizer(driver, saved)
-
-
-def _load_optimizer(driver: Driver, saved: SavedOptimizer) -> None:
-    """Apply the saved hyperparameters and optimizer state."""
+        for parameter in filter(Tensor.is_floating_point, driver.module.parameters()):
+            parameter.data.copy_(parameter.data.to(driver.config.dtype))
+    if saved is None:
+        return
+    driver.write_masters(saved.masters)
     optimizer = driver.optimizer
-    weights = driver.weights
-    for index, (group, names) in enumerate(zip(optimizer.param_groups, weights.group_names, strict=False)):
+    for index, (group, names) in enumerate(zip(optimizer.param_groups, driver.weights.group_names, strict=False)):
         saved_group = _matching_group(saved, index, names)
         keys = (saved_group.keys() & {*group, "initial_lr"}) - _LOCAL_GROUP_KEYS
         group.update({key: copy.deepcopy(saved_group[key]) for key in keys})
