@@ -21,6 +21,7 @@ from stagewise.compat.deepspeed.execution.driver import Driver
 from stagewise.compat.deepspeed.execution.stage import LocalBatch
 from stagewise.compat.deepspeed.execution.wrapper import check_optimizer, publish
 from stagewise.compat.deepspeed.guards import ENGINE_FIXED, ENGINE_UNUSED
+from stagewise.compat.deepspeed.logs import Progress
 from stagewise.compat.deepspeed.model.checkpointing import checkpoint
 from stagewise.compat.deepspeed.model.dualpipev import last_rank
 from stagewise.compat.deepspeed.model.module import MODULE_GUARD, PipelineModule
@@ -93,7 +94,7 @@ class PipelineEngine(nn.Module):
         self.batch_fn: Callable[[Any], Any] | None = None
         self.agg_additional_losses: dict[str, Tensor] | None = None
         self.is_compiled = False
-        self.__seconds_since_report = 0.0
+        self.__progress = Progress()
         self.__last_step: Any = None
 
         def set_up() -> Config:
@@ -161,7 +162,8 @@ class PipelineEngine(nn.Module):
         self.global_samples += self.train_batch_size()
         self.agg_train_loss = self.__scalar(step.loss)
         self.agg_additional_losses = {name: self.__scalar(value) for name, value in step.metrics.items()} or None
-        self.__report(step.loss, time.perf_counter() - start)
+        seconds = time.perf_counter() - start
+        self.__progress.report(self.global_steps, self.steps_per_print(), step.loss, self.train_batch_size(), seconds)
         return self.agg_train_loss
 
     def eval_batch(
@@ -426,18 +428,6 @@ class PipelineEngine(nn.Module):
 
     def __scalar(self, value: float) -> Tensor:
         return torch.tensor(value, dtype=torch.float32, device=self.device)
-
-    def __report(self, loss: float, seconds: float) -> None:
-        """Print DeepSpeed's progress line on rank 0, every `steps_per_print` steps."""
-        self.__seconds_since_report += seconds
-        interval = self.steps_per_print()
-        if not interval or self.global_steps % interval:
-            return
-        step_time = self.__seconds_since_report / interval
-        self.__seconds_since_report = 0.0
-        if self.global_rank == 0:
-            speed = f"iter time (s): {step_time:.3f} samples/sec: {self.train_batch_size() / step_time:.3f}"
-            print(f"steps: {self.global_steps} loss: {loss:.4f} {speed}", flush=True)
 
 
 _GUARD = Guard(PipelineEngine, ENGINE_UNUSED, ENGINE_FIXED)

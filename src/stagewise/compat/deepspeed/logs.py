@@ -1,4 +1,4 @@
-"""DeepSpeed's logger, and its helpers for logging."""
+"""DeepSpeed's logger, its progress line, and its helpers for logging."""
 
 import logging
 import sys
@@ -18,6 +18,24 @@ if not logger.handlers:  # The original sets this logger up too, if it is import
     logger.handlers[0].setFormatter(logging.Formatter("[%(asctime)s] [%(levelname)s] %(message)s"))
     logger.setLevel(logging.WARNING)
     logger.propagate = False
+
+
+class Progress:
+    """Prints DeepSpeed's progress line on rank 0."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+
+    def report(self, step: int, interval: int | None, loss: float, rows: int, seconds: float) -> None:
+        """Note the time that a step has taken, and print the line every `interval` steps."""
+        self._seconds += seconds
+        if not interval or step % interval:
+            return
+        step_time = self._seconds / interval
+        self._seconds = 0.0
+        if dist.get_rank() == 0:
+            speed = f"iter time (s): {step_time:.3f} samples/sec: {rows / step_time:.3f}"
+            print(f"steps: {step} loss: {loss:.4f} {speed}", flush=True)
 
 
 def log_dist(message: str, ranks: Sequence[int] | None = None, level: int = logging.INFO) -> None:

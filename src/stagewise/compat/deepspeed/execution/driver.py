@@ -5,6 +5,7 @@ pipeline of its own, and the program's layers communicate between those.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -51,11 +52,12 @@ class Driver:
         self.weights = Weights(module, optimizer, config)
         self._layers = [StageLayer(tree, phase, self.weights.tied) for phase, tree in enumerate(self.weights.trees)]
         layers = [lazy(layer) for layer in self._layers for _ in range(grid.pp.size)]
+        places = itertools.product(range(grid.pp.size), range(grid.dp.size))
         self.pipe = sw.Pipeline(
             layers,
             ranks=grid.pp.size,
             replicas=grid.dp.size,
-            processes=[process for stage in range(grid.pp.size) for process in self._replicas_of(stage)],
+            processes=[grid.stage_to_global(stage, data=replica) for stage, replica in places],
             shard="optimizer" if config.zero_stage else None,
             microbatches=config.microbatches,
             schedule="dualpipe_v" if isinstance(module, DualPipeVModule) else "1f1b",
@@ -214,10 +216,6 @@ class Driver:
                 squares += tensor.grad.square().sum() / copies
         dist.all_reduce(squares)
         return math.sqrt(squares)
-
-    def _replicas_of(self, stage: int) -> list[int]:
-        """Return the global ranks of the replicas of `stage` that have this process's tensor-parallel rank."""
-        return [self.grid.stage_to_global(stage, data=replica) for replica in range(self.grid.dp.size)]
 
 
 def _is_tensor_parallel(parameter: Tensor) -> bool:
