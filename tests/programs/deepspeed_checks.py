@@ -355,16 +355,21 @@ def check_what_has_no_layer_file():
     assert_same_weights(resumed, saved.module)
 
 
-def check_a_tied_weight_with_two_names():
+def check_a_tied_weight_with_two_names_and_unequal_copies():
     class Aliased(nn.Linear):
         def __init__(self):
             super().__init__(1, 1, bias=False)
             self.alias = nn.init.ones_(self.weight)
 
     layers = [TiedLayerSpec("tied", Aliased, tied_weight_attr=["weight", "alias"])] * 2
-    engine = model.engine(SGD, layers, loss_fn=lambda output, _: output.sum())
+    module = PipelineModule(layers, 2, loss_fn=lambda output, _: output.sum())
+    nn.init.constant_(module.tied_modules["tied"].weight, 1 + module.stage_id)
+    engine = deepspeed.initialize(model=module, config=model.SIZES | SGD)[0]
     engine.train_batch(itertools.repeat((torch.ones(1, 1), None)))
     assert_close(list(engine.module.parameters()), [torch.tensor([[1 - 0.1 * 2]])])
+    module = PipelineModule(layers, 2).requires_grad_(engine.is_last_stage())
+    with pytest.raises(sw.ConfigError, match="copies of a tied weight differ"):
+        deepspeed.initialize(model=module, config=model.SIZES | SGD)
 
 
 def check_a_save_waits_for_another_jobs():

@@ -65,6 +65,19 @@ def check_each_call_refuses():
         engine._exec_schedule(None)
 
 
+def check_edits_of_the_configuration_count_as_in_the_original():
+    """DeepSpeed reads its settings once, but makes a later optimizer from the program's own dict of "params"."""
+    engine = model.engine({"optimizer": {"type": "SGD", "params": {"lr": 0.1}}}, num_stages=1)
+    engine.config["gradient_clipping"] = 0.5
+    engine.config["optimizer"]["params"]["lr"] = 0.2
+    model.train(engine, 1)
+    assert (engine.gradient_clipping(), engine.get_lr()) == (0, [0.1, 0.1])
+    engine._configure_optimizer(None, list(engine.module.parameters()))
+    assert engine.get_lr() == [0.2]
+    engine.save_checkpoint(sys.argv[1])
+    assert engine.load_checkpoint(sys.argv[1])[1]["ds_config"]["gradient_clipping"] == 0.5
+
+
 def check_patches_of_modules_are_refused():
     for module, name in (
         (deepspeed.runtime.engine, "clip_grad_norm_"),
