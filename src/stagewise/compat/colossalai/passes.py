@@ -15,6 +15,7 @@ from torch import fx, nn
 import stagewise as sw
 from stagewise.compat.nested import leaves
 from stagewise.compat.pipelining import partition
+from stagewise.compat.pipelining.ties import Ties, find_ties
 
 logger = logging.getLogger(__name__)
 
@@ -24,8 +25,8 @@ class Topology(NamedTuple):
 
     routes: list[partition.Route]
     """The values that each partition receives and passes on."""
-    ties: list[partition.Tie]
-    """The places of each parameter that several partitions use."""
+    ties: list[Ties]
+    """The parameters of each partition that others use too."""
     defaults: dict[str, Any]
     """The default values of the model's inputs."""
 
@@ -70,7 +71,7 @@ def split_with_split_nodes_pass(
     """
     top, routes = partition.split(annotated_gm, partition.runs(annotated_gm.graph), _flat_names(), merge_output)
     defaults = {node.name: node.args[0] for node in annotated_gm.graph.find_nodes(op="placeholder") if node.args}
-    topology = Topology(routes, partition.ties(top), defaults)
+    topology = Topology(routes, find_ties(list(top.children())), defaults)
     modules = [module for module in (top, *top.children()) if isinstance(module, fx.GraphModule)]
     for module in modules:
         # A deep copy of a GraphModule keeps only its `meta`, and a pickle keeps only the plain attribute.

@@ -184,6 +184,18 @@ _GUARD = Guard(
 )
 
 
+def _in_place(value: Any, operand: Any, name: str) -> Any:
+    """Apply an in-place operator such as "iadd", or record the call if an operand is a proxy.
+
+    The graph calls this function and not the operator. For the operator, fx writes code that would also change a
+    number under its other names.
+    """
+    for side in (value, operand):
+        if isinstance(side, fx.Proxy):
+            return side.tracer.create_proxy("call_function", _in_place, (value, operand, name), {})
+    return getattr(operator, name)(value, operand)
+
+
 class _Proxy(fx.Proxy):
     """A proxy that records in-place writes, and can be used as a length, an index or a number."""
 
@@ -198,17 +210,10 @@ class _Proxy(fx.Proxy):
         self.tracer.create_proxy("call_function", operator.setitem, (self, key, value), {})
 
     # fx would record `a += b` as `a = a + b`, so other references to the tensor would miss the change.
-    def __iadd__(self, other: Any) -> Any:
-        return _in_place("iadd", self, other)
-
-    def __isub__(self, other: Any) -> Any:
-        return _in_place("isub", self, other)
-
-    def __imul__(self, other: Any) -> Any:
-        return _in_place("imul", self, other)
-
-    def __itruediv__(self, other: Any) -> Any:
-        return _in_place("itruediv", self, other)
+    __iadd__ = functools.partialmethod(_in_place, name="iadd")
+    __isub__ = functools.partialmethod(_in_place, name="isub")
+    __imul__ = functools.partialmethod(_in_place, name="imul")
+    __itruediv__ = functools.partialmethod(_in_place, name="itruediv")
 
     def __iter__(self) -> Iterator[Any]:
         try:
@@ -251,18 +256,6 @@ def _expect(value: Any, conversion: str, traced: Any) -> None:
             f"Tracing fixed a {conversion}() in the model as {traced}, but it is {actual} now. "
             "Give meta_args the shapes of one microbatch, or use stagewise.Pipeline(model), which does not trace."
         )
-
-
-def _in_place(name: str, value: Any, operand: Any) -> Any:
-    """Apply an in-place operator such as "iadd", or record the call if an operand is a proxy.
-
-    The graph calls this function and not the operator. For the operator, fx writes code that would also change a
-    number under its other names.
-    """
-    for side in (value, operand):
-        if isinstance(side, fx.Proxy):
-            return side.tracer.create_proxy("call_function", _in_place, (name, value, operand), {})
-    return getattr(operator, name)(value, operand)
 
 
 def _on_meta(value: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import stagewise as sw
 from stagewise.compat.colossalai.passes import Topology, topology_of
 from stagewise.compat.nested import leaves, map_leaves
-from stagewise.compat.pipelining.partition import tied_parameters
+from stagewise.compat.pipelining.ties import tied_parameters
 from stagewise.compat.resident import Resident, weighted
 
 Call = tuple[Any, dict[str, Any]]
@@ -48,7 +48,7 @@ class Partition(Resident):
 
     def ties(self) -> dict[Hashable, nn.Parameter]:
         """Each worker builds its partition from a model of its own, so only the topology knows what is tied."""
-        return tied_parameters(self.topology.ties if self.topology else (), self.stage, self.module)
+        return tied_parameters(self.topology.ties[self.stage] if self.topology else {}, self.module)
 
     def forward(self, received: Any, target: tuple[int, int, Any] | None = None) -> Any:
         """Run one microbatch. Only the last stage gets `target`: the microbatch's index, the count and the labels."""

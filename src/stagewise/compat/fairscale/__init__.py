@@ -4,6 +4,10 @@
 `AMPnetPipe`. FairScale's import paths, such as `fairscale.nn.pipe`, have no files: the table below creates them.
 """
 
+import inspect
+from types import ModuleType
+from typing import Any
+
 from stagewise.compat.fairscale import groups, spawning
 from stagewise.compat.fairscale.checkpointing import is_checkpointing, is_recomputing
 from stagewise.compat.fairscale.groups import get_pipeline_parallel_group, initialize_model_parallel
@@ -48,29 +52,11 @@ __all__ = [
     "verify_skippables",
 ]
 
-_GROUPS = [
-    initialize_model_parallel,
-    get_pipeline_parallel_group,
-    groups.destroy_model_parallel,
-    groups.get_data_parallel_group,
-    groups.get_data_parallel_rank,
-    groups.get_data_parallel_world_size,
-    groups.get_model_parallel_group,
-    groups.get_model_parallel_rank,
-    groups.get_model_parallel_src_rank,
-    groups.get_model_parallel_world_size,
-    groups.get_pipeline_parallel_ranks,
-    groups.model_parallel_is_initialized,
-]
-_TESTING = [
-    dist_init,
-    get_worker_map,
-    set_random_seed,
-    torch_spawn,
-    spawning.get_world_sizes,
-    spawning.spawn_for_all_world_sizes,
-    spawning.teardown,
-]
+
+def _public_functions(module: ModuleType) -> list[Any]:
+    functions = inspect.getmembers(module, inspect.isfunction)
+    return [value for name, value in functions if value.__module__ == module.__name__ and not name.startswith("_")]
+
 
 mirror(
     __name__,
@@ -82,9 +68,9 @@ mirror(
         "experimental.nn.distributed_pipeline.loss": [DistributedLoss],
         "experimental.nn.distributed_pipeline.pipeline": [DistributedPipeline],
         "experimental.nn.distributed_pipeline.trace": [make_graph],
-        "fair_dev.testing.testing": _TESTING,
-        "nn.model_parallel": _GROUPS,
-        "nn.model_parallel.initialize": _GROUPS,
+        "fair_dev.testing.testing": _public_functions(spawning),
+        "nn.model_parallel": _public_functions(groups),
+        "nn.model_parallel.initialize": _public_functions(groups),
         "nn.pipe": [AsyncPipe, LazyModule, MultiProcessPipe, is_checkpointing, is_recomputing],
         "nn.pipe.async_pipe": [AsyncPipe],
         "nn.pipe.batchnorm": [DeferredBatchNorm],
@@ -94,7 +80,7 @@ mirror(
         "nn.pipe.types": [LazyModule, PipelineStyle],
         "optim": [GradScaler, MySGD, SpectrainSGDMomentum, XpipeAdam],
         "optim.grad_scaler": [GradScaler],
-        "utils.testing": _TESTING,
+        "utils.testing": _public_functions(spawning),
     },
     native="Use stagewise.Pipeline, which also has replicas=, shard= and tensor_parallel=; see docs/compat.md.",
     sealed=[

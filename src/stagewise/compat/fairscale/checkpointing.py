@@ -46,26 +46,23 @@ class Checkpoint:
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
-        self._changed: list[_SavedBuffer] = []
+        self._changed: list[_SavedBuffer] | None = None
+        """After the first run, this has the old value of each buffer that it has changed."""
 
     @contextlib.contextmanager
-    def checkpointing(self) -> Iterator[None]:
-        """Wrap the first forward, and keep the old value of each buffer that it changes."""
+    def running(self) -> Iterator[None]:
+        """Wrap one run. For a recomputation, rewind the buffers, and put their latest values back afterwards."""
         before = _save_buffers(self._module)
-        with _in_phase("checkpointing"):
-            yield
-        self._changed = [buffer for buffer in before if buffer.changed()]
-
-    @contextlib.contextmanager
-    def recomputing(self) -> Iterator[None]:
-        """Wrap the recomputation: rewind the buffers for it, and put their latest values back afterwards."""
-        latest = _save_buffers(self._module)
+        token = _phase.set("checkpointing" if self._changed is None else "recomputing")
         try:
-            _restore(self._changed)
-            with _in_phase("recomputing"):
-                yield
+            _restore(self._changed or [])
+            yield
         finally:
-            _restore(latest)
+            _phase.reset(token)
+            if self._changed is None:
+                self._changed = [buffer for buffer in before if buffer.changed()]
+            else:
+                _restore(before)
 
 
 class _SavedBuffer(NamedTuple):
@@ -94,12 +91,3 @@ def _restore(buffers: list[_SavedBuffer]) -> None:
         setattr(owner, name, tensor)
         # Other microbatches have saved the buffer for their backward, so the write must not raise its version.
         tensor.data.copy_(data)
-
-
-@contextlib.contextmanager
-def _in_phase(phase: str) -> Iterator[None]:
-    token = _phase.set(phase)
-    try:
-        yield
-    finally:
-        _phase.reset(token)

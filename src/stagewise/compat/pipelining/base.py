@@ -8,13 +8,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import stagewise as sw
+from stagewise.compat.nested import map_tensors
 from stagewise.compat.overrides import Guard
 from stagewise.compat.pipelining import originals, runner
-from stagewise.compat.pipelining.microbatch import merge_chunks, split_args_kwargs_into_chunks
+from stagewise.compat.pipelining.microbatch import merge_chunks, split_args_kwargs_into_chunks, split_value
 from stagewise.compat.pipelining.stage import STAGE_GUARD, Stage
+from stagewise.compat.resident import weighted
 
 Loss = Callable[..., Tensor]
 
@@ -65,7 +67,6 @@ class Schedule:
         first = self.__stages[0]
         laps = len(stages) if kind.loops else None
         self.__schedule = sw.make_schedule(kind.name, first.group_size, n_microbatches, laps=laps)
-        self.__key = kind.name, n_microbatches
         _check_placement(name, self.__schedule, self.__stages)
         if kind.check_microbatches:
             kind.check_microbatches(name, n_microbatches, first)
@@ -98,20 +99,37 @@ class Schedule:
             raise TypeError(f"losses is a {type(losses).__name__}. Give a list, which will be overwritten.")
         if not self.__stages[0].is_first:
             args = ()
-        step = runner.Step(
-            count=self._n_microbatches,
-            split_arguments=functools.partial(self._split_inputs, args, kwargs),
-            target=target,
-            loss_fn=None if self._loss_fn is None else self._compute_loss,
-            loss_kwargs=loss_kwargs,
-            training=self._has_backward,
-            sums_gradients=not self.scale_grads,
-            keeps_outputs=return_outputs,
-        )
-        runner.run(step, self.__stages, self.__schedule, self.__key)
+        # The stages call these inside the pipeline, so that a batch that cannot be cut fails in every process.
+        arguments = functools.cache(lambda: self._split_inputs(args, kwargs))
+        targets = functools.cache(lambda: split_value(target, self._n_microbatches))
+        outputs: list[Any] = []
+        step_losses: list[Tensor] = []
+
+        def forward(stage: Stage, module: nn.Module, microbatch: int, received: Any) -> Any:
+            """Return what a stage sends. On the last, that is the loss for the backward, or zero in an evaluation."""
+            args_chunks, kwargs_chunks = arguments()
+            if stage.is_first:
+                received = args_chunks[microbatch]
+            if stage.pipe_info:
+                output = stage.pipe_info.run_stage(stage.stage_index, module, received, kwargs_chunks[microbatch])
+            else:
+                output = module(*received, **kwargs_chunks[microbatch])
+            if not stage.is_last:
+                return tuple(output) if type(output) in (tuple, list) else (output,)
+            if return_outputs:
+                outputs.append(map_tensors(Tensor.detach, output))
+            if self._loss_fn is not None:
+                keywords = () if loss_kwargs is None else (loss_kwargs,)  # An override may not take them.
+                loss = self._compute_loss(output, targets()[microbatch], *keywords)
+                step_losses.append(map_tensors(Tensor.detach, loss))
+                if self._has_backward:
+                    return weighted(loss, 1 if self.scale_grads else self._n_microbatches)
+            return torch.zeros(())
+
+        runner.run(self.__stages, self.__schedule, forward, training=self._has_backward)
         if losses is not None and self.__stages[-1].is_last:
-            losses[:] = step.losses
-        return self._merge_outputs(step.outputs) if step.outputs else None
+            losses[:] = step_losses
+        return self._merge_outputs(outputs) if outputs else None
 
     def eval(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run a batch as `step` does, but without gradients. The modules stay in their train or eval mode."""
@@ -122,7 +140,7 @@ class Schedule:
         finally:
             self._has_backward = has_backward
 
-    def _split_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> runner.Arguments:
+    def _split_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> tuple[list[Any], list[Any]]:
         specs = self._args_chunk_spec, self._kwargs_chunk_spec
         return split_args_kwargs_into_chunks(args, kwargs, self._n_microbatches, *specs)
 

@@ -73,14 +73,15 @@ def split_value(value: Any, count: int, spec: Any = _ROWS) -> list[Any]:
         return [rebuilt(value, parts) for parts in zip(*columns, strict=True)]
     if type(value).__name__ == "BlockMask" and value.shape[0] > 1:
         raise sw.ConfigError("A BlockMask with several rows cannot be cut. Make each microbatch's inside the stage.")
-    if not (isinstance(value, Tensor) and value.ndim and isinstance(spec, TensorChunkSpec)):
+    dim = getattr(spec, "split_dim", None)  # A program may have taken its specs from PyTorch's own module.
+    if dim is None or not (isinstance(value, Tensor) and value.ndim):
         return [value] * count
-    if value.size(spec.split_dim) < count:
+    if value.size(dim) < count:
         raise sw.ConfigError(
             f"A tensor of shape {list(value.shape)} cannot be cut into {count} microbatches along dimension "
-            f"{spec.split_dim}. Give a larger batch, fewer microbatches or a chunk spec."
+            f"{dim}. Give a larger batch, fewer microbatches or a chunk spec."
         )
-    return list(value.tensor_split(count, spec.split_dim))
+    return list(value.tensor_split(count, dim))
 
 
 def _merge(parts: list[Any], spec: Any) -> Any:
@@ -88,13 +89,13 @@ def _merge(parts: list[Any], spec: Any) -> Any:
     items = items_of(first)
     if items is not None:
         return rebuilt(first, [_merge([part[key] for part in parts], _spec_of(spec, key)) for key in items])
-    if isinstance(spec, _CustomReducer):
+    if hasattr(spec, "reduce_fn"):
         return functools.reduce(spec.reduce_fn, parts, spec.init_value)
     if not isinstance(first, Tensor):
         # A plain value on which all microbatches agree is returned once. Anything else becomes a list.
         is_constant = isinstance(first, int | float | str | None) and parts.count(first) == len(parts)
         return first if is_constant else parts
-    if isinstance(spec, TensorChunkSpec):
+    if getattr(spec, "split_dim", None) is not None:
         return torch.cat(parts, spec.split_dim) if first.ndim else torch.stack(parts)
     if not all(torch.equal(part, first) for part in parts):
         raise sw.ConfigError("An output differs between microbatches. Give it a TensorChunkSpec in output_merge_spec.")

@@ -2,11 +2,11 @@
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx, nn
+from torch import fx
 
 import stagewise as sw
 
@@ -42,17 +42,6 @@ class Route(NamedTuple):
         results = (result,) if len(self.outputs) == 1 else result
         values.update(zip(self.outputs, results, strict=True))
         return tuple([values[name] for name in self.sent])
-
-
-class Place(NamedTuple):
-    """Locates a parameter by a stage's index and the parameter's name in that stage's module."""
-
-    stage: int
-    name: str
-
-
-Tie = list[Place]
-"""This lists the places of a parameter that several stages use."""
 
 
 def is_cut(node: fx.Node) -> bool:
@@ -120,21 +109,6 @@ def split(
         arrives = sent
     top.output(fx.node.map_arg(output.args[0], in_top.__getitem__))
     return fx.GraphModule(modules, top), routes
-
-
-def ties(top: nn.Module) -> list[Tie]:
-    """Return the places of each parameter that several stages use. `top` is a module that `split` returned."""
-    places: dict[int, list[Place]] = {}
-    for stage, module in enumerate(top.children()):
-        for name, parameter in module.named_parameters(remove_duplicate=False):
-            places.setdefault(id(parameter), []).append(Place(stage, name))
-    return [tie for tie in places.values() if tie[0].stage != tie[-1].stage]
-
-
-def tied_parameters(ties: Sequence[Tie], stage: int, module: nn.Module) -> dict[Hashable, nn.Parameter]:
-    """Return the copies of tied parameters that a stage's module has, each under its tie's index."""
-    names = {index: place.name for index, tie in enumerate(ties) for place in tie if place.stage == stage}
-    return {index: operator.attrgetter(name)(module) for index, name in names.items()}
 
 
 def _stage_module(

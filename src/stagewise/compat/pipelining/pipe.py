@@ -9,9 +9,9 @@ from torch import fx, nn
 
 import stagewise as sw
 from stagewise.compat.overrides import Guard
-from stagewise.compat.pipelining import originals, partition, ties
-from stagewise.compat.pipelining.inputs import Inputs
-from stagewise.compat.pipelining.stage import PipeInfo, TracedStage
+from stagewise.compat.pipelining import originals, ties
+from stagewise.compat.pipelining.info import PipeInfo
+from stagewise.compat.pipelining.stage import TracedStage
 from stagewise.compat.pipelining.tracing import Policy, SplitPoint, split_points, trace
 
 
@@ -22,15 +22,17 @@ class Pipe(nn.Module):
     `replicated_params` lists such parameters, with their name in each stage.
     """
 
-    def __init__(self, split_gm: fx.GraphModule, routes: list[partition.Route], inputs: Inputs) -> None:
+    def __init__(self, split_gm: fx.GraphModule, info: PipeInfo) -> None:
         super().__init__()
         self.split_gm = split_gm
-        self.num_stages = len(routes)
-        modules = dict(enumerate(split_gm.children()))
-        self.__info = PipeInfo(routes, inputs, partition.ties(split_gm))
-        for tie in self.__info.ties:
-            ties.replicate(tie, modules)
-        self.replicated_params = [{f"submod_{stage}": name for stage, name in tie} for tie in self.__info.ties]
+        self.num_stages = info.num_stages
+        self.__info = info
+        ties.replicate(info.ties, list(split_gm.children()))
+        places: dict[str, dict[str, str]] = {}
+        for stage, stage_ties in enumerate(info.ties):
+            for name, key in stage_ties.items():
+                places.setdefault(key, {})[f"submod_{stage}"] = name
+        self.replicated_params = list(places.values())
         _GUARD.fix(self)
 
     @staticmethod
@@ -46,7 +48,7 @@ class Pipe(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Run all stages in this process. The result is a flat tuple, even of one output."""
         _GUARD.check(self)
-        values = self.__info.inputs.bind(args, kwargs)
+        values = self.__info.bind(args, kwargs)
         with ties.LocalCopies(self.__info.ties, dict(enumerate(self.split_gm.children()))).retied():
             return self.split_gm(*[values.get(name) for name in self.__info.routes[0].arrives])
 

@@ -1,6 +1,6 @@
 """The stage classes, which pair a module with its position in the pipeline."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,12 +9,13 @@ from torch import fx, nn
 import stagewise as sw
 from stagewise.compat.overrides import Guard
 from stagewise.compat.pipelining import originals
-from stagewise.compat.pipelining.inputs import Inputs
-from stagewise.compat.pipelining.partition import Route, Tie
+from stagewise.compat.pipelining.info import PipeInfo
 
 
 class Stage:
     """The base of all stages. The module's results go to the next stage as positional arguments."""
+
+    pipe_info: PipeInfo | None = None
 
     def __init__(
         self,
@@ -77,31 +78,6 @@ class PipelineStage(Stage):
         if dw_builder is not None:
             raise sw.ConfigError("dw_builder is not covered. Leave it out: Stagewise puts weight gradients off itself.")
         super().__init__(submodule, stage_index, num_stages, device, group)
-
-
-class PipeInfo(NamedTuple):
-    """Holds what a traced stage needs to know of the whole `Pipe`, without any weights."""
-
-    routes: list[Route]
-    inputs: Inputs
-    ties: list[Tie]
-
-    @property
-    def num_stages(self) -> int:
-        return len(self.routes)
-
-    def run_stage(self, index: int, module: nn.Module, received: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run one microbatch, with the keywords of this process's call. Return what the stage sends, or the output."""
-        route = self.routes[index]
-        if index == 0:
-            from_caller = self.inputs.bind(received, kwargs)
-            values = dict.fromkeys(route.arrives)  # An input that is left out travels as None until a stage fills it.
-        else:
-            from_caller = self.inputs.bind((), kwargs)
-            values = dict(zip(route.arrives, received, strict=True))
-        values |= from_caller
-        self.inputs.check({name: values[name] for name in (*from_caller, *route.inputs)})
-        return route.run(module, values)
 
 
 class TracedStage(Stage):

@@ -1,69 +1,83 @@
-"""Handle tied parameters, which several traced stages use.
+"""Find and handle tied parameters, which several stages use.
 
-Each stage has a separate copy, so that a program with one optimizer for each stage does not update a tensor twice.
-The pipeline ties the copies of different processes. Those of one process are one parameter only while a step runs.
+Each traced stage has a separate copy, so that a program with one optimizer for each stage does not update a tensor
+twice. The pipeline ties the copies of different processes. Those of one process are one only while a step runs.
 """
 
 import contextlib
 import copy
+import itertools
 import operator
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
 
 from torch import nn
 
 import stagewise as sw
-from stagewise.compat.pipelining.partition import Place, Tie
 
-Modules = Mapping[int, nn.Module]
-"""This maps a stage's index to its module."""
+Ties = dict[str, str]
+"""This maps the names of one stage's tied parameters to their keys, which are the same in all stages."""
 
 
-def replicate(tie: Tie, modules: Modules) -> None:
-    """Give each stage but the first a separate copy of a tied parameter."""
-    parameter = _get(modules, tie[0])
-    copies = {stage: copy.deepcopy(parameter) for stage, _ in tie if stage != tie[0].stage}
-    for place in tie:
-        _set(modules, place, copies.get(place.stage, parameter))
+def find_ties(modules: Sequence[nn.Module]) -> list[Ties]:
+    """Return the ties of each stage's module. A key is the index of the first such stage, and the name there."""
+    users = Counter(parameter for module in modules for parameter in module.parameters())
+    keys: dict[nn.Parameter, str] = {}
+    ties: list[Ties] = [{} for _ in modules]
+    for stage, module in enumerate(modules):
+        for name, parameter in module.named_parameters(remove_duplicate=False):
+            if users[parameter] > 1:
+                ties[stage][name] = keys.setdefault(parameter, f"{stage}.{name}")
+    return ties
+
+
+def tied_parameters(ties: Ties, module: nn.Module) -> dict[Hashable, nn.Parameter]:
+    """Return the copies of tied parameters that a stage's module has, each under its key."""
+    return {key: operator.attrgetter(name)(module) for name, key in ties.items()}
+
+
+def replicate(ties: Sequence[Ties], modules: Sequence[nn.Module]) -> None:
+    """Give each stage a separate copy of each tied parameter that an earlier stage has too."""
+    seen: set[str] = set()
+    for stage_ties, module in zip(ties, modules, strict=True):
+        earlier = {name: key for name, key in stage_ties.items() if key in seen}
+        copies = copy.deepcopy(tied_parameters(earlier, module))
+        for name, key in earlier.items():
+            _set(module, name, copies[key])
+        seen.update(stage_ties.values())
 
 
 class LocalCopies:
-    """Manages the tied parameters of which this process has several copies, since it has several stages."""
+    """Manages the tied parameters of which this process has several copies. `modules` has its stages by their index."""
 
-    def __init__(self, ties: Sequence[Tie], modules: Modules) -> None:
-        self._modules = modules
-        self._later_copies: list[tuple[Place, nn.Parameter, nn.Parameter]] = []
-        """Each entry is a place, the copy that belongs there, and the first local copy of the same tie."""
-        for tie in ties:
-            local = {place: _get(modules, place) for place in tie if place.stage in modules}
-            first: Any = next(iter(local.values()), None)
-            self._later_copies += [(place, later, first) for place, later in local.items() if later is not first]
+    def __init__(self, ties: Sequence[Ties], modules: Mapping[int, nn.Module]) -> None:
+        self._later_copies: list[tuple[nn.Module, str, nn.Parameter, nn.Parameter]] = []
+        """Each entry is a module, a name in it, the copy that belongs there, and the tie's first local copy."""
+        firsts: dict[str, nn.Parameter] = {}
+        for stage, module in modules.items():
+            for name, key in ties[stage].items():
+                parameter = operator.attrgetter(name)(module)
+                if firsts.setdefault(key, parameter) is not parameter:
+                    self._later_copies.append((module, name, parameter, firsts[key]))
 
     @contextlib.contextmanager
     def retied(self) -> Iterator[None]:
         """Make all local stages use each tie's first local copy, for the length of this context."""
-        for place, _, first in self._later_copies:
-            _set(self._modules, place, first)
+        for module, name, _, first in self._later_copies:
+            _set(module, name, first)
         try:
             yield
         finally:
-            for place, later, _ in self._later_copies:
-                _set(self._modules, place, later)
+            for module, name, later, _ in self._later_copies:
+                _set(module, name, later)
 
     def sync_copies(self) -> None:
         """Give each tie's later local copies the value and the gradient of its first local copy."""
-        for _, later, first in self._later_copies:
+        for _, _, later, first in self._later_copies:
             later.detach().copy_(first.detach())
             later.grad = None if first.grad is None else first.grad.clone()
-
-
-class _Fingerprint(NamedTuple):
-    """Describes one embedding's or linear layer's weight. `values` is its shape followed by its last elements."""
-
-    label: str
-    is_embedding: bool
-    values: tuple[Any, ...]
 
 
 def warn_of_lost_ties(pipeline: sw.Pipeline) -> None:
@@ -71,37 +85,28 @@ def warn_of_lost_ties(pipeline: sw.Pipeline) -> None:
 
     When a program builds its stages by hand in separate processes, equal values are the only sign of a tie.
     """
-    by_rank = pipeline.on_ranks(_fingerprints)
-    weights = [(rank, weight) for rank, fingerprints in enumerate(by_rank) for weight in fingerprints]
-    embeddings = {weight.values: (rank, weight.label) for rank, weight in weights if weight.is_embedding}
-    for rank, weight in weights:
-        if weight.is_embedding or weight.values not in embeddings:
-            continue
-        embedding_rank, embedding_label = embeddings[weight.values]
-        if embedding_rank != rank:
+    by_rank = pipeline.on_ranks(lambda nodes, _: (_labels(nodes, nn.Embedding), _labels(nodes, nn.Linear)))
+    for (embeddings, _), (_, linears) in itertools.permutations(by_rank, 2):
+        for values in embeddings.keys() & linears.keys():
             warnings.warn(
-                f"{embedding_label} and {weight.label} have the same values, but are in separate processes. If they "
-                "were tied, they will drift apart unless you sum their gradients. pipeline(model, ...) and "
+                f"{embeddings[values]} and {linears[values]} have the same values, but are in separate processes. If "
+                "they were tied, they will drift apart unless you sum their gradients. pipeline(model, ...) and "
                 "stagewise.Pipeline(model) keep ties.",
                 stacklevel=1,
             )
 
 
-def _fingerprints(layers: nn.ModuleDict, _: Any) -> list[_Fingerprint]:
-    fingerprints = []
-    for stage, layer in layers.items():
-        for name, module in layer.get_submodule("module").named_modules():
-            if isinstance(module, nn.Embedding | nn.Linear) and module.weight.requires_grad:
+def _labels(nodes: nn.ModuleDict, kind: type[nn.Embedding | nn.Linear]) -> dict[tuple[Any, ...], str]:
+    """Name the trained weight of each layer of this kind, under the weight's shape followed by its last elements."""
+    labels = {}
+    for stage, node in nodes.items():
+        for name, module in node.get_submodule("module").named_modules():
+            if isinstance(module, kind) and module.weight.requires_grad:
                 values = (*module.weight.shape, *module.weight.detach().flatten()[-16:].tolist())
-                label = f"{name}.weight of stage {stage}".removeprefix(".")
-                fingerprints.append(_Fingerprint(label, isinstance(module, nn.Embedding), values))
-    return fingerprints
+                labels[values] = f"{name}.weight of stage {stage}".removeprefix(".")
+    return labels
 
 
-def _get(modules: Modules, place: Place) -> nn.Parameter:
-    return operator.attrgetter(place.name)(modules[place.stage])
-
-
-def _set(modules: Modules, place: Place, parameter: nn.Parameter) -> None:
-    path, _, key = place.name.rpartition(".")
-    setattr(modules[place.stage].get_submodule(path), key, parameter)
+def _set(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    path, _, attribute = name.rpartition(".")
+    setattr(module.get_submodule(path), attribute, parameter)

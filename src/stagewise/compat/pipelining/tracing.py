@@ -14,7 +14,8 @@ from torch.utils.hooks import RemovableHandle
 import stagewise as sw
 from stagewise.compat.nested import leaves, map_tensors
 from stagewise.compat.pipelining import partition
-from stagewise.compat.pipelining.inputs import Inputs
+from stagewise.compat.pipelining.info import PipeInfo
+from stagewise.compat.pipelining.ties import find_ties
 
 logger = logging.getLogger(__name__)
 
@@ -47,20 +48,20 @@ def split_points(module: nn.Module, spec: Mapping[str, SplitPoint] | None, polic
 
 def trace(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], policy: Policy | None
-) -> tuple[fx.GraphModule, list[partition.Route], Inputs]:
+) -> tuple[fx.GraphModule, PipeInfo]:
     """Export `module` with one example microbatch and cut it. Return the arguments for a `Pipe`."""
     with module.register_forward_hook(_flatten_caches):
         program = _export(module, args, kwargs)
     traced = program.module(check_guards=False)
     _refuse_nested_cuts(traced)
     traced.training = module.training
-    inputs = Inputs(module, args, kwargs, program, [node.name for node in traced.graph.find_nodes(op="placeholder")])
     if policy:
         traced = policy(traced)
     # A model without any operation still needs one stage.
     stages = [nodes for nodes in partition.runs(traced.graph) if nodes] or [[]]
     logger.info("Cut the traced model into stages of %s operations", [len(nodes) for nodes in stages])
-    return *partition.split(traced, stages, _original_names(module), merge_output=True), inputs
+    split_gm, routes = partition.split(traced, stages, _original_names(module), merge_output=True)
+    return split_gm, PipeInfo(module, args, kwargs, program, routes, find_ties(list(split_gm.children())))
 
 
 def _refuse_nested_cuts(traced: fx.GraphModule) -> None:

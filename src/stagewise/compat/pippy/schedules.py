@@ -5,7 +5,7 @@ from typing import Any
 
 import stagewise as sw
 from stagewise.compat.pipelining.base import Kind, Loss, Schedule
-from stagewise.compat.pipelining.stage import Stage, TracedStage
+from stagewise.compat.pipelining.stage import Stage
 
 
 def _check_multiple(name: str, count: int, stage: Stage) -> None:
@@ -13,27 +13,22 @@ def _check_multiple(name: str, count: int, stage: Stage) -> None:
         raise sw.ConfigError(f"{name} got {count} microbatches. Give a multiple of {stage.group_size} ranks.")
 
 
-class _PippySchedule(Schedule):
-    """A schedule that sums gradients, and cuts the arguments in the way that was in force during tracing."""
-
-    def __init__(self, stages: Sequence[Stage], n_microbatches: int, loss_fn: Loss | None, merge_spec: Any) -> None:
-        args_spec = kwargs_spec = None
-        if isinstance(stages[0], TracedStage):
-            args_spec, kwargs_spec = stages[0].pipe_info.inputs.chunk_specs
-        super().__init__(stages, n_microbatches, loss_fn, args_spec, kwargs_spec, merge_spec, scale_grads=False)
+def _chunk_specs(stage: Stage) -> tuple[Any, Any]:
+    """Return how to cut the positional arguments and the keywords, which is the way that was in force in tracing."""
+    return stage.pipe_info.chunk_specs if stage.pipe_info else (None, None)
 
 
-class PipelineScheduleSingle(_PippySchedule):
+class PipelineScheduleSingle(Schedule):
     """The base of the schedules with one stage in each process."""
 
     def __init__(
         self, stage: Stage, n_microbatches: int, loss_fn: Loss | None = None, output_merge_spec: Any = None
     ) -> None:
         self._stage = stage
-        super().__init__([stage], n_microbatches, loss_fn, output_merge_spec)
+        super().__init__([stage], n_microbatches, loss_fn, *_chunk_specs(stage), output_merge_spec, scale_grads=False)
 
 
-class PipelineScheduleMulti(_PippySchedule):
+class PipelineScheduleMulti(Schedule):
     """The base of the schedules with at least two stages in each process."""
 
     def __init__(
@@ -43,7 +38,9 @@ class PipelineScheduleMulti(_PippySchedule):
             raise sw.ConfigError(
                 f"{type(self).__name__} got {len(stages)} stages here. Give at least 2, or use Schedule1F1B."
             )
-        super().__init__(stages, n_microbatches, loss_fn, output_merge_spec)
+        super().__init__(
+            stages, n_microbatches, loss_fn, *_chunk_specs(stages[0]), output_merge_spec, scale_grads=False
+        )
 
 
 class ScheduleGPipe(PipelineScheduleSingle):

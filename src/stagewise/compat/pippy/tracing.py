@@ -31,7 +31,7 @@ class Pipe(pipelining.Pipe):
         specs = Pipe.args_chunk_spec, Pipe.kwargs_chunk_spec
         args, kwargs = split_args_kwargs_into_chunks(example_args, example_kwargs, num_chunks, *specs)
         pipe = Pipe(*trace(mod, args[0], kwargs[0], split_policy))
-        pipe.info().inputs.chunk_specs = specs
+        pipe.info().chunk_specs = specs
         return pipe
 
 

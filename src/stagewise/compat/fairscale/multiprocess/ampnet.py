@@ -10,9 +10,10 @@ from torch import Tensor, nn
 import stagewise as sw
 from stagewise.compat.fairscale.chunks import checked_count, tensors_of
 from stagewise.compat.fairscale.multiprocess.calls import CallerContext
-from stagewise.compat.fairscale.multiprocess.nodes import Skips, run_layers
+from stagewise.compat.fairscale.multiprocess.driver import Driver
 from stagewise.compat.fairscale.multiprocess.pipes import AsyncPipe, check_unchanged, device_of
 from stagewise.compat.nested import map_tensors
+from stagewise.compat.nodes import Node
 
 
 class AMPnetPipe(AsyncPipe):
@@ -45,12 +46,10 @@ class AMPnetPipe(AsyncPipe):
             raise sw.ConfigError(
                 "interleave cannot train reused layers or tied stages. Call the pipe, as an AsyncPipe."
             )
-        device = device_of(self, ())
-        epoch = _Epoch(self, device, criterion, optimizer, transform_logger_object, weight_prediction)
+        epoch = _Epoch(self, self.pipeline, criterion, optimizer, transform_logger_object, weight_prediction)
         update = functools.partial(epoch.update, interval)
         with self.pipeline.start(
-            epoch.visit,
-            device,
+            device=device_of(self, ()),
             microbatches=1,
             schedule="ampnet",
             update_every=interval,
@@ -66,55 +65,57 @@ class AMPnetPipe(AsyncPipe):
 class _Epoch:
     """The state of one `interleave` call on one stage.
 
-    The pipeline's batch is only a microbatch's index. Inputs, targets and losses wait here under that index.
+    The pipeline's batch is only a microbatch's index. Its input, target and loss stay here. One of each is enough,
+    because a `train_step` runs all of its microbatch's forwards, and also the last stage's backward.
     """
 
     def __init__(
-        self, pipe: AMPnetPipe, device: torch.device, criterion: Any, optimizer: Any, hooks: Any, predicts: bool
+        self, pipe: AMPnetPipe, driver: Driver, criterion: Any, optimizer: Any, hooks: Any, predicts: bool
     ) -> None:
         self._pipe = pipe
-        self._device = device
+        self._device = device_of(pipe, ())
         self._criterion = criterion
         self._optimizer = optimizer
         self._hooks = hooks
         self._predicts = predicts
-        self._is_first = pipe.group.rank() == 0
-        self._is_last = pipe.final_stage
+        self._rank = pipe.group.rank()
+        self._ranks = len(driver.processes)
+        self._stage = driver.stages[self._rank]
         self._caller = CallerContext(grad_enabled=True)
-        self._inputs: dict[int, Any] = {}
-        self._targets: dict[int, Any] = {}
-        self._batches: dict[int, Any] = {}
-        self._losses: dict[int, Tensor] = {}
-        self._backwards_begun = 0
         self._gradients_applied = 0
 
     def run(self, pipeline: sw.Pipeline, loader: Any) -> None:
         """Feed every item of `loader` to the pipeline, and drain it. A middle stage uses only the loader's length."""
-        batches = loader if self._is_first or self._is_last else range(len(loader))
-        for microbatch, batch in enumerate(batches):
+        is_first, is_last = self._rank == 0, self._pipe.final_stage
+        for microbatch, batch in enumerate(loader if is_first or is_last else range(len(loader))):
             args: tuple[int, ...] = ()
-            if self._is_first:
-                self._inputs[microbatch] = self._hooks.transform_input(batch)
+            if is_first:
+                self._input = self._hooks.transform_input(batch)
                 args = microbatch, 1  # The graph's inputs are the index and the number of microbatches in this step.
-            if self._is_last:
-                self._batches[microbatch] = batch
-                self._targets[microbatch] = self._hooks.transform_target(batch)
-            self._advance(pipeline.train_step, *args)
-        self._advance(pipeline.drain)
+            if is_last:
+                self._target = self._hooks.transform_target(batch)
+            with self._caller.around_pipeline(self._visit):
+                pipeline.train_step(*args)
+            if is_last:
+                self._hooks.log_loss(batch, self._loss, microbatch + 1)
+        with self._caller.around_pipeline(self._visit):
+            pipeline.drain()
 
-    def visit(self, stage: int, skips: Skips, microbatch: int, count: int, value: Any, *popped: Any) -> tuple[Any, ...]:
-        """Run this stage's forward, and on the last stage the loss. `graph_of` describes the arguments."""
+    def _visit(self, node: Node, microbatch: int, count: int, value: Any, *popped: Any) -> tuple[Any, ...]:
+        """Run this stage's forward, and on the last stage the loss. `Driver` describes the arguments."""
         with self._caller.around_layers():
             self._predict(microbatch, forward=True)
-            if self._is_first:
-                value = self._inputs.pop(microbatch)
-            value, *stashed = run_layers(self._call_partition, skips, value, popped, self._device)
-            if self._is_last:
-                value = self._loss(microbatch, value)
+            if self._rank == 0:
+                value = self._input
+            value, *stashed = self._stage._replace(layers=self._call_layers).run(value, popped, self._device)
+            if self._pipe.final_stage:
+                target = map_tensors(lambda tensor: tensor.to(self._device), self._target)
+                value = self._criterion(self._hooks.transform_output_before_loss(value), target)
+                self._loss = value.detach()
+                # The pipeline would scale the backward to average the gradients of an update, but FairScale sums them.
+                value.register_hook(torch.ones_like)
         sent = [tensor for item in (value, *stashed) if item is not None for tensor in tensors_of(item)]
-        torch.autograd.graph.register_multi_grad_hook(
-            sent, functools.partial(self._before_backward, microbatch), mode="any"
-        )
+        torch.autograd.graph.register_multi_grad_hook(sent, lambda _: self._predict(microbatch, False), mode="any")
         return value, *stashed
 
     def update(self, interval: int) -> None:
@@ -126,36 +127,14 @@ class _Epoch:
                 self._optimizer.zero_grad()
                 self._hooks.check_and_save_weights(self._gradients_applied)
 
-    def _advance(self, method: Callable[..., Any], *args: Any) -> None:
-        """Call a method of the pipeline, and then log the loss of each microbatch whose backward has run."""
-        with self._caller.around_pipeline():
-            method(*args)
-        finished = [microbatch for microbatch in self._losses if microbatch < self._backwards_begun]
-        for microbatch in finished:
-            self._hooks.log_loss(self._batches.pop(microbatch), self._losses.pop(microbatch), microbatch + 1)
-
-    def _call_partition(self, value: Any) -> Any:
-        (module,) = self._pipe.partitions
-        weights = {name: _LiveWeight.apply(parameter) for name, parameter in module.named_parameters()}
-        return torch.func.functional_call(module, weights, (value,))
-
-    def _loss(self, microbatch: int, output: Any) -> Tensor:
-        target = map_tensors(lambda tensor: tensor.to(self._device), self._targets.pop(microbatch))
-        loss = self._criterion(self._hooks.transform_output_before_loss(output), target)
-        self._losses[microbatch] = loss.detach()
-        # The pipeline would scale the backward to average the gradients of an update, but FairScale sums them.
-        loss.register_hook(torch.ones_like)
-        return loss
-
-    def _before_backward(self, microbatch: int, _: object) -> None:
-        self._backwards_begun = microbatch + 1
-        self._predict(microbatch, forward=False)
+    def _call_layers(self, value: Any) -> Any:
+        weights = {name: _LiveWeight.apply(parameter) for name, parameter in self._stage.layers.named_parameters()}
+        return torch.func.functional_call(self._stage.layers, weights, (value,))
 
     def _predict(self, microbatch: int, forward: bool) -> None:
-        pipe = self._pipe
-        if self._predicts and self._optimizer is not None and pipe.pipeline is not None:
+        if self._predicts and self._optimizer is not None:
             predict = self._optimizer.update_weight_using_future_predictions
-            predict(pipe.group.rank(), len(pipe.pipeline.processes), microbatch, pipe.chunks, forward=forward)
+            predict(self._rank, self._ranks, microbatch, self._pipe.chunks, forward=forward)
 
 
 class _LiveWeight(torch.autograd.Function):

@@ -1,29 +1,21 @@
 """Run one call of a pipe in one process, from its forward to the backward that the program starts."""
 
 import contextlib
-from collections.abc import Iterator
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import stagewise as sw
 from stagewise import private
 from stagewise.compat.ambient import Autocast
 from stagewise.compat.fairscale.checkpointing import Checkpoint, recomputes
 from stagewise.compat.fairscale.chunks import Value, filled, gather, scatter, tensors_of
-from stagewise.compat.fairscale.multiprocess.layout import Partition
-from stagewise.compat.fairscale.multiprocess.nodes import Skips, run_layers
+from stagewise.compat.fairscale.multiprocess.driver import Stage
 from stagewise.compat.nested import map_tensors
+from stagewise.compat.nodes import Node, visiting
 from stagewise.compat.pipelining.wrappers import average_gradients
-
-_current: ContextVar["Call"] = ContextVar("stagewise.fairscale.call")
-
-
-def visit_current_call(*args: Any) -> tuple[Any, ...]:
-    """Pass a graph node's arguments to the running `Call`. A pipeline is built once, and serves many calls."""
-    return _current.get().visit(*args)
 
 
 class CallerContext:
@@ -45,12 +37,12 @@ class CallerContext:
                 raise
 
     @contextlib.contextmanager
-    def around_pipeline(self) -> Iterator[None]:
-        """Wrap a call of the pipeline, which refuses to run under autocast.
+    def around_pipeline(self, visit: Callable[..., Any]) -> Iterator[None]:
+        """Wrap a call of the pipeline, whose nodes then call `visit`.
 
         If a layer fails, its process gets the layer's exception, and the other processes get `sw.RankError`.
         """
-        with Autocast().lifted():
+        with visiting(visit):
             try:
                 yield
                 return
@@ -67,8 +59,8 @@ class Call:
     gradient flow back into its arguments, and FairScale does.
     """
 
-    def __init__(self, route: list[Partition], device: torch.device, checkpoint: str, grad_enabled: bool) -> None:
-        self._route = route
+    def __init__(self, stages: dict[int, Stage], device: torch.device, checkpoint: str, grad_enabled: bool) -> None:
+        self._stages = stages
         self._device = device
         self._checkpoint_mode = checkpoint
         self._caller = CallerContext(grad_enabled)
@@ -84,13 +76,13 @@ class Call:
     def forward(self, pipeline: sw.Pipeline, input: Value, chunks: int) -> int:
         """Run this process's forwards, and return the number of microbatches."""
         args: tuple[Any, ...] = ()
-        if self._route[0].module is not None:  # This process has the first stage.
+        if 0 in self._stages:
             leaves = map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), input)
             self._microbatches = scatter(leaves, chunks)
             self._inputs = tensors_of(input)
             self._leaves = tensors_of(leaves)
             args = sw.Microbatches(range(len(self._microbatches))), len(self._microbatches)
-        with self._running():
+        with self._caller.around_pipeline(self._visit):
             self._step = pipeline.forward(*args)
         return self._count
 
@@ -111,7 +103,7 @@ class Call:
         if step is None:
             raise RuntimeError("Each output of a pipe allows one backward. Add the losses up, or call the pipe again.")
         self._step = None
-        with self._running():
+        with self._caller.around_pipeline(self._visit):
             step.backward()
         if self._syncing_ddp and self._count > 1:
             # DDP expects one backward for each forward, so it has all-reduced only one microbatch's gradients.
@@ -121,41 +113,21 @@ class Call:
         self._microbatches = []
         self._inputs = []
         self._leaves = []
+        self._checkpoints.clear()
         return gradients
 
-    def visit(
-        self, position: int, skips: Skips, microbatch: int, count: int, value: Any, *popped: Any
-    ) -> tuple[Any, ...]:
-        """Run one microbatch through the partition at `position` of the route. `graph_of` describes the arguments."""
-        module = self._route[position].module
-        assert module is not None
+    def _visit(self, node: Node, microbatch: int, count: int, value: Any, *popped: Any) -> tuple[Any, ...]:
+        """Run one microbatch through one stage. `Driver` describes the arguments."""
         self._count = count
-        with self._caller.around_layers(), self._checkpoint_phase(module, position, microbatch, count):
-            if position == 0:
+        stage = self._stages[node.index]
+        phase: Any = contextlib.nullcontext()
+        if self._caller.grad_enabled and recomputes(self._checkpoint_mode, microbatch, count):
+            phase = self._checkpoints.setdefault((node.index, microbatch), Checkpoint(stage.layers)).running()
+        with self._caller.around_layers(), phase:
+            if node.index == 0:
                 # Microbatches are views of one tensor, and may be run twice, so a layer must not change them.
                 value = map_tensors(Tensor.clone, self._microbatches[microbatch])
-            return run_layers(module, skips, value, popped, self._device)
-
-    def _checkpoint_phase(
-        self, module: nn.Module, position: int, microbatch: int, count: int
-    ) -> contextlib.AbstractContextManager[None]:
-        """Return the context for this forward. A second forward of the same microbatch is its recomputation."""
-        key = position, microbatch
-        if key in self._checkpoints:
-            return self._checkpoints.pop(key).recomputing()
-        if self._caller.grad_enabled and recomputes(self._checkpoint_mode, microbatch, count):
-            self._checkpoints[key] = Checkpoint(module)
-            return self._checkpoints[key].checkpointing()
-        return contextlib.nullcontext()
-
-    @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
-        token = _current.set(self)
-        try:
-            with self._caller.around_pipeline():
-                yield
-        finally:
-            _current.reset(token)
+            return stage.run(value, popped, self._device)
 
 
 class _PipeOutput(torch.autograd.Function):

@@ -9,16 +9,15 @@ layers may repeat a layer, which then becomes a partition by itself and appears 
     rank         0    0    1    0    1
 """
 
-import itertools
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
 import stagewise as sw
-from stagewise.compat.fairscale.multiprocess.skips import Key, Skippable, verify_skippables
+from stagewise.compat.fairscale.multiprocess.skips import Skippable, verify_skippables
 
 
 class LazyModule:
@@ -37,40 +36,19 @@ class Partition:
 
     rank: int
     layers: dict[str, Any] = field(default_factory=dict)
-    module: nn.Sequential | None = None
-    """`build` sets this, so it is None in every process but that of `rank`."""
-    pops: list[Key] = field(default_factory=list)
-    """These skip connections come from earlier partitions."""
-    stashes: list[Key] = field(default_factory=list)
-    """These skip connections go to later partitions."""
-    ties: dict[Hashable, nn.Parameter] = field(default_factory=dict)
-    """Other partitions use these parameters too. Each is listed under the name that it has in the first of them."""
-
-    def __post_init__(self) -> None:
-        modules = [module for layer in self.built_layers().values() for module in layer.modules()]
-        for module in modules:
-            if not isinstance(module, Skippable):
-                continue
-            for key in module.poppable():
-                if key in self.stashes:  # This skip connection stays within the partition.
-                    self.stashes.remove(key)
-                else:
-                    self.pops.append(key)
-            self.stashes += module.stashable()
 
     def build(self, may_skip: bool) -> nn.Sequential:
-        """Build the lazy layers, and set and return `module`. Skippable layers are refused unless `may_skip`."""
+        """Return all layers, of which the lazy ones are built now. Skippable layers are refused unless `may_skip`."""
         layers = {name: layer() if isinstance(layer, LazyModule) else layer for name, layer in self.layers.items()}
         if not may_skip and any(isinstance(layer, Skippable) for layer in layers.values()):
             raise sw.ConfigError(
                 "Can't use Skippable layers with multi-process pipe and lazy construction. Give an nn.Sequential."
             )
-        self.module = nn.Sequential(OrderedDict(layers))
-        return self.module
+        return nn.Sequential(OrderedDict(layers))
 
-    def built_layers(self) -> dict[str, nn.Module]:
+    def built_layers(self) -> nn.Sequential:
         """Return the layers that are not lazy, and that every process can therefore inspect."""
-        return {name: layer for name, layer in self.layers.items() if isinstance(layer, nn.Module)}
+        return nn.Sequential(OrderedDict(item for item in self.layers.items() if isinstance(item[1], nn.Module)))
 
 
 def route_of(module: Any, balance: list[int], reuse: bool) -> list[Partition]:
@@ -83,26 +61,22 @@ def route_of(module: Any, balance: list[int], reuse: bool) -> list[Partition]:
     uses = Counter(identities)
     if any(count <= 0 for count in balance) or sum(balance) != len(uses):
         raise _bad_balance(f"balance={balance} does not share out the model's {len(uses)} layers.")
-    ranks = dict(zip(uses, (rank for rank, count in enumerate(balance) for _ in range(count)), strict=True))
-
-    def partition_key(entry: tuple[int, Any]) -> tuple[int, int | None]:
-        """Group neighbouring layers by rank, and keep each reused layer apart."""
-        identity, _ = entry
-        return ranks[identity], (identity if uses[identity] > 1 else None)
-
+    ranks = (rank for rank, count in enumerate(balance) for _ in range(count))
     route: list[Partition] = []
     reused: dict[int, Partition] = {}
-    for (rank, identity), run in itertools.groupby(zip(identities, layers.items(), strict=True), partition_key):
-        named_layers = [named_layer for _, named_layer in run]
-        if identity is None:
-            route.append(Partition(rank, dict(named_layers)))
-        else:
-            partition = reused.setdefault(identity, Partition(rank, dict(named_layers[:1])))
-            route += [partition] * len(named_layers)
+    for identity, (name, layer) in zip(identities, layers.items(), strict=True):
+        if uses[identity] > 1:
+            if identity not in reused:
+                reused[identity] = Partition(next(ranks), {name: layer})
+            route.append(reused[identity])
+            continue
+        rank = next(ranks)
+        if not route or route[-1].rank != rank or route[-1] in reused.values():
+            route.append(Partition(rank))
+        route[-1].layers[name] = layer
     if route and route[-1].rank != len(balance) - 1:
         # The model ends in a reused layer on an earlier rank. An empty partition brings the output to the last rank.
         route.append(Partition(len(balance) - 1))
-    _note_ties(route)
     return route
 
 
@@ -111,18 +85,6 @@ def checked_balance(balance: Iterable[int] | None) -> list[int]:
     if balance is None:
         raise _bad_balance("balance is required.")
     return list(balance)
-
-
-def _note_ties(route: list[Partition]) -> None:
-    names: dict[nn.Parameter, dict[Partition, str]] = {}
-    for partition in route:
-        for prefix, layer in partition.built_layers().items():
-            for name, parameter in layer.named_parameters(prefix):
-                names.setdefault(parameter, {}).setdefault(partition, name)
-    for parameter, by_partition in names.items():
-        if len(by_partition) > 1:
-            for partition in by_partition:
-                partition.ties[next(iter(by_partition.values()))] = parameter
 
 
 def _named_layers(module: Any) -> dict[str, Any]:

@@ -87,14 +87,15 @@ class MultiProcessPipe(nn.Module):
         if rank >= stages:
             warnings.warn(f"More ranks than partitions, so rank {rank} has no layers.", stacklevel=2)
         self.final_stage = rank == stages - 1
-        local = [partition for partition in dict.fromkeys(route) if partition.rank == rank]
-        self.partitions = [partition.build(may_skip=isinstance(module, nn.Sequential)) for partition in local]
+        may_skip = isinstance(module, nn.Sequential)
+        local = {partition: partition.build(may_skip) for partition in dict.fromkeys(route) if partition.rank == rank}
+        self.partitions = list(local.values())
         for index, layers in enumerate(self.partitions):
             if deferred_batch_norm:
                 DeferredBatchNorm.convert_deferred_batch_norm(layers, self.chunks)
             self.add_module(str(index), layers)
         self.register_load_state_dict_pre_hook(_drop_duplicate_keys)
-        self.pipeline = Driver(route, dist.get_process_group_ranks(self.group)[:stages]) if local else None
+        self.pipeline = Driver(route, local, dist.get_process_group_ranks(self.group)[:stages]) if local else None
         _GUARD.fix(self)
 
     @property
@@ -127,7 +128,7 @@ class MultiProcessPipe(nn.Module):
         grad_enabled = torch.is_grad_enabled() and (self.training or not is_async)
         own = Settings(self.chunks, self.checkpoint if self.training else "never", is_async and grad_enabled)
         settings = self.pipeline.agree(own)
-        call = Call(self.pipeline.route, device_of(self, input), settings.checkpoint, grad_enabled)
+        call = Call(self.pipeline.stages, device_of(self, input), settings.checkpoint, grad_enabled)
         count = call.forward(self.pipeline.pipeline_for(settings, device_of(self, ())), input, settings.chunks)
         if self.final_stage:
             return call.output()
@@ -181,7 +182,7 @@ def check_unchanged(pipe: MultiProcessPipe) -> None:
     _GUARD.check(pipe)
     if pipe.pipeline is not None:
         _PIPELINE_GUARD.check(pipe.pipeline)
-        if pipe.partitions != [part.module for part in dict.fromkeys(pipe.pipeline.route) if part.module is not None]:
+        if pipe.partitions != pipe.pipeline.modules:
             raise OverrideError(f"The program has changed MultiProcessPipe.partitions, which are fixed. {_LAYERS}")
 
 

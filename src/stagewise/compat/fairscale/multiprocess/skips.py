@@ -1,6 +1,5 @@
 """FairScale's skip connections, in which a `@skippable` layer yields `stash(...)` and a later one yields `pop(...)`."""
 
-import contextlib
 import uuid
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextvars import ContextVar
@@ -37,12 +36,11 @@ _skip_table: ContextVar[dict[Key, Tensor | None]] = ContextVar("stagewise.fairsc
 """This holds the values that have been stashed and not yet popped."""
 
 
-@contextlib.contextmanager
-def use_skip_table(table: dict[Key, Tensor | None]) -> Iterator[None]:
-    """Let the layers that run in this context pop from `table` and stash into it."""
+def call_with_skips(layers: Callable[[Any], Any], input: Any, table: dict[Key, Tensor | None]) -> Any:
+    """Return `layers(input)`, and let the layers pop from `table` and stash into it."""
     token = _skip_table.set(table)
     try:
-        yield
+        return layers(input)
     finally:
         _skip_table.reset(token)
 
@@ -130,6 +128,21 @@ def skippable(stash: Iterable[str] = (), pop: Iterable[str] = ()) -> Callable[[t
     """Return a decorator for a module class whose forward stashes the names in `stash` and pops those in `pop`."""
     names = {"stashable_names": frozenset(stash), "poppable_names": frozenset(pop)}
     return lambda cls: type(cls.__name__, (Skippable,), {"module_cls": cls, **names})
+
+
+def open_skips(layers: nn.Module) -> tuple[list[Key], list[Key]]:
+    """Return the skip connections that `layers` pop from earlier layers, and those that they stash for later ones."""
+    pops: list[Key] = []
+    stashes: list[Key] = []
+    for module in layers.modules():
+        if isinstance(module, Skippable):
+            for key in module.poppable():
+                if key in stashes:
+                    stashes.remove(key)
+                else:
+                    pops.append(key)
+            stashes += module.stashable()
+    return pops, stashes
 
 
 def verify_skippables(module: nn.Sequential) -> None:

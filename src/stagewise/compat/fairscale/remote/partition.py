@@ -2,8 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,16 +17,6 @@ _RNG_LOCK = threading.Lock()
 """The random generators are global to the process, and several RPC threads may be running modules at once."""
 
 
-class Task(NamedTuple):
-    """A request to run one microbatch through one partition."""
-
-    inputs: list[Any]
-    """Each input is a value, or an `RRef` to an output of another partition."""
-    seed: int
-    grad_enabled: bool
-    recompute: bool
-
-
 class Chain(nn.ModuleList):
     """Holds a partition's modules on their worker, and runs them in order."""
 
@@ -38,54 +27,35 @@ class Chain(nn.ModuleList):
         if self._device.type == "cuda":
             self._device = torch.device("cuda", self._device.index or 0)
 
-    def run(self, task: Task) -> list[Any]:
-        """Run one microbatch, and return an `RRef` to each output. `_fetch_input` reads such an `RRef`."""
-        inputs = tuple(map(_fetch_input, task.inputs))
-        with torch.set_grad_enabled(task.grad_enabled):
-            if task.recompute and task.grad_enabled and any(module.training for module in self):
+    def run(self, inputs: list[Any], seed: int, grad_enabled: bool, recompute: bool) -> list[Any]:
+        """Run one microbatch, and return an `RRef` to each output. Each input is such an `RRef`, or a plain value."""
+        values = tuple(map(_fetch_input, inputs))
+        with torch.set_grad_enabled(grad_enabled):
+            if recompute and grad_enabled and any(module.training for module in self):
                 # A reentrant checkpoint would put the gradients into `.grad`, and not into the distributed context.
-                forward = self._recomputable_forward(task.seed)
-                result = checkpoint(forward, *inputs, use_reentrant=False, preserve_rng_state=False)
+                phase = Checkpoint(self).running
+                result = checkpoint(self, seed, phase, *values, use_reentrant=False, preserve_rng_state=False)
             else:
-                with self._seeded(task.seed):
-                    result = self(*inputs)
+                result = self(seed, contextlib.nullcontext, *values)
             outputs = (result,) if self._num_outputs is None else tuple(result[i] for i in range(self._num_outputs))
             # Each output goes into a list, because PyTorch corrupts its memory when it sends an `RRef` of a tuple.
-            return [rpc.RRef([output]) for output in _link(outputs, inputs)]
+            return [rpc.RRef([output]) for output in _link(outputs, values)]
 
-    def forward(self, *inputs: Any) -> Any:
-        # The inputs are copied because a layer may change them in place.
-        inputs = map_tensors(lambda tensor: tensor.to(self._device, copy=True), inputs)
-        for module in self:
-            inputs = (module(*inputs),)
+    def forward(self, seed: int, phase: Any, *inputs: Any) -> Any:
+        """Run the modules within `phase()`. The generators are seeded for them, and restored afterwards."""
+        gpus = [self._device.index] if self._device.type == "cuda" else []
+        with _RNG_LOCK, torch.random.fork_rng(gpus), phase():
+            for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
+                generator.manual_seed(seed)
+            # The inputs are copied because a layer may change them in place.
+            inputs = map_tensors(lambda tensor: tensor.to(self._device, copy=True), inputs)
+            for module in self:
+                inputs = (module(*inputs),)
         return inputs[0]
 
     def set_mode(self, training: bool) -> None:
         """Call `train`, but return nothing. RPC would send `train`'s result, the modules, back to the caller."""
         self.train(training)
-
-    def _recomputable_forward(self, seed: int) -> Any:
-        """Return a function whose first call is a microbatch's forward, and whose later calls recompute it."""
-        phases = Checkpoint(self)
-        has_run = False
-
-        def forward(*inputs: Any) -> Any:
-            nonlocal has_run
-            phase = phases.recomputing() if has_run else phases.checkpointing()
-            has_run = True
-            with self._seeded(seed), phase:
-                return self(*inputs)
-
-        return forward
-
-    @contextlib.contextmanager
-    def _seeded(self, seed: int) -> Iterator[None]:
-        """Seed the generators of the CPU and of this device for the block, and restore their states afterwards."""
-        gpus = [self._device.index] if self._device.type == "cuda" else []
-        with _RNG_LOCK, torch.random.fork_rng(gpus):
-            for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
-                generator.manual_seed(seed)
-            yield
 
 
 class _Link(torch.autograd.Function):

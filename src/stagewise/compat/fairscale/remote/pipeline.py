@@ -14,7 +14,7 @@ import stagewise as sw
 from stagewise.compat.fairscale.checkpointing import checked_mode, recomputes
 from stagewise.compat.fairscale.chunks import Value, checked_count, scatter
 from stagewise.compat.fairscale.remote.graph import Node, PipelineModulesGraph, chains
-from stagewise.compat.fairscale.remote.partition import Chain, Task, compute_loss, gather_outputs
+from stagewise.compat.fairscale.remote.partition import Chain, compute_loss, gather_outputs
 from stagewise.compat.fairscale.seeds import seed_of
 from stagewise.compat.overrides import Guard
 
@@ -101,14 +101,13 @@ class DistributedPipeline(nn.Module):
                 microbatch = len(results[tail])
                 ready = microbatch < count and all(microbatch < len(results[node]) for node, _ in head.inputs)
                 if ready and place not in running:
-                    task = Task(
-                        inputs=[results[node][microbatch][output] for node, output in head.inputs],
-                        seed=seed + microbatch * len(self.__needed) + position,
-                        grad_enabled=torch.is_grad_enabled(),
-                        recompute=self.training and recomputes(self.checkpoint, microbatch, count),
-                    )
-                    worker, _ = place
-                    future = rpc.rpc_async(worker, _run_task, args=(partition.chain, task))
+                    task = {
+                        "inputs": [results[node][microbatch][output] for node, output in head.inputs],
+                        "seed": seed + microbatch * len(self.__needed) + position,
+                        "grad_enabled": torch.is_grad_enabled(),
+                        "recompute": self.training and recomputes(self.checkpoint, microbatch, count),
+                    }
+                    future = rpc.rpc_async(partition.chain.owner(), _run_task, (partition.chain,), task)
                     running[place] = tail, future
                     future.add_done_callback(lambda _, place=place: finished.put(place))
             tail, future = running.pop(finished.get())
@@ -145,8 +144,8 @@ def DistributedLoss(loss: Callable[..., Any], *args: Any, **kwargs: Any) -> Call
     return remote_loss
 
 
-def _run_task(chain: Any, task: Task) -> list[Any]:
-    return chain.local_value().run(task)
+def _run_task(chain: Any, **task: Any) -> list[Any]:
+    return chain.local_value().run(**task)
 
 
 def _remote_chain(nodes: list[Node]) -> Any:

@@ -3,7 +3,6 @@
 `fx.Tracer` lists all submodules, which a `RemoteModule` refuses. So this module uses only fx's proxies.
 """
 
-import contextlib
 import functools
 import inspect
 import operator
@@ -14,6 +13,7 @@ from torch import fx, nn
 from torch.distributed.nn import RemoteModule
 
 from stagewise.compat.fairscale.remote.graph import Node, PipelineModulesGraph, Source
+from stagewise.utils.overrides import Overrides
 
 
 def make_graph(module: nn.Module) -> PipelineModulesGraph:
@@ -54,10 +54,7 @@ def _trace(module: nn.Module, remotes: list[RemoteModule]) -> fx.Graph:
         return tracer.create_proxy("call_module", str(position), args, kwargs)
 
     names = inspect.signature(module.forward).parameters
-    with contextlib.ExitStack() as stack:
-        for position, remote in enumerate(remotes):
-            stack.callback(setattr, remote, "forward", remote.forward)
-            remote.forward = functools.partial(record, position)
+    with Overrides((remote, "forward", functools.partial(record, position)) for position, remote in enumerate(remotes)):
         try:
             result = module.forward(*(tracer.create_proxy("placeholder", name, (), {}) for name in names))
             graph.output(tracer.create_arg(result))

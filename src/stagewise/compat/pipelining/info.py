@@ -1,4 +1,4 @@
-"""Map a traced model's arguments to the inputs of its graph.
+"""`PipeInfo`, with which a process runs its stages of a traced model.
 
 The graph has one input for each leaf of the arguments. Tracing fixes each tensor's shape and every other leaf's value.
 """
@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 import stagewise as sw
+from stagewise.compat.pipelining.partition import Route
+from stagewise.compat.pipelining.ties import Ties
 
 
-class Inputs:
-    """Remembers the structure, shapes and plain values of the example arguments with which a model was traced."""
+class PipeInfo:
+    """Holds what a traced stage needs to know of the whole `Pipe` and of its example arguments, without any weights."""
 
     chunk_specs: tuple[Any, Any] = None, None
     """PiPPy's `pipeline` stores here how the positional arguments and the keywords are to be cut."""
@@ -25,14 +27,17 @@ class Inputs:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         program: torch.export.ExportedProgram,
-        names: Sequence[str],
+        routes: list[Route],
+        ties: list[Ties],
     ) -> None:
-        """Record the example `args` and `kwargs`. `names` lists the graph's inputs in order."""
+        self.routes = routes
+        self.ties = ties
+        self.num_stages = len(routes)
         parameters = inspect.signature(model.forward).parameters.values()
         declared = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
         positional = [declared[i] if i < len(declared) else f"argument {i}" for i in range(len(args))]
         trees = [tree for group in program.call_spec.in_spec.children() for tree in group.children()]
-        remaining_names = iter(names)
+        remaining_names = iter(routes[0].arrives)
         # Each argument's name maps to its pytree structure and to the graph inputs that take its leaves.
         self._arguments = {
             argument: (tree, [next(remaining_names) for _ in range(tree.num_leaves)])
@@ -53,15 +58,24 @@ class Inputs:
             values.update(zip(names, tree.flatten_up_to(value), strict=True))
         return values
 
-    def check(self, values: Mapping[str, Any]) -> None:
-        """Raise `sw.ConfigError` if a graph input among `values` has another shape or plain value than the example."""
-        for name, value in values.items():
-            if name in self._expected and _describe(value) != self._expected[name]:
+    def run_stage(self, index: int, module: nn.Module, received: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run one microbatch, with the keywords of this process's call. Return what the stage sends, or the output."""
+        route = self.routes[index]
+        if index == 0:
+            from_caller = self.bind(received, kwargs)
+            values = dict.fromkeys(route.arrives)  # An input that is left out travels as None until a stage fills it.
+        else:
+            from_caller = self.bind((), kwargs)
+            values = dict(zip(route.arrives, received, strict=True))
+        values |= from_caller
+        for name in (*from_caller, *route.inputs):
+            if name in self._expected and _describe(values[name]) != self._expected[name]:
                 raise sw.ConfigError(
-                    f"The input {name} of a microbatch is {_describe(value)}, but tracing fixed it as "
+                    f"The input {name} of a microbatch is {_describe(values[name])}, but tracing fixed it as "
                     f"{self._expected[name]}. Pass batches that are cut into microbatches like the example. "
                     "stagewise.Pipeline(model) does not trace, and takes any shapes."
                 )
+        return route.run(module, values)
 
 
 def _describe(value: Any) -> str:
