@@ -1,7 +1,7 @@
 """`AMPnetPipe`, which trains an epoch on Stagewise's "ampnet" schedule, with the program's optimizer and hooks."""
 
-import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 import stagewise as sw
 from stagewise.compat.fairscale.chunks import checked_count, tensors_of
 from stagewise.compat.fairscale.multiprocess.calls import CallerContext
-from stagewise.compat.fairscale.multiprocess.driver import Driver
+from stagewise.compat.fairscale.multiprocess.driver import Stage
 from stagewise.compat.fairscale.multiprocess.pipes import AsyncPipe, check_unchanged, device_of
 from stagewise.compat.nested import map_tensors
 from stagewise.compat.nodes import Node
@@ -46,14 +46,14 @@ class AMPnetPipe(AsyncPipe):
             raise sw.ConfigError(
                 "interleave cannot train reused layers or tied stages. Call the pipe, as an AsyncPipe."
             )
-        epoch = _Epoch(self, self.pipeline, criterion, optimizer, transform_logger_object, weight_prediction)
-        update = functools.partial(epoch.update, interval)
+        (stage,) = self.pipeline.stages.values()
+        ranks = len(self.pipeline.processes)
+        epoch = _Epoch(self, stage, criterion, optimizer, transform_logger_object, weight_prediction, ranks)
+        # This optimizer has no parameters. The pipeline steps it whenever an update is due.
+        trigger = torch.optim.SGD([{"params": []}])
+        trigger.register_step_post_hook(lambda *_: epoch.update(interval))
         with self.pipeline.start(
-            device=device_of(self, ()),
-            microbatches=1,
-            schedule="ampnet",
-            update_every=interval,
-            optimizer=lambda _: _CallbackOptimizer(update),
+            device=epoch.device, microbatches=1, schedule="ampnet", update_every=interval, optimizer=lambda _: trigger
         ) as pipeline:
             try:
                 epoch.run(pipeline, lm_dataloader)
@@ -62,6 +62,7 @@ class AMPnetPipe(AsyncPipe):
                     optimizer.restore_weights()
 
 
+@dataclass
 class _Epoch:
     """The state of one `interleave` call on one stage.
 
@@ -69,35 +70,34 @@ class _Epoch:
     because a `train_step` runs all of its microbatch's forwards, and also the last stage's backward.
     """
 
-    def __init__(
-        self, pipe: AMPnetPipe, driver: Driver, criterion: Any, optimizer: Any, hooks: Any, predicts: bool
-    ) -> None:
-        self._pipe = pipe
-        self._device = device_of(pipe, ())
-        self._criterion = criterion
-        self._optimizer = optimizer
-        self._hooks = hooks
-        self._predicts = predicts
-        self._rank = pipe.group.rank()
-        self._ranks = len(driver.processes)
-        self._stage = driver.stages[self._rank]
+    pipe: AMPnetPipe
+    stage: Stage
+    criterion: Any
+    optimizer: Any
+    hooks: Any
+    predicts: bool
+    ranks: int
+    gradients_applied: int = 0
+
+    def __post_init__(self) -> None:
+        self.device = device_of(self.pipe, ())
+        self._rank = self.pipe.group.rank()
         self._caller = CallerContext(grad_enabled=True)
-        self._gradients_applied = 0
 
     def run(self, pipeline: sw.Pipeline, loader: Any) -> None:
         """Feed every item of `loader` to the pipeline, and drain it. A middle stage uses only the loader's length."""
-        is_first, is_last = self._rank == 0, self._pipe.final_stage
+        is_first, is_last = self._rank == 0, self.pipe.final_stage
         for microbatch, batch in enumerate(loader if is_first or is_last else range(len(loader))):
             args: tuple[int, ...] = ()
             if is_first:
-                self._input = self._hooks.transform_input(batch)
+                self._input = self.hooks.transform_input(batch)
                 args = microbatch, 1  # The graph's inputs are the index and the number of microbatches in this step.
             if is_last:
-                self._target = self._hooks.transform_target(batch)
+                self._target = self.hooks.transform_target(batch)
             with self._caller.around_pipeline(self._visit):
                 pipeline.train_step(*args)
             if is_last:
-                self._hooks.log_loss(batch, self._loss, microbatch + 1)
+                self.hooks.log_loss(batch, self._loss, microbatch + 1)
         with self._caller.around_pipeline(self._visit):
             pipeline.drain()
 
@@ -107,10 +107,10 @@ class _Epoch:
             self._predict(microbatch, forward=True)
             if self._rank == 0:
                 value = self._input
-            value, *stashed = self._stage._replace(layers=self._call_layers).run(value, popped, self._device)
-            if self._pipe.final_stage:
-                target = map_tensors(lambda tensor: tensor.to(self._device), self._target)
-                value = self._criterion(self._hooks.transform_output_before_loss(value), target)
+            value, *stashed = self.stage._replace(layers=self._call_layers).run(value, popped, self.device)
+            if self.pipe.final_stage:
+                target = map_tensors(lambda tensor: tensor.to(self.device), self._target)
+                value = self.criterion(self.hooks.transform_output_before_loss(value), target)
                 self._loss = value.detach()
                 # The pipeline would scale the backward to average the gradients of an update, but FairScale sums them.
                 value.register_hook(torch.ones_like)
@@ -120,21 +120,21 @@ class _Epoch:
 
     def update(self, interval: int) -> None:
         """Step the program's optimizer. The pipeline calls this after every `interval` backwards."""
-        self._gradients_applied += interval
-        if self._optimizer is not None:
+        self.gradients_applied += interval
+        if self.optimizer is not None:
             with self._caller.around_layers():
-                self._optimizer.step()
-                self._optimizer.zero_grad()
-                self._hooks.check_and_save_weights(self._gradients_applied)
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+                self.hooks.check_and_save_weights(self.gradients_applied)
 
     def _call_layers(self, value: Any) -> Any:
-        weights = {name: _LiveWeight.apply(parameter) for name, parameter in self._stage.layers.named_parameters()}
-        return torch.func.functional_call(self._stage.layers, weights, (value,))
+        weights = {name: _LiveWeight.apply(parameter) for name, parameter in self.stage.layers.named_parameters()}
+        return torch.func.functional_call(self.stage.layers, weights, (value,))
 
     def _predict(self, microbatch: int, forward: bool) -> None:
-        if self._predicts and self._optimizer is not None:
-            predict = self._optimizer.update_weight_using_future_predictions
-            predict(self._rank, self._ranks, microbatch, self._pipe.chunks, forward=forward)
+        if self.predicts and self.optimizer is not None:
+            predict = self.optimizer.update_weight_using_future_predictions
+            predict(self._rank, self.ranks, microbatch, self.pipe.chunks, forward=forward)
 
 
 class _LiveWeight(torch.autograd.Function):
@@ -151,14 +151,3 @@ class _LiveWeight(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor | None) -> Tensor | None:
         return gradient
-
-
-class _CallbackOptimizer(torch.optim.Optimizer):
-    """An optimizer without parameters, through which the pipeline calls `update` whenever an update is due."""
-
-    def __init__(self, update: Callable[[], None]) -> None:
-        super().__init__([{"params": []}], {"lr": 0.0})
-        self._update = update
-
-    def step(self, closure: Any = None) -> Any:
-        self._update()
