@@ -1,6 +1,8 @@
 """Test the adapter for `torch.distributed.pipelining`."""
 
 import copy
+import operator
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -89,6 +91,15 @@ def test_cutting_and_joining():
     assert_close(merge_chunks(args, specs[0]), (x, x))
     assert merge_chunks(kwargs)["pair"][1] == "text" and torch.equal(merge_chunks(kwargs)["pair"][0], x)
     assert merge_chunks([{"loss": torch.tensor(n)} for n in (1.0, 2.0)], {"loss": sum_reducer}) == {"loss": 3}
+
+
+def test_specs_from_pytorch_s_own_module_are_followed():
+    """These objects stand for PyTorch's specs, whose module is slow to import."""
+    x, specs = torch.arange(8).view(2, 4), (SimpleNamespace(split_dim=1), SimpleNamespace(split_dim=None))
+    args, _ = split_args_kwargs_into_chunks((x, x), {}, 2, specs)
+    assert_close(args, [(x[:, :2], x), (x[:, 2:], x)])
+    assert_close(merge_chunks(args, specs), (x, x))
+    assert merge_chunks([1, 2], SimpleNamespace(init_value=0, reduce_fn=operator.add)) == 3
 
 
 class Mixed(nn.Sequential):
