@@ -21,7 +21,7 @@ from stagewise.checkpoint.manifest import BASE, Checkpoint, Sections
 from stagewise.checkpoint.writing import CheckpointWriter, saving_to
 from stagewise.errors import ConfigError, PipelineError, RankLost
 from stagewise.runtime.rank import RankState
-from stagewise.runtime.saving import nonfinite, saved_average, saved_masters, saved_optimizer
+from stagewise.runtime.saving import nonfinite, saved_optimizer, shadows
 from stagewise.runtime.saving.saved_base import SavedBase
 from stagewise.runtime.saving.saved_model import SavedModel
 from stagewise.runtime.saving.state_dict import on_cpu
@@ -81,21 +81,23 @@ class Checkpoints:
             groups = saved_optimizer.groups(model, optimization) if optimization else []
             return summary, sorted(self._saved_model.claims()), groups, nonfinite.find(model)
 
+        summaries, claims, groups, findings = zip(*context.all_gather("save", describe), strict=True)
+        context.check_same("the checkpoint", summaries, "Give each the same.")
+        base = self.base.unchanged()
+        mark = self._branch.next_mark(request.keep is None, set().union(*findings))
+
         def collect() -> Sections:
             sections = self._saved_model.sections(claims, left_out=base.digests)
             if base.digests and context.global_rank == 0:
                 sections[BASE] = base._asdict()
             if optimization:
                 sections |= saved_optimizer.sections(model, optimization, groups)
-                sections |= saved_average.sections(model, optimization.average)
-                sections |= saved_masters.sections(model, optimization.masters)
+                sections |= shadows.sections(model, optimization)
+            if context.global_rank == 0:
+                sections |= {"training": self._training(), "caller": request.caller, "rotation": vars(mark)}
             return sections
 
-        summaries, claims, groups, findings = zip(*context.all_gather("save", describe), strict=True)
-        context.check_same("the checkpoint", summaries, "Give each the same.")
-        base = self.base.unchanged()
-        mark = self._branch.next_mark(request.keep is None, set().union(*findings))
-        encoded = context.run_on_all("collecting state", lambda: self._encode(request, mark, collect()))
+        encoded = context.run_on_all("collecting state", lambda: self._encode(collect(), request.background))
         self._writing = self._begin(request, mark)
         self._writing.start(*encoded)
         if not request.background:
@@ -132,8 +134,7 @@ class Checkpoints:
             if optimization and not model_only:
                 saved_optimizer.check(model, optimization, checkpoint)
             if optimization:
-                saved_average.check(model, optimization.average, checkpoint, resuming=not model_only)
-                saved_masters.check(model, checkpoint, resuming=not model_only)
+                shadows.check(model, optimization, checkpoint, resuming=not model_only)
             return checkpoint, checkpoint.section("training"), checkpoint.section("caller")
 
         def apply() -> None:
@@ -141,8 +142,7 @@ class Checkpoints:
                 self.base.load(checkpoint, base)
             self._saved_model.load(checkpoint)
             if optimization:
-                saved_average.load(model, optimization.average, checkpoint, optimization.masters.device)
-                saved_masters.load(model, optimization.masters, checkpoint)
+                shadows.load(model, optimization, checkpoint)
             if not model_only:
                 self._saved_model.load_gradients(checkpoint)
                 if optimization:
@@ -187,12 +187,8 @@ class Checkpoints:
             stack.pop_all()  # from here on, `CheckpointWriter` releases the lock
         return CheckpointWriter(folder, context.global_rank, context.world_size, lock, mark, request.keep)
 
-    def _encode(
-        self, request: SaveRequest, mark: rotation.Mark, sections: Sections
-    ) -> tuple[Sections, dict[str, Tensor], dict[str, Region]]:
+    def _encode(self, sections: Sections, background: bool) -> tuple[Sections, dict[str, Tensor], dict[str, Region]]:
         """Split this worker's sections into their JSON state, their tensors, and the regions of partial tensors."""
-        if self._context.global_rank == 0:
-            sections |= {"training": self._training(), "caller": request.caller, "rotation": vars(mark)}
         state: Sections = {section: {} for section in sections}
         tensors: dict[str, Tensor] = {}
         regions: dict[str, Region] = {}
@@ -207,7 +203,7 @@ class Checkpoints:
                     if region and tensor.shape == region.shape:
                         regions[key] = region
                     if writes_rest or key in regions:  # training goes on during a background save
-                        tensors[key] = on_cpu(tensor) if request.background else tensor
+                        tensors[key] = on_cpu(tensor) if background else tensor
         return state, tensors, regions
 
     def _share_of(self, name: str) -> tuple[Region | None, bool]:

@@ -1,16 +1,13 @@
-"""A rank's side of reading weight files, and of writing them in Hugging Face's format for `save_pretrained`."""
+"""A rank's side of `save_pretrained`, which writes the weights in Hugging Face's format."""
 
 import contextlib
 import warnings
-from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from stagewise.checkpoint import adapters, pretrained
 from stagewise.checkpoint.libraries import Library, library_of
-from stagewise.checkpoint.weights import WeightFiles
 from stagewise.checkpoint.writing import saving_to
 from stagewise.errors import ConfigError, listing
 from stagewise.model import huggingface
@@ -20,36 +17,6 @@ from stagewise.runtime.rank import RankState
 from stagewise.runtime.saving import state_dict
 from stagewise.runtime.surveying.remote_weights import Borrow, RemoteWeights, run_on_rank_zero, throwaway_copy
 from stagewise.utils import locks, weight_files
-
-
-def weight_files_at(rank: RankState, path: str, names: Collection[str]) -> WeightFiles:
-    """Match the weight files at `path` to this worker's model. They must have the tensors `names`."""
-    model = rank.model
-    # Unless they are split, the tensors have the files' shapes.
-    unsharded = throwaway_copy(model)[0] if model.param_placement.cuts else model.front
-    return WeightFiles(path, unsharded.root, names)
-
-
-def read(rank: RankState, files: WeightFiles, names: set[str], whole: bool) -> Iterator[tuple[str, Tensor]]:
-    """Fill the tensors among `names` that this worker holds, and yield each name with the tensor as read.
-
-    Unless those must be `whole`, other replicas' experts are not read.
-    """
-    model, placement = rank.model, rank.model.param_placement
-    seen, ep_rank = set(), rank.context.ep_rank
-    shares = {
-        name: (range(division.start(ep_rank), division.start(ep_rank + 1)), division.shape[0])
-        for name, division in placement.experts.divisions.items()
-    }
-    for name, tensor in files.read(names.intersection(placement.held), rank.context.device, {} if whole else shares):
-        shard = placement.shard_of(name, tensor)
-        if name in seen and not torch.equal(model.tensors[name], shard.to(model.tensors[name])):
-            raise ConfigError(
-                f"The model ties {name} to another weight, but in {files.path} the two differ. Untie them."
-            )
-        placement.store(name, shard)
-        seen.add(name)
-        yield name, tensor
 
 
 def save_pretrained(rank: RankState, path: str) -> None:
@@ -64,7 +31,7 @@ def save_pretrained(rank: RankState, path: str) -> None:
             f"save_pretrained is for transformers, diffusers and PEFT, not a {type(root).__name__}. Use state_dict()."
         )
 
-    def publish() -> None:
+    def publish(scratch: Path) -> None:
         with saving_to(folder), locks.for_save(folder, rank.options.timeout):
             pretrained.publish(scratch, folder, library.file_names if library else weight_files.TRANSFORMERS)
 
@@ -74,12 +41,13 @@ def save_pretrained(rank: RankState, path: str) -> None:
             _write_model(rank, scratch, library)
         else:
             _write_adapter(rank, scratch, library)
-        context.broadcast("save_pretrained", publish)
+        context.broadcast("save_pretrained", lambda: publish(scratch))
 
 
 def _write_model(rank: RankState, scratch: Path, library: Library) -> None:
     """Let each worker write the tensors that it owns. Global rank 0 then adds the index and the configuration."""
     context, root, placement = rank.context, rank.model.front.root, rank.model.param_placement
+    owned = placement.gather(placement.owned())
 
     def write_shards() -> pretrained.Shards:
         contents = state_dict.contents(rank)
@@ -95,14 +63,14 @@ def _write_model(rank: RankState, scratch: Path, library: Library) -> None:
         with saving_to(scratch.parent):
             return pretrained.write_shards(scratch, context.global_rank, tensors)
 
+    written = context.all_gather("writing shards", write_shards)
+
     def write_index() -> None:
         with saving_to(scratch.parent):
             all_shards = {name: sizes for shards in written for name, sizes in shards.items()}
             pretrained.write_index(scratch, all_shards, library.file_names)
             library.save_configuration(root, str(scratch))
 
-    owned = placement.gather(placement.owned())
-    written = context.all_gather("writing shards", write_shards)
     context.broadcast("writing the index", write_index)
 
 

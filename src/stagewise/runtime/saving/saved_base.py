@@ -1,4 +1,4 @@
-"""Leave out of an adapter's checkpoint the frozen weights that `weights=` has read, and name their files instead.
+"""Read the files of `weights=`. An adapter's checkpoint leaves those frozen weights out, and names the files instead.
 
 Nothing tells of every way in which a tensor may change, such as a write to its `.data`. So each tensor's values are
 compared, by their SHA-256, with those that were read. Only a tensor that is still the same is left out, and only while
@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from stagewise.checkpoint.manifest import BASE, Checkpoint
+from stagewise.checkpoint.weights import WeightFiles
 from stagewise.errors import ConfigError, listing
 from stagewise.model import huggingface
 from stagewise.model.state import absent
 from stagewise.runtime.rank import RankState
-from stagewise.runtime.saving import files
+from stagewise.runtime.surveying.remote_weights import throwaway_copy
 from stagewise.utils.weight_files import Stamps, stamps_of
 
 Digests = dict[str, str]
@@ -43,10 +44,24 @@ class SavedBase:
 
     def read(self, path: str, names: set[str]) -> None:
         """Fill the tensors among `names` from the weight files at `path`, and note those of an adapter's base."""
-        model, digests = self._rank.model, {}
+        model, placement, ep_rank = self._rank.model, self._rank.model.param_placement, self._context.ep_rank
         has_adapter = huggingface.adapter_configs(model.front.root)
-        weight_files = files.weight_files_at(self._rank, path, names)
-        for name, tensor in files.read(self._rank, weight_files, names, whole=bool(has_adapter)):
+        weight_files = self._files_at(path, names)
+        # A replica reads only its own experts, unless it needs the whole tensors for their digests.
+        shares = {
+            name: (range(division.start(ep_rank), division.start(ep_rank + 1)), division.shape[0])
+            for name, division in placement.experts.divisions.items()
+            if not has_adapter
+        }
+        seen, digests = set(), {}
+        for name, tensor in weight_files.read(names.intersection(placement.held), self._context.device, shares):
+            shard = placement.shard_of(name, tensor)
+            if name in seen and not torch.equal(model.tensors[name], shard.to(model.tensors[name])):
+                raise ConfigError(
+                    f"The model ties {name} to another weight, but in {weight_files.path} the two differ. Untie them."
+                )
+            placement.store(name, shard)
+            seen.add(name)
             if has_adapter and name in model.tensors.parameters and not model.tensors[name].requires_grad:
                 digests[name] = _digest(tensor.to(model.tensors[name].dtype))
         self._read, self._stamps = Base(path, digests), weight_files.stamps
@@ -64,8 +79,8 @@ class SavedBase:
         base = Base(**checkpoint.section(BASE))
         if self._present(base.digests) == base.digests:
             return None
-        if base.digests.items() <= (own := self._in_files()).digests.items():
-            base = base._replace(path=own.path)
+        if base.digests.items() <= (in_files := self._in_files()).digests.items():
+            base = base._replace(path=in_files.path)
 
         def verify() -> None:
             for _ in self._verified(checkpoint, base):
@@ -84,12 +99,22 @@ class SavedBase:
             else:
                 placement.store(name, tensor)
 
+    def _files_at(self, path: str, names: Collection[str]) -> WeightFiles:
+        """Match the weight files at `path` to this worker's model. They must have the tensors `names`."""
+        model = self._rank.model
+        # Split parameters are smaller than in the files, whereas a copy has their whole shapes.
+        unsharded = throwaway_copy(model)[0] if model.param_placement.cuts else model.front
+        return WeightFiles(path, unsharded.root, names)
+
     def _verified(self, checkpoint: Checkpoint, base: Base, remember: bool = False) -> Iterator[tuple[str, Tensor]]:
-        """Read the tensors of which this worker stores any part, and raise `ConfigError` at one that differs."""
+        """Read the tensors of which this worker stores any part, and raise `ConfigError` at one that differs.
+
+        With `remember`, these files are the pipeline's base from then on.
+        """
         model = self._rank.model
         wanted = base.digests.keys() & {*model.param_placement.held, *model.param_placement.stored_shards()}
         try:
-            weight_files = files.weight_files_at(self._rank, base.path, base.digests)
+            weight_files = self._files_at(base.path, base.digests)
             if missing := sorted(base.digests.keys() - weight_files.names):
                 raise ConfigError(f"It lacks {listing(missing)}.")
             for name, tensor in weight_files.read(wanted, self._context.device):

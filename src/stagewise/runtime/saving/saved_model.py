@@ -122,12 +122,10 @@ class SavedModel:
         for name, parameter in self._with_gradients().items():
             parameter.grad = None
             if name in checkpoint.names("gradients"):
-                gradient = self._read_gradient(checkpoint, name)
+                gradient = checkpoint.read("gradients", name, self._placement.region(name))
+                if gradient.is_sparse:  # it is read whole, whatever the region
+                    gradient = self._placement.cut(name, gradient)
                 gradients.accumulate(parameter, gradient.to(parameter.device))
-
-    def _read_gradient(self, checkpoint: Checkpoint, name: str) -> Tensor:
-        gradient = checkpoint.read("gradients", name, self._placement.region(name))
-        return self._placement.cut(name, gradient) if gradient.is_sparse else gradient
 
     def _with_gradients(self) -> dict[str, Tensor]:
         """Return the parameters, or their shards, whose gradients this worker keeps.

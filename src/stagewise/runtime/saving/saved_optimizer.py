@@ -9,7 +9,6 @@ lists.
 
 import copy
 import itertools
-import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -23,9 +22,8 @@ from stagewise.runtime.local_model import LocalModel
 from stagewise.runtime.optim.masters import convert_state, move_state
 from stagewise.runtime.optim.optimizer import Optimization, kind_of
 from stagewise.runtime.rank import RankState
+from stagewise.runtime.surveying.failures import MayFail
 from stagewise.values.nested import leaves, map_tensors
-
-logger = logging.getLogger(__name__)
 
 _NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
 """The keys of a parameter group that are not hyperparameters."""
@@ -63,10 +61,9 @@ def settings(rank: RankState) -> dict[str, str]:
         values |= {f"{key}{place}": value for key, value in group.items() if key not in _NOT_SETTINGS}
     for index, scheduler in enumerate(optimization.schedulers):
         owner = f"scheduler {index}" if index else "the scheduler"
-        try:
+        # A pipeline that never saves needs no `state_dict`.
+        with MayFail("The scheduler's settings are not recorded, since its state_dict fails"):
             values |= {f"{owner}'s {key}": value for key, value in scheduler.state_dict().items()}
-        except Exception as error:  # a pipeline that never saves needs no `state_dict`
-            logger.debug("The scheduler's settings are not recorded, since its state_dict fails: %r", error)
     texts = {}
     for name, value in values.items():
         for path, leaf in itertools.islice(leaves(value, name), _MAX_ITEMS):
