@@ -26,7 +26,7 @@ from stagewise.plan.programs.collectives import Stages
 
 
 class Presence(NamedTuple):
-    """Which gradients some workers have had. Both fields are empty in an ordinary step."""
+    """The gradients that some workers lack or have left over. In an ordinary step there are none of either."""
 
     missing: dict[int, frozenset[str]] = {}  # noqa: RUF012
     """By pipeline rank, the names that none of its workers has had a gradient for. A rank that is left out has all."""
@@ -76,15 +76,13 @@ class GradientReducer:
             self.wait()
         with private.plain_tensors():
             names = self._dense(self._groups.get(stages, ()))
-            if self._placement.shard:
-                self._pending.append(replicas.reduce(self._placement, self._context, names, self._take))
-            else:
+            if not self._placement.shard:
                 self._pending.append(self._buckets_of(stages).all_reduce(self._take))
                 del self._buckets[stages]
-                if experts := [name for name in names if name in self._placement.experts.cuts]:
-                    self._pending.append(replicas.reduce(self._placement, self._context, experts, self._take))
                 for name in names:
                     self._all_reduced.pop(id(self._placement.parameters[name]), None)
+                names = self._placement.by_replicas(names).get(self._context.expert_dp_group, [])
+            self._pending.append(replicas.reduce(self._placement, self._context, names, self._take))
 
     def reduce_tied(self, holders: tuple[int, ...]) -> None:
         """Carry out a `ReduceTied` instruction. The caller's own parameters get the sum on every holder."""
@@ -139,12 +137,12 @@ class GradientReducer:
                 self._sums[name] = reduced.pop(name).to(dtype_of(self._placement.parameters[name]))
 
     def _summed_as_objects(self, gradients: Named, unreduced: frozenset[str]) -> Named:
-        """Sum the few gradients that no bucket has taken, and return this worker's part of them and of the others."""
+        """Sum the few gradients that no bucket has taken, and return this worker's part of each sum."""
         placement, context = self._placement, self._context
-        experts = {name: gradients.pop(name) for name in list(gradients) if name in placement.experts.cuts}
-        sums = context.dp_group.all_reduce_object("summing gradients", gradients, _added, bulk=True)
-        if context.ep_size > 1:
-            sums |= context.expert_dp_group.all_reduce_object("summing gradients", experts, _added, bulk=True)
+        sums: Named = {}
+        for group, names in placement.by_replicas(placement.parameters).items():
+            existing = {name: gradients[name] for name in names if name in gradients}
+            sums |= group.all_reduce_object("summing gradients", existing, _added, bulk=True)
         for holders, names in placement.ties.items():
             if unreduced.isdisjoint(names):
                 continue
@@ -190,9 +188,10 @@ class GradientReducer:
 
     def _replicated(self, names: Iterable[str]) -> list[str]:
         """Return those of the names whose gradients go into buckets that all replicas share."""
-        return [name for name in self._dense(names) if name not in self._placement.experts.cuts]
+        return self._placement.by_replicas(self._dense(names)).get(self._context.dp_group, [])
 
     def _take(self, name: str) -> Tensor:
+        """Take a dense gradient off its parameter for a collective, or return zeros if it has none."""
         parameter = self._placement.parameters[name]
         gradient = parameter.grad
         if gradient is None or gradient.is_sparse:
@@ -202,7 +201,7 @@ class GradientReducer:
         return gradient.detach().to(parameter.dtype).resolve_conj()
 
     def _take_sum(self, name: str) -> Tensor:
-        """A rank that holds a spread stage has no sum in a step in which it gets none of its microbatches."""
+        """Hand over this replica's part of a sum, or zeros if the rank has had none of a spread stage's microbatches."""
         part = self._placement.local[name]
         return self._sums.pop(name).to(part.dtype) if name in self._sums else torch.zeros_like(part)
 

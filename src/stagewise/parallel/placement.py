@@ -107,6 +107,14 @@ class ParameterPlacement:
         for name in holders.keys() - self.held:
             self._release(name)
 
+    def by_replicas(self, names: Iterable[str]) -> dict[Group, list[str]]:
+        """Sort tensors by the group of replicas that have the same one: all, or those that have the same experts."""
+        groups: dict[Group, list[str]] = {}
+        for name in names:
+            group = self._context.expert_dp_group if name in self.experts.cuts else self._context.dp_group
+            groups.setdefault(group, []).append(name)
+        return groups
+
     def source(self, name: str) -> int:
         """Return the data-parallel rank whose whole copy of a tensor counts: its owner if it has one, or else 0.
 
@@ -202,7 +210,7 @@ class ParameterPlacement:
                 if name in self.divisions:  # the device may have no room for all that this replica gets
                     whole = map_tensors(Tensor.cpu, whole)
                 split = self.experts if name in self.experts.cuts else self.tensor_parallel
-                gathered |= split.gather({name: whole})
+                gathered |= split.gather(name, whole)
         return gathered
 
     def refresh_shards(self) -> None:

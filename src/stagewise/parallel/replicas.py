@@ -14,7 +14,6 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
-from torch import Tensor
 
 from stagewise import private
 from stagewise.errors import ConfigError, listing
@@ -22,31 +21,32 @@ from stagewise.model.state import absent
 from stagewise.parallel import buckets
 from stagewise.parallel.buckets import Named, Pending, Take
 from stagewise.parallel.context import ParallelContext
+from stagewise.parallel.group import Group
 from stagewise.parallel.placement import ParameterPlacement
+from stagewise.transport.collectives.base import Collectives
+
+
+def collectives_of(context: ParallelContext, group: Group) -> Collectives:
+    """Return the collectives of a group from `ParameterPlacement.by_replicas` that has more than one member."""
+    return context.dp_collectives if group is context.dp_group else context.expert_dp_collectives
 
 
 def reduce(placement: ParameterPlacement, context: ParallelContext, names: Iterable[str], take: Take) -> Pending:
     """Start to sum whole gradients over the replicas. The result has the part of each sum that this replica keeps."""
-    group, pending, names = context.dp_collectives, [], list(names)
-    if experts := [name for name in names if name in placement.experts.cuts]:
-        pending.append(_reduce_experts(placement, context, experts, take))
-    divided, by_owner = _by_layout(placement, (name for name in names if name not in placement.experts.cuts))
-    if divided:
-        specs = buckets.specs_of({name: placement.parameters[name] for name in divided})
-        pending.append(buckets.reduce_scatter(group, specs, context.device, take, placement.divisions))
-    for owner, owned in by_owner.items():
-        specs = buckets.specs_of({name: placement.parameters[name] for name in owned})
-        pending.append(buckets.reduce(group, specs, context.device, take, owner))
+    pending: list[Pending] = []
+    for group, members in placement.by_replicas(names).items():
+        if group.ranks == 1:  # these experts have no copies, and have seen all tokens themselves
+            pending.append({name: take(name) for name in members}.copy)
+            continue
+        collectives = collectives_of(context, group)
+        divided, by_owner = _by_layout(placement, members)
+        if divided:
+            specs = buckets.specs_of({name: placement.parameters[name] for name in divided})
+            pending.append(buckets.reduce_scatter(collectives, specs, context.device, take, placement.divisions))
+        for owner, owned in by_owner.items():
+            specs = buckets.specs_of({name: placement.parameters[name] for name in owned})
+            pending.append(buckets.reduce(collectives, specs, context.device, take, owner))
     return _together(pending)
-
-
-def _reduce_experts(placement: ParameterPlacement, context: ParallelContext, names: list[str], take: Take) -> Pending:
-    """Start to all-reduce the experts' gradients among their copies, which have each seen all tokens of their group."""
-    if context.expert_dp_group.ranks == 1:
-        gradients = {name: take(name) for name in names}
-        return lambda: gradients
-    specs = buckets.specs_of({name: placement.parameters[name] for name in names})
-    return buckets.reduce(context.expert_dp_collectives, specs, context.device, take, None)
 
 
 def all_gather(placement: ParameterPlacement, context: ParallelContext, wholes: Named) -> Pending:
@@ -104,7 +104,8 @@ def catch_up(
     replicas' numbers of microbatches.
     """
     if 0 in counts:
-        parameters = {name: placement.parameters[name] for name in names if name not in placement.experts.cuts}
+        common = placement.by_replicas(names).get(context.dp_group, [])
+        parameters = {name: placement.parameters[name] for name in common}
         trained = {name: p.data for name, p in parameters.items() if p.requires_grad and p.layout == torch.strided}
         root = next(dp_rank for dp_rank, count in enumerate(counts) if count)
         buckets.broadcast(context.dp_collectives, trained, context.device, root)()
@@ -115,10 +116,14 @@ def weight_change_check(placement: ParameterPlacement, context: ParallelContext)
 
     A forward that changes a weight would change it differently in each replica.
     """
+    if context.dp_size == 1:
+        return lambda: None
 
     def versions() -> dict[str, int]:
         with private.plain_tensors():
             return {name: private.version(parameter) for name, parameter in placement.parameters.items()}
+
+    before = versions()
 
     def check() -> None:
         if changed := [name for name, version in versions().items() if version != before[name]]:
@@ -127,9 +132,6 @@ def weight_change_check(placement: ParameterPlacement, context: ParallelContext)
                 "each replica would have other weights. Do that between steps, with on_ranks."
             )
 
-    if context.dp_size == 1:
-        return lambda: None
-    before = versions()
     return check
 
 
@@ -146,7 +148,9 @@ def _by_layout(placement: ParameterPlacement, names: Iterable[str]) -> tuple[lis
 
 
 def _together(pending: list[Pending]) -> Pending:
-    def wait() -> dict[str, Tensor]:
+    """Return the function that waits for all these collectives, and returns all their results."""
+
+    def wait() -> Named:
         results: Named = {}
         while pending:
             results |= pending.pop(0)()

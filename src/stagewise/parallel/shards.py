@@ -115,16 +115,12 @@ class SplitParameters:
         """Return the value with this rank's shard in place of each tensor that has the whole parameter's shape."""
         return self.divisions[name].cut(value, self._group.rank) if name in self.cuts else value
 
-    def gather(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Undo `shard_of`: gather each entry on one rank, chosen by its name, and return those that this rank gets.
+    def gather(self, name: str, value: Any) -> dict[str, Any]:
+        """Undo `shard_of` on one member, which is chosen by the name. Return `{name: whole}` there, and else nothing.
 
-        All members must pass the same names. Tensors that are joined from shards are on the CPU.
+        All members must call this. Tensors that are joined from shards are on the CPU.
         """
-        gathered = {}
-        for name, value in values.items():
-            root = zlib.crc32(name.encode()) % self._group.ranks
-            if name in self.cuts and (shards := self._group.gather_object([value], root)):
-                (gathered[name],) = self.divisions[name].joined(map_tensors(Tensor.cpu, shards))
-            elif self._group.rank == root:
-                gathered[name] = value
-        return gathered
+        root = zlib.crc32(name.encode()) % self._group.ranks
+        if name in self.cuts and (shards := self._group.gather_object([value], root)):
+            (value,) = self.divisions[name].joined(map_tensors(Tensor.cpu, shards))
+        return {name: value} if self._group.rank == root else {}

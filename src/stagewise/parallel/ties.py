@@ -51,6 +51,7 @@ def spread_tied(placement: ParameterPlacement, context: ParallelContext, names: 
 
 
 def _spread_sharded(placement: ParameterPlacement, context: ParallelContext, names: Collection[str]) -> None:
+    """Under ZeRO-1 and ZeRO-2, all-gather these parameters from the replicas that update them."""
     if placement.shard in ("optimizer", "gradients"):
         sharded = [name for name in placement.parameters if name in names and name in placement.owners]
         if not placement.divides:  # each owner needs buckets of its own
@@ -71,31 +72,28 @@ def align(placement: ParameterPlacement, context: ParallelContext, names: Collec
     for name in names.intersection(dense, placement.held):
         if absent.is_absent(parameter := placement.parameters[name]):
             absent.fill(parameter, placement.offloaded.placed(parameter, placement.empty_whole(name, parameter.dtype)))
-    stored = [name for name in placement.held if name in names]
     _spread_sharded(placement, context, names)
-    if context.dp_size > 1:
-        replicated = [name for name in stored if name not in placement.owners and name not in placement.experts.cuts]
-        _broadcast(placement, context.dp_group, context.dp_collectives, context.device, replicated)
-    if 1 < context.ep_size < context.dp_size:
-        experts = [name for name in stored if name in placement.experts.cuts]
-        _broadcast(placement, context.expert_dp_group, context.expert_dp_collectives, context.device, experts)
-    if context.tp_size > 1:
-        whole = [name for name in stored if name not in placement.tensor_parallel.cuts]
-        _broadcast(placement, context.tp_group, context.tp_collectives, context.device, whole)
+    for group, collectives, alike in _copies(placement, context, [name for name in placement.held if name in names]):
+        _broadcast(placement, group, collectives, context.device, alike)
 
 
 def align_masters(placement: ParameterPlacement, context: ParallelContext, masters: Mapping[Tensor, Tensor]) -> None:
     """Like `align`, for the `masters` of the weights that several replicas or tensor-parallel ranks update alike."""
     named = {name: masters[weight] for name, weight in placement.updated.items() if weight in masters}
-    experts = {name: named.pop(name) for name in list(named) if name in placement.experts.cuts}
-    if 1 < context.ep_size < context.dp_size:
-        _broadcast_dense(context.expert_dp_collectives, context.device, experts)
-    if context.dp_size > 1:
-        replicated = {name: master for name, master in named.items() if name not in placement.owners}
-        _broadcast_dense(context.dp_collectives, context.device, replicated)
+    for _, collectives, alike in _copies(placement, context, named):
+        _broadcast_dense(collectives, context.device, {name: named[name] for name in alike})
+
+
+def _copies(
+    placement: ParameterPlacement, context: ParallelContext, names: Collection[str]
+) -> Iterator[tuple[Group, Collectives, list[str]]]:
+    """Yield each group of replicas or tensor-parallel ranks, with those of the tensors that all its members keep alike."""
+    for group, alike in placement.by_replicas(name for name in names if name not in placement.owners).items():
+        if group.ranks > 1:
+            yield group, replicas.collectives_of(context, group), alike
     if context.tp_size > 1:
-        whole = {name: master for name, master in named.items() if name not in placement.tensor_parallel.cuts}
-        _broadcast_dense(context.tp_collectives, context.device, whole)
+        whole = [name for name in names if name not in placement.tensor_parallel.cuts]
+        yield context.tp_group, context.tp_collectives, whole
 
 
 def _broadcast_dense(collectives: Collectives, device: torch.device, tensors: buckets.Named) -> None:
