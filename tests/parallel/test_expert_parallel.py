@@ -55,6 +55,27 @@ def test_the_models_own_checkpointing(reentrant):
             assert_like_unsplit(pipe, model, text(count))
 
 
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_a_reentrant_checkpoint_in_experts_whose_tokens_need_no_gradient(with_bias):
+    class Checkpointed(Mlps):
+        def compute(self, tokens, counts):
+            results = checkpoint(super().compute, tokens, counts, use_reentrant=True)
+            return results + self.bias.repeat_interleave(counts, 0) if with_bias else results
+
+    class Fixed(Mixture):
+        def forward(self, x):
+            weights, index = x.detach()[:, :4].softmax(-1).topk(2)
+            return self.experts(x, index, weights)
+
+    model = nn.Sequential(Fixed(experts=Checkpointed()), Fixed(experts=Checkpointed()), Mixture())
+    x, y = rows()
+    without = {"0.experts.up"} if with_bias else {"0.experts.up", "1.experts.up"}
+    assert {"0.experts.up", "1.experts.up"} - gradients_of(model, F.mse_loss(model(x), y)).keys() == without
+    check(model, x, y)
+    check(model, *rows(1))
+
+
 def test_graphs_are_freed_with_their_tickets(monkeypatch):
     def noting(exchange, *args):
         end(exchange, *args)

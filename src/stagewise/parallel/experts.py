@@ -44,6 +44,7 @@ class _Forward(NamedTuple):
     dtype: torch.dtype
     autocast: torch.dtype | None
     with_graph: bool
+    tokens_require_grad: bool
 
 
 class _Backward(NamedTuple):
@@ -81,7 +82,7 @@ class _Served(NamedTuple):
 
 
 class ExpertExchange:
-    """Routes the calls of a worker's layers of experts for good. A copy of such a layer is not routed."""
+    """Sends every later call of the model's layers of experts through the rounds. A copy of a layer is not affected."""
 
     def __init__(self, root: nn.Module, placement: ParameterPlacement, context: ParallelContext) -> None:
         self._placement, self._context, self._group = placement, context, context.ep_group
@@ -91,18 +92,13 @@ class ExpertExchange:
         self._tickets = itertools.count()
         self._dropped: list[int] = []
         self._failures: list[BaseException] = []
-        self._other_work: Callable[[], bool] = bool
+        self._other_work: Callable[[], bool] = lambda: False
         for name, layer in self._layers.items():
             vars(layer)[private.CALL] = experts.routed_by(layer, functools.partial(self._route, name))
 
-    @contextlib.contextmanager
-    def overlapping(self, other_work: Callable[[], bool]) -> Iterator[None]:
+    def overlapping(self, other_work: Callable[[], bool]) -> contextlib.AbstractContextManager[None]:
         """Within the block, call `other_work` while tokens are under way, until it returns False for having none."""
-        self._other_work = other_work
-        try:
-            yield
-        finally:
-            self._other_work = bool
+        return Overrides([(self, "_other_work", other_work)])
 
     @contextlib.contextmanager
     def serving(self, until_finished: bool = False) -> Iterator[None]:
@@ -127,15 +123,16 @@ class ExpertExchange:
 
     def serve(self, until_finished: bool = False) -> None:
         """Like `end`, but keep a failure for the next call to raise."""
-        own, awaited = (_FINISHED, {_FINISHED}) if until_finished else (_ENDED, {_ENDED, _FINISHED})
-        while self._layers and not awaited.issuperset(self._round(own)[0]):
+        request, awaited = (_FINISHED, {_FINISHED}) if until_finished else (_ENDED, {_ENDED, _FINISHED})
+        while self._layers and not awaited.issuperset(self._round(request)[0]):
             pass
 
-    def forward(self, request: _Forward, tokens: Tensor, counts: list[int]) -> tuple[Tensor, Tensor]:
-        """Return the experts' results for tokens that are sorted by expert, and the ticket for their backward."""
+    def forward(self, request: _Forward, tokens: Tensor, counts: list[int]) -> tuple[Tensor, Tensor | None]:
+        """Return the experts' results for tokens that are sorted by expert, and the ticket if they have a backward."""
         _, (results, number) = self._round(request, tokens, counts)
-        ticket = torch.tensor(number, device="cpu")
-        if request.with_graph:
+        ticket = None
+        if number in self._served:
+            ticket = torch.tensor(number, device="cpu")
             weakref.finalize(ticket.untyped_storage(), self._dropped.append, number)
         self._raise_failure()
         return results, ticket
@@ -152,16 +149,16 @@ class ExpertExchange:
 
     def _route(self, name: str, layer: Any, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
         """Take the place of a layer's `forward`."""
-        for own in self._names[name]:
-            if own not in self._placement.parameters:
-                raise AbsentTensorUsed(own)
+        for weight in self._names[name]:
+            if weight not in self._placement.parameters:
+                raise AbsentTensorUsed(weight)
         device = hidden.device.type
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         is_trained = any(parameter.requires_grad for parameter in layer.parameters())
 
         def compute(tokens: Tensor, counts: Tensor) -> Tensor:
             with_graph = torch.is_grad_enabled() and (is_trained or tokens.requires_grad)
-            request = _Forward(name, tokens.shape[1], tokens.dtype, autocast, with_graph)
+            request = _Forward(name, tokens.shape[1], tokens.dtype, autocast, with_graph, tokens.requires_grad)
             anchor = torch.empty(0, device="cpu", requires_grad=with_graph)  # in case the tokens need no gradient
             return _Exchange.apply(tokens, anchor, self, request, counts.tolist())
 
@@ -195,6 +192,7 @@ class ExpertExchange:
         return requests, answers.get(request)
 
     def _serve_forward(self, request: _Forward, posts: list[_Post], rows: Tensor | None) -> tuple[Tensor, int]:
+        """Apply this replica's experts to all replicas' tokens. Return the results for `rows`, and a ticket's number."""
         layer, rank, size = self._layers[request.layer], self._group.rank, self._group.ranks
         holders = {member for member, post in enumerate(posts) if post.request == request}
         none = [0] * layer.num_experts
@@ -209,16 +207,25 @@ class ExpertExchange:
             if len(tokens) or (isinstance(layer, experts.Experts) and not counts.any()):
                 index = torch.arange(counts.shape[2], device="cpu").repeat(size)
                 index = index.repeat_interleave(counts[:, rank].flatten()).to(tokens.device)
-                results = self._apply(request, _Entrance.apply(tokens, anchor, gradients), index)
+                if request.tokens_require_grad:
+                    tokens = _Entrance.apply(tokens, anchor, gradients)
+                results = self._apply(request, tokens, index)
                 edge = get_gradient_edge(results) if results.requires_grad else None
         del tokens
         ticket = next(self._tickets)
-        if request.with_graph:
+        has_graph = request.with_graph
+        if has_graph and not request.tokens_require_grad:  # a reentrant checkpoint then makes none, even of weights
+            with self._context.collective_in_action():
+                has_graph = any(self._group.all_gather_object(_TOPIC, edge is not None))
+        if has_graph:
             self._served[ticket] = _Served(request, sent, received, holders, edge, anchor, gradients)
         return self._all_to_all(request, results, received, sent), ticket
 
     def _serve_backward(self, request: _Backward, posts: list[_Post], rows: Tensor | None) -> Tensor:
-        """A replica that has had tokens in the forward, but does not ask now, counts with a gradient of zero."""
+        """Run this replica's experts backward, and return the gradient of this replica's tokens.
+
+        A replica that has had tokens in the forward, but does not ask now, counts with a gradient of zero.
+        """
         served = self._served[request.ticket]
         gradient = self._all_to_all(served.request, rows, served.sent, served.received)
         if served.result is not None:
@@ -260,7 +267,7 @@ class ExpertExchange:
 
     @contextlib.contextmanager
     def _unguarded(self, layer: str) -> Iterator[None]:
-        """During a pass, the experts' parameters are guarded, or the model might take a part for the whole."""
+        """Make a layer's parameters usable for the block. A pass guards them, since they are not whole."""
         parameters = {name: self._placement.tensors[name] for name in self._names[layer]}
         guarded = [name for name, parameter in parameters.items() if absent.is_absent(parameter)]
         for name in guarded:
@@ -300,6 +307,8 @@ class _Exchange(torch.autograd.Function):
         context: Any, tokens: Tensor, anchor: Tensor, exchange: ExpertExchange, request: _Forward, counts: list[int]
     ) -> Tensor:
         results, ticket = exchange.forward(request, tokens, counts)
+        if ticket is None:
+            context.mark_non_differentiable(results)
         context.save_for_backward(ticket)
         context.exchange = exchange
         return results
