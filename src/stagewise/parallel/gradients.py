@@ -137,7 +137,7 @@ class GradientReducer:
                 self._sums[name] = reduced.pop(name).to(dtype_of(self._placement.parameters[name]))
 
     def _summed_as_objects(self, gradients: Named, unreduced: frozenset[str]) -> Named:
-        """Sum the few gradients that no bucket has taken, and return this worker's part of each sum."""
+        """Sum the gradients that no bucket has taken with any other workers', and return this worker's part of each."""
         placement, context = self._placement, self._context
         sums: Named = {}
         for group, names in placement.by_replicas(placement.parameters).items():

@@ -1,4 +1,4 @@
-"""Which workers store each parameter and buffer, and how the tensors move when the plan changes.
+"""Which workers store each parameter and buffer, whole or in parts.
 
 A tensor's *holders* are the pipeline ranks whose stages use it. Under ZeRO, a parameter also has an *owner* among the
 replicas, which alone has its gradient and its optimizer state. That layout is used for loading, for moving to a new
@@ -74,7 +74,7 @@ class ParameterPlacement:
         self.parameters: dict[str, Tensor] = {}
         """The parameters of this pipeline rank. Under ZeRO-3, they have no data unless this replica owns them whole."""
         self.local: dict[str, Tensor] = {}
-        """What has each parameter's pending `.grad`: this replica's shard if it is divided, or else the parameter."""
+        """By a parameter's name, the tensor that has its `.grad`: this replica's shard, or else the parameter."""
         self.updated: dict[str, Tensor] = {}
         """Those of the `local` tensors that this worker's optimizer updates."""
         self.ties: dict[tuple[int, ...], list[str]] = {}
@@ -105,7 +105,7 @@ class ParameterPlacement:
                 self.ties.setdefault(holders[name], []).append(name)
         self._set_local({}, {})
         for name in holders.keys() - self.held:
-            self._release(name)
+            self.release(name)
 
     def by_replicas(self, names: Iterable[str]) -> dict[Group, list[str]]:
         """Sort tensors by the group of replicas that have the same one: all, or those that have the same experts."""
@@ -139,9 +139,9 @@ class ParameterPlacement:
         return self.shard == "parameters" and name in self.owners
 
     def owned(self) -> dict[str, Tensor]:
-        """Return the tensors and shards that this worker answers for. Over ranks and replicas, each element is in one.
+        """Return the tensors and shards that this worker contributes to a checkpoint or a state dict.
 
-        All tensor-parallel ranks get the same names.
+        Over the pipeline ranks and the replicas, each element occurs once. All tensor-parallel ranks get the same names.
         """
         self.refresh_shards()
         pp_rank, dp_rank = self._context.pp_rank, self._context.dp_rank
@@ -248,7 +248,7 @@ class ParameterPlacement:
             del whole
             parameter.grad = None
             if is_sharded:
-                self._release(name)
+                self.release(name)
             else:
                 data = division.view(parameter.data, context.dp_rank).contiguous()
             divisions[name], shards[name] = division, nn.Parameter(data, parameter.requires_grad)
@@ -292,6 +292,7 @@ class ParameterPlacement:
         return torch.empty_permuted(shape, order, dtype=dtype, device=self._context.device)
 
     def _set_local(self, divisions: dict[str, Division], shards: dict[str, Tensor]) -> None:
+        """Record how the parameters are divided, and with that what this worker holds whole and what it updates."""
         pp_rank = self._context.pp_rank
         self.divisions, self.local = divisions, self.parameters | shards
         self.held = [
@@ -331,26 +332,6 @@ class ParameterPlacement:
         else:
             tensor.data.copy_(data)
 
-    def move(self, plan: Plan, state: MutableMapping[Tensor, Any]) -> None:
-        """Move each tensor to its place under the plan, with its gradient and its entry in the optimizer's `state`.
-
-        All workers must call this, and no parameter may be divided. Tensors move between pipeline ranks first, and
-        then, under ZeRO, between replicas.
-        """
-        holders, owners = self.holders_under(plan), self.owners_under(plan)
-        self.offloaded.enabled = plan.offloads_frozen
-        old_replicas = {name: self._replicas_storing(name, self.owners) for name in holders}
-        old_holders = {name: self.holders[name] for name in self.holders if self._context.dp_rank in old_replicas[name]}
-        self._move_within(self._context.pp_group, old_holders, holders, state)
-        if self.shard:
-            # A tensor without an owner is left out, since each replica would count it as its own in choosing the order.
-            before = {name: old_replicas[name] for name in owners if self._context.pp_rank in holders[name]}
-            after = {name: self._replicas_storing(name, owners) for name in before}
-            self._move_within(self._context.dp_group, before, after, state)
-        self.assign(holders, owners)
-        self.settle_offloaded()
-        self._context.connect_ties(self.ties)
-
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
         """Make any use of another rank's tensor, or of one in host memory, raise as it does for an emptied tensor.
@@ -368,68 +349,12 @@ class ParameterPlacement:
             for name in stale:
                 absent.unguard(self.tensors[name])
 
-    def _replicas_storing(self, name: str, owners: dict[str, int]) -> tuple[int, ...]:
-        """Return the data-parallel ranks that store this tensor, owner first.
-
-        For a buffer, or without ZeRO, each replica looks after a copy of its own, so only this one is returned.
-        """
-        if name not in owners:
-            return (self._context.dp_rank,)
-        dp_ranks = () if self.shard == "parameters" else range(self._context.dp_size)
-        return owners[name], *(dp_rank for dp_rank in dp_ranks if dp_rank != owners[name])
-
-    def _move_within(self, group: Group, before: Holders, after: Holders, state: MutableMapping[Tensor, Any]) -> None:
-        """Move tensors between a group's members. The gradient and the optimizer's state go to the new first member."""
-        for name in self._move_order(group.ranks, before, after):
-            tensor = self.tensors[name]
-            source, first = before[name][0], after[name][0]
-            targets = [rank for rank in after[name] if rank not in before[name] or (rank == first and first != source)]
-            for target in targets:
-                if group.rank == source:
-                    grad = tensor.grad if target == first or self.in_place else None
-                    entry = state.get(tensor) if target == first else None
-                    group.send_object(target, [tensor.data, tensor.requires_grad, grad, entry])
-                elif group.rank == target:
-                    data, requires_grad, grad, entry = group.recv_object(source)
-                    tensor.requires_grad = requires_grad
-                    self.store(name, data)
-                    if grad is not None:  # a frozen weight with a gradient is not offloaded
-                        tensor.data = tensor.data.to(grad.device)
-                    tensor.grad = grad
-                    if entry is not None:
-                        state[tensor] = entry
-            if group.rank != first:
-                state.pop(tensor, None)
-                if not (self.in_place and group is self._context.pp_group):
-                    tensor.grad = None
-            if group.rank not in after[name]:
-                self._release(name)
-                heap.return_memory()
-
-    def _release(self, name: str) -> None:
+    def release(self, name: str) -> None:
+        """Free a tensor that this worker no longer stores. Of the caller's own tensor, only the gradient is freed."""
         if not self.in_place:
             absent.empty(self.tensors[name], name, self._context.device)
         elif not self.one_model:
             self.tensors[name].grad = None
-
-    def _move_order(self, group_size: int, before: Holders, after: Holders) -> Iterator[str]:
-        """Yield the names of the tensors that move, always one for the member that stores the least at the moment.
-
-        That way, no member holds all its old and all its new tensors at once.
-        """
-        sizes = {name: self.tensors[name].numel() if name in self.tensors.parameters else 0 for name in before}
-        loads = [0] * group_size
-        queues: dict[int, list[str]] = {}
-        for name in before:
-            for member in before[name]:
-                loads[member] += sizes[name]
-            if before[name] != after[name]:
-                queues.setdefault(after[name][0], []).append(name)
-        while waiting := [member for member in queues if queues[member]]:
-            name = queues[min(waiting, key=loads.__getitem__)].pop()
-            yield name
-            for member in range(group_size):
-                loads[member] += sizes[name] * ((member in after[name]) - (member in before[name]))
 
 
 def _memory_order(data: Tensor) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from stagewise.model.state import gradients
 from stagewise.model.state.view import RankModules
 from stagewise.options import Options
 from stagewise.options.loss_scale import LossScale
-from stagewise.parallel import ties
+from stagewise.parallel import moving, ties
 from stagewise.parallel.gradients import GradientReducer
 from stagewise.plan.plan import Plan
 from stagewise.runtime.compiling import Compiler
@@ -66,7 +66,7 @@ class RankState:
         if plan.grid != self.options.grid():
             plan = dataclasses.replace(plan, grid=self.options.grid())
         with self.undivided(), self.following.external_changes():
-            self.model.param_placement.move(plan, self._optimizer_state())
+            moving.move(self.model.param_placement, self.context, plan, self._optimizer_state())
             self._narrow()
             self._place_optimizer(plan)
         state_checks = functools.partial(StateChecks, self.model, replica_buffers=self._replica_buffers)
