@@ -34,7 +34,7 @@ class ReplicaExchange:
         self._in_forward = True
 
     def all_gather_for(self, stage: int, microbatch: int) -> Callable[[Any], list[Any]]:
-        """Return the all-gather for one forward. That of a recomputation returns what the first forward has got."""
+        """Return the all-gather for one forward. In a recomputation, it returns the first forward's values again."""
         if not self._in_forward:
             earlier = iter(self._received.pop((stage, microbatch)))
             return lambda _: next(earlier)

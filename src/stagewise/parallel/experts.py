@@ -192,7 +192,7 @@ class ExpertExchange:
         return requests, answers.get(request)
 
     def _serve_forward(self, request: _Forward, posts: list[_Post], rows: Tensor | None) -> tuple[Tensor, int]:
-        """Apply this replica's experts to all replicas' tokens. Return the results for `rows`, and a ticket's number."""
+        """Apply this replica's experts to all replicas' tokens. Return the results for `rows`, and the ticket."""
         layer, rank, size = self._layers[request.layer], self._group.rank, self._group.ranks
         holders = {member for member, post in enumerate(posts) if post.request == request}
         none = [0] * layer.num_experts
@@ -214,7 +214,7 @@ class ExpertExchange:
         del tokens
         ticket = next(self._tickets)
         has_graph = request.with_graph
-        if has_graph and not request.tokens_require_grad:  # a reentrant checkpoint then makes none, even of weights
+        if has_graph and not request.tokens_require_grad:  # a reentrant checkpoint then ignores the weights too
             with self._context.collective_in_action():
                 has_graph = any(self._group.all_gather_object(_TOPIC, edge is not None))
         if has_graph:

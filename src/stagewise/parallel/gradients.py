@@ -201,7 +201,7 @@ class GradientReducer:
         return gradient.detach().to(parameter.dtype).resolve_conj()
 
     def _take_sum(self, name: str) -> Tensor:
-        """Hand over this replica's part of a sum, or zeros if the rank has had none of a spread stage's microbatches."""
+        """Hand over this replica's part of a sum, or zeros if the rank has run no microbatch of a spread stage."""
         part = self._placement.local[name]
         return self._sums.pop(name).to(part.dtype) if name in self._sums else torch.zeros_like(part)
 

@@ -141,7 +141,7 @@ class ParameterPlacement:
     def owned(self) -> dict[str, Tensor]:
         """Return the tensors and shards that this worker contributes to a checkpoint or a state dict.
 
-        Over the pipeline ranks and the replicas, each element occurs once. All tensor-parallel ranks get the same names.
+        Over pipeline ranks and replicas, each element occurs once. All tensor-parallel ranks get the same names.
         """
         self.refresh_shards()
         pp_rank, dp_rank = self._context.pp_rank, self._context.dp_rank

@@ -74,7 +74,10 @@ class SlicedLayers:
             "sliced_dropout": self._dropout,
         }
         self._colwise_inputs: dict[int, tuple[Tensor, tuple[Any, ...], Tensor]] = {}
-        """By id, the colwise layers' inputs since the last rowwise one, each with its state and as the layer got it."""
+        """The colwise layers' inputs since the last rowwise layer, by id.
+
+        An entry has the input, the state under which the entry holds, and the tensor that the layer got in its place.
+        """
         self._logits_unit: str | None = None
         self._logits: list[SlicedSource] = []
         self.summed: set[int] = set()

@@ -87,7 +87,7 @@ def align_masters(placement: ParameterPlacement, context: ParallelContext, maste
 def _copies(
     placement: ParameterPlacement, context: ParallelContext, names: Collection[str]
 ) -> Iterator[tuple[Group, Collectives, list[str]]]:
-    """Yield each group of replicas or tensor-parallel ranks, with those of the tensors that all its members keep alike."""
+    """Yield each group of replicas or tensor-parallel ranks, with the tensors that its members keep alike."""
     for group, alike in placement.by_replicas(name for name in names if name not in placement.owners).items():
         if group.ranks > 1:
             yield group, replicas.collectives_of(context, group), alike

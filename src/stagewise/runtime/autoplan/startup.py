@@ -51,8 +51,8 @@ def start(front: FrontEnd, options: Options, context: ParallelContext) -> RankSt
 
     shapes = {name: f"{list(tensor.shape)} {tensor.dtype}" for name, tensor in Tensors(front.root).items()}
     summary = options.summary() | {"units": ", ".join(front.layers())} | shapes
-    own = summary, options.seed, context.device.type != "cpu"
-    summaries, seeds, on_gpu = zip(*context.all_gather("start-up", lambda: own), strict=True)
+    description = summary, options.seed, context.device.type != "cpu"
+    summaries, seeds, on_gpu = zip(*context.all_gather("start-up", lambda: description), strict=True)
     context.check_same("the options or the model", list(summaries), "Give each the same.")
     options = dataclasses.replace(options, seed=seeds[0])
     context.connect()

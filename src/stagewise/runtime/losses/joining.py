@@ -228,12 +228,10 @@ class WholeRun(Tracer):
             args, kwargs = map_tensors(zeros_if_unavailable, (args, kwargs))
             return function(*args, **kwargs)
 
-        with private.no_modes():
-            tracker = randomness.RngTracker(self.scope.rng_key._replace(seeds_python_rng=False))
+        rng_state = randomness.torch_state(device)
         result = super().apply(site, with_zeros, *args, **kwargs)
-        with private.no_modes():
-            if any(tracker.changes(with_python_rng=False)):
-                self._draws.add(site)
+        if randomness.torch_state(device) != rng_state:
+            self._draws.add(site)
         return result
 
     def node_of(self, tensor: Tensor, key: Hashable) -> Node:

@@ -26,7 +26,7 @@ def relative_size(weights: Sequence[Tensor], precision: str | None) -> float:
 
 
 class Average:
-    """Both dicts have the same keys as an optimizer's state: the parameters, or under ZeRO their shards."""
+    """A worker's averages. They are keyed like an optimizer's state: by the parameters, or under ZeRO their shards."""
 
     def __init__(self, decay: float, parameters: dict[str, Tensor]) -> None:
         if sparse := [name for name, parameter in parameters.items() if parameter.layout != torch.strided]:

@@ -44,13 +44,13 @@ class Groups:
         added = list(enumerate(self.optimizer.param_groups))[len(self._all_params) :]
         return GroupEdits(moved, {at: group | {"params": None} for at, group in added})
 
-    def merge(self, own: GroupEdits, everyones: list[GroupEdits]) -> None:
+    def merge(self, local: GroupEdits, everyones: list[GroupEdits]) -> None:
         """Make all workers' edits part of the whole model's groups, so that they follow a parameter that moves."""
         groups, count = self.optimizer.param_groups, len(self._all_params)
         # Workers that have added a group with the same settings at the same position mean one group.
         added = {(at, _text_of(settings)): settings for edits in everyones for at, settings in edits.new_groups.items()}
-        own_added = {(at, _text_of(settings)): groups[at] for at, settings in own.new_groups.items()}
-        groups[count:] = [own_added.get(key) or settings | {"params": []} for key, settings in added.items()]
+        local_groups = {(at, _text_of(settings)): groups[at] for at, settings in local.new_groups.items()}
+        groups[count:] = [local_groups.get(key) or settings | {"params": []} for key, settings in added.items()]
         self._all_params += [[] for _ in added]
         destinations: dict[Tensor, int | None] = {}
         for edits in everyones:

@@ -30,7 +30,7 @@ def stepped_dtype(weight: Tensor, precision: str | None) -> torch.dtype:
 
 
 def take_writes(master: Tensor, weight: Tensor) -> None:
-    """Give a master the weight's value wherever it does not round to that. This never waits for the device."""
+    """Copy into a master the elements of its weight that it no longer rounds to. This never waits for the device."""
     pairs: Iterable[tuple[Tensor, Tensor]] = [(master, weight)]
     if (count := math.ceil(weight.numel() / MASTER_CHUNK)) > 1:
         dim = weight.shape.index(max(weight.shape))
@@ -63,7 +63,7 @@ class Masters:
         self.device = device
         """The device on which the optimizers work, and which has their state and the masters."""
         self.values: dict[Tensor, Tensor] = {}
-        """It has the same keys as an optimizer's state: the parameters, or under ZeRO their shards."""
+        """The masters, keyed like an optimizer's state: by the parameters, or under ZeRO their shards."""
         if precision:
             for optimizer in optimizers:
                 _load_without_rounding(optimizer)

@@ -198,6 +198,7 @@ class Optimization:
         return weights
 
     def _move_stores(self) -> None:
+        """Bring the optimizers' state, the masters and the average to the device on which the optimizers work."""
         device, updated = self.masters.device, set(self._updated.values())
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
@@ -231,6 +232,7 @@ class Optimization:
 
 
 def _is_stock(optimizer: Optimizer) -> bool:
+    """Return whether this is an optimizer of torch's, with its class's own `step` and no hooks."""
     is_torchs = type(optimizer).__module__.startswith("torch.optim.")
     return is_torchs and "step" not in vars(optimizer) and not private.has_step_hooks(optimizer)
 

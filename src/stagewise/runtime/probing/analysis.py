@@ -140,8 +140,8 @@ class Analysis:
         """Return the operations that the roots are computed from, and give their results roles."""
         for root in roots:
             self._role(root)
-        nodes = [node for node in ancestors(roots, self._is_leaf) if node.origin and not self._is_leaf(node)]
-        operations = list({node.origin: None for node in nodes if node.origin})
+        nodes = ancestors(roots, self._is_leaf)
+        operations = list(dict.fromkeys(node.origin for node in nodes if node.origin and not self._is_leaf(node)))
         for operation in operations:
             self._role(operation.results[0])
         return operations

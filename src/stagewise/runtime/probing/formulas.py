@@ -3,7 +3,6 @@
 Lists of values here have an entry for each trace: rows A, rows B, and both together at index 2.
 """
 
-import logging
 import math
 import operator
 from collections.abc import Iterator, Sequence
@@ -15,12 +14,11 @@ from stagewise.batch.arguments import Batch
 from stagewise.runtime.losses.counts import Argument, Formula, Size, Step, predict
 from stagewise.runtime.losses.sums import Key, Sums
 from stagewise.runtime.probing.comparison import Comparison
+from stagewise.runtime.surveying.failures import MayFail
 from stagewise.runtime.tracing import means
 from stagewise.runtime.tracing.trace import Blank, Node, Operation, ancestors, plain_values
 from stagewise.values.message import pack
 from stagewise.values.nested import children, rebuilt
-
-logger = logging.getLogger(__name__)
 
 _SELECTIONS = ("__getitem__", "masked_select", "index")
 _RESHAPINGS = ("reshape", "flatten", "contiguous", "view")
@@ -35,15 +33,13 @@ def formulas_for(recipe: Sums, comparison: Comparison, batches: list[Batch]) -> 
     builder = _FormulaBuilder(recipe, comparison)
     formulas = {}
     for key in recipe.needed():
-        try:
+        # `pack` raises a TypeError for a function that cannot be pickled.
+        with MayFail(f"No formula gives the total of {key[0].line} from the batch", (_NoFormula, TypeError)):
             formula, expected = builder.formula_for(key)
             pack(formula)
-        except (_NoFormula, TypeError) as error:  # `pack` raises TypeError for a function that cannot be pickled
-            logger.debug("No formula gives the total of %s from the batch: %r", key[0].line, error)
-            continue
-        predicted = predict({key: formula}, batches)
-        if predicted and all(_equal(counts[key], value) for counts, value in zip(predicted, expected, strict=False)):
-            formulas[key] = formula
+            predicted = predict({key: formula}, batches)
+            if predicted and all(map(_equal, [counts[key] for counts in predicted], expected)):
+                formulas[key] = formula
     return formulas
 
 

@@ -134,7 +134,7 @@ def _reproduces_loss(forwards: Forwards, experiment: Experiment, reference: _Ref
     def is_close(got: Any, expected: Any) -> bool:
         if not (isinstance(got, Tensor) and isinstance(expected, Tensor)):
             return pack([got]).structure == pack([expected]).structure
-        return got.shape == expected.shape and experiment.comparison.tolerance.close(got.detach(), expected)
+        return experiment.comparison.tolerance.close(got.detach(), expected)
 
     got = [leaf for _, leaf in leaves([whole.scope.losses, whole.scope.value])]
     expected = [leaf for _, leaf in leaves([[loss for _, loss in reference.losses], reference.scope.value])]

@@ -130,6 +130,7 @@ def host_update(options: Options, weights: Sequence[Tensor]) -> Update | None:
 def _measured_update(
     factory: OptimizerFactory, weights: Sequence[Tensor], frugal: bool, precision: str | None, device: torch.device
 ) -> Update:
+    """Time a step of many tiny matrices and of one large one, which gives the cost for each tensor and each byte."""
     side = math.isqrt(min(sum(map(Tensor.numel, weights)) // (64 if frugal else 2), 2 * _SAMPLE) + 64) + 1
     size = side * side * stepped_dtype(max(weights, key=Tensor.numel), precision).itemsize
     overhead, _, _ = _try_optimizer(factory, weights, precision, device, side=2, count=8)
@@ -180,18 +181,16 @@ def _try_optimizer(
     for parameter in parameters:
         parameter.grad = torch.ones_like(parameter)
     given = with_other_ndims(parameters, weights)
-
-    def step() -> list[object]:
-        return [optimizer.step() for optimizer in optimizers]
-
     with Meter() as meter:
         optimizers = optimizers_for(factory, given)
-        step()
+        for optimizer in optimizers:
+            optimizer.step()
     rounded = {parameter: parameter.data.to(like.dtype) for parameter in parameters if dtype != like.dtype}
 
     def whole_update() -> None:
         gradients.squared_norm(parameters)
-        step()
+        for optimizer in optimizers:
+            optimizer.step()
         for master, weight in rounded.items():
             take_writes(master.data, weight.copy_(master.data))
 

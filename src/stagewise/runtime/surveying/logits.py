@@ -16,11 +16,11 @@ from stagewise.model.scope import LOSS_FN, Scope
 from stagewise.runtime.autograd.output_layer import OutputLayer
 
 _INPUTS_BESIDE = 4
-"""The model's forward still holds the layer's input, its copy, the selected rows, and often the embeddings."""
+"""How many tensors like the layer's input a chunked loss finds alive: it, a copy, the selected rows and embeddings."""
 
 
 class LateCall(nn.Module):
-    """The late work of a layer as a module, so that a rehearsal finds the layer and splits its backward."""
+    """Wraps a computation that the layer has put off in a module, so that a rehearsal can split its backward."""
 
     def __init__(self, layer: nn.Linear, function: TensorFn) -> None:
         super().__init__()
@@ -46,7 +46,7 @@ class Use(NamedTuple):
 
 
 class _RehearsedLayer(OutputLayer):
-    """Takes charge of one call in a rehearsal, which goes on whatever happens."""
+    """The output layer in a rehearsal, which keeps no record of its lazy logits and never has to start again."""
 
     def add(self, source: LogitsSource) -> None:
         pass
@@ -56,7 +56,7 @@ class _RehearsedLayer(OutputLayer):
 
 
 class SurveyedLayer(OutputLayer):
-    """The output layer in a survey, which cannot start again, and so only notes that a step will give up.
+    """The output layer in a survey. Where a step would start again with whole logits, a survey only notes that.
 
     `around(run, is_chunked)` makes each of the layer's computations in the survey's real pass.
     """

@@ -102,16 +102,10 @@ def quickest(device: torch.device, work: Callable[[], object], repeats: int = 3)
 
 def empty_backward(device: torch.device) -> float:
     """Return the seconds of a backward that has nothing to do. A stage pays them once, and not for each unit."""
-    leaf = torch.ones(1, device=device, requires_grad=True)
-
-    def once() -> float:
-        roots, gradients = _roots(leaf.clone())
-        start = clock(device)
-        private.backward(roots, gradients)
-        return clock(device) - start
-
+    leaf, repeats = torch.ones(1, device=device, requires_grad=True), 9
     with torch.enable_grad():
-        return min(once() for _ in range(9))
+        graphs = iter([_roots(leaf.clone()) for _ in range(repeats)])
+        return quickest(device, lambda: private.backward(*next(graphs)), repeats)
 
 
 def time_actions(

@@ -50,8 +50,8 @@ def run_on_rank_zero(model: LocalModel, topic: str, function: Callable[[Borrow],
     def borrow(name: str) -> Tensor:
         if lenders(name) != [0] or placement.is_zero3_sharded(name):
             world.broadcast_object(topic, name)
-        own = local_part(name)
-        parts = [world.recv_object(lender) if lender else own.clone() for lender in lenders(name)]
+        part = local_part(name)
+        parts = [world.recv_object(lender) if lender else part.clone() for lender in lenders(name)]
         whole = torch.cat(parts, cuts[name]) if name in cuts else parts[0]
         return whole.to(context.device) if placement.offloaded.enabled else whole
 

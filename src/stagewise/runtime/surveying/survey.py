@@ -55,11 +55,17 @@ _NO_ARGUMENTS = Call((), {})
 
 
 def _nothing() -> None:
-    """Stands for a call whose cost is found in another way."""
+    """Do nothing. This stands in for a call that needs no rehearsal, or for one that has already been made."""
 
 
 class _Box(list[Tensor]):
     """Holds a tensor that autograd has saved. It is emptied when the unit is done."""
+
+
+def _empty(boxes: list[_Box]) -> None:
+    """Free the saved tensors, although the autograd graph still has their boxes."""
+    while boxes:
+        boxes.pop().clear()
 
 
 class Survey(Scope):
@@ -212,7 +218,8 @@ class Survey(Scope):
         self._charge_and_run(_nothing, _NO_ARGUMENTS, run)
         if self._output_layer.needs_whole():
             self._make_logits_whole()
-            self._charge(layer, call)
+            if self._costs:
+                self._charge_and_run(layer, call, _nothing)
 
     def _charge_and_run(self, layer: Callable[..., Any], call: Call, run: Callable[[], Any]) -> Any:
         """Add the cost of `layer` to the latest unit, and then make the real call with `run`."""
@@ -230,11 +237,6 @@ class Survey(Scope):
         self._outer_code_start = clock(self.rng_key.device)
         return result
 
-    def _charge(self, layer: Callable[..., Any], call: Call) -> None:
-        """Add the cost of a call that has been made already."""
-        if self._costs:
-            self._charge_and_run(layer, call, _nothing)
-
     def _charge_outer(self) -> None:
         if self._costs and self.front.has_outer_code:
             self._costs.charge_outer(len(self._units) - 1, clock(self.rng_key.device) - self._outer_code_start)
@@ -245,19 +247,18 @@ class Survey(Scope):
         if layer and (layer.needs_whole() or layer.is_held()):
             self._make_logits_whole()
         self._charge_outer()
-        for use in layer.take_uses() if layer else ():
-            self._charge(use.call, Call((use.input,), {}))
-            if self._costs:
-                scratch = self._costs.footprints.by_unit[position].scratch + use.bytes_beside()
-                self._costs.footprints.add(position, Footprint(scratch=scratch, result=use.result_bytes))
+        uses = layer.take_uses() if layer else []
         if self._costs:
+            footprints = self._costs.footprints
+            for use in uses:
+                self._charge_and_run(use.call, Call((use.input,), {}), _nothing)
+                scratch = footprints.by_unit[position].scratch + use.bytes_beside()
+                footprints.add(position, Footprint(scratch=scratch, result=use.result_bytes))
             weights = [self.weights.tensors[name] for name in self.weights.borrowed]
-            for boxes, outer in (self._saved, True), (self._saved_by_chunks, False):
-                self._costs.footprints.add_saved(position, [t for box in boxes for t in box], weights, outer)
-        self._saved += self._saved_by_chunks
-        self._saved_by_chunks.clear()
-        while self._saved:
-            self._saved.pop().clear()
+            footprints.add_saved(position, tensors_in(self._saved), weights)
+            footprints.add_saved(position, tensors_in(self._saved_by_chunks), weights, outer=False)
+        _empty(self._saved)
+        _empty(self._saved_by_chunks)
         used = self.weights.release()
         self._units[-1] = dataclasses.replace(self._units[-1], tensors=self.weights.tensors.sizes(used))
 
@@ -292,8 +293,7 @@ class Survey(Scope):
 
     def _make_logits_whole(self) -> None:
         """Go on as a step does that has whole logits, and so has saved nothing for a chunked loss."""
-        while self._saved_by_chunks:
-            self._saved_by_chunks.pop().clear()
+        _empty(self._saved_by_chunks)
         if self._output_layer:
             self._output_layer.make_whole()
 

@@ -15,7 +15,11 @@ from stagewise import private
 from stagewise.runtime.tracing.means import arguments_of
 
 _LEFT_RANDOM = ("randperm", "_cudnn_init_dropout_state")
-"""A permutation cannot be constant, and one of the rows really does mix them. torch keeps cuDNN's state for later."""
+"""The operators that stay random.
+
+A permutation cannot be constant, and if it permutes the rows, it really does mix them. torch would keep a constant
+dropout state of cuDNN's for the real steps.
+"""
 
 
 class NoRandomness(private.DispatchMode):

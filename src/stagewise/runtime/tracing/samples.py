@@ -43,9 +43,7 @@ class Sample:
 
     def __init__(self, tensor: Tensor) -> None:
         with private.no_dispatch_modes():  # samples are taken within a forward, whose modes must not see them
-            tensor = tensor.detach()
-            if tensor.layout != torch.strided:
-                tensor = tensor.to_dense()
+            tensor = tensor.detach().to_dense()
             self.shape, self.dtype = tuple(tensor.shape), tensor.dtype
             self.whole = tensor.to("cpu", copy=True) if tensor.numel() <= SMALL else None
             self._lines = [] if self.whole is not None else [_lines(tensor, dim).cpu() for dim in range(tensor.ndim)]
@@ -83,8 +81,6 @@ class Tolerance(NamedTuple):
         """Return whether the tensors agree within this tolerance. NaNs count as equal."""
         if a.shape != b.shape:
             return False
-        if not a.numel():
-            return True
         differs = (a != b) & ~(a.isnan() & b.isnan())
         if a.is_floating_point() or a.is_complex():
             wide = torch.promote_types(a.dtype, torch.float32)
