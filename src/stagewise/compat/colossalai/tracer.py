@@ -177,7 +177,8 @@ class ColoTracer(fx.Tracer):
 _GUARD = Guard(
     ColoTracer,
     unused={
-        "proxy_cls trace_activation_checkpoint _TORCH_METHODS_TO_PATCH _configure_tracer_type _module_getattr": (
+        """proxy_cls trace_activation_checkpoint _TORCH_METHODS_TO_PATCH _configure_tracer_type _meta_data_computing
+        _module_getattr""": (
             "Override the methods of fx.Tracer, or use stagewise.Pipeline(model), which does not trace."
         )
     },

@@ -1,6 +1,6 @@
 """The names in the originals' classes that the adapters do not follow, in the form that `Guard` takes.
 
-They are those of PyTorch 2.13 and of PiPPy. The tests compare them with PyTorch's classes.
+They are those of PyTorch 2.13 and of PiPPy. The tests compare them with those classes.
 """
 
 OWN_ORDER = "Give your own order of actions as stagewise.Pipeline(model, schedule=stagewise.Schedule(orders))."
@@ -25,9 +25,10 @@ STAGE_UNUSED = {
     get_local_bwd_output output_chunks set_local_bwd_input set_local_fwd_input _check_chunk_id _get_recv_ops
     _map_tensor_from_recv_info _retrieve_recv_activations _retrieve_recv_grads""": _RUNTIME,
     """act_send_info args_recv_info find_dst_rank get_stage_index_of_submod grad_recv_info grad_send_info is_first
-    is_last stage_index_to_group_rank _create_act_recv_info _create_act_send_info _create_grad_recv_info
-    _create_grad_send_info _get_grad_send_meta _get_init_p2p_neighbors_ops _get_output_node _is_same_rank
-    _resolve_peer_global_rank _setup_backward_recv_info _setup_forward_recv_info _setup_forward_send_info""": (
+    is_last stage_index_to_group_rank _create_act_recv_buffers _create_act_recv_info _create_act_send_info
+    _create_grad_recv_info _create_grad_send_info _get_grad_send_meta _get_init_p2p_neighbors_ops _get_output_node
+    _is_same_rank _resolve_peer_global_rank _setup_backward_recv_info _setup_forward_recv_info
+    _setup_forward_send_info""": (
         "Route values between stages with a stagewise.Graph, and place them with a stagewise.Schedule."
     ),
     """_backward_metadata_inference _compute_input_grads _compute_outputs _forward_metadata_inference
