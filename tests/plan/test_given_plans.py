@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import OrderedDict
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from oracle import assert_matches, check, dense, mlp, pipeline, plain, rows
 from torch import nn
 
 import stagewise as sw
+from stagewise.plan.given import followed
 from stagewise.plan.planner.spreading import with_heaviest_spread
 from stagewise.plan.units import Cost
 from stagewise.runtime.autoplan import planning
@@ -100,6 +102,12 @@ def test_a_plan_is_followed_without_measuring(name, tmp_path, forbid_measuring):
             torch.testing.assert_close(pipe(x), whole(x))
             assert_matches(pipe, whole, F.mse_loss(whole(x), y), x, target=y)
             assert pipe.plan == plan and pipe.plan.predicted
+
+
+def test_a_followed_plan_keeps_all_that_was_measured():
+    plan = sw.Plan.load(Path(__file__).parents[1] / "data" / "plan_7.json")
+    unmeasured = [dataclasses.replace(unit, cost=None, carried=0, routed=0) for unit in plan.units]
+    assert followed(plan, unmeasured) == plan
 
 
 def test_lazy_layers_are_built_where_the_plan_wants_them(tmp_path, forbid_measuring):

@@ -232,6 +232,11 @@ def test_microbatches_weigh_the_bubble_against_what_each_costs():
     assert chosen(fixed=20, limit=50 * MIB) == 8
 
 
+def test_the_bytes_for_the_experts_grow_with_the_microbatch():
+    small, large = ([Unit("experts", routed=100 * rows)] for rows in (4, 16))
+    assert scaled((4, small), (16, large), 32)[0].routed == 3200
+
+
 def test_a_large_plan_is_reordered_for_the_best_count_only(monkeypatch):
     simulated, tuned = [], choose.tuned
     monkeypatch.setattr(choose, "_MAX_BUDGET", 3000)

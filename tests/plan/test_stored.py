@@ -115,6 +115,13 @@ def test_only_a_plan_that_expects_jitter_is_of_format_5():
     assert plan.to_json() == text
 
 
+@pytest.mark.parametrize(("field", "version"), [("carried", 6), ("routed", 7)])
+def test_a_unit_s_new_field_raises_the_version(field, version):
+    plan = fake_plan()
+    units = (dataclasses.replace(plan.units[0], **{field: 64}), *plan.units[1:])
+    assert json.loads(dataclasses.replace(plan, units=units).to_json())["version"] == version
+
+
 def test_a_plan_that_offloads_is_of_format_6():
     text = (DATA / "plan_6.json").read_text()
     plan = sw.Plan.from_json(text)

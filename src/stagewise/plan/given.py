@@ -45,7 +45,8 @@ def followed(plan: Plan, units: Sequence[Unit]) -> Plan:
     refuse_faults(_MISFIT, obstacles(plan, units) | {"parameters that the plan lacks": unplanned})
     pairs = zip(units, plan.units, strict=True)
     merged = (
-        dataclasses.replace(new, cost=old.cost, footprint=old.footprint, carried=old.carried) for new, old in pairs
+        dataclasses.replace(new, cost=old.cost, footprint=old.footprint, carried=old.carried, routed=old.routed)
+        for new, old in pairs
     )
     return dataclasses.replace(plan, units=tuple(merged))
 

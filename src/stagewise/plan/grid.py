@@ -4,14 +4,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-SINCE_VERSION_2 = {"version": 2}
-"""The metadata of a field that came with grids, in version 2 of the stored format. A default value is not written."""
-SINCE_VERSION_3 = {"version": 3}
-SINCE_VERSION_4 = {"version": 4}
-SINCE_VERSION_5 = {"version": 5}
-SINCE_VERSION_6 = {"version": 6}
-SINCE_VERSION_7 = {"version": 7}
-
 SHARDS = ("optimizer", "gradients", "parameters")
 """The values of `shard`, which correspond to ZeRO stages 1, 2 and 3."""
 PRECISIONS = ("bf16", "fp16")
@@ -35,10 +27,10 @@ class Grid:
     sliced: frozenset[str] = frozenset()
     """The names of the parameters that are divided among the tensor-parallel ranks."""
     precision: str | None = None
-    cuda_graphs: bool = field(default=False, metadata=SINCE_VERSION_3)
-    expert_parallel: int = field(default=1, metadata=SINCE_VERSION_7)
+    cuda_graphs: bool = field(default=False, metadata={"since_version": 3})
+    expert_parallel: int = field(default=1, metadata={"since_version": 7})
     """The number of replicas that divide one set of experts."""
-    experts: frozenset[str] = field(default=frozenset(), metadata=SINCE_VERSION_7)
+    experts: frozenset[str] = field(default=frozenset(), metadata={"since_version": 7})
     """The names of the parameters that those replicas divide."""
 
     @property

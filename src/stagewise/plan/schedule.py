@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 
 from stagewise.errors import ConfigError, listing, unknown
 from stagewise.plan.actions import KINDS, Action, Orders, chain, ranks_of
-from stagewise.plan.grid import SINCE_VERSION_2
 from stagewise.plan.named.lines import line, one_f_one_b
 from stagewise.plan.pictures import Pictured
 from stagewise.plan.pictures.contents import counted, stream_fact, title, unit_time_step
@@ -55,7 +54,7 @@ class Schedule(Stored, Pictured):
 
     _kind = "schedule"
     orders: list[list[Action]]
-    asynchronous: str = field(default="", metadata=SINCE_VERSION_2)
+    asynchronous: str = field(default="", metadata={"since_version": 2})
 
     def __init__(self, orders: Iterable[Iterable[tuple[str, int, int]]], asynchronous: str = "") -> None:
         self.asynchronous = asynchronous

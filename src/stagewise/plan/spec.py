@@ -10,10 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from stagewise.plan.actions import Action, Edge, Orders
-from stagewise.plan.costs.experts import per_ep_rank
 from stagewise.plan.costs.machine import Machine
-from stagewise.plan.costs.tensor_parallel import per_tp_rank
-from stagewise.plan.grid import SINCE_VERSION_2, SINCE_VERSION_4, SINCE_VERSION_6, Grid, owners
+from stagewise.plan.costs.per_worker import per_worker
+from stagewise.plan.grid import Grid, owners
 from stagewise.plan.named import NAMED
 from stagewise.plan.programs.collectives import WeightGroups
 from stagewise.plan.programs.streams import ASYNCHRONOUS, Stream
@@ -35,10 +34,10 @@ class PlanSpec:
     machine: Machine | None = None
     reason: str = ""
     remarks: tuple[str, ...] = ()
-    grid: Grid = field(default=Grid(), metadata=SINCE_VERSION_2)
-    update_every: int | None = field(default=None, metadata=SINCE_VERSION_2)
-    reshard: int = field(default=16, metadata=SINCE_VERSION_4)
-    offload: str = field(default="never", metadata=SINCE_VERSION_6)
+    grid: Grid = field(default=Grid(), metadata={"since_version": 2})
+    update_every: int | None = field(default=None, metadata={"since_version": 2})
+    reshard: int = field(default=16, metadata={"since_version": 4})
+    offload: str = field(default="never", metadata={"since_version": 6})
 
     def __post_init__(self) -> None:
         if self.tuned is not None:  # Equal orders must compare equal, whether they came as lists or as tuples.
@@ -114,7 +113,7 @@ class PlanSpec:
     @functools.cached_property
     def tp_units(self) -> Sequence[Unit]:
         """The units with the sizes, costs and footprints that they have on one worker."""
-        return per_ep_rank(per_tp_rank(self.units, self.grid, self.machine), self.grid, self.machine)
+        return per_worker(self.units, self.grid, self.machine)
 
     @functools.cached_property
     def owners(self) -> dict[str, int]:

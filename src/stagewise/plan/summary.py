@@ -28,11 +28,10 @@ def plan_sheet(plan: PlanSpec, predicted: Step | None, measured: Step | None = N
     captioned = {"Measured": measured, ESTIMATED if assumed else "Predicted": predicted}
     steps = {caption: step for caption, step in captioned.items() if step}
     facts = list(_grid_facts(plan.grid, plan.ranks))
+    parts = counted(max(map(len, plan.parts)), "part")
     if plan.reshards:
-        parts = counted(max(map(len, plan.parts)), "part")
         facts.append(f"To save memory, a stage runs in up to {parts}, and each is resharded after its actions.")
     if plan.offloads_frozen:
-        parts = counted(max(map(len, plan.parts)), "part")
         facts.append(f"Frozen weights wait in host memory. A stage runs in up to {parts}, whose weights come ahead.")
     if plan.offloads_optimizer:
         facts.append("The optimizer's state and any master weights live and step in host memory.")

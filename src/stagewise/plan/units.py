@@ -8,8 +8,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from stagewise.plan.grid import SINCE_VERSION_6, SINCE_VERSION_7
-
 LARGE = 2**21
 """A weight gradient of at least this many bytes outgrows a core's private cache, so it is never left to autograd."""
 
@@ -88,9 +86,9 @@ class Unit:
     """Whether `sw.cut()` stands before the unit."""
     rank: int | None = None
     """The rank on which the user placed the unit, if any."""
-    carried: int = field(default=0, metadata=SINCE_VERSION_6)
+    carried: int = field(default=0, metadata={"since_version": 6})
     """The bytes besides its result that cross a cut after the unit, since the model's own forward still holds them."""
-    routed: int = field(default=0, metadata=SINCE_VERSION_7)
+    routed: int = field(default=0, metadata={"since_version": 7})
     """Under expert parallelism, the bytes of the tokens that a microbatch sends to the unit's experts."""
 
     @property

@@ -211,12 +211,24 @@ def test_schedules_and_plans_keep_their_rule_when_stored(name):
             assert_same(other.state_dict(), pipe.state_dict(), exact=True)
 
 
+class CountingChecker(Checker):
+    """Also notes the most copies of its weights that each rank has had at once."""
+
+    def __init__(self, ranks, edges):
+        super().__init__(ranks, edges)
+        self.most_copies = [0] * ranks
+
+    def _change(self, rank, instruction):
+        super()._change(rank, instruction)
+        self.most_copies[rank] = max(self.most_copies[rank], len(self._copies[rank]))
+
+
 @named
 def test_every_window_passes_the_checker_with_as_many_copies_as_the_plan_counts(name):
     for ranks, every, size in itertools.product(range(1, 6), range(1, 6), (1, 3)):
         if name != "pipedream_2bw" or every >= ranks - 1:
             edges = [*chain(ranks), *[(0, ranks - 1)] * (ranks > 2)]
-            stream, checker = Stream(name, ranks, every, origin=size % every), Checker(ranks, edges)
+            stream, checker = Stream(name, ranks, every, origin=size % every), CountingChecker(ranks, edges)
             cuts = list(range(stream.origin, 18, size))
             for start, stop in itertools.pairwise([*cuts, cuts[-1]]):
                 checker.play(stream.programs(stream.window(start, stop), edges))

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from stagewise.plan.grid import SINCE_VERSION_2, SINCE_VERSION_4, SINCE_VERSION_5, SINCE_VERSION_6, SINCE_VERSION_7
-
 _HOP_SECONDS = 3e-6  # assumed for each step round a collective's ring, besides the time of its bytes
 CPU_JITTER, GPU_JITTER = 0.1, 0.02
 """The values of `Machine.jitter` that planning assumes. They also cover the error in measuring a unit."""
@@ -51,20 +49,20 @@ class Machine:
     update: Update = Update()  # noqa: RUF009
     assumed: str = ""
     """The hardware that the figures were estimated for. It is empty if they were measured."""
-    replica_link: float = field(default=0.0, metadata=SINCE_VERSION_2)
+    replica_link: float = field(default=0.0, metadata={"since_version": 2})
     """The bytes a second between data-parallel replicas, or 0 to use `link`."""
-    slice_link: float = field(default=0.0, metadata=SINCE_VERSION_2)
+    slice_link: float = field(default=0.0, metadata={"since_version": 2})
     """The bytes a second between tensor-parallel ranks, or 0 to use `link`."""
-    whole_owners: bool = field(default=False, metadata=SINCE_VERSION_4)
+    whole_owners: bool = field(default=False, metadata={"since_version": 4})
     """Whether ZeRO gives each parameter whole to one replica, since the optimizer cannot update a part of one."""
-    jitter: float = field(default=0.0, metadata=SINCE_VERSION_5)
+    jitter: float = field(default=0.0, metadata={"since_version": 5})
     """The standard deviation of an action's time, as a fraction of that time."""
-    host_update: Update | None = field(default=None, metadata=SINCE_VERSION_6)
+    host_update: Update | None = field(default=None, metadata={"since_version": 6})
     """The optimizer's step on the CPU of a GPU's host, or None if it is not known to work there."""
-    host_limits: tuple[int, ...] = field(default=(), metadata=SINCE_VERSION_6)
+    host_limits: tuple[int, ...] = field(default=(), metadata={"since_version": 6})
     """The bytes of host memory that each rank's workers may each offload to. It is empty if that is unknown."""
-    expert_link: float = field(default=0.0, metadata=SINCE_VERSION_7)
-    """The bytes per second of a worker's all-to-all with the experts. 0 means those between the replicas."""
+    expert_link: float = field(default=0.0, metadata={"since_version": 7})
+    """The bytes a second in the all-to-all that takes tokens to the experts, or 0 to use `replica_link`."""
 
     def collective_seconds(self, calls: int, hops: int) -> float:
         """Return the time that collectives take regardless of their size, given their steps round the ring."""

@@ -31,6 +31,7 @@ def scaled(small: tuple[int, Sequence[Unit]], large: tuple[int, Sequence[Unit]],
         cost = Cost(*map(extrapolate, unit.cost or Cost(), larger.cost or Cost()))
         footprint = Footprint(*map(round, map(extrapolate, unit.footprint, larger.footprint)))
         carried = round(extrapolate(unit.carried, larger.carried))
-        return dataclasses.replace(unit, cost=cost, footprint=footprint, carried=carried)
+        routed = round(extrapolate(unit.routed, larger.routed))
+        return dataclasses.replace(unit, cost=cost, footprint=footprint, carried=carried, routed=routed)
 
     return [scale(unit) for unit in small_units]

@@ -23,11 +23,11 @@ _PINNED = 1.5  # what offloaded activations take for each of their bytes, since 
 _SLOT_OVERHEAD = 2**26  # bytes for cuBLAS's workspace, and for rounding, in each memory pool of CUDA graphs
 
 
-def _lumps(unit: Unit, microbatches: int) -> float:
+def _weight_gradient_deviation(unit: Unit, microbatches: int) -> float:
     """Return the standard deviation of a unit's W, if its weight gradients wait to be joined into one product.
 
-    Of n such actions, one then does the work of all. That counts half, since the lumps come regularly, and not at all
-    if the only one comes at the end of the step.
+    Every nth W then does the work of n, and the others do none. Only half of that deviation is counted, since the long
+    actions come at regular intervals. None is counted if the only long one is the step's last.
     """
     others = unit.footprint.waiting / max(unit.footprint.deferred, 1)  # This is n - 1.
     return unit.cost.W * math.sqrt(others) / 2 if unit.cost and others < microbatches - 1 else 0.0
@@ -97,7 +97,9 @@ class Forecast:
         kind, stage, _ = action
         if (kind, stage) not in self._variances:
             lumps = (
-                sum(_lumps(unit, self._plan.microbatches) for unit in self._stage_units[stage]) if "W" in kind else 0
+                sum(_weight_gradient_deviation(unit, self._plan.microbatches) for unit in self._stage_units[stage])
+                if "W" in kind
+                else 0
             )
             speed = self.machine.speeds[self._plan.placement[stage]]
             deviation = math.hypot(self.machine.jitter * self.seconds(action), lumps / speed)

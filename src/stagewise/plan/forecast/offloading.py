@@ -1,7 +1,6 @@
 """What it saves and costs to keep the optimizer or the frozen weights in host memory."""
 
 import functools
-from collections import Counter
 from collections.abc import Sequence
 
 from stagewise.plan.costs.activations import StageActivations
@@ -18,10 +17,10 @@ class OffloadCosts:
     """The figures for a plan's `offload`. On a machine without a `host_link`, such as a CPU, nothing is saved."""
 
     def __init__(self, plan: PlanSpec, machine: Machine, replicas: ReplicaCosts) -> None:
-        self._plan, self._machine, self._replicas = plan, machine, replicas
+        self._machine, self._replicas = machine, replicas
         self.moves_frozen = plan.offloads_frozen and machine.host_link > 0
         self.moves_optimizer = plan.offloads_optimizer and machine.host_link > 0 and any(machine.update)
-        self.update = machine.host_update or machine.update if self.moves_optimizer else machine.update
+        self.update = machine.host_update if self.moves_optimizer and machine.host_update else machine.update
         """The optimizer's step, on the processor that takes it."""
         self.host_bytes = functools.cache(self._host_bytes)
 
@@ -29,7 +28,7 @@ class OffloadCosts:
         """Return the bytes of frozen weights that are away even at the peak, when one part runs and another arrives."""
         if not self.moves_frozen:
             return 0
-        frozen = self._frozen(rank)
+        frozen = self._frozen(self._replicas.held[rank])
         return sum(frozen.values()) - self._replicas.in_two_parts(rank, list(frozen))
 
     def activations(self, units: Sequence[Unit], inputs: int) -> StageActivations:
@@ -56,7 +55,7 @@ class OffloadCosts:
         """Return the peak bytes that the optimizer and the frozen weights take in host memory."""
         size, replicas = 0, self._replicas
         if self.moves_frozen:
-            size += sum(map(_pinned_bytes, self._frozen(rank).values()))
+            size += sum(map(_pinned_bytes, self._frozen(replicas.held[rank]).values()))
         if self.moves_optimizer:  # For the step, the gradients come too, as do the weights that have no masters.
             weights = sum(replicas.updated_bytes(rank)) - replicas.master_bytes(rank)
             size += self.optimizer_bytes(rank) + replicas.updated_gradient_bytes(rank) + weights
@@ -73,22 +72,17 @@ class OffloadCosts:
 
     def update_copy_seconds(self, rank: int) -> float:
         """Return the time in which a step's gradients and weights go to the host, and the new weights come back."""
-        if not self.moves_optimizer:
-            return 0.0
         size = self._replicas.updated_gradient_bytes(rank) + 2 * self._replicas.version_bytes(rank)
         return size / (_PAGEABLE * self._machine.host_link)
 
-    def _frozen(self, rank: int) -> dict[str, int]:
+    def _frozen(self, names: Sequence[str]) -> dict[str, int]:
+        """Return the bytes of each frozen weight among these tensors."""
         sizes = self._replicas.sizes
-        return {name: sizes[name].bytes for name in self._replicas.held(rank) if sizes[name].is_frozen}
+        return {name: sizes[name].bytes for name in names if sizes[name].is_frozen}
 
     @functools.cached_property
-    def _group_bytes(self) -> Counter[Stages]:
-        sizes: Counter[Stages] = Counter()
-        for name, size in self._replicas.sizes.items():
-            if size.is_frozen:
-                sizes[self._plan.users[name]] += size.bytes
-        return sizes
+    def _group_bytes(self) -> dict[Stages, int]:
+        return {group: sum(self._frozen(names).values()) for group, names in self._replicas.groups.items()}
 
 
 def _pinned_bytes(size: int) -> int:

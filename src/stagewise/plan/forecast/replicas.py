@@ -40,25 +40,22 @@ class ReplicaCosts:
         self._plain = {name: size.bytes for name, size in self.sizes.items()}
         self._wide = self._plain | {name: 2 * size.bytes for name, size in self.sizes.items() if size.is_narrow}
         """Each tensor's bytes if trained 16-bit ones are in float32, as their gradients and their masters are."""
-        self._held: list[list[str]] = [[] for _ in machine.speeds]
+        self.held: list[list[str]] = [[] for _ in machine.speeds]
+        """The names of each rank's parameters and buffers."""
         for name in self.sizes:
             for rank in plan.holders[name]:
-                self._held[rank].append(name)
+                self.held[rank].append(name)
         self._updated = functools.cache(self._updated_by)
-        self._traffic: dict[tuple[Collective, int], Traffic] = {}
+        self.traffic = functools.cache(self._traffic_of)
 
     # Memory
-
-    def held(self, rank: int) -> list[str]:
-        """Return the names of the rank's parameters and buffers."""
-        return self._held[rank]
 
     def weight_bytes(self, rank: int) -> int:
         """Return the peak bytes of weights and buffers, with autocast's 16-bit copies of the trained weights.
 
         Under ZeRO-3 those copies are what is gathered. They count at full size, since some weights need that.
         """
-        held = self._held[rank]
+        held = self.held[rank]
         if self._shard == "parameters":
             parameters = self._replicated(self._parameters(held))
             buffers = self._bytes(held) - self._bytes(parameters)
@@ -73,7 +70,7 @@ class ReplicaCosts:
 
         Autograd widens a 16-bit gradient before it adds it to the sum, so the largest of those counts twice.
         """
-        trained, wide = self._trained(self._held[rank]), self._wide
+        trained, wide = self._trained(self.held[rank]), self._wide
         widened = max((wide[name] for name in self._narrow(trained)), default=0)
         if not self._plan.reshards:
             return self._bytes(trained, wide) + widened
@@ -87,7 +84,7 @@ class ReplicaCosts:
 
     def reduced_bytes(self, rank: int) -> int:
         """Return the bytes that come on top of the whole gradients as a step ends: shards, or 16-bit buckets."""
-        trained = self._trained(self._held[rank])
+        trained = self._trained(self.held[rank])
         if self._shard:
             return 0 if self._plan.reshards else sum(self._shards(self._replicated(trained), self._wide))
         shared = (
@@ -126,36 +123,31 @@ class ReplicaCosts:
 
     # Time
 
-    def traffic(self, collective: Collective, rank: int) -> Traffic:
-        """Return the traffic between the replicas that one instruction causes."""
-        if (collective, rank) not in self._traffic:
-            self._traffic[collective, rank] = self._traffic_of(collective, rank)
-        return self._traffic[collective, rank]
-
     def update_traffic(self, rank: int) -> Traffic:
         """Return the traffic of the all-gather that follows the update under ZeRO-1 and ZeRO-2."""
         if self._shard not in ("optimizer", "gradients"):
             return Traffic()
-        return self._ring({name: self.sizes[name].bytes for name in self._replicated(self._trained(self._held[rank]))})
+        return self._ring({name: self.sizes[name].bytes for name in self._replicated(self._trained(self.held[rank]))})
 
     def all_reduce_traffic(self, rank: int) -> Traffic:
         """Return the traffic of an asynchronous schedule's update, which reduces all of the rank's gradients."""
-        return self._reduction(self._held[rank])
+        return self._reduction(self.held[rank])
 
     def seconds(self, traffic: Traffic) -> float:
         link = self._machine.replica_link or self._machine.link
         return self._machine.collective_seconds(traffic.calls, traffic.hops) + traffic.bytes / link
 
     def _traffic_of(self, collective: Collective, rank: int) -> Traffic:
+        """Return the traffic between the replicas that one instruction causes."""
         if isinstance(collective, Gather) and self._shard == "parameters":
-            sizes = {name: self.sizes[name] for name in self._replicated(self._groups[collective.stages])}
+            sizes = {name: self.sizes[name] for name in self._replicated(self.groups[collective.stages])}
             if self._grid.precision:
                 return self._ring({name: min(size.bytes, 2 * size.parameters) for name, size in sizes.items()})
             return self._ring({name: size.bytes for name, size in sizes.items()})
         if isinstance(collective, Reduce):
-            return self._reduction(self._groups[collective.stages])
+            return self._reduction(self.groups[collective.stages])
         if isinstance(collective, ReduceTied) and not self._shard and collective.ranks[0] == rank:
-            return self._reduction([name for name in self._held[rank] if self._plan.holders[name] == collective.ranks])
+            return self._reduction([name for name in self.held[rank] if self._plan.holders[name] == collective.ranks])
         return Traffic()
 
     def _reduction(self, names: Iterable[str]) -> Traffic:
@@ -174,17 +166,16 @@ class ReplicaCosts:
         replicas = self._grid.replicas
         if replicas == 1:
             return Traffic()
-        by_owner: dict[int, dict[str, int]] = {0: sizes}
+        shares = [sizes]
         if self._shard and self._machine.whole_owners:  # each owner has buckets of its own
-            by_owner = {}
-            for name, size in sizes.items():
-                by_owner.setdefault(self._plan.owners[name], {})[name] = size
+            shares = self._by_owner(sizes, sizes)
         on_gpu = bool(self._machine.host_link)
-        calls = sum(len(buckets(owned, replicas, on_gpu, in_place)) for owned in by_owner.values())
+        calls = sum(len(buckets(share, replicas, on_gpu, in_place)) for share in shares)
         return Traffic(calls, sum(sizes.values()) * (1 - 1 / replicas), calls * (replicas - 1))
 
     @functools.cached_property
-    def _groups(self) -> dict[Stages, list[str]]:
+    def groups(self) -> dict[Stages, list[str]]:
+        """The names of the parameters, grouped by the stages that use them."""
         groups: dict[Stages, list[str]] = {}
         for name in self._parameters(self.sizes):
             groups.setdefault(self._plan.users[name], []).append(name)
@@ -214,10 +205,15 @@ class ReplicaCosts:
         experts = [sizes[name] for name in names if name in self._grid.experts]
         if not self._machine.whole_owners:
             return experts + [-(-sizes[name] // self._grid.replicas) for name in self._replicated(names)]
-        by_owner: dict[int, list[int]] = {}
-        for name in self._replicated(names):
-            by_owner.setdefault(self._plan.owners[name], []).append(sizes[name])
-        return experts + max(by_owner.values(), key=sum, default=[])
+        shares = [list(share.values()) for share in self._by_owner(self._replicated(names), sizes)]
+        return experts + max(shares, key=sum, default=[])
+
+    def _by_owner(self, names: Iterable[str], sizes: _Bytes) -> list[_Bytes]:
+        """Group these tensors, with their sizes, by the replica that owns them."""
+        by_owner: dict[int, _Bytes] = {}
+        for name in names:
+            by_owner.setdefault(self._plan.owners[name], {})[name] = sizes[name]
+        return list(by_owner.values())
 
     def _replicated(self, names: Iterable[str]) -> list[str]:
         """Leave out the experts that expert parallelism divides."""
@@ -230,7 +226,7 @@ class ReplicaCosts:
         return [name for name in names if self._wide[name] != self._plain[name]]
 
     def _updated_by(self, rank: int) -> list[str]:
-        return [name for name in self._trained(self._held[rank]) if self._plan.holders[name][0] == rank]
+        return [name for name in self._trained(self.held[rank]) if self._plan.holders[name][0] == rank]
 
     def _parameters(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if self.sizes[name].parameters]

@@ -87,8 +87,7 @@ class Checker:
         self._held: list[set[Transfer]] = [set() for _ in range(ranks)]
         self._versions = [0] * ranks
         self._copies: list[set[Weights]] = [set() for _ in range(ranks)]
-        self.most_copies = [0] * ranks
-        """The most stashed or predicted copies of its weights that each rank has had at once."""
+        """The stashed or predicted copies of its weights that each rank has."""
         self.done: dict[tuple[str, int, int], int] = {}
         """The rank that ran each `(F, B or W, stage, microbatch)`."""
         self._neighbours: dict[int, set[int]] = defaultdict(set)
@@ -172,7 +171,6 @@ class Checker:
             if (kind == "S" and number != self._versions[rank]) or (weights in self._copies[rank]) != (kind[0] == "R"):
                 raise ProgramError(f"Rank {rank} has the copies [{listing(self._copies[rank])}] at {instruction}.")
             self._copies[rank] ^= {weights}
-            self.most_copies[rank] = max(self.most_copies[rank], len(self._copies[rank]))
 
     def _consume(self, rank: int, transfers: set[Transfer], instruction: object) -> None:
         if absent := transfers - self._held[rank]:

@@ -104,12 +104,12 @@ def collectives_between(
 
     def runs(positions: dict[int, list[int]], group: Stages, follows: dict[int, int] | None) -> list[list[int]]:
         """Divide the positions of a group's actions into runs. One ends if `follows` does not reach the next one."""
-        found: list[list[int]] = []
+        result: list[list[int]] = []
         for position in sorted(itertools.chain(*(positions.get(stage, ()) for stage in group))):
-            if not found or (follows is not None and (in_parts or position > follows[found[-1][-1]])):
-                found.append([])
-            found[-1].append(position)
-        return found
+            if not result or (follows is not None and (in_parts or position > follows[result[-1][-1]])):
+                result.append([])
+            result[-1].append(position)
+        return result
 
     # Weights are gathered one action ahead, so to release them for a single action would free nothing.
     next_but_one: dict[int, int] | None = {position: position + 2 for position in range(len(order))}

@@ -127,16 +127,20 @@ def with_collectives(program: Program, rank: int, groups: WeightGroups) -> Progr
     order = [instruction.action for instruction in program if isinstance(instruction, Compute)]
     between = iter(collectives_between(order, rank, groups))
     result: Program = []
-    latest: dict[int, tuple[int, Compute]] = {}  # where each stage's latest weight gradients are computed
-    for instruction in [*program, None]:
-        if instruction is None or isinstance(instruction, Compute):
-            for collective in next(between):
-                if isinstance(collective, Reduce):
-                    for position, compute in (latest.pop(stage) for stage in collective.stages if stage in latest):
-                        result[position] = dataclasses.replace(compute, flushes=True)
-                result.append(collective)
-        if isinstance(instruction, Compute) and instruction.action.kind[-1] == "W":
-            latest[instruction.action.stage] = len(result), instruction
-        if instruction is not None:
-            result.append(instruction)
+    for instruction in program:
+        if isinstance(instruction, Compute):
+            result += next(between)
+        result.append(instruction)
+    result += next(between)
+
+    # A stage's weight gradients must be complete at a `Reduce`, so the last action that adds to them flushes.
+    to_flush: set[int] = set()
+    for position, instruction in reversed(list(enumerate(result))):
+        if isinstance(instruction, Reduce):
+            to_flush.update(instruction.stages)
+        elif (
+            isinstance(instruction, Compute) and "W" in instruction.action.kind and instruction.action.stage in to_flush
+        ):
+            to_flush.remove(instruction.action.stage)
+            result[position] = dataclasses.replace(instruction, flushes=True)
     return result

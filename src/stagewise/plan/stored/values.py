@@ -1,6 +1,7 @@
 """Convert records (dataclasses and named tuples) to and from JSON's values, guided by their type annotations.
 
 A field's name is therefore part of the stored format, and a new field needs a default, which older files then get.
+Its metadata gives the `since_version` of the format that has added it. While it has its default, it is not written.
 """
 
 import dataclasses
@@ -48,10 +49,14 @@ def to_data(value: Any) -> Any:
 
 def version_of(value: Any) -> int:
     """Return the lowest format version that can hold a value, so that older readers refuse as little as possible."""
+    if isinstance(value, tuple):  # such as a plan's units
+        return max((version_of(item) for item in value if dataclasses.is_dataclass(item)), default=1)
     if not dataclasses.is_dataclass(value):
         return 1
     used = (
-        field.metadata["version"] for field in _versioned_fields(value) if getattr(value, field.name) != field.default
+        field.metadata["since_version"]
+        for field in _versioned_fields(value)
+        if getattr(value, field.name) != field.default
     )
     return max(1, *used, *(version_of(getattr(value, field.name)) for field in dataclasses.fields(value)))
 
