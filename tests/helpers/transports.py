@@ -11,7 +11,6 @@ import torch.distributed as dist
 
 from stagewise.transport import connect
 from stagewise.transport.health import liveness
-from stagewise.transport.health.heartbeat import Activity, Monitor
 from stagewise.transport.health.status_store import KeyValueStatusStore
 
 
@@ -25,8 +24,8 @@ def transports(monkeypatch, hosts, store=None):
 
     def join(rank):
         per_thread.host = hosts[rank]
-        monitor = Monitor(KeyValueStatusStore(store, len(hosts)), 30)
-        return connect.connect(store, monitor, rank, len(hosts), torch.device("cpu"), Activity(30))
+        status_store = KeyValueStatusStore(store, len(hosts))
+        return connect.connect(store, status_store, rank, len(hosts), torch.device("cpu"), 30)
 
     with ThreadPoolExecutor(len(hosts)) as pool, contextlib.ExitStack() as stack:
         yield pool, [stack.enter_context(contextlib.closing(end)) for end in pool.map(join, range(len(hosts)))]

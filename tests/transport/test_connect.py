@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 
 from stagewise.transport.connect import connect
-from stagewise.transport.health.heartbeat import Activity, Monitor
 from stagewise.transport.health.status_store import KeyValueStatusStore
 
 
@@ -22,7 +21,7 @@ def test_the_choice_of_transport_is_logged(monkeypatch, caplog, requested, name,
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     store = dist.HashStore()
     with caplog.at_level(logging.INFO, "stagewise.transport"):
-        transport = connect(store, Monitor(KeyValueStatusStore(store, 1), 30), 0, 1, torch.device("cpu"), Activity(30))
+        transport = connect(store, KeyValueStatusStore(store, 1), 0, 1, torch.device("cpu"), 30)
     with contextlib.closing(transport):
         (line,) = caplog.messages
         assert transport.name == name

@@ -8,7 +8,7 @@ import socket
 import pytest
 import torch
 
-from stagewise.transport.shm.link import SEGMENTS, Board, Link
+from stagewise.transport.shm.link import SEGMENTS, Broadcaster, Link
 from stagewise.values.message import Message
 
 
@@ -42,11 +42,11 @@ def test_only_a_receiver_that_is_asleep_gets_a_notice(ends):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_the_order_is_kept(ends, seed):
-    (sender, receiver), draws, board = ends, random.Random(seed), Board([ends[0]])
+    (sender, receiver), draws, broadcaster = ends, random.Random(seed), Broadcaster([ends[0]])
     sent, received = 0, []
     while len(received) < 300:
         if sent == len(received) and draws.random() < 0.2:
-            board.show(Message(b"", [torch.tensor([sent])]))
+            broadcaster.send(Message(b"", [torch.tensor([sent])]))
             sent += 1
         elif sent - len(received) < SEGMENTS and draws.random() < 0.5:
             send(sender, sent, draws.choice([3, 3, 3, 5, 5000]))

@@ -13,12 +13,12 @@ from stagewise.estimate.hardware import Hardware
 from stagewise.estimate.hollow import Hollow, ValuesNeeded
 from stagewise.estimate.kernels import GpuKernels
 from stagewise.estimate.operations import OperationCounter
-from stagewise.launch.base import copying
+from stagewise.launch.base import weightless_copies
 from stagewise.model import huggingface, lazy_ties, randomness
 from stagewise.model.front import FrontEnd
 from stagewise.model.randomness import RngKey
 from stagewise.model.scope import LOSS_FN
-from stagewise.model.state import absent, blueprint
+from stagewise.model.state import absent
 from stagewise.model.state.modes import Modes
 from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
@@ -116,11 +116,8 @@ class _HollowWeights(RemoteWeights):
 
 
 def _copy(front: FrontEnd, options: Options) -> tuple[FrontEnd, Options]:
-    """Copy the model with its parameters and buffers absent, and the options whose functions may refer to it."""
-    parts = [*front.root.modules(), *front.captured]
-    with copying():
-        recipe = blueprint.for_this_process((front, options), Tensors(front.root), parts)
-        return recipe.build(lambda tensor: tensor.detach().to("meta" if tensor.is_meta else _CPU, copy=True))
+    """Copy the model without its weights. Its other tensors go to the CPU, unless they are on the meta device."""
+    return weightless_copies(front, options, [lambda t: t.detach().to("meta" if t.is_meta else _CPU, copy=True)])[0]
 
 
 def _config_error(error: Exception, unit: str) -> ConfigError:

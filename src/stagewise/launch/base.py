@@ -7,7 +7,7 @@ import inspect
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
@@ -27,6 +27,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 Arguments = tuple[Any, ...]
 Share = dict[str, Any]
+"""What one worker gets from `Launch.scatter`, such as its part of a state dict."""
 
 _NOT_COLLECTIVE = {
     Worker.device_type,
@@ -217,10 +218,20 @@ def model_copies(front: FrontEnd, options: Options, devices: list[torch.device])
     """
     if not options.copy:
         return [(front, options)] * len(devices)
+    return weightless_copies(front, options, map(blueprint.copier, devices))
+
+
+def weightless_copies(
+    front: FrontEnd, options: Options, copiers: Iterable[Callable[[torch.Tensor], torch.Tensor]]
+) -> list[tuple[FrontEnd, Options]]:
+    """Copy the model with its parameters and buffers absent, and the options, whose functions may refer to it.
+
+    There is one copy for each of `copiers`, which is given the model's other tensors to copy.
+    """
     parts = [*front.root.modules(), *front.captured]
     with copying():
         template = blueprint.for_this_process((front, options), Tensors(front.root), parts)
-        return [template.build(blueprint.copier(device)) for device in devices]
+        return [template.build(copier) for copier in copiers]
 
 
 def close_workers(workers: Sequence[Worker]) -> None:

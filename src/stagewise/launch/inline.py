@@ -41,7 +41,5 @@ class Inline(Launch):
             return self._scheduler.run(call_worker)
 
     def _release(self) -> None:
-        self._scheduler.stop()
-        self._scheduler.offers.clear()
-        self._scheduler.turns.clear()
+        self._scheduler.close()
         close_workers(self._workers)

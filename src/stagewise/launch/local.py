@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 
 import torch
 
@@ -26,7 +27,7 @@ from stagewise.options import Options
 from stagewise.transport import descriptors
 from stagewise.transport.health.heartbeat import TICK, announce
 from stagewise.transport.health.status_store import FileStatusStore, StatusStore
-from stagewise.transport.shm.link import Board, Link
+from stagewise.transport.shm.link import Broadcaster, Link
 from stagewise.transport.shm.segment import nameless_file
 from stagewise.values.message import Message
 
@@ -53,7 +54,7 @@ class Local(Remote):
     def _start_processes(self) -> tuple[StatusStore, list[Settings]]:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._links: list[Link] = []
-        self._board = Board(self._links)
+        self._broadcaster = Broadcaster(self._links)
         self._cleanup.callback(os.close, status_file := nameless_file())
         store_file, store_path = _open_store_file(self._cleanup)
         self._cleanup.callback(self._end_processes)
@@ -88,13 +89,17 @@ class Local(Remote):
     def _send(self, requests: list[Message], bulk: bool, same_batch: bool) -> None:
         try:
             if same_batch:  # the batch is shared, and each worker reads just the part that it needs
-                self._board.show(requests[0])
+                self._broadcaster.send(requests[0])
             else:
                 for link, request in zip(self._links, requests, strict=True):
-                    link.send(request, bulk, lambda: self._listen(0.001))
+                    link.send(request, bulk, self._listen_until)
         except ConnectionError:
             while True:  # a worker has gone, and `_receive` will raise the error that names it
                 self._listen(TICK)
+
+    def _listen_until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._listen(0.001)
 
     @descriptors.explained(None)
     def _receive(self, seconds: float) -> None:
@@ -136,7 +141,7 @@ class Local(Remote):
                 process.wait(max(deadline - time.monotonic(), 0.0))
             process.kill()
             process.wait()
-        del self._board
+        del self._broadcaster
 
 
 def _open_store_file(cleanup: contextlib.ExitStack) -> tuple[int, str]:

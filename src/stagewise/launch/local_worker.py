@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import threading
-import time
 
 import torch
 import torch.distributed as dist
@@ -14,6 +13,7 @@ from stagewise.launch.serving import Server, Stores, forward_output, forward_war
 from stagewise.transport import descriptors
 from stagewise.transport.health.status_store import FileStatusStore
 from stagewise.transport.shm.link import Link
+from stagewise.utils.polling import wait_until
 from stagewise.values.message import Message
 
 
@@ -27,7 +27,7 @@ def main(store_path: str, parent_id: int, socket_descriptor: int, status_file: i
 
     def send(message: Message, bulk: bool = False) -> None:
         with lock:
-            parent.send(message, bulk, lambda: time.sleep(0.0005))
+            parent.send(message, bulk, lambda condition: wait_until(condition, interval=0.0005))
 
     def open_stores(world_size: int) -> Stores:
         return dist.FileStore(store_path, -1), FileStatusStore(status_file, world_size)
@@ -51,6 +51,5 @@ def _die_with(parent_id: int) -> None:
 
     Watching the socket would not do: a fork of the parent may hold it open, and a busy worker does not read it.
     """
-    while os.getppid() == parent_id:
-        time.sleep(0.5)
+    wait_until(lambda: os.getppid() != parent_id, interval=0.5)
     os._exit(1)

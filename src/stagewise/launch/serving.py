@@ -24,7 +24,7 @@ from stagewise.parallel.context import rank_error
 from stagewise.runtime.worker import Worker
 from stagewise.transport import descriptors
 from stagewise.transport.connect import connect
-from stagewise.transport.health.heartbeat import Activity, Heartbeat, Monitor
+from stagewise.transport.health.heartbeat import Heartbeat
 from stagewise.transport.health.status_store import StatusStore
 from stagewise.utils import accelerator, heap, switches
 from stagewise.values.message import Message, pack, unpack
@@ -41,13 +41,6 @@ class Settings(NamedTuple):
     threads: int
     dtype: torch.dtype
     """The script's default dtype."""
-
-    def apply(self) -> None:
-        """Configure torch and the C library in the worker's process."""
-        torch.set_num_threads(self.threads)
-        torch.set_default_dtype(self.dtype)
-        accelerator.use(self.device)
-        heap.keep_memory()
 
 
 class Server:
@@ -92,13 +85,15 @@ class Server:
 
     def _start(self, settings: Settings, model: Message) -> None:
         self._rank = settings.rank
-        settings.apply()
+        torch.set_num_threads(settings.threads)
+        torch.set_default_dtype(settings.dtype)
+        accelerator.use(settings.device)
+        heap.keep_memory()
+
         front, options = blueprint.in_worker(model, settings.device)
         store, status_store = self._open_stores(options.workers)
-        activity = Activity(options.timeout)
-        monitor = Monitor(status_store, options.timeout, settings.rank)
-        self._transport = connect(store, monitor, settings.rank, options.workers, settings.device, activity)
-        Heartbeat(status_store, settings.rank, activity, self._transport.address)
+        self._transport = connect(store, status_store, settings.rank, options.workers, settings.device, options.timeout)
+        Heartbeat(status_store, settings.rank, self._transport.activity, self._transport.address)
         self._worker = Worker(self._transport, front, options)
 
 

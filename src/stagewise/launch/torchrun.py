@@ -24,7 +24,7 @@ from stagewise.options import Options
 from stagewise.runtime.worker import Worker
 from stagewise.transport import descriptors
 from stagewise.transport.connect import connect, own_address
-from stagewise.transport.health.heartbeat import ALLOWANCE, Activity, Heartbeat, Monitor
+from stagewise.transport.health.heartbeat import ALLOWANCE, Heartbeat
 from stagewise.transport.health.status_store import KeyValueStatusStore
 from stagewise.utils import accelerator, heap
 from stagewise.utils.routes import interface_of
@@ -56,16 +56,16 @@ class Torchrun(Launch):
         if self._device.type == "cpu":
             heap.keep_memory()
         (model,) = model_copies(front, options, [self._device])
-        activity = Activity(options.timeout)
         descriptors.require(rank, self.world_size)
         with descriptors.explained(rank):
             self._store = _pipeline_store(self.processes, rank)
             self._status_store = KeyValueStatusStore(private.clone_store(self._store), self.world_size)
-            monitor = Monitor(self._status_store, options.timeout, rank)
-            self._transport = connect(self._store, monitor, rank, self.world_size, self._device, activity)
+            self._transport = connect(
+                self._store, self._status_store, rank, self.world_size, self._device, options.timeout
+            )
             self._worker = Worker(self._transport, *model)
             self._context = self._worker.context
-            self._heartbeat = Heartbeat(self._status_store, rank, activity, self._transport.address)
+            self._heartbeat = Heartbeat(self._status_store, rank, self._transport.activity, self._transport.address)
         self.coordinates = [self._context.coordinates_of(global_rank) for global_rank in range(self.world_size)]
 
     def broadcast(self, value: R) -> R:

@@ -28,6 +28,7 @@ from stagewise.transport.base import Transport
 from stagewise.transport.gloo import GlooTransport
 from stagewise.transport.health import liveness
 from stagewise.transport.health.heartbeat import Activity, Monitor, Stopwatch
+from stagewise.transport.health.status_store import StatusStore
 from stagewise.transport.mixed import MixedTransport
 from stagewise.transport.nccl import NcclTransport, nccl_group
 from stagewise.transport.shm.transport import SharedMemoryTransport
@@ -41,21 +42,23 @@ _TOKEN_BYTES = 32
 
 
 def connect(
-    store: dist.Store, monitor: Monitor, rank: int, ranks: int, device: torch.device, activity: Activity
+    store: dist.Store, status_store: StatusStore, rank: int, ranks: int, device: torch.device, timeout: float
 ) -> Transport:
     """Return this rank's transport. All ranks must call this.
 
     The choice is NCCL if each rank has a GPU of its own. Otherwise it is shared memory within a host, and gloo
     between hosts. If any rank has `STAGEWISE_TRANSPORT=gloo`, all use gloo alone.
     """
-    timeout = datetime.timedelta(seconds=activity.allowance)
-    all_gather = functools.partial(_all_gather, store, rank, ranks, timeout)
+    activity = Activity(timeout)
+    monitor = Monitor(status_store, timeout, rank)
+    allowance = datetime.timedelta(seconds=activity.allowance)
+    all_gather = functools.partial(_all_gather, store, rank, ranks, allowance)
     stopwatch = Stopwatch()
 
     def check_peers(waited: float) -> None:
         """Raise `RankLost` if a rank is stuck or gone. A transport calls this regularly while it waits."""
         monitor.check()
-        if stopwatch.read(waited) > activity.allowance + activity.timeout * ranks:
+        if stopwatch.read(waited) > activity.allowance + timeout * ranks:
             raise RankLost(
                 rank, f"Rank {rank} waited {waited:.0f} s for the others. Every process must make each call."
             )
@@ -70,7 +73,7 @@ def connect(
         return dist.PrefixStore(f"{name}/{digest}/{made[key]}", store)
 
     def gloo_group(name: str, members: Sequence[int] = range(ranks)) -> Any:
-        options = private.gloo_options(address, timeout) if address else timeout
+        options = private.gloo_options(address, allowance) if address else allowance
         with _explain_store_errors(rank):
             return dist.ProcessGroupGloo(store_for(name, members), members.index(rank), len(members), options)
 
@@ -99,7 +102,7 @@ def connect(
         logger.info("Rank %d uses shared memory: all %d ranks are on one host, without a GPU each.", rank, ranks)
         return shared_memory
     descriptors.require(rank, ranks)
-    route = _route_address(store, rank, ranks, timeout)
+    route = _route_address(store, rank, ranks, allowance)
     address = None if os.environ.get("GLOO_SOCKET_IFNAME") else route
     transport: Transport
     if use_nccl:

@@ -59,8 +59,13 @@ class InlineScheduler:
 
         They last from call to call, because torch keeps its plans for cuDNN's kernels for each thread.
         """
-        self.stop = weakref.finalize(self, _stop, self._threads)
-        """Let the threads end."""
+        self._stop_threads = weakref.finalize(self, _stop, self._threads)
+
+    def close(self) -> None:
+        """Let the threads end, and drop the tensors of any transfers that were cut short."""
+        self._stop_threads()
+        self.offers.clear()
+        self.turns.clear()
 
     def run(self, work: Callable[[int], T]) -> list[T]:
         """Call `work(rank)` for every rank, and return the results in rank order, or raise the first error.

@@ -101,7 +101,10 @@ def _connect() -> Cluster:
     if ray.is_initialized():
         return Cluster(session=_session())
     connection = Cluster()
-    with contextlib.ExitStack() as cleanup, _keeping_sigterm():
+    with contextlib.ExitStack() as cleanup, contextlib.ExitStack() as restore:
+        handler = signal.getsignal(signal.SIGTERM)
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            restore.callback(signal.signal, signal.SIGTERM, handler)  # `ray.init` replaces the script's handler
         if address:
             _join(address)
         else:
@@ -168,14 +171,3 @@ def _dismiss(keeper: subprocess.Popen[str]) -> None:
         keeper.communicate("\n", timeout=30)
     keeper.kill()
     keeper.wait()
-
-
-@contextlib.contextmanager
-def _keeping_sigterm() -> Iterator[None]:
-    """Restore the script's SIGTERM handler after the block, because `ray.init` replaces it."""
-    handler = signal.getsignal(signal.SIGTERM) if threading.current_thread() is threading.main_thread() else None
-    try:
-        yield
-    finally:
-        if handler is not None:
-            signal.signal(signal.SIGTERM, handler)

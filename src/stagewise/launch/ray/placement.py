@@ -52,13 +52,12 @@ def reserved(needs: list[dict[str, float]], cluster: Cluster, timeout: float) ->
         raise _too_few_resources(total, len(needs), "")
     group = ray.util.placement_group(needs, strategy="PACK")
     try:
-        ready = _wait(group, min(_RELEASE_SECONDS, timeout))
-        if may_grow and not ready:
+        if not _wait(group, min(_RELEASE_SECONDS, timeout)):
+            if not may_grow:
+                raise _too_few_resources(total, len(needs), "")
             warnings.warn(f"Waiting up to timeout={timeout:g} s for the Ray cluster to grow.", stacklevel=1)
-        if not (ready or (may_grow and _wait(group, timeout))):
-            raise _too_few_resources(
-                total, len(needs), "raise timeout= to wait longer for new nodes, " if may_grow else ""
-            )
+            if not _wait(group, timeout):
+                raise _too_few_resources(total, len(needs), "raise timeout= to wait longer for new nodes, ")
         yield group
     finally:
         if cluster.connected():

@@ -13,6 +13,7 @@ from torch import Tensor
 from stagewise import private
 from stagewise.transport.collectives.base import Collectives, Wait
 from stagewise.transport.comm_thread import CommThread
+from stagewise.transport.layout import as_bytes
 
 _Post = Callable[[Any, Tensor, Tensor], Any]
 """Starts a collective, given the process group, the output and the input, and returns its `Work`."""
@@ -31,7 +32,7 @@ class ProcessGroupCollectives(Collectives):
         return self._start(lambda group, output, _: group.reduce([output], options), tensor, tensor)
 
     def broadcast(self, tensor: Tensor, root: int) -> Wait:
-        options, tensor = dist.BroadcastOptions(), _as_bytes(tensor)
+        options, tensor = dist.BroadcastOptions(), as_bytes(tensor)
         options.rootRank = root
         return self._start(lambda group, output, _: group.broadcast([output], options), tensor, tensor)
 
@@ -39,7 +40,7 @@ class ProcessGroupCollectives(Collectives):
         return self._start(private.reduce_scatter, _as_real(output), _as_real(input))
 
     def all_gather(self, output: Tensor, input: Tensor) -> Wait:
-        return self._start(private.all_gather, _as_bytes(output), _as_bytes(input))
+        return self._start(private.all_gather, as_bytes(output), as_bytes(input))
 
     def all_to_all(
         self, output: Tensor, input: Tensor, output_sizes: Sequence[int], input_sizes: Sequence[int]
@@ -49,7 +50,7 @@ class ProcessGroupCollectives(Collectives):
         def post(group: Any, output: Tensor, input: Tensor) -> Any:
             return group.alltoall_base(output, input, *sizes, dist.AllToAllOptions())
 
-        return self._start(post, _as_bytes(output), _as_bytes(input))
+        return self._start(post, as_bytes(output), as_bytes(input))
 
     @abstractmethod
     def _start(self, post: _Post, output: Tensor, input: Tensor) -> Wait:
@@ -67,7 +68,7 @@ class NcclCollectives(ProcessGroupCollectives):
         self._guarded = guarded
 
     def overlap(self, work: Callable[[], bool]) -> None:
-        """Call it once. The host runs ahead of the GPU, and would queue all work in the time of one collective."""
+        """Call `work` only once. The host runs ahead of the GPU, and would queue all work during one collective."""
         work()
 
     def _start(self, post: _Post, output: Tensor, input: Tensor) -> Wait:
@@ -99,7 +100,7 @@ class GlooCollectives(ProcessGroupCollectives):
     def reduce_scatter(self, output: Tensor, input: Tensor) -> Wait:
         """Exchange the parts and add them here, since gloo's own reduce-scatter is an all-reduce of the whole."""
         parts, total = torch.empty_like(input, device="cpu"), _on_host(output)
-        work = self._group().alltoall_base(_as_bytes(parts), _as_bytes(input.cpu()), [], [], dist.AllToAllOptions())
+        work = self._group().alltoall_base(as_bytes(parts), as_bytes(input.cpu()), [], [], dist.AllToAllOptions())
         return self._after(work, lambda: torch.sum(parts.view(self.size, len(total)), 0, out=total), output, total)
 
     def _start(self, post: _Post, output: Tensor, input: Tensor) -> Wait:
@@ -108,7 +109,10 @@ class GlooCollectives(ProcessGroupCollectives):
         return self._after(post(self._group(), host_output, host_input), lambda: None, output, host_output)
 
     def _after(self, work: Any, finish: Callable[[], object], output: Tensor, host_output: Tensor) -> Wait:
-        """Have the thread call `finish` once `work` has ended. It keeps the group, whose destructor would wait too."""
+        """Have the thread call `finish` once `work` has ended.
+
+        The thread holds a reference to the group meanwhile, since the group's destructor would block until then.
+        """
         future = self._latest = self._thread.submit(functools.partial(_wait_and_finish, self._group(), work, finish))
 
         def wait() -> None:
@@ -130,8 +134,3 @@ def _on_host(output: Tensor) -> Tensor:
 
 def _as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor).view(-1) if tensor.is_complex() else tensor
-
-
-def _as_bytes(tensor: Tensor) -> Tensor:
-    """View a flat tensor as bytes, which every backend can move whatever the dtype."""
-    return tensor.as_strided(tensor.shape, (1,)).view(torch.uint8)

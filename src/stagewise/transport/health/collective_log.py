@@ -67,16 +67,17 @@ class CollectiveLog:
             self.meetings, self.actions, self.entries = self.meetings + 1, 0, []
 
     def digest(self) -> int:
+        """Return a checksum of the entries, by which ranks can tell whether they have started the same collectives."""
         return zlib.crc32(repr(self.entries).encode())
 
     def progress(self) -> Progress | None:
-        """Return None if the log is closed, since a rank then skips its collectives on purpose."""
+        """Return how far the rank has got. A closed log gives None, since the rank skips collectives on purpose."""
         with self._lock:
             progress = Progress(self.group, self.meetings, self.actions, len(self.entries))
             return None if self.group < 0 or self._is_closed() else progress
 
     def final(self) -> FinalLog | None:
-        """Return None unless the log is closed."""
+        """Return the log for the other ranks to read, or None if it is not closed yet."""
         with self._lock:
             if self.group < 0 or not self._is_closed():
                 return None

@@ -24,7 +24,7 @@ def file_size(members: int) -> int:
 
 
 class SharedMemoryCollectives(SharedCollectives):
-    """`wait_until` takes a condition and the global rank that it depends on."""
+    """One member's view of the file `descriptor`. `wait_until` takes a condition and the global rank it depends on."""
 
     def __init__(
         self, rank: int, members: Sequence[int], descriptor: int, wait_until: Callable[[Callable[[], bool], int], None]

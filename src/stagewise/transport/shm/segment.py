@@ -15,7 +15,7 @@ import struct
 import tempfile
 import threading
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -74,17 +74,6 @@ class Segment:
         self._views: list[Tensor] = []
         self._plain = True
         """Whether the payload has every tensor of the message as it is, with none expanded or pickled."""
-
-    @classmethod
-    def create(cls, size: int) -> tuple[Self, int]:
-        """Return a new segment of at least `size` bytes, and its file descriptor, which the caller must close."""
-        descriptor = nameless_file()
-        try:
-            os.ftruncate(descriptor, size + size // 4)  # pages cost nothing until touched, and shapes may grow
-            return cls(descriptor), descriptor
-        except BaseException:
-            os.close(descriptor)
-            raise
 
     def write(self, index: int, encoded: EncodedMessage, signature: list[Any] | None) -> None:
         """Write a whole message, and make a new `notice` for it."""

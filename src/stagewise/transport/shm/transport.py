@@ -52,21 +52,8 @@ class SharedMemoryTransport(Transport):
         self._spin_seconds = _SPIN_SECONDS if self.ranks <= cores() else 0.0
 
     def send(self, peer: int, message: Message, bulk: bool = False) -> None:
-        start = last_check = 0.0
-
-        def pause() -> None:
-            nonlocal start, last_check
-            if not start:
-                start = last_check = time.monotonic()
-            self._complete_receives(0.001 if time.monotonic() - start > self._spin_seconds else 0.0)
-            if time.monotonic() - last_check > TICK:
-                last_check = time.monotonic()
-                self._check_peers(last_check - start)
-                if self._has_event(peer, select.POLLHUP):
-                    raise _peer_gone(peer)
-
         try:
-            self.links[peer].send(message, bulk, pause)
+            self.links[peer].send(message, bulk, lambda condition: self._wait_until(condition, peer))
         except ConnectionError:
             raise _peer_gone(peer) from None
         except OSError:
@@ -92,7 +79,7 @@ class SharedMemoryTransport(Transport):
         return wait
 
     def collectives(self, members: Sequence[int]) -> Collectives:
-        """The first member makes the group's memory, and hands it to the others."""
+        """Connect a group through one shared file, which the first member makes and hands to the others."""
         first, *others = members
         with descriptors.explained(self.rank):
             descriptor = nameless_file() if self.rank == first else self._receive_descriptor(first)
