@@ -1,13 +1,12 @@
 """Keep the processes that call `fit` in agreement. Under torchrun there is one for each worker, and otherwise one."""
 
 import contextlib
-import functools
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
-from stagewise.errors import PipelineError, RankError, RankLost
+from stagewise.errors import RankError, RankLost
 from stagewise.fit.loaders import LoaderGuard
 from stagewise.launch import interrupts
 from stagewise.launch.base import Launch
@@ -16,14 +15,6 @@ from stagewise.parallel.context import rank_error
 from stagewise.runtime.worker import Worker
 
 T = TypeVar("T")
-
-
-class _WorkFailed(PipelineError):
-    """Carries a `RankError` through a call of the workers. Its rank is a process number, and must not be translated."""
-
-
-def _fail(failure: RankError) -> NoReturn:
-    raise _WorkFailed(failure)
 
 
 class Callers:
@@ -45,6 +36,7 @@ class Callers:
 
         `work` runs outside any call of the workers, and only its outcome goes through `ParallelContext.all_gather`. So
         it has no time limit, it may call the pipeline, and the process in which it fails gets the original exception.
+        A failure travels as a value, since it names a process, and the launch would take that number for a rank.
         """
         if not self._launch.several_callers:
             results = [work()]
@@ -56,15 +48,14 @@ class Callers:
             raise
         except Exception as error:
             failure = rank_error(self._launch.processes[self.rank], topic, error)
-            with contextlib.suppress(_WorkFailed):
-                self._launch.call(Worker.share, topic, functools.partial(_fail, failure))
+            self._launch.call(Worker.share, topic, lambda: (failure, 0))
             raise
-        try:
-            outcomes = self._launch.call(Worker.share, topic, lambda: (result, self.received_signal))
-        except _WorkFailed as carrier:
-            raise carrier.args[0] from None
+        outcomes = self._launch.call(Worker.share, topic, lambda: (result, self.received_signal))
+        for outcome, _ in outcomes:
+            if isinstance(outcome, RankError):
+                raise outcome
         self.agreed_signal = max(received for _, received in outcomes)
-        return [result for result, _ in outcomes]
+        return [outcome for outcome, _ in outcomes]
 
     def broadcast(self, topic: str, work: Callable[[], T]) -> T:
         """Run `work` in the first process, and give all processes its result or its failure."""

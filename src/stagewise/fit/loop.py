@@ -29,8 +29,8 @@ class Loop:
     bar: ProgressBar
     save: Callable[[bool], None]
     """Saves a checkpoint. Its argument says whether the save may go on in the background."""
-    check_weights: Callable[[], None]
-    """Raises if training has made the weights NaN or infinite."""
+    check_weights: Callable[[int], None]
+    """Raises if training has made the weights NaN or infinite. Its argument is the step, for the message."""
     monitor: str | None
     """The name of what the scheduler steps on after each evaluation, if it steps on a metric."""
     stopped: bool = False
@@ -75,7 +75,7 @@ class Loop:
         self.bar.stepped(report, position.skipped)
         self._run_callback("on_step", self.settings.on_step, report)
         if not math.isfinite(result.loss + (result.grad_norm or 0)):  # the weights may still be sound, as after a skip
-            self.check_weights()
+            self.check_weights(position.step)
 
     def _evaluate_and_save_if_due(self) -> None:
         step, eval_every, save_every = self.position.step, self.settings.eval_every, self.settings.save_every

@@ -32,7 +32,7 @@ class Setup:
     """How a run was set up. It tells a script that resumes the run from a script that means another run."""
 
     options: dict[str, str]
-    """The settings of the optimizer and the scheduler, `clip_norm` and `precision`, as text."""
+    """The settings of the optimizer and the scheduler, `clip_norm`, `precision` and `ema`, as text."""
     origin: int | None = None
     """The checksum of the weights that the user loaded before the run began."""
     new_weights: bool = False

@@ -12,11 +12,12 @@ from typing import Any
 
 from stagewise.checkpoint import folders
 from stagewise.checkpoint.writing import saving_to
-from stagewise.errors import ConfigError, PipelineError, RankLost, listing
+from stagewise.errors import ConfigError, PipelineError, RankLost
 from stagewise.fit import resuming
 from stagewise.fit.callers import Callers
 from stagewise.fit.cursor import Cursor
 from stagewise.fit.data import Data
+from stagewise.fit.divergence import DivergenceCheck
 from stagewise.fit.loop import Loop
 from stagewise.fit.position import Position, Setup
 from stagewise.fit.progress import ProgressBar
@@ -46,6 +47,7 @@ class Run:
         self._pipe, self._launch, self._options, self._settings = pipe, launch, options, settings
         self._restart, self._history, self._path = restart, history, settings.checkpoints
         self._callers = Callers(launch, options)
+        self._divergence = DivergenceCheck(launch, self._callers, self._path)
         self._restarts = 0
         self._begun = False
         """Whether the folder has a checkpoint that this call has saved, or that it trains on from."""
@@ -63,8 +65,11 @@ class Run:
         if evaluates:
             evaluation.exchange_facts()
         self._bar = ProgressBar(self._settings.progress and callers.rank == 0, self._total_steps())
-        with callers.deferring_signals() if self._path else contextlib.nullcontext():
-            with self._bar.shown(), self._folder_locked():
+        if self._path is None:
+            with self._bar.shown():
+                position = self._train_with_restarts()
+        else:
+            with callers.deferring_signals(), self._bar.shown(), self._folder_locked(self._path):
                 position = self._train_with_restarts()
         last_evaluation = EvalReport(**position.evaluation) if position.evaluation else None
         return FitResult(position.step, position.loss, last_evaluation, self._restarts, position.skipped)
@@ -117,12 +122,8 @@ class Run:
         return min((limit for limit in (self._settings.steps, steps_in_epochs) if limit), default=None)
 
     @contextlib.contextmanager
-    def _folder_locked(self) -> Iterator[None]:
+    def _folder_locked(self, path: Path) -> Iterator[None]:
         """Keep other runs out of the folder, and record in the history how this call has left the pipeline."""
-        path = self._path
-        if path is None:
-            yield
-            return
 
         def lock() -> None:
             with saving_to(path):
@@ -197,7 +198,7 @@ class Run:
                     self._eval_data,
                     self._bar,
                     self._save,
-                    self._check_weights,
+                    self._divergence.check,
                     monitor,
                 ).run()
         return cursor.position
@@ -236,7 +237,7 @@ class Run:
 
     def _begin(self) -> None:
         """Save a new run at once, so that a restart has a checkpoint, and so that what cannot be saved shows now."""
-        self._record_tolerated_values()
+        self._divergence.start()
         if path := self._path:
             untrained = self._callers.broadcast("finding a checkpoint", lambda: resuming.untrained(path))
             self._save(False)
@@ -264,7 +265,7 @@ class Run:
             extra.update(start.extra)
         self._bar.resumed(start.position.step, start.folder)
         self._callers.broadcast("clearing the folder", lambda: self._clear_leftovers(path))
-        self._record_tolerated_values()
+        self._divergence.start()
         if not finished:
             if start.unsaved or lr is not None:  # without a save, a restart would go back behind this state
                 self._save(False)
@@ -277,37 +278,17 @@ class Run:
             if untrained:
                 folders.remove(path, untrained)
 
-    def _record_tolerated_values(self) -> None:
-        """Record the non-finite values that the model has by design, which are no sign of divergence. Refuse others."""
-        findings = self._launch.call(Worker.nonfinite)
-        if unsound := [finding for finding, is_unsound in findings.items() if is_unsound]:
-            raise ConfigError(
-                f"The model has {listing(unsound, 3)}, so fit cannot train it. Load an earlier checkpoint, or give "
-                "it finite weights."
-            )
-        self._tolerated = set(findings)
-
     def _save(self, may_use_background: bool) -> None:
         """Check the weights, and save a checkpoint if the run has a folder."""
         if self._path is None:
-            self._check_weights()
+            self._divergence.check(self._cursor.position.step)
             return
         self._pipe.drain()  # saving would drain too, but only after the check
-        self._check_weights()
+        self._divergence.check(self._cursor.position.step)
         settings, cursor = self._settings, self._cursor
         caller = {"extra": settings.extra, "fit": vars(cursor.position), "fit_setup": vars(cursor.setup)}
         self._launch.save(SaveRequest(self._path, caller, settings.keep, may_use_background and settings.background))
         self._begun = True
-
-    def _check_weights(self) -> None:
-        """Raise if the model has NaN or infinite values that it did not have when training began."""
-        if findings := [finding for finding in self._launch.call(Worker.nonfinite) if finding not in self._tolerated]:
-            self._pipe.wait_for_save()
-            last_good = self._callers.broadcast("finding a checkpoint", lambda: _describe_last_checkpoint(self._path))
-            raise ConfigError(
-                f"Training diverged at step {self._cursor.position.step}: the model has {listing(findings, 3)}, so it "
-                f"was not saved. {last_good} Look for NaN in that step's batch, or lower the learning rate."
-            )
 
     @contextlib.contextmanager
     def _workers_ignoring_sigterm(self) -> Iterator[None]:
@@ -323,13 +304,6 @@ class Run:
                 self._pipe.on_ranks(functools.partial(_set_sigterm_action, signal.SIG_DFL))
             except PipelineError as error:  # the workers may be gone, which the next call will report
                 logger.debug("The workers' handling of SIGTERM was not restored: %s", error)
-
-
-def _describe_last_checkpoint(path: Path | None) -> str:
-    last = resuming.last_saved(path) if path else None
-    if last is None:
-        return "There is no checkpoint to go back to."
-    return f"The last good checkpoint is {last.folder}, from step {last.position.step}."
 
 
 def _set_sigterm_action(action: signal.Handlers, *_: object) -> None:
