@@ -303,11 +303,12 @@ def test_a_merged_model_gives_the_adapters_logits(stagewise, tmp_path, kind):
     assert "no adapter" in stagewise("merge", "base", "-o", "other").err
 
 
-def test_merging_leaves_the_model_alone_and_needs_the_adapters_values(model, tmp_path):
+def test_merging_leaves_the_model_alone_and_needs_the_adapters_values(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     torch.set_default_dtype(torch.float32)
     adapted = peft.get_peft_model(loaded(model), peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
     before = copy.deepcopy(adapted.state_dict())
-    sw.merge_adapter(adapted, model, tmp_path / "merged")
+    sw.merge_adapter(adapted, model, "~/merged")
     assert_same(adapted.state_dict(), before, exact=True)
     assert_same(
         loaded(tmp_path / "merged").state_dict(), copy.deepcopy(adapted).merge_and_unload().state_dict(), exact=True

@@ -5,7 +5,6 @@ import os
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 
 from stagewise import private
 from stagewise.checkpoint import libraries, pretrained
+from stagewise.checkpoint.folders import absolute
 from stagewise.checkpoint.shards import group_by_size
 from stagewise.checkpoint.weights import WeightFiles
 from stagewise.checkpoint.writing import saving_to
@@ -52,10 +52,10 @@ def merge_adapter(model: nn.Module, weights: str | os.PathLike[str], path: str |
         layer.merge = lambda *_, **__: None  # It is merged later, when its base layer has values.
     with warnings.catch_warnings(action="ignore"):  # PEFT warns of tied weights, which are dealt with below.
         base = wrapped.merge_and_unload()
-    tensors, library, folder = Tensors(base), libraries.library_of(base), Path(path)
+    tensors, library, folder = Tensors(base), libraries.library_of(base), absolute(path)
     assert library is not None
     missing = [name for name, tensor in tensors.items() if tensor.is_meta]
-    files = WeightFiles(os.path.abspath(os.path.expanduser(weights)), base, missing)
+    files = WeightFiles(str(absolute(weights)), base, missing)
     keys = library.saved_keys(base, {key: tensors.names.get(key) for key in base.state_dict()})
     # Weights that the configuration ties must be untied if the adapter changes either of them.
     tied = {key for pair in private.transformers.tied_keys(base).items() for key in pair}
@@ -82,19 +82,20 @@ def _merged(
     base: nn.Module, keys: list[str], adapters: dict[nn.Module, list[Any]], files: WeightFiles
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield each key with its merged tensor. A module has its values only while its keys are being yielded."""
-    names, by_module = Tensors(base).names, defaultdict(list)
+    names = Tensors(base).names
+    by_module: dict[nn.Module, dict[str, str]] = defaultdict(dict)  # each key's attribute, by the module that has it
     for key in keys:
-        by_module[_owner(base, key)].append(key)
-    for module, own_keys in by_module.items():
-        before = {key: getattr(module, key.rpartition(".")[2]) for key in own_keys}
+        by_module[_owner(base, key)][key] = key.rpartition(".")[2]
+    for module, attributes in by_module.items():
+        before = {key: getattr(module, attribute) for key, attribute in attributes.items()}
         stored = dict(files.read({names[key] for key, tensor in before.items() if tensor.is_meta}))
         for key, tensor in before.items():
             if tensor.is_meta:
                 value = stored.pop(names[key]).to(tensor.dtype)
                 is_parameter = isinstance(tensor, nn.Parameter)
-                setattr(module, key.rpartition(".")[2], nn.Parameter(value, False) if is_parameter else value)
+                setattr(module, attributes[key], nn.Parameter(value, False) if is_parameter else value)
         for layer in adapters.get(module, ()):
             type(layer).merge(layer)
         for key, tensor in before.items():
-            yield key, getattr(module, key.rpartition(".")[2]).detach()
-            setattr(module, key.rpartition(".")[2], tensor)
+            yield key, getattr(module, attributes[key]).detach()
+            setattr(module, attributes[key], tensor)

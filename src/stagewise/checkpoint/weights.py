@@ -82,7 +82,7 @@ class WeightFiles:
             key_of = {name: key for key in converted for name in self._targets.get(key, ())}
             shapes = {key: self._plain_shape(name, tensors[name]) for name, key in key_of.items()}
             if key_of and not self._companions.keys().isdisjoint(conversion.keys):
-                self._note_quantized(path, conversion, list(key_of))
+                self._note_quantized(conversion, list(key_of))
                 shapes = {}  # they follow from the weight's form, which is checked by itself
             misshapen += [
                 f"{key} ({list(converted[key].shape)} for {list(shape)})"
@@ -153,12 +153,12 @@ class WeightFiles:
     def _plain_shape(self, name: str, tensor: Tensor) -> torch.Size:
         return quantizing.plain_shape(self._forms[name], self._layers[name]) if name in self._forms else tensor.shape
 
-    def _note_quantized(self, path: str, conversion: Conversion, names: list[str]) -> None:
+    def _note_quantized(self, conversion: Conversion, names: list[str]) -> None:
         """Record that the tensors `names` are stored quantised, or raise `ConfigError` if they cannot be read so."""
         key = conversion.keys[0]
         if any(name not in self._forms for name in names):
             raise ConfigError(
-                f"{key} in {path} is quantised, but the model's layer is not. Build the model with the folder's "
+                f"{key} in {self.path} is quantised, but the model's layer is not. Build the model with the folder's "
                 "quantization_config, or give the weights that it was made from."
             )
         stand_in = torch.empty(self._stored.shapes[key], device="meta")
@@ -166,8 +166,8 @@ class WeightFiles:
             new is not stand_in for new in conversion.convert(lambda _: stand_in).values()
         ):
             raise ConfigError(
-                f"{key} in {path} is quantised in a layout that the model no longer has. Give the weights that it was "
-                "made from."
+                f"{key} in {self.path} is quantised in a layout that the model no longer has. Give the weights that it "
+                "was made from."
             )
         self.stored_quantized |= dict.fromkeys(names, key)
 

@@ -58,7 +58,6 @@ class CheckpointWriter:
     ) -> None:
         self._folder, self._rank, self._ranks = folder, rank, ranks
         self._lock, self._mark, self._keep = lock, mark, keep
-        self._written = threading.Event()  # The thread has written this rank's files, or has failed.
         self._awaited = threading.Event()  # The caller is in `wait`, so the thread stops waiting for receipts.
         self._error: Exception | None = None
         self._committed = False
@@ -71,12 +70,12 @@ class CheckpointWriter:
 
     def wait(self, progress: Callable[[], None]) -> None:
         """Wait until this rank's files are written, or raise the failure. Call `progress` whenever a shard appears."""
-        while not self._written.wait(_POLL_SECONDS):
+        self._awaited.set()
+        while self._thread.is_alive():
+            self._thread.join(_POLL_SECONDS)
             if self._progressed.is_set():
                 self._progressed.clear()
                 progress()
-        self._awaited.set()
-        self._thread.join()
         if self._error:
             with saving_to(self._folder.parent):
                 raise self._error
@@ -113,13 +112,10 @@ class CheckpointWriter:
             tensors.clear()
             receipt = self._folder / folders.receipt_name(self._rank)
             folders.publish(receipt.with_suffix(".draft"), receipt.name, json.dumps(content).encode())
-            self._written.set()
             if self._rank == 0 and self._await_receipts():
                 self._commit()
         except Exception as error:
             self._error = error
-        finally:
-            self._written.set()
 
     def _await_receipts(self) -> bool:
         """Return whether all receipts arrive before `wait` is called or time runs out. If not, `finish` commits."""

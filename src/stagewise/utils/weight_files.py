@@ -112,10 +112,15 @@ class StoredTensors:
         """The shape of each stored tensor, by its key."""
         self._files: dict[str, Path] = {}
         self._loaded: tuple[Path, dict[str, Tensor]] | None = None
-        source = _source(path, file_names)
-        files = _files(source)
-        self.stamps = stamps_of([source, *files])
-        """Those of the files and of their index, before anything was read."""
+        if not path.exists():
+            raise ConfigError(f"weights={str(path)!r} does not exist. Give a safetensors file or a model's folder.")
+        if path.is_dir():
+            path = _find_in_folder(path, file_names)
+        files = [path]
+        if path.suffix.lower() == ".json":
+            files = [path.parent / name for name in shard_names(path)]
+        self.stamps = stamps_of([path, *files])
+        """The sizes and times that the files and their index had before anything was read."""
         for file in files:
             if _is_torch_file(file):
                 shapes = {key: list(tensor.shape) for key, tensor in self._load(file).items()}
@@ -156,20 +161,6 @@ class StoredTensors:
                     "Download it again, or save the model as safetensors."
                 ) from error
         return self._loaded[1]
-
-
-def _source(path: Path, file_names: FileNames) -> Path:
-    """Return the weights file or the index that `path` stands for. It may be either of those, or a folder."""
-    if not path.exists():
-        raise ConfigError(f"weights={str(path)!r} does not exist. Give a safetensors file or a model's folder.")
-    return _find_in_folder(path, file_names) if path.is_dir() else path
-
-
-def _files(path: Path) -> list[Path]:
-    """Return the files with tensors, given one such file or an index."""
-    if path.suffix.lower() != ".json":
-        return [path]
-    return [path.parent / name for name in shard_names(path)]
 
 
 def _find_in_folder(folder: Path, file_names: FileNames) -> Path:
