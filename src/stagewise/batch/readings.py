@@ -5,15 +5,14 @@ module only lists the readings that the shapes allow, and the probe tries them o
 """
 
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from stagewise.batch import collators
 from stagewise.batch.arguments import Batch
-from stagewise.batch.cuts import FLATTENED, LIST, ROWS, WHOLE, Cut
-from stagewise.batch.cuts import Reading as Reading
+from stagewise.batch.cuts import FLATTENED, LIST, ROWS, WHOLE, Cut, Reading
 from stagewise.batch.tree import Node, Tree, is_unwrapped, node_of, rows_of
 from stagewise.errors import ConfigError, listing
 
@@ -203,14 +202,14 @@ class _CutGuesser:
             yield from self._as_lists()
         for cuts in batch_first:
             yield cuts
-            yield from self._lists_whole(cuts)
-            yield from self._squares_whole(cuts)
+            yield _lists_whole(cuts)
+            yield self._squares_whole(cuts)
         yield from self._as_lists()
         for cuts in time_major:
             yield cuts
-            yield from self._squares_whole(cuts)
-        variants = [self._variants(cuts) for cuts in batch_first + time_major]
-        variants += [self._lists_whole(cuts) for cuts in time_major]
+            yield self._squares_whole(cuts)
+        variants: list[Iterable[Cuts]] = [self._variants(cuts) for cuts in batch_first + time_major]
+        variants += [[_lists_whole(cuts)] for cuts in time_major]
         for turn in itertools.zip_longest(*variants):
             yield from (cuts for cuts in turn if cuts is not None)
 
@@ -238,14 +237,10 @@ class _CutGuesser:
             for cuts in self.along(rows, (0,), lists):
                 yield {name: cut for name, cut in cuts.items() if not _is_within(name, lists)}
 
-    def _lists_whole(self, cuts: Cuts) -> Iterator[Cuts]:
-        """Yield the variant in which no list is cut."""
-        yield cuts | {name: WHOLE for name, cut in cuts.items() if cut == LIST}
-
-    def _squares_whole(self, cuts: Cuts) -> Iterator[Cuts]:
-        """Yield the variant in which square matrices, such as attention masks, are not cut."""
+    def _squares_whole(self, cuts: Cuts) -> Cuts:
+        """Return the variant in which square matrices, such as attention masks, are not cut."""
         squares = [node for node in self._optional(cuts) if node.value.shape == (len(node.value),) * 2]
-        yield cuts | {node.name: WHOLE for node in squares}
+        return cuts | {node.name: WHOLE for node in squares}
 
     def _variants(self, cuts: Cuts) -> Iterator[Cuts]:
         """Yield variants for the case that a size equals the number of rows only by chance.
@@ -272,6 +267,11 @@ class _CutGuesser:
     def _optional(self, cuts: Cuts) -> list[Node]:
         """Return the tensors that `cuts` divides, but that need not have rows."""
         return [node for node in self._tensors if cuts[node.name] != WHOLE and node.name not in self._with_rows]
+
+
+def _lists_whole(cuts: Cuts) -> Cuts:
+    """Return the variant in which no list is cut."""
+    return cuts | {name: WHOLE for name, cut in cuts.items() if cut == LIST}
 
 
 def _wrapper_cuts(tree: Tree) -> Cuts:

@@ -68,7 +68,7 @@ class Original:
 
     def changes(self, training: bool) -> list[Change]:
         """Return the changes since the last call. Changes to `requires_grad` wait for a training call."""
-        flags = self._weights.flags() if training else []
+        flags = self._weights.requires_grad_changes() if training else []
         self.warn(self._weights.check(training))
         changes = self._classify_all(self._watch.changes())
         if any(change.problem == "structure" for change in changes):

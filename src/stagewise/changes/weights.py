@@ -42,7 +42,7 @@ class Weights:
         parameters = {name: reference() for name, reference in self._references.items()}
         return {name: parameter for name, parameter in parameters.items() if parameter is not None}
 
-    def flags(self) -> list[Change]:
+    def requires_grad_changes(self) -> list[Change]:
         """Return the changes to `requires_grad` since the last call."""
         changed = {name: tensor for name, tensor in self.alive().items() if tensor.requires_grad != self._trained[name]}
         flags = {name: parameter.requires_grad for name, parameter in changed.items()}

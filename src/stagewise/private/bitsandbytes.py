@@ -6,6 +6,7 @@ forward moves them to the layer's `state`.
 
 import copy
 import functools
+import importlib
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -91,9 +92,7 @@ def outline(settings: Settings) -> dict[str, Tensor]:
 
 def unflatten(parts: Mapping[str, Tensor], settings: Settings) -> Tensor:
     """Undo `flatten`, without copying the tensors."""
-    import bitsandbytes
-
-    library: Any = bitsandbytes
+    library = importlib.import_module("bitsandbytes")
     if settings.method == "int8":
         return library.nn.Int8Params(parts["data"], requires_grad=False, CB=parts["data"], SCB=parts["scales"])
     make_state, nested = library.functional.QuantState, None
@@ -112,9 +111,7 @@ def _weight_4bit(data: Tensor, state: Any) -> Tensor:
 
 def quantize(values: Tensor, settings: Settings) -> Tensor:
     """Return a weight that is quantised from the values, on their device, with the bits that the library gives."""
-    import bitsandbytes
-
-    functional: Any = bitsandbytes.functional
+    functional = importlib.import_module("bitsandbytes.functional")
     values = values.to(settings.dtype).contiguous()
     if settings.method == "int8":
         data, scales, _ = functional.int8_vectorwise_quant(values.to(torch.float16))
@@ -141,9 +138,7 @@ def to_entries(key: str, weight: Any) -> dict[str, Tensor]:
 
 def from_entries(key: str, entries: Mapping[str, Tensor]) -> Tensor:
     """Undo `to_entries`. Incomplete or damaged entries may raise any kind of exception."""
-    import bitsandbytes
-
-    library: Any = bitsandbytes
+    library = importlib.import_module("bitsandbytes")
     data, (scales, order, *_) = entries[key], companion_keys(key)
     if scales not in entries:
         state = {name: value for name, value in entries.items() if name != key}

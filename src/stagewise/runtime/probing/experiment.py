@@ -14,7 +14,7 @@ import torch
 
 from stagewise import private
 from stagewise.batch.arguments import Batch
-from stagewise.batch.readings import Reading
+from stagewise.batch.cuts import Reading
 from stagewise.batch.rows import Rows
 from stagewise.private import bitsandbytes
 from stagewise.runtime.probing.comparison import Comparison

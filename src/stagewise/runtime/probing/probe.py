@@ -17,7 +17,8 @@ from typing import Any, Literal
 from torch import Tensor
 
 from stagewise.batch.arguments import Batch, Whole
-from stagewise.batch.readings import UNCUT, Reading, form_and_rows, readings, unchecked
+from stagewise.batch.cuts import Reading
+from stagewise.batch.readings import UNCUT, form_and_rows, readings, unchecked
 from stagewise.batch.rows import Rows
 from stagewise.errors import ConfigError
 from stagewise.model.scope import LOSS_FN
