@@ -11,6 +11,7 @@ where the receiver looks for it, and uses the socket only to wake a receiver tha
 import errno
 import os
 import socket
+import sys
 from collections.abc import Callable
 
 import torch
@@ -34,6 +35,7 @@ SEGMENTS = 8
 _MIN_SEGMENTS = 4  # so many are made for small messages before any is rewritten, so that each signature can keep one
 _BULK, _BROADCAST = -1, -2  # the segment indices for a bulk message, which is used once, and for a `Broadcaster`
 _WAKE_UP = NOTICE.pack(-3, 0, 0, 0, 0)
+_DESCRIPTOR_BYTES = socket.CMSG_LEN(4)
 _TRUNCATED = int(socket.MSG_CTRUNC)  # a plain int, since the enum's `&` would run Python for each notice
 
 
@@ -134,12 +136,13 @@ class Link:
 
         A receiver that uses `take` must call that between seeing the socket ready and calling this.
         """
-        notice, descriptors = self._read_notice()
+        notice, ancillary = self._read_notice()
         if notice == _WAKE_UP:
             return self.take()
         self._received += 1
         index = NOTICE.unpack(notice)[0]
-        for descriptor in descriptors:
+        for _, _, data in ancillary:
+            descriptor = int.from_bytes(data, sys.byteorder)
             try:
                 self._incoming[index] = Segment(descriptor)
             finally:
@@ -153,16 +156,17 @@ class Link:
 
     def receive_descriptor(self) -> int | None:
         """Block until the socket has something, and return what `send_descriptor` sent, or None after a wake-up."""
-        _, descriptors = self._read_notice()
-        return descriptors[0] if descriptors else None
+        _, ancillary = self._read_notice()
+        return int.from_bytes(ancillary[0][2], sys.byteorder) if ancillary else None
 
-    def _read_notice(self) -> tuple[bytes, list[int]]:
-        notice, descriptors, flags, _ = socket.recv_fds(self.connection, NOTICE.size, maxfds=1)
+    def _read_notice(self) -> tuple[bytes, list[tuple[int, int, bytes]]]:
+        # `socket.recv_fds` would add about half a microsecond to each notice.
+        notice, ancillary, flags, _ = self.connection.recvmsg(NOTICE.size, _DESCRIPTOR_BYTES)
         if not notice:
             raise ConnectionResetError
         if flags & _TRUNCATED:  # the kernel has dropped the new segment, and the old one holds an old message
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-        return notice, descriptors
+        return notice, ancillary
 
     def close(self) -> None:
         self.connection.close()
