@@ -84,6 +84,19 @@ def test_inline_workers_do_not_train_them_in_place(model):
         pipeline(model(), copy=False)
 
 
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_inline_workers_build_into_one_model_around_a_captured_module(ranks):
+    shared, built, (x, y) = dense(), {}, rows()
+
+    def factory(position):
+        return lambda: built.setdefault(position, nn.Sequential(shared, dense()))
+
+    with pipeline([sw.Lazy(factory(position)) for position in range(4)], ranks=ranks, copy=False) as pipe:
+        layers = [built[position] for position in range(4)]
+        model = copy.deepcopy(plain(layers))
+        assert_matches(pipe, model, F.mse_loss(model(x), y), x, target=y)
+
+
 def train_in_place():
     """Each process keeps its own copy of the tied weight, which gets the whole gradient."""
     torch.set_default_dtype(torch.float64)

@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import bitsandbytes  # noqa: F401  # its import may log an error, and pytest would keep the importing frames
 import peft  # noqa: F401  # its import makes some tensors for good
 import pytest
 import torch

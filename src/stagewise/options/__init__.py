@@ -158,6 +158,11 @@ class Options:
         return self.precision == "fp16" or self.loss_scale is not None
 
     @property
+    def shares_model(self) -> bool:
+        """Whether all workers use the same module objects, as inline ranks do with `copy=False`."""
+        return not self.copy and self.launch == "inline"
+
+    @property
     def autocast_dtype(self) -> torch.dtype | None:
         return _DTYPES.get(self.precision or "")
 
@@ -326,7 +331,7 @@ def _grid_conflicts(options: Options) -> Iterator[str]:
     if not options.copy and (options.tensor_parallel != 1 or options.grid().shard == "parameters"):
         option = "tensor_parallel" if options.tensor_parallel != 1 else 'shard="parameters"'
         yield f"{option} would take weights out of the caller's model, which copy=False trains. Keep copy=True."
-    elif not options.copy and options.launch == "inline" and options.replicas != 1:
+    elif options.shares_model and options.replicas != 1:
         yield "With copy=False, inline replicas would all be the same model. Keep copy=True, or use torchrun."
 
 

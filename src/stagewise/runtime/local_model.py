@@ -46,7 +46,7 @@ class LocalModel:
         self.sliced_layers = SlicedLayers(front.root, styles, tensor_parallel, context.tp_rank, context.tp_size)
         expert_cuts = dict.fromkeys(experts.divided_names(front.root, context.ep_size), 0)
         split_experts = SplitParameters(context.ep_group, self.tensors, expert_cuts)
-        one_model = not options.copy and options.launch == "inline"
+        one_model = options.shares_model
         sparse_layers = (module for module in front.root.modules() if getattr(module, "sparse", None) is True)
         sparse = {name for module in sparse_layers for name in self.tensors.within(module)}
         placement = self.param_placement = ParameterPlacement(

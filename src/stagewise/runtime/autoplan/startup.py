@@ -29,6 +29,7 @@ from stagewise.runtime.rank import RankState
 from stagewise.runtime.surveying import calibration
 from stagewise.runtime.surveying.failures import MayFail
 
+_BUILDING = "the building of lazy layers"
 _EARLY_SHARE = 0.9  # of a device's memory; the rest is for the unit that planning borrows and runs
 
 
@@ -63,7 +64,7 @@ def start(front: FrontEnd, options: Options, context: ParallelContext) -> RankSt
         plan = _first_plan(front, options)
     origins: Holders = {}
     if front.lazy():
-        origins = _build_lazy(front, plan, options.seed, context)
+        origins = _build_lazy(front, plan, options, context)
         if options.split == "parameters" or options.plan:  # these depend on the sizes, which are known only now
             plan = _first_plan(front, options)
         else:
@@ -155,7 +156,7 @@ def _outline(front: FrontEnd) -> list[Unit]:
     return front.link([Unit(name, tensors.sizes(tensors.within(layer))) for name, layer in front.layers().items()])
 
 
-def _build_lazy(front: FrontEnd, plan: Plan, seed: int, context: ParallelContext) -> Holders:
+def _build_lazy(front: FrontEnd, plan: Plan, options: Options, context: ParallelContext) -> Holders:
     """Build each lazy layer on its rank, and send the other ranks its modules without the weights.
 
     Return the rank that has built each new tensor.
@@ -173,7 +174,7 @@ def _build_lazy(front: FrontEnd, plan: Plan, seed: int, context: ParallelContext
     def build() -> Any:
         for layer, name in first_names.items():
             if plan.unit_ranks[name] == context.pp_rank:
-                RngKey((seed, "lazy"), context.device).reseed(name)
+                RngKey((options.seed, "lazy"), context.device).reseed(name)
                 built[name] = layer.factory()
                 if not callable(built[name]):
                     raise ConfigError(f"The factory of layer {name} returned {describe(built[name])}, not a layer.")
@@ -181,14 +182,17 @@ def _build_lazy(front: FrontEnd, plan: Plan, seed: int, context: ParallelContext
                 ties[name] = lazy_ties.declared(name, layer, built[name], eager_tensors.values())
         return blueprint.for_peers((built, ties), Tensors(front.root), common).message
 
-    for pp_rank, message in enumerate(context.all_gather_pp("the building of lazy layers", build)):
-        if pp_rank != context.pp_rank:
+    if options.shares_model:  # no rank may build into it before all have seen what was there
+        context.all_gather_pp(_BUILDING, lambda: None)
+    for pp_rank, message in enumerate(context.all_gather_pp(_BUILDING, build)):
+        if pp_rank != context.pp_rank and not options.shares_model:
             peers_layers, peers_ties = blueprint.Blueprint(message, common).build(blueprint.copier(context.device))
             built |= peers_layers
             ties |= peers_ties
     for name, layer in lazy.items():
-        front.built(name, built[first_names[layer]])
-    lazy_ties.unite(front.root, [ties[name] for name in first_names.values()])
+        first = first_names[layer]
+        front.built(name, built.setdefault(first, front.layer(first)))
+    lazy_ties.unite(front.root, [ties.get(name, {}) for name in first_names.values()])
 
     tensors = Tensors(front.root)
     eager_ids = set(map(id, eager_tensors.values()))
