@@ -15,6 +15,9 @@ from torch import nn
 
 import stagewise as sw
 
+UNSEEN_BY_PLANNING = {"survey": False, "microbatches": 1, "recompute": "never", "replicas": 1, "shard": None}
+"""A weight that planning sees a forward write to would not be offloaded."""
+
 
 def half_frozen(count=8):
     """Return layers of which only the biases and every fourth weight are trained."""
@@ -126,7 +129,7 @@ class Decaying(nn.Module):
 def forwards_that_write_to_frozen_weights(make):
     layers = half_frozen(4) + [Decaying(way) for way in ("in place", "through data", "by assignment")] + mlp(1)
     model = copy.deepcopy(plain(layers))
-    with make(layers, microbatches=1, recompute="never", replicas=1, shard=None) as pipe:
+    with make(layers, **UNSEEN_BY_PLANNING) as pipe:
         for _ in range(3):
             x, y = rows()
             assert_matches(pipe, model, F.mse_loss(model(x), y), x, target=y)
@@ -156,7 +159,7 @@ class Normalising(nn.Module):
 def statistics_and_replaced_data_in_frozen_weights(make):
     layers = [*mlp(1), Shrinking(6, 6).requires_grad_(False), *half_frozen(4), Normalising(), *mlp(1)]
     model = copy.deepcopy(plain(layers))
-    with make(layers, microbatches=1, recompute="never", replicas=1, shard=None) as pipe:
+    with make(layers, **UNSEEN_BY_PLANNING) as pipe:
         for _ in range(2):
             x, y = rows()
             assert_matches(pipe, model, F.mse_loss(model(x), y), x, target=y)
@@ -178,7 +181,7 @@ class Conditioned(nn.Module):
 
 
 def writes_through_a_raw_pointer(make):
-    options = {"microbatches": 1, "recompute": "never", "offload": "frozen"}
+    options = UNSEEN_BY_PLANNING | {"offload": "frozen"}
     x, y = rows()
     for size in (2, 200):  # the checksum treats a tensor's last bytes apart
         with make([*half_frozen(4), Conditioned(False, size), *mlp(1)], **options) as pipe:

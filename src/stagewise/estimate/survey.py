@@ -95,24 +95,14 @@ class _HollowWeights(RemoteWeights):
 
         super().__init__(root, borrow, _CPU)
         self._hollow = hollow
-        self._versions: dict[str, int] = {}
-        """The version counter of each borrowed tensor when it was taken."""
 
-    def take(self, name: str) -> None:
-        super().take(name)
-        with private.plain_tensors():
-            self._versions.setdefault(name, private.version(self.tensors[name]))
-
-    def release(self) -> list[str]:
-        """Hollow values cannot be compared, so a hollow buffer counts as changed if it has been written to."""
-        with private.plain_tensors():
-            for name, before in self.borrowed.items():
-                if before is not None and self.tensors[name] in self._hollow:
-                    if before not in self._hollow or private.version(self.tensors[name]) != self._versions[name]:
-                        self.written.add(name)
-                    self.borrowed[name] = None  # so that the base class compares nothing
-        self._versions.clear()
-        return super().release()
+    def _fingerprint(self, name: str) -> Tensor | None:
+        """Hollow values cannot be compared, so such a tensor counts as changed if it has been written to."""
+        tensor = self.tensors[name]
+        if tensor not in self._hollow:
+            return super()._fingerprint(name)
+        with private.no_dispatch_modes():
+            return torch.tensor(private.version(tensor))
 
 
 def _copy(front: FrontEnd, options: Options) -> tuple[FrontEnd, Options]:

@@ -26,7 +26,9 @@ class Call(NamedTuple):
 
 
 class AbsentTensorUsed(BaseException):
-    """The model used a parameter or buffer that this rank does not hold.
+    """The model used a parameter or buffer that this rank does not hold. The argument is the tensor's name.
+
+    Lazy logits also raise this, with the output layer's weight, to have the pass repeated with ordinary logits.
 
     This is a `BaseException` so that an `except Exception` in the model's code cannot swallow it.
     """

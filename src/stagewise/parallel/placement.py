@@ -79,7 +79,7 @@ class ParameterPlacement:
         """Those of the `local` tensors that this worker's optimizer updates."""
         self.ties: dict[tuple[int, ...], list[str]] = {}
         """The names of this rank's tied weights, by their holders."""
-        self.offloaded = OffloadedWeights(tensors.parameters, context.device)
+        self.offloaded = OffloadedWeights(tensors, context.device)
 
     def holders_under(self, plan: Plan) -> Holders:
         """Return the holders that the plan calls for. A tensor that no stage uses stays with its first holder."""

@@ -11,9 +11,10 @@ and the first of their arguments is the microbatch:
 Around all three lies the executor's `around_actions`, whose arguments are the executor and the instruction. It is for
 what other workers wait for, and so must happen even if this one skips the action or fails in it.
 
-Most wrappers run their action `within` a context. Those of CUDA graphs may replay the action instead. The features
-that span a whole pass add their wrappers after these: deferred batch norm and the checks of shared state in
-`steps/passes.py`, `cuda_graphs/replay.py`, and `steps/async_updates.py`.
+Most wrappers run their action `within` a context. Those of CUDA graphs (`cuda_graphs/replay.py`) may replay the action
+instead. Other files add wrappers once `stage_run` has returned. `steps/passes.py` adds deferred batch norm at the end
+of a list, and the checks of shared state at its front. `steps/async_updates.py` also adds its wrappers at the front.
+An asynchronous schedule makes its own executor, which has no `around_actions`.
 """
 
 import contextlib
@@ -184,7 +185,10 @@ def _apply_saved_tensor_hooks(run: StageRun, stage: Stage, step_inputs: StepInpu
 
 
 def _free_offloaded_activations(run: StageRun, step_outputs: StepOutputs) -> None:
-    """Give a forward's activations until the end of the rank's next F or B to leave the device, as the plan assumes."""
+    """Free a forward's offloaded activations on the device at the end of the rank's next F or B, as the plan assumes.
+
+    The copies in `step_outputs.departures` keep that memory alive, so replacing the list frees it.
+    """
     offloads = run.offloads
 
     @contextlib.contextmanager

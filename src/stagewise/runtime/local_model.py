@@ -61,6 +61,8 @@ class LocalModel:
         self.tensors.generators = self.generators.current
         self.throwaways = weakref.WeakSet[nn.Module]()
         """The modules of the copies that planning and `verify` work on, which are freed when those are done."""
+        self.constrained: set[str] = set()
+        """On global rank 0, the parameters that a forward only clamps or the like. They need not be restored."""
         self.slices_logits = "colwise_gather_output" in styles.values()
         """Whether a sliced output layer's logits may stay sliced. That ends if the model turns out to keep them."""
         self._output_layer = output_layer.find(front, options)
@@ -85,7 +87,12 @@ class LocalModel:
         return output_layer.OutputLayer(self._output_layer, names[0], unit)
 
     def give_up_shortcut(self, name: str) -> bool:
-        """Stop the shortcut that has made a stage miss one of its own weights. Return False if there is none."""
+        """Switch off the optimisation that has made a stage report its own weight `name` as absent.
+
+        Three optimisations ask in that way for the pass to be repeated without them: gathering a ZeRO-3 weight only in
+        autocast's dtype, putting off the output layer, and leaving tensor-parallel logits sliced. Return False if none
+        of them was in use.
+        """
         if name in self.lowered_weights:  # the same layer of the other blocks would be next
             self.lowered_weights = {other for other in self.lowered_weights if _pattern(other) != _pattern(name)}
             return True

@@ -34,7 +34,8 @@ logger = logging.getLogger(__name__)
 class RankState:
     """`model` is fixed at start-up, `partition` is replaced with each plan, and `training` changes with each step.
 
-    `following` applies the caller's changes to the model. Functions call this object `rank`, and numbers `..._rank`.
+    `following` applies the caller's changes to the model. An argument called `rank` in `runtime/` is usually this
+    object. A rank's number has a name such as `pp_rank`, `dp_rank` or `global_rank`.
     """
 
     def __init__(self, model: LocalModel, plan: Plan) -> None:
@@ -111,6 +112,7 @@ class RankState:
             logger.info("ZeRO gives each parameter whole to one replica, since the optimizer or copy=False needs that.")
 
     def _narrow(self) -> None:
+        """Restrict the optimizer to the parameters and shards that this worker updates. All workers must call this."""
         placement, optimization = self.model.param_placement, self.training.optimization
         if optimization:
             edits = [groups.edits() for groups in optimization.groups]

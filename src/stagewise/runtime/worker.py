@@ -338,7 +338,7 @@ class Worker:
         shares = self.context.all_gather("looking for NaN", lambda: nonfinite.find(self._model))
         return {finding: unsound for share in shares for finding, unsound in share.items()}
 
-    # The caller's changes
+    # Settings, and functions that the caller runs on the workers
 
     def set_loss_scale(self, scale: float) -> None:
         if self._training.scaler is None:
@@ -413,7 +413,7 @@ class Worker:
         return self._training.scaler.scale if self._training.scaler else 1.0
 
     def _prepare_asynchronous(self, method: Callable[..., Any]) -> None:
-        """Refuse a call that an asynchronous schedule cannot serve, and drain before one that needs whole weights."""
+        """Refuse a call in `_SYNCHRONOUS_ONLY`. Drain before any other, unless it is in `_WITHOUT_DRAINING`."""
         schedule = self._options.asynchronous
         if method in _SYNCHRONOUS_ONLY:
             raise ConfigError(
@@ -461,6 +461,7 @@ class Worker:
             gradients.accumulate(self._model.param_placement.local[name], gradient)
 
     def _count_batch(self, outcome: Outcome) -> None:
+        """Add a pass's gradients to `.grad`, count its batch, and keep its loss and metrics for the step's result."""
         self._accumulate(outcome)
         self._training.calls += 1
         self._training.last_result = StepResult(outcome.loss, metrics=outcome.metrics)

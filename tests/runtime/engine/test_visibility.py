@@ -1,9 +1,15 @@
 """A step shows in torch's profiler, and the decisions that lead to it in the log."""
 
 import logging
+import os
+import traceback
 
+import torch
 from oracle import mlp, pipeline, rows, sgd
 from processes import job, write
+
+import stagewise as sw
+from stagewise.runtime.autograd import split_layers
 
 
 def test_actions_and_transfers_are_named_ranges(tmp_path):
@@ -38,3 +44,21 @@ def test_decisions_are_logged_below_the_default_level(caplog):
         assert not caplog.records  # an ordinary step decides nothing
     assert any("Rank 1 now runs stages" in record.getMessage() for record in records)
     assert all(record.levelno < logging.WARNING for record in records)
+
+
+def test_a_list_s_matrix_products_lie_at_most_20_of_our_frames_deep(monkeypatch):
+    """Each frame is one more that a reader of a traceback or a profile has to understand."""
+    source, depths = os.path.dirname(sw.__file__), []
+
+    def linear(*args):
+        depths.append(sum(frame.filename.startswith(source) for frame in traceback.extract_stack()))
+        return torch.nn.functional.linear(*args)
+
+    monkeypatch.setattr(split_layers._Linear, "compute_output", staticmethod(linear))
+    x, y = rows()
+    with pipeline([torch.nn.Linear(6, 6), torch.nn.Linear(6, 6)], optimizer=sgd) as pipe:
+        pipe.train_step(x, target=y)
+        depths.clear()
+        pipe.train_step(x, target=y)
+    print(depths)
+    assert depths and max(depths) <= 20

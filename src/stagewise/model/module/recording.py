@@ -77,7 +77,12 @@ class Recorder:
         """Record the arguments of a forward hook within a unit, and return them as the outer code is to get them."""
         with private.plain_tensors():
             arguments = self._wrap(arguments, inputs)
-            self._append(journal.Entry(unit, self._codec.encode(arguments, inputs), hook=key), with_python_rng=True)
+            try:
+                encoded = self._codec.encode(arguments, inputs)
+            except Exception as error:  # as in `record`
+                _log_unpicklable(unit, repr(error))
+                encoded = None
+            self._append(journal.Entry(unit, encoded, hook=key), with_python_rng=True)
         return arguments
 
     def _adopt_written(
@@ -101,8 +106,10 @@ class Recorder:
         changes = self._rng_tracker.changes(with_python_rng)
         if any(changes):
             entry = entry._replace(rng_changes=changes)
-        elif entry.result and not (entry.result[0] or entry.hook or entry.writes or entry.adopted):
-            entry = journal.Entry(entry.name, entry.result, lone_result=entry.result[1][0])
+        elif entry.result is not None and not (entry.hook or entry.writes or entry.adopted):
+            pickled, descriptions = entry.result
+            if not pickled:  # the result is a single derived tensor
+                entry = journal.Entry(entry.name, entry.result, lone_result=descriptions[0])
         self._entries.append(entry)
         self.region = private.checkpoint_region()
 

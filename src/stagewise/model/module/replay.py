@@ -49,7 +49,8 @@ class Replay:
     def take_lone_result(self, name: str) -> Tensor | None:
         """Take the next entry and return its stand-in, if it is for `name` and needs nothing else done.
 
-        Most entries are such, so this is what a stage pays for each unit before it. The last one always needs more.
+        Otherwise return None, and the caller uses `take`. This is the fast path for most entries. The journal's last
+        entry never takes it, since `take` must then note the checkpoint region and fill the stand-ins.
         """
         entries = self.entries
         if len(entries) < 2 or entries[0].name != name or (description := entries[0].lone_result) is None:
@@ -101,5 +102,6 @@ class Replay:
         return ConfigError(
             f"The model's forward ran differently on two stages: one came to {expected} where the other came to "
             f"{reached}. Its control flow must depend only on the batch, the weights and seeded random draws, not on "
-            "the time, the process, or state that a later part of the forward changes."
+            "the time, the process, state that a later part of the forward changes, or an exception that it catches "
+            "between its blocks. Move such code into a block."
         )

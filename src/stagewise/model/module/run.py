@@ -119,6 +119,11 @@ class JournalledForward(TorchFunctionMode):
             self._scope.outer = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Handle one torch operation of the outer code.
+
+        A query, such as `shape`, is answered at once. An operation without a derived argument is *local*: every stage
+        computes it for itself. Any other is replayed while a replay is under way, and is otherwise run and recorded.
+        """
         kwargs = kwargs or {}
         if not self._scope.outer:
             return function(*args, **kwargs)
@@ -143,8 +148,8 @@ class JournalledForward(TorchFunctionMode):
             name = _name_of(function)
             result = self.replay.take_lone_result(name)
             return self.replay.take(name, dict(enumerate(tensors))) if result is None else result
-        if args and weight_writes.is_write(function):
-            weight_writes.check(function, args[0], self._shared.by_key, self._interceptors.blocks)
+        if (target := weight_writes.target_of(function, args, kwargs)) is not None:
+            weight_writes.check(function, target, self._shared.by_key, self._interceptors.blocks)
         if function in _ESCAPES and private.in_custom_function():
             raise _untracked(self._latest_unit)
         inputs: journal.Inputs = {id(tensor): ((i,), tensor) for i, tensor in enumerate(tensors)}
@@ -220,6 +225,7 @@ class JournalledForward(TorchFunctionMode):
         self, name: str, block: Block, inner: Callable[..., Any], call: Call, roots: dict[Hashable, Any]
     ) -> Any:
         watched = self._watches.begin(block, roots)
+        # The first watch has reached all that the arguments lead to, and the last all that the block's attributes do.
         inputs = watched[0].reached | watched[-1].reached
         with private.plain_tensors():
             self._check_tracked(tensors_in(call))

@@ -20,8 +20,15 @@ _ASSIGNMENTS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
+def target_of(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Return the argument that a call of a torch function writes to, or None."""
+    if kwargs.get("inplace") or _is_in_place(function):
+        return args[0] if args else kwargs.get("tensor")  # `nn.init` passes its tensor by keyword
+    return kwargs.get("out")
+
+
 @functools.lru_cache(1024)
-def is_write(function: Callable[..., Any]) -> bool:
+def _is_in_place(function: Callable[..., Any]) -> bool:
     """Return whether a torch function changes the values of its first argument."""
     name = getattr(function, "__name__", "")
     is_in_place = name.endswith("_") and not name.endswith("__") and name not in ("requires_grad_", "detach_")

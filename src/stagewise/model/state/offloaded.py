@@ -4,9 +4,10 @@
     during a call      the parameter is absent, and reports the device
     while it is lent   the parameter's data is a copy on the device
 
-A forward may write to a frozen weight, as a codebook's update does, so a copy that may have changed is copied back.
-A kernel that writes through a raw pointer leaves no sign of that. Checksums on the device reveal such a write once the
-pass is over, and it is then refused. To copy every weight back instead would double the traffic.
+A forward may write to a frozen weight, as a codebook's update does. Such a weight stays on the device if planning has
+seen that. Otherwise a copy that may have changed is copied back. A kernel that writes through a raw pointer leaves no
+sign of a change. Checksums on the device reveal such a write once the pass is over, and it is then refused. To copy
+every weight back instead would double the traffic.
 """
 
 import contextlib
@@ -20,9 +21,9 @@ from torch import Tensor, nn
 from stagewise import private
 from stagewise.errors import ConfigError, listing
 from stagewise.model.state import absent, gradients
+from stagewise.model.state.checksums import checksum
+from stagewise.model.state.tensors import Tensors
 from stagewise.utils import accelerator
-
-_CHECKSUM_WORDS = 251  # a prime, so that rows which swap places add to other words
 
 
 class _Loan(NamedTuple):
@@ -33,8 +34,8 @@ class _Loan(NamedTuple):
 class OffloadedWeights:
     """One worker's offloaded weights. Until it is `enabled`, every tensor belongs on the device."""
 
-    def __init__(self, parameters: Mapping[str, Tensor], device: torch.device) -> None:
-        self._parameters, self._device = parameters, device
+    def __init__(self, tensors: Tensors, device: torch.device) -> None:
+        self._parameters, self._rewritten, self._device = tensors.parameters, tensors.rewritten, device
         self.enabled = self._has_been_enabled = False
         self._names: list[str] = []
         self.on_host: dict[str, Tensor] = {}
@@ -43,12 +44,17 @@ class OffloadedWeights:
         self._copies: list[tuple[str, weakref.ref[torch.UntypedStorage]]] = []
         """The copies that have been lent. One outlives its loan if a module has kept a view of its weight."""
         self._checksums: dict[str, Tensor] = {}
-        """During a call, the checksum of each matrix as it was lent."""
+        """Within `away`, the checksum of each weight as it was lent.
+
+        A one-dimensional weight has none, since it is always copied back to the host.
+        """
         self._has_lost_write: dict[str, Tensor] = {}
         """For each matrix, a flag on the device that says whether a copy was changed and not copied back."""
 
     def belongs_on_host(self, tensor: Tensor) -> bool:
         if not self.enabled or absent.true_class(tensor) is not nn.Parameter:
+            return False
+        if any(self._parameters[name] is tensor for name in self._rewritten):
             return False
         return tensor.layout == torch.strided and not tensor.requires_grad and tensor.grad is None
 
@@ -114,7 +120,7 @@ class OffloadedWeights:
             self.loans[name] = _Loan(copy.target, private.version(parameter))
             self._copies.append((name, weakref.ref(copy.target.untyped_storage())))
             if parameter.ndim != 1 and name not in self._checksums:
-                self._checksums[name] = _checksum(copy.target)
+                self._checksums[name] = checksum(copy.target)
         parameter.__class__ = absent.WatchedParameter
 
     def take_back(self, name: str) -> None:
@@ -131,7 +137,7 @@ class OffloadedWeights:
             elif parameter.ndim == 1:  # batch norm's kernels update their statistics without counting a version
                 self.on_host[name].copy_(loan.data, non_blocking=True)
             else:
-                differs = (_checksum(loan.data) != self._checksums[name]).any()
+                differs = (checksum(loan.data) != self._checksums[name]).any()
                 self._has_lost_write[name] = differs | self._has_lost_write.get(name, False)
             absent.empty(parameter, name, self._device)
 
@@ -155,12 +161,3 @@ class OffloadedWeights:
                 stride = torch.empty_like(data, device="meta").stride()
                 view = torch.empty(0, dtype=data.dtype, device=self._device).set_(storage, 0, data.shape, stride)
                 view.copy_(data.detach())
-
-
-def _checksum(copy: Tensor) -> Tensor:
-    """Cut the tensor's memory into pieces of `_CHECKSUM_WORDS` integers, and return the bytes of their sum."""
-    memory = copy.new_empty(0, dtype=torch.uint8).set_(copy.untyped_storage())
-    end = len(memory) - len(memory) % (8 * _CHECKSUM_WORDS)
-    total = memory[:end].view(torch.int64).view(-1, _CHECKSUM_WORDS).sum(0).view(torch.uint8)
-    total[: len(memory) - end] += memory[end:]
-    return total

@@ -28,6 +28,8 @@ class Tensors(Mapping[str, Tensor]):
         """The first module that holds each tensor."""
         self.names: dict[str, str] = {}
         """Maps each name of a tensor to its first name."""
+        self.rewritten: set[str] = set()
+        """The parameters that planning has seen a forward update, as a codebook. They are state, as buffers are."""
         self.generators: Callable[[], dict[str, Any]] = dict
         """Returns the model's own random number generators, once a rank has looked for them."""
         self._of_module: dict[int, dict[str, None]] = {}
@@ -53,6 +55,10 @@ class Tensors(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self.places)
+
+    def state_among(self, names: Iterable[str]) -> list[str]:
+        """Return those of the tensors that a forward may change: the buffers, and the `rewritten` parameters."""
+        return [name for name in names if name not in self.parameters or name in self.rewritten]
 
     def forms(self) -> dict[str, quantized.Form]:
         """Return the form of each quantised weight, whether or not it is packed."""

@@ -190,7 +190,8 @@ class Planning:
     ) -> SurveyResult:
         """Survey a new copy of the model on rank 0. Given a step's number of `microbatches`, measure its costs too."""
         logger.info("Surveying the model on %d rows: goal=%s, measuring=%s.", sample.rows, goal, bool(microbatches))
-        front, options = throwaway_copy(self._rank.model)
+        model = self._rank.model
+        front, options = throwaway_copy(model)
         check_arguments(front, sample, with_loss and options.loss_fn is not None)
         rng_key = self._rank.rng_key()
 
@@ -201,6 +202,7 @@ class Planning:
             return repeat.results
 
         remote_weights = RemoteWeights(front.root, borrow, rng_key.device)
+        remote_weights.tensors.rewritten = model.tensors.rewritten  # so that a rehearsal's writes are undone
         # Costs need to be precise only if they decide the split.
         costs = (
             Costs(front.root, remote_weights, microbatches, options.expert_parallel, options.split == "auto")
@@ -215,6 +217,8 @@ class Planning:
             raise
         except Exception as error:
             raise self._rank_error(error, survey.unit) from error
+        written = remote_weights.written.intersection(model.tensors.parameters)
+        model.tensors.rewritten.update(written - model.constrained)
         units = [_without_split_backward(u) if compiles(front.layer(u.name), options) else u for u in result.units]
         return result._replace(units=front.link(hidden_state.bar_cuts(units, survey.results, rerun)))
 

@@ -169,8 +169,11 @@ class Executor:
         for transfer in instruction.takes:
             message = ready.pop(transfer) if transfer in ready else self._posted.pop(transfer)()
             inputs[transfer.source] = message
-            self.is_abandoned |= message.note == _MARK
-        self.is_abandoned |= self._activity.alarm == self._activity.round  # the heartbeat has news of a failure
+            if message.note == _MARK:
+                self.is_abandoned = True
+        # `round` counts how often all workers have compared outcomes. `alarm` is the latest round with a known failure.
+        if self._activity.alarm == self._activity.round:
+            self.is_abandoned = True
         return inputs
 
     def _prepare(self, instruction: Compute) -> tuple[StageRun, int]:
@@ -216,7 +219,7 @@ class Executor:
 
     def _change(self, instruction: Change) -> None:
         assert self._changes is not None
-        if instruction.action.kind == "U":
+        if instruction.action.kind == "U":  # before an update, replicas sum their gradients and learn of any failure
             self.is_abandoned = not self._changes.reduce_gradients(healthy=not self.is_abandoned)
         if not self.is_abandoned:
             self.attempt(instruction, functools.partial(self._changes.change, instruction.action))

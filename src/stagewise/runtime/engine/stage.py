@@ -4,7 +4,8 @@
     B  `backward`           finds the gradients of the inputs, and queues those of the weights
     W  `weight_gradients`   works off that queue
 
-A schedule's `BW` is a `B` that queues nothing. Messages come in and go out by the stage at their other end.
+A schedule's `BW` is a `B` that queues nothing. The messages that an action takes are keyed by the stage that sent them,
+and those that it returns are keyed by the stage that is to get them.
 """
 
 import contextlib
@@ -41,7 +42,7 @@ Messages = dict[int, Message]
 """Messages by the stage that sent them or is to get them."""
 
 Wrapper = Callable[..., Any]
-"""A feature's wrapper of an action: `wrapper(action, microbatch, *arguments)`. See `runtime/features.py`."""
+"""A feature's wrapper of an action: `wrapper(action, *arguments)`. See `runtime/features.py` for the arguments."""
 
 _OUTSIDE = -1
 """Stands in place of a stage for a loss that runs outside the stages: on the whole batch, or in the caller."""
@@ -148,7 +149,8 @@ class StageRun:
     def expect_backward(self, microbatch: int) -> None:
         """Start to bring the microbatch's offloaded activations back to the device."""
         if microbatch in self.offloads:
-            self._outputs.departures = []  # the plan has room for one microbatch in transit
+            # Free the activations that are on their way to the host. The plan has room for one microbatch in transit.
+            self._outputs.departures = []
             self.offloads.pop(microbatch).fetch()
 
     def backward(self, microbatch: int, gradients: Messages, split: bool) -> Messages:
@@ -216,9 +218,12 @@ class StageRun:
             latest.restore()
 
     def _finish_reading_buffers(self, microbatch: int) -> None:
-        """Add the weight gradients now if a layer has read a buffer, which is about to get its latest values back."""
+        """After a recomputation, compute the queued weight gradients at once if any has a buffer as its layer's input.
+
+        The recomputation has rewound the buffers, and `_backward` is about to overwrite them with their latest values.
+        """
         tensors = self.stage.tensors
-        buffers = [tensors[name] for name in self.stage.names if name not in tensors.parameters]
+        buffers = [tensors[name] for name in tensors.state_among(self.stage.names)]
         storages = {storage_of(buffer) for buffer in buffers if is_writable(buffer)}
         pending = [*self._deferred[microbatch], *self._weight_gradients.waiting()]
         if any(storage_of(deferred.input) in storages for deferred in pending):

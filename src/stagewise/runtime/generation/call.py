@@ -76,9 +76,9 @@ def _why_rows_mix(rank: RankState, probe: Callable[[Batch], LocalBatch]) -> str:
     The prompts would not serve for the probe: they may be too long for it, or all the same.
     """
     model: Any = huggingface.unwrapped(rank.model.front.root)
-    vocabulary = min(
-        getattr(model.config.get_text_config(decoder=True), "vocab_size", 2), 256
-    )  # image tokens come late
+    config = model.config.get_text_config(decoder=True)
+    # Only low token ids are drawn, since special tokens, such as an image's placeholder, have high ones.
+    vocabulary = min(getattr(config, "vocab_size", 2), 256)
     ids = torch.randint(vocabulary, _TRIAL_SHAPE, generator=torch.Generator().manual_seed(0), device="cpu")
     try:
         decision = probe(Batch(*huggingface.prompt_of(rank.model.front.root, (ids,), {}))).decision

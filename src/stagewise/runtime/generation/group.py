@@ -1,4 +1,7 @@
-"""One group of prompts: its call of the model's `generate`, and the rows that each of its forwards runs."""
+"""Run the model's `generate` on one group of prompts.
+
+Each call that `generate` makes of the model is intercepted, and goes to the relay with the rows that still need it.
+"""
 
 import contextlib
 import contextvars

@@ -1,6 +1,7 @@
 """Tell whether a call of transformers' `generate` treats each row by itself, and if so, cut and join its rows.
 
-Only what is known to be safe is listed here, so an argument or a setting that transformers adds later is safe too.
+Only the arguments and settings that are known to keep the rows apart are listed here. A call that uses any other,
+such as one that transformers adds later, runs as one group.
 """
 
 import sys

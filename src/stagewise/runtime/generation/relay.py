@@ -96,7 +96,8 @@ class Relay:
         del self._leaders[forward_id]
         self._inbox.pop(forward_id, None)
         self._phases.pop(forward_id, None)
-        # Unknown code may change the output in place before it has been sent, and the next forward a stored tensor.
+        # A handover refers to live tensors, so wait until it has been sent if they might change. With a single group,
+        # an unknown `generate` may change the output in place. If stored tensors are sent, the next forward may too.
         if self._outbox and (self._is_alone or self._front.wanted):
             self._wait(scope, lambda: not self._outbox)
         return output

@@ -16,6 +16,7 @@ from stagewise import private
 from stagewise.batch.arguments import Batch
 from stagewise.batch.cuts import Reading
 from stagewise.batch.rows import Rows
+from stagewise.errors import ConfigError
 from stagewise.private import bitsandbytes
 from stagewise.runtime.probing.comparison import Comparison
 from stagewise.runtime.probing.forwards import Forward, Forwards, numbers_of
@@ -245,7 +246,9 @@ class Experiment:
         )
 
     def _is_state(self, name: str) -> bool:
-        """Return whether a buffer or a number would end up differently after several microbatches than after one."""
+        """Return whether a tensor or a number would end up differently after several microbatches than after one."""
+        if name in self._model.tensors.parameters:
+            return not self._only_constrains(name)
         is_buffer = name in self._model.tensors
         values = [forward.state.get(name) for forward in (*self.forwards, self._repeated)]  # A, B, both, A twice
         if not is_buffer and repr(values[3]) == repr(values[0]):  # compare as text, since it may be NaN
@@ -261,6 +264,36 @@ class Experiment:
                 return False  # it is a sum over the rows, which does not depend on the cut
         is_saved = is_buffer and name in private.persistent_buffers(self._model.front.root)
         return is_saved or not (ends[0].shape == ends[3].shape and torch.equal(ends[0], ends[3]))
+
+    def _only_constrains(self, name: str) -> bool:
+        """Return whether the writes to a parameter only enforce a constraint, as a clamp or `max_norm` does.
+
+        An element then gets the same value from every forward that changes it, and keeps that in the next one.
+        """
+        start = self._runner.borrow_perturbed(name)
+        first, second, both, twice = (forward.state.get(name, start) for forward in (*self.forwards, self._repeated))
+        if any(end.shape != start.shape for end in (first, second, both, twice)):
+            return False
+        close = functools.partial(torch.allclose, rtol=1e-6, atol=0, equal_nan=True)
+        first_then_second = torch.where(second == start, first, second).to(both)
+        second_then_first = torch.where(first == start, second, first).to(both)
+        return close(first_then_second, both) and close(second_then_first, both) and close(twice.to(first), first)
+
+    def note_written_parameters(self) -> None:
+        """Tell the model which parameters are state. With replicas, refuse those, since only buffers are merged."""
+        model = self._model
+        if self.error:
+            return
+        for name in sorted(self.together.state.keys() & model.tensors.parameters):
+            if self._only_constrains(name):
+                model.constrained.add(name)
+            elif model.context.dp_size == 1:
+                model.tensors.rewritten.add(name)
+            else:
+                raise ConfigError(
+                    f"The parameter {name} changes with each forward, so each replica would have other weights. "
+                    "Make that update between steps, with on_ranks, or use one replica."
+                )
 
 
 def tolerance_of(forwards: Forwards, forward: Forward) -> Tolerance:

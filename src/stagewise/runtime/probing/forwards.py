@@ -86,7 +86,7 @@ class Forward:
     seeds_python_rng: bool = False
     """Whether the model has drawn from Python's or NumPy's generator, whose draws cannot be made constant."""
     state: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """The values afterwards of the buffers that the forward has changed, and of the modules' plain numbers."""
+    """The values afterwards of the tensors that the forward has changed, and of the modules' plain numbers."""
 
 
 class Forwards:
@@ -138,7 +138,7 @@ class Forwards:
     def survey(self) -> Iterator[Survey]:
         """Yield a survey of a new copy of the model, and afterwards undo the copy's changes to shared globals."""
         front, options = throwaway_copy(self.model)
-        remote_weights = RemoteWeights(front.root, self._borrow_perturbed, self.model.context.device)
+        remote_weights = RemoteWeights(front.root, self.borrow_perturbed, self.model.context.device)
         self._hidden_state = self._hidden_state or HiddenState(front, options.loss_fn)
         with self._hidden_state.restoring(in_full=True), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the warnings would be about rows that the user never passed
@@ -151,7 +151,7 @@ class Forwards:
                 wants_loss=self.wants_loss,
             )
 
-    def _borrow_perturbed(self, name: str) -> Tensor:
+    def borrow_perturbed(self, name: str) -> Tensor:
         """Borrow a weight, and change it as some training might.
 
         A fresh model may equal its reference model, or have a branch that is multiplied by zero, and so hide a fault.

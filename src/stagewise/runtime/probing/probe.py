@@ -197,6 +197,7 @@ class Probe:
         reading = experiment.reading
         if reading.guessed and not reading.doubt and not experiment.error and experiment.repeats_work():
             raise LayersMix("the cut would repeat a part of the model's work")
+        experiment.note_written_parameters()
         unsteady = experiment.together.seeds_python_rng
         decision = Decision(reading, state=experiment.state(), users_cut=users_cut, unsteady=unsteady)
         if decision.uncut_because(self._options):

@@ -172,6 +172,9 @@ class AsyncStream:
 
 
 def _leave_unchecked(step_inputs: StepInputs) -> None:
-    """An update may follow any microbatch, so a pass that had assumed wrong totals could not be repeated."""
+    """Switch off the check that the loss takes the probed path and finds the totals that the pass has assumed.
+
+    A failed check would repeat the pass. That is impossible here, since an update may follow any microbatch.
+    """
     if isinstance(step_inputs.objective, SumsObjective):
         step_inputs.objective.checked = False

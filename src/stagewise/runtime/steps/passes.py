@@ -45,7 +45,10 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 Replan = Unplanned | CudaGraphMismatch | Miscounted | UnprobedPath | NeedsMoreResults | Unjoinable
-"""The reasons for which a pass must be tried again, with another plan, other totals or another decision.
+"""The reasons for which a pass must be tried again. Of these, only `Unplanned` may change the plan.
+
+`Miscounted` corrects the sums over rows that the loss has assumed, and `CudaGraphMismatch` drops the CUDA graphs. The
+other three revise the probe's `Decision`.
 
 Within a pass they are raised, so that they reach all workers as any error does. `attempt` returns them.
 """
@@ -70,8 +73,13 @@ def attempt(rank: RankState, step_inputs: StepInputs, commit_state: bool = True)
     """Run one pass. If it fails or must be tried again, or without `commit_state`, the model is left as it was."""
     partition, training = rank.partition, step_inputs.goal == "gradients"
     pauses = training and step_inputs.pauses
-    forwards_program = None  # only a loss on the whole batch has one, and it is empty if a rehearsal has run them
-    program = partition.halves(step_inputs.count)[0] if pauses else partition.program(step_inputs.count, training)
+    # A loss on the whole batch runs between `forwards_program` and `program`. Any other loss leaves the first None.
+    # It is an empty list if `rehearse` has already computed the loss's inputs.
+    forwards_program = None
+    if pauses:
+        program, _ = partition.halves(step_inputs.count)  # a later call runs the backwards
+    else:
+        program = partition.program(step_inputs.count, training)
     if isinstance(step_inputs.objective, JoinObjective) and not step_inputs.preliminary:
         # The loss needs all microbatches' results, so every forward runs before any backward.
         if not training:
@@ -222,10 +230,10 @@ class Pass:
         executor.batches[0] = self.stages
 
         def finish() -> Presence:
-            check_weights()
-            placement.offloaded.check_writes()
             if executor.finish() and backward:
                 assert all(stage.is_finished for stage in self.stages.values()), "Every forward has a backward."
+            check_weights()
+            placement.offloaded.check_writes()
             return reducer.presence() if backward else Presence()
 
         succeeded = False

@@ -1,4 +1,7 @@
-"""What the workers tell each other at the end of a pass. It is merged on the way, so it does not grow with the grid."""
+"""What the workers tell each other at the end of a pass: the loss, the metrics, and which gradients exist.
+
+The tallies are merged on the way, so a message does not grow with the grid.
+"""
 
 import functools
 from collections.abc import Callable

@@ -28,13 +28,15 @@ logger = logging.getLogger(__name__)
 class Weighing:
     """Weighs the microbatches of each batch. All workers call its methods together.
 
+    A *recipe* is a `Sums`: the probe's description of a loss that is a function of sums over rows. *Amounts* are one
+    microbatch's sums and counts, such as its number of valid labels, and *totals* are their sums over the whole batch.
     Lists called `rows` and `amounts` have an entry for every microbatch of every replica.
     """
 
     def __init__(self, rank: RankState) -> None:
         self._rank = rank
         self._mispredicted: Sums | None = None
-        """The recipe whose formulas were wrong for the latest batch. An extra forward counts until they are right."""
+        """The recipe whose formulas have predicted wrong totals. Until they are right, an extra forward finds those."""
 
     def step_inputs(self, local_batch: LocalBatch, goal: Goal, pauses: bool = False) -> StepInputs | passes.Replan:
         """Return the inputs of a pass. If the loss needs an extra forward to count, that may end in a `Replan`."""

@@ -65,7 +65,8 @@ def run(model: LocalModel, plan: Plan, step_inputs: StepInputs, step_outputs: St
     if group.rank != root:
         step_inputs.loss_input_gradients.update(group.recv_object(root))
     for peer, delivery in enumerate(deliveries):
-        # Any rank that has the stage may run the microbatch's backward, not only the rank that has run its forward.
+        # The results may come from a preliminary pass, whose program may have given the microbatch to another of the
+        # stage's ranks. So every rank that has the stage gets the gradients.
         loss_input_gradients = {
             (stage, microbatch): message
             for (dp_rank, stage, microbatch), message in gradients.items()

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from stagewise import private
 from stagewise.model.front import FrontEnd
 from stagewise.model.state import absent, blueprint
+from stagewise.model.state.checksums import checksum
 from stagewise.model.state.tensors import Tensors
 from stagewise.options import Options
 from stagewise.runtime.local_model import LocalModel
@@ -29,7 +30,8 @@ Borrow = Callable[[str], Tensor]
 def run_on_rank_zero(model: LocalModel, topic: str, function: Callable[[Borrow], T]) -> T:
     """Run `function` on global rank 0 while the others lend it tensors, and return its result on every worker.
 
-    All workers must call this together. Afterwards, the throwaway copies that were made can no longer be used.
+    All workers must call this together. Afterwards, the throwaway copies that were made can no longer be used, and
+    all workers know which parameters have turned out to be state.
     """
     context, world, placement = model.context, model.context.world_group, model.param_placement
     cuts = placement.cuts
@@ -57,7 +59,7 @@ def run_on_rank_zero(model: LocalModel, topic: str, function: Callable[[Borrow],
 
     def lead() -> Any:
         try:
-            return function(borrow)
+            return function(borrow), model.tensors.rewritten
         finally:
             world.broadcast_object(topic, None)
 
@@ -68,11 +70,13 @@ def run_on_rank_zero(model: LocalModel, topic: str, function: Callable[[Borrow],
                 world.send_object(0, part)
 
     with context.activity.long_timeout():
-        result = context.all_gather(topic, lend if context.global_rank else lead)[0]
+        outcomes: list[Any] = context.all_gather(topic, lend if context.global_rank else lead)
+    result, rewritten = outcomes[0]
+    model.tensors.rewritten.update(rewritten)
     # Free the copies now. A model is often in a reference cycle, as when one of its methods is a hook.
     for module in list(model.throwaways):
         vars(module).clear()
-    return result  # type: ignore[return-value]
+    return result
 
 
 def throwaway_copy(model: LocalModel) -> tuple[FrontEnd, Options]:
@@ -95,7 +99,7 @@ def throwaway_copy(model: LocalModel) -> tuple[FrontEnd, Options]:
 class RemoteWeights:
     """Fills and frees the tensors of a throwaway copy, whose outermost module is `root`.
 
-    A buffer that the copy has changed is never freed, since its holder has only the old value.
+    A tensor that the copy has changed is never freed, since its holder has only the old value.
     """
 
     def __init__(self, root: nn.Module, borrow: Borrow, device: torch.device) -> None:
@@ -104,9 +108,9 @@ class RemoteWeights:
         """The tensors that have a holder. A buffer that a module has made for itself has none."""
         self._buffers = {name: self.tensors[name] for name in sorted(self._remote - self.tensors.parameters.keys())}
         self.borrowed: dict[str, Tensor | None] = {}
-        """The tensors in use since the last `release`: a buffer with its value at first, a parameter with None."""
+        """The tensors in use since the last `release`, each with its `_fingerprint` as it was at first."""
         self.written: set[str] = set()
-        """The buffers that the copy has changed."""
+        """The buffers and parameters that the copy has changed."""
 
     def take(self, name: str) -> None:
         """Make a tensor usable until the next `release`."""
@@ -117,7 +121,7 @@ class RemoteWeights:
             elif absent.is_absent(tensor):
                 absent.fill(tensor, self._borrow(name))
             if name not in self.borrowed and name in self._remote:
-                self.borrowed[name] = None if name in self.tensors.parameters else tensor.detach().clone()
+                self.borrowed[name] = self._fingerprint(name)
 
     def release(self) -> list[str]:
         """Make all tensors absent again, and return the names of those that were used or replaced."""
@@ -126,9 +130,11 @@ class RemoteWeights:
         with private.plain_tensors():
             for name in used:
                 tensor, before = self.tensors[name], self.borrowed.get(name)
-                if name in replaced or (before is not None and not before.is_sparse and not same(tensor, before)):
+                if name in replaced:
                     self.written.add(name)
                     self._buffers[name] = tensor
+                elif before is not None and (now := self._fingerprint(name)) is not None and not same(now, before):
+                    self.written.add(name)
                 if tensor is not None and name in self.written:
                     absent.guard(tensor, name)
                 elif tensor is not None:
@@ -137,3 +143,12 @@ class RemoteWeights:
         if sum(size.parameters for size in self.tensors.sizes(used).values()) > _LARGE:
             heap.return_memory()
         return used
+
+    def _fingerprint(self, name: str) -> Tensor | None:
+        """Return what would show a change: a buffer's values, or a parameter's checksum. A sparse one has neither."""
+        tensor = self.tensors[name]
+        if tensor.layout != torch.strided:
+            return None
+        if name not in self.tensors.parameters:
+            return tensor.detach().clone()
+        return checksum(tensor) if type(tensor) is nn.Parameter else None

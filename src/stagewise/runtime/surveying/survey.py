@@ -334,15 +334,16 @@ class Survey(Scope):
                 )
 
     def _cuts_barred_by_buffers(self) -> Iterator[tuple[range, str]]:
-        """Yield the cuts between units that share a changing buffer, each range with its reason.
+        """Yield the cuts between units that share a changing buffer or parameter, each range with its reason.
 
-        Two stages would read and write the buffer in another order than one stage does.
+        Two stages would read and write it in another order than one stage does.
         """
         for name in sorted(self.weights.written):
             users = [position for position, unit in enumerate(self._units) if name in unit.tensors]
+            kind = "parameter" if name in self.weights.tensors.parameters else "buffer"
             why = (
-                f"the buffer {name} changes during forward, and units {listing(self._units[i].name for i in users)} "
-                "all use it. Keep those in one stage, give each its own buffer, or put its module in keep_eval."
+                f"the {kind} {name} changes during forward, and units {listing(self._units[i].name for i in users)} "
+                f"all use it. Keep those in one stage, give each its own {kind}, or put its module in keep_eval."
             )
             yield range(users[0] + 1, users[-1] + 1), why
 

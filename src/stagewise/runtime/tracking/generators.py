@@ -1,8 +1,8 @@
 """Find the random number generators that belong to a model, and keep them in step across workers.
 
-The global generators are seeded for each unit, so they need no care. A layer's own generator is state, like a buffer:
-an activation recomputation must find it as the forward did, and it must have advanced on whichever worker runs the
-layer next.
+The global generators need no care here, since the front end seeds them for each unit or for each forward.
+A layer's own generator is state, like a buffer: an activation recomputation must find it as the forward did, and it
+must have advanced on whichever worker runs the layer next.
 """
 
 import itertools

@@ -13,11 +13,14 @@ from stagewise.utils import accelerator
 
 
 class Snapshot:
-    """A copy of the buffers among `names`, and of the states of the model's own generators."""
+    """A copy of the buffers among `names`, and of the states of the model's own generators.
+
+    A parameter that the model's forward writes to counts as a buffer here.
+    """
 
     def __init__(self, tensors: Tensors, names: Iterable[str]) -> None:
         self._tensors = tensors
-        buffers = {name: tensors[name] for name in names if name not in tensors.parameters}
+        buffers = {name: tensors[name] for name in tensors.state_among(names)}
         self._buffers = {
             name: (buffer, buffer.detach().clone() if is_writable(buffer) else None) for name, buffer in buffers.items()
         }

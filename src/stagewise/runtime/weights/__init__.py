@@ -1,1 +1,1 @@
-"""Weights that move during a pass: those of ZeRO-3, and the weight stashing of asynchronous schedules."""
+"""Weights that move during a pass: ZeRO-3's, offloaded frozen ones, and those that asynchronous schedules stash."""

@@ -1,4 +1,6 @@
-"""The slots and the barrier of `SharedCollectives`, for the processes of one host. They share one nameless file:
+"""Collectives between the processes of one host, through one nameless file that all of them map.
+
+In each *turn*, every member writes to its own *slot* of the file, waits for the others, and reads their slots.
 
     | each member's counter and signatures | the slots of even turns | the slots of odd turns |
 

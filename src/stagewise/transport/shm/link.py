@@ -32,7 +32,11 @@ from stagewise.values.message import Message
 SEGMENTS = 8
 """The most messages that may be in flight on a link, which bounds a fast sender's memory."""
 
-_MIN_SEGMENTS = 4  # so many are made for small messages before any is rewritten, so that each signature can keep one
+_MIN_SEGMENTS = 4
+"""Until a link has this many segments, a small message of a new layout gets a new one and overwrites no other.
+
+Messages of a few layouts can then alternate, and each finds a segment that needs only its tensors' data replaced.
+"""
 _BULK, _BROADCAST = -1, -2  # the segment indices for a bulk message, which is used once, and for a `Broadcaster`
 _WAKE_UP = NOTICE.pack(-3, 0, 0, 0, 0)
 _DESCRIPTOR_BYTES = socket.CMSG_LEN(4)
