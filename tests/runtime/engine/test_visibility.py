@@ -60,5 +60,4 @@ def test_a_list_s_matrix_products_lie_at_most_20_of_our_frames_deep(monkeypatch)
         pipe.train_step(x, target=y)
         depths.clear()
         pipe.train_step(x, target=y)
-    print(depths)
     assert depths and max(depths) <= 20
