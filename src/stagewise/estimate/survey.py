@@ -102,7 +102,7 @@ class _HollowWeights(RemoteWeights):
         if tensor not in self._hollow:
             return super()._fingerprint(name)
         with private.no_dispatch_modes():
-            return torch.tensor(private.version(tensor))
+            return torch.tensor(private.version(tensor), device="cpu")
 
 
 def _copy(front: FrontEnd, options: Options) -> tuple[FrontEnd, Options]:

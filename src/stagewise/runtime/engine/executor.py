@@ -148,10 +148,12 @@ class Executor:
             try:
                 start = 0.0 if self._spans is None else clock(self._context.device)
                 stage, microbatch = self._prepare(instruction)
-                if stage.has(microbatch):
-                    outputs = _ACTIONS[instruction.action.kind](stage, microbatch, inputs)
-                else:
+                if not stage.has(microbatch):
                     outputs = {transfer.target: _NOTHING for transfer in instruction.gives}
+                elif instruction.action.kind == "F":
+                    outputs = stage.forward(microbatch, inputs)
+                else:
+                    outputs = _gradients(stage, instruction.action.kind, microbatch, inputs)
                 if instruction.flushes:
                     stage.flush()
                 if self._spans is not None:
@@ -225,24 +227,11 @@ class Executor:
             self.attempt(instruction, functools.partial(self._changes.change, instruction.action))
 
 
-def _input_gradients(stage: StageRun, microbatch: int, gradients: Messages) -> Messages:
-    return stage.backward(microbatch, gradients, split=True)
-
-
-def _weight_gradients(stage: StageRun, microbatch: int, _: Messages) -> Messages:
-    stage.weight_gradients(microbatch)
-    return {}
-
-
-def _both_gradients(stage: StageRun, microbatch: int, gradients: Messages) -> Messages:
-    input_gradients = stage.backward(microbatch, gradients, split=False)
-    stage.weight_gradients(microbatch)
+def _gradients(stage: StageRun, kind: str, microbatch: int, gradients: Messages) -> Messages:
+    """Run a `B`, a `W` or a `BW`, and return the gradients of the stage's inputs. A `W` has none."""
+    input_gradients = {}
+    if kind != "W":
+        input_gradients = stage.backward(microbatch, gradients, split=kind == "B")
+    if kind != "B":
+        stage.weight_gradients(microbatch)
     return input_gradients
-
-
-_ACTIONS: dict[str, Callable[[StageRun, int, Messages], Messages]] = {
-    "F": StageRun.forward,
-    "B": _input_gradients,
-    "W": _weight_gradients,
-    "BW": _both_gradients,
-}
